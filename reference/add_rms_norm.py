@@ -1,0 +1,17 @@
+import torch
+from torch import Tensor
+
+from twinops.reference._arguments import check_norm
+from twinops.reference._precision import widen
+from twinops.reference.rms_norm import rms_norm
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
+    """(rms_norm(x + residual), x + residual), where the norm sees the sum before it is rounded.
+
+    x and residual are [..., D]. The normed value has the dtype of x and the sum the wider of the two dtypes, so an
+    fp32 residual stream stays fp32.
+    """
+    check_norm(x, weight, eps, residual=residual)
+    total = widen(x) + widen(residual)
+    return rms_norm(total, weight, eps).to(x.dtype), total.to(torch.promote_types(x.dtype, residual.dtype))

@@ -1,0 +1,71 @@
+"""The `Ops` bundle: which implementation serves each op of a model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from difflib import get_close_matches
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinops import fast, reference
+from twinops.errors import UsageError
+from twinops.reference import rotary_tables
+
+__all__ = ["OP_NAMES", "Ops", "rotary_tables"]
+
+_FORMS: dict[str, Any] = {"fast": fast, "compiled": fast.compiled, "reference": reference}
+
+
+@dataclass(frozen=True, eq=False)
+class Ops:
+    """One function for each op. `Ops()` holds the references; `Ops.parse` mixes forms as `--ops` does."""
+
+    rms_norm: Callable[..., Tensor] = reference.rms_norm
+    add_rms_norm: Callable[..., tuple[Tensor, Tensor]] = reference.add_rms_norm
+    gated_rms_norm: Callable[..., Tensor] = reference.gated_rms_norm
+    rotary: Callable[..., Tensor] = reference.rotary
+    causal_conv1d: Callable[..., Tensor] = reference.causal_conv1d
+    causal_conv1d_step: Callable[..., tuple[Tensor, Tensor]] = reference.causal_conv1d_step
+    linear_cross_entropy: Callable[..., Tensor] = reference.linear_cross_entropy
+    gated_delta_rule: Callable[..., tuple[Tensor, Tensor | None]] = reference.gated_delta_rule
+
+    @classmethod
+    def parse(cls, choice: str) -> "Ops":
+        """Build a bundle from text such as "fast", "reference" or "fast,rotary=reference"."""
+        return cls(**{op: getattr(_FORMS[form], op) for op, form in parse_choice(choice).items()})
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Ops":
+        # A copied model (an EMA, a teacher) keeps the same functions, and so the same gate.
+        return self
+
+
+OP_NAMES = tuple(op.name for op in fields(Ops))
+
+
+def parse_choice(choice: str) -> dict[str, str]:
+    """The form (fast, compiled or reference) of each op. Ops that `choice` does not cover are fast."""
+    default, pins = None, {}
+    for part in choice.split(","):
+        op, pinned, form = (word.strip() for word in part.rpartition("="))
+        _require_known("form", form, tuple(_FORMS))
+        if pinned:
+            _require_known("op", op, OP_NAMES)
+            pins[op] = form
+        elif default is None:
+            default = form
+        else:
+            raise UsageError(f"--ops names two forms for all ops, {default} and {form}: pin single ops as OP=FORM")
+    return {op: pins.get(op, default or "fast") for op in OP_NAMES}
+
+
+def describe_choice(choice: str, device: torch.device) -> dict[str, str]:
+    """What runs for each op on `device`: triton, compiled, uncompiled or reference."""
+    backends = {"fast": fast.default.backend(device), "compiled": fast.compiled.backend(device)}
+    return {op: backends.get(form, form) for op, form in parse_choice(choice).items()}
+
+
+def _require_known(kind: str, word: str, known: tuple[str, ...]) -> None:
+    if word not in known:
+        nearest = "".join(f" (did you mean {match}?)" for match in get_close_matches(word, known, n=1))
+        raise UsageError(f"--ops: unknown {kind} {word!r}{nearest}; choose from {', '.join(known)}")
