@@ -1,0 +1,74 @@
+"""The three ways to run a fast op, and which of them a device gets.
+
+`triton` is the modules in `kernels`. `compiled` and `uncompiled` are their namesakes in `plain`.
+"""
+
+import os
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from twinops.fast.plain.steps import compiling_steps
+
+TRITON, COMPILED, UNCOMPILED = "triton", "compiled", "uncompiled"
+# Triton reads this when a kernel is defined, so a later change would have no effect.
+INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@cache
+def _has_cpp_compiler() -> bool:
+    names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+    if any(shutil.which(name) for name in names):
+        return True
+    warnings.warn(
+        f"no C++ compiler was found ({', '.join(names)}), so the fast ops run uncompiled on the CPU", stacklevel=1
+    )
+    return False
+
+
+@torch.compiler.assume_constant_result
+def compiled_backend(device_type: str) -> str:
+    return UNCOMPILED if device_type == "cpu" and not _has_cpp_compiler() else COMPILED
+
+
+def default_backend(device_type: str) -> str:
+    return TRITON if device_type == "cuda" or INTERPRETING else compiled_backend(device_type)
+
+
+def check_triton_limits(op: str, *tensors: Tensor | None, size: tuple[str, int, int] | None = None) -> None:
+    """`size` is the name, the value and the limit of the one size that the op's kernels bound."""
+    way_out = f"use twinops.fast.compiled.{op} (--ops fast,{op}=compiled)"
+    dtypes = {x.dtype for x in tensors if x is not None}
+    if other := dtypes - {torch.float32, torch.bfloat16, torch.float16}:
+        raise ValueError(f"the Triton {op} takes fp32, bf16 and fp16, got {other.pop()}: {way_out}")
+    if INTERPRETING and torch.bfloat16 in dtypes:
+        raise ValueError(f"Triton's interpreter computes bf16 wrongly: unset TRITON_INTERPRET, or {way_out}")
+    if size is not None and size[1] > size[2]:
+        raise ValueError(f"the Triton {op} takes {size[0]} up to {size[2]}, got {size[1]}: {way_out}")
+
+
+@cache
+def _module(backend: str, family: str) -> ModuleType:
+    if backend == TRITON and find_spec("triton") is None:
+        raise ModuleNotFoundError("the kernels need Triton: run `pip install triton`, or pass --ops compiled")
+    return import_module(f"twinops.fast.{'kernels' if backend == TRITON else 'plain'}.{family}")
+
+
+@contextmanager
+def running(backend: str, family: str, x: Tensor) -> Iterator[ModuleType]:
+    """The module that serves a family of ops, on the device of `x` and outside autocast."""
+    autocasting = torch.is_autocast_enabled(x.device.type)
+    with (
+        torch.cuda.device(x.device) if x.is_cuda else nullcontext(),
+        torch.autocast(x.device.type, enabled=False) if autocasting else nullcontext(),
+        nullcontext() if backend == TRITON else compiling_steps(backend == COMPILED),
+    ):
+        yield _module(backend, family)

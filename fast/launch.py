@@ -1,0 +1,111 @@
+"""Launch configurations. There is no autotuning: what the gate checked is what runs.
+
+`benchmarks/tune.py` measures the entries of a tuned architecture. Every other one gets `CONSERVATIVE`, which fits
+the 99 KiB of shared memory of the smallest supported GPU.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, TypeVar
+
+import torch
+
+Entry = TypeVar("Entry")
+
+
+class Tile(NamedTuple):
+    """What one program holds at a time, and how it is run."""
+
+    rows: int
+    columns: int
+    warps: int
+    stages: int = 1
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
+
+class NormLaunch(NamedTuple):
+    forward: Tile
+    backward: Tile
+    backward_programs_per_sm: int
+
+
+class ConvLaunch(NamedTuple):
+    forward: Tile
+    backward: Tile
+
+
+class ScanLaunch(NamedTuple):
+    """A tile's rows are value channels and its columns key channels. Only `gradients` can split the keys."""
+
+    chunk: int
+    prepare_warps: int
+    forward: Tile
+    states: Tile
+    reverse: Tile
+    gradients: Tile
+
+
+@dataclass(frozen=True)
+class Table:
+    """A dictionary's key is the largest width or key size that its entry serves."""
+
+    norm: dict[int, NormLaunch]
+    rotary: Tile
+    conv: ConvLaunch
+    cross_entropy: Tile
+    scan_bf16: dict[int, ScanLaunch]
+    scan_fp32: dict[int, ScanLaunch]  # fp16 inputs too: their intermediates need fp32's range
+
+
+CONSERVATIVE = Table(
+    norm={
+        128: NormLaunch(Tile(16, 128, 4), Tile(16, 128, 4), 4),
+        512: NormLaunch(Tile(4, 512, 4), Tile(4, 512, 4), 4),
+        1024: NormLaunch(Tile(2, 1024, 4), Tile(2, 1024, 4), 4),
+        2048: NormLaunch(Tile(1, 2048, 4), Tile(1, 2048, 4), 4),
+        4096: NormLaunch(Tile(1, 4096, 8), Tile(1, 4096, 8), 2),
+        8192: NormLaunch(Tile(1, 8192, 16), Tile(1, 8192, 16), 1),
+        32768: NormLaunch(Tile(1, 32768, 16), Tile(1, 32768, 16), 1),
+    },
+    rotary=Tile(16, 128, 4),
+    conv=ConvLaunch(Tile(16, 128, 4), Tile(32, 64, 4)),
+    cross_entropy=Tile(1, 4096, 8),
+    scan_bf16={
+        128: ScanLaunch(64, 4, Tile(64, 128, 4), Tile(64, 128, 4), Tile(64, 128, 4), Tile(32, 64, 4)),
+        256: ScanLaunch(32, 4, Tile(32, 256, 4), Tile(32, 256, 4), Tile(32, 256, 4), Tile(32, 64, 4)),
+    },
+    scan_fp32={
+        128: ScanLaunch(32, 4, Tile(32, 128, 4), Tile(32, 128, 4), Tile(32, 128, 4), Tile(32, 32, 4)),
+        256: ScanLaunch(16, 4, Tile(16, 256, 4), Tile(16, 256, 4), Tile(16, 256, 4), Tile(32, 64, 4)),
+    },
+)
+
+HOPPER = Table(
+    norm=CONSERVATIVE.norm,
+    rotary=CONSERVATIVE.rotary,
+    conv=CONSERVATIVE.conv,
+    cross_entropy=CONSERVATIVE.cross_entropy,
+    scan_bf16={
+        128: ScanLaunch(64, 4, Tile(64, 128, 4, 2), Tile(64, 128, 4, 2), Tile(64, 128, 4, 2), Tile(32, 128, 4, 2)),
+        256: ScanLaunch(64, 4, Tile(64, 256, 4, 2), Tile(64, 256, 4, 2), Tile(64, 256, 4, 2), Tile(32, 64, 4, 2)),
+    },
+    scan_fp32=CONSERVATIVE.scan_fp32,
+)
+
+TUNED = {(9, 0): HOPPER}
+
+
+@cache
+def _capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
+def table_for(device: torch.device) -> Table:
+    return TUNED.get(_capability(device), CONSERVATIVE)
+
+
+def entry_for(entries: dict[int, Entry], size: int) -> Entry:
+    return entries[min(limit for limit in entries if size <= limit)]
