@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from twinops.reference._arguments import check_conv, check_conv_step
-from twinops.reference._precision import widen
+from twinops.reference._precision import widen, without_autocast
 from twinops.reference._segments import segment_positions
 
 
@@ -55,7 +55,8 @@ def continue_convolution(
 ) -> tuple[Tensor, Tensor]:
     check_conv_step(x, state, weight)
     new = x if x.ndim == 3 else x.unsqueeze(1)
-    history = torch.cat([state.transpose(1, 2), new], dim=1)
+    with without_autocast(x):
+        history = torch.cat([state.transpose(1, 2), new], dim=1)
     y = convolve(history, weight, bias, activation=activation)[:, state.shape[2] :]
     new_state = history[:, new.shape[1] :].transpose(1, 2)
     return y.reshape(x.shape).to(x.dtype), new_state.to(state.dtype, copy=True)

@@ -20,7 +20,7 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) ->
     a, b = (head[..., 0::2], head[..., 1::2]) if interleaved else head.chunk(2, dim=-1)
     pair = (a * cos - b * sin, b * cos + a * sin)
     rotated = torch.stack(pair, dim=-1).flatten(-2) if interleaved else torch.cat(pair, dim=-1)
-    return torch.cat([rotated.to(x.dtype), x[..., width:]], dim=-1)
+    return torch.cat([rotated, x[..., width:].to(rotated.dtype)], dim=-1).to(x.dtype)
 
 
 def rotary_tables(positions: Tensor, width: int, theta: float = 10000.0) -> tuple[Tensor, Tensor]:

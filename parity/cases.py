@@ -1,0 +1,101 @@
+"""What is checked: an op's spec, and its cases as data. Tensors are drawn only when a case runs."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from twinops.parity.trial import Trial
+
+
+class Slot(NamedTuple):
+    """A floating-point tensor that is yet to be drawn."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    def leading(self, *sizes: int) -> "Slot":
+        """The same, with other sizes on the first axes."""
+        return Slot((*sizes, *self.shape[len(sizes) :]), self.dtype)
+
+
+# A call's arguments by name: slots, integer tensors and plain options.
+Template = Mapping[str, Any]
+# Turns standard normal noise into an argument's values. A smaller result is expanded with a stride of 0.
+Fill = Callable[[Tensor], Tensor]
+# A further check of a trial. It raises `Fault` if it finds one.
+Probe = Callable[["Trial"], None]
+
+
+@dataclass(frozen=True)
+class Case:
+    """`kinds` are the faults that it aims at. `fills` go by argument, or by "d" and an output's name."""
+
+    name: str
+    kinds: str
+    template: Template
+    fills: Mapping[str, Fill] = field(default_factory=dict)
+    probes: tuple[Probe, ...] = ()
+    needs_gpu: bool = False
+    gpu_bytes: int = 0
+
+    def renamed(self, family: str) -> "Case":
+        return replace(self, name=f"{family}: {self.name}")
+
+
+@dataclass(frozen=True)
+class OpSpec:
+    """Everything that the sweep, the gate, the tests and the benchmarks know about an op.
+
+    Every slot of a template is differentiated.
+    """
+
+    name: str
+    reference: Callable[..., Any]
+    # The name, shape and dtype of each output that is not None, in order.
+    outputs: Callable[[Template], dict[str, Slot]]
+    # Values like those in training, for the arguments that normal noise does not suit.
+    fills: Callable[[Template], Mapping[str, Fill]]
+    # Small, hard cases that keep a call's widths, dtypes and options, and so run the same builds of its kernels.
+    hostile: Callable[[Template], list[Case]]
+    # The sweep in one precision. The cases of a family share their builds.
+    families: Callable[[torch.dtype], dict[str, list[Case]]]
+    # Integer arguments whose length changes with the data.
+    ragged: tuple[str, ...] = ()
+
+
+def slots(template: Template) -> dict[str, Slot]:
+    return {name: value for name, value in template.items() if isinstance(value, Slot)}
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    short = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
+    return short.get(dtype, str(dtype).removeprefix("torch."))
+
+
+def describe(template: Template, ragged: tuple[str, ...] = ()) -> str:
+    """A call on one line. With an op's `ragged` arguments, this is the call's signature."""
+    parts = []
+    for name, value in template.items():
+        if isinstance(value, Slot | Tensor):
+            shape = "*" if name in ragged else ", ".join(map(str, value.shape))
+            parts.append(f"{name}={dtype_name(value.dtype)}[{shape}]")
+        elif value is not None:
+            parts.append(f"{name}={value!r}")
+    return ", ".join(parts)
+
+
+def times(factor: float) -> Fill:
+    return lambda noise: noise * factor
+
+
+def constant(value: float) -> Fill:
+    return lambda noise: torch.full_like(noise, value)
+
+
+def repeated(fill: Fill = lambda noise: noise, axis: int = 0) -> Fill:
+    """The same values all along an axis, as a view with a stride of 0."""
+    return lambda noise: fill(noise).narrow(axis, 0, 1)

@@ -1,0 +1,104 @@
+"""The only way from a trainer to a fast op."""
+
+import inspect
+import operator
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinops.ops import Ops, describe_choice
+from twinops.parity.cases import OpSpec, Slot, describe
+from twinops.parity.certificate import Entry, ParityFailure, certify, write_certificate
+from twinops.parity.environment import describe_environment
+from twinops.parity.specs import SPECS
+
+
+def _feature(value: Any, ragged: bool) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    # operator.index makes a compiled graph hold for these sizes alone, so that it cannot serve an unchecked shape.
+    return (() if ragged else tuple(operator.index(size) for size in value.shape)), value.dtype, value.device.type
+
+
+def _template_value(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return Slot(tuple(value.shape), value.dtype) if value.is_floating_point() else value.detach().clone()
+    return value
+
+
+class Gate:
+    """`ops` is the bundle for an `--ops` choice, in which a fast op refuses any call that has not been certified.
+
+    Calls made inside `admitting()` are certified as they come. `seconds` is the time that this has taken.
+    """
+
+    def __init__(self, choice: str, device: torch.device | str, *, log: Callable[[str], None] | None = None) -> None:
+        self._choice, self._device, self._log = choice, torch.device(device), log
+        self.backends = describe_choice(choice, self._device)
+        self.seconds = 0.0
+        self._admitting = False
+        self._admitted: set[tuple[Any, ...]] = set()
+        self._entries: list[Entry] = []
+        self._cached = 0
+        unguarded = Ops.parse(choice)
+        fast_ops = [op for op, backend in self.backends.items() if backend != "reference"]
+        self.ops = Ops(**{op: self._guard(SPECS[op], getattr(unguarded, op)) for op in fast_ops})
+
+    @contextmanager
+    def admitting(self) -> Iterator[None]:
+        """Run a forward pass in here, between steps. It is not compiled and keeps no graph."""
+        known, cached, seconds = len(self._entries), self._cached, self.seconds
+        before, self._admitting = self._admitting, True
+        try:
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            self._admitting = before
+        if len(self._entries) > known and self._log:
+            calls, cached, seconds = len(self._entries) - known, self._cached - cached, self.seconds - seconds
+            self._log(f"certified {calls} calls ({cached} from the cache) in {seconds:.2f} s")
+
+    def write(self, path: Path) -> None:
+        write_certificate(path, self._entries, self.backends)
+
+    def _guard(self, spec: OpSpec, function: Callable[..., Any]) -> Callable[..., Any]:
+        parameters = inspect.signature(spec.reference).parameters
+        names, ragged, op = tuple(parameters), spec.ragged, spec.name
+        defaults = {name: one.default for name, one in parameters.items() if one.default is not one.empty}
+
+        @torch.compiler.assume_constant_result
+        def is_admitted(signature: tuple[Any, ...]) -> bool:
+            return signature in self._admitted
+
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            given = {**defaults, **dict(zip(names, args)), **kwargs}  # noqa: B905
+            signature = (op, *(_feature(given.get(name), name in ragged) for name in names))
+            if not is_admitted(signature):
+                if torch.compiler.is_dynamo_compiling():
+                    raise ParityFailure(f"{op} has no certificate for this call: run it inside Gate.admitting() first")
+                self._admit(spec, function, {name: given[name] for name in names if name in given}, signature)
+            return function(*args, **kwargs)
+
+        return guarded
+
+    def _admit(
+        self, spec: OpSpec, function: Callable[..., Any], arguments: dict[str, Any], signature: tuple[Any, ...]
+    ) -> None:
+        template = {name: _template_value(value) for name, value in arguments.items()}
+        if not self._admitting:
+            call = f"{spec.name}({describe(template, spec.ragged)})"
+            raise ParityFailure(f"{call} has no certificate: run it inside Gate.admitting() first")
+        if any(isinstance(x, Tensor) and x.device.type != self._device.type for x in arguments.values()):
+            raise ValueError(f"{spec.name} got a tensor that is not on {self._device}, the device of its gate")
+        start = time.perf_counter()
+        environment = describe_environment(self._device, self.backends[spec.name])
+        entry, cached = certify(spec, template, function, self._device, environment, self._choice)
+        self._admitted.add(signature)
+        self._entries.append(entry)
+        self._cached += cached
+        self.seconds += time.perf_counter() - start

@@ -1,0 +1,116 @@
+import torch
+from numpy import s_
+
+from twinops import reference
+from twinops.parity import probes
+from twinops.parity.cases import Case, Fill, OpSpec, Probe, Slot, Template, times
+from twinops.parity.specs.common import PACKINGS, calling_cases, far_cases, memory_case, offsets, race_case
+
+
+def _fills(template: Template) -> dict[str, Fill]:
+    return {"weight": times(0.5)}
+
+
+def _scaled(template: Template) -> list[Case]:
+    return [Case(f"scale {scale:g}", "K1 K3", template, {"x": times(scale)}) for scale in (1e-3, 16, 32)]
+
+
+def _packing_probes(bounds: tuple[int, ...]) -> tuple[Probe, ...]:
+    """Tokens before the last segment or in none do not reach it."""
+    before, last, after = s_[:, : bounds[-2]], s_[:, bounds[-2] : bounds[-1]], s_[:, bounds[-1] :]
+    kept = {"y": last, "dx": last}
+    return (
+        probes.isolated("when earlier segments changed", {"x": before, "dy": before}, kept),
+        probes.isolated("when padding changed", {"x": after, "dy": after}, kept | {"dweight": ..., "dbias": ...}),
+        probes.zero_at(after, "y", "dx"),
+        probes.zero_at(s_[:, : bounds[0]], "y", "dx"),
+    )
+
+
+def _hostile(template: Template) -> list[Case]:
+    if template.get("cu_seqlens") is None:
+        small = {**template, "x": template["x"].leading(3, 75)}
+        causal = probes.isolated("when later tokens changed", {"x": s_[:, 40:]}, {"y": s_[:, :40]})
+        short = {**template, "x": template["x"].leading(5, 2)}
+        cases = [Case("causal", "K5 K14", small, {}, (causal,)), Case("two tokens", "K3 K14", short)]
+    else:
+        cases = []
+        for name, kinds, tokens, bounds in PACKINGS:
+            packed = {**template, "x": template["x"].leading(1, tokens), "cu_seqlens": offsets(template, *bounds)}
+            cases.append(Case(name, kinds, packed, {}, (*_packing_probes(bounds), probes.guard_bands)))
+    return [*cases, *_scaled(cases[0].template), memory_case(cases[0].template)]
+
+
+def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
+    def call(
+        *shape: int, taps: int = 4, bias: bool = True, silu: bool = True, weights: torch.dtype = dtype, cu: tuple = ()
+    ) -> Template:
+        return {
+            "x": Slot(shape, dtype),
+            "weight": Slot((shape[2], taps), weights),
+            "bias": Slot(shape[2:], weights) if bias else None,
+            "activation": "silu" if silu else None,
+            "cu_seqlens": torch.tensor(cu, dtype=torch.int32) if cu else None,
+        }
+
+    usual, packed = call(2, 19, 48), call(1, 19, 48, weights=torch.float32, cu=(0, 7, 18))
+    return {
+        "batch": [
+            *_hostile(usual),
+            *calling_cases(usual, call(2, 30, 48), _fills(usual), "x", "dy", "weight"),
+            Case("rounded once", "K13", usual, {}, (probes.rounds_like_reference,)),
+            Case("one token", "K3 K5", call(1, 1, 48)),
+            Case("no tokens", "K4", call(2, 0, 48)),
+            Case("a long sum", "K13", call(1, 1500, 48), {"x": lambda noise: noise + 2, "dy": lambda noise: noise + 2}),
+        ],
+        "packed": [*_hostile(packed), *calling_cases(packed, call(1, 30, 48, cu=(0, 9, 9, 30)), {})],
+        "options": [
+            Case("no bias or activation", "K16", call(2, 35, 130, bias=False, silu=False), {}, (probes.guard_bands,)),
+            *(Case(f"{taps} taps", "K3", call(3, 35, 17, taps=taps), {}, (probes.guard_bands,)) for taps in (1, 2, 7)),
+            Case("one channel", "K5", call(3, 135, 1)),
+        ],
+        "large": [
+            race_case(call(1, 8192, 1024, bias=False, cu=(0, 100, 3000, 8192))),
+            *far_cases(call(2, 75, 1024, bias=False), 6, "x", "y"),
+        ],
+    }
+
+
+def _step_hostile(template: Template) -> list[Case]:
+    small = {**template, "x": template["x"].leading(3), "state": template["state"].leading(3)}
+    return [*_scaled(small), memory_case(small)]
+
+
+def _step_families(dtype: torch.dtype) -> dict[str, list[Case]]:
+    def call(*shape: int, kept: int = 4) -> Template:
+        weights = {"weight": Slot((48, 4), dtype), "bias": Slot((48,), dtype)}
+        return {"x": Slot(shape, dtype), "state": Slot((shape[0], 48, kept), dtype), **weights, "activation": "silu"}
+
+    usual = call(2, 48)
+    cases = [
+        *_step_hostile(usual),
+        *calling_cases(usual, call(5, 48), {}, "x", "dy", "state"),
+        Case("the least state", "K3 K14", call(2, 48, kept=3)),
+        Case("several tokens", "K14", call(2, 9, 48)),
+        Case("one sample", "K5", call(1, 48)),
+    ]
+    return {"decoding": cases}
+
+
+CAUSAL_CONV1D = OpSpec(
+    "causal_conv1d",
+    reference.causal_conv1d,
+    lambda template: {"y": template["x"]},
+    _fills,
+    _hostile,
+    _families,
+    ragged=("cu_seqlens",),
+)
+CAUSAL_CONV1D_STEP = OpSpec(
+    "causal_conv1d_step",
+    reference.causal_conv1d_step,
+    lambda template: {"y": template["x"], "new_state": template["state"]},
+    _fills,
+    _step_hostile,
+    _step_families,
+)

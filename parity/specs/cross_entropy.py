@@ -1,0 +1,78 @@
+import torch
+from numpy import s_
+from torch import Tensor
+
+from twinops import reference
+from twinops.parity import probes
+from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, times
+from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
+
+
+def _outputs(template: Template) -> dict[str, Slot]:
+    return {"loss": Slot((), torch.promote_types(template["x"].dtype, torch.float32))}
+
+
+def _fills(template: Template) -> dict[str, Fill]:
+    return {"weight": times(template["x"].shape[-1] ** -0.5), "dloss": lambda noise: -0.3 - noise.sigmoid() / 2}
+
+
+def _with_rows(template: Template, *rows: int, ignored: slice = s_[3::5]) -> Template:
+    vocabulary, width = template["weight"].shape
+    labels = torch.randint(vocabulary, (torch.Size(rows).numel(),), generator=torch.Generator().manual_seed(0))
+    labels[:1], labels[1:2], labels[ignored] = vocabulary - 1, 0, template.get("ignore_index", -100)
+    x = Slot((*rows, width), template["x"].dtype)
+    return {**template, "x": x, "labels": labels.view(rows).to(template["labels"].dtype)}
+
+
+def _first_channel(value: float, fill: Fill) -> Fill:
+    def filled(noise: Tensor) -> Tensor:
+        values = fill(noise).clone()
+        values[..., 0] = value
+        return values
+
+    return filled
+
+
+def _hostile(template: Template) -> list[Case]:
+    small = _with_rows(template, 67)
+    ignored = (
+        probes.isolated("when ignored rows changed", {"x": s_[3::5]}, {"loss": ..., "dx": ..., "dweight": ...}),
+        probes.zero_at(s_[3::5], "dx"),
+    )
+    negative = {"x": _first_channel(-16, times(1)), "weight": _first_channel(8, _fills(template)["weight"])}
+    return [
+        *(Case(f"scale {scale:g}", "K1 K3", small, {"x": times(scale)}) for scale in (1e-3, 16, 32)),
+        Case("logits near -128", "K1 K3", small, negative),
+        Case("ignored rows", "K4 K14", small, {}, ignored),
+        Case("only ignored rows", "K4", _with_rows(template, 67, ignored=s_[:])),
+        memory_case(small),
+    ]
+
+
+def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
+    def call(vocabulary: int, width: int, *rows: int, weight: torch.dtype = dtype, **options: int) -> Template:
+        tensors = {"x": Slot((width,), dtype), "weight": Slot((vocabulary, width), weight), "labels": torch.tensor(0)}
+        return _with_rows({**tensors, **options}, *rows)
+
+    usual = call(259, 40, 2, 7)
+    return {
+        "259 words": [*_hostile(usual), *calling_cases(usual, call(259, 40, 2, 11), _fills(usual), "x")],
+        "options": [
+            *(
+                Case(f"{words} words", "K3", call(words, 40, 19), {}, (probes.guard_bands,))
+                for words in (2, 4096, 9001)
+            ),
+            Case("fp32 weight", "K13", call(259, 40, 19, weight=torch.float32)),
+            Case("a word as ignore_index", "K16", call(259, 40, 19, ignore_index=7)),
+            Case("int32 labels", "K16", {**usual, "labels": usual["labels"].int()}),
+            Case("the gradient of a mean", "K13", call(4096, 40, 19), {"dloss": lambda noise: noise * 0 + 2.0**-8}),
+            Case("one row", "K5", call(259, 40, 1)),
+            Case("no rows", "K4", call(259, 40, 0)),
+        ],
+        "large": [race_case(call(50257, 256, 6000)), *far_cases(call(64, 1024, 64), 6, "x", "labels")],
+    }
+
+
+LINEAR_CROSS_ENTROPY = OpSpec(
+    "linear_cross_entropy", reference.linear_cross_entropy, _outputs, _fills, _hostile, _families
+)

@@ -1,0 +1,181 @@
+from typing import Any
+
+import torch
+from numpy import s_
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from twinops import reference
+from twinops.parity import probes
+from twinops.parity.cases import Case, Fill, OpSpec, Probe, Slot, Template, constant, times
+from twinops.parity.specs.common import GIB, PACKINGS, calling_cases, far_cases, memory_case, offsets, race_case
+
+_PER_TOKEN = ("q", "k", "v", "g", "beta")
+_PER_TOKEN_RESULTS = ("o", *(f"d{name}" for name in _PER_TOKEN))
+_BATCHED = (*_PER_TOKEN, "o", "initial_state", "final_state")
+_TOKENS = 203  # three chunks of 64 and a ragged one
+
+
+def _outputs(template: Template) -> dict[str, Slot]:
+    q, v, cu_seqlens = template["q"], template["v"], template.get("cu_seqlens")
+    shape = (q.shape[0] if cu_seqlens is None else len(cu_seqlens) - 1, v.shape[2], q.shape[3], v.shape[3])
+    final = Slot(shape, torch.promote_types(v.dtype, torch.float32))
+    return {"o": v, "final_state": final} if template.get("output_final_state") else {"o": v}
+
+
+def _decay_by_head(slowest: float, fastest: float) -> Fill:
+    """Head 0 decays at about 10^slowest a token, and the last at about 10^fastest."""
+    return lambda noise: -torch.logspace(slowest, fastest, noise.shape[-1], device=noise.device) * (noise / 2).exp()
+
+
+def _fills(template: Template) -> dict[str, Fill]:
+    # Slow decay, or a lost state would not show.
+    fills: dict[str, Fill] = {"g": _decay_by_head(-2.5, -1), "beta": torch.sigmoid}
+    if not template.get("use_qk_l2norm_in_kernel"):
+        fills["k"] = lambda noise: normalize(noise, dim=-1)
+    return fills
+
+
+def _resized(template: Template, batch: int, tokens: int, bounds: tuple[int, ...] = ()) -> Template:
+    resized = {**template, **{name: template[name].leading(batch, tokens) for name in _PER_TOKEN}}
+    if bounds:
+        resized["cu_seqlens"] = offsets(template, *bounds)
+    if template.get("initial_state") is not None:
+        resized["initial_state"] = template["initial_state"].leading(len(bounds) - 1 if bounds else batch)
+    return resized
+
+
+def _one_key(noise: Tensor) -> Tensor:
+    return normalize(noise[:, :1], dim=-1).repeat(1, noise.shape[1], 1, 1)
+
+
+def _burst_then_slow(noise: Tensor) -> Tensor:
+    token = torch.arange(noise.shape[1], device=noise.device)[:, None]
+    return torch.where(token % 64 < 24, -100.0, -0.01) * noise.sigmoid()
+
+
+def _value_cases(template: Template) -> list[Case]:
+    scaled = ("q", "k", "v") if template.get("use_qk_l2norm_in_kernel") else ("q", "v")
+    fills: list[tuple[str, str, dict[str, Fill]]] = [
+        ("no decay", "K2 K14", {"g": constant(0)}),
+        ("zeros among the gates", "K2", {"g": lambda noise: noise.clamp(max=0) / 8, "beta": lambda n: n.clamp(0, 1)}),
+        ("fast and slow heads", "K2 K5", {"g": _decay_by_head(-2, 1)}),
+        ("g = -5", "K2", {"g": constant(-5)}),
+        ("g near -50", "K2", {"g": lambda noise: noise - 50}),
+        ("bursts of decay", "K2 K13", {"g": _burst_then_slow}),
+        ("one key repeated", "K2 K13", {"k": _one_key, "beta": constant(0.9), "g": constant(0)}),
+        *((f"scale {scale:g}", "K1", dict.fromkeys(scaled, times(scale))) for scale in (1e-3, 16, 32)),
+    ]
+    return [Case(name, kinds, template, fill) for name, kinds, fill in fills]
+
+
+def _packing_probes(bounds: tuple[int, ...]) -> tuple[Probe, ...]:
+    """Tokens before the last segment or in none do not reach it."""
+    before, last, after = s_[:, : bounds[-2]], s_[:, bounds[-2] : bounds[-1]], s_[:, bounds[-1] :]
+    kept: dict[str, Any] = {"final_state": -1, "dinitial_state": -1, **dict.fromkeys(_PER_TOKEN_RESULTS, last)}
+    return (
+        probes.isolated("when earlier segments changed", dict.fromkeys((*_PER_TOKEN, "do"), before), kept),
+        probes.isolated("when padding changed", dict.fromkeys((*_PER_TOKEN, "do"), after), kept),
+        probes.zero_at(after, *_PER_TOKEN_RESULTS),
+        probes.zero_at(s_[:, : bounds[0]], *_PER_TOKEN_RESULTS),
+        probes.guard_bands,
+    )
+
+
+def _packing_cases(template: Template) -> list[Case]:
+    return [
+        Case(name, kinds, _resized(template, 1, tokens, bounds), {}, _packing_probes(bounds))
+        for name, kinds, tokens, bounds in PACKINGS
+    ]
+
+
+def _hostile(template: Template) -> list[Case]:
+    if template.get("cu_seqlens") is not None:
+        small = _resized(template, 1, _TOKENS, (0, 139, _TOKENS))
+        return [*_packing_cases(template), *_value_cases(small), memory_case(small)]
+    if template["q"].shape[1] == 1:
+        small = _resized(template, 3, 1)
+        return [*_value_cases(small), memory_case(small)]
+    small = _resized(template, 1, _TOKENS)
+    later = dict.fromkeys(_PER_TOKEN, s_[:, 41:])
+    causal = (
+        probes.isolated("when later tokens changed", later, {"o": s_[:, :41]}),
+        probes.isolated("when earlier upstream gradients changed", {"do": s_[:, :41]}, {"dv": s_[:, 41:]}),
+    )
+    short = _resized(template, 2, 75)
+    return [Case("causal", "K5 K14", short, {}, causal), *_value_cases(small), memory_case(short)]
+
+
+def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
+    def call(
+        batch: int,
+        tokens: int,
+        heads: tuple[int, int],
+        sizes: tuple[int, int],
+        *,
+        states: bool = True,
+        normalise: bool = True,
+        cu: tuple[int, ...] = (),
+        gates: torch.dtype = torch.float32,
+        scale: float | None = None,
+    ) -> Template:
+        key, gate = Slot((batch, tokens, heads[0], sizes[0]), dtype), Slot((batch, tokens, heads[1]), gates)
+        state = Slot((len(cu) - 1 if cu else batch, heads[1], *sizes), torch.float32)
+        return {
+            "q": key,
+            "k": key,
+            "v": Slot((batch, tokens, heads[1], sizes[1]), dtype),
+            "g": gate,
+            "beta": gate,
+            "scale": scale,
+            "initial_state": state if states else None,
+            "output_final_state": states,
+            "use_qk_l2norm_in_kernel": normalise,
+            "cu_seqlens": torch.tensor(cu, dtype=torch.int32) if cu else None,
+        }
+
+    def guarded(name: str, kinds: str, template: Template) -> list[Case]:
+        return [Case(name, kinds, template, {}, (probes.guard_bands,))]
+
+    usual, ragged = call(2, 19, (1, 1), (64, 64)), (0, 70, 70, 130)
+    training = call(1, 139, (2, 2), (128, 128), states=False, cu=ragged)
+    grouped = call(1, 139, (1, 3), (24, 40), cu=ragged)
+    many = probes.far_from_the_start(11_000, *_BATCHED)
+    return {
+        "heads of 64": [
+            *_hostile(call(1, 2, (2, 2), (64, 64))),
+            *calling_cases(usual, call(2, 40, (1, 1), (64, 64)), _fills(usual), *_PER_TOKEN, "do", "initial_state"),
+            *(Case(f"{tokens} tokens", "K3 K16", _resized(usual, 2, tokens)) for tokens in (2, 31, 63, 64, 65, 139)),
+            Case("no tokens", "K4", _resized(usual, 2, 0)),
+            Case("beta up to 2", "K2", _resized(usual, 1, 139), {"beta": lambda noise: 2 * noise.sigmoid()}),
+            Case("g = -inf", "K2", _resized(usual, 1, 139), {"g": lambda n: torch.where(n > 2, -torch.inf, -0.01)}),
+            Case("a long sequence", "K13", _resized(usual, 1, 1100), {"g": constant(-1e-4)}),
+        ],
+        "one token": _hostile(call(3, 1, (2, 4), (48, 80))),
+        "packed heads of 128": [
+            *_hostile(training),
+            race_case(call(1, 4096, (16, 16), (128, 128), states=False, cu=(0, 300, 301, *range(512, 4097, 256)))),
+        ],
+        "heads of 128": [
+            *guarded("with states", "K11 K14", call(1, 139, (1, 1), (128, 128))),
+            race_case(call(16, 300, (8, 8), (128, 128))),
+            *far_cases(call(2, 139, (8, 8), (128, 128)), 22, *_BATCHED, elements=2**30),
+        ],
+        "packed and grouped": [*_packing_cases(grouped), *calling_cases(grouped, _resized(grouped, 1, 9, (0, 9)), {})[1:]],
+        "no norm": guarded("gates in the working dtype", "K13 K16", call(
+            3, 75, (2, 4), (32, 16), states=False, normalise=False, gates=dtype, scale=0.3
+        )),
+        "keys of 129": guarded("values of 7", "K3 K11 K16", call(1, 75, (1, 1), (129, 7))),
+        "heads of 256": guarded("with states", "K11", call(1, 139, (1, 1), (256, 256))),
+        "keys of 96": guarded("values of 192", "K3 K11", call(1, 139, (1, 1), (96, 192), states=False, cu=ragged)),
+        "heads of 16": [
+            Case("over 65,535 heads", "K9", call(3, 5, (2, 2), (16, 16)), {}, (many,), True, 4 * GIB),
+        ],
+        "wide values": far_cases(call(2, 192, (8, 8), (16, 128), states=False), 9, *_BATCHED),
+        "wide keys": far_cases(call(2, 192, (8, 8), (128, 16), states=False), 9, *_BATCHED),
+    }  # fmt: skip
+
+
+GATED_DELTA_RULE = OpSpec(
+    "gated_delta_rule", reference.gated_delta_rule, _outputs, _fills, _hostile, _families, ragged=("cu_seqlens",)
+)

@@ -1,0 +1,81 @@
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from twinops import reference
+from twinops.parity import probes
+from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, slots, times
+from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
+
+# Each entry of the launch table, with both sides of the first thresholds.
+_WIDTHS = (2, 128, 129, 1024, 1536, 4096, 5120, 20000)
+
+
+def _outputs(template: Template) -> dict[str, Slot]:
+    x, residual = template["x"], template.get("residual")
+    if residual is None:
+        return {"y": x}
+    return {"y": x, "total": Slot(x.shape, torch.promote_types(x.dtype, residual.dtype))}
+
+
+def _fills(template: Template) -> dict[str, Fill]:
+    return {"weight": lambda noise: 1 - template.get("weight_offset", 0.0) + noise / 4}
+
+
+def _with_rows(template: Template, rows: int) -> Template:
+    rowwise = {name: slot for name, slot in slots(template).items() if name != "weight"}
+    return {**template, **{name: Slot((rows, slot.shape[-1]), slot.dtype) for name, slot in rowwise.items()}}
+
+
+def _hostile(template: Template) -> list[Case]:
+    small = _with_rows(template, 67)
+    cases = [
+        Case(f"scale {scale:g}", "K1 K3", small, dict.fromkeys(("x", "residual", "gate"), times(scale)))
+        for scale in (1e-3, 16, 32)
+    ]
+    # 300^2 is beyond fp16.
+    cases.append(Case("squares beyond fp16", "K1 K13", small, {"x": times(300), "dy": times(16)}))
+    return [*cases, memory_case(small)]
+
+
+def _families(second: str | None, dtype: torch.dtype) -> dict[str, list[Case]]:
+    def call(*shape: int, weight: torch.dtype | None = dtype, other: torch.dtype = dtype, **options: Any) -> Template:
+        tensors = {"x": Slot(shape, dtype)} | ({second: Slot(shape, other)} if second else {})
+        return {**tensors, "weight": None if weight is None else Slot(shape[-1:], weight), **options}
+
+    usual, rounding = call(3, 23, 96), (probes.rounds_like_reference,)
+    zero_rows: Fill = lambda noise: noise * (noise[..., :1] > 0)  # noqa: E731
+    options = [
+        Case("no weight", "K16", call(67, 96, weight=None)),
+        Case(
+            "fp32 weight and second input", "K13", call(67, 96, weight=torch.float32, other=torch.float32), {}, rounding
+        ),
+        Case("rounded once", "K13", usual, {}, rounding),
+        Case("large eps", "K1", call(67, 96, eps=0.5)),
+        Case("no eps", "K1 K3", call(67, 96, eps=0.0)),
+        Case("rows of zeros", "K4", usual, {"x": zero_rows, "residual": lambda noise: noise * 0}),
+        Case("one vector", "K5", call(96)),
+        Case("no rows", "K4", call(2, 0, 96)),
+        Case("a long sum", "K13", call(3001, 96), {"x": lambda noise: noise + 2, "dy": lambda noise: noise + 2}),
+    ]
+    if second is None:
+        options.append(Case("weight offset", "K16", call(67, 96, weight_offset=1.0), {}, rounding))
+        options.append(Case("rounded before the weight", "K13", call(67, 96, round_before_weight=True), {}, rounding))
+    batched = ("x", "y", "residual", "total", "gate")
+    return {
+        "width 96": [*_hostile(usual), *calling_cases(usual, call(3, 40, 96), {}, "x", "dy", *filter(None, [second]))],
+        "options": options,
+        "widths": [Case(str(width), "K3 K11", call(19, width), {}, (probes.guard_bands,)) for width in _WIDTHS],
+        "large": [race_case(call(8192, 1024)), race_case(call(65536, 128)), *far_cases(call(64, 1024), 7, *batched)],
+    }
+
+
+def _spec(function: Callable[..., Any], second: str | None) -> OpSpec:
+    return OpSpec(function.__name__, function, _outputs, _fills, _hostile, partial(_families, second))
+
+
+RMS_NORM = _spec(reference.rms_norm, None)
+ADD_RMS_NORM = _spec(reference.add_rms_norm, "residual")
+GATED_RMS_NORM = _spec(reference.gated_rms_norm, "gate")

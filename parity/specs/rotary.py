@@ -1,0 +1,58 @@
+import torch
+
+from twinops import reference
+from twinops.parity import probes
+from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, times
+from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
+
+
+def _fills(template: Template) -> dict[str, Fill]:
+    return {"cos": lambda noise: (3 * noise).cos(), "sin": lambda noise: (3 * noise).sin()}
+
+
+def _hostile(template: Template) -> list[Case]:
+    leading = (37,) if len(template["cos"].shape) == 2 else (1 if template["cos"].shape[0] == 1 else 3, 37)
+    tables = {name: template[name].leading(*leading) for name in ("cos", "sin")}
+    small = {**template, "x": template["x"].leading(3, 37), **tables}
+    scaled = [Case(f"scale {scale:g}", "K1 K3 K5", small, {"x": times(scale)}) for scale in (1e-3, 32)]
+    return [*scaled, memory_case(small)]
+
+
+def _tables(cos: torch.Tensor, sin: torch.Tensor) -> dict[str, Fill]:
+    return {"cos": lambda noise: cos.to(noise.device), "sin": lambda noise: sin.to(noise.device)}
+
+
+def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
+    families = {}
+    for pairing, interleaved in (("halves", False), ("interleaved", True)):
+
+        def call(
+            shape: tuple[int, ...], *table: int, tables: torch.dtype = torch.float32, interleaved: bool = interleaved
+        ) -> Template:
+            angles = Slot(table or (shape[1], shape[3] // 2), tables)
+            return {"x": Slot(shape, dtype), "cos": angles, "sin": angles, "interleaved": interleaved}
+
+        usual = call((2, 13, 3, 64))
+        video = _tables(*reference.video_rotary_tables((3, 4, 5), (44, 42, 42)))
+        far = _tables(*reference.rotary_tables(torch.arange(13) + 1_000_000, 64))
+        families[pairing] = [
+            *_hostile(usual),
+            *calling_cases(usual, call((2, 20, 3, 64)), _fills(usual), "x", "dy", "cos"),
+            Case("rounded once", "K13", usual, {}, (probes.rounds_like_reference,)),
+            Case("tables for each sample", "K5", call((2, 13, 3, 64), 2, 13, 32)),
+            Case("one table with a batch axis", "K5", call((2, 13, 3, 64), 1, 13, 32)),
+            Case("tables in the working dtype", "K13", call((2, 13, 3, 64), tables=dtype)),
+            Case("positions past a million", "K13", usual, far),
+            Case("partial", "K3 K8", call((2, 13, 3, 80), 13, 10), {}, (probes.guard_bands,)),
+            Case("an odd width", "K3", call((2, 13, 3, 7), 13, 3), {}, (probes.guard_bands,)),
+            Case("one head", "K5 K7", call((2, 13, 1, 64))),
+            Case("one token", "K3 K5", call((1, 1, 3, 64))),
+            Case("no tokens", "K4", call((2, 0, 3, 64))),
+            Case("video tables", "K5", call((1, 60, 12, 128)), video),
+            race_case(call((2, 4096, 12, 128))),
+            *far_cases(call((2, 60, 12, 128)), 18, "x", "y"),
+        ]
+    return families
+
+
+ROTARY = OpSpec("rotary", reference.rotary, lambda template: {"y": template["x"]}, _fills, _hostile, _families)

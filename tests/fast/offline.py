@@ -1,0 +1,76 @@
+"""Compile the kernels for a GPU that is not there. `python -m tests.fast.offline 90` prints one JSON row a kernel."""
+
+import json
+import sys
+from contextlib import ExitStack, contextmanager
+from unittest.mock import patch
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+from triton.runtime.jit import JITFunction
+
+from twinops.fast import launch
+from twinops.fast.chunks import ScanCall
+from twinops.fast.kernels import conv, cross_entropy, delta_rule, norm, rotary
+
+
+class AbsentGpu:
+    def __init__(self, architecture):
+        self.target = GPUTarget("cuda", architecture, 32)
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+@contextmanager
+def compiling_for(architecture):
+    """Within this, a launch compiles its kernel and adds it to the list, and runs nothing."""
+    kernels, run = [], JITFunction.run
+
+    def compile_only(self, *args, **kwargs):
+        kernels.append(run(self, *args, **{**kwargs, "warmup": True}))
+
+    driver.set_active(AbsentGpu(architecture))
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(JITFunction, "run", compile_only))
+        stack.enter_context(patch.object(launch, "_capability", lambda device: divmod(architecture, 10)))
+        yield kernels
+
+
+def launch_scan(dtype, keys, values, *, group=1, packed=True, tokens=256, states=True):
+    q, v = torch.empty(1, tokens, 2, keys, dtype=dtype), torch.empty(1, tokens, 2 * group, values, dtype=dtype)
+    g, state = torch.empty(v.shape[:3]), torch.empty(1, 2 * group, keys, values) if states else None
+    call = ScanCall(q, q, v, g, g, state, torch.tensor([0, tokens], dtype=torch.int32) if packed else None, 1.0, True)
+    delta_rule.backward(call, delta_rule.forward(call, states)[2], v, state)
+
+
+def launch_every_entry():
+    table = launch.table_for(torch.device("cpu"))
+    for dtype, entries in ((torch.bfloat16, table.scan_bf16), (torch.float32, table.scan_fp32)):
+        for keys in entries:
+            launch_scan(dtype, keys, 256)
+    launch_scan(torch.bfloat16, 128, 128, packed=False, tokens=1)
+    for width in table.norm:
+        x = torch.empty(64, width)
+        norm.forward(x, x, None, x[0], 1e-6, 0.0, False)
+        norm.backward(x, x, x, None, x[0], 1e-6, 0.0, False, None)
+    x = torch.empty(1, 64, 1024, dtype=torch.bfloat16)
+    rotary.forward(x.view(1, 64, 8, 128), torch.empty(64, 64), torch.empty(64, 64), True, 1.0)
+    conv.forward(x, torch.empty(1024, 4), None, None, True)
+    conv.backward(x, x, torch.empty(1024, 4), None, None, True)
+    logits, labels = torch.empty(8, 32000), torch.zeros(8, dtype=torch.int64)
+    cross_entropy.backward(logits, labels, cross_entropy.forward(logits, labels), torch.bfloat16)
+
+
+if __name__ == "__main__":
+    with compiling_for(int(sys.argv[1])) as compiled:
+        launch_every_entry()
+    for kernel in compiled:
+        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared}))
