@@ -55,7 +55,9 @@ class _Layout:
         entry, exit_ = (self.last, self.first) if reverse else (self.first, self.last)
         fresh = torch.zeros(self.slots, dtype=torch.bool, device=maps.device).index_fill_(0, entry, True)
         entering = torch.zeros_like(shifts) if start is None else start.to(self.dtype)[self.sequence]
-        by_step = [x.unflatten(0, (self.batch, -1)).unbind(1) for x in (maps, shifts, entering, fresh.view(-1, 1, 1, 1))]
+        by_step = [
+            x.unflatten(0, (self.batch, -1)).unbind(1) for x in (maps, shifts, entering, fresh.view(-1, 1, 1, 1))
+        ]
         steps = list(zip(*by_step, strict=True))
         state = torch.zeros_like(steps[0][1])
         for map_, shift, slot, is_fresh in reversed(steps) if reverse else steps:

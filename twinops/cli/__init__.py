@@ -4,6 +4,12 @@ import sys
 
 import typer
 
+from twinops.cli.bench import bench
+from twinops.cli.check import check
+from twinops.cli.export import export
+from twinops.cli.generate import generate
+from twinops.cli.prepare import prepare
+from twinops.cli.train import train
 from twinops.errors import RunError, UsageError
 
 app = typer.Typer(
@@ -12,6 +18,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+for command in (train, prepare, generate, export, check, bench):
+    app.command()(command)
 
 
 def main() -> None:

@@ -1,0 +1,8 @@
+"""Each model once, written against an `Ops` bundle."""
+
+from twinops.models.folders import load, save
+from twinops.models.gated_deltanet.config import AttentionConfig, GatedDeltaNetConfig
+from twinops.models.gated_deltanet.model import GatedDeltaNet
+from twinops.models.sampling import generate
+
+__all__ = ["AttentionConfig", "GatedDeltaNet", "GatedDeltaNetConfig", "generate", "load", "save"]

@@ -1,0 +1,44 @@
+"""One training loop, and the recipes that plug into it."""
+
+from twinops.train.config import (
+    CheckpointConfig,
+    LoggingConfig,
+    LoopConfig,
+    OptimizerConfig,
+    SampleConfig,
+    TextConfig,
+    TrainConfig,
+    ValidationConfig,
+)
+from twinops.train.launch import train
+from twinops.train.loop import Outcome, run_recipe
+from twinops.train.presets import resolve
+from twinops.train.randomness import sample_generator
+from twinops.train.recipe import Batch, Objective, Parts, Recipe
+from twinops.train.recipes.language_model import LanguageModelRecipe
+from twinops.train.runs import load_trained
+from twinops.train.trainer import StepResult, Trainer
+
+__all__ = [
+    "Batch",
+    "CheckpointConfig",
+    "LanguageModelRecipe",
+    "LoggingConfig",
+    "LoopConfig",
+    "Objective",
+    "OptimizerConfig",
+    "Outcome",
+    "Parts",
+    "Recipe",
+    "SampleConfig",
+    "StepResult",
+    "TextConfig",
+    "TrainConfig",
+    "Trainer",
+    "ValidationConfig",
+    "load_trained",
+    "resolve",
+    "run_recipe",
+    "sample_generator",
+    "train",
+]

@@ -1,0 +1,145 @@
+"""Every setting of a run. `LoopConfig` is what the loop reads; `TrainConfig` adds what the recipe reads."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from twinops.errors import UsageError
+from twinops.models import GatedDeltaNetConfig
+from twinops.ops import parse_choice
+
+__all__ = [
+    "CheckpointConfig",
+    "LoggingConfig",
+    "LoopConfig",
+    "OptimizerConfig",
+    "SampleConfig",
+    "TextConfig",
+    "TrainConfig",
+    "ValidationConfig",
+]
+
+
+def _require(holds: bool, key: str, wanted: str, value: object) -> None:
+    if not holds:
+        raise UsageError(f"{key} must be {wanted}, not {value!r}")
+
+
+def _at_least(lowest: int, key: str, value: float) -> None:
+    _require(lowest <= value < math.inf, key, f"a finite number, at least {lowest}", value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerConfig:
+    name: str = "adamw"
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.95)
+    eps: float = 1e-8
+    weight_decay: float = 0.1
+    warmup_share: float = 0.05
+    final_lr_share: float = 0.1
+    clip_norm: float = 1.0  # 0 turns clipping off
+
+    def __post_init__(self) -> None:
+        _require(self.name == "adamw", "optimizer.name", "adamw", self.name)
+        _at_least(0, "optimizer.lr", self.lr)
+        _require(all(0 <= beta < 1 for beta in self.betas), "optimizer.betas", "at least 0 and below 1", self.betas)
+        _require(0 < self.eps < math.inf, "optimizer.eps", "a finite number above 0", self.eps)
+        _at_least(0, "optimizer.weight_decay", self.weight_decay)
+        _require(0 <= self.warmup_share <= 1, "optimizer.warmup_share", "from 0 to 1", self.warmup_share)
+        _require(0 <= self.final_lr_share <= 1, "optimizer.final_lr_share", "from 0 to 1", self.final_lr_share)
+        _at_least(0, "optimizer.clip_norm", self.clip_norm)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointConfig:
+    every: int = 500  # 0 saves only at the end and on a signal
+    keep: int = 3
+
+    def __post_init__(self) -> None:
+        _at_least(0, "checkpoint.every", self.every)
+        _at_least(1, "checkpoint.keep", self.keep)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidationConfig:
+    every: int = 500  # 0 turns validation off
+    samples: int = 64
+
+    def __post_init__(self) -> None:
+        _at_least(0, "validation.every", self.every)
+        _at_least(1, "validation.samples", self.samples)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoggingConfig:
+    every: int = 10  # steps between printed lines, when the output is not a terminal
+    tensorboard: bool = True
+    wandb_project: str | None = None
+
+    def __post_init__(self) -> None:
+        _at_least(1, "logging.every", self.every)
+        _require(self.wandb_project != "", "logging.wandb_project", "a name", self.wandb_project)
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopConfig:
+    steps: int = 1000
+    batch_size: int = 16
+    micro_batch_size: int | None = None  # an upper bound; None takes the batch in one piece
+    seed: int = 0
+    ops: str = "fast"
+    device: str = "auto"
+    compile: bool | None = None  # None compiles on a GPU, unless an op is pinned to its reference
+    activation_checkpointing: bool = False
+    max_skipped_in_a_row: int = 10
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    validation: ValidationConfig = field(default_factory=ValidationConfig)
+    logging: LoggingConfig = field(default_factory=LoggingConfig)
+
+    def __post_init__(self) -> None:
+        _at_least(1, "steps", self.steps)
+        _at_least(1, "batch_size", self.batch_size)
+        if self.micro_batch_size is not None:
+            _at_least(1, "micro_batch_size", self.micro_batch_size)
+        _require(0 <= self.seed < 2**63, "seed", "at least 0 and below 2**63", self.seed)
+        known_device = re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", self.device) is not None
+        _require(known_device, "device", "auto, cpu, cuda or cuda:N", self.device)
+        _at_least(0, "max_skipped_in_a_row", self.max_skipped_in_a_row)
+        parse_choice(self.ops)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextConfig:
+    path: Path | None = None  # None is Python's own reference manual
+    tokenizer: str | None = None
+    sequence_length: int = 2048
+    validation_share: float = 0.01
+
+    def __post_init__(self) -> None:
+        _at_least(2, "data.sequence_length", self.sequence_length)
+        share = self.validation_share
+        _require(0 <= share < 1, "data.validation_share", "at least 0 and below 1", share)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleConfig:
+    prompt: str = "The "
+    tokens: int = 0
+    temperature: float = 0.8
+    top_k: int = 40
+
+    def __post_init__(self) -> None:
+        _at_least(0, "sample.tokens", self.tokens)
+        _at_least(0, "sample.temperature", self.temperature)
+        _at_least(1, "sample.top_k", self.top_k)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(LoopConfig):
+    start_from: Path | None = None  # its weights are the start, and its sizes replace `model`
+    model: GatedDeltaNetConfig = field(default_factory=GatedDeltaNetConfig)
+    data: TextConfig = field(default_factory=TextConfig)
+    sample: SampleConfig = field(default_factory=SampleConfig)

@@ -1,0 +1,81 @@
+"""How a run executes: device, precision, micro-batch size, and what is wrapped around the model's blocks."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from twinops.devices import pick_device
+from twinops.errors import UsageError
+from twinops.ops import describe_choice, parse_choice
+from twinops.train.config import LoopConfig
+
+
+@dataclass(frozen=True)
+class Execution:
+    device: torch.device
+    micro_batch_size: int
+    compile: bool
+    activation_checkpointing: bool
+
+    @classmethod
+    def plan(cls, config: LoopConfig) -> "Execution":
+        _require_one_process()
+        device = pick_device(config.device)
+        # A divisor of the batch gives every micro-batch one shape, and so one compile and one certificate.
+        largest = min(config.micro_batch_size or config.batch_size, config.batch_size)
+        micro_batch_size = next(size for size in range(largest, 0, -1) if config.batch_size % size == 0)
+        return cls(device, micro_batch_size, _should_compile(config, device), config.activation_checkpointing)
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda")
+
+    def wrap(self, blocks: Sequence[nn.Module]) -> None:
+        """Checkpoint, then compile. Only `forward` is replaced, so names, hooks and deep copies are as before."""
+        if not (self.compile or self.activation_checkpointing):
+            return
+        forward: Callable[..., Any] = _recomputed_forward if self.activation_checkpointing else _plain_forward
+        if self.compile:
+            forward = torch.compile(forward, fullgraph=True, dynamic=False)
+        for block in blocks:
+            block.forward = MethodType(forward, block)
+
+    def describe(self) -> str:
+        on_gpu = self.device.type == "cuda"
+        facts = [f"{torch.cuda.get_device_name(self.device)}, bf16 on fp32 weights" if on_gpu else "CPU, fp32"]
+        facts += ["compiled blocks"] * self.compile + ["activation checkpointing"] * self.activation_checkpointing
+        return ", ".join(facts)
+
+
+def _plain_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(block).forward(block, *args, **kwargs)
+
+
+def _recomputed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return type(block).forward(block, *args, **kwargs)
+
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
+def _require_one_process() -> None:
+    ranks = os.environ.get("WORLD_SIZE", "1")
+    if ranks.isdecimal() and int(ranks) > 1:
+        raise UsageError(f"WORLD_SIZE is {ranks}, but twinops trains in one process: start it once, without torchrun")
+
+
+def _should_compile(config: LoopConfig, device: torch.device) -> bool:
+    # References loop in Python and read offsets on the host, which a whole graph cannot hold.
+    references = [op for op, form in parse_choice(config.ops).items() if form == "reference"]
+    if config.compile is None:
+        return device.type == "cuda" and not references
+    if config.compile and references:
+        raise UsageError(f"compile is on, but {references[0]} runs as its reference: add --no-compile")
+    if config.compile and "uncompiled" in describe_choice(config.ops, device).values():
+        raise UsageError("compile is on, but no C++ compiler was found: install one, or add --no-compile")
+    return config.compile

@@ -1,0 +1,207 @@
+"""The one training loop: steps, metrics, validation, checkpoints and stopping, for any recipe."""
+
+import shlex
+import signal
+import time
+import uuid
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from twinops.errors import RunError, UsageError
+from twinops.ops import describe_choice
+from twinops.parity import ParityFailure
+from twinops.train.checkpoints import remove_partial_checkpoints, save_checkpoint
+from twinops.train.config import LoopConfig
+from twinops.train.display import Display
+from twinops.train.execution import Execution
+from twinops.train.metrics import Metrics, Row, import_wandb
+from twinops.train.recipe import Recipe
+from twinops.train.resume import allowed_changes
+from twinops.train.run_folder import RunFolder, RunRecord, claim
+from twinops.train.settings import to_table
+from twinops.train.signals import StopRequest
+from twinops.train.trainer import Trainer
+
+__all__ = ["Outcome", "run_recipe"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    steps_done: int
+    stopped_by: signal.Signals | None = None
+
+
+def run_recipe(
+    config: LoopConfig,
+    open_recipe: Callable[[], Recipe],
+    out: Path | None = None,
+    *,
+    resume: bool = False,
+    started: float | None = None,
+) -> Outcome:
+    """Train into `out`. `open_recipe` may prepare data, so it is called after the quick checks.
+
+    `started` is the `time.monotonic()` from which the time to the first step is counted.
+    """
+    started = time.monotonic() if started is None else started
+    if resume and out is None:
+        raise UsageError("--resume needs --out, the folder of the run to continue")
+    Execution.plan(config)
+    if config.logging.wandb_project:
+        import_wandb()
+    display = Display()
+    with claim(out) as run:
+        try:
+            trainer, record = _set_up(config, open_recipe, run, display, resume)
+            return _Loop(trainer, run, display, started).run(record)
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                f"out of memory: lower --micro-batch-size, or add --activation-checkpointing ({error})"
+            ) from error
+
+
+def _set_up(
+    config: LoopConfig, open_recipe: Callable[[], Recipe], run: RunFolder, display: Display, resume: bool
+) -> tuple[Trainer, RunRecord]:
+    """Check everything that can be refused, and only then write to the folder."""
+    run.require_no_foreign_files()
+    if run.has_steps() and not resume:
+        raise UsageError(f"{run.path} already holds a run: add --resume to continue it, or choose another --out")
+    stored = run.read_record() if run.has_steps() else None
+    changes = allowed_changes(stored.config, to_table(config)) if stored else []
+    checkpoint = run.latest_checkpoint()
+    recipe = open_recipe()
+    if stored and stored.data_fingerprint != recipe.fingerprint:
+        raise UsageError(
+            f"--resume cannot change the data: its content or its tokenizer is not what {run.path} was trained on"
+        )
+    trainer = Trainer(config, recipe, log=display.say, resuming=checkpoint is not None)
+    if checkpoint:
+        checkpoint.restore(trainer)
+
+    record = RunRecord(stored.run_id if stored else uuid.uuid4().hex, recipe.fingerprint, to_table(config))
+    run.write_record(record)
+    remove_partial_checkpoints(run.checkpoints)
+    _introduce(trainer, run, display)
+    if resume:
+        display.say(f"resuming after step {checkpoint.step}" if checkpoint else "no checkpoint yet: starting at step 1")
+    for change in changes:
+        display.say(f"changed {change}")
+    return trainer, record
+
+
+def _introduce(trainer: Trainer, run: RunFolder, display: Display) -> None:
+    config, execution = trainer.config, trainer.execution
+    parameters = sum(p.numel() for optimizer in trainer.optimizers for p in optimizer.parameters)
+    pieces = f" in pieces of {execution.micro_batch_size}" if execution.micro_batch_size < config.batch_size else ""
+    display.say(f"run: {run.path}")
+    display.say(f"training {parameters:,} parameters for {config.steps:,} steps of {config.batch_size} samples{pieces}")
+    if data := trainer.recipe.describe():
+        display.say(f"data: {data}")
+    display.say(f"device: {execution.describe()}")
+    backends = defaultdict(list)
+    for op, backend in describe_choice(config.ops, trainer.device).items():
+        backends[backend].append(op)
+    for backend, ops in backends.items():
+        reason = ", since no C++ compiler was found" if backend == "uncompiled" else ""
+        display.say(f"ops ({backend}{reason}): {', '.join(ops)}")
+
+
+class _Loop:
+    def __init__(self, trainer: Trainer, run: RunFolder, display: Display, started: float) -> None:
+        self.trainer, self.folder, self.display, self.started = trainer, run, display, started
+        self.config = trainer.config
+        self.first_step = trainer.steps_done + 1
+        self.saved_step = trainer.steps_done
+        self.skipped = 0
+
+    def run(self, record: RunRecord) -> Outcome:
+        trainer, steps = self.trainer, self.config.steps
+        if trainer.steps_done >= steps:
+            self.display.say(f"all {steps:,} steps are done: give a larger --steps to go on")
+            return Outcome(self.folder.path, trainer.steps_done)
+        self._admit()
+        with (
+            Metrics(self.folder, record, self.config.logging, trainer.steps_done) as metrics,
+            StopRequest() as stop,
+            self.display.progress(trainer.steps_done, steps),
+        ):
+            while trainer.steps_done < steps and not stop.received:
+                self._advance(metrics, stop)
+            self._save(metrics)
+        if trainer.steps_done < steps:
+            assert stop.received
+            again = f"twinops train --out {shlex.quote(str(self.folder.path))} --resume"
+            self.display.say(f"stopped by {stop.received.name}, and saved step {trainer.steps_done}. To go on: {again}")
+        else:
+            self._conclude(with_sample=not stop.received)
+        return Outcome(self.folder.path, trainer.steps_done, stop.received)
+
+    def _advance(self, metrics: Metrics, stop: StopRequest) -> None:
+        try:
+            self._admit()
+        except ParityFailure:
+            self._save(metrics)
+            raise
+        row = self._step(stop)
+        metrics.write(row)
+        self.display.show(row, self.config.steps, self.config.logging.every)
+        if self.trainer.skipped_in_a_row > self.config.max_skipped_in_a_row:
+            self._save(metrics)
+            raise RunError(
+                f"the loss or gradient was not finite on {self.trainer.skipped_in_a_row} steps in a row, up to step "
+                f"{self.trainer.steps_done}. None was applied, and the weights are saved in {self.folder.checkpoints}. "
+                "To rule out a kernel, resume with --ops reference; otherwise lower the learning rate in a new run"
+            )
+        if self._is_due(self.config.checkpoint.every):
+            self._save(metrics)
+
+    def _step(self, stop: StopRequest) -> Row:
+        began = time.monotonic()
+        result = self.trainer.step()
+        seconds = time.monotonic() - began
+        self.skipped += not result.applied
+        if result.step == self.first_step:
+            stop.listen()  # until now there was nothing to save, and a signal could end a long compile at once
+            self.display.say(f"first step done after {time.monotonic() - self.started:.1f} s")
+        row = {
+            "step": result.step,
+            **result.scalars,
+            "skipped": not result.applied,
+            "tokens": result.tokens,
+            "seconds": round(seconds, 6),
+            "tokens_per_second": round(result.tokens / seconds, 1),
+        }
+        if self._is_due(self.config.validation.every) and (loss := self.trainer.validate()) is not None:
+            row["validation_loss"] = loss
+            self.trainer.gate.write(self.folder.certificate)
+        return row
+
+    def _is_due(self, every: int) -> bool:
+        step = self.trainer.steps_done
+        return every > 0 and (step % every == 0 or step == self.config.steps)
+
+    def _admit(self) -> None:
+        if self.trainer.admit():
+            self.trainer.gate.write(self.folder.certificate)
+
+    def _save(self, metrics: Metrics) -> None:
+        if self.trainer.steps_done > self.saved_step:
+            metrics.flush_to_disk()
+            save_checkpoint(self.trainer, self.folder.checkpoints)
+            self.saved_step = self.trainer.steps_done
+
+    def _conclude(self, *, with_sample: bool) -> None:
+        skipped = f", {self.skipped} skipped" if self.skipped else ""
+        seconds = time.monotonic() - self.started
+        self.display.say(
+            f"finished {self.config.steps:,} steps{skipped} in {seconds:.0f} s; saved in {self.folder.path}"
+        )
+        if with_sample and (sample := self.trainer.recipe.sample(self.trainer.checked)) is not None:
+            self.trainer.gate.write(self.folder.certificate)
+            self.display.say(f"sample:\n{sample}")

@@ -1,0 +1,84 @@
+"""What the loop asks of a recipe: build the models, assemble a batch, compute a loss."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from twinops.ops import Ops
+from twinops.train.config import OptimizerConfig
+
+__all__ = ["Batch", "Objective", "Parts", "Recipe"]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One micro-batch. The step's loss is the sum of the losses over the sum of the weights."""
+
+    tensors: Mapping[str, Tensor]
+    weight: float
+    tokens: int  # for the rate of work
+    ragged: Collection[str] = ()  # tensors whose length follows the data, and needs no new compile or certificate
+
+
+@dataclass(frozen=True)
+class Objective:
+    """One loss and the optimizer that follows it, on the parameters of `module` that require gradients."""
+
+    name: str
+    module: nn.Module
+    optimizer: OptimizerConfig
+    no_weight_decay: Collection[str] = ()
+    every: int = 1  # updated on the steps that are a multiple of this
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a recipe builds. The first objective is the one that the metrics call `loss`, and that is validated."""
+
+    objectives: Sequence[Objective]
+    saved: Mapping[str, nn.Module]  # what a checkpoint holds: all that training changes, and so no frozen teacher
+    blocks: Sequence[nn.Module] = ()  # the units of activation checkpointing and compiling
+
+
+class Recipe(ABC):
+    """A kind of training. Its constructor reads and checks the user's input, so that bad input costs no compiling."""
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Names the data by its content. A run resumes only on the same fingerprint."""
+
+    @abstractmethod
+    def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
+        """Make the models, in fp32 on `device`. When `resuming`, a checkpoint is about to overwrite `Parts.saved`."""
+
+    @abstractmethod
+    def batch(self, step: int, samples: range) -> Batch:
+        """CPU tensors for these samples, which are numbered from the start of the run. A pure function."""
+
+    @abstractmethod
+    def loss(self, objective: str, tensors: Mapping[str, Tensor]) -> Tensor:
+        """The loss of one micro-batch, summed and not averaged. It must not wait for the GPU."""
+
+    def validation_batches(self, samples: int, batch_size: int) -> Iterable[Batch]:
+        """At most `samples` held-out samples, the same at every call, in batches of the training shape."""
+        return ()
+
+    def after_update(self, step: int) -> None:  # noqa: B027
+        """Called after each step that was applied: the place for an EMA."""
+
+    def save_extras(self, folder: Path) -> None:  # noqa: B027
+        """Add to a checkpoint whatever makes it usable by itself, such as a tokenizer."""
+
+    def describe(self) -> str | None:
+        """A line about the data, printed at the start."""
+        return None
+
+    def sample(self, checked: Callable[[], AbstractContextManager[None]]) -> str | None:
+        """Text to print at the end. Calls on the training ops with new shapes belong inside `checked()`."""
+        return None

@@ -1,0 +1,47 @@
+"""Which settings may differ between a run and its continuation."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from twinops.errors import UsageError
+from twinops.train.settings import flatten
+
+# These leave the maths as it is, up to rounding. The data and its tokenizer are held by their fingerprint instead.
+_FREE = {
+    "ops",
+    "device",
+    "compile",
+    "activation_checkpointing",
+    "micro_batch_size",
+    "max_skipped_in_a_row",
+    "checkpoint",
+    "validation",
+    "logging",
+    "sample",
+    "data.path",
+    "data.tokenizer",
+}
+
+
+def allowed_changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    """A line for each setting that differs. Raises if any of them would make it another run."""
+    before, after = flatten(stored), flatten(wanted)
+    allowed, refused = [], []
+    for key in before | after:
+        old, new = before.get(key), after.get(key)
+        if old == new:
+            continue
+        change = f"{key} from {json.dumps(old, ensure_ascii=False)} to {json.dumps(new, ensure_ascii=False)}"
+        if key == "steps" and after[key] > before[key]:
+            allowed.append(f"{change}, which stretches the learning-rate schedule")
+        elif key in _FREE or key.partition(".")[0] in _FREE:
+            allowed.append(change)
+        else:
+            refused.append(change)
+    if refused:
+        raise UsageError(
+            f"--resume cannot change {', '.join(refused)}: give only --out and --resume to keep the run's settings, "
+            "or start a new run from its weights with --model"
+        )
+    return allowed

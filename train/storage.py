@@ -1,0 +1,52 @@
+"""What a run's stored files share: the format version, versioned JSON, and flushing to disk."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from twinops import __version__
+from twinops.errors import UsageError
+from twinops.files import write_atomically
+
+FORMAT_VERSION = 1
+
+
+def require_known_format(path: Path, version: object) -> None:
+    if type(version) is not int or version < 1:
+        raise UsageError(f"{path} is damaged: its format_version is {version!r}")
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {version}, and twinops {__version__} reads up to {FORMAT_VERSION}: "
+            "upgrade twinops"
+        )
+
+
+def write_record(path: Path, record: Mapping[str, Any]) -> None:
+    stamped = {"format_version": FORMAT_VERSION, "twinops_version": __version__, **record}
+    write_atomically(path, json.dumps(stamped, indent=2, allow_nan=False) + "\n")
+
+
+def read_record(path: Path, required: Mapping[str, type]) -> dict[str, Any]:
+    """The `required` entries of a file from `write_record`."""
+    try:
+        record = json.loads(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise UsageError(f"{path} is damaged: {error}") from error
+    require_known_format(path, record.get("format_version") if isinstance(record, dict) else None)
+    for key, kind in required.items():
+        if not isinstance(record.get(key), kind):
+            raise UsageError(f"{path} is damaged: it has no valid {key!r}")
+    return {key: record[key] for key in required}
+
+
+def flush_to_disk(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""The workloads that `twinops bench` and `benchmarks/` time, each on twinops and on its peers."""

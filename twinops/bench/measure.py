@@ -1,0 +1,60 @@
+"""Time and memory of a function on a GPU."""
+
+import gc
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd import DeviceType
+from torch.profiler import ProfilerActivity, profile
+
+Run = Callable[[], Any]
+
+
+@dataclass(frozen=True)
+class Measurement:
+    kernel_ms: float
+    wall_ms: float
+    peak_mib: float
+
+
+def kernel_times(run: Run, calls: int) -> dict[str, float]:
+    """Milliseconds a call in each kernel. A slow host hides a small op's speed from a wall clock, but not from this."""
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
+        for _ in range(calls):
+            run()
+        torch.cuda.synchronize()
+    times: Counter[str] = Counter()
+    for event in profiler.events():
+        if event.device_type == DeviceType.CUDA and not event.is_user_annotation:
+            times[event.name] += event.device_time / 1000 / calls
+    return dict(times.most_common())
+
+
+def wall_ms(run: Run) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    run()
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) * 1000
+
+
+def release_memory() -> int:
+    """Returns the bytes that are still in use."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_allocated()
+
+
+def measure(run: Run, calls: int, *, beyond: int) -> Measurement:
+    """`beyond` is the memory in bytes that is not the workload's own."""
+    for _ in range(3):
+        run()
+    torch.cuda.reset_peak_memory_stats()
+    wall = statistics.median(wall_ms(run) for _ in range(calls))
+    peak = (torch.cuda.max_memory_allocated() - beyond) / 2**20
+    return Measurement(sum(kernel_times(run, max(1, calls // 4)).values()), wall, peak)

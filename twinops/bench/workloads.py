@@ -1,0 +1,131 @@
+"""What is timed: forward plus backward of single ops in bf16, and a whole training step."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from twinops import fast
+from twinops.bench import peers
+from twinops.bench.measure import Run, measure, release_memory
+from twinops.errors import RunError
+from twinops.parity import SPECS, Case, Slot
+from twinops.parity.cases import Template
+from twinops.parity.trial import Trial
+from twinops.train import LanguageModelRecipe, Trainer, resolve
+
+OURS = "twinops"
+# A peer that is further than this from our result is not doing the same work.
+_MOST_DIFFERENCE = 0.05
+_GPU = torch.device("cuda")
+
+
+@dataclass(frozen=True)
+class OpWorkload:
+    op: str
+    template: Template
+    peers: Mapping[str, Callable[[], peers.Op]]
+    constants: tuple[str, ...] = ()
+    calls = 40
+    metric = "kernel_ms"
+
+    def build(self, contender: str) -> tuple[Run, int, dict[str, float]]:
+        """(one call, the bytes in use that are not its own, other facts)"""
+        ours = getattr(fast, self.op)
+        function = ours if contender == OURS else self.peers[contender]()
+        trial = Trial(SPECS[self.op], Case("benchmark", "", self.template), function, _GPU)
+        for name in self.constants:
+            del trial.inputs[name]
+            trial.options[name] = trial.tensors.pop(name)
+        difference = _difference(trial.run(trial.tensors), trial.run(trial.tensors, ours))
+        if not difference <= _MOST_DIFFERENCE:
+            raise RunError(f"{contender} is {difference:.0%} away from twinops on {self.op}, so it cannot be compared")
+        return partial(trial.run, trial.tensors), release_memory(), {"difference": difference}
+
+
+@dataclass(frozen=True)
+class StepWorkload:
+    """fp32 weights, bf16 autocast, clipping and fused AdamW. Memory includes weights and optimizer state."""
+
+    preset: str
+    peers = ("fla",)
+    calls = 8
+    metric = "wall_ms"
+
+    def build(self, contender: str) -> tuple[Run, int, dict[str, float]]:
+        in_use, config = release_memory(), replace(resolve(self.preset), device="cuda")
+        recipe = LanguageModelRecipe(config)
+        return Trainer(config, recipe).step if contender == OURS else _fla_step(recipe), in_use, {}
+
+
+def _difference(theirs: Mapping[str, torch.Tensor], ours: Mapping[str, torch.Tensor]) -> float:
+    errors = [(theirs[name].float() - x).norm() / x.float().norm() for name, x in ours.items()]
+    return torch.stack(errors).max().item()
+
+
+def _fla_step(recipe: LanguageModelRecipe) -> Run:
+    peers.import_fla()
+    from fla.models import GatedDeltaNetConfig, GatedDeltaNetForCausalLM
+
+    config = recipe.config
+    with _GPU:
+        model = GatedDeltaNetForCausalLM(GatedDeltaNetConfig(**asdict(config.model), use_cache=False)).train()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    ids = recipe.batch(1, range(config.batch_size)).tensors["input_ids"].to(_GPU)
+
+    def step() -> None:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _bf16(*shape: int) -> Slot:
+    return Slot(shape, torch.bfloat16)
+
+
+def _scan(batch: int, tokens: int) -> OpWorkload:
+    heads, gates = _bf16(batch, tokens, 8, 128), Slot((batch, tokens, 8), torch.float32)
+    template = {"q": heads, "k": heads, "v": heads, "g": gates, "beta": gates, "use_qk_l2norm_in_kernel": True}
+    return OpWorkload("gated_delta_rule", template, {"fla": peers.fla_delta_rule})
+
+
+def _norm(rows: int, width: int) -> OpWorkload:
+    others = {"torch": peers.torch_rms_norm, "Liger": peers.liger_rms_norm, "torch.compile": peers.compiled_rms_norm}
+    return OpWorkload("rms_norm", {"x": _bf16(rows, width), "weight": _bf16(width)}, others)
+
+
+def _rotary(tokens: int, heads: int, width: int) -> OpWorkload:
+    table = Slot((tokens, width // 2), torch.float32)
+    template = {"x": _bf16(1, tokens, heads, width), "cos": table, "sin": table, "interleaved": True}
+    others = {"torch": peers.torch_rotary, "torch.compile": peers.compiled_rotary}
+    return OpWorkload("rotary", template, others, constants=("cos", "sin"))
+
+
+WORKLOADS: dict[str, OpWorkload | StepWorkload] = {
+    "scan-16x2048": _scan(16, 2048),
+    "scan-1x32768": _scan(1, 32768),
+    "norm-16384x1024": _norm(16384, 1024),
+    "norm-29120x1536": _norm(29120, 1536),
+    "norm-29120x5120": _norm(29120, 5120),
+    "norm-262144x128": _norm(262144, 128),
+    "rotary-29120x12x128": _rotary(29120, 12, 128),
+    "step-gdn-370m": StepWorkload("gdn-370m"),
+}
+
+
+def contenders(workload: str) -> list[str]:
+    return [OURS, *WORKLOADS[workload].peers]
+
+
+def time_workload(name: str, contender: str) -> tuple[Run, dict[str, Any]]:
+    """(one warm call, its figures). Raises ImportError if the contender is not installed."""
+    workload = WORKLOADS[name]
+    run, in_use, facts = workload.build(contender)
+    return run, asdict(measure(run, workload.calls, beyond=in_use)) | facts

@@ -1,0 +1,61 @@
+"""`twinops bench`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from typer import Argument, Option
+
+from twinops.cli.options import chosen, require_writable
+from twinops.errors import UsageError
+from twinops.files import write_atomically
+
+
+def bench(
+    workloads: Annotated[list[str] | None, Argument(metavar="[WORKLOAD]...", help="By default, all of them.")] = None,
+    json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the figures here.")] = None,
+) -> None:
+    """Time twinops beside the peers that are installed, on this GPU."""
+    import torch
+
+    from twinops.bench.workloads import WORKLOADS, contenders, time_workload
+    from twinops.fast.backends import TRITON
+    from twinops.parity.environment import describe_environment
+
+    names = chosen("workload", workloads, WORKLOADS)
+    require_writable("--json", json_path)
+    if not torch.cuda.is_available():
+        raise UsageError("bench times GPU kernels, and torch sees no CUDA device")
+    console, environment = Console(), describe_environment(torch.device("cuda"), TRITON)
+    rows: list[dict[str, Any]] = []
+    for name in names:
+        for contender in contenders(name):
+            try:
+                with console.status(f"{name}: {contender}"):
+                    rows.append({"workload": name, "contender": contender, **time_workload(name, contender)[1]})
+            except ImportError as error:
+                console.print(Text(f'{name}: left out {contender} ({error}); pip install ".[peers]" adds it'))
+            except torch.OutOfMemoryError:
+                console.print(Text(f"{name}: left out {contender}, which does not fit in this GPU's memory"))
+            if json_path is not None:
+                report = {"format": "twinops-bench", "version": 1, "environment": environment, "rows": rows}
+                write_atomically(json_path, json.dumps(report, indent=1) + "\n")
+    console.print(Text(f"{environment['device']}, torch {environment['torch']}, triton {environment['triton']}"))
+    console.print(_table(rows))
+
+
+def _table(rows: list[dict[str, Any]]) -> Table:
+    from twinops.bench.workloads import OURS, WORKLOADS
+
+    table = Table("workload", "", "kernel ms", "wall ms", "peak MiB", "time / ours", box=None)
+    ours = {row["workload"]: row for row in rows if row["contender"] == OURS}
+    for row in rows:
+        name, metric = row["workload"], WORKLOADS[row["workload"]].metric
+        ratio = f"{row[metric] / ours[name][metric]:.2f}" if name in ours else ""
+        figures = f"{row['kernel_ms']:.3f}", f"{row['wall_ms']:.3f}", f"{row['peak_mib']:,.0f}", ratio
+        table.add_row(name, row["contender"], *figures)
+    table.caption = "Ratios are of kernel time for ops, and of wall time for steps."
+    return table

@@ -1,0 +1,90 @@
+"""`twinops train`."""
+
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from twinops.errors import UsageError
+
+if TYPE_CHECKING:
+    from twinops.train import TrainConfig
+
+
+def train(
+    config: Annotated[
+        str | None, Argument(metavar="[PRESET or FILE.toml]", help="lm-tiny (the default), gdn-370m, or a TOML file.")
+    ] = None,
+    data: Annotated[Path | None, Option(help="Raw text, or a folder from `twinops prepare`.")] = None,
+    tokenizer: Annotated[str | None, Option(help="For raw text: bytes, a path, or a Hugging Face name.")] = None,
+    model: Annotated[Path | None, Option(help="Start from this model folder, run or checkpoint.")] = None,
+    out: Annotated[Path | None, Option(help="The run's folder. By default, a new one under runs/.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
+    steps: Annotated[int | None, Option(help="Optimizer steps in the whole run.")] = None,
+    batch_size: Annotated[int | None, Option(help="Samples in one step.")] = None,
+    micro_batch_size: Annotated[int | None, Option(help="The most samples in one forward pass.")] = None,
+    sequence_length: Annotated[int | None, Option(help="Tokens in one sample.")] = None,
+    seed: Annotated[int | None, Option(help="Decides the initial weights and the order of the data.")] = None,
+    optimizer: Annotated[str | None, Option(help="adamw.")] = None,
+    lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
+    ops: Annotated[str | None, Option(help="fast, compiled or reference, with pins: fast,rotary=reference.")] = None,
+    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    compile_blocks: Annotated[bool | None, Option("--compile/--no-compile", help="Compile each block.")] = None,
+    activation_checkpointing: Annotated[bool | None, Option(help="Recompute each block, to save memory.")] = None,
+    checkpoint_every: Annotated[int | None, Option(help="Steps between checkpoints; 0 saves at the end.")] = None,
+    validate_every: Annotated[int | None, Option(help="Steps between validations; 0 for none.")] = None,
+    wandb: Annotated[str | None, Option(metavar="PROJECT", help="Also log to Weights & Biases.")] = None,
+    assignments: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, such as optimizer.eps=1e-15.")
+    ] = None,
+) -> None:
+    """Train a model on ops that have been checked at the run's own shapes."""
+    started = time.monotonic()
+    from twinops.train import launch
+
+    flags = {
+        "data.path": data,
+        "data.tokenizer": tokenizer,
+        "data.sequence_length": sequence_length,
+        "start_from": model,
+        "steps": steps,
+        "batch_size": batch_size,
+        "micro_batch_size": micro_batch_size,
+        "seed": seed,
+        "optimizer.name": optimizer,
+        "optimizer.lr": lr,
+        "ops": ops,
+        "device": device,
+        "compile": compile_blocks,
+        "activation_checkpointing": activation_checkpointing,
+        "checkpoint.every": checkpoint_every,
+        "validation.every": validate_every,
+        "logging.wandb_project": wandb,
+    }
+    settings = _settings(config, flags, assignments or [], out if resume else None)
+    outcome = launch.train(settings, out, resume=resume, started=started)
+    if outcome.stopped_by is not None:
+        raise typer.Exit(128 + outcome.stopped_by)
+
+
+def _settings(name: str | None, flags: dict[str, Any], assignments: list[str], resumed: Path | None) -> "TrainConfig":
+    """The named config, or else the resumed run's, or else the default preset, under the flags."""
+    from twinops.train.launch import stored_config
+    from twinops.train.presets import DEFAULT_PRESET, resolve
+    from twinops.train.settings import nest, override, parse_assignment
+
+    changes = dict(map(parse_assignment, assignments))
+    given = {key: value for key, value in flags.items() if value is not None}
+    if twice := changes.keys() & given.keys():
+        raise UsageError(f"{min(twice)} is given both by its flag and by --set")
+    table = nest(changes | given)
+
+    base = stored_config(resumed) if resumed and name is None else None
+    if resumed and name is None and base is None and not table:
+        raise UsageError(f"{resumed} holds no run to resume: give the settings again, or leave out --resume")
+    config = override(base or resolve(DEFAULT_PRESET if name is None else name), table)
+    if config.start_from is not None and "model" in table:
+        raise UsageError(f"the model's settings come from {config.start_from}, so --set cannot change them")
+    return config
