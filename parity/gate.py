@@ -1,7 +1,6 @@
 """The only way from a trainer to a fast op."""
 
 import inspect
-import operator
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from twinops.ops import Ops, describe_choice
 from twinops.parity.cases import OpSpec, Slot, describe
@@ -19,10 +19,10 @@ from twinops.parity.specs import SPECS
 
 
 def _feature(value: Any, ragged: bool) -> Any:
+    """guard_scalar makes a compiled graph hold for these numbers alone, so that it cannot serve an unchecked call."""
     if not isinstance(value, Tensor):
-        return value
-    # operator.index makes a compiled graph hold for these sizes alone, so that it cannot serve an unchecked shape.
-    return (() if ragged else tuple(operator.index(size) for size in value.shape)), value.dtype, value.device.type
+        return guard_scalar(value) if isinstance(value, int | float) else value
+    return (() if ragged else tuple(guard_scalar(size) for size in value.shape)), value.dtype, value.device.type
 
 
 def _template_value(value: Any) -> Any:

@@ -5,11 +5,13 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
 from twinops import fast
+from twinops.errors import RunError
 from twinops.fast.backends import COMPILED, INTERPRETING, TRITON
 from twinops.fast.forms import Form
 from twinops.parity.cases import Case, describe, dtype_name
@@ -51,10 +53,8 @@ def _reason_to_skip(family: Family, case: Case, form: str, device: torch.device)
         return "Triton's interpreter computes bf16 wrongly"
     if case.needs_gpu and device.type != "cuda":
         return "needs a GPU"
-    if case.gpu_bytes:
-        torch.cuda.empty_cache()
-        if torch.cuda.mem_get_info(device)[0] < case.gpu_bytes:
-            return f"needs {case.gpu_bytes / 2**30:.0f} GiB of free GPU memory"
+    if case.gpu_bytes and torch.cuda.mem_get_info(device)[0] < case.gpu_bytes:
+        return f"needs {case.gpu_bytes / 2**30:.0f} GiB of free GPU memory"
     return None
 
 
@@ -66,40 +66,67 @@ def _serving(family: Family, place: int, form: str, device: torch.device) -> For
     return fast.compiled if is_first and place < _COMPILED_CASES else fast.uncompiled
 
 
+def _is_usable(device: torch.device) -> bool:
+    """After an illegal access, every CUDA call in the process fails."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+            torch.cuda.empty_cache()
+    except RuntimeError:
+        return False
+    return True
+
+
 def check_family(family: Family, form: str, device: torch.device, huge: bool | None = None) -> list[Verdict]:
-    """`huge` picks the cases that need the GPU to themselves, or the others."""
+    """`huge` picks the cases that need the GPU to themselves, or the others. Empty if the GPU is already lost."""
     verdicts = []
     for place, case in enumerate(family.cases()):
         if huge is not None and huge != bool(case.gpu_bytes):
             continue
-        if reason := _reason_to_skip(family, case, form, device):
-            verdicts.append(Verdict(family.op, case.name, case.kinds, describe(case.template), "skipped", reason))
+        unjudged = partial(Verdict, family.op, case.name, case.kinds, describe(case.template), "skipped")
+        if not _is_usable(device):
+            if not verdicts:
+                return []
+            verdicts.append(unjudged("an earlier case of its family crashed the GPU"))
+        elif reason := _reason_to_skip(family, case, form, device):
+            verdicts.append(unjudged(reason))
         else:
             serving = _serving(family, place, form, device)
-            verdict = judge(SPECS[family.op], case, getattr(serving, family.op), device)
-            verdicts.append(replace(verdict, backend=serving.backend(device)))
-    if device.type == "cuda":
-        torch.cuda.empty_cache()
+            try:
+                verdict = judge(SPECS[family.op], case, getattr(serving, family.op), device)
+                verdicts.append(replace(verdict, backend=serving.backend(device)))
+            except torch.OutOfMemoryError:
+                verdicts.append(unjudged("ran out of GPU memory; try fewer --jobs"))
     return verdicts
+
+
+def _in_processes(
+    waiting: list[Family], form: str, device: torch.device, jobs: int, huge: bool
+) -> Iterator[list[Verdict]]:
+    """A family that meets a process whose GPU is lost waits for a fresh one."""
+    while waiting:
+        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+            pending = {pool.submit(check_family, family, form, device, huge): family for family in waiting}
+            waiting = []
+            for future in as_completed(pending):
+                family = pending[future]
+                try:
+                    if verdicts := future.result():
+                        yield verdicts
+                    else:
+                        waiting.append(family)
+                except BrokenProcessPool:
+                    yield [Verdict(family.op, family.label, "", "", "fail", "a process died before this was checked")]
+        if len(waiting) == len(pending):
+            raise RunError(f"{device} cannot be used, even from a fresh process")
 
 
 def sweep(chosen: Sequence[Family], form: str, device: torch.device, jobs: int = 1) -> Iterator[list[Verdict]]:
     """The verdicts of each family as it ends. Cases that need the GPU to themselves come last."""
-    if jobs == 1:
-        for family in chosen:
-            yield check_family(family, form, device, False)
-    else:
-        context = multiprocessing.get_context("spawn")
-        with ProcessPoolExecutor(jobs, context, torch.set_num_threads, (1,)) as pool:
-            # The last ops take longest, so they start first.
-            pending = {pool.submit(check_family, family, form, device, False): family for family in reversed(chosen)}
-            for future in as_completed(pending):
-                try:
-                    yield future.result()
-                except (BrokenProcessPool, torch.AcceleratorError) as error:
-                    family = pending[future]
-                    reason = f"a process crashed, here or in a family beside it (--jobs 1 tells which): {error}"
-                    yield [Verdict(family.op, family.label, "", "", "fail", reason)]
-    for family in chosen:
-        if verdicts := check_family(family, form, device, True):
-            yield verdicts
+    if device.type != "cuda" and jobs == 1:
+        yield from (check_family(family, form, device) for family in chosen)
+        return
+    for huge in (False, True):
+        # The last ops take longest, so they start first.
+        waiting = [one for one in reversed(chosen) if any(huge == bool(case.gpu_bytes) for case in one.cases())]
+        yield from _in_processes(waiting, form, device, 1 if huge else jobs, huge)

@@ -23,3 +23,9 @@ def pytest_runtest_setup(item):
 def private_cache(tmp_path_factory, monkeypatch):
     """Keep certificates and prepared data out of the user's cache."""
     monkeypatch.setenv("TWINOPS_CACHE", str(tmp_path_factory.getbasetemp() / "twinops-cache"))
+
+
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """Run the fast ops as on a machine with no C++ compiler, which saves a test the compiling."""
+    monkeypatch.setattr("twinops.fast.backends._has_cpp_compiler", lambda: False)

@@ -1,0 +1,76 @@
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from twinops import fast
+from twinops.fast.library import cross_entropy
+from twinops.parity import SPECS, judge
+from twinops.parity.sweep import families
+from twinops.parity.trial import Trial
+
+PLACES = [
+    pytest.param(fast.uncompiled, torch.device("cpu"), id="cpu"),
+    pytest.param(fast.default, torch.device("cuda"), id="cuda", marks=pytest.mark.gpu),
+]
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "twinops":
+            self.calls.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+def first_trial(op, form, device):
+    return Trial(SPECS[op], families([op], [torch.bfloat16])[0].cases()[0], getattr(form, op), device)
+
+
+@pytest.mark.parametrize(("form", "device"), PLACES)
+@pytest.mark.parametrize("op", SPECS)
+def test_schemas_and_fakes_match_the_real_ops(op, form, device):
+    trial = first_trial(op, form, device)
+    with Recorder() as recorder:
+        trial.run(trial.tensors)
+    assert len(recorder.calls) >= 2
+    for called, args in recorder.calls:
+        args = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
+        torch.library.opcheck(called, args, test_utils=("test_schema", "test_faketensor"))
+
+
+def test_the_loss_is_right_across_slices(monkeypatch):
+    monkeypatch.setattr(cross_entropy, "_LOGITS_AT_ONCE", 1)
+    spec = SPECS["linear_cross_entropy"]
+    case = families([spec.name], [torch.float32])[0].cases()[0]
+    rows = {"x": case.template["x"].leading(300), "labels": torch.arange(300) % 259}
+    longer = type(case)("three slices", "K3", {**case.template, **rows})
+    assert judge(spec, longer, fast.uncompiled.linear_cross_entropy, torch.device("cpu")).status == "pass"
+
+
+@pytest.mark.parametrize(("form", "device"), PLACES)
+def test_a_loss_on_the_second_output_alone(form, device):
+    x, residual = (torch.randn(3, 8, device=device, requires_grad=True) for _ in range(2))
+    form.add_rms_norm(x, residual)[1].sum().backward()
+    assert x.grad.eq(1).all() and residual.grad.eq(1).all()
+    assert x.grad.data_ptr() != residual.grad.data_ptr()
+
+    zeros, state = torch.zeros(1, 5, 1, 16, device=device), torch.ones(1, 1, 16, 16, device=device, requires_grad=True)
+    gates = zeros[..., 0], zeros[..., 0]
+    form.gated_delta_rule(zeros, zeros, zeros, *gates, initial_state=state, output_final_state=True)[1].sum().backward()
+    assert state.grad.eq(1).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", SPECS)
+def test_the_host_never_waits(op):
+    for family in families([op], [torch.bfloat16])[:3]:
+        trial = Trial(SPECS[op], family.cases()[0], getattr(fast, op), torch.device("cuda"))
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            results = trial.run(trial.tensors)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert results.keys() == trial.expected.keys()

@@ -1,0 +1,125 @@
+import json
+
+import pytest
+import torch
+
+from twinops import fast, reference
+from twinops.parity import Gate, ParityFailure, certificate, environment
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+X, WEIGHT = torch.randn(5, 3, 16), torch.randn(16)
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("TWINOPS_CACHE", str(tmp_path))
+
+
+@pytest.fixture
+def judged(monkeypatch):
+    cases, judge = [], certificate.judge
+    monkeypatch.setattr(certificate, "judge", lambda spec, case, *rest: cases.append(case) or judge(spec, case, *rest))
+    return cases
+
+
+def admitted(*args, choice="fast"):
+    gate = Gate(choice, "cpu")
+    with gate.admitting():
+        gate.ops.rms_norm(*args)
+    return gate
+
+
+def test_only_certified_calls_get_through():
+    gate = admitted(X, WEIGHT)
+    torch.testing.assert_close(gate.ops.rms_norm(X, weight=WEIGHT, eps=1e-6), reference.rms_norm(X, WEIGHT))
+    for call in ((X[:4], WEIGHT), (X.half(), WEIGHT), (X,), (X, WEIGHT, 1e-5)):
+        with pytest.raises(ParityFailure, match="has no certificate"):
+            gate.ops.rms_norm(*call)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_compiled_graph_cannot_serve_an_unchecked_shape(dynamic):
+    gate = admitted(X, WEIGHT)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: gate.ops.rms_norm(x, WEIGHT), backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    torch.testing.assert_close(compiled(X), reference.rms_norm(X, WEIGHT))
+    with pytest.raises(RuntimeError, match="no certificate"):
+        compiled(X[:4])
+    with gate.admitting():
+        compiled(X[:4])
+    assert compiled(X[:4]).shape == (4, 3, 16)
+
+
+def test_offsets_are_not_part_of_a_signature(judged):
+    gate, x, weight = Gate("fast", "cpu"), torch.randn(1, 20, 4), torch.randn(4, 3)
+    with gate.admitting():
+        gate.ops.causal_conv1d(x, weight, cu_seqlens=torch.tensor([0, 20]))
+    assert gate.ops.causal_conv1d(x, weight, cu_seqlens=torch.tensor([0, 3, 9]))[:, 9:].eq(0).all()
+    assert judged[0].template["x"].shape == (1, 20, 4)
+    assert "empty segments" in [case.name for case in judged]
+
+
+def test_the_cache_holds_until_anything_changes(judged, monkeypatch, tmp_path):
+    admitted(X, WEIGHT)
+    once = len(judged)
+    admitted(X, WEIGHT)
+    assert len(judged) == once > 1
+    monkeypatch.setattr(environment, "source_hash", lambda: "edited")
+    admitted(X, WEIGHT)
+    monkeypatch.setattr(torch, "__version__", "2.99.0")
+    admitted(X, WEIGHT)
+    assert len(judged) == 3 * once
+    for path in (tmp_path / "certificates").iterdir():
+        path.write_text(path.read_text()[:100])
+    admitted(X, WEIGHT)
+    assert len(judged) == 4 * once
+
+
+def test_a_fault_at_the_runs_own_shape_names_everything(monkeypatch, tmp_path):
+    def faulty(x, weight, *args, **options):
+        return reference.rms_norm(x, weight.detach() if x.shape == X.shape else weight, *args, **options)
+
+    monkeypatch.setattr(fast, "rms_norm", faulty)
+    monkeypatch.setattr(fast.default, "_choose", lambda device_type: "triton")
+    with pytest.raises(ParityFailure) as failure:
+        admitted(X, WEIGHT, choice="fast,rotary=reference")
+    for words in (
+        "rms_norm (triton) failed",
+        "dweight [16] has a relative error of 1.00e+00",
+        "x=fp32[5, 3, 16]",
+        "--ops fast,rotary=reference,rms_norm=compiled or --ops fast,rotary=reference,rms_norm=reference",
+    ):
+        assert words in str(failure.value)
+    assert not list(tmp_path.rglob("*.json"))
+
+
+def test_a_fault_on_hostile_values_fails_too(monkeypatch):
+    monkeypatch.setattr(fast, "rms_norm", lambda x, weight, eps, **_: fast.uncompiled.rms_norm(x, weight, 0.0))
+    with pytest.raises(ParityFailure, match="case: scale 0.001"):
+        admitted(X, WEIGHT)
+
+
+def test_an_inconclusive_call_is_not_certified(monkeypatch):
+    monkeypatch.setattr("twinops.parity.tolerance.SWAMPED", 1e-12)
+    with pytest.raises(ParityFailure, match="could not be certified: rounding alone swamps"):
+        admitted(X, WEIGHT)
+
+
+def test_a_bad_call_gets_the_ops_own_error():
+    with pytest.raises(ValueError, match="weight must have shape"):
+        admitted(X, WEIGHT[:5])
+
+
+def test_the_certificate_keeps_earlier_entries_once(tmp_path):
+    path = tmp_path / "certificate.json"
+    for x in (X, X[:2], X):
+        admitted(x, WEIGHT).write(path)
+    written = json.loads(path.read_text())
+    assert (written["format"], written["version"]) == ("twinops-certificate", 1)
+    assert [call["signature"][:16] for call in written["calls"]] == ["x=fp32[5, 3, 16]", "x=fp32[2, 3, 16]"]
+
+
+def test_checking_leaves_the_global_generator_alone():
+    before = torch.get_rng_state()
+    admitted(X, WEIGHT)
+    assert torch.equal(torch.get_rng_state(), before)
