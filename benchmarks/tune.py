@@ -1,7 +1,7 @@
 """Time candidates for the entries of `fast/launch.py` on this GPU: `python -m benchmarks.tune [PART ...]`.
 
 A candidate differs from the table in one field. All are compiled in parallel, then timed alone as CUDA graphs of
-forward plus backward, and compared with the table's results. Copy the winners by hand, and run `twinops check`.
+forward plus backward, and compared with the conservative table. Copy the winners by hand, and run `twinops check`.
 """
 
 import multiprocessing
@@ -169,7 +169,8 @@ def milliseconds(work: Work) -> float:
 
 def time_part(part: str, candidates: list[Candidate]) -> None:
     work = work_for(part)
-    expected = work()
+    with using(launch.CONSERVATIVE):
+        expected = work()
     print(f"{part} {milliseconds(work):.4f} ms: the table", flush=True)
     for _, description, table in candidates:
         with using(table):

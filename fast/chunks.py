@@ -52,5 +52,6 @@ def allocate_chunks(call: ScanCall) -> list[Tensor]:
     """A, P and the factors, for each slot and value head."""
     q, chunk = call.q, scan_launch(call.q).chunk
     blocks = (count_slots(call, chunk), call.v.shape[2])
-    a = q.new_empty(*blocks, chunk, chunk, dtype=torch.bfloat16 if q.dtype == torch.bfloat16 else torch.float32)
-    return [a, torch.empty_like(a), q.new_empty(*blocks, FACTORS_PER_TOKEN, chunk, dtype=torch.float32)]
+    dtype, parts = (torch.bfloat16, 2) if q.dtype == torch.bfloat16 else (torch.float32, 1)
+    a, p = q.new_empty(*blocks, parts, chunk, chunk, dtype=dtype), q.new_empty(*blocks, chunk, chunk, dtype=dtype)
+    return [a, p, q.new_empty(*blocks, FACTORS_PER_TOKEN, chunk, dtype=torch.float32)]

@@ -84,13 +84,21 @@ CONSERVATIVE = Table(
 )
 
 HOPPER = Table(
-    norm=CONSERVATIVE.norm,
-    rotary=CONSERVATIVE.rotary,
-    conv=CONSERVATIVE.conv,
+    norm={
+        128: NormLaunch(Tile(16, 128, 4), Tile(32, 128, 8, 3), 2),
+        512: NormLaunch(Tile(4, 512, 4), Tile(8, 512, 4, 3), 2),
+        1024: NormLaunch(Tile(2, 1024, 4), Tile(4, 1024, 4, 3), 2),
+        2048: NormLaunch(Tile(1, 2048, 4), Tile(1, 2048, 4, 3), 4),
+        4096: NormLaunch(Tile(1, 4096, 4), Tile(1, 4096, 4, 3), 2),
+        8192: NormLaunch(Tile(1, 8192, 8), Tile(1, 8192, 8, 3), 1),
+        32768: CONSERVATIVE.norm[32768],
+    },
+    rotary=Tile(8, 128, 4),
+    conv=ConvLaunch(Tile(8, 128, 1), Tile(32, 64, 1)),
     cross_entropy=CONSERVATIVE.cross_entropy,
     scan_bf16={
-        128: ScanLaunch(64, 4, Tile(64, 128, 4, 2), Tile(64, 128, 4, 2), Tile(64, 128, 4, 2), Tile(32, 128, 4, 2)),
-        256: ScanLaunch(64, 4, Tile(64, 256, 4, 2), Tile(64, 256, 4, 2), Tile(64, 256, 4, 2), Tile(32, 64, 4, 2)),
+        128: ScanLaunch(64, 4, Tile(128, 128, 8, 2), Tile(64, 128, 4, 2), Tile(128, 128, 8, 2), Tile(32, 128, 4, 2)),
+        256: ScanLaunch(64, 4, Tile(64, 256, 4, 2), Tile(64, 256, 4, 2), Tile(64, 256, 4), Tile(32, 64, 4, 2)),
     },
     scan_fp32=CONSERVATIVE.scan_fp32,
 )

@@ -87,6 +87,10 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor | N
     q, k, v, g, beta, initial, offsets, *chunks = ctx.saved_tensors
     do = torch.zeros_like(v) if gradients[0] is None else gradients[0]
     dfinal = gradients[1] if ctx.want_final else None
+    if ctx.want_final and dfinal is None:
+        # Leaving it out would run another build of the kernels than the one that was certified.
+        call = ScanCall(q, k, v, g, beta, initial, offsets, ctx.scale, ctx.normalise)
+        dfinal = v.new_zeros(call.state_shape, dtype=call.state_dtype)
     results = delta_rule_backward(
         q, k, v, g, beta, initial, offsets, chunks, do, dfinal, ctx.scale, ctx.normalise, ctx.backend
     )

@@ -81,6 +81,9 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor | N
     if dy is None:
         dy = torch.zeros_like(total, dtype=ctx.dtype)
     has_residual = ctx.residual_dtype is not None
+    if has_residual and dtotal is None:
+        # Leaving it out would run another build of the kernel than the one that was certified.
+        dtotal = torch.zeros_like(total)
     # In one dtype, x and the residual share one gradient.
     apart = has_residual and ctx.residual_dtype != ctx.dtype
     dx, dresidual, dgate, dweight = norm_backward(

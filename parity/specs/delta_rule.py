@@ -161,7 +161,10 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             race_case(call(16, 300, (8, 8), (128, 128))),
             *far_cases(call(2, 139, (8, 8), (128, 128)), 22, *_BATCHED, elements=2**30),
         ],
-        "packed and grouped": [*_packing_cases(grouped), *calling_cases(grouped, _resized(grouped, 1, 9, (0, 9)), {})[1:]],
+        "packed and grouped": [
+            *_packing_cases(grouped),
+            *calling_cases(_resized(grouped, 1, 11, (0, 4, 10)), _resized(grouped, 1, 19, (0, 2, 9, 19)), {}),
+        ],
         "no norm": guarded("gates in the working dtype", "K13 K16", call(
             3, 75, (2, 4), (32, 16), states=False, normalise=False, gates=dtype, scale=0.3
         )),

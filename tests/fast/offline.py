@@ -1,6 +1,7 @@
 """Compile the kernels for a GPU that is not there. `python -m tests.fast.offline 90` prints one JSON row a kernel."""
 
 import json
+import re
 import sys
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
@@ -44,6 +45,22 @@ def compiling_for(architecture):
         yield kernels
 
 
+def has_buffer_race(ttgir):
+    """Whether a product is left running on a tile with one buffer, which the loop's next load then overwrites."""
+    single, in_flight = set(), False
+    for line in ttgir.splitlines():
+        result, *operands = re.findall(r"%[\w.]+", line) or [None]
+        if ("memdesc_index" in line and "memdesc<1x" in line) or ("memdesc_trans" in line and operands[0] in single):
+            single.add(result)
+        elif "warp_group_dot_wait" in line:
+            in_flight &= "pendings = 0" not in line
+        elif "warp_group_dot" in line:
+            in_flight |= "isAsync = true" in line and bool(single & set(operands))
+        elif "async_copy_global_to_local" in line and in_flight:
+            return True
+    return False
+
+
 def launch_scan(dtype, keys, values, *, group=1, packed=True, tokens=256, states=True):
     q, v = torch.empty(1, tokens, 2, keys, dtype=dtype), torch.empty(1, tokens, 2 * group, values, dtype=dtype)
     g, state = torch.empty(v.shape[:3]), torch.empty(1, 2 * group, keys, values) if states else None
@@ -56,6 +73,7 @@ def launch_every_entry():
     for dtype, entries in ((torch.bfloat16, table.scan_bf16), (torch.float32, table.scan_fp32)):
         for keys in entries:
             launch_scan(dtype, keys, 256)
+    launch_scan(torch.bfloat16, 128, 128, states=False)
     launch_scan(torch.bfloat16, 128, 128, packed=False, tokens=1)
     for width in table.norm:
         x = torch.empty(64, width)
@@ -73,4 +91,5 @@ if __name__ == "__main__":
     with compiling_for(int(sys.argv[1])) as compiled:
         launch_every_entry()
     for kernel in compiled:
-        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared}))
+        races = has_buffer_race(kernel.asm["ttgir"])
+        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "races": races}))

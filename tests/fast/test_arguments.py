@@ -48,14 +48,16 @@ def test_twins_share_a_signature_and_a_spec(op):
 
 def test_what_the_kernels_cannot_take_names_the_way_out():
     kernels, wide = Form(lambda device_type: "triton"), torch.ones(1, 6, 2, 257)
-    with pytest.raises(ValueError, match="float64.*--ops fast,rms_norm=compiled"):
+    with pytest.raises(ValueError, match=r"float64.*--ops fast,rms_norm=compiled"):
         kernels.rms_norm(x3.double())
-    with pytest.raises(ValueError, match="key size up to 256, got 257.*gated_delta_rule=compiled"):
+    with pytest.raises(ValueError, match=r"key size up to 256, got 257.*gated_delta_rule=compiled"):
         kernels.gated_delta_rule(wide, wide, *scan[2:])
 
 
 def test_without_a_compiler_the_ops_run_and_say_so():
-    script = "import torch, twinops.fast as f; x = torch.ones(2); print(f.default.backend(x.device), f.rms_norm(x, eps=0.))"
+    script = (
+        "import torch, twinops.fast as f; x = torch.ones(2); print(f.default.backend(x.device), f.rms_norm(x, eps=0.))"
+    )
     environment = os.environ | {"CXX": "no-such-compiler"}
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert result.stdout.strip() == "uncompiled tensor([1., 1.])"

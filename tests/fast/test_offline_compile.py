@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from tests.fast.offline import has_buffer_race
+
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 KERNELS = {"prepare_chunks", "scan_forward", "scan_reverse", "chunk_gradients", "join_gradients", "one_token"}
 KERNELS |= {"_norm_forward", "_norm_backward", "_rotate", "_convolve", "_tap_gradients", "_row_losses"}
@@ -17,3 +19,14 @@ def test_every_table_entry_compiles_and_fits(architecture):
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     assert {kernel["name"] for kernel in kernels} >= KERNELS
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[architecture] * 1024] == []
+    assert [kernel for kernel in kernels if kernel["races"]] == []
+
+
+@pytest.mark.parametrize(("buffers", "pending", "races"), [(1, 2, True), (2, 2, False), (1, 0, False)])
+def test_the_race_detector(buffers, pending, races):
+    loop = f"""
+        %tile = ttg.memdesc_index %ring[%i] : !ttg.memdesc<{buffers}x32x128xbf16> -> !ttg.memdesc<32x128xbf16>
+        %sum = ttng.warp_group_dot %other, %tile, %running {{isAsync = true}}
+        %done = ttng.warp_group_dot_wait %sum {{pendings = {pending} : i32}}
+        %token = ttg.async_copy_global_to_local %address, %next"""
+    assert has_buffer_race(loop) == races

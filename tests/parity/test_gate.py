@@ -41,7 +41,9 @@ def test_only_certified_calls_get_through():
 def test_a_compiled_graph_cannot_serve_an_unchecked_shape(dynamic):
     gate = admitted(X, WEIGHT)
     torch.compiler.reset()
-    compiled = torch.compile(lambda x: gate.ops.rms_norm(x, WEIGHT), backend="aot_eager", fullgraph=True, dynamic=dynamic)
+    compiled = torch.compile(
+        lambda x: gate.ops.rms_norm(x, WEIGHT), backend="aot_eager", fullgraph=True, dynamic=dynamic
+    )
     torch.testing.assert_close(compiled(X), reference.rms_norm(X, WEIGHT))
     with pytest.raises(RuntimeError, match="no certificate"):
         compiled(X[:4])
@@ -95,7 +97,7 @@ def test_a_fault_at_the_runs_own_shape_names_everything(monkeypatch, tmp_path):
 
 def test_a_fault_on_hostile_values_fails_too(monkeypatch):
     monkeypatch.setattr(fast, "rms_norm", lambda x, weight, eps, **_: fast.uncompiled.rms_norm(x, weight, 0.0))
-    with pytest.raises(ParityFailure, match="case: scale 0.001"):
+    with pytest.raises(ParityFailure, match=r"case: scale 0\.001"):
         admitted(X, WEIGHT)
 
 

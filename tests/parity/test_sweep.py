@@ -48,7 +48,9 @@ def test_the_kernels_on_a_gpu(family):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", families(list(SPECS), [torch.bfloat16]), ids=lambda family: f"{family.op}, {family.name}")
+@pytest.mark.parametrize(
+    "family", families(list(SPECS), [torch.bfloat16]), ids=lambda family: f"{family.op}, {family.name}"
+)
 def test_the_conservative_table_on_a_gpu(family, monkeypatch):
     monkeypatch.setattr(launch, "TUNED", {})
     assert failures(check_family(family, "fast", torch.device("cuda"), huge=False)) == []

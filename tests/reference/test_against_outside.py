@@ -44,7 +44,8 @@ def test_norms_match_torch():
 
 
 @pytest.mark.parametrize(
-    ("module", "options"), [(LlamaRMSNorm, {"round_before_weight": True}), (qwen.Qwen3NextRMSNorm, {"weight_offset": 1})]
+    ("module", "options"),
+    [(LlamaRMSNorm, {"round_before_weight": True}), (qwen.Qwen3NextRMSNorm, {"weight_offset": 1})],
 )
 def test_norm_options_round_as_the_models_do(module, options):
     norm, x = module(64).bfloat16(), torch.randn(50, 64).bfloat16()

@@ -71,11 +71,11 @@ class _Launcher:
 
     def scan(self, chunks: list[Tensor], final: Tensor | None, result: Tensor, states: Tensor | None) -> None:
         tile = self.launch.forward if states is None else self.launch.states
-        values, grid = self._split_values(tile)
+        tile, grid = self._split_values(tile)
         scan_forward[grid](
             self.q, self.k, self.v, *chunks, self.offsets, self.initial, final, result, states, *self.strides,
-            self.v.stride(0), self.tokens, self.heads, self.group, *self.sizes, self.launch.chunk, self.keys, values,
-            **tile.options,
+            self.v.stride(0), self.tokens, self.heads, self.group, *self.sizes, self.launch.chunk, self.keys,
+            tile.rows, **tile.options,
         )  # fmt: skip
 
     def reverse(
@@ -87,11 +87,10 @@ class _Launcher:
         dv: Tensor,
         dstates: Tensor,
     ) -> None:
-        values, grid = self._split_values(self.launch.reverse)
+        tile, grid = self._split_values(self.launch.reverse)
         scan_reverse[grid](
             self.q, self.k, do, *chunks, self.offsets, dfinal, dinitial, dv, dstates, *self.strides, do.stride(0),
-            self.tokens, self.heads, self.group, *self.sizes, self.launch.chunk, self.keys, values,
-            **self.launch.reverse.options,
+            self.tokens, self.heads, self.group, *self.sizes, self.launch.chunk, self.keys, tile.rows, **tile.options,
         )  # fmt: skip
 
     def gradients(
@@ -105,7 +104,7 @@ class _Launcher:
             self.q, self.k, self.g, self.beta, do, e, dv, states, dstates, factors, self.offsets, dq, dk, dg, dbeta,
             *self.strides, do.stride(0), call.scale, self.sequences, self.tokens, self.heads, self.group,
             whole and call.normalise, *self.sizes, self.launch.chunk, min(tile.columns, self.keys),
-            self._split_values(tile)[0], **tile.options,
+            self._split_values(tile)[0].rows, **tile.options,
         )  # fmt: skip
         if not whole:
             dq, dk = self._join(dq, self.q), self._join(dk, self.k)
@@ -119,9 +118,11 @@ class _Launcher:
         )  # fmt: skip
         return dx
 
-    def _split_values(self, tile: Tile) -> tuple[int, tuple[int]]:
+    def _split_values(self, tile: Tile) -> tuple[Tile, tuple[int]]:
+        """The tile cut down to the value size, with no more warps than its rows can use, and the grid."""
         values = min(tile.rows, power_of_two(self.value_size, 16))
-        return values, (self.sequences * self.heads * ceil_div(self.value_size, values),)
+        tile = tile._replace(rows=values, warps=min(tile.warps, max(4, values // 16)))
+        return tile, (self.sequences * self.heads * ceil_div(self.value_size, values),)
 
 
 def forward(call: ScanCall, want_final: bool) -> tuple[Tensor, Tensor | None, list[Tensor]]:
@@ -145,7 +146,9 @@ def backward(
     chunks = chunks or launcher.prepare(dv)
     a, _, factors = chunks
     e = a.new_empty(call.v.shape)
-    states = a.new_empty(*a.shape[:2], launcher.value_size, launcher.key_size)
+    # A state that the caller gives is exact in fp32, and dg would lose that in sum(S * dS+).
+    state_dtype = a.dtype if call.initial is None and dfinal is None else torch.float32
+    states = a.new_empty(*a.shape[:2], launcher.value_size, launcher.key_size, dtype=state_dtype)
     dstates = torch.empty_like(states)
     dinitial = None if call.initial is None else call.initial.new_empty(call.state_shape)
     launcher.scan(chunks, None, e, states)

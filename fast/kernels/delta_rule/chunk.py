@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from twinops.fast.chunks import FACTORS_PER_TOKEN
+from twinops.fast.kernels.layout import store_tile
 from twinops.reference.gated_delta_rule import L2_NORM_EPS
 
 # `factors` is [slots, HV, FACTORS, CHUNK]. rq and rk are the reciprocal L2 norms, or 1. Folding them in here lets the
@@ -22,7 +23,7 @@ _EPS = tl.constexpr(L2_NORM_EPS)
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor, running: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """running + a @ b, with operands in DTYPE. Three TF32 products stand in for one in fp32."""
-    if DTYPE == tl.float32:
+    if tl.float32 == DTYPE:
         running = tl.dot(a.to(DTYPE), b.to(DTYPE), running, input_precision="tf32x3")
     else:
         running = tl.dot(a.to(DTYPE), b.to(DTYPE), running)
@@ -68,6 +69,31 @@ def decays(g: tl.tensor, CHUNK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.
 def load_square(squares: tl.tensor, block: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
     token = tl.arange(0, CHUNK)
     return tl.load(squares + block * (CHUNK * CHUNK) + (token[:, None] * CHUNK + token[None, :]))
+
+
+@triton.jit
+def store_inverse(a_out: tl.tensor, block: tl.tensor, a: tl.tensor, CHUNK: tl.constexpr) -> None:
+    """In bf16, A is a rounded square and its remainder: where keys repeat, its rows cancel, but their errors do not."""
+    if a_out.dtype.element_ty == tl.float32:
+        store_tile(a_out + block * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK, a)
+    else:
+        rounded = a.to(tl.bfloat16)
+        store_tile(a_out + 2 * block * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK, rounded)
+        store_tile(a_out + (2 * block + 1) * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK, a - rounded.to(tl.float32))
+
+
+@triton.jit
+def times_inverse(
+    x: tl.tensor, a_in: tl.tensor, block: tl.tensor, TRANSPOSED: tl.constexpr, CHUNK: tl.constexpr
+) -> tl.tensor:
+    """x A, or x A^T."""
+    DTYPE: tl.constexpr = a_in.dtype.element_ty
+    PARTS: tl.constexpr = 1 if tl.float32 == DTYPE else 2
+    result = tl.zeros(x.shape, tl.float32)
+    for part in tl.static_range(PARTS):
+        a = load_square(a_in, PARTS * block + part, CHUNK)
+        result = product(x, tl.trans(a) if TRANSPOSED else a, result, DTYPE)
+    return result
 
 
 @triton.jit

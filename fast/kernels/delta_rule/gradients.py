@@ -33,6 +33,19 @@ from twinops.fast.kernels.layout import load_tile, store_tile
 from twinops.fast.kernels.segments import chunk_span, clear_unowned
 
 
+@triton.jit
+def _inner_product(a: tl.tensor, b: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """In a loop of its own. On Hopper, Triton 3.6 gives a tile that feeds both a product and a sum one buffer too
+    few, and loads the next tile over it while the product still reads it.
+    """
+    total = tl.zeros((4096,), tl.float32)
+    for start in range(0, SIZE, 4096):
+        at = start + tl.arange(0, 4096)
+        left, right = tl.load(a + at, mask=at < SIZE, other=0.0), tl.load(b + at, mask=at < SIZE, other=0.0)
+        total += left.to(tl.float32) * right.to(tl.float32)
+    return tl.sum(total)
+
+
 @triton.jit(do_not_specialize=["sequences", "tokens", "heads", "group"])
 def chunk_gradients(
     q_in: tl.tensor,
@@ -65,7 +78,7 @@ def chunk_gradients(
     KEYS: tl.constexpr,
     VALUES: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = states.dtype.element_ty
+    DTYPE: tl.constexpr = e_in.dtype.element_ty
     slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     block = tl.program_id(0).to(tl.int64)
     start, length = chunk_span(offsets, slot, sequences, tokens, CHUNK)
@@ -88,6 +101,7 @@ def chunk_gradients(
     dstates += block * (V * K)
     token = tl.arange(0, CHUNK)
     earlier = token[:, None] > token[None, :]
+    carried = _inner_product(states, dstates, V * K)
 
     from_o = tl.zeros((CHUNK, CHUNK), tl.float32)
     from_v = tl.zeros((CHUNK, CHUNK), tl.float32)
@@ -123,7 +137,6 @@ def chunk_gradients(
     k_to_dk = ((from_v + tl.trans(from_v)) * rk[None, :]).to(DTYPE)
 
     kept = tl.zeros((CHUNK,), tl.float32)  # rho K.X
-    carried = tl.zeros((VALUES,), tl.float32)  # S * dS+, summed over keys
     for key in range(0, K, KEYS):
         keys = K - key
         q = load_tile(q_in + key, q_stride, length, keys, CHUNK, KEYS)
@@ -147,7 +160,6 @@ def chunk_gradients(
             dstate = load_tile(dstates + value * K + key, K, V - value, keys, VALUES, KEYS)
             x = product(load_tile(e_in + value, heads * V, length, V - value, CHUNK, VALUES), dstate, x, DTYPE)
             y = product(load_tile(dv_in + value, heads * V, length, V - value, CHUNK, VALUES), state, y, DTYPE)
-            carried += tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1)
         kept += tl.sum(x * k, 1) * rk * rho
         dc -= tl.sum(y * k, 1) * rk * gamma
         dk = x * (rho * beta)[:, None] - y * gamma[:, None]
@@ -156,7 +168,7 @@ def chunk_gradients(
             dk = through_norm(dk, k, rk)
         store_tile(dk_out + at * K + key, heads * K, length, keys, dk)
 
-    dg = tl.cumsum(dc, 0, reverse=True) + gamma_last * tl.sum(carried)
+    dg = tl.cumsum(dc, 0, reverse=True) + gamma_last * carried
     dg += tl.sum(tl.where(earlier, (kept * beta)[None, :], 0.0), 1)
     tl.store(dg_out + at + token * heads, dg.to(dg_out.dtype.element_ty), mask=token < length)
     tl.store(dbeta_out + at + token * heads, (dbeta + kept).to(dbeta_out.dtype.element_ty), mask=token < length)

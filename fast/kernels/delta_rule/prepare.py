@@ -15,6 +15,7 @@ from twinops.fast.kernels.delta_rule.chunk import (
     load_gate,
     product,
     reciprocal_norm,
+    store_inverse,
 )
 from twinops.fast.kernels.layout import load_tile, store_tile
 from twinops.fast.kernels.segments import chunk_span, clear_unowned
@@ -95,5 +96,5 @@ def prepare_chunks(
     store_tile(p_out + block * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK, p)
     overlap = product(k, tl.trans(k), None, DTYPE) * written * rk[:, None]
     lower = tl.where(token[:, None] > token[None, :], overlap, 0.0)
-    a = _invert(lower, "tf32x3" if DTYPE == tl.float32 else "tf32", CHUNK)
-    store_tile(a_out + block * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK, a)
+    a = _invert(lower, "tf32x3" if tl.float32 == DTYPE else "tf32", CHUNK)
+    store_inverse(a_out, block, a, CHUNK)

@@ -8,7 +8,16 @@ without a trip through shared memory.
 import triton
 import triton.language as tl
 
-from twinops.fast.kernels.delta_rule.chunk import K_IN, K_OUT, Q_IN, load_decay, load_factor, load_square, product
+from twinops.fast.kernels.delta_rule.chunk import (
+    K_IN,
+    K_OUT,
+    Q_IN,
+    load_decay,
+    load_factor,
+    load_square,
+    product,
+    times_inverse,
+)
 from twinops.fast.kernels.layout import load_tile, store_tile
 from twinops.fast.kernels.segments import sequence_span
 
@@ -78,13 +87,13 @@ def scan_forward(
         v = load_tile(v_in + row * v_stride + head * V + channel, v_stride, rows, values, CHUNK, VALUES)
         rounded = state.to(DTYPE)
         recalled = product(rounded, tl.trans(k), None, DTYPE) * load_factor(factors, block, K_IN, CHUNK)[None, :]
-        e = product(tl.trans(v) - recalled, tl.trans(load_square(a_in, block, CHUNK)), None, DTYPE)
+        e = times_inverse(tl.trans(v) - recalled, a_in, block, True, CHUNK)
         if states is None:
             q = load_tile(q_in + row * q_stride + head // group * K, q_stride, rows, K, CHUNK, KEYS)
             out = product(rounded, tl.trans(q), None, DTYPE) * load_factor(factors, block, Q_IN, CHUNK)[None, :]
             out = product(e, tl.trans(load_square(p_in, block, CHUNK)), out, DTYPE)
         else:
-            store_tile(states + (block * V + channel) * K, K, values, K, rounded)
+            store_tile(states + (block * V + channel) * K, K, values, K, state)
             out = e
         out = out.to(result.dtype.element_ty)
         store_tile(result + (row * heads + head) * V + channel, heads * V, rows, values, tl.trans(out))
@@ -137,10 +146,10 @@ def scan_reverse(
         k = load_tile(k_in + row * k_stride + head // group * K, k_stride, rows, K, CHUNK, KEYS)
         do = tl.trans(load_tile(do_in + row * do_stride + head * V + channel, do_stride, rows, values, CHUNK, VALUES))
         rounded = dstate.to(DTYPE)
-        store_tile(dstates + (block * V + channel) * K, K, values, K, rounded)
+        store_tile(dstates + (block * V + channel) * K, K, values, K, dstate)
         de = product(rounded, tl.trans(k), None, DTYPE) * load_factor(factors, block, K_OUT, CHUNK)[None, :]
         de = product(do, load_square(p_in, block, CHUNK), de, DTYPE)
-        dv = product(de, load_square(a_in, block, CHUNK), None, DTYPE)
+        dv = times_inverse(de, a_in, block, False, CHUNK)
         narrow = dv.to(dv_out.dtype.element_ty)
         store_tile(dv_out + (row * heads + head) * V + channel, heads * V, rows, values, tl.trans(narrow))
         dstate *= load_decay(factors, block, CHUNK)

@@ -1,0 +1,55 @@
+"""Judge the scan's kernels in bf16, with Hopper's table, on a CPU: `python -m tests.fast.bf16_interpreter PATTERN`.
+
+Triton's interpreter holds bf16 as integers, multiplies those, and truncates where a GPU rounds. This mends it.
+"""
+
+import os
+import re
+import sys
+from dataclasses import replace
+
+os.environ["TRITON_INTERPRET"] = "1"
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+from twinops import fast
+from twinops.fast import forms, launch
+from twinops.parity import SPECS, judge
+from twinops.parity.sweep import families
+
+original_cast = InterpreterBuilder.cast_impl
+
+
+def widened(handle):
+    return (handle.data.astype(np.uint32) << 16).view(np.float32) if handle.dtype.scalar == tl.bfloat16 else handle.data
+
+
+def cast(builder, source, dtype):
+    if source.dtype.scalar == tl.bfloat16:
+        source = TensorHandle(widened(source), tl.float32)
+    if dtype.scalar != tl.bfloat16:
+        return original_cast(builder, source, dtype)
+    rounded = torch.from_numpy(np.array(source.data, np.float32)).bfloat16()
+    return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def dot(builder, a, b, running, precision, *_):
+    operands = widened(a), widened(b)
+    if str(precision).endswith("TF32"):
+        operands = [(np.ascontiguousarray(x).view(np.uint32) >> 13 << 13).view(np.float32) for x in operands]
+    return TensorHandle(np.matmul(*operands, dtype=np.float32) + running.data, tl.float32)
+
+
+if __name__ == "__main__":
+    InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
+    forms.check_triton_limits = lambda *args, **options: None
+    launch.TUNED[0, 0] = launch.HOPPER
+    spec = SPECS["gated_delta_rule"]
+    for family in families([spec.name], [torch.bfloat16]):
+        for case in family.cases():
+            if re.search(sys.argv[1], case.name) and not case.needs_gpu:
+                verdict = judge(spec, replace(case, probes=()), fast.gated_delta_rule, torch.device("cpu"))
+                print(verdict.status, case.name, *(f"{one.tensor}={one.used:.2f}" for one in verdict.scores))

@@ -1,0 +1,24 @@
+import subprocess
+import sys
+
+import pytest
+
+pytest.importorskip("triton", minversion="3.8", reason="older interpreters fail on run-time loop bounds")
+
+
+def judged(pattern):
+    command = [sys.executable, "-m", "tests.fast.bf16_interpreter", pattern]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+
+
+def test_repeated_keys():
+    """With A rounded to bf16, dk and dv are over twice their allowance here."""
+    lines = judged("heads of .*: one key repeated")
+    assert len(lines) == 2 and not any(line.startswith("fail") for line in lines), lines
+
+
+def test_a_given_state_keeps_its_precision_in_dg():
+    """With the states rounded to bf16, dg takes a third of its allowance or more."""
+    lines = judged("one token: (no decay|g near -50)")
+    shares = [float(word[3:]) for line in lines for word in line.split() if word.startswith("dg=")]
+    assert len(shares) == 2 and max(shares) < 0.15, lines
