@@ -18,7 +18,7 @@ from twinops.train.checkpoints import remove_partial_checkpoints, save_checkpoin
 from twinops.train.config import LoopConfig
 from twinops.train.display import Display
 from twinops.train.execution import Execution
-from twinops.train.metrics import Metrics, Row, import_wandb
+from twinops.train.metrics import Metrics, Row, drop_rows_after, import_wandb
 from twinops.train.recipe import Recipe
 from twinops.train.resume import allowed_changes
 from twinops.train.run_folder import RunFolder, RunRecord, claim
@@ -123,6 +123,7 @@ class _Loop:
     def run(self, record: RunRecord) -> Outcome:
         trainer, steps = self.trainer, self.config.steps
         if trainer.steps_done >= steps:
+            drop_rows_after(self.folder.metrics, trainer.steps_done)
             self.display.say(f"all {steps:,} steps are done: give a larger --steps to go on")
             return Outcome(self.folder.path, trainer.steps_done)
         self._admit()

@@ -59,10 +59,12 @@ def cross_entropy_backward(
     dx, dweight = x.new_empty(x.shape), summary.new_zeros(weight.shape)
     with running(backend, "cross_entropy", x) as module:
         (x, labels), operand = _counted(x, labels, ignore_index), weight.to(x.dtype)
+        # A row of dlogits sums to zero until it is rounded, so what all words share would add only error to dx.
+        centred = (widen(weight) - widen(weight).mean(0)).to(x.dtype)
         for rows in _slices(x, weight):
             dlogits = module.backward(_product(x[rows], operand.T), labels[rows], summary[rows], x.dtype)
             # dloss comes after the products: a mean's 1 / tokens would push fp16 dlogits below their range.
-            torch.mul(_product(dlogits, operand), dloss, out=dx[rows])
+            torch.mul(_product(dlogits, centred), dloss, out=dx[rows])
             dweight.addcmul_(_product(dlogits.T, x[rows]), dloss)
     return [dx, dweight.to(weight.dtype)]
 

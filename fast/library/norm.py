@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
-from twinops.fast.library.outputs import outputs
+from twinops.fast.library.outputs import outputs, present
 
 
 @torch.library.custom_op("twinops::norm", mutates_args=())
@@ -84,18 +84,9 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor | N
     if has_residual and dtotal is None:
         # Leaving it out would run another build of the kernel than the one that was certified.
         dtotal = torch.zeros_like(total)
-    # In one dtype, x and the residual share one gradient.
-    apart = has_residual and ctx.residual_dtype != ctx.dtype
-    dx, dresidual, dgate, dweight = norm_backward(
-        dy, dtotal if has_residual else None, total, gate, weight, ctx.residual_dtype if apart else None, *ctx.options
-    )
-    return (
-        dx,
-        (dresidual if apart else dx) if has_residual else None,
-        None if gate is None else dgate,
-        None if weight is None else dweight,
-        *[None] * len(ctx.options),
-    )
+    # x and the residual get a copy each: were they one tensor, accumulating into one .grad would change the other.
+    results = norm_backward(dy, dtotal if has_residual else None, total, gate, weight, ctx.residual_dtype, *ctx.options)
+    return *present(results, dy, total if has_residual else None, gate, weight), *[None] * len(ctx.options)
 
 
 norm.register_autograd(_differentiate, setup_context=_save)

@@ -57,12 +57,12 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     usual = call(259, 40, 2, 7)
     return {
         "259 words": [*_hostile(usual), *calling_cases(usual, call(259, 40, 2, 11), _fills(usual), "x")],
+        "fp32 weight": [] if dtype == torch.float32 else _hostile(call(259, 40, 19, weight=torch.float32)),
         "options": [
             *(
                 Case(f"{words} words", "K3", call(words, 40, 19), {}, (probes.guard_bands,))
                 for words in (2, 4096, 9001)
             ),
-            Case("fp32 weight", "K13", call(259, 40, 19, weight=torch.float32)),
             Case("a word as ignore_index", "K16", call(259, 40, 19, ignore_index=7)),
             Case("int32 labels", "K16", {**usual, "labels": usual["labels"].int()}),
             Case("the gradient of a mean", "K13", call(4096, 40, 19), {"dloss": lambda noise: noise * 0 + 2.0**-8}),

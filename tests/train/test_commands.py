@@ -1,0 +1,124 @@
+import json
+import sys
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from twinops import fast, models, reference
+from twinops.cli import main
+from twinops.parity import certificate
+from twinops.train import resolve
+
+
+@pytest.fixture
+def twinops(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["twinops", *map(str, words)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        printed = capsys.readouterr()
+        return SimpleNamespace(status=exit_.value.code, out=printed.out, err=printed.err)
+
+    return run
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_from_text_to_an_exported_model(twinops, config_file, tmp_path):
+    assert "60 documents" in twinops("prepare", config_file, "--data", "text.jsonl", "--out", "data").out
+    flags = ["--data", "data", "--out", "run", "--ops", "fast,rotary=reference", "--steps", 60, "--lr", 0.02]
+    trained = twinops("train", config_file, *flags, "--set", "logging.tensorboard=true", "--set", "sample.tokens=5")
+    assert trained.status == 0
+    assert "ops (reference): rotary" in trained.out and "tokens/s" in trained.out and "sample:\nThe " in trained.out
+
+    rows = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    assert [row["step"] for row in rows] == list(range(1, 61))
+    assert rows[-1]["validation_loss"] < rows[0]["loss"] / 4
+    logged = EventAccumulator("run/tensorboard").Reload().Scalars("loss")
+    assert [event.value for event in logged] == pytest.approx([row["loss"] for row in rows])
+    certified = {call["op"] for call in json.loads((tmp_path / "run/certificate.json").read_text())["calls"]}
+    assert certified == {"add_rms_norm", "gated_rms_norm", "causal_conv1d", "gated_delta_rule", "linear_cross_entropy"}
+    assert resolve("run/config.toml").optimizer.lr == 0.02
+
+    assert twinops("export", "--model", "run", "--out", "model", "--dtype", "bf16").status == 0
+    assert next(models.load("model").parameters()).dtype == torch.bfloat16
+    for model, ops in (("run", "fast"), ("model", "reference")):
+        flags = ["--model", model, "--ops", ops, "--temperature", 0, "--tokens", 2]
+        assert twinops("generate", "--prompt", "ab c", *flags).out == "ab cd \n"
+    assert twinops("generate", "--model", "run", "--prompt", "[red]x[/] :smile:").out.startswith("[red]x[/] :smile:")
+    tuned = twinops("train", config_file, "--model", "model", "--out", "tuned", "--steps", 1)
+    assert tuned.status == 0 and json.loads((tmp_path / "tuned/metrics.jsonl").read_text())["loss"] < 2
+
+
+def test_a_wrong_gradient_stops_the_run_before_step_one(twinops, config_file, tmp_path, monkeypatch, uncompiled):
+    def faulty(q, k, v, g, beta, **options):
+        return reference.gated_delta_rule(q, k, v, g.detach(), beta, **options)
+
+    monkeypatch.setattr(fast, "gated_delta_rule", faulty)
+    monkeypatch.setenv("TWINOPS_CACHE", str(tmp_path / "cache"))
+    result = twinops("train", config_file, "--ops", "fast", "--out", "run")
+    assert result.status == 1 and not (tmp_path / "run/metrics.jsonl").exists()
+    assert "gated_delta_rule" in result.err and "dg [1, 64, 2] has a relative error of 1.00e+00" in result.err
+    pin = result.err.split()[-2:]
+    assert pin == ["--ops", "fast,gated_delta_rule=reference"]
+    assert twinops("train", config_file, *pin, "--out", "run").status == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("train lm-tony", "did you mean lm-tiny"),
+        ("train missing.toml", "cannot read missing.toml"),
+        ("train --data missing.txt", "missing.txt does not exist"),
+        ("train --set optimizer.lr_=1", "unknown key 'optimizer.lr_' (did you mean optimizer.lr?)"),
+        ("train --set model.vocab_size=100", "token id 256, beyond the model's vocabulary of 100"),
+        ("train --set steps=many", "steps must be a whole number"),
+        ("train --ops fast,rotary=slow", "unknown form 'slow'"),
+        ("train --resume", "--resume needs --out"),
+        ("train --model nowhere", "nowhere does not exist"),
+        ("prepare --data missing.txt --out data", "missing.txt does not exist"),
+        ("generate --model nowhere --prompt x", "nowhere does not exist"),
+        ("export --model . --out model", "is not a model folder"),
+        ("check rms", "unknown op 'rms'"),
+        ("check --dtype fp8", "unknown dtype 'fp8'"),
+        ("check --json .", "is a folder"),
+        ("bench scan", "unknown workload 'scan'"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_checking(twinops, tmp_path, monkeypatch, words, message):
+    monkeypatch.setattr(certificate, "judge", None)
+    result = twinops(*words.split())
+    assert result.status == 2 and message in result.err and result.err.count("\n") == 1
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_config_saved_on_windows_reads_like_a_clean_one(config, config_file):
+    text = config_file.read_text().replace("\n", "\r\n")
+    for encoding in ("utf-8-sig", "utf-16"):
+        config_file.write_bytes(text.encode(encoding))
+        assert resolve(str(config_file)) == config
+
+
+def test_weights_and_biases_gets_each_step_of_one_run(twinops, config_file, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    assert 'pip install ".[wandb]"' in twinops("train", config_file, "--wandb", "demo").err
+    monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
+    twinops("train", config_file, "--out", "run", "--wandb", "demo")
+    twinops("train", "--out", "run", "--resume", "--steps", 8)
+    assert [call.kwargs["step"] for call in wandb.init.return_value.log.call_args_list] == list(range(1, 9))
+    assert len({(call.kwargs["project"], call.kwargs["id"]) for call in wandb.init.call_args_list}) == 1
+
+
+def test_check_exits_1_on_a_failure_and_2_when_nothing_was_judged(twinops, monkeypatch, tmp_path):
+    words = ["check", "rms_norm", "--dtype", "bf16", "--form", "uncompiled", "--device", "cpu", "--json", "report.json"]
+    monkeypatch.setattr(fast.uncompiled, "rms_norm", lambda x, **_: x * float("nan"))
+    result = twinops(*words)
+    assert result.status == 1 and "fail: rms_norm (bf16, width 96: scale 16): y [67, 96] is not finite" in result.out
+    report = json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
+    assert report["counts"]["fail"] > 20
+    monkeypatch.setattr("twinops.parity.sweep._reason_to_skip", lambda *args: "not here")
+    assert twinops(*words).status == 2
