@@ -79,7 +79,7 @@ def _is_usable(device: torch.device) -> bool:
 
 def check_family(family: Family, form: str, device: torch.device, huge: bool | None = None) -> list[Verdict]:
     """`huge` picks the cases that need the GPU to themselves, or the others. Empty if the GPU is already lost."""
-    verdicts = []
+    verdicts: list[Verdict] = []
     for place, case in enumerate(family.cases()):
         if huge is not None and huge != bool(case.gpu_bytes):
             continue

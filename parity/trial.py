@@ -97,7 +97,7 @@ class Trial:
         )
         return {f"d{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
 
-    def run(self, tensors: Tensors, function: Callable[..., Any] | None = None, **options: Any) -> Tensors:
+    def run(self, tensors: Tensors, function: Callable[..., Any] | None = None, /, **options: Any) -> Tensors:
         """Outputs by name, and gradients as "d" + the argument's name."""
         leaves, outputs = self.forward(function or self.function, tensors, **options)
         return {name: x.detach() for name, x in outputs.items()} | self.backward(leaves, outputs, tensors)

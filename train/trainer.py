@@ -95,7 +95,7 @@ class Trainer:
         self.skipped_in_a_row = 0 if applied else self.skipped_in_a_row + 1
         if applied:
             self.recipe.after_update(step)
-        scalars = {}
+        scalars: dict[str, float] = {}
         for optimizer, loss, size, rate in zip(due, values[: len(due)], values[len(due) :], rates, strict=True):
             prefix = "" if optimizer is self.optimizers[0] else f"{optimizer.objective.name}/"
             scalars |= {f"{prefix}loss": loss, f"{prefix}grad_norm": size, f"{prefix}lr": rate}

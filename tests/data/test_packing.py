@@ -26,7 +26,7 @@ def test_an_epoch_predicts_each_token_once_and_never_across_documents(texts, len
         pairs += [pair for pair in zip(ids, labels, strict=True) if pair[1] != -100]
         assert offsets == sorted(offsets) and set(range(0, len(ids) + 1, length)) <= set(offsets)
         for start, end in pairwise(offsets):
-            assert all(label == -100 for label in labels[start:end][(ids[start:end] + [EOS]).index(EOS) :])
+            assert all(label == -100 for label in labels[start:end][[*ids[start:end], EOS].index(EOS) :])
     assert sorted(pairs) == sorted(pair for one in texts for pair in pairwise([*one.encode(), EOS]))
     assert sum(batch.tokens for batch in batches) == len(pairs)
 

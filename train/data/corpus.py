@@ -18,7 +18,7 @@ from twinops.train.data.tokenizer import load_tokenizer
 MANIFEST = "corpus.json"
 FORMAT = "twinops-corpus"
 FORMAT_VERSION = 1
-TOKEN_DTYPES = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
+TOKEN_DTYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 END_DTYPE = np.dtype("<i8")
 
 

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 Run = Callable[[], Any]
@@ -30,7 +29,7 @@ def kernel_times(run: Run, calls: int) -> dict[str, float]:
         torch.cuda.synchronize()
     times: Counter[str] = Counter()
     for event in profiler.events():
-        if event.device_type == DeviceType.CUDA and not event.is_user_annotation:
+        if event.device_type.name == "CUDA" and not event.is_user_annotation:
             times[event.name] += event.device_time / 1000 / calls
     return dict(times.most_common())
 
