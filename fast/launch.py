@@ -97,7 +97,8 @@ HOPPER = Table(
     conv=ConvLaunch(Tile(8, 128, 1), Tile(32, 64, 1)),
     cross_entropy=CONSERVATIVE.cross_entropy,
     scan_bf16={
-        128: ScanLaunch(64, 4, Tile(128, 128, 8, 2), Tile(64, 128, 4, 2), Tile(128, 128, 8, 2), Tile(32, 128, 4, 2)),
+        64: ScanLaunch(64, 4, Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), Tile(32, 64, 4, 2)),
+        128: ScanLaunch(64, 4, Tile(128, 128, 8, 2), Tile(64, 128, 4, 2), Tile(128, 128, 8, 2), Tile(64, 128, 8, 2)),
         256: ScanLaunch(64, 4, Tile(64, 256, 4, 2), Tile(64, 256, 4, 2), Tile(64, 256, 4), Tile(32, 64, 4, 2)),
     },
     scan_fp32=CONSERVATIVE.scan_fp32,

@@ -1,5 +1,6 @@
 """One case, drawn on a device: its inputs, its truth, what rounding costs on it, and a verdict on a function."""
 
+import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,13 +11,12 @@ import torch
 from torch import Tensor
 
 from twinops.parity.cases import Case, OpSpec, Slot, describe, slots
-from twinops.parity.tolerance import BLOCK, Score, Status, block_energy, roundoff, score
+from twinops.parity.tolerance import Score, Status, block_energy, roundoff, score
 
 Tensors = dict[str, Tensor]
 
-# One draw of noise says little about a result of a few elements.
-_DRAWS_FOR_FEW_ELEMENTS = 6
-_CHEAP_ELEMENTS = 2**18
+# Where one rounding error decides a whole block, a single draw of noise can be many times too small.
+_DRAWS_IN_DOUBT = 16
 
 
 class Fault(Exception):
@@ -66,8 +66,9 @@ class Trial:
         self.tensors = self.draw()
         self.unit = max(roundoff(slot.dtype) for slot in self.inputs.values())
         self.truth: Tensors = {}
-        self.cost: Tensors = {}
         self.results: Tensors = {}
+        self._cost_sums: Tensors = {}
+        self._draws = 0
 
     def draw(self) -> Tensors:
         fills = {**self.spec.fills(self.case.template), **self.case.fills}
@@ -104,16 +105,18 @@ class Trial:
 
     def consult_reference(self) -> None:
         """Truth is the reference in fp64. The cost of rounding is its error in fp32, on inputs moved by a roundoff."""
-        few = min(torch.Size(slot.shape).numel() for slot in self.expected.values()) < BLOCK
-        cheap = max(x.numel() for x in self.tensors.values()) <= _CHEAP_ELEMENTS
-        draws = _DRAWS_FOR_FEW_ELEMENTS if few and cheap else 1
         with _exact_products():
             self.truth = self.run({name: x.double() for name, x in self.tensors.items()}, self.spec.reference)
-            for _ in range(draws):
+        self._estimate_cost(1)
+
+    def _estimate_cost(self, draws: int) -> None:
+        while self._draws < draws:
+            with _exact_products():
                 moved = self.run({name: self._jitter(x) for name, x in self.tensors.items()}, self.spec.reference)
-                for name, x in moved.items():
-                    energy = block_energy(x.to(self.expected[name].dtype).double() - self.truth[name]) / draws
-                    self.cost[name] = self.cost.get(name, 0) + energy
+            for name, x in moved.items():
+                energy = block_energy(x.to(self.expected[name].dtype).double() - self.truth[name])
+                self._cost_sums[name] = self._cost_sums.get(name, 0) + energy
+            self._draws += 1
 
     def _jitter(self, x: Tensor) -> Tensor:
         unit = roundoff(x.dtype)
@@ -136,7 +139,14 @@ class Trial:
                 raise Fault(f"{name} {list(x.shape)} shares memory with {source}")
 
     def scores(self, results: Tensors) -> tuple[Score, ...]:
-        return tuple(score(name, x, self.truth[name], self.cost[name], self.unit) for name, x in results.items())
+        """Anything but a pass is scored again, on a better estimate of the cost."""
+        costs = {name: total / self._draws for name, total in self._cost_sums.items()}
+        scores = tuple(score(name, x, self.truth[name], costs[name], self.unit) for name, x in results.items())
+        in_doubt = any(one.status != "pass" for one in scores) and all(math.isfinite(one.error) for one in scores)
+        if not in_doubt or self._draws >= _DRAWS_IN_DOUBT:
+            return scores
+        self._estimate_cost(_DRAWS_IN_DOUBT)
+        return self.scores(results)
 
     def require_right(self, results: Tensors, condition: str) -> None:
         if failed := [one for one in self.scores(results) if one.status == "fail"]:

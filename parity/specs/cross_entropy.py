@@ -58,6 +58,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     return {
         "259 words": [*_hostile(usual), *calling_cases(usual, call(259, 40, 2, 11), _fills(usual), "x")],
         "fp32 weight": [] if dtype == torch.float32 else _hostile(call(259, 40, 19, weight=torch.float32)),
+        "32,000 words": _hostile(call(32000, 256, 19, weight=torch.float32))[1:3] if dtype == torch.bfloat16 else [],
         "options": [
             *(
                 Case(f"{words} words", "K3", call(words, 40, 19), {}, (probes.guard_bands,))

@@ -169,6 +169,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             3, 75, (2, 4), (32, 16), states=False, normalise=False, gates=dtype, scale=0.3
         )),
         "keys of 129": guarded("values of 7", "K3 K11 K16", call(1, 75, (1, 1), (129, 7))),
+        "keys of 128": guarded("values of 64", "K11", call(1, 139, (1, 2), (128, 64), cu=ragged)),
         "heads of 256": guarded("with states", "K11", call(1, 139, (1, 1), (256, 256))),
         "keys of 96": guarded("values of 192", "K3 K11", call(1, 139, (1, 1), (96, 192), states=False, cu=ragged)),
         "heads of 16": [

@@ -16,7 +16,7 @@ Run = Callable[[], Any]
 
 @dataclass(frozen=True)
 class Measurement:
-    kernel_ms: float
+    kernel_ms: float | None
     wall_ms: float
     peak_mib: float
 
@@ -49,11 +49,11 @@ def release_memory() -> int:
     return torch.cuda.memory_allocated()
 
 
-def measure(run: Run, calls: int, *, beyond: int) -> Measurement:
+def measure(run: Run, calls: int, *, beyond: int, profiled: bool) -> Measurement:
     """`beyond` is the memory in bytes that is not the workload's own."""
     for _ in range(3):
         run()
     torch.cuda.reset_peak_memory_stats()
     wall = statistics.median(wall_ms(run) for _ in range(calls))
     peak = (torch.cuda.max_memory_allocated() - beyond) / 2**20
-    return Measurement(sum(kernel_times(run, max(1, calls // 4)).values()), wall, peak)
+    return Measurement(sum(kernel_times(run, calls // 4).values()) if profiled else None, wall, peak)

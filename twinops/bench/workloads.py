@@ -108,7 +108,9 @@ def _rotary(tokens: int, heads: int, width: int) -> OpWorkload:
     return OpWorkload("rotary", template, others, constants=("cos", "sin"))
 
 
+# Steps come first: they are judged by wall time, and once the profiler has run, every launch in the process is slower.
 WORKLOADS: dict[str, OpWorkload | StepWorkload] = {
+    "step-gdn-370m": StepWorkload("gdn-370m"),
     "scan-16x2048": _scan(16, 2048),
     "scan-1x32768": _scan(1, 32768),
     "norm-16384x1024": _norm(16384, 1024),
@@ -116,7 +118,6 @@ WORKLOADS: dict[str, OpWorkload | StepWorkload] = {
     "norm-29120x5120": _norm(29120, 5120),
     "norm-262144x128": _norm(262144, 128),
     "rotary-29120x12x128": _rotary(29120, 12, 128),
-    "step-gdn-370m": StepWorkload("gdn-370m"),
 }
 
 
@@ -128,4 +129,4 @@ def time_workload(name: str, contender: str) -> tuple[Run, dict[str, Any]]:
     """(one warm call, its figures). Raises ImportError if the contender is not installed."""
     workload = WORKLOADS[name]
     run, in_use, facts = workload.build(contender)
-    return run, asdict(measure(run, workload.calls, beyond=in_use)) | facts
+    return run, asdict(measure(run, workload.calls, beyond=in_use, profiled=workload.metric == "kernel_ms")) | facts

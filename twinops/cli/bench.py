@@ -25,7 +25,7 @@ def bench(
     from twinops.fast.backends import TRITON
     from twinops.parity.environment import describe_environment
 
-    names = chosen("workload", workloads, WORKLOADS)
+    names = sorted(chosen("workload", workloads, WORKLOADS), key=list(WORKLOADS).index)
     require_writable("--json", json_path)
     if not torch.cuda.is_available():
         raise UsageError("bench times GPU kernels, and torch sees no CUDA device")
@@ -55,7 +55,8 @@ def _table(rows: list[dict[str, Any]]) -> Table:
     for row in rows:
         name, metric = row["workload"], WORKLOADS[row["workload"]].metric
         ratio = f"{row[metric] / ours[name][metric]:.2f}" if name in ours else ""
-        figures = f"{row['kernel_ms']:.3f}", f"{row['wall_ms']:.3f}", f"{row['peak_mib']:,.0f}", ratio
+        kernel = "" if row["kernel_ms"] is None else f"{row['kernel_ms']:.3f}"
+        figures = kernel, f"{row['wall_ms']:.3f}", f"{row['peak_mib']:,.0f}", ratio
         table.add_row(name, row["contender"], *figures)
     table.caption = "Ratios are of kernel time for ops, and of wall time for steps."
     return table
