@@ -103,11 +103,12 @@ def conv_work() -> Work:
 
 
 def conv_candidates(table: Table) -> Iterator[Candidate]:
-    for rows, columns, warps in product((8, 16, 32, 64), (64, 128, 256), (1, 2, 4)):
-        if 8 <= rows * columns // warps // 32 <= 64:
-            for kernel, name in (("_convolve", "forward"), ("_tap_gradients", "backward")):
-                field = {name: Tile(rows, columns, warps)}
-                yield kernel, str(field), replace(table, conv=table.conv._replace(**field))
+    for rows, (columns, warps), stages in product(
+        (16, 32, 64, 128), ((128, 1), (256, 1), (512, 4), (1024, 4)), (1, 4, 8)
+    ):
+        for name in ("forward", "backward"):
+            field = {name: Tile(rows, columns, warps, stages)}
+            yield f"_conv_{name}", str(field), replace(table, conv=table.conv._replace(**field))
 
 
 def loss_work() -> Work:

@@ -85,7 +85,8 @@ class Form:
         """The summed cross-entropy of x [..., D] @ weight [vocabulary, D].T, without holding all logits."""
         check_cross_entropy(x, weight, labels)
         backend = self._admit("linear_cross_entropy", x, weight)
-        return cross_entropy(_rows(x), weight, labels.reshape(-1), ignore_index, backend)[0]
+        want_dx, want_dweight = (torch.is_grad_enabled() and tensor.requires_grad for tensor in (x, weight))
+        return cross_entropy(_rows(x), weight, labels.reshape(-1), ignore_index, want_dx, want_dweight, backend)[0]
 
     def gated_delta_rule(
         self,

@@ -7,7 +7,8 @@
     dw[s] = sum over t with s <= position[t] of dz[t] * x[t - s]
     dx[t] = sum over s <= position[t + s] of w[s] * dz[t + s]
 
-So dx is the forward kernel, run backwards in time on dz. A token in no segment has position -1, and gives zeros.
+A program walks through ROWS tokens of a block of channels, and keeps a window of the latest inputs in registers, so
+each pass reads its tensors once. A token in no segment has position -1, and gives zeros.
 """
 
 import torch
@@ -15,132 +16,147 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from twinops.fast.kernels.layout import as_rows, ceil_div, dense, load_tile, silu_slope, store_tile, sum_partials
+from twinops.fast.kernels.layout import as_rows, ceil_div, dense, optional, silu_slope, sum_partials
 from twinops.fast.kernels.segments import segment_positions
 from twinops.fast.launch import Tile, table_for
 
 
 @triton.jit
 def _locate(CHANNELS: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The first row (64-bit) and the first channel of this program's tile."""
+    """The first row (64-bit) and the channels of this program."""
     across: tl.constexpr = (CHANNELS + COLUMNS - 1) // COLUMNS
-    return (tl.program_id(0) // across).to(tl.int64) * ROWS, tl.program_id(0) % across * COLUMNS
+    channel = tl.program_id(0) % across * COLUMNS + tl.arange(0, COLUMNS)
+    return (tl.program_id(0) // across).to(tl.int64) * ROWS, channel
 
 
 @triton.jit
-def _positions(
-    positions: tl.tensor, start: tl.tensor, rows: tl.tensor, tokens: tl.tensor, ROWS: tl.constexpr
-) -> tl.tensor:
-    row = start.to(tl.int32) + tl.arange(0, ROWS)[:, None]
+def _read(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return tl.load(at, mask=mask, other=0.0).to(tl.float32)
+
+
+@triton.jit
+def _load_taps(weight: tl.tensor, channel: tl.tensor, real: tl.tensor, TAPS: tl.constexpr) -> tl.tuple:
+    w = ()  # type: tl.tuple
+    for s in tl.static_range(TAPS):
+        w += (_read(weight + channel * TAPS + (TAPS - 1 - s), real),)
+    return w
+
+
+@triton.jit
+def _zeros(COUNT: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
+    zeros = ()  # type: tl.tuple
+    for _ in tl.static_range(COUNT):
+        zeros += (tl.zeros((COLUMNS,), tl.float32),)
+    return zeros
+
+
+@triton.jit
+def _position(positions: tl.tensor, row: tl.tensor, exists: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     if positions is None:
-        position = tl.where(row < rows, row % tokens, -1)
+        position = tl.where(exists, row.to(tl.int32) % tokens, -1)
     else:
-        position = tl.load(positions + row, mask=row < rows, other=-1)
+        position = tl.load(positions + row, mask=exists, other=-1)
     return position
 
 
 @triton.jit
-def _shifted(
-    x: tl.tensor, stride: tl.tensor, visible: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-) -> tl.tensor:
-    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    return tl.load(x + (row * stride + column), mask=visible & (column < columns), other=0.0).to(tl.float32)
+def _advance(window: tl.tuple, x: tl.tensor, position: tl.tensor, TAPS: tl.constexpr) -> tl.tuple:
+    """window[s] is x[t - s], or zero where that lies outside the sequence of t."""
+    moved = (tl.where(position >= 0, x, 0.0),)  # type: tl.tuple
+    for s in tl.static_range(1, TAPS):
+        moved += (tl.where(position >= s, window[s - 1], 0.0),)
+    return moved
 
 
 @triton.jit
-def _filter(
-    x: tl.tensor,
-    taps: tl.tensor,
-    positions: tl.tensor,
-    stride: tl.tensor,
-    rows: tl.tensor,
-    tokens: tl.tensor,
-    REVERSE: tl.constexpr,
-    BIAS: tl.constexpr,
-    TAPS: tl.constexpr,
-    CHANNELS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> tl.tensor:
-    """This program's tile of z, or of dx when REVERSE. `taps` is [TAPS + BIAS, CHANNELS], the bias last."""
-    start, channel = _locate(CHANNELS, ROWS, COLUMNS)
-    columns = CHANNELS - channel
-    z = tl.zeros((ROWS, COLUMNS), tl.float32)
+def _filter(window: tl.tuple, w: tl.tuple, z: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
     for s in tl.static_range(TAPS):
-        if REVERSE:
-            source, visible = start + s, _positions(positions, start + s, rows, tokens, ROWS) >= s
-        else:
-            source, visible = start - s, _positions(positions, start, rows, tokens, ROWS) >= s
-        w = load_tile(taps + (TAPS - 1 - s) * CHANNELS + channel, 0, 1, columns, 1, COLUMNS)
-        z += w * _shifted(x + source * stride + channel, stride, visible, columns, ROWS, COLUMNS)
-    if BIAS:
-        bias = load_tile(taps + TAPS * CHANNELS + channel, 0, 1, columns, 1, COLUMNS)
-        z += tl.where(_positions(positions, start, rows, tokens, ROWS) >= 0, bias, 0.0)
+        z += w[s] * window[s]
     return z
 
 
 @triton.jit(do_not_specialize=["rows", "tokens"])
-def _convolve(
+def _conv_forward(
     x: tl.tensor,
-    taps: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
     positions: tl.tensor,
     y: tl.tensor,
     stride: tl.tensor,
     rows: tl.tensor,
     tokens: tl.tensor,
-    REVERSE: tl.constexpr,
     SILU: tl.constexpr,
-    BIAS: tl.constexpr,
     TAPS: tl.constexpr,
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     start, channel = _locate(CHANNELS, ROWS, COLUMNS)
-    z = _filter(x, taps, positions, stride, rows, tokens, REVERSE, BIAS, TAPS, CHANNELS, ROWS, COLUMNS)
-    if SILU:
-        z *= tl.sigmoid(z)
-    store_tile(y + start * CHANNELS + channel, CHANNELS, (rows - start).to(tl.int32), CHANNELS - channel, z)
+    real = channel < CHANNELS
+    w, window = _load_taps(weight, channel, real, TAPS), _zeros(TAPS, COLUMNS)
+    offset = tl.zeros((COLUMNS,), tl.float32) if bias is None else _read(bias + channel, real)
+    for step in tl.range(1 - TAPS, ROWS, num_stages=STAGES):
+        row = start + step
+        exists = (row >= 0) & (row < rows)
+        position = _position(positions, row, exists, tokens)
+        window = _advance(window, _read(x + row * stride + channel, real & exists), position, TAPS)
+        z = tl.where(position >= 0, _filter(window, w, offset, TAPS), 0.0)
+        if SILU:
+            z *= tl.sigmoid(z)
+        tl.store(y + row * CHANNELS + channel, z.to(y.dtype.element_ty), mask=real & (exists & (step >= 0)))
 
 
 @triton.jit(do_not_specialize=["rows", "tokens"])
-def _tap_gradients(
+def _conv_backward(
     dy: tl.tensor,
     x: tl.tensor,
-    taps: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
     positions: tl.tensor,
-    dz_out: tl.tensor,
-    partial: tl.tensor,
+    dx: tl.tensor,
+    dweight_partial: tl.tensor,
+    dbias_partial: tl.tensor,
     dy_stride: tl.tensor,
     stride: tl.tensor,
     rows: tl.tensor,
     tokens: tl.tensor,
     SILU: tl.constexpr,
-    BIAS: tl.constexpr,
     TAPS: tl.constexpr,
     CHANNELS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     start, channel = _locate(CHANNELS, ROWS, COLUMNS)
-    columns = CHANNELS - channel
-    position = _positions(positions, start, rows, tokens, ROWS)
-    dz = _shifted(dy + start * dy_stride + channel, dy_stride, position >= 0, columns, ROWS, COLUMNS)
-    if SILU:
-        dz *= silu_slope(_filter(x, taps, positions, stride, rows, tokens, False, BIAS, TAPS, CHANNELS, ROWS, COLUMNS))
-        store_tile(dz_out + start * CHANNELS + channel, CHANNELS, (rows - start).to(tl.int32), columns, dz)
-    partial += start // ROWS * ((TAPS + BIAS) * CHANNELS) + channel
+    real = channel < CHANNELS
+    w, window = _load_taps(weight, channel, real, TAPS), _zeros(TAPS, COLUMNS)
+    dw, dbias = _zeros(TAPS, COLUMNS), tl.zeros((COLUMNS,), tl.float32)
+    offset = dbias if bias is None else _read(bias + channel, real)
+    pending = _zeros(TAPS, COLUMNS)  # pending[s] is dx[t - s] so far
+    for step in tl.range(1 - TAPS, ROWS + TAPS - 1, num_stages=STAGES):
+        row = start + step
+        exists = (row >= 0) & (row < rows)
+        position = _position(positions, row, exists, tokens)
+        window = _advance(window, _read(x + row * stride + channel, real & exists), position, TAPS)
+        dz = tl.where(position >= 0, _read(dy + row * dy_stride + channel, real & (exists & (step >= 0))), 0.0)
+        if SILU:
+            dz *= silu_slope(_filter(window, w, offset, TAPS))
+        own = tl.where(step < ROWS, dz, 0.0)
+        dbias += own
+        sums = (dw[0] + own * window[0],)  # type: tl.tuple
+        moved = (w[0] * dz,)  # type: tl.tuple
+        for s in tl.static_range(1, TAPS):
+            sums += (dw[s] + own * window[s],)
+            moved += (tl.where(position >= s, pending[s - 1] + w[s] * dz, pending[s - 1]),)
+        dw, pending = sums, moved
+        finished = row - (TAPS - 1)
+        mask = real & ((finished >= start) & (finished < rows))
+        tl.store(dx + finished * CHANNELS + channel, pending[TAPS - 1].to(dx.dtype.element_ty), mask=mask)
     for s in tl.static_range(TAPS):
-        earlier = _shifted(x + (start - s) * stride + channel, stride, position >= s, columns, ROWS, COLUMNS)
-        store_tile(partial + (TAPS - 1 - s) * CHANNELS, 0, 1, columns, tl.sum(dz * earlier, 0, keep_dims=True))
-    if BIAS:
-        store_tile(partial + TAPS * CHANNELS, 0, 1, columns, tl.sum(dz, 0, keep_dims=True))
-
-
-def _taps(weight: Tensor, bias: Tensor | None) -> Tensor:
-    """fp32 [TAPS + BIAS, CHANNELS], so that a kernel reads each tap as one contiguous row."""
-    taps = weight.T if bias is None else torch.cat([weight.T.float(), bias[None].float()])
-    return taps.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        tl.store(dweight_partial + (start // ROWS * TAPS + TAPS - 1 - s) * CHANNELS + channel, dw[s], mask=real)
+    if bias is not None:
+        tl.store(dbias_partial + start // ROWS * CHANNELS + channel, dbias, mask=real)
 
 
 def _grid(x: Tensor, tile: Tile) -> tuple[int]:
@@ -154,9 +170,9 @@ def locate(cu_seqlens: Tensor, tokens: int) -> Tensor:
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor | None, silu: bool) -> Tensor:
     tile = table_for(x.device).conv.forward
     rows, y = as_rows(x), x.new_empty(x.shape)
-    _convolve[_grid(rows, tile)](
-        rows, _taps(weight, bias), positions, y, rows.stride(0), rows.shape[0], x.shape[1],
-        False, silu, int(bias is not None), weight.shape[1], x.shape[2], tile.rows, tile.columns, **tile.options,
+    _conv_forward[_grid(rows, tile)](
+        rows, dense(weight), optional(bias), positions, y, rows.stride(0), rows.shape[0], x.shape[1],
+        silu, weight.shape[1], x.shape[2], tile.rows, tile.columns, tile.stages, num_warps=tile.warps,
     )  # fmt: skip
     return y
 
@@ -164,21 +180,14 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor | 
 def backward(
     dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor | None, silu: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    launch = table_for(x.device).conv
-    tokens, (channels, width) = x.shape[1], weight.shape
-    taps, rows, dy = _taps(weight, bias), as_rows(x), as_rows(dy)
-    dz = dy.new_empty(dy.shape) if silu else dy
-    tile = launch.backward
-    partial = taps.new_empty(ceil_div(rows.shape[0], tile.rows), taps.numel())
-    _tap_gradients[_grid(rows, tile)](
-        dy, rows, taps, positions, dz, partial, dy.stride(0), rows.stride(0), rows.shape[0], tokens,
-        silu, int(bias is not None), width, channels, tile.rows, tile.columns, **tile.options,
+    tile, (channels, taps) = table_for(x.device).conv.backward, weight.shape
+    rows, dy, dx = as_rows(x), as_rows(dy), x.new_empty(x.shape)
+    blocks = ceil_div(rows.shape[0], tile.rows)
+    dweight = x.new_empty(blocks, taps * channels, dtype=torch.float32)
+    dbias = None if bias is None else dweight.new_empty(blocks, channels)
+    _conv_backward[_grid(rows, tile)](
+        dy, rows, dense(weight), optional(bias), positions, dx, dweight, dbias, dy.stride(0), rows.stride(0),
+        rows.shape[0], x.shape[1], silu, taps, channels, tile.rows, tile.columns, tile.stages, num_warps=tile.warps,
     )  # fmt: skip
-    dx, tile = x.new_empty(x.shape), launch.forward
-    _convolve[_grid(rows, tile)](
-        dz, taps, positions, dx, dz.stride(0), rows.shape[0], tokens,
-        True, False, 0, width, channels, tile.rows, tile.columns, **tile.options,
-    )  # fmt: skip
-    dtaps = sum_partials(partial, torch.float32).view_as(taps)
-    dweight = weight.new_empty(weight.shape).copy_(dtaps[:width].T)
-    return dx, dweight, None if bias is None else dtaps[width].to(bias.dtype, copy=True)
+    dweight = sum_partials(dweight, weight.dtype).view(taps, channels).T
+    return dx, dweight, None if bias is None or dbias is None else sum_partials(dbias, bias.dtype)

@@ -1,6 +1,7 @@
-"""The loss of x @ weight.T, a slice of rows at a time. The backward computes each slice's logits again.
+"""The loss of x @ weight.T, a slice of rows at a time.
 
-Products take operands in the dtype of x, as a linear layer under autocast does, and give fp32.
+The loss is a scalar, so its gradients are known up to a factor. They are made while a slice's logits are at hand, and
+the backward only scales them. Products take operands in the dtype of x, as a linear layer under autocast does.
 """
 
 from typing import Any
@@ -9,11 +10,10 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
-from twinops.fast.library.outputs import blank
 from twinops.reference._arguments import check_labels
 from twinops.reference._precision import widen
 
-_LOGITS_AT_ONCE = 2**27
+_LOGITS_AT_ONCE = 2**28
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
@@ -22,66 +22,58 @@ def _product(a: Tensor, b: Tensor) -> Tensor:
     return widen(a) @ widen(b)
 
 
-def _slices(x: Tensor, weight: Tensor) -> list[slice]:
-    rows = max(128, _LOGITS_AT_ONCE // weight.shape[0] // 128 * 128)
-    return [slice(start, start + rows) for start in range(0, x.shape[0], rows)]
-
-
-def _counted(x: Tensor, labels: Tensor, ignore_index: int) -> tuple[Tensor, Tensor]:
-    """Ignored rows become zeros with the label -1, so that whatever they held reaches nothing."""
-    counted = labels != ignore_index
-    return torch.where(counted[:, None], x, 0), torch.where(counted, labels.long(), -1)
-
-
 @torch.library.custom_op("twinops::cross_entropy", mutates_args=())
-def cross_entropy(x: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, backend: str) -> tuple[Tensor, Tensor]:
-    """(the summed loss, each row's loss, peak and log_sum)"""
+def cross_entropy(
+    x: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, want_dx: bool, want_dweight: bool, backend: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """(the summed loss, dx, dweight), each in at least fp32."""
     check_labels(labels, weight.shape[0], ignore_index)
-    _, summary = _allocate(x)
+    loss, dx, dweight = _allocate(x, weight, labels, ignore_index, want_dx, want_dweight)
     with running(backend, "cross_entropy", x) as module:
-        (x, labels), weight = _counted(x, labels, ignore_index), weight.to(x.dtype)
-        for rows in _slices(x, weight):
-            summary[rows] = module.forward(_product(x[rows], weight.T), labels[rows])
-    return summary[:, 0].sum(), summary
+        # Ignored rows become zeros with the label -1, so that whatever they held reaches nothing.
+        counted = labels != ignore_index
+        x, labels = torch.where(counted[:, None], x, 0), torch.where(counted, labels.long(), -1)
+        operand = weight.to(x.dtype)
+        # A row of dlogits sums to zero until it is rounded, so what all words share would add only error to dx.
+        centred = (widen(weight) - widen(weight).mean(0)).to(x.dtype) if want_dx else operand
+        size = max(128, _LOGITS_AT_ONCE // weight.shape[0] // 128 * 128)
+        for rows in (slice(start, start + size) for start in range(0, x.shape[0], size)):
+            logits = _product(x[rows], operand.T)
+            summary = module.forward(logits, labels[rows])
+            loss += summary[:, 0].sum()
+            if want_dx or want_dweight:
+                dlogits = module.backward(logits, labels[rows], summary, x.dtype)
+                if want_dx:
+                    dx[rows] = _product(dlogits, centred)
+                if want_dweight:
+                    dweight += _product(dlogits.T, x[rows])
+                del dlogits
+            del logits
+    return loss, dx, dweight
 
 
 @cross_entropy.register_fake
-def _allocate(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    dtype = torch.promote_types(x.dtype, torch.float32)
-    return x.new_empty((), dtype=dtype), x.new_empty(x.shape[0], 3, dtype=dtype)
+def _allocate(
+    x: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, want_dx: bool, want_dweight: bool, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    loss = x.new_zeros((), dtype=torch.promote_types(x.dtype, torch.float32))
+    return loss, loss.new_empty(x.shape if want_dx else 0), loss.new_zeros(weight.shape if want_dweight else 0)
 
 
-@torch.library.custom_op("twinops::cross_entropy_backward", mutates_args=())
-def cross_entropy_backward(
-    dloss: Tensor, x: Tensor, weight: Tensor, labels: Tensor, summary: Tensor, ignore_index: int, backend: str
-) -> list[Tensor]:
-    """[dx, dweight]"""
-    dx, dweight = x.new_empty(x.shape), summary.new_zeros(weight.shape)
-    with running(backend, "cross_entropy", x) as module:
-        (x, labels), operand = _counted(x, labels, ignore_index), weight.to(x.dtype)
-        # A row of dlogits sums to zero until it is rounded, so what all words share would add only error to dx.
-        centred = (widen(weight) - widen(weight).mean(0)).to(x.dtype)
-        for rows in _slices(x, weight):
-            dlogits = module.backward(_product(x[rows], operand.T), labels[rows], summary[rows], x.dtype)
-            # dloss comes after the products: a mean's 1 / tokens would push fp16 dlogits below their range.
-            torch.mul(_product(dlogits, centred), dloss, out=dx[rows])
-            dweight.addcmul_(_product(dlogits.T, x[rows]), dloss)
-    return [dx, dweight.to(weight.dtype)]
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.dtypes = inputs[0].dtype, inputs[1].dtype
+    ctx.save_for_backward(*output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
 
 
-@cross_entropy_backward.register_fake
-def _allocate_gradients(dloss: Tensor, x: Tensor, weight: Tensor, *_: Any) -> list[Tensor]:
-    return blank(x, x, weight)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.ignore_index, ctx.backend = inputs
-    ctx.save_for_backward(*tensors, output[1])
-    ctx.mark_non_differentiable(output[1])
-
-
-def _differentiate(ctx: Any, dloss: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    return *cross_entropy_backward(dloss, *ctx.saved_tensors, ctx.ignore_index, ctx.backend), None, None, None
+def _differentiate(ctx: Any, dloss: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    # Scaled before they are rounded: a mean's 1 / tokens must not meet fp16's range any earlier.
+    dx, dweight = (
+        (gradient * dloss).to(dtype) if wanted and dloss is not None else None
+        for gradient, dtype, wanted in zip(ctx.saved_tensors, ctx.dtypes, ctx.needs_input_grad[:2], strict=True)
+    )
+    return dx, dweight, None, None, None, None, None
 
 
 cross_entropy.register_autograd(_differentiate, setup_context=_save)

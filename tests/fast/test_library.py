@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from twinops import fast
+from twinops import fast, reference
 from twinops.fast.library import cross_entropy
 from twinops.parity import SPECS, judge
 from twinops.parity.sweep import families
@@ -35,7 +35,7 @@ def test_schemas_and_fakes_match_the_real_ops(op, form, device):
     trial = first_trial(op, form, device)
     with Recorder() as recorder:
         trial.run(trial.tensors)
-    assert len(recorder.calls) >= 2
+    assert recorder.calls
     for called, args in recorder.calls:
         args = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
         torch.library.opcheck(called, args, test_utils=("test_schema", "test_faketensor"))
@@ -74,3 +74,11 @@ def test_the_host_never_waits(op):
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert results.keys() == trial.expected.keys()
+
+
+@pytest.mark.parametrize("trained", [(0,), (1,), ()])
+def test_the_loss_with_a_frozen_input(trained):
+    inputs, labels = [torch.randn(6, 4), torch.randn(9, 4)], torch.arange(6)
+    leaves = [inputs[place].requires_grad_() for place in trained]
+    losses = [ops.linear_cross_entropy(*inputs, labels) for ops in (fast.uncompiled, reference)]
+    torch.testing.assert_close(*((loss, leaves and torch.autograd.grad(3 * loss, leaves)) for loss in losses))
