@@ -16,7 +16,12 @@ _BLOCK = 256
 
 @triton.jit(debug=True, do_not_specialize=["segments", "tokens"])
 def _check_and_locate(
-    offsets: tl.tensor, positions: tl.tensor, segments: tl.tensor, tokens: tl.tensor, BLOCK: tl.constexpr
+    offsets: tl.tensor,
+    positions: tl.tensor,
+    order: tl.tensor,
+    segments: tl.tensor,
+    tokens: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> None:
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     start = tl.load(offsets + index, mask=index < segments, other=0)
@@ -25,6 +30,15 @@ def _check_and_locate(
         (start >= 0) & (start <= end) & (end <= tokens),
         "cu_seqlens must not decrease, and must lie between 0 and the number of tokens",
     )
+    if order is not None:
+        ahead = tl.zeros((BLOCK,), tl.int32)
+        for first in range(0, segments, 32):
+            other = first + tl.arange(0, 32)[:, None]
+            exists = other < segments
+            length = tl.load(offsets + other + 1, mask=exists, other=0) - tl.load(offsets + other, mask=exists, other=0)
+            longer = (length > (end - start)[None, :]) | ((length == (end - start)[None, :]) & (other < index[None, :]))
+            ahead += tl.sum((longer & exists).to(tl.int32), 0)
+        tl.store(order + ahead, index, mask=index < segments)
     if positions is not None:
         # Binary search for the last segment that starts at or before each token.
         low = tl.zeros((BLOCK,), tl.int32)
@@ -38,16 +52,19 @@ def _check_and_locate(
         tl.store(positions + index, tl.where(inside, position, -1).to(tl.int32), mask=index < tokens)
 
 
-def check_offsets(offsets: Tensor, tokens: int) -> None:
+def longest_first(offsets: Tensor, tokens: int) -> Tensor:
+    """The segments by falling length, since a long one that starts late keeps the GPU waiting. Checks the offsets."""
     segments = offsets.shape[0] - 1
-    _check_and_locate[(ceil_div(segments, _BLOCK),)](offsets, None, segments, tokens, _BLOCK)
+    order = offsets.new_empty(segments, dtype=torch.int32)
+    _check_and_locate[(ceil_div(segments, _BLOCK),)](offsets, None, order, segments, tokens, _BLOCK)
+    return order
 
 
 def segment_positions(offsets: Tensor, tokens: int) -> Tensor:
     """[tokens]: the place of each token in its segment, or -1 for a token in none. Checks the offsets too."""
     segments = offsets.shape[0] - 1
     positions = offsets.new_empty(tokens, dtype=torch.int32)
-    _check_and_locate[(ceil_div(max(segments, tokens), _BLOCK),)](offsets, positions, segments, tokens, _BLOCK)
+    _check_and_locate[(ceil_div(max(segments, tokens), _BLOCK),)](offsets, positions, None, segments, tokens, _BLOCK)
     return positions
 
 

@@ -163,6 +163,8 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         ],
         "packed and grouped": [
             *_packing_cases(grouped),
+            Case("300 short segments", "K4 K9",
+                 _resized(grouped, 1, 650, tuple(n * n // 140 for n in range(301))), needs_gpu=True),
             *calling_cases(_resized(grouped, 1, 11, (0, 4, 10)), _resized(grouped, 1, 19, (0, 2, 9, 19)), {}),
         ],
         "no norm": guarded("gates in the working dtype", "K13 K16", call(

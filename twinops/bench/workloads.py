@@ -57,7 +57,11 @@ class StepWorkload:
     def build(self, contender: str) -> tuple[Run, int, dict[str, float]]:
         in_use, config = release_memory(), replace(resolve(self.preset), device="cuda")
         recipe = LanguageModelRecipe(config)
-        return Trainer(config, recipe).step if contender == OURS else _fla_step(recipe), in_use, {}
+        if contender != OURS:
+            return _fla_step(recipe), in_use, {}
+        trainer = Trainer(config, recipe)
+        trainer.admit()
+        return trainer.step, in_use, {"certificate_seconds": trainer.gate.seconds}
 
 
 def _difference(theirs: Mapping[str, torch.Tensor], ours: Mapping[str, torch.Tensor]) -> float:

@@ -32,7 +32,7 @@ from twinops.fast.kernels.delta_rule.prepare import prepare_chunks
 from twinops.fast.kernels.delta_rule.scans import scan_forward, scan_reverse
 from twinops.fast.kernels.delta_rule.step import one_token
 from twinops.fast.kernels.layout import as_rows, ceil_div, dense, optional, power_of_two
-from twinops.fast.kernels.segments import check_offsets
+from twinops.fast.kernels.segments import longest_first
 from twinops.fast.launch import Tile
 
 _JOIN_ROWS = 16
@@ -48,6 +48,7 @@ class _Launcher:
         self.g, self.beta = dense(call.g), dense(call.beta)
         self.initial, self.offsets = optional(call.initial), optional(call.offsets)
         _, self.tokens, self.key_heads, self.key_size = call.q.shape
+        self.order = None if self.offsets is None else longest_first(self.offsets, self.tokens)
         self.sequences, self.heads, _, self.value_size = call.state_shape
         self.group = self.heads // self.key_heads
         self.strides = (self.q.stride(0), self.k.stride(0))
@@ -73,9 +74,9 @@ class _Launcher:
         tile = self.launch.forward if states is None else self.launch.states
         tile, grid = self._split_values(tile)
         scan_forward[grid](
-            self.q, self.k, self.v, *chunks, self.offsets, self.initial, final, result, states, *self.strides,
-            self.v.stride(0), self.tokens, self.heads, self.group, *self.sizes, self.launch.chunk, self.keys,
-            tile.rows, **tile.options,
+            self.q, self.k, self.v, *chunks, self.offsets, self.order, self.initial, final, result, states,
+            *self.strides, self.v.stride(0), self.tokens, self.heads, self.group, *self.sizes, self.launch.chunk,
+            self.keys, tile.rows, **tile.options,
         )  # fmt: skip
 
     def reverse(
@@ -89,8 +90,9 @@ class _Launcher:
     ) -> None:
         tile, grid = self._split_values(self.launch.reverse)
         scan_reverse[grid](
-            self.q, self.k, do, *chunks, self.offsets, dfinal, dinitial, dv, dstates, *self.strides, do.stride(0),
-            self.tokens, self.heads, self.group, *self.sizes, self.launch.chunk, self.keys, tile.rows, **tile.options,
+            self.q, self.k, do, *chunks, self.offsets, self.order, dfinal, dinitial, dv, dstates, *self.strides,
+            do.stride(0), self.tokens, self.heads, self.group, *self.sizes, self.launch.chunk, self.keys, tile.rows,
+            **tile.options,
         )  # fmt: skip
 
     def gradients(
@@ -132,8 +134,6 @@ def forward(call: ScanCall, want_final: bool) -> tuple[Tensor, Tensor | None, li
     if is_one_token(call):
         launcher.step(o, final)
         return o, final, []
-    if launcher.offsets is not None:
-        check_offsets(launcher.offsets, launcher.tokens)
     chunks = launcher.prepare(o)
     launcher.scan(chunks, final, o, None)
     return o, final, chunks

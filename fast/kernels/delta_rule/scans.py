@@ -23,11 +23,16 @@ from twinops.fast.kernels.segments import sequence_span
 
 
 @triton.jit
-def _locate(heads: tl.tensor, V: tl.constexpr, VALUES: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _locate(
+    order: tl.tensor, heads: tl.tensor, V: tl.constexpr, VALUES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's sequence, value head and first value channel."""
     across: tl.constexpr = (V + VALUES - 1) // VALUES
     pair = tl.program_id(0) // across
-    return pair // heads, pair % heads, tl.program_id(0) % across * VALUES
+    sequence = pair // heads
+    if order is not None:
+        sequence = tl.load(order + sequence)
+    return sequence, pair % heads, tl.program_id(0) % across * VALUES
 
 
 @triton.jit
@@ -56,6 +61,7 @@ def scan_forward(
     p_in: tl.tensor,
     factors: tl.tensor,
     offsets: tl.tensor,
+    order: tl.tensor,
     initial: tl.tensor,
     final: tl.tensor,
     result: tl.tensor,
@@ -74,7 +80,7 @@ def scan_forward(
 ) -> None:
     """Write O to `result`; or, for the backward pass, E to `result` and each chunk's S to `states`."""
     DTYPE: tl.constexpr = a_in.dtype.element_ty
-    sequence, head, channel = _locate(heads, V, VALUES)
+    sequence, head, channel = _locate(order, heads, V, VALUES)
     values = V - channel
     first_row, length, first_slot = sequence_span(offsets, sequence, tokens, CHUNK)
     state_at = (sequence.to(tl.int64) * heads + head) * (K * V) + channel
@@ -113,6 +119,7 @@ def scan_reverse(
     p_in: tl.tensor,
     factors: tl.tensor,
     offsets: tl.tensor,
+    order: tl.tensor,
     dfinal: tl.tensor,
     dinitial: tl.tensor,
     dv_out: tl.tensor,
@@ -131,7 +138,7 @@ def scan_reverse(
 ) -> None:
     """Write dV, and each chunk's dS+ to `dstates`."""
     DTYPE: tl.constexpr = a_in.dtype.element_ty
-    sequence, head, channel = _locate(heads, V, VALUES)
+    sequence, head, channel = _locate(order, heads, V, VALUES)
     values = V - channel
     first_row, length, first_slot = sequence_span(offsets, sequence, tokens, CHUNK)
     state_at = (sequence.to(tl.int64) * heads + head) * (K * V) + channel
