@@ -1,0 +1,56 @@
+"""What an earlier release wrote still opens. Never regenerate a folder here: a new format version adds its own.
+
+v1/run trained four steps on v1/corpus, and then lost its last checkpoint. v1/model is the export of step 2.
+"""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from twinops import models
+from twinops.train import load_trained, resolve, train
+from twinops.train.data import open_corpus
+from twinops.train.launch import stored_config
+
+V1 = Path(__file__).parent / "v1"
+
+
+def column(run, key):
+    return [json.loads(line).get(key, 0) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def on_stored_corpus(config):
+    return replace(config, data=replace(config.data, path=V1 / "corpus"))
+
+
+def test_a_corpus_gives_its_text_back():
+    corpus = open_corpus(V1 / "corpus")
+    ids, is_last = corpus.read(0, corpus.tokens)
+    texts = [json.loads(line)["text"] for line in (V1 / "text.jsonl").read_text().splitlines()]
+    assert ids.tolist() == [token for text in texts for token in (*text.encode(), 256)]
+    assert is_last.tolist() == (ids == 256).tolist()
+    assert open_corpus(V1 / "text.jsonl").fingerprint == corpus.fingerprint
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_a_run_resumes_into_the_same_steps(tmp_path):
+    run = shutil.copytree(V1 / "run", tmp_path / "run")
+    assert train(on_stored_corpus(stored_config(run)), run, resume=True).steps_done == 4
+    for key in ("step", "loss", "grad_norm", "lr", "validation_loss"):
+        assert column(run, key) == pytest.approx(column(V1 / "run", key), rel=1e-5)
+    earlier, now = (json.loads((path / "certificate.json").read_text())["calls"] for path in (V1 / "run", run))
+    assert earlier and now[: len(earlier)] == earlier
+
+
+def test_a_config_file_holds_the_settings_of_its_run():
+    assert resolve(str(V1 / "run" / "config.toml")) == stored_config(V1 / "run")
+
+
+def test_weights_give_the_same_logits():
+    expected = torch.tensor([-0.06507857, -0.02297059, 0.07034867, 0.05338720, -0.04726244, 0.05980910])
+    for model in (models.load(V1 / "model"), load_trained(V1 / "run")[0]):
+        torch.testing.assert_close(model(torch.tensor([list(b"ab cd ab 7")]))[0, -1, 95:101], expected)
