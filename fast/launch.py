@@ -94,7 +94,7 @@ HOPPER = Table(
         32768: CONSERVATIVE.norm[32768],
     },
     rotary=Tile(8, 128, 4),
-    conv=ConvLaunch(Tile(32, 256, 1, 6), Tile(64, 256, 1, 6)),
+    conv=ConvLaunch(Tile(64, 128, 1, 4), Tile(128, 256, 1, 4)),
     cross_entropy=CONSERVATIVE.cross_entropy,
     scan_bf16={
         64: ScanLaunch(64, 4, Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), Tile(32, 64, 4, 2)),
