@@ -12,24 +12,34 @@ compiled = Form(compiled_backend)
 uncompiled = Form(lambda device_type: UNCOMPILED)
 
 add_rms_norm = default.add_rms_norm
+block_sparse_attention = default.block_sparse_attention
 causal_conv1d = default.causal_conv1d
 causal_conv1d_step = default.causal_conv1d_step
+frame_causal_attention = default.frame_causal_attention
 gated_delta_rule = default.gated_delta_rule
 gated_rms_norm = default.gated_rms_norm
 linear_cross_entropy = default.linear_cross_entropy
 rms_norm = default.rms_norm
 rotary = default.rotary
+select_tiles = default.select_tiles
+sliding_tile_attention = default.sliding_tile_attention
+video_sparse_attention = default.video_sparse_attention
 
 __all__ = [
     "add_rms_norm",
+    "block_sparse_attention",
     "causal_conv1d",
     "causal_conv1d_step",
     "compiled",
     "default",
+    "frame_causal_attention",
     "gated_delta_rule",
     "gated_rms_norm",
     "linear_cross_entropy",
     "rms_norm",
     "rotary",
+    "select_tiles",
+    "sliding_tile_attention",
     "uncompiled",
+    "video_sparse_attention",
 ]

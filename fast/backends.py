@@ -6,7 +6,7 @@
 import os
 import shutil
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
@@ -53,6 +53,23 @@ def check_triton_limits(op: str, *tensors: Tensor | None, size: tuple[str, int, 
         raise ValueError(f"Triton's interpreter computes bf16 wrongly: unset TRITON_INTERPRET, or {way_out}")
     if size is not None and size[1] > size[2]:
         raise ValueError(f"the Triton {op} takes {size[0]} up to {size[2]}, got {size[1]}: {way_out}")
+
+
+class Dispatch:
+    """Names the backend of each call, and refuses a call that it cannot take."""
+
+    def __init__(self, choose: Callable[[str], str]) -> None:
+        self._choose = choose
+
+    def backend(self, device: torch.device) -> str:
+        """What runs on `device`: triton, compiled or uncompiled."""
+        return self._choose(device.type)
+
+    def _admit(self, op: str, x: Tensor, *others: Tensor | None, size: tuple[str, int, int] | None = None) -> str:
+        backend = self.backend(x.device)
+        if backend == TRITON:
+            check_triton_limits(op, x, *others, size=size)
+        return backend
 
 
 @cache

@@ -1,11 +1,9 @@
 """The fast ops' entry points. Each has the signature and the meaning of its namesake in `twinops.reference`."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
-from twinops.fast.backends import TRITON, check_triton_limits
+from twinops.fast.attention_forms import AttentionForm
 from twinops.fast.launch import CONSERVATIVE
 from twinops.fast.library.conv import conv, locate_tokens
 from twinops.fast.library.cross_entropy import cross_entropy
@@ -19,15 +17,8 @@ _WIDEST_ROW = max(CONSERVATIVE.norm)
 _WIDEST_KEY = max(CONSERVATIVE.scan_bf16)
 
 
-class Form:
+class Form(AttentionForm):
     """All ops, on the backend that `choose` names for a type of device."""
-
-    def __init__(self, choose: Callable[[str], str]) -> None:
-        self._choose = choose
-
-    def backend(self, device: torch.device) -> str:
-        """What runs on `device`: triton, compiled or uncompiled."""
-        return self._choose(device.type)
 
     def rms_norm(
         self,
@@ -111,12 +102,6 @@ class Form:
             use_qk_l2norm_in_kernel, output_final_state, backend,
         )  # fmt: skip
         return o, final if output_final_state else None
-
-    def _admit(self, op: str, x: Tensor, *others: Tensor | None, size: tuple[str, int, int] | None = None) -> str:
-        backend = self.backend(x.device)
-        if backend == TRITON:
-            check_triton_limits(op, x, *others, size=size)
-        return backend
 
     def _norm(
         self,

@@ -48,9 +48,17 @@ class ScanLaunch(NamedTuple):
     gradients: Tile
 
 
+class SparseLaunch(NamedTuple):
+    """A tile's rows are the slots that a program owns, and its columns the other side's slots in one step."""
+
+    forward: Tile
+    queries: Tile
+    keys: Tile
+
+
 @dataclass(frozen=True)
 class Table:
-    """A dictionary's key is the largest width or key size that its entry serves."""
+    """A dictionary's key is the largest width, key size or head size that its entry serves."""
 
     norm: dict[int, NormLaunch]
     rotary: Tile
@@ -58,6 +66,9 @@ class Table:
     cross_entropy: Tile
     scan_bf16: dict[int, ScanLaunch]
     scan_fp32: dict[int, ScanLaunch]  # fp16 inputs too: their intermediates need fp32's range
+    sparse_bf16: dict[int, SparseLaunch]
+    sparse_fp32: dict[int, SparseLaunch]  # fp16 too. One square tile, so that each pass gives a score the same bits
+    frame_softmax: Tile
 
 
 CONSERVATIVE = Table(
@@ -81,6 +92,15 @@ CONSERVATIVE = Table(
         128: ScanLaunch(32, 4, Tile(32, 128, 4), Tile(32, 128, 4), Tile(32, 128, 4), Tile(32, 32, 4)),
         256: ScanLaunch(16, 4, Tile(16, 256, 4), Tile(16, 256, 4), Tile(16, 256, 4), Tile(32, 64, 4)),
     },
+    sparse_bf16={
+        128: SparseLaunch(Tile(64, 64, 4, 4), Tile(64, 32, 4, 4), Tile(64, 32, 4, 4)),
+        256: SparseLaunch(Tile(32, 32, 4), Tile(32, 32, 4), Tile(32, 32, 8)),
+    },
+    sparse_fp32={
+        128: SparseLaunch(Tile(32, 32, 4), Tile(32, 32, 4), Tile(32, 32, 4)),
+        256: SparseLaunch(Tile(16, 16, 4), Tile(16, 16, 4), Tile(16, 16, 4)),
+    },
+    frame_softmax=Tile(1, 2048, 8),
 )
 
 HOPPER = Table(
@@ -102,6 +122,12 @@ HOPPER = Table(
         256: ScanLaunch(64, 4, Tile(64, 256, 4, 2), Tile(64, 256, 4, 2), Tile(64, 256, 4), Tile(32, 64, 4, 2)),
     },
     scan_fp32=CONSERVATIVE.scan_fp32,
+    sparse_bf16={
+        128: SparseLaunch(Tile(64, 64, 4, 4), Tile(64, 64, 4, 4), Tile(64, 64, 4, 4)),
+        256: CONSERVATIVE.sparse_bf16[256],
+    },
+    sparse_fp32=CONSERVATIVE.sparse_fp32,
+    frame_softmax=CONSERVATIVE.frame_softmax,
 )
 
 TUNED = {(9, 0): HOPPER}

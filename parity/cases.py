@@ -32,7 +32,10 @@ Probe = Callable[["Trial"], None]
 
 @dataclass(frozen=True)
 class Case:
-    """`kinds` are the faults that it aims at. `fills` go by argument, or by "d" and an output's name."""
+    """`kinds` are the faults that it aims at. `fills` go by argument, or by "d" and an output's name.
+
+    A sound op never rounds the arguments in `exact` again, so their dtype earns no allowance.
+    """
 
     name: str
     kinds: str
@@ -41,6 +44,7 @@ class Case:
     probes: tuple[Probe, ...] = ()
     needs_gpu: bool = False
     gpu_bytes: int = 0
+    exact: tuple[str, ...] = ()
 
     def renamed(self, family: str) -> "Case":
         return replace(self, name=f"{family}: {self.name}")
@@ -50,7 +54,7 @@ class Case:
 class OpSpec:
     """Everything that the sweep, the gate, the tests and the benchmarks know about an op.
 
-    Every slot of a template is differentiated.
+    Every slot of a template is differentiated, unless the outputs are integers.
     """
 
     name: str
@@ -63,8 +67,10 @@ class OpSpec:
     hostile: Callable[[Template], list[Case]]
     # The sweep in one precision. The cases of a family share their builds.
     families: Callable[[torch.dtype], dict[str, list[Case]]]
-    # Integer arguments whose length changes with the data.
+    # Arguments whose length or value changes with the data or the step. A signature has only their types.
     ragged: tuple[str, ...] = ()
+    # For an op that makes a discrete choice: moves a trial's inputs away from ties, and fixes the reference's choice.
+    settle: Probe | None = None
 
 
 def slots(template: Template) -> dict[str, Slot]:
@@ -84,7 +90,7 @@ def describe(template: Template, ragged: tuple[str, ...] = ()) -> str:
             shape = "*" if name in ragged else ", ".join(map(str, value.shape))
             parts.append(f"{name}={dtype_name(value.dtype)}[{shape}]")
         elif value is not None:
-            parts.append(f"{name}={value!r}")
+            parts.append(f"{name}=*" if name in ragged else f"{name}={value!r}")
     return ", ".join(parts)
 
 

@@ -18,17 +18,27 @@ from twinops.parity.environment import describe_environment
 from twinops.parity.specs import SPECS
 
 
+def _is_mask_or_index(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_floating_point()
+
+
 def _feature(value: Any, ragged: bool) -> Any:
     """guard_scalar makes a compiled graph hold for these numbers alone, so that it cannot serve an unchecked call."""
+    if value is not None and ragged and not _is_mask_or_index(value):
+        return "*"
+    if isinstance(value, tuple | list):
+        return tuple(_feature(item, False) for item in value)
     if not isinstance(value, Tensor):
         return guard_scalar(value) if isinstance(value, int | float) else value
     return (() if ragged else tuple(guard_scalar(size) for size in value.shape)), value.dtype, value.device.type
 
 
-def _template_value(value: Any) -> Any:
+def _template_value(value: Any, ragged: bool) -> Any:
+    if _is_mask_or_index(value):
+        return value.detach().clone()
     if isinstance(value, Tensor):
-        return Slot(tuple(value.shape), value.dtype) if value.is_floating_point() else value.detach().clone()
-    return value
+        return value.item() if ragged else Slot(tuple(value.shape), value.dtype)
+    return tuple(value) if isinstance(value, list) else value
 
 
 class Gate:
@@ -89,11 +99,12 @@ class Gate:
     def _admit(
         self, spec: OpSpec, function: Callable[..., Any], arguments: dict[str, Any], signature: tuple[Any, ...]
     ) -> None:
-        template = {name: _template_value(value) for name, value in arguments.items()}
+        template = {name: _template_value(value, name in spec.ragged) for name, value in arguments.items()}
         if not self._admitting:
             call = f"{spec.name}({describe(template, spec.ragged)})"
             raise ParityFailure(f"{call} has no certificate: run it inside Gate.admitting() first")
-        if any(isinstance(x, Tensor) and x.device.type != self._device.type for x in arguments.values()):
+        drawn = [x for name, x in arguments.items() if isinstance(template[name], Slot)]
+        if any(x.device.type != self._device.type for x in drawn):
             raise ValueError(f"{spec.name} got a tensor that is not on {self._device}, the device of its gate")
         start = time.perf_counter()
         environment = describe_environment(self._device, self.backends[spec.name])

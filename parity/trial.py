@@ -56,19 +56,23 @@ class Trial:
     def __init__(self, spec: OpSpec, case: Case, function: Callable[..., Any], device: torch.device) -> None:
         self.spec, self.case, self.function, self.device = spec, case, function, device
         self.inputs, self.outputs = slots(case.template), spec.outputs(case.template)
-        self.expected = self.outputs | {f"d{name}": slot for name, slot in self.inputs.items()}
-        self.options = {
+        self.differentiable = all(slot.dtype.is_floating_point for slot in self.outputs.values())
+        self.expected = self.outputs | {f"d{name}": slot for name, slot in self.inputs.items() if self.differentiable}
+        self.options: dict[str, Any] = {
             name: value.to(device, copy=True) if isinstance(value, Tensor) else value
             for name, value in case.template.items()
             if name not in self.inputs
         }
         self.generator = torch.Generator(device).manual_seed(zlib.crc32(f"{spec.name} {case.name}".encode()))
         self.tensors = self.draw()
-        self.unit = max(roundoff(slot.dtype) for slot in self.inputs.values())
+        self.unit = max(roundoff(slot.dtype) for slot in self.inputs.values()) if self.differentiable else 0.0
         self.truth: Tensors = {}
         self.results: Tensors = {}
         self._cost_sums: Tensors = {}
         self._draws = 0
+        self.reference = spec.reference
+        if spec.settle is not None:
+            spec.settle(self)
 
     def draw(self) -> Tensors:
         fills = {**self.spec.fills(self.case.template), **self.case.fills}
@@ -77,7 +81,7 @@ class Trial:
             noise = torch.randn(slot.shape, generator=self.generator, device=self.device)
             return (fills[name](noise) if name in fills else noise).to(slot.dtype).expand(slot.shape)
 
-        upstream = {f"d{name}": slot for name, slot in self.outputs.items()}
+        upstream = {f"d{name}": slot for name, slot in self.outputs.items() if self.differentiable}
         return {name: one(name, slot) for name, slot in (self.inputs | upstream).items()}
 
     def forward(self, function: Callable[..., Any], tensors: Tensors, **options: Any) -> tuple[Tensors, Tensors]:
@@ -91,6 +95,8 @@ class Trial:
         return leaves, dict(zip(self.outputs, outputs, strict=True))
 
     def backward(self, leaves: Tensors, outputs: Tensors, tensors: Tensors, *, retain: bool = False) -> Tensors:
+        if not self.differentiable:
+            return {}
         linked = {name: x for name, x in outputs.items() if x.requires_grad}
         upstream = [tensors[f"d{name}"] for name in linked]
         gradients = torch.autograd.grad(
@@ -106,20 +112,22 @@ class Trial:
     def consult_reference(self) -> None:
         """Truth is the reference in fp64. The cost of rounding is its error in fp32, on inputs moved by a roundoff."""
         with _exact_products():
-            self.truth = self.run({name: x.double() for name, x in self.tensors.items()}, self.spec.reference)
+            self.truth = self.run({name: x.double() for name, x in self.tensors.items()}, self.reference)
         self._estimate_cost(1)
 
     def _estimate_cost(self, draws: int) -> None:
         while self._draws < draws:
             with _exact_products():
-                moved = self.run({name: self._jitter(x) for name, x in self.tensors.items()}, self.spec.reference)
+                moved = self.run({name: self._jitter(name) for name in self.tensors}, self.reference)
             for name, x in moved.items():
-                energy = block_energy(x.to(self.expected[name].dtype).double() - self.truth[name])
+                rounded = x.to(self.expected[name].dtype) if self.differentiable else self.truth[name]
+                energy = block_energy(rounded.double() - self.truth[name])
                 self._cost_sums[name] = self._cost_sums.get(name, 0) + energy
             self._draws += 1
 
-    def _jitter(self, x: Tensor) -> Tensor:
-        unit = roundoff(x.dtype)
+    def _jitter(self, name: str) -> Tensor:
+        x = self.tensors[name]
+        unit = roundoff(torch.float32 if name in self.case.exact else x.dtype)
         return x.float() * torch.empty(x.shape, device=x.device).uniform_(1 - unit, 1 + unit, generator=self.generator)
 
     def first_call(self) -> None:

@@ -4,22 +4,32 @@ References compute in at least fp32, keep fp64, and ignore autocast.
 """
 
 from twinops.reference.add_rms_norm import add_rms_norm
+from twinops.reference.block_sparse_attention import block_sparse_attention
 from twinops.reference.causal_conv1d import causal_conv1d, causal_conv1d_step
+from twinops.reference.frame_causal_attention import frame_causal_attention, frame_causal_mask
 from twinops.reference.gated_delta_rule import gated_delta_rule
 from twinops.reference.gated_rms_norm import gated_rms_norm
 from twinops.reference.linear_cross_entropy import linear_cross_entropy
 from twinops.reference.rms_norm import rms_norm
 from twinops.reference.rotary import rotary, rotary_tables, video_rotary_tables
+from twinops.reference.sliding_tile_attention import sliding_tile_attention
+from twinops.reference.video_sparse_attention import select_tiles, video_sparse_attention
 
 __all__ = [
     "add_rms_norm",
+    "block_sparse_attention",
     "causal_conv1d",
     "causal_conv1d_step",
+    "frame_causal_attention",
+    "frame_causal_mask",
     "gated_delta_rule",
     "gated_rms_norm",
     "linear_cross_entropy",
     "rms_norm",
     "rotary",
     "rotary_tables",
+    "select_tiles",
+    "sliding_tile_attention",
     "video_rotary_tables",
+    "video_sparse_attention",
 ]

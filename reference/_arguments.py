@@ -6,7 +6,7 @@ from torch import Tensor
 ACTIVATIONS = (None, "silu", "swish")
 
 
-def _expect(name: str, x: Tensor | None, layout: str, *sizes: int | None) -> None:
+def expect(name: str, x: Tensor | None, layout: str, *sizes: int | None) -> None:
     """Require one axis for each of `sizes`, where None is any size."""
     if x is None:
         return
@@ -15,7 +15,7 @@ def _expect(name: str, x: Tensor | None, layout: str, *sizes: int | None) -> Non
         raise ValueError(f"{name} must have shape {layout} = [{wanted}], got {list(x.shape)}")
 
 
-def _floats(**tensors: Tensor | None) -> None:
+def floats(**tensors: Tensor | None) -> None:
     """Require floating-point tensors on the device of the first."""
     device = None
     for name, x in tensors.items():
@@ -28,7 +28,7 @@ def _floats(**tensors: Tensor | None) -> None:
             raise ValueError(f"{name} is on {x.device} and the other inputs on {device}: move it with .to()")
 
 
-def _integers(name: str, x: Tensor, like: Tensor) -> None:
+def integers(name: str, x: Tensor, like: Tensor) -> None:
     if x.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{name} must be int32 or int64, got {x.dtype}")
     if x.device != like.device:
@@ -38,7 +38,7 @@ def _integers(name: str, x: Tensor, like: Tensor) -> None:
 def _check_packing(cu_seqlens: Tensor | None, x: Tensor) -> None:
     if cu_seqlens is None:
         return
-    _integers("cu_seqlens", cu_seqlens, x)
+    integers("cu_seqlens", cu_seqlens, x)
     if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < 2:
         raise ValueError(f"cu_seqlens must hold N + 1 offsets for N >= 1 segments, got shape {list(cu_seqlens.shape)}")
     if x.shape[0] != 1:
@@ -64,25 +64,25 @@ def check_labels(labels: Tensor, vocabulary: int, ignore_index: int) -> None:
 
 
 def check_norm(x: Tensor, weight: Tensor | None, eps: float, **same_shape: Tensor) -> None:
-    _floats(x=x, weight=weight, **same_shape)
+    floats(x=x, weight=weight, **same_shape)
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"x must have shape [..., D] with D >= 1, got {list(x.shape)}")
-    _expect("weight", weight, "[D]", x.shape[-1])
+    expect("weight", weight, "[D]", x.shape[-1])
     for name, other in same_shape.items():
-        _expect(name, other, "of x", *x.shape)
+        expect(name, other, "of x", *x.shape)
     if eps < 0:
         raise ValueError(f"eps must not be negative, got {eps}")
 
 
 def check_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> None:
-    _floats(x=x, cos=cos, sin=sin)
-    _expect("x", x, "[B, T, H, D]", None, None, None, None)
+    floats(x=x, cos=cos, sin=sin)
+    expect("x", x, "[B, T, H, D]", None, None, None, None)
     batch, tokens, _, width = x.shape
     if cos.ndim == 3:
-        _expect("cos", cos, "[B, T, R/2]", 1 if cos.shape[0] == 1 else batch, tokens, None)
+        expect("cos", cos, "[B, T, R/2]", 1 if cos.shape[0] == 1 else batch, tokens, None)
     else:
-        _expect("cos", cos, "[T, R/2]", tokens, None)
-    _expect("sin", sin, "of cos", *cos.shape)
+        expect("cos", cos, "[T, R/2]", tokens, None)
+    expect("sin", sin, "of cos", *cos.shape)
     if not 0 < 2 * cos.shape[-1] <= width:
         raise ValueError(
             f"cos and sin hold one value a pair, so 1 to {width // 2} for x of width {width}, got {cos.shape[-1]}: "
@@ -93,10 +93,10 @@ def check_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> None:
 def check_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, cu_seqlens: Tensor | None = None
 ) -> None:
-    _floats(x=x, weight=weight, bias=bias)
-    _expect("x", x, "[B, T, C]", None, None, None)
-    _expect("weight", weight, "[C, W]", x.shape[2], None)
-    _expect("bias", bias, "[C]", x.shape[2])
+    floats(x=x, weight=weight, bias=bias)
+    expect("x", x, "[B, T, C]", None, None, None)
+    expect("weight", weight, "[C, W]", x.shape[2], None)
+    expect("bias", bias, "[C]", x.shape[2])
     if weight.numel() == 0:
         raise ValueError(f"weight must have at least one channel and one tap, got shape {list(weight.shape)}")
     if activation not in ACTIVATIONS:
@@ -105,24 +105,24 @@ def check_conv(
 
 
 def check_conv_step(x: Tensor, state: Tensor, weight: Tensor) -> None:
-    _floats(x=x, state=state)
+    floats(x=x, state=state)
     if x.ndim not in (2, 3):
         raise ValueError(f"x must have shape [B, C] or [B, T, C], got {list(x.shape)}")
-    _expect("state", state, "[B, C, S]", x.shape[0], x.shape[-1], None)
-    _expect("weight", weight, "[C, W]", x.shape[-1], None)
+    expect("state", state, "[B, C, S]", x.shape[0], x.shape[-1], None)
+    expect("weight", weight, "[C, W]", x.shape[-1], None)
     if state.shape[2] < weight.shape[1] - 1:
         raise ValueError(f"state must hold at least W - 1 = {weight.shape[1] - 1} past inputs, got {state.shape[2]}")
 
 
 def check_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor) -> None:
-    _floats(x=x, weight=weight)
+    floats(x=x, weight=weight)
     if x.ndim == 0:
         raise ValueError("x must have shape [..., D], got a scalar")
-    _expect("weight", weight, "[vocabulary, D]", None, x.shape[-1])
+    expect("weight", weight, "[vocabulary, D]", None, x.shape[-1])
     if weight.numel() == 0:
         raise ValueError(f"weight must not be empty, got shape {list(weight.shape)}")
-    _integers("labels", labels, x)
-    _expect("labels", labels, "of x without its last axis", *x.shape[:-1])
+    integers("labels", labels, x)
+    expect("labels", labels, "of x without its last axis", *x.shape[:-1])
 
 
 def check_delta_rule(
@@ -130,11 +130,11 @@ def check_delta_rule(
 ) -> None:
     if g is None or beta is None:
         raise ValueError("g and beta are required: pass zeros for no decay, and ones for full updates")
-    _floats(q=q, k=k, v=v, g=g, beta=beta, initial_state=initial_state)
-    _expect("q", q, "[B, T, H, K]", None, None, None, None)
+    floats(q=q, k=k, v=v, g=g, beta=beta, initial_state=initial_state)
+    expect("q", q, "[B, T, H, K]", None, None, None, None)
     batch, tokens, heads, key_size = q.shape
-    _expect("k", k, "[B, T, H, K]", *q.shape)
-    _expect("v", v, "[B, T, HV, V]", batch, tokens, None, None)
+    expect("k", k, "[B, T, H, K]", *q.shape)
+    expect("v", v, "[B, T, HV, V]", batch, tokens, None, None)
     value_heads, value_size = v.shape[2:]
     if heads * key_size * value_heads * value_size == 0:
         raise ValueError(f"q and v need at least one head and one channel, got {list(q.shape)} and {list(v.shape)}")
@@ -142,8 +142,8 @@ def check_delta_rule(
         raise ValueError(f"v has {value_heads} heads, which must be a multiple of the {heads} of q and k")
     if not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"q, k and v must share one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
-    _expect("g", g, "[B, T, HV]", batch, tokens, value_heads)
-    _expect("beta", beta, "[B, T, HV]", batch, tokens, value_heads)
+    expect("g", g, "[B, T, HV]", batch, tokens, value_heads)
+    expect("beta", beta, "[B, T, HV]", batch, tokens, value_heads)
     _check_packing(cu_seqlens, q)
     sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    _expect("initial_state", initial_state, "[N, HV, K, V]", sequences, value_heads, key_size, value_size)
+    expect("initial_state", initial_state, "[N, HV, K, V]", sequences, value_heads, key_size, value_size)

@@ -24,6 +24,14 @@ def sum_over_rows(function: Callable[..., Tensor], rows: int, *inputs: Tensor) -
     return torch.stack([checkpoint(function, *piece, use_reentrant=False) for piece in slices]).sum()
 
 
+def map_over_rows(function: Callable[..., Tensor], rows: int, *inputs: Tensor) -> Tensor:
+    """Join `function` over slices of `rows` rows, recomputing each slice in the backward pass."""
+    if inputs[0].shape[0] <= rows:
+        return function(*inputs)
+    slices = zip(*(x.split(rows) for x in inputs), strict=True)
+    return torch.cat([checkpoint(function, *piece, use_reentrant=False, preserve_rng_state=False) for piece in slices])
+
+
 def scan_in_pieces(scan: Scan, state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     """Run `scan`; where a state for every token is too much to keep, keep one for each piece and recompute the rest."""
     tokens = inputs[0].shape[1]

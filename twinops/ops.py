@@ -29,6 +29,11 @@ class Ops:
     causal_conv1d_step: Callable[..., tuple[Tensor, Tensor]] = reference.causal_conv1d_step
     linear_cross_entropy: Callable[..., Tensor] = reference.linear_cross_entropy
     gated_delta_rule: Callable[..., tuple[Tensor, Tensor | None]] = reference.gated_delta_rule
+    block_sparse_attention: Callable[..., Tensor] = reference.block_sparse_attention
+    select_tiles: Callable[..., Tensor] = reference.select_tiles
+    video_sparse_attention: Callable[..., Tensor] = reference.video_sparse_attention
+    sliding_tile_attention: Callable[..., Tensor] = reference.sliding_tile_attention
+    frame_causal_attention: Callable[..., Tensor] = reference.frame_causal_attention
 
     @classmethod
     def parse(cls, choice: str) -> "Ops":

@@ -10,6 +10,7 @@ from torch import Tensor
 
 # Kernels add a 64-bit base to 32-bit offsets within a tile of at most 128 rows.
 _LARGEST_ROW_STRIDE = 2**31 // 128
+LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 def dense(x: Tensor) -> Tensor:
@@ -58,6 +59,16 @@ def load_tile(
 def store_tile(base: tl.tensor, stride: tl.tensor, rows: tl.tensor, columns: tl.tensor, tile: tl.tensor) -> None:
     row, column = tl.arange(0, tile.shape[0])[:, None], tl.arange(0, tile.shape[1])[None, :]
     tl.store(base + (row * stride + column), tile.to(base.dtype.element_ty), mask=(row < rows) & (column < columns))
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor, running: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """running + a @ b, with operands in DTYPE. Three TF32 products stand in for one in fp32."""
+    if tl.float32 == DTYPE:
+        running = tl.dot(a.to(DTYPE), b.to(DTYPE), running, input_precision="tf32x3")
+    else:
+        running = tl.dot(a.to(DTYPE), b.to(DTYPE), running)
+    return running
 
 
 @triton.jit

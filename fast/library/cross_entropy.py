@@ -10,16 +10,11 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
+from twinops.fast.products import product
 from twinops.reference._arguments import check_labels
 from twinops.reference._precision import widen
 
 _LOGITS_AT_ONCE = 2**28
-
-
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    if a.is_cuda and a.element_size() == 2:
-        return torch.mm(a, b, out_dtype=torch.float32)
-    return widen(a) @ widen(b)
 
 
 @torch.library.custom_op("twinops::cross_entropy", mutates_args=())
@@ -38,15 +33,15 @@ def cross_entropy(
         centred = (widen(weight) - widen(weight).mean(0)).to(x.dtype) if want_dx else operand
         size = max(128, _LOGITS_AT_ONCE // weight.shape[0] // 128 * 128)
         for rows in (slice(start, start + size) for start in range(0, x.shape[0], size)):
-            logits = _product(x[rows], operand.T)
+            logits = product(x[rows], operand.T)
             summary = module.forward(logits, labels[rows])
             loss += summary[:, 0].sum()
             if want_dx or want_dweight:
                 dlogits = module.backward(logits, labels[rows], summary, x.dtype)
                 if want_dx:
-                    dx[rows] = _product(dlogits, centred)
+                    dx[rows] = product(dlogits, centred)
                 if want_dweight:
-                    dweight += _product(dlogits.T, x[rows])
+                    dweight += product(dlogits.T, x[rows])
                 del dlogits
             del logits
     return loss, dx, dweight

@@ -1,5 +1,6 @@
 """What `torch.library` asks of outputs: each is a tensor, contiguous like its fake, and shares memory with no other."""
 
+import torch
 from torch import Tensor
 
 
@@ -10,6 +11,11 @@ def outputs(like: Tensor, *results: Tensor | None) -> list[Tensor]:
         shared = any(tensor is other for other in tensors)
         tensors.append(tensor.clone() if shared else tensor)
     return tensors
+
+
+def wide_like(x: Tensor, *shape: int) -> Tensor:
+    """An empty tensor in fp32, or in fp64 if `x` is."""
+    return x.new_empty(shape, dtype=torch.promote_types(x.dtype, torch.float32))
 
 
 def blank(like: Tensor, *inputs: Tensor | None) -> list[Tensor]:

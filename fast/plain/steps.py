@@ -33,17 +33,17 @@ def compiling_steps(enabled: bool) -> Iterator[None]:
         _choice.compile = before
 
 
-def _any_length(x: Any, varying: bool) -> Any:
+def _any_length(x: Any, axes: int) -> Any:
     if not isinstance(x, Tensor):
         return x
     x = x.detach().contiguous()
-    if varying:
-        torch._dynamo.maybe_mark_dynamic(x, 0)
+    for axis in range(min(axes, x.ndim)):
+        torch._dynamo.maybe_mark_dynamic(x, axis)
     return x
 
 
-def step(varying: int) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """One build serves every length of axis 0 of the first `varying` arguments, and every layout."""
+def step(varying: int, axes: int = 1) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """One build serves every length of the first `axes` axes of the first `varying` arguments, and every layout."""
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @cache
@@ -57,7 +57,8 @@ def step(varying: int) -> Callable[[Callable[Arguments, Result]], Callable[Argum
                 return function(*args, **kwargs)
             limits = {"recompile_limit": _BUILDS, "accumulated_recompile_limit": _BUILDS}
             with torch.no_grad(), torch._dynamo.config.patch(limits):
-                return compiled()(*(_any_length(x, place < varying) for place, x in enumerate(args)), **kwargs)
+                marked = (_any_length(x, axes if place < varying else 0) for place, x in enumerate(args))
+                return compiled()(*marked, **kwargs)
 
         return run
 

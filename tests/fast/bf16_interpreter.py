@@ -1,4 +1,4 @@
-"""Judge the scan's kernels in bf16, with Hopper's table, on a CPU: `python -m tests.fast.bf16_interpreter PATTERN`.
+"""Judge an op's kernels in bf16, with Hopper's table, on a CPU: `python -m tests.fast.bf16_interpreter OP PATTERN`.
 
 Triton's interpreter holds bf16 as integers, multiplies those, and truncates where a GPU rounds. This mends it.
 """
@@ -16,7 +16,7 @@ import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from twinops import fast
-from twinops.fast import forms, launch
+from twinops.fast import backends, launch
 from twinops.parity import SPECS, judge
 from twinops.parity.sweep import families
 
@@ -45,11 +45,11 @@ def dot(builder, a, b, running, precision, *_):
 
 if __name__ == "__main__":
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
-    forms.check_triton_limits = lambda *args, **options: None
+    backends.check_triton_limits = lambda *args, **options: None
     launch.TUNED[0, 0] = launch.HOPPER
-    spec = SPECS["gated_delta_rule"]
+    spec = SPECS[sys.argv[1]]
     for family in families([spec.name], [torch.bfloat16]):
         for case in family.cases():
-            if re.search(sys.argv[1], case.name) and not case.needs_gpu:
-                verdict = judge(spec, replace(case, probes=()), fast.gated_delta_rule, torch.device("cpu"))
+            if re.search(sys.argv[2], case.name) and not case.needs_gpu:
+                verdict = judge(spec, replace(case, probes=()), getattr(fast, spec.name), torch.device("cpu"))
                 print(verdict.status, case.name, *(f"{one.tensor}={one.used:.2f}" for one in verdict.scores))

@@ -4,6 +4,7 @@ import json
 import re
 import sys
 from contextlib import ExitStack, contextmanager
+from math import prod
 from unittest.mock import patch
 
 import torch
@@ -13,7 +14,10 @@ from triton.runtime.jit import JITFunction
 
 from twinops.fast import launch
 from twinops.fast.chunks import ScanCall
+from twinops.fast.forms import Form
 from twinops.fast.kernels import conv, cross_entropy, delta_rule, norm, rotary
+
+KERNELS = Form(lambda device_type: "triton")
 
 
 class AbsentGpu:
@@ -68,6 +72,11 @@ def launch_scan(dtype, keys, values, *, group=1, packed=True, tokens=256, states
     delta_rule.backward(call, delta_rule.forward(call, states)[2], v, state)
 
 
+def launch_video(dtype, size, grid=(5, 8, 8)):
+    q = torch.zeros(1, prod(grid), 2, size, dtype=dtype, requires_grad=True)
+    KERNELS.video_sparse_attention(q, q, q, q, grid=grid, top_k=2).backward(q.detach())
+
+
 def launch_every_entry():
     table = launch.table_for(torch.device("cpu"))
     for dtype, entries in ((torch.bfloat16, table.scan_bf16), (torch.float32, table.scan_fp32)):
@@ -75,6 +84,13 @@ def launch_every_entry():
             launch_scan(dtype, keys, 256)
     launch_scan(torch.bfloat16, 128, 128, states=False)
     launch_scan(torch.bfloat16, 128, 128, packed=False, tokens=1)
+    for dtype, entries in ((torch.bfloat16, table.sparse_bf16), (torch.float32, table.sparse_fp32)):
+        for size in entries:
+            launch_video(dtype, size)
+    launch_video(torch.bfloat16, 128, (4, 8, 8))
+    launch_video(torch.float16, 128)
+    q = torch.zeros(1, 32, 1, 512, dtype=torch.bfloat16, requires_grad=True)
+    KERNELS.frame_causal_attention(q, q, q, tokens_per_frame=16).backward(q.detach())
     for width in table.norm:
         x = torch.empty(64, width)
         norm.forward(x, x, None, x[0], 1e-6, 0.0, False)

@@ -6,8 +6,8 @@ import pytest
 pytest.importorskip("triton", minversion="3.8", reason="older interpreters fail on run-time loop bounds")
 
 
-def judged(pattern):
-    command = [sys.executable, "-m", "tests.fast.bf16_interpreter", pattern]
+def judged(pattern, op="gated_delta_rule"):
+    command = [sys.executable, "-m", "tests.fast.bf16_interpreter", op, pattern]
     return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
 
 

@@ -125,3 +125,22 @@ def test_checking_leaves_the_global_generator_alone():
     before = torch.get_rng_state()
     admitted(X, WEIGHT)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_attention_calls_as_models_make_them_are_certified():
+    gate, q, lengths = Gate("fast", "cpu"), torch.randn(2, 70, 2, 8), torch.tensor([10, 4])
+    video = {"grid": [3, 4, 5], "tile": [2, 2, 2], "text_lengths": lengths}
+    indices = torch.tensor([[[[0, 1], [1, -1]]]])
+
+    def calls(ops, window, selected):
+        selection = ops.select_tiles(q, q, top_k=selected, **video)
+        return [
+            ops.video_sparse_attention(q, q, q, q.half(), selection=selection, **video),
+            ops.sliding_tile_attention(q, q, q, window=window, **video),
+            ops.block_sparse_attention(q, q, q, indices[..., :selected], key_lengths=lengths),
+            ops.frame_causal_attention(q, q, q, tokens_per_frame=10),
+        ]
+
+    with gate.admitting():
+        calls(gate.ops, [[1, 1, 3], [3, 1, 1]], 2)
+    torch.testing.assert_close(calls(gate.ops, (1, 3, 1), 1), calls(reference, (1, 3, 1), 1))

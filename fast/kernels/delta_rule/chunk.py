@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from twinops.fast.chunks import FACTORS_PER_TOKEN
-from twinops.fast.kernels.layout import store_tile
+from twinops.fast.kernels.layout import product, store_tile
 from twinops.reference.gated_delta_rule import L2_NORM_EPS
 
 # `factors` is [slots, HV, FACTORS, CHUNK]. rq and rk are the reciprocal L2 norms, or 1. Folding them in here lets the
@@ -18,16 +18,6 @@ RK = tl.constexpr(5)
 FACTORS = tl.constexpr(FACTORS_PER_TOKEN)
 
 _EPS = tl.constexpr(L2_NORM_EPS)
-
-
-@triton.jit
-def product(a: tl.tensor, b: tl.tensor, running: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """running + a @ b, with operands in DTYPE. Three TF32 products stand in for one in fp32."""
-    if tl.float32 == DTYPE:
-        running = tl.dot(a.to(DTYPE), b.to(DTYPE), running, input_precision="tf32x3")
-    else:
-        running = tl.dot(a.to(DTYPE), b.to(DTYPE), running)
-    return running
 
 
 @triton.jit

@@ -19,17 +19,8 @@ not are left out, not added and then subtracted, so dg keeps its relative precis
 import triton
 import triton.language as tl
 
-from twinops.fast.kernels.delta_rule.chunk import (
-    RK,
-    RQ,
-    decays,
-    load_factor,
-    load_gate,
-    product,
-    reciprocal_norm,
-    through_norm,
-)
-from twinops.fast.kernels.layout import load_tile, store_tile
+from twinops.fast.kernels.delta_rule.chunk import RK, RQ, decays, load_factor, load_gate, reciprocal_norm, through_norm
+from twinops.fast.kernels.layout import load_tile, product, store_tile
 from twinops.fast.kernels.segments import chunk_span, clear_unowned
 
 

@@ -13,11 +13,10 @@ from twinops.fast.kernels.delta_rule.chunk import (
     RQ,
     decays,
     load_gate,
-    product,
     reciprocal_norm,
     store_inverse,
 )
-from twinops.fast.kernels.layout import load_tile, store_tile
+from twinops.fast.kernels.layout import load_tile, product, store_tile
 from twinops.fast.kernels.segments import chunk_span, clear_unowned
 
 

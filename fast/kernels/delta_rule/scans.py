@@ -8,17 +8,8 @@ without a trip through shared memory.
 import triton
 import triton.language as tl
 
-from twinops.fast.kernels.delta_rule.chunk import (
-    K_IN,
-    K_OUT,
-    Q_IN,
-    load_decay,
-    load_factor,
-    load_square,
-    product,
-    times_inverse,
-)
-from twinops.fast.kernels.layout import load_tile, store_tile
+from twinops.fast.kernels.delta_rule.chunk import K_IN, K_OUT, Q_IN, load_decay, load_factor, load_square, times_inverse
+from twinops.fast.kernels.layout import load_tile, product, store_tile
 from twinops.fast.kernels.segments import sequence_span
 
 

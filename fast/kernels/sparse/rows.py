@@ -1,0 +1,97 @@
+"""Finding a program's place, and reading and writing the rows of its tokens.
+
+A strided tensor reaches a kernel as the tuple of its address and its first three strides.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from twinops.fast.kernels.layout import dense
+
+
+def with_strides(x: Tensor) -> tuple:
+    """An axis of size 1 gets a stride of 0, and so broadcasts."""
+    return x, *(0 if size == 1 else stride for size, stride in zip(x.shape[:3], x.stride(), strict=False))
+
+
+def by_token(x: Tensor) -> tuple:
+    """x [B, T, H, D]. It is copied if its layout would select another build of a kernel than a contiguous one's."""
+    aligned = all(number % 16 == 0 for number in (*with_strides(x)[1:], x.shape[3], x.data_ptr()))
+    return with_strides(x if aligned and x.stride(3) == 1 else dense(x))
+
+
+@triton.jit
+def locate(heads: tl.tensor, blocks: tl.tensor, PARTS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's sample, head, block and part of it. The last blocks go first, since text takes longest."""
+    place = tl.num_programs(0) - 1 - tl.program_id(0)
+    pair = place // PARTS // blocks
+    return (pair // heads).to(tl.int64), (pair % heads).to(tl.int64), place // PARTS % blocks, place % PARTS
+
+
+@triton.jit
+def head_of(x: tl.tuple, sample: tl.tensor, head: tl.tensor) -> tl.tensor:
+    return x[0] + sample * x[1] + head * x[3]
+
+
+@triton.jit
+def list_of(lists: tl.tuple, sample: tl.tensor, head: tl.tensor, block: tl.tensor) -> tl.tensor:
+    return lists[0] + sample * lists[1] + head * lists[2] + block.to(tl.int64) * lists[3]
+
+
+@triton.jit
+def listed_slots(listed: tl.tensor, step: tl.tensor, SLOTS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """The slots of one step through a list of blocks."""
+    parts: tl.constexpr = SLOTS // COLUMNS
+    if parts == 1:
+        first = tl.load(listed + 1 + step) * COLUMNS
+    else:
+        first = (tl.load(listed + 1 + step // parts) * parts + step % parts) * COLUMNS
+    return first + tl.arange(0, COLUMNS)
+
+
+@triton.jit
+def gather(
+    base: tl.tensor, stride: tl.tensor, token: tl.tensor, D: tl.constexpr, WIDTH: tl.constexpr, RAGGED: tl.constexpr
+) -> tl.tensor:
+    """[tokens, WIDTH], with zeros for an empty slot and beyond column D."""
+    column = tl.arange(0, WIDTH)[None, :]
+    at = base + token.to(tl.int64)[:, None] * stride + column
+    if D < WIDTH:
+        tile = tl.load(at, mask=(token[:, None] >= 0) & (column < D), other=0.0)
+    elif RAGGED:
+        tile = tl.load(at, mask=token[:, None] >= 0, other=0.0)
+    else:
+        tile = tl.load(at)
+    return tile
+
+
+@triton.jit
+def scatter(base: tl.tensor, stride: tl.tensor, token: tl.tensor, tile: tl.tensor, D: tl.constexpr) -> None:
+    column = tl.arange(0, tile.shape[1])[None, :]
+    at = base + token.to(tl.int64)[:, None] * stride + column
+    tl.store(at, tile.to(base.dtype.element_ty), mask=(token[:, None] >= 0) & (column < D))
+
+
+@triton.jit
+def block_vector(vectors: tl.tensor, block: tl.tensor, D: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """[1, WIDTH] from [B * H * blocks, D]."""
+    column = tl.arange(0, WIDTH)[None, :]
+    return tl.load(vectors + block * D + column, mask=column < D, other=0.0)
+
+
+@triton.jit
+def gated_coarse(
+    gate: tl.tuple,
+    coarse: tl.tensor,
+    sample: tl.tensor,
+    head: tl.tensor,
+    block: tl.tensor,
+    token: tl.tensor,
+    D: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    added = block_vector(coarse, block, D, WIDTH)
+    if gate is not None:
+        added *= gather(head_of(gate, sample, head), gate[2], token, D, WIDTH, True).to(tl.float32)
+    return added

@@ -1,0 +1,25 @@
+"""Matrix products whose results are at least fp32, on tensor cores where the operands have 16 bits."""
+
+import torch
+from torch import Tensor
+
+from twinops.reference._precision import widen
+
+
+def _on_tensor_cores(a: Tensor) -> bool:
+    return a.is_cuda and a.element_size() == 2
+
+
+def product(a: Tensor, b: Tensor) -> Tensor:
+    """Of two matrices, or of two batches of them."""
+    if _on_tensor_cores(a):
+        return (torch.mm if a.ndim == 2 else torch.bmm)(a, b, out_dtype=torch.float32)
+    return widen(a) @ widen(b)
+
+
+def add_product(total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
+    """total += scale * a @ b, for batches."""
+    if _on_tensor_cores(a):
+        torch.baddbmm(total, a, b, out_dtype=torch.float32, alpha=scale, out=total)
+    else:
+        total.baddbmm_(widen(a), widen(b), alpha=scale)

@@ -1,0 +1,142 @@
+from typing import Any
+
+import torch
+from numpy import s_
+from torch import Tensor
+
+from twinops import reference
+from twinops.parity import probes
+from twinops.parity.cases import Case, OpSpec, Template
+from twinops.parity.specs.attention import (
+    BATCHED,
+    RESULTS,
+    attention_outputs,
+    heads,
+    no_fills,
+    resized,
+    samples_apart,
+    value_cases,
+)
+from twinops.parity.specs.common import GIB, calling_cases, far_cases, memory_case, race_case
+
+
+def _random_mask(*shape: int, kept: int | None = None) -> Tensor:
+    """Each row keeps `kept` blocks, or else about half of them and at least one."""
+    noise = torch.rand(shape, generator=torch.Generator().manual_seed(0))
+    rank = noise.argsort(-1).argsort(-1)
+    return rank < kept if kept else (noise < 0.5) | (rank == 0)
+
+
+def _masked(template: Template, mask: Tensor) -> dict[str, Any]:
+    """`mask` in the form that the template has. Indices are in falling order."""
+    given, counts = template["block_mask"], template.get("block_counts")
+    if given.dtype == torch.bool:
+        return {**template, "block_mask": mask}
+    indices = torch.where(mask, torch.arange(mask.shape[-1]), -1).sort(descending=True).values.to(given.dtype)
+    if counts is None:
+        return {**template, "block_mask": indices}
+    return {
+        **template,
+        "block_mask": indices.masked_fill(indices < 0, 999),
+        "block_counts": mask.sum(-1).to(counts.dtype),
+    }
+
+
+def _sized(template: Template, batch: int, count: int, queries: int, keys: int) -> dict[str, Any]:
+    """With `count` heads, a mask for each sample and head, and key blocks from one token to full if it has lengths."""
+    size, key = template["block_size"], template["k"].leading(batch, keys, count)
+    rows, columns = -(-queries // size), -(-keys // size)
+    sized = resized(template, batch, queries, count, k=key, v=key)
+    if (lengths := template.get("key_lengths")) is not None:
+        pattern = torch.tensor([size, 1, max(1, size // 4), max(1, size - 1)], dtype=lengths.dtype)
+        sized["key_lengths"] = pattern[torch.arange(columns) % 4]
+    return _masked(sized, _random_mask(batch, count, rows, columns))
+
+
+def _hostile(template: Template) -> list[Case]:
+    size = template["block_size"]
+    short = size // 3 if template["q"].shape[1] % size or template["k"].shape[1] % size else 0
+    small, several = (_sized(template, n, n, (5 - n) * size - short, 3 * size - short) for n in (1, 2))
+    counts = _masked(small, torch.tensor([[[[0, 0, 1], [1, 1, 1], [0, 0, 0], [1, 1, 0]]]]).bool())
+    unseen = _masked(small, torch.tensor([[[[1, 0, 0], [1, 0, 1], [1, 0, 1], [1, 0, 0]]]]).bool())
+    middle = s_[:, size : 2 * size]
+    apart = probes.isolated("when an unseen block changed", dict.fromkeys("kv", middle), dict.fromkeys(RESULTS, s_[:]))
+    blind = probes.zero_at(s_[:, 2 * size : 3 * size], "o", "dq")
+    return [
+        Case("rows keep 1, 3, 0 and 2 blocks", "K4 K5", counts, {}, (blind,)),
+        Case("keys that nobody sees", "K4 K14", unseen, {}, (apart, probes.zero_at(middle, "dk", "dv"))),
+        Case("a mask for each sample and head", "K5 K14", several, {}, (samples_apart(),)),
+        *value_cases(small),
+        memory_case(small),
+    ]
+
+
+def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
+    def call(
+        batch: int, count: int, queries: int, keys: int, size: int = 32, block: int = 64, **options: Any
+    ) -> Template:
+        bare = {**heads(dtype, 1, 1, 1, size), "block_mask": torch.tensor(True), "block_size": block, **options}
+        return _sized(bare, batch, count, queries, keys)
+
+    def guarded(name: str, kinds: str, template: Template) -> Case:
+        return Case(name, kinds, template, {}, (probes.guard_bands,))
+
+    whole, ragged, integer = call(1, 4, 512, 512, 128), call(2, 3, 139, 203), torch.zeros((), dtype=torch.int32)
+    tiny, usual = call(2, 2, 19, 23, block=16), call(1, 1, 139, 139, 128, key_lengths=integer)
+    each_other = _masked(call(1, 2, 128, 128, 128), ~torch.eye(2, dtype=torch.bool)[None, None])
+    padding = s_[:, 80:]
+    unread = probes.isolated("when the padding changed", dict.fromkeys("kv", padding), dict.fromkeys(RESULTS, s_[:]))
+    many = probes.far_from_the_start(17_000, *BATCHED)
+    return {
+        "heads of 32": [
+            *_hostile(ragged),
+            *(guarded(f"{n} tokens", "K3 K16", call(2, 1, n, n)) for n in (1, 2, 63, 65, 139)),
+            guarded("one query", "K3 K5", call(1, 2, 1, 139)),
+            guarded("one key", "K3 K5", call(1, 2, 139, 1)),
+            Case("no queries", "K4", call(2, 1, 0, 70)),
+            Case("no keys", "K4", call(2, 1, 70, 0)),
+            guarded("an empty mask", "K4", _masked(ragged, torch.zeros(1, 1, 3, 4, dtype=torch.bool))),
+            Case("every block", "K16", _masked(call(1, 1, 139, 203), torch.ones(1, 1, 3, 4, dtype=torch.bool))),
+            Case("a mask for each sample", "K5", _masked(ragged, _random_mask(2, 1, 3, 4))),
+            Case("a mask for each head", "K5", _masked(ragged, _random_mask(1, 3, 3, 4))),
+            Case("a negative scale", "K1", call(1, 1, 139, 139, scale=-0.3)),
+            guarded("indices", "K4 K5", call(2, 2, 70, 203, block_mask=integer.long())),
+            guarded("indices and counts", "K4 K5", call(2, 2, 70, 203, block_mask=integer, block_counts=integer)),
+        ],
+        "blocks of 16": [
+            *calling_cases(tiny, call(2, 2, 40, 35, block=16), {}, "q", "k", "do"),
+            Case("over 512 key blocks", "K9 K13", call(1, 1, 5, 8300, block=16)),
+            Case("over 65,535 heads", "K9", _masked(tiny, _random_mask(1, 2, 2, 2)), {}, (many,), True, 4 * GIB),
+        ],
+        "heads of 128": [
+            *(
+                case.renamed("3 of 8 blocks")
+                for case in value_cases(_masked(whole, _random_mask(1, 4, 8, 8, kept=3)))[2:4]
+            ),
+            race_case(call(1, 12, 4096, 4096, 128)),
+        ],
+        "short key blocks": [
+            *_hostile(usual),
+            Case("64 and 16 keys, each seen by the other", "K3", {**each_other, "key_lengths": torch.tensor([64, 16])},
+                 {}, (unread, probes.zero_at(padding, "dk", "dv"), probes.guard_bands)),
+            guarded("one key for each row", "K3 K4", {**each_other, "key_lengths": torch.tensor([1, 1])}),
+            guarded("a block of no keys", "K4", {**each_other, "key_lengths": torch.tensor([0, 16])}),
+            race_case(call(1, 12, 4000, 4000, 128, key_lengths=integer)),
+            *far_cases(_masked(call(2, 8, 139, 139, 128), _random_mask(1, 8, 3, 3)), 10, *BATCHED),
+        ],
+        "other sizes": [
+            *(guarded(f"heads of {size}", "K3 K11", call(1, 2, 75, 139, size)) for size in (40, 64, 96, 256)),
+            *(guarded(f"blocks of {block}", "K3 K11", call(1, 1, 139, 300, block=block)) for block in (24, 100, 128)),
+        ],
+    }  # fmt: skip
+
+
+BLOCK_SPARSE_ATTENTION = OpSpec(
+    "block_sparse_attention",
+    reference.block_sparse_attention,
+    attention_outputs,
+    no_fills,
+    _hostile,
+    _families,
+    ragged=("block_mask",),
+)

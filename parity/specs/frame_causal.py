@@ -1,0 +1,72 @@
+from typing import Any
+
+import torch
+from numpy import s_
+
+from twinops import reference
+from twinops.parity import probes
+from twinops.parity.cases import Case, OpSpec, Template
+from twinops.parity.specs.attention import (
+    BATCHED,
+    attention_outputs,
+    heads,
+    no_fills,
+    resized,
+    samples_apart,
+    value_cases,
+)
+from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
+
+
+def _causal_case(template: Template) -> Case:
+    frame = template["tokens_per_frame"]
+    first, later = s_[:, :frame], s_[:, frame:]
+    checks = (
+        probes.isolated("when later frames changed", dict.fromkeys("qkv", later), {"o": first, "dq": first}),
+        probes.isolated("when earlier upstream gradients changed", {"do": first}, {"dk": later, "dv": later}),
+        samples_apart(),
+    )
+    return Case("causal, at a batch of 2", "K5 K14", template, {}, checks)
+
+
+def _hostile(template: Template) -> list[Case]:
+    frame = 21 if template["q"].shape[1] % 16 else 16
+    small, pair = (resized(template, batch, 3 * frame, 1, tokens_per_frame=frame) for batch in (1, 2))
+    return [_causal_case(pair), *value_cases(small), memory_case(small)]
+
+
+def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
+    def call(batch: int, frames: int, frame: int, count: int = 1, size: int = 32, **options: Any) -> Template:
+        return {**heads(dtype, batch, frames * frame, count, size), "tokens_per_frame": frame, **options}
+
+    def guarded(name: str, kinds: str, template: Template) -> Case:
+        return Case(name, kinds, template, {}, (probes.guard_bands,))
+
+    large = ((1, 17, 1024, 1, 512), (1, 16, 1560, 1, 1024), (2, 5, 6240, 1, 512), (21, 1, 6240, 1, 384))
+    return {
+        "heads of 32": [
+            *_hostile(call(1, 3, 7)),
+            *calling_cases(call(2, 2, 3, 2), call(2, 3, 3, 2), {}, "q", "k", "do"),
+            guarded("several heads", "K5", call(2, 3, 5, 3)),
+            guarded("one frame", "K3 K16", call(2, 1, 37)),
+            guarded("frames of one token", "K3", call(1, 37, 1)),
+            guarded("one token", "K3", call(2, 1, 1)),
+            Case("no tokens", "K4", call(2, 0, 5)),
+            Case("a negative scale", "K1", call(1, 3, 7, scale=-0.3)),
+            Case("a scale of 0", "K1", call(1, 3, 7, scale=0.0)),
+            guarded("small frames in two slices", "K3 K14 K16", call(1, 6, 101)),
+            guarded("a slice for each frame", "K3 K14 K16", call(1, 2, 515)),
+        ],
+        "wide heads": [
+            *(case.renamed(f"width {size}")
+              for size in (384, 512, 1024) for case in _hostile(call(1, 1, 16, 1, size))[:5:2]),
+            race_case(call(2, 4, 1024, 1, 512)),
+            *(Case("x".join(map(str, sizes)), "K3 K11 K13", call(*sizes), needs_gpu=True) for sizes in large),
+            *far_cases(call(2, 2, 64, 1, 512), 24, *BATCHED),
+        ],
+    }  # fmt: skip
+
+
+FRAME_CAUSAL_ATTENTION = OpSpec(
+    "frame_causal_attention", reference.frame_causal_attention, attention_outputs, no_fills, _hostile, _families
+)

@@ -1,0 +1,83 @@
+from typing import Any
+
+import torch
+from numpy import s_
+
+from twinops import reference
+from twinops.parity import probes
+from twinops.parity.cases import Case, OpSpec, Template
+from twinops.parity.specs.attention import (
+    BATCHED,
+    PER_TOKEN,
+    RESULTS,
+    WAN_GRIDS,
+    attention_outputs,
+    heads,
+    no_fills,
+    on_grid,
+    samples_apart,
+    small_grid,
+    text_cases,
+    value_cases,
+)
+from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
+
+_BY_HEAD = ((1, 1, 3), (3, 3, 1), (1, 3, 3))
+
+
+def _hostile(template: Template) -> list[Case]:
+    grid = small_grid(template)
+    small = on_grid(template, 1, 1, grid, window=_BY_HEAD[0])
+    return [
+        Case(
+            "a window for each head", "K5 K14", on_grid(template, 2, 3, grid, window=_BY_HEAD), {}, (samples_apart(),)
+        ),
+        *value_cases(small),
+        *text_cases(small),
+        memory_case(small),
+    ]
+
+
+def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
+    def call(batch: int, count: int, grid: tuple[int, ...], size: int = 32, **options: Any) -> Template:
+        bare = {**heads(dtype, 1, 1, 1, size), "window": (1, 1, 3), "tile": (1, 2, 4), **options}
+        return on_grid(bare, batch, count, grid)
+
+    def guarded(name: str, kinds: str, template: Template) -> Case:
+        return Case(name, kinds, template, {}, (probes.guard_bands,))
+
+    later, first = dict.fromkeys(PER_TOKEN, s_[:, 15:]), dict.fromkeys(RESULTS, s_[:, :15])
+    apart = probes.isolated("when frames outside the window changed", later, first)
+    large = {"tile": (6, 8, 8), "window": (3, 3, 3)}
+    return {
+        "small tiles": [
+            *_hostile(call(1, 1, (1, 3, 5))),
+            *calling_cases(call(2, 2, (1, 3, 4)), call(2, 2, (2, 2, 5)), {}, "q", "v", "do"),
+            Case("one frame in a window", "K14", call(1, 1, (3, 3, 5)), {}, (apart,)),
+            *(guarded(f"a window of {size} in 6 tiles", "K3 K16", call(1, 1, (1, 2, 21), window=(1, 1, size)))
+              for size in (1, 3, 4, 5, 13)),
+            guarded("sliding on every axis", "K3 K5", call(1, 3, (4, 4, 7), tile=(1, 1, 2),
+                    window=((3, 1, 1), (1, 3, 1), (1, 1, 3)))),
+            guarded("one token", "K3", call(1, 1, (1, 1, 1))),
+            Case("no samples", "K4", call(0, 2, (1, 3, 5))),
+        ],
+        "text": _hostile(call(1, 1, (5, 6, 7), 64, tile=(4, 4, 4), text_lengths=torch.zeros(1, dtype=torch.int64))),
+        "tiles of 6x8x8": [
+            guarded("short tiles", "K3 K11", call(1, 1, (7, 9, 2), 128, **large)),
+            race_case(call(1, 8, (13, 20, 28), 128, **large)),
+            *(Case("x".join(map(str, grid)), "K3 K11 K13", call(1, 2, grid, 128, **large), needs_gpu=True)
+              for grid in (*WAN_GRIDS, (18, 48, 80))),
+            *far_cases(call(2, 8, (6, 8, 9), 128, **large), 10, *BATCHED),
+        ],
+    }  # fmt: skip
+
+
+SLIDING_TILE_ATTENTION = OpSpec(
+    "sliding_tile_attention",
+    reference.sliding_tile_attention,
+    attention_outputs,
+    no_fills,
+    _hostile,
+    _families,
+    ragged=("window",),
+)

@@ -1,0 +1,189 @@
+"""VSA and its selection. A near-tie in the top-k is no fault, so trials are moved away from ties."""
+
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from twinops import reference
+from twinops.parity import probes
+from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, constant
+from twinops.parity.specs.attention import (
+    BATCHED,
+    PER_TOKEN,
+    WAN_GRIDS,
+    attention_outputs,
+    heads,
+    on_grid,
+    samples_apart,
+    small_grid,
+    text_cases,
+    value_cases,
+)
+from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
+from twinops.parity.trial import Trial
+from twinops.reference._attention_arguments import count_tiles, tiles_kept
+from twinops.reference._tiles import tile_of_each_token
+from twinops.reference.video_sparse_attention import tile_means
+
+# Two scores closer than this share of the largest that their means could give may swap in fp32.
+_TIE = 2.0**-18
+_MOST_DRAWS = 50
+_CHOICE = ("sparsity", "top_k", "selection")
+
+
+def _fills(template: Template) -> dict[str, Fill]:
+    """Tokens of a tile resemble each other, as in a video. On plain noise, the coarse dq and dk vanish in rounding."""
+    grid, tile = template["grid"], template["tile"]
+
+    def alike(noise: Tensor) -> Tensor:
+        tile_of = pad(tile_of_each_token(grid, tile, noise.device), (0, noise.shape[1] - prod(grid)))
+        return (noise + noise.flip(-1)[:, tile_of]) * 0.5**0.5
+
+    return dict.fromkeys(PER_TOKEN, alike)
+
+
+def _kept(template: Template) -> int:
+    tiles = count_tiles(template["grid"], template["tile"])
+    return tiles_kept(tiles, template.get("sparsity"), template.get("top_k"))
+
+
+def _untie(trial: Trial) -> None:
+    """Draw a tile's queries again while its last chosen score is close to the first one left out."""
+    grid, tile, kept = trial.options["grid"], trial.options["tile"], _kept(trial.options)
+    if kept == count_tiles(grid, tile) or trial.tensors["q"].numel() == 0:
+        return
+    keys = tile_means(trial.tensors["k"].double(), grid, tile)
+    for _ in range(_MOST_DRAWS):
+        q = trial.tensors["q"]
+        queries = tile_means(q.double(), grid, tile)
+        last, left_out = (queries @ keys.mT).topk(kept + 1).values[..., -2:].unbind(-1)
+        tied = last - left_out < _TIE * queries.norm(dim=-1) * keys.norm(dim=-1).amax(-1, keepdim=True)
+        if not tied.any():
+            return
+        again = pad(tied[..., tile_of_each_token(grid, tile, q.device)], (0, q.shape[1] - prod(grid)))
+        trial.tensors["q"] = torch.where(again.mT[..., None], trial.draw()["q"], q)
+
+
+def _settle(trial: Trial) -> None:
+    """The reference keeps one selection, or the noise that measures rounding's cost would change it."""
+    if trial.options.get("selection") is None:
+        _untie(trial)
+        options = {name: value for name, value in trial.options.items() if name != "selection" and value is not None}
+        chosen = reference.select_tiles(trial.tensors["q"].double(), trial.tensors["k"].double(), **options)
+        trial.reference = lambda **call: trial.spec.reference(**call | {"selection": chosen})
+
+
+def _random_selection(*shape: int, kept: int) -> Tensor:
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0)).argsort(-1)[..., :kept]
+
+
+def _small(template: Template, batch: int, count: int, kept: int = 2) -> dict[str, Any]:
+    small = on_grid(template, batch, count, small_grid(template))
+    choice = {name: None for name in _CHOICE if name in template}
+    if (given := template.get("selection")) is None:
+        return small | choice | {"top_k": kept}
+    return small | choice | {"selection": _random_selection(batch, count, 6, 6, kept=kept).to(given.dtype)}
+
+
+def _shared_cases(template: Template) -> list[Case]:
+    small = _small(template, 1, 1)
+    return [
+        Case("several samples and heads", "K5 K14", _small(template, 2, 3), {}, (samples_apart(),)),
+        Case("one tile kept", "K4", _small(template, 1, 1, 1)),
+        Case("every tile kept", "K16", _small(template, 1, 1, 6)),
+        Case("all scores tied", "K4 K16", small, {"q": constant(0)}),
+        memory_case(small),
+    ]
+
+
+def _hostile(template: Template) -> list[Case]:
+    return [*_shared_cases(template), *value_cases(_small(template, 1, 2)), *text_cases(_small(template, 3, 1))]
+
+
+def _hostile_selections(template: Template) -> list[Case]:
+    return [*_shared_cases(template), *value_cases(_small(template, 1, 2))]
+
+
+def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[Case]]:
+    def call(batch: int, count: int, grid: tuple[int, ...], size: int = 32, **options: Any) -> Template:
+        names = ("q", "k") if selecting else ("q", "k", "v", "gate")
+        bare = {**heads(dtype, 1, 1, 1, size, names=names), "sparsity": 0.6, "tile": (4, 4, 4), **options}
+        return on_grid(bare, batch, count, grid)
+
+    def guarded(name: str, kinds: str, template: Template) -> Case:
+        return Case(name, kinds, template, {}, (probes.guard_bands,))
+
+    def wan(grid: tuple[int, ...], count: int, sparsity: float) -> Case:
+        name = f"{'x'.join(map(str, grid))} at sparsity {sparsity}"
+        return Case(name, "K3 K11 K13", call(1, count, grid, 128, sparsity=sparsity), needs_gpu=True)
+
+    hostile, tiny = _hostile_selections if selecting else _hostile, call(2, 2, (1, 3, 5), tile=(1, 2, 4))
+    expanded = ("k",) if selecting else ("k", "gate", "do")
+    text = {"text_lengths": torch.zeros(1, dtype=torch.int32)}
+    families = {
+        "ragged grids": [
+            *hostile(call(1, 1, (5, 6, 7), 128)),
+            *(guarded("x".join(map(str, grid)), "K3", call(1, 1, grid, 128))
+              for grid in ((1, 1, 1), (1, 6, 9), (5, 4, 8), (4, 5, 8), (4, 8, 5), (5, 5, 5))),
+            Case("no samples", "K4", call(0, 2, (5, 5, 5), 128)),
+            race_case(call(1, 12, (9, 22, 22), 128)),
+            wan(WAN_GRIDS[2], 12, 0.8),
+            wan(WAN_GRIDS[3], 2, 0.9),
+            *far_cases(call(2, 8, (5, 5, 6), 128), 15, *BATCHED, "selection"),
+        ],
+        "whole grids": [
+            *hostile(call(1, 1, (4, 8, 8), 128)),
+            race_case(call(1, 12, (12, 20, 20), 128)),
+            wan(WAN_GRIDS[0], 2, 0.8),
+            wan(WAN_GRIDS[1], 12, 0.8),
+        ],
+        "text": [*hostile(call(1, 1, (5, 6, 7), 64, **text)), race_case(call(2, 8, (9, 22, 22), 64, **text))],
+        "small tiles": [
+            *calling_cases(tiny, call(2, 2, (2, 3, 6), tile=(1, 2, 4)), {}, *expanded),
+            guarded("tiles of one token", "K3", call(1, 1, (2, 2, 3), tile=(1, 1, 1))),
+        ],
+        "other sizes": [
+            Case("5x32x32 keeps 32 tiles", "K3 K16", call(1, 1, (5, 32, 32), sparsity=0.75), needs_gpu=not selecting),
+            guarded("tiles of 4x8x8", "K3 K11", call(1, 1, (5, 9, 4), tile=(4, 8, 8))),
+            *(guarded(f"heads of {size}", "K3 K11", call(1, 2, (2, 5, 6), size)) for size in (40, 256)),
+        ],
+    }  # fmt: skip
+    if not selecting:
+        given = call(1, 1, (5, 6, 7), sparsity=None, selection=torch.zeros((), dtype=torch.int64), gate=None)
+        padded = torch.tensor([[[[1, -1, 1], [-1, -1, -1], [0, 3, 1], [-1, 3, -1]]]], dtype=torch.int32)
+        families["a given selection and no gate"] = [
+            *_hostile(given),
+            guarded("padded and repeated entries", "K4 K5", on_grid(given, 2, 2, (2, 5, 6), selection=padded)),
+        ]
+    return families
+
+
+def _selection(template: Template) -> dict[str, Slot]:
+    batch, _, count, _ = template["q"].shape
+    tiles = count_tiles(template["grid"], template["tile"])
+    return {"selection": Slot((batch, count, tiles, _kept(template)), torch.int64)}
+
+
+VIDEO_SPARSE_ATTENTION = OpSpec(
+    "video_sparse_attention",
+    reference.video_sparse_attention,
+    attention_outputs,
+    _fills,
+    _hostile,
+    _families,
+    ragged=_CHOICE,
+    settle=_settle,
+)
+SELECT_TILES = OpSpec(
+    "select_tiles",
+    reference.select_tiles,
+    _selection,
+    _fills,
+    _hostile_selections,
+    lambda dtype: _families(dtype, selecting=True),
+    ragged=_CHOICE,
+    settle=_untie,
+)

@@ -1,0 +1,161 @@
+"""What the attention ops accept. The reference and the fast op call the same check."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from twinops.reference._arguments import expect, floats, integers, require
+
+Sizes = Sequence[int]
+Window = Sizes | Sequence[Sizes] | Tensor
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and value >= 1
+
+
+def _count(name: str, value: int) -> None:
+    if not _is_count(value):
+        raise ValueError(f"{name} must be a whole number, at least 1, got {value!r}")
+
+
+def _three(name: str, sizes: object) -> None:
+    if not (isinstance(sizes, tuple | list) and len(sizes) == 3 and all(_is_count(size) for size in sizes)):
+        raise ValueError(f"{name} must be three whole numbers (T, H, W), each at least 1, got {sizes!r}")
+
+
+def _check_heads(q: Tensor, k: Tensor, v: Tensor, *, same_length: bool = True) -> None:
+    floats(q=q, k=k, v=v)
+    expect("q", q, "[B, T, H, D]", None, None, None, None)
+    batch, tokens, heads, size = q.shape
+    if size == 0:
+        raise ValueError(f"q must have a head size of at least 1, got shape {list(q.shape)}")
+    expect("k", k, "[B, T, H, D]", batch, tokens if same_length else None, heads, size)
+    expect("v", v, "[B, T, H, D]", *k.shape)
+    for name, x in (("k", k), ("v", v)):
+        if x.dtype != q.dtype:
+            raise ValueError(f"{name} is {x.dtype} and q is {q.dtype}: cast them to one dtype")
+
+
+def _check_by_head(name: str, x: Tensor, q: Tensor, layout: str, *sizes: int | None) -> None:
+    leading = [1 if x.ndim > axis and x.shape[axis] == 1 else size for axis, size in enumerate(q.shape[0:3:2])]
+    expect(name, x, f"[B or 1, H or 1, {layout}]", *leading, *sizes)
+    if x.device != q.device:
+        raise ValueError(f"{name} is on {x.device} and the other inputs on {q.device}: move it with .to()")
+
+
+def check_block_sparse(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_mask: Tensor,
+    block_size: int,
+    key_lengths: Tensor | None,
+    block_counts: Tensor | None,
+) -> None:
+    _check_heads(q, k, v, same_length=False)
+    _count("block_size", block_size)
+    query_blocks, key_blocks = ((x.shape[1] + block_size - 1) // block_size for x in (q, k))
+    if block_mask.dtype == torch.bool:
+        _check_by_head("block_mask", block_mask, q, "query blocks, key blocks", query_blocks, key_blocks)
+        if block_counts is not None:
+            raise ValueError("block_counts goes with a block_mask of indices, and this one is bool")
+    elif block_mask.dtype in (torch.int32, torch.int64):
+        _check_by_head("block_mask", block_mask, q, "query blocks, indices", query_blocks, None)
+    else:
+        raise ValueError(f"block_mask must be bool, or indices in int32 or int64, got {block_mask.dtype}")
+    if block_counts is not None:
+        integers("block_counts", block_counts, q)
+        expect("block_counts", block_counts, "of block_mask without its last axis", *block_mask.shape[:3])
+    if key_lengths is not None:
+        integers("key_lengths", key_lengths, q)
+        expect("key_lengths", key_lengths, "[key blocks]", key_blocks)
+
+
+def check_range(name: str, x: Tensor, lowest: int, highest: int) -> None:
+    require(((x >= lowest) & (x <= highest)).all(), f"{name} must lie between {lowest} and {highest}")
+
+
+def _check_grid(q: Tensor, grid: Sizes, tile: Sizes, text_lengths: Tensor | None) -> None:
+    _three("grid", grid)
+    _three("tile", tile)
+    video = grid[0] * grid[1] * grid[2]
+    if video > q.shape[1] or (video < q.shape[1] and text_lengths is None):
+        hint = ": if text follows the video, give text_lengths" if video < q.shape[1] else ""
+        raise ValueError(f"grid {tuple(grid)} has {video} tokens, but q has {q.shape[1]}{hint}")
+    if text_lengths is not None:
+        integers("text_lengths", text_lengths, q)
+        expect("text_lengths", text_lengths, "[B]", q.shape[0])
+
+
+def tiles_by_axis(grid: Sizes, tile: Sizes) -> list[int]:
+    return [(length + size - 1) // size for length, size in zip(grid, tile, strict=True)]
+
+
+def count_tiles(grid: Sizes, tile: Sizes) -> int:
+    frames, rows, columns = tiles_by_axis(grid, tile)
+    return frames * rows * columns
+
+
+def check_video_sparse(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor | None,
+    grid: Sizes,
+    tile: Sizes,
+    selection: Tensor | None,
+    text_lengths: Tensor | None,
+) -> None:
+    _check_heads(q, k, v)
+    floats(q=q, gate=gate)
+    expect("gate", gate, "[B, T, H, D]", *q.shape)
+    _check_grid(q, grid, tile, text_lengths)
+    if selection is not None:
+        integers("selection", selection, q)
+        _check_by_head("selection", selection, q, "tiles, top_k", count_tiles(grid, tile), None)
+
+
+def tiles_kept(tiles: int, sparsity: float | Tensor | None, top_k: int | None) -> int:
+    """How many tiles each tile attends to. The ceiling is taken in doubles, with their rounding, as FastVideo does."""
+    if top_k is not None and sparsity is None:
+        _count("top_k", top_k)
+        return min(top_k, tiles)
+    if sparsity is None or top_k is not None:
+        raise ValueError(f"give one of sparsity and top_k, got sparsity={sparsity} and top_k={top_k}")
+    if isinstance(sparsity, Tensor):
+        if (sparsity.ndim, sparsity.dtype, sparsity.device.type) != (0, torch.float64, "cpu"):
+            raise ValueError("a tensor for sparsity must be a float64 scalar on the CPU")
+        sparsity = sparsity.item()
+    if not 0 <= sparsity <= 1:
+        raise ValueError(f"sparsity must lie between 0 and 1, got {sparsity}")
+    return max(1, math.ceil((1 - sparsity) * tiles))
+
+
+def check_sliding_tile(
+    q: Tensor, k: Tensor, v: Tensor, grid: Sizes, window: Window, tile: Sizes, text_lengths: Tensor | None
+) -> list[Sizes]:
+    """Returns one window for all heads, or one for each."""
+    _check_heads(q, k, v)
+    _check_grid(q, grid, tile, text_lengths)
+    given = window.tolist() if isinstance(window, Tensor) else window
+    by_head = isinstance(given, tuple | list) and len(given) > 0 and isinstance(given[0], tuple | list)
+    windows: list = list(given) if by_head else [given]
+    if len(windows) not in (1, q.shape[2]):
+        raise ValueError(f"window must be one (T, H, W) or one for each of {q.shape[2]} heads, got {len(windows)}")
+    for one in windows:
+        _three("window", one)
+    return windows
+
+
+def check_frame_causal(q: Tensor, k: Tensor, v: Tensor, tokens_per_frame: int) -> None:
+    _check_heads(q, k, v)
+    check_frames(q.shape[1], tokens_per_frame)
+
+
+def check_frames(tokens: int, tokens_per_frame: int) -> None:
+    _count("tokens_per_frame", tokens_per_frame)
+    if tokens % tokens_per_frame:
+        raise ValueError(f"tokens_per_frame must divide the {tokens} tokens, got {tokens_per_frame}")
