@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
+from math import prod
 from typing import Any
 from unittest.mock import patch
 
@@ -21,8 +22,9 @@ from triton.errors import TritonError
 from triton.runtime.jit import JITFunction
 
 from twinops.fast import launch
+from twinops.fast.blocks import Blocks, SparseCall, tile_slots
 from twinops.fast.chunks import ScanCall
-from twinops.fast.kernels import conv, cross_entropy, delta_rule, norm, rotary
+from twinops.fast.kernels import conv, cross_entropy, delta_rule, frame_softmax, norm, rotary, sparse
 from twinops.fast.launch import Table, Tile
 
 GPU = torch.device("cuda")
@@ -121,11 +123,47 @@ def loss_candidates(table: Table) -> Iterator[Candidate]:
         yield "", str(tile := Tile(1, columns, warps)), replace(table, cross_entropy=tile)
 
 
+def sparse_work(grid: tuple[int, int, int]) -> Work:
+    q, k, v, do = (draw(1, prod(grid), 12, 128) for _ in range(4))
+    slots = tile_slots(prod(grid), grid, (4, 4, 4), None, GPU)
+    mask = torch.rand(1, 12, slots.shape[1], slots.shape[1], device=GPU) < 0.2
+    call = SparseCall(q, k, v, Blocks(mask, slots, slots, False), 128**-0.5)
+
+    def work() -> list[Tensor | None]:
+        o, rest, summary = sparse.forward(call)
+        return [o, *sparse.backward(call, do, o, rest, summary, None)]
+
+    return work
+
+
+def sparse_candidates(table: Table) -> Iterator[Candidate]:
+    # Two loads lead to a tile's address, so each further buffer takes three more stages.
+    for kernel, name in (("attend", "forward"), ("query_gradients", "queries"), ("key_gradients", "keys")):
+        for columns, warps, stages in product((32, 64), (4, 8), (1, 4, 7)):
+            field = {name: Tile(64, columns, warps, stages)}
+            entries = table.sparse_bf16 | {128: table.sparse_bf16[128]._replace(**field)}
+            yield kernel, str(field), replace(table, sparse_bf16=entries)
+
+
+def frames_work() -> Work:
+    scores, dp = (draw(1, 1024, 9216, dtype=torch.float32) for _ in range(2))
+    summary, options = torch.full((1, 1024, 3), 5.0, device=GPU), (8192, 1024, 0.5, torch.bfloat16)
+    return lambda: [*frame_softmax.forward(scores, *options), *frame_softmax.backward(scores, dp, summary, *options)]
+
+
+def frames_candidates(table: Table) -> Iterator[Candidate]:
+    for columns, warps in product((1024, 2048, 4096), (4, 8, 16)):
+        yield "", str(tile := Tile(1, columns, warps)), replace(table, frame_softmax=tile)
+
+
 PARTS: dict[str, tuple[Callable[[], Work], Callable[[Table], Iterator[Candidate]]]] = {
     **{f"norm-{size}": (partial(norm_work, size), partial(norm_candidates, size)) for size in NORM_WIDTHS},
     "rotary": (rotary_work, rotary_candidates),
     "conv": (conv_work, conv_candidates),
     "loss": (loss_work, loss_candidates),
+    "sparse": (partial(sparse_work, (20, 28, 52)), sparse_candidates),
+    "sparse-ragged": (partial(sparse_work, (21, 30, 52)), sparse_candidates),
+    "frames": (frames_work, frames_candidates),
     **{f"scan-{keys}": (partial(scan_work, keys), partial(scan_candidates, keys)) for keys in (128, 256)},
 }
 

@@ -69,9 +69,13 @@ def on_grid(template: Template, batch: int, count: int, grid: Sequence[int], /, 
     return resized(template, batch, prod(grid) + 70, count, grid=tuple(grid), text_lengths=lengths, **options)
 
 
+def tile_size(template: Template) -> Sequence[int]:
+    return template.get("tile", (4, 4, 4))
+
+
 def small_grid(template: Template) -> tuple[int, ...]:
     """1 x 2 x 3 tiles. If the template's grid is ragged, so is this one, with a last tile of very few tokens."""
-    t, h, w = tile = template["tile"]
+    t, h, w = tile = tile_size(template)
     if any(length % size for length, size in zip(template["grid"], tile, strict=True)):
         return max(1, t - 1), h + 1, 2 * w + 1
     return t, 2 * h, 3 * w

@@ -20,6 +20,7 @@ from twinops.parity.specs.attention import (
     samples_apart,
     small_grid,
     text_cases,
+    tile_size,
     value_cases,
 )
 from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
@@ -36,7 +37,7 @@ _CHOICE = ("sparsity", "top_k", "selection")
 
 def _fills(template: Template) -> dict[str, Fill]:
     """Tokens of a tile resemble each other, as in a video. On plain noise, the coarse dq and dk vanish in rounding."""
-    grid, tile = template["grid"], template["tile"]
+    grid, tile = template["grid"], tile_size(template)
 
     def alike(noise: Tensor) -> Tensor:
         tile_of = pad(tile_of_each_token(grid, tile, noise.device), (0, noise.shape[1] - prod(grid)))
@@ -46,13 +47,13 @@ def _fills(template: Template) -> dict[str, Fill]:
 
 
 def _kept(template: Template) -> int:
-    tiles = count_tiles(template["grid"], template["tile"])
+    tiles = count_tiles(template["grid"], tile_size(template))
     return tiles_kept(tiles, template.get("sparsity"), template.get("top_k"))
 
 
 def _untie(trial: Trial) -> None:
     """Draw a tile's queries again while its last chosen score is close to the first one left out."""
-    grid, tile, kept = trial.options["grid"], trial.options["tile"], _kept(trial.options)
+    grid, tile, kept = trial.options["grid"], tile_size(trial.options), _kept(trial.options)
     if kept == count_tiles(grid, tile) or trial.tensors["q"].numel() == 0:
         return
     keys = tile_means(trial.tensors["k"].double(), grid, tile)
@@ -163,7 +164,7 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
 
 def _selection(template: Template) -> dict[str, Slot]:
     batch, _, count, _ = template["q"].shape
-    tiles = count_tiles(template["grid"], template["tile"])
+    tiles = count_tiles(template["grid"], tile_size(template))
     return {"selection": Slot((batch, count, tiles, _kept(template)), torch.int64)}
 
 

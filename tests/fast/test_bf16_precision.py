@@ -22,3 +22,8 @@ def test_a_given_state_keeps_its_precision_in_dg():
     lines = judged("one token: (no decay|g near -50)")
     shares = [float(word[3:]) for line in lines for word in line.split() if word.startswith("dg=")]
     assert len(shares) == 2 and max(shares) < 0.15, lines
+
+
+def test_attention_at_large_logits():
+    lines = judged("3 of 8 blocks: .* 16|short key blocks: logits", "block_sparse_attention")
+    assert len(lines) == 2 and all(line.startswith("pass") for line in lines), lines

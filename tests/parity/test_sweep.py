@@ -1,7 +1,6 @@
 """The whole sweep, on each backend that this machine has."""
 
 import json
-import os
 import subprocess
 import sys
 
@@ -19,9 +18,9 @@ def failures(verdicts):
     return [f"{verdict.case}: {verdict.reason}" for verdict in verdicts if verdict.status == "fail"]
 
 
-def check(tmp_path, *arguments, **environment):
+def check(tmp_path, *arguments):
     command = [sys.executable, "-m", "twinops", "check", *arguments, "--json", tmp_path / "report.json"]
-    result = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
+    result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr[-2000:]
     return json.loads((tmp_path / "report.json").read_text())
 
@@ -32,13 +31,6 @@ def test_on_a_cpu(op, tmp_path):
     passed = [verdict for verdict in report["verdicts"] if verdict["status"] == "pass"]
     assert {verdict["backend"] for verdict in passed} == {"compiled", "uncompiled"}
     assert {verdict["case"][:4] for verdict in passed} == set(DTYPES)
-
-
-@pytest.mark.parametrize("op", SPECS)
-def test_the_kernels_in_the_interpreter(op, tmp_path):
-    pytest.importorskip("triton", minversion="3.8", reason="older interpreters fail on run-time loop bounds")
-    report = check(tmp_path, op, "--device", "cpu", "--dtype", "fp32", TRITON_INTERPRET="1")
-    assert {verdict["backend"] for verdict in report["verdicts"] if verdict["status"] == "pass"} == {"triton"}
 
 
 @pytest.mark.gpu

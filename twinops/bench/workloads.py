@@ -1,17 +1,21 @@
 """What is timed: forward plus backward of single ops in bf16, and a whole training step."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, replace
 from functools import partial
+from math import prod
+from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from twinops import fast
-from twinops.bench import peers
+from twinops.bench import attention_peers, peers
 from twinops.bench.measure import Run, measure, release_memory
 from twinops.errors import RunError
-from twinops.parity import SPECS, Case, Slot
+from twinops.parity import SPECS, Case, Gate, Slot
 from twinops.parity.cases import Template
 from twinops.parity.trial import Trial
 from twinops.train import LanguageModelRecipe, Trainer, resolve
@@ -28,7 +32,8 @@ class OpWorkload:
     template: Template
     peers: Mapping[str, Callable[[], peers.Op]]
     constants: tuple[str, ...] = ()
-    calls = 40
+    calls: int = 40
+    times_its_certificate: bool = False
     metric = "kernel_ms"
 
     def build(self, contender: str) -> tuple[Run, int, dict[str, float]]:
@@ -39,10 +44,19 @@ class OpWorkload:
         for name in self.constants:
             del trial.inputs[name]
             trial.options[name] = trial.tensors.pop(name)
-        difference = _difference(trial.run(trial.tensors), trial.run(trial.tensors, ours))
+        given = {name: trial.tensors[name] for name in trial.inputs} | trial.options
+        choices = function.choices(**given) if hasattr(function, "choices") else {}
+        difference = _difference(trial.run(trial.tensors), trial.run(trial.tensors, ours, **choices))
         if not difference <= _MOST_DIFFERENCE:
             raise RunError(f"{contender} is {difference:.0%} away from twinops on {self.op}, so it cannot be compared")
-        return partial(trial.run, trial.tensors), release_memory(), {"difference": difference}
+        facts = {"difference": difference}
+        if contender == OURS and self.times_its_certificate:
+            with TemporaryDirectory() as empty, patch.dict(os.environ, TWINOPS_CACHE=empty):
+                gate = Gate("fast", _GPU)
+                with gate.admitting():
+                    getattr(gate.ops, self.op)(**given)
+            facts["certificate_seconds"] = gate.seconds
+        return partial(trial.run, trial.tensors), release_memory(), facts
 
 
 @dataclass(frozen=True)
@@ -112,6 +126,32 @@ def _rotary(tokens: int, heads: int, width: int) -> OpWorkload:
     return OpWorkload("rotary", template, others, constants=("cos", "sin"))
 
 
+def _video(names: tuple[str, ...], grid: tuple[int, int, int], **options: Any) -> Template:
+    return {**dict.fromkeys(names, _bf16(1, prod(grid), 12, 128)), "grid": grid, **options}
+
+
+def _vsa(grid: tuple[int, int, int], *, certify: bool = False) -> OpWorkload:
+    template, others = (
+        _video(("q", "k", "v", "gate"), grid, sparsity=0.8),
+        {"FastVideo": attention_peers.FastVideoAttention},
+    )
+    return OpWorkload("video_sparse_attention", template, others, calls=20, times_its_certificate=certify)
+
+
+def _block_sparse(blocks: int, kept: int) -> OpWorkload:
+    mask = torch.rand(1, 12, blocks, blocks, generator=torch.Generator().manual_seed(0)).argsort(-1) < kept
+    template = {**dict.fromkeys("qkv", _bf16(1, 64 * blocks, 12, 128)), "block_mask": mask}
+    return OpWorkload(
+        "block_sparse_attention", template, {"FastVideo": attention_peers.fastvideo_block_sparse}, calls=20
+    )
+
+
+def _frames(frames: int, frame: int, width: int) -> OpWorkload:
+    template = {**dict.fromkeys("qkv", _bf16(1, frames * frame, 1, width)), "tokens_per_frame": frame}
+    others = {"masked SDPA": attention_peers.masked_sdpa, "products": attention_peers.products_by_frame}
+    return OpWorkload("frame_causal_attention", template, others, calls=12)
+
+
 # Steps come first: they are judged by wall time, and once the profiler has run, every launch in the process is slower.
 WORKLOADS: dict[str, OpWorkload | StepWorkload] = {
     "step-gdn-370m": StepWorkload("gdn-370m"),
@@ -122,6 +162,15 @@ WORKLOADS: dict[str, OpWorkload | StepWorkload] = {
     "norm-29120x5120": _norm(29120, 5120),
     "norm-262144x128": _norm(262144, 128),
     "rotary-29120x12x128": _rotary(29120, 12, 128),
+    "vsa-20x28x52": _vsa((20, 28, 52), certify=True),
+    "vsa-21x30x52": _vsa((21, 30, 52)),
+    "select-20x28x52": OpWorkload("select_tiles", _video(("q", "k"), (20, 28, 52), sparsity=0.8), {}),
+    "blocks-91-of-455": _block_sparse(455, 91),
+    "sliding-18x48x80": OpWorkload(
+        "sliding_tile_attention", _video(("q", "k", "v"), (18, 48, 80), window=(3, 3, 3), tile=(6, 8, 8)), {}, calls=12
+    ),
+    "frames-17x1024x512": _frames(17, 1024, 512),
+    "frames-16x1560x1024": _frames(16, 1560, 1024),
 }
 
 

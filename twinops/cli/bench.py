@@ -37,7 +37,9 @@ def bench(
                 with console.status(f"{name}: {contender}"):
                     rows.append({"workload": name, "contender": contender, **time_workload(name, contender)[1]})
             except ImportError as error:
-                console.print(Text(f'{name}: left out {contender} ({error}); pip install ".[peers]" adds it'))
+                # FastVideo's wheel pins one version of torch, though its Triton kernels run on others.
+                wanted = "--no-deps fastvideo-kernel" if contender == "FastVideo" else '".[peers]"'
+                console.print(Text(f"{name}: left out {contender} ({error}); pip install {wanted} adds it"))
             except torch.OutOfMemoryError:
                 console.print(Text(f"{name}: left out {contender}, which does not fit in this GPU's memory"))
             if json_path is not None:

@@ -1,0 +1,103 @@
+"""The Triton kernels, on a GPU or in the interpreter.
+
+The interpreter takes most of an hour over the whole sweep, so it gets the cases that reach each branch of a kernel.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from math import prod
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from twinops import fast
+from twinops.fast.backends import INTERPRETING
+from twinops.fast.kernels import segments
+from twinops.parity import SPECS, Case, Slot, judge
+from twinops.parity.sweep import families
+from twinops.reference._segments import segment_positions
+
+DEVICE = torch.device("cpu" if INTERPRETING else "cuda")
+NORMS = r"fp32, (width 96: (?!compiled)|options: (?!a long)|widths: 1536)|fp16, width 96: rounded"
+CHOSEN = {
+    "rms_norm": NORMS,
+    "add_rms_norm": NORMS,
+    "gated_rms_norm": NORMS,
+    "rotary": r"fp32.*: (?!compiled)|fp16.*rounded",
+    "causal_conv1d": r"fp32.*(two tokens|dy with|one token|in no segment|empty segments|options)|fp16.*rounded",
+    "causal_conv1d_step": r"fp32.*(least state|several tokens)",
+    "linear_cross_entropy": r"fp32.*: (?!compiled|memory)",
+    "gated_delta_rule": r"fp32, (heads of 64: (no decay|bursts|do with|(2|65|no) tokens|g = -inf)|one token: (no d|mem)"
+    r"|packed heads of 128: fast|packed and grouped: tokens|no norm|keys of 129)|fp16, heads of 64: 65",
+    "block_sparse_attention": r"fp32.*(32: (rows keep|keys that|logits|one key|a negative|1 tokens)|64 and 16|no keys"
+    r"|blocks of 100|heads of 40|[qo] with stride)|fp16, short key blocks: q and k at scale 4",
+    "select_tiles": r"fp32, (ragged grids: (several|all scores)|text: one tile|other sizes: tiles)",
+    "video_sparse_attention": r"fp32.*(text of every|whole grids: one tile|1x1x1|padded and|gate with|one token)"
+    r"|fp16, ragged grids: q and k at scale 4",
+    "sliding_tile_attention": r"fp32.*(window of 3|small tiles: logits|one frame)",
+    "frame_causal_attention": r"fp32, heads of 32: (causal|logits|several|one token|.* scale of 0)|fp16.*one frame",
+}
+on_kernels = pytest.mark.skipif(
+    not (INTERPRETING or torch.cuda.is_available()), reason="test_in_the_interpreter runs it"
+)
+
+
+def chosen_cases(op):
+    cases = (case for family in families([op], [torch.float32, torch.float16]) for case in family.cases())
+    return [case for case in cases if re.match(CHOSEN[op], case.name) and not case.needs_gpu]
+
+
+def assert_passes(op, case):
+    verdict = judge(SPECS[op], case, getattr(fast, op), DEVICE)
+    assert verdict.status == "pass", f"{case.name}: {verdict.reason}"
+
+
+@on_kernels
+@pytest.mark.parametrize("op", SPECS)
+def test_chosen_cases(op):
+    assert fast.default.backend(DEVICE) == "triton" and len(chosen_cases(op)) > 1
+    for case in chosen_cases(op):
+        assert_passes(op, case)
+
+
+@on_kernels
+@settings(max_examples=10 if INTERPRETING else 40)
+@given(st.tuples(*[st.integers(1, 9)] * 3), st.sampled_from([(4, 4, 4), (2, 3, 5)]))
+def test_any_grid(grid, tile):
+    heads = dict.fromkeys("qkv", Slot((1, prod(grid), 1, 16), torch.float32)) | {"grid": grid, "tile": tile}
+    assert_passes("video_sparse_attention", Case(str(grid), "K3", heads | {"gate": heads["q"], "top_k": 2}))
+    assert_passes("sliding_tile_attention", Case(str(grid), "K3", heads | {"window": (1, 1, 3)}))
+
+
+@on_kernels
+@given(st.lists(st.integers(0, 600), min_size=2, max_size=40).map(sorted))
+@example([n * n // 200 for n in range(300)])
+def test_order_and_positions(bounds):
+    offsets = torch.tensor(bounds, dtype=torch.int32, device=DEVICE)
+    by_length = offsets.diff().argsort(descending=True, stable=True)
+    assert segments.longest_first(offsets, 600).tolist() == by_length.tolist()
+    assert segments.segment_positions(offsets, 600).tolist() == segment_positions(offsets, 600).tolist()
+
+
+@pytest.mark.parametrize("test", [*(f"chosen_cases[{op}]" for op in SPECS), "any_grid", "order_and_positions"])
+def test_in_the_interpreter(test):
+    pytest.importorskip("triton", minversion="3.8", reason="older interpreters fail on run-time loop bounds")
+    command = [sys.executable, "-m", "pytest", f"{__file__}::test_{test}"]
+    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    assert "1 passed" in result.stdout, result.stdout
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_sanitizer_finds_nothing(tool):
+    command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", sys.executable, "-m", "tests.fast.ragged"]
+    # In the caching allocator's large blocks, a stray access would look valid.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0 and "ran every op" in result.stdout, result.stdout[-4000:] + result.stderr[-2000:]
