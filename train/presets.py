@@ -77,6 +77,8 @@ def resolve(name_or_toml: str) -> TrainConfig:
     if path.suffix.lower() != ".toml" and not path.is_file():
         raise _unknown_preset(name_or_toml)
     table = read_toml(path)
+    if not table:
+        raise UsageError(f"{path} holds no settings")
     require_known_format(path, table.pop("format_version", FORMAT_VERSION))
     try:
         preset = table.pop("preset", DEFAULT_PRESET)

@@ -122,3 +122,9 @@ def test_check_exits_1_on_a_failure_and_2_when_nothing_was_judged(twinops, monke
     assert report["counts"]["fail"] > 20
     monkeypatch.setattr("twinops.parity.sweep._reason_to_skip", lambda *args: "not here")
     assert twinops(*words).status == 2
+
+
+def test_an_empty_config_is_not_taken_for_the_default_preset(twinops, tmp_path):
+    (tmp_path / "empty.toml").touch()
+    result = twinops("train", "empty.toml")
+    assert result.status == 2 and "empty.toml holds no settings" in result.err
