@@ -87,8 +87,9 @@ def launch_every_entry():
     for dtype, entries in ((torch.bfloat16, table.sparse_bf16), (torch.float32, table.sparse_fp32)):
         for size in entries:
             launch_video(dtype, size)
-    launch_video(torch.bfloat16, 128, (4, 8, 8))
-    launch_video(torch.float16, 128)
+    if table is not launch.CONSERVATIVE:  # other builds of the same entries, for the sake of the race on Hopper
+        launch_video(torch.bfloat16, 128, (4, 8, 8))
+        launch_video(torch.float16, 128)
     q = torch.zeros(1, 32, 1, 512, dtype=torch.bfloat16, requires_grad=True)
     KERNELS.frame_causal_attention(q, q, q, tokens_per_frame=16).backward(q.detach())
     for width in table.norm:
