@@ -113,15 +113,18 @@ class Trial:
         """Truth is the reference in fp64. The cost of rounding is its error in fp32, on inputs moved by a roundoff."""
         with _exact_products():
             self.truth = self.run({name: x.double() for name, x in self.tensors.items()}, self.reference)
-        self._estimate_cost(1)
+        if self.differentiable:
+            self._estimate_cost(1)
+        else:  # integers must match exactly
+            self._cost_sums = {name: block_energy(torch.zeros_like(x)) for name, x in self.truth.items()}
+            self._draws = _DRAWS_IN_DOUBT
 
     def _estimate_cost(self, draws: int) -> None:
         while self._draws < draws:
             with _exact_products():
                 moved = self.run({name: self._jitter(name) for name in self.tensors}, self.reference)
             for name, x in moved.items():
-                rounded = x.to(self.expected[name].dtype) if self.differentiable else self.truth[name]
-                energy = block_energy(rounded.double() - self.truth[name])
+                energy = block_energy(x.to(self.expected[name].dtype).double() - self.truth[name])
                 self._cost_sums[name] = self._cost_sums.get(name, 0) + energy
             self._draws += 1
 

@@ -17,11 +17,8 @@ _STATE_ELEMENTS_KEPT = 2**27
 
 
 def sum_over_rows(function: Callable[..., Tensor], rows: int, *inputs: Tensor) -> Tensor:
-    """Sum `function` over slices of `rows` rows, recomputing each slice in the backward pass."""
-    if inputs[0].shape[0] <= rows:
-        return function(*inputs)
-    slices = zip(*(x.split(rows) for x in inputs), strict=True)
-    return torch.stack([checkpoint(function, *piece, use_reentrant=False) for piece in slices]).sum()
+    """The sum of a scalar `function` over the slices of `map_over_rows`."""
+    return map_over_rows(lambda *piece: function(*piece)[None], rows, *inputs).sum()
 
 
 def map_over_rows(function: Callable[..., Tensor], rows: int, *inputs: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from twinops.parity.specs.attention import (
     samples_apart,
     value_cases,
 )
-from twinops.parity.specs.common import GIB, calling_cases, far_cases, memory_case, race_case
+from twinops.parity.specs.common import GIB, calling_cases, far_cases, guarded, memory_case, race_case
 
 
 def _random_mask(*shape: int, kept: int | None = None) -> Tensor:
@@ -77,9 +77,6 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     ) -> Template:
         bare = {**heads(dtype, 1, 1, 1, size), "block_mask": torch.tensor(True), "block_size": block, **options}
         return _sized(bare, batch, count, queries, keys)
-
-    def guarded(name: str, kinds: str, template: Template) -> Case:
-        return Case(name, kinds, template, {}, (probes.guard_bands,))
 
     whole, ragged, integer = call(1, 4, 512, 512, 128), call(2, 3, 139, 203), torch.zeros((), dtype=torch.int32)
     tiny, usual = call(2, 2, 19, 23, block=16), call(1, 1, 139, 139, 128, key_lengths=integer)

@@ -27,6 +27,10 @@ def calling_cases(template: Template, other_length: Template, fills: Mapping[str
     ]
 
 
+def guarded(name: str, kinds: str, template: Template) -> Case:
+    return Case(name, kinds, template, {}, (probes.guard_bands,))
+
+
 def memory_case(template: Template) -> Case:
     return Case(
         "memory and repeats",

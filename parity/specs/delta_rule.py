@@ -8,7 +8,16 @@ from torch.nn.functional import normalize
 from twinops import reference
 from twinops.parity import probes
 from twinops.parity.cases import Case, Fill, OpSpec, Probe, Slot, Template, constant, times
-from twinops.parity.specs.common import GIB, PACKINGS, calling_cases, far_cases, memory_case, offsets, race_case
+from twinops.parity.specs.common import (
+    GIB,
+    PACKINGS,
+    calling_cases,
+    far_cases,
+    guarded,
+    memory_case,
+    offsets,
+    race_case,
+)
 
 _PER_TOKEN = ("q", "k", "v", "g", "beta")
 _PER_TOKEN_RESULTS = ("o", *(f"d{name}" for name in _PER_TOKEN))
@@ -134,9 +143,6 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             "cu_seqlens": torch.tensor(cu, dtype=torch.int32) if cu else None,
         }
 
-    def guarded(name: str, kinds: str, template: Template) -> list[Case]:
-        return [Case(name, kinds, template, {}, (probes.guard_bands,))]
-
     usual, ragged = call(2, 19, (1, 1), (64, 64)), (0, 70, 70, 130)
     training = call(1, 139, (2, 2), (128, 128), states=False, cu=ragged)
     grouped = call(1, 139, (1, 3), (24, 40), cu=ragged)
@@ -157,7 +163,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             race_case(call(1, 4096, (16, 16), (128, 128), states=False, cu=(0, 300, 301, *range(512, 4097, 256)))),
         ],
         "heads of 128": [
-            *guarded("with states", "K11 K14", call(1, 139, (1, 1), (128, 128))),
+            guarded("with states", "K11 K14", call(1, 139, (1, 1), (128, 128))),
             race_case(call(16, 300, (8, 8), (128, 128))),
             *far_cases(call(2, 139, (8, 8), (128, 128)), 22, *_BATCHED, elements=2**30),
         ],
@@ -167,13 +173,13 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
                  _resized(grouped, 1, 650, tuple(n * n // 140 for n in range(301))), needs_gpu=True),
             *calling_cases(_resized(grouped, 1, 11, (0, 4, 10)), _resized(grouped, 1, 19, (0, 2, 9, 19)), {}),
         ],
-        "no norm": guarded("gates in the working dtype", "K13 K16", call(
+        "no norm": [guarded("gates in the working dtype", "K13 K16", call(
             3, 75, (2, 4), (32, 16), states=False, normalise=False, gates=dtype, scale=0.3
-        )),
-        "keys of 129": guarded("values of 7", "K3 K11 K16", call(1, 75, (1, 1), (129, 7))),
-        "keys of 128": guarded("values of 64", "K11", call(1, 139, (1, 2), (128, 64), cu=ragged)),
-        "heads of 256": guarded("with states", "K11", call(1, 139, (1, 1), (256, 256))),
-        "keys of 96": guarded("values of 192", "K3 K11", call(1, 139, (1, 1), (96, 192), states=False, cu=ragged)),
+        ))],
+        "keys of 129": [guarded("values of 7", "K3 K11 K16", call(1, 75, (1, 1), (129, 7)))],
+        "keys of 128": [guarded("values of 64", "K11", call(1, 139, (1, 2), (128, 64), cu=ragged))],
+        "heads of 256": [guarded("with states", "K11", call(1, 139, (1, 1), (256, 256)))],
+        "keys of 96": [guarded("values of 192", "K3 K11", call(1, 139, (1, 1), (96, 192), states=False, cu=ragged))],
         "heads of 16": [
             Case("over 65,535 heads", "K9", call(3, 5, (2, 2), (16, 16)), {}, (many,), True, 4 * GIB),
         ],

@@ -15,7 +15,7 @@ from twinops.parity.specs.attention import (
     samples_apart,
     value_cases,
 )
-from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
+from twinops.parity.specs.common import calling_cases, far_cases, guarded, memory_case, race_case
 
 
 def _causal_case(template: Template) -> Case:
@@ -38,9 +38,6 @@ def _hostile(template: Template) -> list[Case]:
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     def call(batch: int, frames: int, frame: int, count: int = 1, size: int = 32, **options: Any) -> Template:
         return {**heads(dtype, batch, frames * frame, count, size), "tokens_per_frame": frame, **options}
-
-    def guarded(name: str, kinds: str, template: Template) -> Case:
-        return Case(name, kinds, template, {}, (probes.guard_bands,))
 
     large = ((1, 17, 1024, 1, 512), (1, 16, 1560, 1, 1024), (2, 5, 6240, 1, 512), (21, 1, 6240, 1, 384))
     return {

@@ -20,7 +20,7 @@ from twinops.parity.specs.attention import (
     text_cases,
     value_cases,
 )
-from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
+from twinops.parity.specs.common import calling_cases, far_cases, guarded, memory_case, race_case
 
 _BY_HEAD = ((1, 1, 3), (3, 3, 1), (1, 3, 3))
 
@@ -42,9 +42,6 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     def call(batch: int, count: int, grid: tuple[int, ...], size: int = 32, **options: Any) -> Template:
         bare = {**heads(dtype, 1, 1, 1, size), "window": (1, 1, 3), "tile": (1, 2, 4), **options}
         return on_grid(bare, batch, count, grid)
-
-    def guarded(name: str, kinds: str, template: Template) -> Case:
-        return Case(name, kinds, template, {}, (probes.guard_bands,))
 
     later, first = dict.fromkeys(PER_TOKEN, s_[:, 15:]), dict.fromkeys(RESULTS, s_[:, :15])
     apart = probes.isolated("when frames outside the window changed", later, first)

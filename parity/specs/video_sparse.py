@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from twinops import reference
-from twinops.parity import probes
 from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, constant
 from twinops.parity.specs.attention import (
     BATCHED,
@@ -23,7 +22,7 @@ from twinops.parity.specs.attention import (
     tile_size,
     value_cases,
 )
-from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
+from twinops.parity.specs.common import calling_cases, far_cases, guarded, memory_case, race_case
 from twinops.parity.trial import Trial
 from twinops.reference._attention_arguments import count_tiles, tiles_kept
 from twinops.reference._tiles import tile_of_each_token
@@ -113,9 +112,6 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
         names = ("q", "k") if selecting else ("q", "k", "v", "gate")
         bare = {**heads(dtype, 1, 1, 1, size, names=names), "sparsity": 0.6, "tile": (4, 4, 4), **options}
         return on_grid(bare, batch, count, grid)
-
-    def guarded(name: str, kinds: str, template: Template) -> Case:
-        return Case(name, kinds, template, {}, (probes.guard_bands,))
 
     def wan(grid: tuple[int, ...], count: int, sparsity: float) -> Case:
         name = f"{'x'.join(map(str, grid))} at sparsity {sparsity}"

@@ -127,8 +127,9 @@ def test_checking_leaves_the_global_generator_alone():
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_attention_calls_as_models_make_them_are_certified():
-    gate, q, lengths = Gate("fast", "cpu"), torch.randn(2, 70, 2, 8), torch.tensor([10, 4])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_calls_as_models_make_them_are_certified(dtype):
+    gate, q, lengths = Gate("fast", "cpu"), torch.randn(2, 70, 2, 8).to(dtype), torch.tensor([10, 4])
     video = {"grid": [3, 4, 5], "tile": [2, 2, 2], "text_lengths": lengths}
     indices = torch.tensor([[[[0, 1], [1, -1]]]])
 
@@ -143,4 +144,7 @@ def test_attention_calls_as_models_make_them_are_certified():
 
     with gate.admitting():
         calls(gate.ops, [[1, 1, 3], [3, 1, 1]], 2)
-    torch.testing.assert_close(calls(gate.ops, (1, 3, 1), 1), calls(reference, (1, 3, 1), 1))
+    results = calls(gate.ops, (1, 3, 1), 1)
+    torch.testing.assert_close(results, calls(fast, (1, 3, 1), 1), atol=0, rtol=0)
+    if dtype == torch.float32:  # in bf16 the gate has judged them, and a bound on each element is not its rule
+        torch.testing.assert_close(results, calls(reference, (1, 3, 1), 1))

@@ -131,10 +131,8 @@ def _video(names: tuple[str, ...], grid: tuple[int, int, int], **options: Any) -
 
 
 def _vsa(grid: tuple[int, int, int], *, certify: bool = False) -> OpWorkload:
-    template, others = (
-        _video(("q", "k", "v", "gate"), grid, sparsity=0.8),
-        {"FastVideo": attention_peers.FastVideoAttention},
-    )
+    template = _video(("q", "k", "v", "gate"), grid, sparsity=0.8)
+    others = {"FastVideo": attention_peers.FastVideoAttention}
     return OpWorkload("video_sparse_attention", template, others, calls=20, times_its_certificate=certify)
 
 
