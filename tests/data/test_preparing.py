@@ -118,3 +118,10 @@ def test_a_prepared_folder_is_checked_and_never_overwritten(tmp_path):
         (out / "corpus.json").write_text(manifest.replace(old, new))
         with pytest.raises(UsageError, match=message):
             Corpus(out)
+
+
+def test_a_tokenizers_release_with_another_interface_is_named(tmp_path, monkeypatch):
+    (tmp_path / "tokenizer.json").write_text("{}")
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.0")
+    with pytest.raises(UsageError, match=r'tokenizers 1\.0\.0 is not supported: run pip install "tokenizers<1"'):
+        open_tokenizer(str(tmp_path / "tokenizer.json"))

@@ -58,6 +58,8 @@ def load_tokenizer(folder: str | Path) -> Tokenizer:
 class HuggingFaceTokenizer:
     def __init__(self, path: Path, settings: dict[str, Any]) -> None:
         library = import_extra("tokenizers", f"the tokenizer {path}")
+        if not library.__version__.startswith("0."):  # 1.0 has another interface
+            raise UsageError(f'tokenizers {library.__version__} is not supported: run pip install "tokenizers<1"')
         try:
             data = path.read_bytes()
             self._inner = library.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
