@@ -137,9 +137,8 @@ def sparse_work(grid: tuple[int, int, int]) -> Work:
 
 
 def sparse_candidates(table: Table) -> Iterator[Candidate]:
-    # Two loads lead to a tile's address, so each further buffer takes three more stages.
     for kernel, name in (("attend", "forward"), ("query_gradients", "queries"), ("key_gradients", "keys")):
-        for columns, warps, stages in product((32, 64), (4, 8), (1, 4, 7)):
+        for columns, warps, stages in product((32, 64), (4, 8), (2, 3)):
             field = {name: Tile(64, columns, warps, stages)}
             entries = table.sparse_bf16 | {128: table.sparse_bf16[128]._replace(**field)}
             yield kernel, str(field), replace(table, sparse_bf16=entries)

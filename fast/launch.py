@@ -93,7 +93,7 @@ CONSERVATIVE = Table(
         256: ScanLaunch(16, 4, Tile(16, 256, 4), Tile(16, 256, 4), Tile(16, 256, 4), Tile(32, 64, 4)),
     },
     sparse_bf16={
-        128: SparseLaunch(Tile(64, 64, 4, 4), Tile(64, 32, 4, 4), Tile(64, 32, 4, 4)),
+        128: SparseLaunch(Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(64, 32, 4, 2)),
         256: SparseLaunch(Tile(32, 32, 4), Tile(32, 32, 4), Tile(32, 32, 8)),
     },
     sparse_fp32={
@@ -123,7 +123,7 @@ HOPPER = Table(
     },
     scan_fp32=CONSERVATIVE.scan_fp32,
     sparse_bf16={
-        128: SparseLaunch(Tile(64, 64, 4, 4), Tile(64, 64, 4, 4), Tile(64, 64, 4, 4)),
+        128: SparseLaunch(Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)),
         256: CONSERVATIVE.sparse_bf16[256],
     },
     sparse_fp32=CONSERVATIVE.sparse_fp32,

@@ -32,10 +32,6 @@ def _scores(means: Tensor) -> Tensor:
     return (q @ k.mT).to(means.dtype).mul_(means.shape[-1] ** -0.5)
 
 
-def _best(scores: Tensor, kept: int) -> Tensor:
-    return scores.argsort(dim=-1, descending=True, stable=True)[..., :kept]
-
-
 def _for_every_block(by_tile: Tensor, slots: Tensor) -> Tensor:
     """Text has no part in the coarse branch."""
     return pad(by_tile, (0, 0, 0, slots.shape[1] - by_tile.shape[-2]))
@@ -46,7 +42,8 @@ def select_tiles(q: Tensor, k: Tensor, slots: Tensor, tiles: int, kept: int, bac
     if q.numel() == 0:
         return _allocate_selection(q, k, slots, tiles, kept)
     with running(backend, "sparse", q) as module:
-        return _best(_scores(_means(module, slots, tiles, q, k)), kept).sort().values.contiguous()
+        mask = module.best(_scores(_means(module, slots, tiles, q, k)), kept)
+    return mask.to(torch.uint8).argsort(dim=-1, descending=True, stable=True)[..., :kept].contiguous()
 
 
 @select_tiles.register_fake
@@ -81,7 +78,7 @@ def video_attention(
         means = _means(module, slots, tiles, q, k, v)
         scores = _scores(means)
         if selection is None:
-            mask = torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, _best(scores, kept), True)
+            mask = module.best(scores, kept)
         else:
             mask = mask_from_indices("selection", selection, tiles).expand(scores.shape).clone()
         mask, coarse = with_text(mask, slots.shape[1]), _for_every_block(scores.softmax(-1) @ means[2], slots)

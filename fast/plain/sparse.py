@@ -119,6 +119,11 @@ def _gated_coarse(call: SparseCall) -> Tensor | float:
     return call.coarse.flatten(0, 2)[:, None] * (1 if call.gate is None else _gathered(call.gate, call.blocks.queries))
 
 
+def best(scores: Tensor, kept: int) -> Tensor:
+    order = scores.argsort(dim=-1, descending=True, stable=True)
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, order[..., :kept], True)
+
+
 def forward(call: SparseCall) -> tuple[Tensor, Tensor, Tensor]:
     slots = call.blocks.queries
     q, key_side = _gathered(call.q, slots), _key_side(call)

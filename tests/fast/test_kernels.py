@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from twinops import fast
 from twinops.fast.backends import INTERPRETING
-from twinops.fast.kernels import segments
+from twinops.fast.kernels import segments, sparse
 from twinops.parity import SPECS, Case, Slot, judge
 from twinops.parity.sweep import families
 from twinops.reference._segments import segment_positions
@@ -84,7 +84,19 @@ def test_order_and_positions(bounds):
     assert segments.segment_positions(offsets, 600).tolist() == segment_positions(offsets, 600).tolist()
 
 
-@pytest.mark.parametrize("test", [*(f"chosen_cases[{op}]" for op in SPECS), "any_grid", "order_and_positions"])
+@on_kernels
+@given(st.lists(st.floats(width=32, allow_nan=False, allow_subnormal=False), min_size=1, max_size=9), st.data())
+def test_best_scores(values, data):
+    count = data.draw(st.sampled_from([1, 7, 512, 1100]))
+    kept, picks = data.draw(st.integers(1, count)), torch.Generator().manual_seed(0)
+    scores = torch.tensor([*values, 0.0, -0.0])[torch.randint(len(values) + 2, (1, count), generator=picks)]
+    expected = scores[0].argsort(descending=True, stable=True)[:kept]
+    assert sparse.best(scores.to(DEVICE), kept)[0].nonzero().flatten().tolist() == sorted(expected.tolist())
+
+
+@pytest.mark.parametrize(
+    "test", [*(f"chosen_cases[{op}]" for op in SPECS), "any_grid", "order_and_positions", "best_scores"]
+)
 def test_in_the_interpreter(test):
     pytest.importorskip("triton", minversion="3.8", reason="older interpreters fail on run-time loop bounds")
     command = [sys.executable, "-m", "pytest", f"{__file__}::test_{test}"]

@@ -7,16 +7,11 @@ import triton
 import triton.language as tl
 
 from twinops.fast.kernels.layout import LOG2_E, product
-from twinops.fast.kernels.sparse.rows import (
-    block_vector,
-    gated_coarse,
-    gather,
-    head_of,
-    list_of,
-    listed_slots,
-    locate,
-    scatter,
-)
+from twinops.fast.kernels.sparse.lists import list_of, look_up, pattern_of, slots_from, starts_of
+from twinops.fast.kernels.sparse.rows import block_vector, gated_coarse, gather, head_of, locate, scatter
+
+# In place of the delta of a row whose dS is zero.
+_UNMIXED = tl.constexpr(float("inf"))
 
 
 @triton.jit(do_not_specialize=["heads", "query_blocks", "key_blocks"])
@@ -28,10 +23,11 @@ def query_gradients(
     key_slots: tl.tuple,
     lists: tl.tuple,
     do: tl.tuple,
-    peaks: tl.tensor,
-    log_sums: tl.tensor,
+    levels: tl.tensor,
     deltas: tl.tensor,
     scale: tl.tensor,
+    peaks: tl.tensor,
+    log_sums: tl.tensor,
     gate: tl.tuple,
     coarse: tl.tensor,
     o: tl.tuple,
@@ -46,7 +42,9 @@ def query_gradients(
     SLOTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PIECE: tl.constexpr,
     RAGGED: tl.constexpr,
+    ALIKE: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = q[0].dtype.element_ty
     WIDE: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float32
@@ -60,18 +58,22 @@ def query_gradients(
     if coarse is not None:
         fine -= gated_coarse(gate, coarse, sample, head, own, query, D, WIDTH)
     peak, log_sum = tl.load(peaks + own * SLOTS + slot), tl.load(log_sums + own * SLOTS + slot)
-    mixed = (log_sum != 0).to(tl.float32)
+    mixed, level = (log_sum != 0).to(tl.float32), peak + log_sum / (scale * LOG2_E)
     delta = mixed * tl.sum(upstream.to(tl.float32) * fine, 1)
-    tl.store(deltas + own * SLOTS + slot, delta)
+    padded = (own + sample * heads + head) * SLOTS + slot  # each head has one more block, for the empty piece
+    tl.store(levels + padded, level)
+    tl.store(deltas + padded, tl.where(log_sum != 0, delta, _UNMIXED))
     k_at, v_at, keys_at = head_of(k, sample, head), head_of(v, sample, head), key_slots[0] + sample * key_slots[1]
-    listed = list_of(lists, sample, head, block)
+    listed, steps = list_of(lists, sample, head, block, PIECE, COLUMNS)
+    pattern = pattern_of(keys_at, COLUMNS, ALIKE)
+    coming = look_up(keys_at, starts_of(listed, 0, PIECE, COLUMNS), COLUMNS, ALIKE)
 
     dq = tl.zeros((ROWS, WIDTH), tl.float32)
-    for step in range(tl.load(listed) * (SLOTS // COLUMNS)):
-        key = tl.load(keys_at + listed_slots(listed, step, SLOTS, COLUMNS))
+    for step in range(steps):
+        key, coming = coming + pattern, look_up(keys_at, starts_of(listed, step + 1, PIECE, COLUMNS), COLUMNS, ALIKE)
         keys, values = gather(k_at, k[2], key, D, WIDTH, RAGGED), gather(v_at, v[2], key, D, WIDTH, RAGGED)
         scores = product(queries, tl.trans(keys), None, DTYPE)
-        p = tl.exp2((scores - peak[:, None]) * (scale * LOG2_E) - log_sum[:, None])
+        p = tl.exp2((scores - level[:, None]) * (scale * LOG2_E))
         if RAGGED:  # an empty slot scores 0, which can be far above every real score
             p = tl.where(key[None, :] >= 0, p, 0.0)
         dq = product(p * (product(upstream, tl.trans(values), None, DTYPE) - delta[:, None]), keys, dq, WIDE)
@@ -91,8 +93,7 @@ def key_gradients(
     query_slots: tl.tuple,
     lists: tl.tuple,
     do: tl.tuple,
-    peaks: tl.tensor,
-    log_sums: tl.tensor,
+    levels: tl.tensor,
     deltas: tl.tensor,
     scale: tl.tensor,
     shared_dk: tl.tensor,
@@ -107,7 +108,9 @@ def key_gradients(
     SLOTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PIECE: tl.constexpr,
     RAGGED: tl.constexpr,
+    ALIKE: tl.constexpr,
 ) -> None:
     """Here rows are keys, so p and dp are transposed. The rows of empty slots are never stored."""
     DTYPE: tl.constexpr = q[0].dtype.element_ty
@@ -117,24 +120,26 @@ def key_gradients(
     keys = gather(head_of(k, sample, head), k[2], key, D, WIDTH, RAGGED)
     values = gather(head_of(v, sample, head), v[2], key, D, WIDTH, RAGGED)
     q_at, do_at = head_of(q, sample, head), head_of(do, sample, head)
-    queries_at, listed = query_slots[0] + sample * query_slots[1], list_of(lists, sample, head, block)
-    first = (sample * heads + head) * query_blocks * SLOTS
-    peaks, log_sums, deltas = peaks + first, log_sums + first, deltas + first
+    queries_at, first = query_slots[0] + sample * query_slots[1], (sample * heads + head) * (query_blocks + 1) * SLOTS
+    levels, deltas = levels + first, deltas + first
+    listed, steps = list_of(lists, sample, head, block, PIECE, COLUMNS)
+    pattern, starts = pattern_of(queries_at, COLUMNS, ALIKE), starts_of(listed, 0, PIECE, COLUMNS)
+    coming = look_up(queries_at, starts, COLUMNS, ALIKE)
 
     dk, dv = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
-    for step in range(tl.load(listed) * (SLOTS // COLUMNS)):
-        slot = listed_slots(listed, step, SLOTS, COLUMNS)
-        query = tl.load(queries_at + slot)
+    for step in range(steps):
+        query, slot = coming + pattern, slots_from(starts, COLUMNS)
+        starts = starts_of(listed, step + 1, PIECE, COLUMNS)
+        coming = look_up(queries_at, starts, COLUMNS, ALIKE)
         queries, upstream = gather(q_at, q[2], query, D, WIDTH, RAGGED), gather(do_at, do[2], query, D, WIDTH, RAGGED)
         if tl.float32 == DTYPE:  # its three products would round differently with their operands swapped
             scores = tl.trans(product(queries, tl.trans(keys), None, DTYPE))
         else:
             scores = product(keys, tl.trans(queries), None, DTYPE)
-        log_sum = tl.load(log_sums + slot)[None, :]
-        p = tl.exp2((scores - tl.load(peaks + slot)[None, :]) * (scale * LOG2_E) - log_sum)
+        p = tl.exp2((scores - tl.load(levels + slot)[None, :]) * (scale * LOG2_E))
         dv = product(p, upstream, dv, WIDE)
-        dp = product(values, tl.trans(upstream), None, DTYPE) * (log_sum != 0).to(tl.float32)
-        dk = product(p * (dp - tl.load(deltas + slot)[None, :]), queries, dk, WIDE)
+        dp, delta = product(values, tl.trans(upstream), None, DTYPE), tl.load(deltas + slot)[None, :]
+        dk = product(tl.where(delta == _UNMIXED, 0.0, p * (dp - delta)), queries, dk, WIDE)
 
     dk *= scale
     if shared_dk is not None:

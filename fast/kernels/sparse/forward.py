@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 
 from twinops.fast.kernels.layout import LOG2_E, product
-from twinops.fast.kernels.sparse.rows import gated_coarse, gather, head_of, list_of, listed_slots, locate, scatter
+from twinops.fast.kernels.sparse.lists import list_of, look_up, pattern_of, starts_of
+from twinops.fast.kernels.sparse.rows import gated_coarse, gather, head_of, locate, scatter
 
 # Finite, so that a step whose slots are all empty gives exp2(-inf), and not exp2(inf - inf).
 _LOWEST = tl.constexpr(-3.0e38)
@@ -33,7 +34,9 @@ def attend(
     SLOTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    PIECE: tl.constexpr,
     RAGGED: tl.constexpr,
+    ALIKE: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = q[0].dtype.element_ty
     sample, head, block, part = locate(heads, query_blocks, SLOTS // ROWS)
@@ -41,13 +44,15 @@ def attend(
     query = tl.load(query_slots[0] + sample * query_slots[1] + block * SLOTS + slot)
     queries = gather(head_of(q, sample, head), q[2], query, D, WIDTH, RAGGED)
     k_at, v_at, keys_at = head_of(k, sample, head), head_of(v, sample, head), key_slots[0] + sample * key_slots[1]
-    listed = list_of(lists, sample, head, block)
+    listed, steps = list_of(lists, sample, head, block, PIECE, COLUMNS)
+    pattern = pattern_of(keys_at, COLUMNS, ALIKE)
+    coming = look_up(keys_at, starts_of(listed, 0, PIECE, COLUMNS), COLUMNS, ALIKE)
 
     scale *= LOG2_E
     peak, total = tl.full((ROWS,), _LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
     weighted = tl.zeros((ROWS, WIDTH), tl.float32)
-    for step in range(tl.load(listed) * (SLOTS // COLUMNS)):
-        key = tl.load(keys_at + listed_slots(listed, step, SLOTS, COLUMNS))
+    for step in range(steps):
+        key, coming = coming + pattern, look_up(keys_at, starts_of(listed, step + 1, PIECE, COLUMNS), COLUMNS, ALIKE)
         keys = gather(k_at, k[2], key, D, WIDTH, RAGGED)
         scores = product(queries, tl.trans(keys), None, DTYPE)
         if RAGGED:

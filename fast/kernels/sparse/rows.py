@@ -18,7 +18,7 @@ def with_strides(x: Tensor) -> tuple:
 def by_token(x: Tensor) -> tuple:
     """x [B, T, H, D]. It is copied if its layout would select another build of a kernel than a contiguous one's."""
     aligned = all(number % 16 == 0 for number in (*with_strides(x)[1:], x.shape[3], x.data_ptr()))
-    return with_strides(x if aligned and x.stride(3) == 1 else dense(x))
+    return with_strides(x if aligned and x.stride(3) == 1 and x.shape[1] * x.stride(1) < 2**36 else dense(x))
 
 
 @triton.jit
@@ -35,28 +35,15 @@ def head_of(x: tl.tuple, sample: tl.tensor, head: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def list_of(lists: tl.tuple, sample: tl.tensor, head: tl.tensor, block: tl.tensor) -> tl.tensor:
-    return lists[0] + sample * lists[1] + head * lists[2] + block.to(tl.int64) * lists[3]
-
-
-@triton.jit
-def listed_slots(listed: tl.tensor, step: tl.tensor, SLOTS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """The slots of one step through a list of blocks."""
-    parts: tl.constexpr = SLOTS // COLUMNS
-    if parts == 1:
-        first = tl.load(listed + 1 + step) * COLUMNS
-    else:
-        first = (tl.load(listed + 1 + step // parts) * parts + step % parts) * COLUMNS
-    return first + tl.arange(0, COLUMNS)
-
-
-@triton.jit
 def gather(
     base: tl.tensor, stride: tl.tensor, token: tl.tensor, D: tl.constexpr, WIDTH: tl.constexpr, RAGGED: tl.constexpr
 ) -> tl.tensor:
     """[tokens, WIDTH], with zeros for an empty slot and beyond column D."""
     column = tl.arange(0, WIDTH)[None, :]
-    at = base + token.to(tl.int64)[:, None] * stride + column
+    if D % 16 == 0:  # counted in runs of 16, an offset fits in 32 bits, which saves three instructions a load
+        at = (base + column) + (token * (stride // 16)).to(tl.uint32).to(tl.int64)[:, None] * 16
+    else:
+        at = (base + column) + token.to(tl.int64)[:, None] * stride
     if D < WIDTH:
         tile = tl.load(at, mask=(token[:, None] >= 0) & (column < D), other=0.0)
     elif RAGGED:
