@@ -33,7 +33,6 @@ from twinops.fast.kernels.sparse.rows import by_token, with_strides
 from twinops.fast.kernels.sparse.sums import sum_blocks
 from twinops.fast.launch import Tile, entry_for, table_for
 
-
 # Half a step. Quarters would skip a little more padding, for lists of twice the size.
 _SHORT_PIECE = 32
 

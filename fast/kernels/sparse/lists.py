@@ -65,7 +65,7 @@ def starts_of(listed: tl.tensor, step: tl.tensor, PIECE: tl.constexpr, COLUMNS: 
         starts = tl.load(listed + 2 * step) * PIECE, tl.load(listed + 2 * step + 1) * PIECE
     else:
         parts: tl.constexpr = PIECE // COLUMNS
-        starts = ((tl.load(listed + step // parts) * parts + step % parts) * COLUMNS,)
+        starts = ((tl.load(listed + step // parts) * parts + step % parts) * COLUMNS,)  # type: ignore[assignment]
     return starts
 
 
