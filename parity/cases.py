@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+from twinops.parity.axes import Axes, no_axes
 
 if TYPE_CHECKING:
     from twinops.parity.trial import Trial
@@ -35,6 +37,7 @@ class Case:
     """`kinds` are the faults that it aims at. `fills` go by argument, or by "d" and an output's name.
 
     A sound op never rounds the arguments in `exact` again, so their dtype earns no allowance.
+    An outside function may refuse an "optional" case, and gets a "house" case only in a strict check.
     """
 
     name: str
@@ -45,6 +48,7 @@ class Case:
     needs_gpu: bool = False
     gpu_bytes: int = 0
     exact: tuple[str, ...] = ()
+    scope: Literal["core", "optional", "house"] = "core"
 
     def renamed(self, family: str) -> "Case":
         return replace(self, name=f"{family}: {self.name}")
@@ -71,6 +75,29 @@ class OpSpec:
     ragged: tuple[str, ...] = ()
     # For an op that makes a discrete choice: moves a trial's inputs away from ties, and fixes the reference's choice.
     settle: Probe | None = None
+    # Where a failing call can be cut.
+    axes: Axes = no_axes
+    # A call with no optional keyword, in a precision, from the numbers of `--shape`. Raises ValueError on others.
+    shaped: Callable[[torch.dtype, tuple[int, ...]], Template] | None = None
+    # The rest is for outside functions. The error of each element of a result that usual algorithms add.
+    slack: Callable[["Trial"], Mapping[str, Tensor]] | None = None
+    # Arguments that may get no gradient, and outputs whose last axis may come in any order.
+    constants: tuple[str, ...] = ()
+    unordered: tuple[str, ...] = ()
+
+
+def optional(*cases: Case) -> list[Case]:
+    return [replace(case, scope="optional") if case.scope == "core" else case for case in cases]
+
+
+def house(*cases: Case) -> list[Case]:
+    return [replace(case, scope="house") for case in cases]
+
+
+def sizes_of(shape: tuple[int, ...], *names: str) -> tuple[int, ...]:
+    if len(shape) != len(names):
+        raise ValueError(f"it takes {','.join(names)}")
+    return shape
 
 
 def slots(template: Template) -> dict[str, Slot]:

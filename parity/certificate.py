@@ -13,7 +13,8 @@ from twinops.errors import RunError
 from twinops.files import cache_folder, write_atomically
 from twinops.parity.cases import Case, OpSpec, Template, describe
 from twinops.parity.report import as_json
-from twinops.parity.trial import Verdict, judge
+from twinops.parity.trial import judge
+from twinops.parity.verdicts import Verdict
 
 CERTIFICATE_FORMAT, CERTIFICATE_VERSION = "twinops-certificate", 1
 

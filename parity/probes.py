@@ -1,5 +1,6 @@
 """Checks that one call cannot make. Each reruns a trial's function under another condition."""
 
+import mmap
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -10,10 +11,11 @@ from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from twinops.parity.cases import Probe
-from twinops.parity.trial import Fault, Trial
+from twinops.parity.trial import Trial, largest_gap
+from twinops.parity.verdicts import Fault, Unjudged
 
 _BAND = 1024
 _MARKER = 7777.0
@@ -56,6 +58,30 @@ def layouts(trial: Trial) -> None:
             trial.require_right(trial.run(trial.tensors, **{name: spread}), f"with {name} strided")
 
 
+def _untouched(elements: int, like: Tensor) -> Tensor:
+    """On a CPU, only the pages that are written take memory."""
+    if like.device.type != "cpu":
+        return like.new_empty(elements)
+    no_reserve = 0x4000 * (sys.platform == "linux")
+    try:
+        pages = mmap.mmap(-1, elements * like.element_size(), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+    except OSError as error:
+        raise Unjudged(f"needs more address space ({error.strerror})") from error
+    return torch.frombuffer(pages, dtype=like.dtype)
+
+
+def huge_strides(trial: Trial) -> None:
+    """One tensor at a time, with the end of one of its first axes more than 2^31 elements from its start."""
+    for name, x in trial.tensors.items():
+        for axis in (axis for axis in range(min(2, x.ndim - 1)) if x.shape[axis] > 1):
+            first = x.movedim(axis, 0).contiguous()
+            stride = (2**31 // (len(first) - 1) // 256 + 1) * 256
+            backing = _untouched(stride * (len(first) - 1) + first[0].numel(), x)
+            spread = backing.as_strided(first.shape, (stride, *first.stride()[1:])).copy_(first).movedim(0, axis)
+            trial.require_right(trial.run(trial.tensors | {name: spread}), f"with {name} spread over 2^31 elements")
+            del backing, spread
+
+
 def fused_layout(trial: Trial) -> None:
     """All tensors at once as slices of wider buffers, which is how models pass them."""
     tensors = {name: _columns_of_wider(x, max(1, x.ndim - 2)) if x.ndim else x for name, x in trial.tensors.items()}
@@ -70,7 +96,7 @@ def _marked_allocations(marker: float) -> Iterator[list[Tensor]]:
     def marking(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
         def marked(*args: Any, **kwargs: Any) -> Tensor:
             x = allocate(*args, **kwargs)
-            if type(x) is not Tensor or not x.is_floating_point() or x.requires_grad or x.is_meta:
+            if type(x) is not Tensor or not x.is_floating_point() or x.requires_grad or x.is_meta or "out" in kwargs:
                 return x
             buffer = x.new_full((x.numel() + _BAND,), marker)
             bands.append(buffer[x.numel() :].fill_(1.0))
@@ -97,45 +123,92 @@ def guard_bands(trial: Trial) -> None:
     trial.require_same(runs[1], "with other values in fresh memory", runs[0])
 
 
+def _other_integers(name: str, x: Tensor) -> Tensor:
+    """As valid as `x`, and no emptier."""
+    if x.dtype == torch.bool:
+        return torch.ones_like(x)
+    if name == "cu_seqlens":
+        return x[0] + x[-1] - x.flip(0)
+    return x.roll(1, -2 if x.ndim > 1 else -1) if x.ndim else x.clone()
+
+
 def repeats(times: int = 1) -> Probe:
-    """Other inputs in between, integer arguments changed in place and a second backward change no bit."""
+    """Other inputs in between, arguments changed in place and a second backward change no bit."""
 
     def probe(trial: Trial) -> None:
-        integers = {name: torch.zeros_like(x) for name, x in trial.options.items() if isinstance(x, Tensor)}
-        trial.run(trial.draw(), **integers)
-        for name, x in integers.items():
-            x.copy_(trial.options[name])
+        integers = {
+            name: torch.zeros_like(x) if trial.terms.strict else _other_integers(name, x)
+            for name, x in trial.options.items()
+            if isinstance(x, Tensor)
+        }
+        buffers = {name: x.clone() for name, x in trial.draw().items()}
+        trial.run(buffers, **integers)
+        for name, x in (buffers | integers).items():
+            x.copy_((trial.tensors | trial.options)[name])
         for _ in range(times):
-            trial.require_same(trial.run(trial.tensors, **integers), "when the call was repeated")
+            trial.require_same(trial.run(buffers, **integers), "when the call was repeated")
         leaves, outputs = trial.forward(trial.function, trial.tensors)
         trial.forward(trial.function, trial.draw())
-        for _ in range(2):
-            trial.require_same(trial.backward(leaves, outputs, trial.tensors, retain=True), "in a delayed backward")
+        try:
+            again = [trial.backward(leaves, outputs, trial.tensors, retain=True) for _ in range(2)]
+        except RuntimeError as error:
+            if "retain_graph=False" not in str(error):  # torch.compile reuses the buffers of a backward pass
+                raise
+            trial.house_rule("its backward pass cannot run twice")
+            again = [trial.backward(leaves, outputs, trial.tensors)]
+        for condition, gradients in zip(("in a delayed backward", "in a second backward"), again, strict=False):
+            trial.require_same(gradients, condition)
 
     return probe
 
 
-def transforms(trial: Trial) -> None:
-    """Under autocast, checkpointing, torch.compile and both, with the op's inputs produced inside the region."""
+def _region(trial: Trial) -> Callable[..., Any]:
+    """The op, with its inputs produced inside what is transformed."""
 
     def region(**arguments: Any) -> Any:
         return trial.function(**{name: x * 1 if name in trial.inputs else x for name, x in arguments.items()})
 
-    def autocasting(**arguments: Any) -> Any:
-        with torch.autocast(trial.device.type, dtype=torch.bfloat16):
-            return region(**arguments)
+    return region
 
-    def recomputed(**arguments: Any) -> Any:
+
+def recomputed(trial: Trial) -> None:
+    """Under checkpointing, where the ops that follow see the recomputed outputs too, and under autocast."""
+    region, returned = _region(trial), []
+
+    def recording(**arguments: Any) -> Any:
+        returned.append(region(**arguments))
+        return returned[-1]
+
+    with set_checkpoint_early_stop(False):
+        results = trial.run(trial.tensors, partial(checkpoint, recording, use_reentrant=False))
+    trial.require_right(results, "under checkpointing")
+    _, again = trial.forward(lambda **_: returned[-1], trial.tensors)
+    trial.require_right({name: x.detach() for name, x in again.items()}, "when recomputed")
+    # Plain PyTorch follows autocast, and is then only as good as bf16.
+    if trial.terms.strict or next(iter(trial.inputs.values())).dtype == torch.bfloat16:
+        autocasting = torch.autocast(trial.device.type, dtype=torch.bfloat16)(region)
+        trial.require_right(trial.run(trial.tensors, autocasting), "under autocast")
+
+
+def compiled(trial: Trial) -> None:
+    """Under torch.compile, alone and around checkpointing. An outside function may break the graph."""
+    region, strict = _region(trial), trial.terms.strict
+
+    def both(**arguments: Any) -> Any:
         return checkpoint(region, use_reentrant=False, **arguments)
 
-    trial.require_right(trial.run(trial.tensors, autocasting), "under autocast")
-    trial.require_right(trial.run(trial.tensors, recomputed), "under checkpointing")
     # Tracing is what an op can get wrong. On a CPU, Inductor would add a minute of C++ for `x * 1`.
-    backend = "inductor" if trial.device.type == "cuda" else "aot_eager"
+    backend = "inductor" if trial.device.type == "cuda" and strict else "aot_eager"
     with torch._dynamo.config.patch(recompile_limit=4096, accumulated_recompile_limit=4096):
-        for condition, function in (("under torch.compile", region), ("under both", recomputed)):
-            compiled = torch.compile(function, backend=backend, fullgraph=True, dynamic=function is region)
-            trial.require_right(trial.run(trial.tensors, compiled), condition)
+        for condition, function in (("under torch.compile", region), ("under both", both))[: 1 + strict]:
+            traced = torch.compile(function, backend=backend, fullgraph=strict, dynamic=strict and function is region)
+            try:
+                results = trial.run(trial.tensors, traced)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                if strict:
+                    raise
+                raise Unjudged(f"torch.compile cannot trace it ({type(error).__name__})") from error
+            trial.require_right(results, condition)
 
 
 def no_fallback(trial: Trial) -> None:
@@ -147,8 +220,8 @@ def no_fallback(trial: Trial) -> None:
         trial.forward(trial.function, trial.tensors)
     finally:
         sys.setprofile(before)
-    if trial.spec.reference.__code__ in called and trial.function is not trial.spec.reference:
-        raise Fault(f"{', '.join(trial.outputs)} came from the reference itself")
+    if getattr(trial.spec.reference, "__code__", None) in called and trial.function is not trial.spec.reference:
+        trial.house_rule(f"{', '.join(trial.outputs)} came from the reference itself")
 
 
 def rounds_like_reference(trial: Trial) -> None:
@@ -158,7 +231,8 @@ def rounds_like_reference(trial: Trial) -> None:
         slack = 0 if x.element_size() == 2 else 2.0**-14 * x.abs().mean()
         agreement = ((trial.results[name] - x).abs() <= slack).double().mean().item()
         if agreement < _LEAST_AGREEMENT:
-            raise Fault(f"{name} {list(x.shape)} is rounded as in the reference in only {agreement:.0%} of elements")
+            share = f"in only {agreement:.0%}" if trial.terms.strict else f"in under {_LEAST_AGREEMENT:.0%}"
+            trial.house_rule(f"{name} is rounded as in the reference {share} of elements")
 
 
 def isolated(condition: str, changed: Mapping[str, Any], kept: Mapping[str, Any]) -> Probe:
@@ -169,10 +243,20 @@ def isolated(condition: str, changed: Mapping[str, Any], kept: Mapping[str, Any]
         for name in changed.keys() & tensors.keys():
             tensors[name][changed[name]] = other[name][changed[name]] * (100 if name in _ANY_SIZE else 1)
         results = trial.run(tensors)
-        names = [name for name in kept if name in results]
-        expected = {name: trial.results[name][kept[name]] for name in names}
-        trial.require_same({name: results[name][kept[name]] for name in names}, condition, expected)
+        for name in (name for name in kept if name in results):
+            if gap := largest_gap(results[name][kept[name]], trial.results[name][kept[name]]):
+                patched = trial.results[name].clone()
+                patched[kept[name]] = results[name][kept[name]]
+                trial.require_right({name: patched}, condition)
+                size = f"by up to {gap:.2e}" if trial.terms.strict else "within rounding"
+                trial.house_rule(f"{condition}, {name} changed {size}")
 
+    return _placed(probe)
+
+
+def _placed(probe: Probe) -> Probe:
+    """Marks a probe that names places in the tensors, and so does not outlast a cut."""
+    probe.placed = True  # type: ignore[attr-defined]
     return probe
 
 
@@ -183,10 +267,10 @@ _ANY_SIZE = ("x", "v", "dy", "do")
 def zero_at(index: Any, *names: str) -> Probe:
     def probe(trial: Trial) -> None:
         for name in names:
-            if bool(trial.results[name][index].any()):
+            if name in trial.results and bool(trial.results[name][index].any()):
                 raise Fault(f"{name} {list(trial.results[name].shape)} is not zero at tokens that do not count")
 
-    return probe
+    return _placed(probe)
 
 
 def far_from_the_start(copies: int, *batched: str) -> Probe:
@@ -205,4 +289,4 @@ def far_from_the_start(copies: int, *batched: str) -> Probe:
         last = {name: results[name][-trial.truth[name].shape[0] :] for name in names}
         trial.require_right(last, f"in the last of {copies} copies of the batch")
 
-    return probe
+    return _placed(probe)

@@ -1,132 +1,105 @@
-"""Every case of some ops, in every precision, in this process or shared among several."""
+"""Running a check's cases: shared among workers, with a crash or a hang as one more verdict."""
 
-import multiprocessing
+import math
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from itertools import groupby
+from queue import SimpleQueue
 
-import torch
+from twinops.parity.axes import Cuts
+from twinops.parity.cases import describe
+from twinops.parity.plan import Step, is_compiled
+from twinops.parity.subject import Subject
+from twinops.parity.trial import Terms, cut_case
+from twinops.parity.verdicts import Verdict
+from twinops.parity.worker import Death, Job, Worker
 
-from twinops import fast
-from twinops.errors import RunError
-from twinops.fast.backends import COMPILED, INTERPRETING, TRITON
-from twinops.fast.forms import Form
-from twinops.parity.cases import Case, describe, dtype_name
-from twinops.parity.specs import SPECS
-from twinops.parity.trial import Verdict, judge
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-FORMS = {"fast": fast.default, "compiled": fast.compiled, "uncompiled": fast.uncompiled}
-_COMPILED_CASES = 4
-
-
-class Family(NamedTuple):
-    """Cases that share their builds, and so belong in one process."""
-
-    op: str
-    dtype: torch.dtype
-    name: str
-
-    @property
-    def label(self) -> str:
-        return f"{dtype_name(self.dtype)}, {self.name}"
-
-    def cases(self) -> list[Case]:
-        return [case.renamed(self.label) for case in SPECS[self.op].families(self.dtype)[self.name]]
+HANG = "hang"
+# For one forward or backward pass. On a GPU, and in twinops' own forms, a first pass compiles.
+_SECONDS_ON_A_CPU, _SECONDS_WITH_COMPILING = 30.0, 600.0
+_SECONDS_TO_TRACE = 15.0
 
 
-def families(ops: Sequence[str], dtypes: Sequence[torch.dtype]) -> list[Family]:
-    return [
-        Family(op, dtype, name)
-        for op in ops
-        for dtype in dtypes
-        for name, cases in SPECS[op].families(dtype).items()
-        if cases
-    ]
+class Sweep(ExitStack):
+    """`jobs` is the number of worker processes. With none, cases run in this process, and a crash ends it."""
 
+    def __init__(
+        self, subjects: Sequence[Subject], shape: tuple[int, ...] | None, seed: int, jobs: int, timeout: float | None
+    ) -> None:
+        super().__init__()
+        self.subjects = {subject.spec.name: subject for subject in subjects}
+        self._shape, self._seed, self._jobs, self._timeout = shape, seed, jobs, timeout
+        self._threads = self.enter_context(ThreadPoolExecutor(max(1, jobs)))
+        self._idle: SimpleQueue[Worker] = SimpleQueue()
+        self._workers = [Worker(list(subjects)) for _ in range(jobs)]
+        for worker in self._workers:
+            self.callback(worker.close)
+            self._idle.put(worker)
+        self._longest_pass, self._has_hung = 0.0, False
 
-def _reason_to_skip(family: Family, case: Case, form: str, device: torch.device) -> str | None:
-    if INTERPRETING and FORMS[form].backend(device) == TRITON and family.dtype == torch.bfloat16:
-        return "Triton's interpreter computes bf16 wrongly"
-    if case.needs_gpu and device.type != "cuda":
-        return "needs a GPU"
-    if case.gpu_bytes and torch.cuda.mem_get_info(device)[0] < case.gpu_bytes:
-        return f"needs {case.gpu_bytes / 2**30:.0f} GiB of free GPU memory"
-    return None
+    def run(self, steps: Sequence[Step], cuts: Cuts) -> Iterator[list[Verdict]]:
+        """The verdicts of each family as it ends. Cases that need the GPU to themselves come last."""
+        alone = [step for step in steps if step.case.gpu_bytes and self.subjects[step.family.op].device.type == "cuda"]
+        names = {(step.family.op, step.case.name) for step in alone}
+        shared = [step for step in steps if (step.family.op, step.case.name) not in names]
+        groups = [list(group) for _, group in groupby(shared, lambda step: step.family[:3])]
+        if not self._jobs:
+            yield from ([self.judge(step, cuts) for step in group] for group in (*groups, alone))
+            return
+        for future in as_completed([self._threads.submit(self._run_family, group, cuts) for group in groups]):
+            yield future.result()
+        yield from ([self.judge(step, cuts)] for step in alone)
 
+    def judge(self, step: Step, cuts: Cuts, *, afresh: bool = False) -> Verdict:
+        """One case, while nothing else runs."""
+        if afresh and self._jobs:
+            self._workers[0].restart()
+        return self._judge(self._workers[0] if self._jobs else None, step, cuts)
 
-def _serving(family: Family, place: int, form: str, device: torch.device) -> Form:
-    """Compiling every case would take a CPU most of an hour, so `fast` compiles only the first few of each op."""
-    if form != "fast" or FORMS[form].backend(device) != COMPILED:
-        return FORMS[form]
-    is_first = family.dtype == torch.float32 and family.name == next(iter(SPECS[family.op].families(family.dtype)))
-    return fast.compiled if is_first and place < _COMPILED_CASES else fast.uncompiled
+    def _run_family(self, steps: list[Step], cuts: Cuts) -> list[Verdict]:
+        worker, verdicts = self._idle.get(), list[Verdict]()
+        try:
+            for step in steps:
+                if not step.skip and any(verdict.symptom == HANG for verdict in verdicts):
+                    step = replace(step, skip="an earlier case of its family hung")
+                verdicts.append(self._judge(worker, step, cuts))
+        finally:
+            self._idle.put(worker)
+        return verdicts
 
+    def _judge(self, worker: Worker | None, step: Step, cuts: Cuts) -> Verdict:
+        subject = self.subjects[step.family.op]
+        if step.skip:
+            return subject.unjudged(step, step.skip)
+        if worker is None:
+            return subject.judge(step, Terms(self._seed, cuts=cuts))
+        tracing = is_compiled(step.case) and subject.function is not None
+        seconds = self._seconds(subject, tracing)
+        job = Job(step.family.op, step.family.dtype, step.case.name, self._shape, self._seed, seconds, cuts)
+        reply = worker.run(job)
+        if not isinstance(reply, Death):
+            self._longest_pass = max(self._longest_pass, 0 if tracing else reply.longest_pass)
+            return reply.verdict
+        if reply.hung and tracing:
+            return subject.unjudged(
+                step, f"torch.compile took over {seconds:g} s to trace it; --timeout gives it longer"
+            )
+        self._has_hung |= reply.hung
+        reason = f"did not return in {seconds:g} s" if reply.hung else f"ended its process with {reply.how}"
+        return replace(
+            subject.unjudged(step, reason + reply.where),
+            status="fail",
+            call=describe(cut_case(subject.spec, step.case, cuts).template),
+            symptom=HANG if reply.hung else reply.how,
+            backend=subject.backend,
+        )
 
-def _is_usable(device: torch.device) -> bool:
-    """After an illegal access, every CUDA call in the process fails."""
-    try:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-            torch.cuda.empty_cache()
-    except RuntimeError:
-        return False
-    return True
-
-
-def check_family(family: Family, form: str, device: torch.device, huge: bool | None = None) -> list[Verdict]:
-    """`huge` picks the cases that need the GPU to themselves, or the others. Empty if the GPU is already lost."""
-    verdicts: list[Verdict] = []
-    for place, case in enumerate(family.cases()):
-        if huge is not None and huge != bool(case.gpu_bytes):
-            continue
-        unjudged = partial(Verdict, family.op, case.name, case.kinds, describe(case.template), "skipped")
-        if not _is_usable(device):
-            if not verdicts:
-                return []
-            verdicts.append(unjudged("an earlier case of its family crashed the GPU"))
-        elif reason := _reason_to_skip(family, case, form, device):
-            verdicts.append(unjudged(reason))
+    def _seconds(self, subject: Subject, tracing: bool) -> float:
+        if subject.function is None or subject.device.type != "cpu":
+            seconds = self._timeout or _SECONDS_WITH_COMPILING
         else:
-            serving = _serving(family, place, form, device)
-            try:
-                verdict = judge(SPECS[family.op], case, getattr(serving, family.op), device)
-                verdicts.append(replace(verdict, backend=serving.backend(device)))
-            except torch.OutOfMemoryError:
-                verdicts.append(unjudged("ran out of GPU memory; try fewer --jobs"))
-    return verdicts
-
-
-def _in_processes(
-    waiting: list[Family], form: str, device: torch.device, jobs: int, huge: bool
-) -> Iterator[list[Verdict]]:
-    """A family that meets a process whose GPU is lost waits for a fresh one."""
-    while waiting:
-        with ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-            pending = {pool.submit(check_family, family, form, device, huge): family for family in waiting}
-            waiting = []
-            for future in as_completed(pending):
-                family = pending[future]
-                try:
-                    if verdicts := future.result():
-                        yield verdicts
-                    else:
-                        waiting.append(family)
-                except BrokenProcessPool:
-                    yield [Verdict(family.op, family.label, "", "", "fail", "a process died before this was checked")]
-        if len(waiting) == len(pending):
-            raise RunError(f"{device} cannot be used, even from a fresh process")
-
-
-def sweep(chosen: Sequence[Family], form: str, device: torch.device, jobs: int = 1) -> Iterator[list[Verdict]]:
-    """The verdicts of each family as it ends. Cases that need the GPU to themselves come last."""
-    if device.type != "cuda" and jobs == 1:
-        yield from (check_family(family, form, device) for family in chosen)
-        return
-    for huge in (False, True):
-        # The last ops take longest, so they start first.
-        waiting = [one for one in reversed(chosen) if any(huge == bool(case.gpu_bytes) for case in one.cases())]
-        yield from _in_processes(waiting, form, device, 1 if huge else jobs, huge)
+            seconds = self._timeout or (_SECONDS_TO_TRACE if tracing else _SECONDS_ON_A_CPU)
+        # The check has failed by now, and need not wait as long again.
+        return min(seconds, math.ceil(1 + 4 * self._longest_pass)) if self._has_hung and not tracing else seconds

@@ -41,6 +41,10 @@ class Score:
         """The share of its allowance that the tensor or its worst block takes. Above 1 is a failure."""
         return max(_share(self.error, self.allowed), _share(self.block_error, self.block_allowed))
 
+    @property
+    def share(self) -> str:
+        return f"{self.used:.0%}" if self.used < 10 else f"{self.used:.3g}x" if math.isfinite(self.used) else "inf"
+
     def explain(self) -> str:
         where = f"{self.tensor} {list(self.shape)}"
         if not math.isfinite(self.error):

@@ -1,14 +1,19 @@
 """What the specs of the attention ops share."""
 
 from collections.abc import Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
 import torch
 from numpy import s_
+from torch import Tensor
 
 from twinops.parity import probes
-from twinops.parity.cases import Case, Fill, Probe, Slot, Template, slots, times
+from twinops.parity.axes import Arguments, Axis, along
+from twinops.parity.cases import Case, Fill, Probe, Slot, Template, sizes_of, slots, times
+from twinops.parity.specs.common import rms
+from twinops.parity.trial import Trial
 
 PER_TOKEN = ("q", "k", "v", "gate", "do")
 RESULTS = ("o", "dq", "dk", "dv", "dgate")
@@ -91,3 +96,54 @@ def text_cases(template: Template) -> list[Case]:
         probes.zero_at(padding, *(name for name in RESULTS if name != "dgate" or template.get("gate"))),
     )
     return [Case("text of every length", "K3 K4 K5 K14", on_grid(template, 3, 1, grid), {}, checks)]
+
+
+def flash_slack(trial: Trial) -> dict[str, Tensor]:
+    """A flash kernel takes delta from its rounded output, and P from fp32 logits that it has summed twice."""
+    q, k, do = (rms(trial.tensors[name]) for name in ("q", "k", "do"))
+    size = trial.tensors["q"].shape[-1]
+    scale = abs(trial.options.get("scale") or size**-0.5)
+    ds = trial.unit / 2 * scale * size**0.5 * do * min(rms(trial.truth["o"]), rms(trial.tensors["v"]))
+    logits = 3 * scale * size**0.5 * q * k
+    slack = {name: 2.0**-22 * logits * x.abs() for name, x in trial.truth.items()}
+    return slack | {"dq": slack["dq"] + ds * k, "dk": slack["dk"] + ds * q}
+
+
+def head_axes(arguments: Arguments, *by_head: str) -> dict[str, Axis]:
+    """`by_head` names the integer arguments that are [B or 1, H or 1, ...]."""
+
+    def windows(arguments: Arguments, start: int, stop: int) -> Arguments:
+        window = arguments.get("window")
+        return {"window": window[start:stop]} if window and not isinstance(window[0], int) else {}
+
+    return {
+        "batch": along(arguments, dict.fromkeys((*PER_TOKEN, "text_lengths", *by_head), 0)),
+        "heads": along(arguments, dict.fromkeys(PER_TOKEN, 2) | dict.fromkeys(by_head, 1), windows),
+    }
+
+
+def width_axis(arguments: Arguments) -> dict[str, Axis]:
+    return {"width": along(arguments, dict.fromkeys(PER_TOKEN, 3))}
+
+
+def _cut_grid(axis: int, arguments: Arguments, start: int, stop: int) -> Arguments:
+    grid, cut = tuple(arguments["grid"]), dict(arguments)
+    for name in (name for name in PER_TOKEN if arguments.get(name) is not None):
+        video, text = arguments[name][:, : prod(grid)], arguments[name][:, prod(grid) :]
+        cut[name] = torch.cat([video.unflatten(1, grid).narrow(1 + axis, start, stop - start).flatten(1, 3), text], 1)
+    return cut | {"grid": (*grid[:axis], stop - start, *grid[axis + 1 :])}
+
+
+def grid_axes(arguments: Arguments) -> dict[str, Axis]:
+    """A given selection numbers the tiles, so it holds the grid as it is."""
+    names = () if arguments.get("selection") is not None else ("frames", "rows", "columns")
+    grid = {
+        name: Axis(arguments["grid"][axis], partial(_cut_grid, axis), tile_size(arguments)[axis])
+        for axis, name in enumerate(names)
+    }
+    return head_axes(arguments, "selection") | grid | width_axis(arguments)
+
+
+def on_shape(dtype: torch.dtype, shape: tuple[int, ...], names: Sequence[str], **options: Any) -> Template:
+    batch, *grid, count, size = sizes_of(shape, "B", "frames", "rows", "columns", "H", "D")
+    return {**heads(dtype, batch, prod(grid), count, size, names=names), "grid": tuple(grid), **options}

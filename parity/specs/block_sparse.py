@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -6,18 +7,32 @@ from torch import Tensor
 
 from twinops import reference
 from twinops.parity import probes
-from twinops.parity.cases import Case, OpSpec, Template
+from twinops.parity.axes import Arguments, Axis, along, narrowed
+from twinops.parity.cases import Case, OpSpec, Template, house, optional, sizes_of
 from twinops.parity.specs.attention import (
     BATCHED,
     RESULTS,
     attention_outputs,
+    flash_slack,
+    head_axes,
     heads,
     no_fills,
     resized,
     samples_apart,
     value_cases,
+    width_axis,
 )
-from twinops.parity.specs.common import GIB, calling_cases, far_cases, guarded, memory_case, race_case
+from twinops.parity.specs.common import (
+    GIB,
+    calling_cases,
+    compiled_case,
+    far_cases,
+    guarded,
+    memory_case,
+    plain_calling_cases,
+    race_case,
+    stride_cases,
+)
 
 
 def _random_mask(*shape: int, kept: int | None = None) -> Tensor:
@@ -75,13 +90,13 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     def call(
         batch: int, count: int, queries: int, keys: int, size: int = 32, block: int = 64, **options: Any
     ) -> Template:
-        bare = {**heads(dtype, 1, 1, 1, size), "block_mask": torch.tensor(True), "block_size": block, **options}
-        return _sized(bare, batch, count, queries, keys)
+        unsized = {**heads(dtype, 1, 1, 1, size), "block_mask": torch.tensor(True), "block_size": block, **options}
+        return _sized(unsized, batch, count, queries, keys)
 
     whole, ragged, integer = call(1, 4, 512, 512, 128), call(2, 3, 139, 203), torch.zeros((), dtype=torch.int32)
     tiny, usual = call(2, 2, 19, 23, block=16), call(1, 1, 139, 139, 128, key_lengths=integer)
     each_other = _masked(call(1, 2, 128, 128, 128), ~torch.eye(2, dtype=torch.bool)[None, None])
-    padding = s_[:, 80:]
+    bare, padding = call(2, 2, 70, 70), s_[:, 80:]
     unread = probes.isolated("when the padding changed", dict.fromkeys("kv", padding), dict.fromkeys(RESULTS, s_[:]))
     many = probes.far_from_the_start(17_000, *BATCHED)
     return {
@@ -96,9 +111,18 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             Case("every block", "K16", _masked(call(1, 1, 139, 203), torch.ones(1, 1, 3, 4, dtype=torch.bool))),
             Case("a mask for each sample", "K5", _masked(ragged, _random_mask(2, 1, 3, 4))),
             Case("a mask for each head", "K5", _masked(ragged, _random_mask(1, 3, 3, 4))),
-            Case("a negative scale", "K1", call(1, 1, 139, 139, scale=-0.3)),
-            guarded("indices", "K4 K5", call(2, 2, 70, 203, block_mask=integer.long())),
-            guarded("indices and counts", "K4 K5", call(2, 2, 70, 203, block_mask=integer, block_counts=integer)),
+            Case("a scale", "K1", call(1, 1, 139, 139, scale=0.3)),
+            *house(
+                Case("a negative scale", "K1", call(1, 1, 139, 139, scale=-0.3)),
+                guarded("indices", "K4 K5", call(2, 2, 70, 203, block_mask=integer.long())),
+                guarded("indices and counts", "K4 K5", call(2, 2, 70, 203, block_mask=integer, block_counts=integer)),
+            ),
+        ],
+        "no options": [
+            *plain_calling_cases(bare),
+            *stride_cases(bare, {}, "do"),
+            compiled_case(bare),
+            Case("19 blocks", "K11 K13 K16", call(1, 1, 1216, 1216)),
         ],
         "blocks of 16": [
             *calling_cases(tiny, call(2, 2, 40, 35, block=16), {}, "q", "k", "do"),
@@ -117,15 +141,38 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             Case("64 and 16 keys, each seen by the other", "K3", {**each_other, "key_lengths": torch.tensor([64, 16])},
                  {}, (unread, probes.zero_at(padding, "dk", "dv"), probes.guard_bands)),
             guarded("one key for each row", "K3 K4", {**each_other, "key_lengths": torch.tensor([1, 1])}),
-            guarded("a block of no keys", "K4", {**each_other, "key_lengths": torch.tensor([0, 16])}),
+            *optional(guarded("a block of no keys", "K4", {**each_other, "key_lengths": torch.tensor([0, 16])})),
             race_case(call(1, 12, 4000, 4000, 128, key_lengths=integer)),
             *far_cases(_masked(call(2, 8, 139, 139, 128), _random_mask(1, 8, 3, 3)), 10, *BATCHED),
         ],
         "other sizes": [
             *(guarded(f"heads of {size}", "K3 K11", call(1, 2, 75, 139, size)) for size in (40, 64, 96, 256)),
-            *(guarded(f"blocks of {block}", "K3 K11", call(1, 1, 139, 300, block=block)) for block in (24, 100, 128)),
+            *optional(*(guarded(f"blocks of {n}", "K3 K11", call(1, 1, 139, 300, block=n)) for n in (24, 100, 128))),
         ],
     }  # fmt: skip
+
+
+def _axes(arguments: Arguments) -> dict[str, Axis]:
+    size = arguments.get("block_size", 64)
+
+    def by_block(places: dict[str, int]) -> Callable[[Arguments, int, int], Arguments]:
+        return lambda call, start, stop: {
+            name: narrowed(call[name], axis, start // size, -(-stop // size))
+            for name, axis in places.items()
+            if call.get(name) is not None
+        }
+
+    axes = head_axes(arguments, "block_mask", "block_counts")
+    axes["queries"] = along(arguments, {"q": 1, "do": 1}, by_block({"block_mask": 2, "block_counts": 2}), size)
+    if arguments["block_mask"].dtype == torch.bool:
+        axes["keys"] = along(arguments, {"k": 1, "v": 1}, by_block({"block_mask": 3, "key_lengths": 0}), size)
+    return axes | width_axis(arguments)
+
+
+def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
+    batch, tokens, count, _ = sizes_of(shape, "B", "T", "H", "D")
+    bare = {**heads(dtype, *shape), "block_mask": torch.tensor(True), "block_size": 64}
+    return _sized(bare, batch, count, tokens, tokens)
 
 
 BLOCK_SPARSE_ATTENTION = OpSpec(
@@ -136,4 +183,7 @@ BLOCK_SPARSE_ATTENTION = OpSpec(
     _hostile,
     _families,
     ragged=("block_mask",),
+    axes=_axes,
+    shaped=_shaped,
+    slack=flash_slack,
 )

@@ -2,29 +2,58 @@
 
 from collections.abc import Mapping
 from math import prod
+from typing import Literal
 
 import torch
 
 from twinops.parity import probes
+from twinops.parity.axes import Arguments
 from twinops.parity.cases import Case, Fill, Template, repeated, slots
 
 GIB = 2**30
 
 
+def plain_calling_cases(template: Template) -> list[Case]:
+    """The ways of calling an op that take no time to compile."""
+    widest = max(slot.dtype.itemsize for slot in slots(template).values())
+    return [
+        Case("layouts", "K6 K7", template, probes=(probes.layouts,)),
+        Case("huge strides", "K9", template, probes=(probes.huge_strides,), gpu_bytes=(2 * widest + 1) * GIB),
+        Case("20 repeats", "K10 K12", template, probes=(probes.repeats(20),)),
+        Case("no fallback", "K16", template, probes=(probes.no_fallback,)),
+        Case("recomputed", "K13 K15", template, probes=(probes.recomputed,)),
+    ]
+
+
+def compiled_case(template: Template, name: str = "compiled") -> Case:
+    return Case(name, "K15", template, probes=(probes.compiled,))
+
+
 def calling_cases(template: Template, other_length: Template, fills: Mapping[str, Fill], *expand: str) -> list[Case]:
     """The ways of calling an op. `expand` names the tensors that are tried with a stride of 0."""
     return [
-        Case("layouts", "K6 K7", template, probes=(probes.layouts,)),
-        *(
-            Case(
-                f"{name} with stride 0", "K6", template, {name: repeated(fills[name]) if name in fills else repeated()}
-            )
-            for name in expand
-        ),
-        Case("no fallback", "K16", template, probes=(probes.no_fallback,)),
-        Case("compiled and recomputed", "K13 K15", template, probes=(probes.transforms,)),
-        Case("compiled at another length", "K15", other_length, probes=(probes.transforms,)),
+        *plain_calling_cases(template),
+        *stride_cases(template, fills, *expand),
+        compiled_case(template),
+        compiled_case(other_length, "compiled at another length"),
     ]
+
+
+def stride_cases(template: Template, fills: Mapping[str, Fill], *names: str) -> list[Case]:
+    return [
+        Case(f"{name} with stride 0", "K6", template, {name: repeated(fills[name]) if name in fills else repeated()})
+        for name in names
+    ]
+
+
+def many_rows_case(template: Template, *batched: str) -> Case:
+    """A grid's second and third axes end at 65,535. `template` must be tiny."""
+    copies = 66_000 // template[batched[0]].shape[0]
+    return Case("over 65,535 samples", "K9", template, probes=(probes.far_from_the_start(copies, *batched),))
+
+
+def rms(x: torch.Tensor) -> float:
+    return x.double().square().mean().sqrt().item() if x.numel() else 0.0
 
 
 def guarded(name: str, kinds: str, template: Template) -> Case:
@@ -64,10 +93,23 @@ def offsets(template: Template, *values: int) -> torch.Tensor:
     return torch.tensor(values, dtype=template["cu_seqlens"].dtype)
 
 
-# name, kinds, tokens, offsets
-PACKINGS = (
-    ("ragged segments", "K3 K14", 203, (0, 1, 3, 66, 131, 203)),
-    ("empty segments", "K4", 128, (0, 0, 64, 64, 128, 128)),
-    ("tokens in no segment", "K4 K8", 203, (5, 100)),
-    ("only empty segments", "K4", 70, (0, 0, 0)),
+def cut_offsets(arguments: Arguments, start: int, stop: int) -> Arguments:
+    """Segments that a cut empties go, unless they have states."""
+    if (bounds := arguments.get("cu_seqlens")) is None:
+        return {}
+    moved = (bounds - start).clamp(0, stop - start)
+    if arguments.get("initial_state") is not None or arguments.get("output_final_state"):
+        return {"cu_seqlens": moved}
+    emptied = (moved.diff() == 0) & ((bounds.diff() > 0) | (bounds[1:] <= start) | (bounds[:-1] >= stop))
+    kept = torch.cat([moved[:1], moved[1:][~emptied]])
+    return {"cu_seqlens": kept if len(kept) > 1 else moved[:2]}
+
+
+# name, kinds, tokens, offsets, scope
+PACKINGS: tuple[tuple[str, str, int, tuple[int, ...], Literal["core", "house"]], ...] = (
+    ("ragged segments", "K3 K14", 203, (0, 1, 3, 66, 131, 203), "core"),
+    ("empty segments", "K4", 128, (0, 0, 64, 64, 128, 128), "core"),
+    ("tokens after the last segment", "K4 K8", 128, (0, 30, 100), "core"),
+    ("tokens in no segment", "K4 K8", 203, (5, 100), "house"),
+    ("only empty segments", "K4", 70, (0, 0, 0), "house"),
 )

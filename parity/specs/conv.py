@@ -3,8 +3,22 @@ from numpy import s_
 
 from twinops import reference
 from twinops.parity import probes
-from twinops.parity.cases import Case, Fill, OpSpec, Probe, Slot, Template, times
-from twinops.parity.specs.common import PACKINGS, calling_cases, far_cases, memory_case, offsets, race_case
+from twinops.parity.axes import Arguments, Axis, along
+from twinops.parity.cases import Case, Fill, OpSpec, Probe, Slot, Template, optional, sizes_of, times
+from twinops.parity.specs.common import (
+    PACKINGS,
+    calling_cases,
+    compiled_case,
+    cut_offsets,
+    far_cases,
+    guarded,
+    many_rows_case,
+    memory_case,
+    offsets,
+    plain_calling_cases,
+    race_case,
+    stride_cases,
+)
 
 
 def _fills(template: Template) -> dict[str, Fill]:
@@ -35,10 +49,27 @@ def _hostile(template: Template) -> list[Case]:
         cases = [Case("causal", "K5 K14", small, {}, (causal,)), Case("two tokens", "K3 K14", short)]
     else:
         cases = []
-        for name, kinds, tokens, bounds in PACKINGS:
+        for name, kinds, tokens, bounds, scope in PACKINGS:
             packed = {**template, "x": template["x"].leading(1, tokens), "cu_seqlens": offsets(template, *bounds)}
-            cases.append(Case(name, kinds, packed, {}, (*_packing_probes(bounds), probes.guard_bands)))
+            cases.append(Case(name, kinds, packed, {}, (*_packing_probes(bounds), probes.guard_bands), scope=scope))
     return [*cases, *_scaled(cases[0].template), memory_case(cases[0].template)]
+
+
+def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
+    return {"x": Slot(shape, dtype), "weight": Slot((sizes_of(shape, "B", "T", "C")[2], 4), dtype)}
+
+
+def _step_shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
+    channels = sizes_of(shape, "B", "C")[1]
+    return {"x": Slot(shape, dtype), "state": Slot((*shape, 4), dtype), "weight": Slot((channels, 4), dtype)}
+
+
+def _axes(arguments: Arguments) -> dict[str, Axis]:
+    states = ("state", "dnew_state")
+    axes = {"batch": along(arguments, dict.fromkeys(("x", "dy", *states), 0))}
+    if "state" not in arguments:
+        axes["tokens"] = along(arguments, {"x": 1, "dy": 1}, cut_offsets)
+    return axes | {"width": along(arguments, {"x": -1, "dy": -1, "weight": 0, "bias": 0, **dict.fromkeys(states, 1)})}
 
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
@@ -54,6 +85,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         }
 
     usual, packed = call(2, 19, 48), call(1, 19, 48, weights=torch.float32, cu=(0, 7, 18))
+    bare = _shaped(dtype, (2, 19, 48))
     return {
         "batch": [
             *_hostile(usual),
@@ -63,10 +95,20 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             Case("no tokens", "K4", call(2, 0, 48)),
             Case("a long sum", "K13", call(1, 1500, 48), {"x": lambda noise: noise + 2, "dy": lambda noise: noise + 2}),
         ],
-        "packed": [*_hostile(packed), *calling_cases(packed, call(1, 30, 48, cu=(0, 9, 9, 30)), {})],
+        "packed": optional(*_hostile(packed), *calling_cases(packed, call(1, 30, 48, cu=(0, 9, 9, 30)), {})),
+        "no options": [
+            *_hostile(bare),
+            *plain_calling_cases(bare),
+            *stride_cases(bare, {}, "dy"),
+            compiled_case(bare),
+            *(guarded(f"{n} tokens", "K3 K11 K16", _shaped(dtype, (2, n, 48))) for n in (1, 64, 65, 1100)),
+            many_rows_case(_shaped(dtype, (2, 2, 16)), "x", "y"),
+        ],
+        "offsets alone": _hostile({**bare, "cu_seqlens": packed["cu_seqlens"]}),
         "options": [
             Case("no bias or activation", "K16", call(2, 35, 130, bias=False, silu=False), {}, (probes.guard_bands,)),
-            *(Case(f"{taps} taps", "K3", call(3, 35, 17, taps=taps), {}, (probes.guard_bands,)) for taps in (1, 2, 7)),
+            *(guarded(f"{taps} taps", "K3", call(3, 35, 17, taps=taps, silu=False)) for taps in (2, 3)),
+            *optional(*(guarded(f"{taps} taps", "K3", call(3, 35, 17, taps=taps)) for taps in (1, 7))),
             Case("one channel", "K5", call(3, 135, 1)),
         ],
         "large": [
@@ -90,11 +132,14 @@ def _step_families(dtype: torch.dtype) -> dict[str, list[Case]]:
     cases = [
         *_step_hostile(usual),
         *calling_cases(usual, call(5, 48), {}, "x", "dy", "state"),
-        Case("the least state", "K3 K14", call(2, 48, kept=3)),
-        Case("several tokens", "K14", call(2, 9, 48)),
+        *optional(
+            Case("the least state", "K3 K14", call(2, 48, kept=3)), Case("several tokens", "K14", call(2, 9, 48))
+        ),
         Case("one sample", "K5", call(1, 48)),
     ]
-    return {"decoding": cases}
+    bare = _step_shaped(dtype, (2, 48))
+    plain = [*_step_hostile(bare), *plain_calling_cases(bare), compiled_case(bare), Case("one step", "K5 K14", bare)]
+    return {"decoding": cases, "no options": plain}
 
 
 CAUSAL_CONV1D = OpSpec(
@@ -105,6 +150,8 @@ CAUSAL_CONV1D = OpSpec(
     _hostile,
     _families,
     ragged=("cu_seqlens",),
+    axes=_axes,
+    shaped=_shaped,
 )
 CAUSAL_CONV1D_STEP = OpSpec(
     "causal_conv1d_step",
@@ -113,4 +160,6 @@ CAUSAL_CONV1D_STEP = OpSpec(
     _fills,
     _step_hostile,
     _step_families,
+    axes=_axes,
+    shaped=_step_shaped,
 )

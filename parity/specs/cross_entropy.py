@@ -4,7 +4,8 @@ from torch import Tensor
 
 from twinops import reference
 from twinops.parity import probes
-from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, times
+from twinops.parity.axes import Arguments, Axis, along, leading
+from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, optional, sizes_of, times
 from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
 
 
@@ -57,15 +58,18 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     usual = call(259, 40, 2, 7)
     return {
         "259 words": [*_hostile(usual), *calling_cases(usual, call(259, 40, 2, 11), _fills(usual), "x")],
-        "fp32 weight": [] if dtype == torch.float32 else _hostile(call(259, 40, 19, weight=torch.float32)),
-        "32,000 words": _hostile(call(32000, 256, 19, weight=torch.float32))[1:3] if dtype == torch.bfloat16 else [],
+        "fp32 weight": [] if dtype == torch.float32 else optional(*_hostile(call(259, 40, 19, weight=torch.float32))),
+        "32,000 words": optional(*_hostile(call(32000, 256, 19, weight=torch.float32))[1:3])
+        if dtype == torch.bfloat16
+        else [],
         "options": [
             *(
                 Case(f"{words} words", "K3", call(words, 40, 19), {}, (probes.guard_bands,))
                 for words in (2, 4096, 9001)
             ),
             Case("a word as ignore_index", "K16", call(259, 40, 19, ignore_index=7)),
-            Case("int32 labels", "K16", {**usual, "labels": usual["labels"].int()}),
+            *optional(Case("int32 labels", "K16", {**usual, "labels": usual["labels"].int()})),
+            Case("1,100 rows", "K3 K13 K16", call(259, 40, 1100)),
             Case("the gradient of a mean", "K13", call(4096, 40, 19), {"dloss": lambda noise: noise * 0 + 2.0**-8}),
             Case("one row", "K5", call(259, 40, 1)),
             Case("no rows", "K4", call(259, 40, 0)),
@@ -74,6 +78,23 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     }
 
 
+def _axes(arguments: Arguments) -> dict[str, Axis]:
+    return leading(arguments, "x", "labels") | {"width": along(arguments, {"x": -1, "weight": -1})}
+
+
+def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
+    rows, width, words = sizes_of(shape, "rows", "D", "vocabulary")
+    tensors = {"x": Slot((width,), dtype), "weight": Slot((words, width), dtype), "labels": torch.tensor(0)}
+    return _with_rows(tensors, rows)
+
+
 LINEAR_CROSS_ENTROPY = OpSpec(
-    "linear_cross_entropy", reference.linear_cross_entropy, _outputs, _fills, _hostile, _families
+    "linear_cross_entropy",
+    reference.linear_cross_entropy,
+    _outputs,
+    _fills,
+    _hostile,
+    _families,
+    axes=_axes,
+    shaped=_shaped,
 )

@@ -7,21 +7,29 @@ from torch.nn.functional import normalize
 
 from twinops import reference
 from twinops.parity import probes
-from twinops.parity.cases import Case, Fill, OpSpec, Probe, Slot, Template, constant, times
+from twinops.parity.axes import Arguments, Axis, along
+from twinops.parity.cases import Case, Fill, OpSpec, Probe, Slot, Template, constant, house, optional, sizes_of, times
 from twinops.parity.specs.common import (
     GIB,
     PACKINGS,
     calling_cases,
+    compiled_case,
+    cut_offsets,
     far_cases,
     guarded,
     memory_case,
     offsets,
+    plain_calling_cases,
     race_case,
+    rms,
+    stride_cases,
 )
+from twinops.parity.trial import Trial
 
 _PER_TOKEN = ("q", "k", "v", "g", "beta")
 _PER_TOKEN_RESULTS = ("o", *(f"d{name}" for name in _PER_TOKEN))
 _BATCHED = (*_PER_TOKEN, "o", "initial_state", "final_state")
+_CHUNK = 64
 _TOKENS = 203  # three chunks of 64 and a ragged one
 
 
@@ -63,6 +71,10 @@ def _burst_then_slow(noise: Tensor) -> Tensor:
     return torch.where(token % 64 < 24, -100.0, -0.01) * noise.sigmoid()
 
 
+def _resets(noise: Tensor) -> Tensor:
+    return torch.where(noise > 2, -torch.inf, -0.01)
+
+
 def _value_cases(template: Template) -> list[Case]:
     scaled = ("q", "k", "v") if template.get("use_qk_l2norm_in_kernel") else ("q", "v")
     fills: list[tuple[str, str, dict[str, Fill]]] = [
@@ -93,8 +105,8 @@ def _packing_probes(bounds: tuple[int, ...]) -> tuple[Probe, ...]:
 
 def _packing_cases(template: Template) -> list[Case]:
     return [
-        Case(name, kinds, _resized(template, 1, tokens, bounds), {}, _packing_probes(bounds))
-        for name, kinds, tokens, bounds in PACKINGS
+        Case(name, kinds, _resized(template, 1, tokens, bounds), {}, _packing_probes(bounds), scope=scope)
+        for name, kinds, tokens, bounds, scope in PACKINGS
     ]
 
 
@@ -113,6 +125,31 @@ def _hostile(template: Template) -> list[Case]:
     )
     short = _resized(template, 2, 75)
     return [Case("causal", "K5 K14", short, {}, causal), *_value_cases(small), memory_case(short)]
+
+
+def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
+    gates = Slot(sizes_of(shape, "B", "T", "H", "D")[:3], torch.float32)
+    return {**dict.fromkeys("qkv", Slot(shape, dtype)), "g": gates, "beta": gates}
+
+
+def _axes(arguments: Arguments) -> dict[str, Axis]:
+    tokens, states = (*_PER_TOKEN, "do"), ("initial_state", "dfinal_state")
+    packed = arguments.get("cu_seqlens") is not None
+    return ({} if packed else {"batch": along(arguments, dict.fromkeys((*tokens, *states), 0))}) | {
+        "tokens": along(arguments, dict.fromkeys(tokens, 1), cut_offsets),
+        "heads": along(arguments, dict.fromkeys(tokens, 2) | dict.fromkeys(states, 1)),
+        "keys": along(arguments, {"q": 3, "k": 3} | dict.fromkeys(states, 2)),
+        "values": along(arguments, {"v": 3, "do": 3} | dict.fromkeys(states, 3)),
+    }
+
+
+def _slack(trial: Trial) -> dict[str, Tensor]:
+    """A chunked scan takes decays as differences of running sums of g in fp32, and dg as a sum of terms that cancel."""
+    g, truth = trial.tensors["g"], trial.truth
+    running = max(chunk.sum(1).abs().max().item() for chunk in g.split(_CHUNK, dim=1))
+    slack = {name: 2.0**-24 * running * x.abs() for name, x in truth.items()}
+    terms = rms((trial.tensors["v"] * truth["dv"]).sum(-1))
+    return slack | {"dg": slack["dg"] + trial.unit * terms}
 
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
@@ -146,6 +183,8 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     usual, ragged = call(2, 19, (1, 1), (64, 64)), (0, 70, 70, 130)
     training = call(1, 139, (2, 2), (128, 128), states=False, cu=ragged)
     grouped = call(1, 139, (1, 3), (24, 40), cu=ragged)
+    bare = _shaped(dtype, (2, 19, 3, 32))
+    plain: dict[str, Any] = {"states": False, "normalise": False}
     many = probes.far_from_the_start(11_000, *_BATCHED)
     return {
         "heads of 64": [
@@ -154,10 +193,30 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             *(Case(f"{tokens} tokens", "K3 K16", _resized(usual, 2, tokens)) for tokens in (2, 31, 63, 64, 65, 139)),
             Case("no tokens", "K4", _resized(usual, 2, 0)),
             Case("beta up to 2", "K2", _resized(usual, 1, 139), {"beta": lambda noise: 2 * noise.sigmoid()}),
-            Case("g = -inf", "K2", _resized(usual, 1, 139), {"g": lambda n: torch.where(n > 2, -torch.inf, -0.01)}),
+            *house(Case("g = -inf", "K2", _resized(usual, 1, 139), {"g": _resets})),
             Case("a long sequence", "K13", _resized(usual, 1, 1100), {"g": constant(-1e-4)}),
         ],
-        "one token": _hostile(call(3, 1, (2, 4), (48, 80))),
+        "no options": [
+            *_hostile(_shaped(dtype, (1, 2, 3, 32))),
+            *plain_calling_cases(bare),
+            *stride_cases(bare, {}, "do"),
+            compiled_case(_resized(bare, 2, 5)),
+            *(guarded(f"{tokens} tokens", "K3 K16", _resized(bare, 1, tokens)) for tokens in (1, 64, 65)),
+            Case("a long sequence", "K11 K13", _resized(bare, 1, 530), {"g": constant(-1e-4)}),
+            Case("wider values", "K5", call(2, 70, (3, 3), (16, 32), **plain)),
+            *optional(Case("grouped heads", "K5", call(2, 70, (2, 4), (32, 32), **plain))),
+        ],
+        "one option": [
+            guarded("a scale", "K16", call(2, 70, (3, 3), (32, 32), scale=0.3, **plain)),
+            *(guarded(f"states and {tokens} tokens", "K3 K14", call(2, tokens, (3, 3), (32, 32), normalise=False))
+              for tokens in (1, 64, 139)),
+            *(Case(f"the norm at scale {scale:g}", "K1", call(1, 70, (3, 3), (32, 32), states=False),
+                   dict.fromkeys("qk", times(scale))) for scale in (1e-4, 16)),
+            *_packing_cases(call(1, 139, (1, 1), (32, 32), cu=ragged, **plain))[:3],
+            *(case.renamed("states") for case in
+              _packing_cases(call(1, 139, (1, 1), (32, 32), cu=ragged, normalise=False))[:2]),
+        ],
+        "one token": optional(*_hostile(call(3, 1, (2, 4), (48, 80)))),
         "packed heads of 128": [
             *_hostile(training),
             race_case(call(1, 4096, (16, 16), (128, 128), states=False, cu=(0, 300, 301, *range(512, 4097, 256)))),
@@ -167,17 +226,17 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             race_case(call(16, 300, (8, 8), (128, 128))),
             *far_cases(call(2, 139, (8, 8), (128, 128)), 22, *_BATCHED, elements=2**30),
         ],
-        "packed and grouped": [
+        "packed and grouped": optional(
             *_packing_cases(grouped),
             Case("300 short segments", "K4 K9",
                  _resized(grouped, 1, 650, tuple(n * n // 140 for n in range(301))), needs_gpu=True),
             *calling_cases(_resized(grouped, 1, 11, (0, 4, 10)), _resized(grouped, 1, 19, (0, 2, 9, 19)), {}),
-        ],
-        "no norm": [guarded("gates in the working dtype", "K13 K16", call(
+        ),
+        "no norm": optional(guarded("gates in the working dtype", "K13 K16", call(
             3, 75, (2, 4), (32, 16), states=False, normalise=False, gates=dtype, scale=0.3
-        ))],
-        "keys of 129": [guarded("values of 7", "K3 K11 K16", call(1, 75, (1, 1), (129, 7)))],
-        "keys of 128": [guarded("values of 64", "K11", call(1, 139, (1, 2), (128, 64), cu=ragged))],
+        ))),
+        "keys of 129": optional(guarded("values of 7", "K3 K11 K16", call(1, 75, (1, 1), (129, 7)))),
+        "keys of 128": optional(guarded("values of 64", "K11", call(1, 139, (1, 2), (128, 64), cu=ragged))),
         "heads of 256": [guarded("with states", "K11", call(1, 139, (1, 1), (256, 256)))],
         "keys of 96": [guarded("values of 192", "K3 K11", call(1, 139, (1, 1), (96, 192), states=False, cu=ragged))],
         "heads of 16": [
@@ -189,5 +248,14 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
 
 
 GATED_DELTA_RULE = OpSpec(
-    "gated_delta_rule", reference.gated_delta_rule, _outputs, _fills, _hostile, _families, ragged=("cu_seqlens",)
+    "gated_delta_rule",
+    reference.gated_delta_rule,
+    _outputs,
+    _fills,
+    _hostile,
+    _families,
+    ragged=("cu_seqlens",),
+    axes=_axes,
+    shaped=_shaped,
+    slack=_slack,
 )

@@ -5,15 +5,20 @@ from numpy import s_
 
 from twinops import reference
 from twinops.parity import probes
-from twinops.parity.cases import Case, OpSpec, Template
+from twinops.parity.axes import Arguments, Axis, along
+from twinops.parity.cases import Case, OpSpec, Template, house, sizes_of
 from twinops.parity.specs.attention import (
     BATCHED,
+    PER_TOKEN,
     attention_outputs,
+    flash_slack,
+    head_axes,
     heads,
     no_fills,
     resized,
     samples_apart,
     value_cases,
+    width_axis,
 )
 from twinops.parity.specs.common import calling_cases, far_cases, guarded, memory_case, race_case
 
@@ -49,8 +54,8 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             guarded("frames of one token", "K3", call(1, 37, 1)),
             guarded("one token", "K3", call(2, 1, 1)),
             Case("no tokens", "K4", call(2, 0, 5)),
-            Case("a negative scale", "K1", call(1, 3, 7, scale=-0.3)),
-            Case("a scale of 0", "K1", call(1, 3, 7, scale=0.0)),
+            Case("a scale", "K1", call(1, 3, 7, scale=0.3)),
+            *house(*(Case(f"a scale of {scale:g}", "K1", call(1, 3, 7, scale=scale)) for scale in (-0.3, 0.0))),
             guarded("small frames in two slices", "K3 K14 K16", call(1, 6, 101)),
             guarded("a slice for each frame", "K3 K14 K16", call(1, 2, 515)),
         ],
@@ -64,6 +69,25 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     }  # fmt: skip
 
 
+def _axes(arguments: Arguments) -> dict[str, Axis]:
+    frame, tokens = arguments["tokens_per_frame"], along(arguments, dict.fromkeys(PER_TOKEN, 1))
+    frames = Axis(tokens.size // frame, lambda call, start, stop: tokens.cut(call, start * frame, stop * frame))
+    return head_axes(arguments) | {"frames": frames} | width_axis(arguments)
+
+
+def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
+    batch, frames, frame, count, size = sizes_of(shape, "B", "frames", "tokens in a frame", "H", "D")
+    return {**heads(dtype, batch, frames * frame, count, size), "tokens_per_frame": frame}
+
+
 FRAME_CAUSAL_ATTENTION = OpSpec(
-    "frame_causal_attention", reference.frame_causal_attention, attention_outputs, no_fills, _hostile, _families
+    "frame_causal_attention",
+    reference.frame_causal_attention,
+    attention_outputs,
+    no_fills,
+    _hostile,
+    _families,
+    axes=_axes,
+    shaped=_shaped,
+    slack=flash_slack,
 )

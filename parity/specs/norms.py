@@ -1,4 +1,5 @@
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -6,8 +7,9 @@ import torch
 
 from twinops import reference
 from twinops.parity import probes
-from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, slots, times
-from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
+from twinops.parity.axes import Arguments, Axis, along, leading
+from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, house, optional, slots, times
+from twinops.parity.specs.common import calling_cases, far_cases, many_rows_case, memory_case, race_case
 
 # Each entry of the launch table, with both sides of the first thresholds.
 _WIDTHS = (2, 128, 129, 1024, 1536, 4096, 5120, 20000)
@@ -47,16 +49,16 @@ def _families(second: str | None, dtype: torch.dtype) -> dict[str, list[Case]]:
 
     usual, rounding = call(3, 23, 96), (probes.rounds_like_reference,)
     zero_rows: Fill = lambda noise: noise * (noise[..., :1] > 0)  # noqa: E731
+    mixed = call(67, 96, weight=torch.float32, other=torch.float32)
     options = [
         Case("no weight", "K16", call(67, 96, weight=None)),
-        Case(
-            "fp32 weight and second input", "K13", call(67, 96, weight=torch.float32, other=torch.float32), {}, rounding
-        ),
+        *optional(Case("fp32 weight and second input", "K13", mixed, {}, rounding), Case("one vector", "K5", call(96))),
         Case("rounded once", "K13", usual, {}, rounding),
         Case("large eps", "K1", call(67, 96, eps=0.5)),
-        Case("no eps", "K1 K3", call(67, 96, eps=0.0)),
+        *house(Case("no eps", "K1 K3", call(67, 96, eps=0.0))),
         Case("rows of zeros", "K4", usual, {"x": zero_rows, "residual": lambda noise: noise * 0}),
-        Case("one vector", "K5", call(96)),
+        Case("one row", "K3 K5", call(1, 96)),
+        Case("four axes", "K5", call(2, 5, 3, 96)),
         Case("no rows", "K4", call(2, 0, 96)),
         Case("a long sum", "K13", call(3001, 96), {"x": lambda noise: noise + 2, "dy": lambda noise: noise + 2}),
     ]
@@ -68,12 +70,26 @@ def _families(second: str | None, dtype: torch.dtype) -> dict[str, list[Case]]:
         "width 96": [*_hostile(usual), *calling_cases(usual, call(3, 40, 96), {}, "x", "dy", *filter(None, [second]))],
         "options": options,
         "widths": [Case(str(width), "K3 K11", call(19, width), {}, (probes.guard_bands,)) for width in _WIDTHS],
-        "large": [race_case(call(8192, 1024)), race_case(call(65536, 128)), *far_cases(call(64, 1024), 7, *batched)],
+        "large": [
+            many_rows_case(call(3, 16), *batched),
+            race_case(call(8192, 1024)),
+            replace(race_case(call(65536, 128)), name="20 repeats on narrow rows"),
+            *far_cases(call(64, 1024), 7, *batched),
+        ],
     }
 
 
+def _axes(arguments: Arguments) -> dict[str, Axis]:
+    rowwise = ("x", "residual", "gate", "dy", "dtotal")
+    return leading(arguments, *rowwise) | {"width": along(arguments, dict.fromkeys((*rowwise, "weight"), -1))}
+
+
 def _spec(function: Callable[..., Any], second: str | None) -> OpSpec:
-    return OpSpec(function.__name__, function, _outputs, _fills, _hostile, partial(_families, second))
+    def shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
+        return dict.fromkeys(filter(None, ["x", second]), Slot(shape, dtype)) | {"weight": Slot(shape[-1:], dtype)}
+
+    families = partial(_families, second)
+    return OpSpec(function.__name__, function, _outputs, _fills, _hostile, families, axes=_axes, shaped=shaped)
 
 
 RMS_NORM = _spec(reference.rms_norm, None)

@@ -2,8 +2,9 @@ import torch
 
 from twinops import reference
 from twinops.parity import probes
-from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, times
-from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
+from twinops.parity.axes import Arguments, Axis, along
+from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, optional, sizes_of, times
+from twinops.parity.specs.common import calling_cases, far_cases, many_rows_case, memory_case, race_case
 
 
 def _fills(template: Template) -> dict[str, Fill]:
@@ -40,11 +41,13 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             *calling_cases(usual, call((2, 20, 3, 64)), _fills(usual), "x", "dy", "cos"),
             Case("rounded once", "K13", usual, {}, (probes.rounds_like_reference,)),
             Case("tables for each sample", "K5", call((2, 13, 3, 64), 2, 13, 32)),
-            Case("one table with a batch axis", "K5", call((2, 13, 3, 64), 1, 13, 32)),
+            *optional(Case("one table with a batch axis", "K5", call((2, 13, 3, 64), 1, 13, 32))),
             Case("tables in the working dtype", "K13", call((2, 13, 3, 64), tables=dtype)),
             Case("positions past a million", "K13", usual, far),
             Case("partial", "K3 K8", call((2, 13, 3, 80), 13, 10), {}, (probes.guard_bands,)),
-            Case("an odd width", "K3", call((2, 13, 3, 7), 13, 3), {}, (probes.guard_bands,)),
+            *optional(Case("an odd width", "K3", call((2, 13, 3, 7), 13, 3), {}, (probes.guard_bands,))),
+            *(Case(f"{tokens} tokens", "K3 K16", call((1, tokens, 2, 64))) for tokens in (64, 65, 1100)),
+            many_rows_case(call((2, 1, 1, 16)), "x", "y"),
             Case("one head", "K5 K7", call((2, 13, 1, 64))),
             Case("one token", "K3 K5", call((1, 1, 3, 64))),
             Case("no tokens", "K4", call((2, 0, 3, 64))),
@@ -55,4 +58,28 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     return families
 
 
-ROTARY = OpSpec("rotary", reference.rotary, lambda template: {"y": template["x"]}, _fills, _hostile, _families)
+def _axes(arguments: Arguments) -> dict[str, Axis]:
+    tables = ("cos", "sin")
+    return {
+        "batch": along(arguments, dict.fromkeys(("x", "dy", *(tables if arguments["cos"].ndim == 3 else ())), 0)),
+        "tokens": along(arguments, {"x": 1, "dy": 1, "cos": -2, "sin": -2}),
+        "heads": along(arguments, {"x": 2, "dy": 2}),
+    }
+
+
+def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
+    _, tokens, _, size = sizes_of(shape, "B", "T", "H", "D")
+    return {"x": Slot(shape, dtype), **dict.fromkeys(("cos", "sin"), Slot((tokens, size // 2), torch.float32))}
+
+
+ROTARY = OpSpec(
+    "rotary",
+    reference.rotary,
+    lambda template: {"y": template["x"]},
+    _fills,
+    _hostile,
+    _families,
+    axes=_axes,
+    shaped=_shaped,
+    constants=("cos", "sin"),
+)

@@ -5,16 +5,19 @@ from numpy import s_
 
 from twinops import reference
 from twinops.parity import probes
-from twinops.parity.cases import Case, OpSpec, Template
+from twinops.parity.cases import Case, OpSpec, Template, optional
 from twinops.parity.specs.attention import (
     BATCHED,
     PER_TOKEN,
     RESULTS,
     WAN_GRIDS,
     attention_outputs,
+    flash_slack,
+    grid_axes,
     heads,
     no_fills,
     on_grid,
+    on_shape,
     samples_apart,
     small_grid,
     text_cases,
@@ -29,9 +32,8 @@ def _hostile(template: Template) -> list[Case]:
     grid = small_grid(template)
     small = on_grid(template, 1, 1, grid, window=_BY_HEAD[0])
     return [
-        Case(
-            "a window for each head", "K5 K14", on_grid(template, 2, 3, grid, window=_BY_HEAD), {}, (samples_apart(),)
-        ),
+        *optional(Case("a window for each head", "K5", on_grid(template, 2, 3, grid, window=_BY_HEAD))),
+        Case("several samples", "K5 K14", on_grid(template, 2, 3, grid, window=_BY_HEAD[0]), {}, (samples_apart(),)),
         *value_cases(small),
         *text_cases(small),
         memory_case(small),
@@ -53,8 +55,9 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             Case("one frame in a window", "K14", call(1, 1, (3, 3, 5)), {}, (apart,)),
             *(guarded(f"a window of {size} in 6 tiles", "K3 K16", call(1, 1, (1, 2, 21), window=(1, 1, size)))
               for size in (1, 3, 4, 5, 13)),
-            guarded("sliding on every axis", "K3 K5", call(1, 3, (4, 4, 7), tile=(1, 1, 2),
-                    window=((3, 1, 1), (1, 3, 1), (1, 1, 3)))),
+            guarded("sliding on every axis", "K3", call(1, 1, (5, 4, 9), tile=(1, 1, 2), window=(3, 3, 3))),
+            *optional(guarded("an axis for each head", "K3 K5", call(1, 3, (4, 4, 7), tile=(1, 1, 2),
+                              window=((3, 1, 1), (1, 3, 1), (1, 1, 3))))),
             guarded("one token", "K3", call(1, 1, (1, 1, 1))),
             Case("no samples", "K4", call(0, 2, (1, 3, 5))),
         ],
@@ -77,4 +80,7 @@ SLIDING_TILE_ATTENTION = OpSpec(
     _hostile,
     _families,
     ragged=("window",),
+    axes=grid_axes,
+    shaped=lambda dtype, shape: on_shape(dtype, shape, "qkv", window=(3, 3, 3), tile=(4, 4, 4)),
+    slack=flash_slack,
 )

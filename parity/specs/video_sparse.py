@@ -1,5 +1,6 @@
 """VSA and its selection. A near-tie in the top-k is no fault, so trials are moved away from ties."""
 
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -8,29 +9,44 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from twinops import reference
-from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, constant
+from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, constant, house
 from twinops.parity.specs.attention import (
     BATCHED,
     PER_TOKEN,
     WAN_GRIDS,
     attention_outputs,
+    flash_slack,
+    grid_axes,
     heads,
     on_grid,
+    on_shape,
     samples_apart,
     small_grid,
     text_cases,
     tile_size,
     value_cases,
 )
-from twinops.parity.specs.common import calling_cases, far_cases, guarded, memory_case, race_case
+from twinops.parity.specs.common import (
+    calling_cases,
+    compiled_case,
+    far_cases,
+    guarded,
+    memory_case,
+    plain_calling_cases,
+    race_case,
+    rms,
+    stride_cases,
+)
+from twinops.parity.tolerance import roundoff
 from twinops.parity.trial import Trial
+from twinops.parity.verdicts import Unjudged
 from twinops.reference._attention_arguments import count_tiles, tiles_kept
 from twinops.reference._tiles import tile_of_each_token
-from twinops.reference.video_sparse_attention import tile_means
+from twinops.reference.video_sparse_attention import tile_means, tile_scores
 
 # Two scores closer than this share of the largest that their means could give may swap in fp32.
 _TIE = 2.0**-18
-_MOST_DRAWS = 50
+_MOST_DRAWS = 200
 _CHOICE = ("sparsity", "top_k", "selection")
 
 
@@ -60,11 +76,27 @@ def _untie(trial: Trial) -> None:
         q = trial.tensors["q"]
         queries = tile_means(q.double(), grid, tile)
         last, left_out = (queries @ keys.mT).topk(kept + 1).values[..., -2:].unbind(-1)
-        tied = last - left_out < _TIE * queries.norm(dim=-1) * keys.norm(dim=-1).amax(-1, keepdim=True)
+        largest = queries.norm(dim=-1) * keys.norm(dim=-1).amax(-1, keepdim=True)
+        margin = _TIE * largest
+        if not trial.terms.strict:  # FastVideo rounds the means and the scores to the inputs' dtype
+            margin += 2 * roundoff(q.dtype) * (last.abs() + left_out.abs() + largest * q.shape[-1] ** -0.5)
+            margin += 2 * torch.finfo(q.dtype).tiny * torch.finfo(q.dtype).eps * q.shape[-1] ** 0.5
+        tied = last - left_out < margin
         if not tied.any():
             return
         again = pad(tied[..., tile_of_each_token(grid, tile, q.device)], (0, q.shape[1] - prod(grid)))
         trial.tensors["q"] = torch.where(again.mT[..., None], trial.draw()["q"], q)
+    if not trial.terms.strict:
+        raise Unjudged("some tiles' scores are too close to tell a rounded selection from a wrong one")
+
+
+def _slack(trial: Trial) -> dict[str, Tensor]:
+    """FastVideo rounds the coarse branch's logits too. Up to about 2, that is no more than any other rounding."""
+    q, k = trial.tensors["q"], trial.tensors["k"]
+    noise = trial.unit * max(0.0, rms(tile_scores(q, k, trial.options["grid"], tile_size(trial.options))) - 2)
+    gate = rms(trial.tensors["gate"]) if "gate" in trial.tensors else 1.0
+    coarse = {name: noise * x.abs() * (1 if name == "dgate" else gate) for name, x in trial.truth.items()}
+    return {name: fine + coarse[name] for name, fine in flash_slack(trial).items()}
 
 
 def _settle(trial: Trial) -> None:
@@ -84,7 +116,8 @@ def _small(template: Template, batch: int, count: int, kept: int = 2) -> dict[st
     small = on_grid(template, batch, count, small_grid(template))
     choice = {name: None for name in _CHOICE if name in template}
     if (given := template.get("selection")) is None:
-        return small | choice | {"top_k": kept}
+        by_count = template.get("top_k") is not None
+        return small | choice | ({"top_k": kept} if by_count else {"sparsity": 1 - (kept - 0.5) / 6})
     return small | choice | {"selection": _random_selection(batch, count, 6, 6, kept=kept).to(given.dtype)}
 
 
@@ -94,13 +127,16 @@ def _shared_cases(template: Template) -> list[Case]:
         Case("several samples and heads", "K5 K14", _small(template, 2, 3), {}, (samples_apart(),)),
         Case("one tile kept", "K4", _small(template, 1, 1, 1)),
         Case("every tile kept", "K16", _small(template, 1, 1, 6)),
-        Case("all scores tied", "K4 K16", small, {"q": constant(0)}),
+        *house(Case("all scores tied", "K4 K16", small, {"q": constant(0)})),
         memory_case(small),
     ]
 
 
 def _hostile(template: Template) -> list[Case]:
-    return [*_shared_cases(template), *value_cases(_small(template, 1, 2)), *text_cases(_small(template, 3, 1))]
+    values = value_cases(_small(template, 1, 2))
+    if template.get("gate") is not None:
+        values.append(replace(values[2], fills={**values[2].fills, "gate": constant(0)}).renamed("a closed gate"))
+    return [*_shared_cases(template), *values, *text_cases(_small(template, 3, 1))]
 
 
 def _hostile_selections(template: Template) -> list[Case]:
@@ -110,15 +146,15 @@ def _hostile_selections(template: Template) -> list[Case]:
 def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[Case]]:
     def call(batch: int, count: int, grid: tuple[int, ...], size: int = 32, **options: Any) -> Template:
         names = ("q", "k") if selecting else ("q", "k", "v", "gate")
-        bare = {**heads(dtype, 1, 1, 1, size, names=names), "sparsity": 0.6, "tile": (4, 4, 4), **options}
-        return on_grid(bare, batch, count, grid)
+        unsized = {**heads(dtype, 1, 1, 1, size, names=names), "sparsity": 0.6, "tile": (4, 4, 4), **options}
+        return on_grid(unsized, batch, count, grid)
 
     def wan(grid: tuple[int, ...], count: int, sparsity: float) -> Case:
         name = f"{'x'.join(map(str, grid))} at sparsity {sparsity}"
         return Case(name, "K3 K11 K13", call(1, count, grid, 128, sparsity=sparsity), needs_gpu=True)
 
     hostile, tiny = _hostile_selections if selecting else _hostile, call(2, 2, (1, 3, 5), tile=(1, 2, 4))
-    expanded = ("k",) if selecting else ("k", "gate", "do")
+    bare, expanded = call(2, 2, (1, 5, 6)), ("k",) if selecting else ("k", "gate", "do")
     text = {"text_lengths": torch.zeros(1, dtype=torch.int32)}
     families = {
         "ragged grids": [
@@ -132,12 +168,19 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
             *far_cases(call(2, 8, (5, 5, 6), 128), 15, *BATCHED, "selection"),
         ],
         "whole grids": [
-            *hostile(call(1, 1, (4, 8, 8), 128)),
+            *hostile(call(1, 1, (4, 8, 8), 128, sparsity=None, top_k=2)),
+            Case("by sparsity", "K16", call(1, 2, (8, 8, 12), 128)),
             race_case(call(1, 12, (12, 20, 20), 128)),
             wan(WAN_GRIDS[0], 2, 0.8),
             wan(WAN_GRIDS[1], 12, 0.8),
         ],
         "text": [*hostile(call(1, 1, (5, 6, 7), 64, **text)), race_case(call(2, 8, (9, 22, 22), 64, **text))],
+        "no options": [
+            *plain_calling_cases(bare),
+            *stride_cases(bare, _fills(bare), expanded[-1]),
+            compiled_case(bare),
+            Case("35 tiles", "K3 K11 K13 K16", call(1, 1, (2, 18, 27), sparsity=0.8)),
+        ],
         "small tiles": [
             *calling_cases(tiny, call(2, 2, (2, 3, 6), tile=(1, 2, 4)), {}, *expanded),
             guarded("tiles of one token", "K3", call(1, 1, (2, 2, 3), tile=(1, 1, 1))),
@@ -153,7 +196,7 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
         padded = torch.tensor([[[[1, -1, 1], [-1, -1, -1], [0, 3, 1], [-1, 3, -1]]]], dtype=torch.int32)
         families["a given selection and no gate"] = [
             *_hostile(given),
-            guarded("padded and repeated entries", "K4 K5", on_grid(given, 2, 2, (2, 5, 6), selection=padded)),
+            *house(guarded("padded and repeated entries", "K4 K5", on_grid(given, 2, 2, (2, 5, 6), selection=padded))),
         ]
     return families
 
@@ -173,6 +216,9 @@ VIDEO_SPARSE_ATTENTION = OpSpec(
     _families,
     ragged=_CHOICE,
     settle=_settle,
+    axes=grid_axes,
+    shaped=lambda dtype, shape: on_shape(dtype, shape, ("q", "k", "v", "gate"), sparsity=0.8),
+    slack=_slack,
 )
 SELECT_TILES = OpSpec(
     "select_tiles",
@@ -183,4 +229,7 @@ SELECT_TILES = OpSpec(
     lambda dtype: _families(dtype, selecting=True),
     ragged=_CHOICE,
     settle=_untie,
+    axes=grid_axes,
+    shaped=lambda dtype, shape: on_shape(dtype, shape, "qk", sparsity=0.8),
+    unordered=("selection",),
 )

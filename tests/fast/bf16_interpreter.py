@@ -18,7 +18,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from twinops import fast
 from twinops.fast import backends, launch
 from twinops.parity import SPECS, judge
-from twinops.parity.sweep import families
+from twinops.parity.plan import families
 
 original_cast = InterpreterBuilder.cast_impl
 
@@ -49,7 +49,7 @@ if __name__ == "__main__":
     launch.TUNED[0, 0] = launch.HOPPER
     spec = SPECS[sys.argv[1]]
     for family in families([spec.name], [torch.bfloat16]):
-        for case in family.cases():
+        for case in family.cases:
             if re.search(sys.argv[2], case.name) and not case.needs_gpu:
                 verdict = judge(spec, replace(case, probes=()), getattr(fast, spec.name), torch.device("cpu"))
                 print(verdict.status, case.name, *(f"{one.tensor}={one.used:.2f}" for one in verdict.scores))

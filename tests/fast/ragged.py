@@ -7,7 +7,7 @@ import torch
 from twinops import fast
 from twinops.devices import pick_device
 from twinops.parity import SPECS
-from twinops.parity.sweep import families
+from twinops.parity.plan import families
 from twinops.parity.trial import Trial
 
 RAGGED = "(tokens in no segment|text of every length|64 and 16 keys|blocks of 100|short tiles|in two slices"
@@ -15,9 +15,7 @@ RAGGED += "|ragged grids: several|one token: no decay|(96|halves|decoding|words)
 
 if __name__ == "__main__":
     for op, spec in SPECS.items():
-        cases = [
-            case for one in families([op], [torch.bfloat16]) for case in one.cases() if re.search(RAGGED, case.name)
-        ]
+        cases = [case for one in families([op], [torch.bfloat16]) for case in one.cases if re.search(RAGGED, case.name)]
         assert cases, op
         for case in cases:
             trial = Trial(spec, case, getattr(fast, op), pick_device("auto"))

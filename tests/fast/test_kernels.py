@@ -19,7 +19,7 @@ from twinops import fast
 from twinops.fast.backends import INTERPRETING
 from twinops.fast.kernels import segments, sparse
 from twinops.parity import SPECS, Case, Slot, judge
-from twinops.parity.sweep import families
+from twinops.parity.plan import families
 from twinops.reference._segments import segment_positions
 
 DEVICE = torch.device("cpu" if INTERPRETING else "cuda")
@@ -48,7 +48,7 @@ on_kernels = pytest.mark.skipif(
 
 
 def chosen_cases(op):
-    cases = (case for family in families([op], [torch.float32, torch.float16]) for case in family.cases())
+    cases = (case for family in families([op], [torch.float32, torch.float16]) for case in family.cases)
     return [case for case in cases if re.match(CHOSEN[op], case.name) and not case.needs_gpu]
 
 

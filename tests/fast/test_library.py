@@ -5,7 +5,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from twinops import fast, reference
 from twinops.fast.library import cross_entropy
 from twinops.parity import SPECS, judge
-from twinops.parity.sweep import families
+from twinops.parity.plan import families
 from twinops.parity.trial import Trial
 
 PLACES = [
@@ -26,7 +26,7 @@ class Recorder(TorchDispatchMode):
 
 
 def first_trial(op, form, device):
-    return Trial(SPECS[op], families([op], [torch.bfloat16])[0].cases()[0], getattr(form, op), device)
+    return Trial(SPECS[op], families([op], [torch.bfloat16])[0].cases[0], getattr(form, op), device)
 
 
 @pytest.mark.parametrize(("form", "device"), PLACES)
@@ -44,7 +44,7 @@ def test_schemas_and_fakes_match_the_real_ops(op, form, device):
 def test_the_loss_is_right_across_slices(monkeypatch):
     monkeypatch.setattr(cross_entropy, "_LOGITS_AT_ONCE", 1)
     spec = SPECS["linear_cross_entropy"]
-    case = families([spec.name], [torch.float32])[0].cases()[0]
+    case = families([spec.name], [torch.float32])[0].cases[0]
     rows = {"x": case.template["x"].leading(300), "labels": torch.arange(300) % 259}
     longer = type(case)("three slices", "K3", {**case.template, **rows})
     assert judge(spec, longer, fast.uncompiled.linear_cross_entropy, torch.device("cpu")).status == "pass"
@@ -67,7 +67,7 @@ def test_a_loss_on_the_second_output_alone(form, device):
 @pytest.mark.parametrize("op", SPECS)
 def test_the_host_never_waits(op):
     for family in families([op], [torch.bfloat16])[:3]:
-        trial = Trial(SPECS[op], family.cases()[0], getattr(fast, op), torch.device("cuda"))
+        trial = Trial(SPECS[op], family.cases[0], getattr(fast, op), torch.device("cuda"))
         torch.cuda.set_sync_debug_mode("error")
         try:
             results = trial.run(trial.tensors)

@@ -8,7 +8,7 @@ import torch
 
 from twinops import fast
 from twinops.parity import SPECS, judge
-from twinops.parity.sweep import families
+from twinops.parity.plan import families
 
 CPU, good = torch.device("cpu"), fast.uncompiled
 
@@ -109,7 +109,7 @@ PLANTED = [
 
 
 def verdict(op, pattern, function):
-    cases = (case for family in families([op], [torch.bfloat16]) for case in family.cases())
+    cases = (case for family in families([op], [torch.bfloat16]) for case in family.cases)
     return judge(SPECS[op], next(case for case in cases if re.search(pattern, case.name)), function, CPU)
 
 

@@ -8,7 +8,7 @@ import torch
 
 from twinops import fast, reference
 from twinops.parity import SPECS, Case, Slot, judge, probes
-from twinops.parity.sweep import families
+from twinops.parity.plan import families
 
 CPU, good = torch.device("cpu"), fast.uncompiled
 
@@ -176,7 +176,7 @@ PLANTED = [
 @pytest.mark.parametrize(("kind", "op", "dtype", "faulty", "reason"), PLANTED, ids=lambda x: getattr(x, "__name__", x))
 def test_the_sweep_catches(kind, op, dtype, faulty, reason):
     chosen = families([op], [torch.float32 if dtype == "fp32" else torch.bfloat16])
-    cases = [case for family in chosen for case in family.cases() if kind in case.kinds.split() and not case.needs_gpu]
+    cases = [case for family in chosen for case in family.cases if kind in case.kinds.split() and not case.needs_gpu]
     verdicts = (judge(SPECS[op], case, faulty, CPU) for case in cases)
     caught = next(verdict for verdict in verdicts if verdict.status == "fail")
     assert re.search(reason, caught.reason) and not caught.reason.startswith("raised"), caught.reason

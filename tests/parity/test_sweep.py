@@ -50,7 +50,7 @@ def test_the_conservative_table_on_a_gpu(family, monkeypatch):
 
 @pytest.mark.parametrize("op", SPECS)
 def test_the_cases_cover_the_kinds_of_fault(op):
-    kinds = {kind for family in FAMILIES if family.op == op for case in family.cases() for kind in case.kinds.split()}
+    kinds = {kind for family in FAMILIES if family.op == op for case in family.cases for kind in case.kinds.split()}
     without_gates = set() if op == "gated_delta_rule" else {2}
     stateless = {14} if "norm" in op or op == "rotary" else set()
     as_the_convolution = {4, 9, 11, 12} if op == "causal_conv1d_step" else set()

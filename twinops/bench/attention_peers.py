@@ -15,7 +15,7 @@ from twinops.reference._attention_arguments import tiles_kept
 _TILE, _SLOTS = (4, 4, 4), 64
 
 
-def _import_fastvideo() -> Any:
+def import_fastvideo() -> Any:
     os.environ["FASTVIDEO_VSA_TRITON"] = "1"
     import fastvideo_kernel
 
@@ -26,7 +26,7 @@ class FastVideoAttention:
     """fastvideo-kernel's Triton VSA, with one scatter into its tiles for each input and one gather back."""
 
     def __init__(self) -> None:
-        self._library = _import_fastvideo()
+        self._library = import_fastvideo()
         self._layouts: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, grid: tuple[int, ...], sparsity: float) -> Tensor:
@@ -58,7 +58,7 @@ class FastVideoAttention:
 
 def fastvideo_block_sparse() -> Op:
     """It takes heads before tokens, so its time includes the transposes."""
-    library = _import_fastvideo()
+    library = import_fastvideo()
 
     def attention(q: Tensor, k: Tensor, v: Tensor, block_mask: Tensor) -> Tensor:
         sizes = torch.full(block_mask.shape[-1:], _SLOTS, dtype=torch.int32, device=q.device)

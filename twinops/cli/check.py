@@ -1,58 +1,82 @@
 """`twinops check`."""
 
-import json
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.progress import Progress
-from rich.text import Text
 from typer import Argument, Option
 
 from twinops.cli.options import chosen, require_writable
 from twinops.errors import UsageError
-from twinops.files import write_atomically
 
 
 def check(
-    ops: Annotated[list[str] | None, Argument(metavar="[OP]...", help="By default, all of them.")] = None,
+    ops: Annotated[list[str] | None, Argument(metavar="[OP]...", help="By default, all of twinops' own.")] = None,
+    impl: Annotated[
+        str | None, Option(metavar="MODULE:FUNCTION", help="Judge this function as OP. FILE.py:FUNCTION works too.")
+    ] = None,
     dtype: Annotated[list[str] | None, Option(help="fp32, bf16 or fp16. By default, all three.")] = None,
-    form: Annotated[str, Option(help="fast, compiled or uncompiled.")] = "fast",
+    quick: Annotated[bool, Option("--quick", help="A few cases of each kind of fault, in fp32 and bf16.")] = False,
+    shape: Annotated[str | None, Option(metavar="N,N,...", help="Check at this one shape, such as 2,300,4,64.")] = None,
+    seed: Annotated[int, Option(help="Decides the inputs.")] = 0,
+    case: Annotated[str | None, Option(metavar="NAME", help="Only the cases whose names hold this.")] = None,
+    cut: Annotated[str | None, Option(metavar="AXIS=A:B,...", help="Run a part of one --case.")] = None,
+    strict: Annotated[bool, Option("--strict", help="Hold --impl to the rules for twinops' own ops.")] = False,
+    timeout: Annotated[float | None, Option(metavar="SECONDS", help="After this, a pass has hung.")] = None,
+    form: Annotated[str, Option(help="Of twinops' own ops: fast, compiled or uncompiled.")] = "fast",
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    jobs: Annotated[int, Option(min=1, help="Processes that share the cases.")] = 1,
+    jobs: Annotated[int | None, Option(min=1, help="Processes that share the cases.")] = None,
     json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write every verdict here.")] = None,
+    html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write them as one page.")] = None,
 ) -> None:
-    """Compare the fast ops with their references, forward and backward, on hard cases."""
-    from twinops.devices import pick_device
-    from twinops.parity import SPECS, report, sweep
-    from twinops.parity.environment import describe_environment
+    """Compare the fast ops, or your own function, with the references: forward and backward, on hard cases."""
+    from twinops.parity import SPECS
+    from twinops.parity.axes import parse_cuts
+    from twinops.parity.checking import Options, run_check, subject_for
+    from twinops.parity.outside import load_function
+    from twinops.parity.plan import DTYPES
+    from twinops.parity.report import plain
+    from twinops.parity.subject import FORMS
 
-    dtypes = [sweep.DTYPES[name] for name in chosen("dtype", dtype, sweep.DTYPES)]
-    families = sweep.families(chosen("op", ops, SPECS), dtypes)
-    chosen("form", [form], sweep.FORMS)
+    chosen("form", [form], FORMS)
+    names = list(dict.fromkeys(ops or SPECS))
+    for flag, value in (("--impl", impl), ("--shape", shape), ("--case", case)):
+        if value is not None and len(names) != 1:
+            raise UsageError(f"{flag} needs exactly one OP, as in: twinops check rms_norm {flag} ...")
+    if impl is not None and form != "fast":
+        raise UsageError("--form is for twinops' own ops, and cannot go with --impl")
+    words = dtype and [word.strip() for one in dtype for word in one.split(",")]
+    dtypes = [DTYPES[name] for name in chosen("dtype", words, DTYPES)] if words else []
+    options = Options(dtypes, quick, _sizes(shape), seed, case, parse_cuts(cut) if cut else {}, timeout, jobs)
     require_writable("--json", json_path)
-    where, console = pick_device(device), Console()
-    environment = describe_environment(where, sweep.FORMS[form].backend(where))
-    console.print(
-        Text(", ".join(f"{key} {environment[key]}" for key in ("device", "torch", "triton") if key in environment))
-    )
+    require_writable("--html", html_path)
+    function = None if impl is None else load_function(impl)  # its module may register the op
+    subjects = [subject_for(name, function, impl, device, strict, form) for name in names]
 
-    verdicts = []
+    console = Console()
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("checking", total=sum(len(family.cases()) for family in families))
-        for batch in sweep.sweep(families, form, where, jobs):
-            verdicts += batch
-            progress.advance(task, len(batch))
-    order = {(family.op, case.name): None for family in families for case in family.cases()}
-    places = {key: place for place, key in enumerate(order)}
-    verdicts.sort(key=lambda verdict: places.get((verdict.op, verdict.case), len(places)))
-
-    report.show(verdicts, console)
+        task = progress.add_task("checking", total=None)
+        report = run_check(subjects, options, lambda done, total: progress.update(task, completed=done, total=total))
     if json_path is not None:
-        write_atomically(json_path, json.dumps(report.report(verdicts, environment), indent=1) + "\n")
-    counts = report.count(verdicts)
-    if counts["fail"]:
+        report.write_json(json_path)
+    if html_path is not None:
+        report.write_html(html_path)
+    facts = report.environment
+    console.print(plain(", ".join(f"{key} {facts[key]}" for key in ("device", "torch", "triton") if key in facts)))
+    report.show(console)
+    if report.failures:
         raise typer.Exit(1)
-    if not counts["pass"]:
+    if not report.passed:
         raise UsageError("no case could be judged")
+
+
+def _sizes(shape: str | None) -> tuple[int, ...] | None:
+    if shape is None:
+        return None
+    words = re.split(r"\s*[,x\u00d7]\s*|\s+", shape.strip("()[] ,"))
+    if not all(re.fullmatch("[0-9]{1,9}", word) for word in words):
+        raise UsageError(f"--shape must be sizes such as 2,300,4,64, got {shape!r}")
+    return tuple(map(int, words))

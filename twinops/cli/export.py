@@ -17,7 +17,7 @@ def export(
     """Write weights, config and tokenizer as a folder that fla and transformers load."""
     from twinops import models
     from twinops.models.folders import CONFIG
-    from twinops.parity.sweep import DTYPES
+    from twinops.parity.plan import DTYPES
     from twinops.train.data import load_tokenizer
     from twinops.train.data.byte_tokenizer import TOKENIZER
     from twinops.train.data.staging import staged_folder

@@ -121,8 +121,8 @@ def backward(
     launcher, blocks = _Launcher(call), call.blocks
     dq, dk, dv = (launcher.allocate(x) for x in (call.q, call.k, call.v))
     for_dq, for_dk, for_dv = (None, None, None) if shared is None else map(dense, shared)
-    levels, deltas = summary.new_full((*summary.shape[:3], summary.shape[3] + 1, launcher.slots), torch.inf)
-    common = by_token(do), levels, deltas, call.scale
+    by_row = summary.new_full((3, *summary.shape[1:3], summary.shape[3] + 1, launcher.slots), torch.inf)
+    common = by_token(do), *by_row, call.scale
     launcher.run(
         query_gradients, launcher.launch.queries, blocks, *common, *dense(summary), *launcher.added, by_token(o),
         by_token(rest), for_dq, by_token(dq),

@@ -24,6 +24,7 @@ def query_gradients(
     lists: tl.tuple,
     do: tl.tuple,
     levels: tl.tensor,
+    leftovers: tl.tensor,
     deltas: tl.tensor,
     scale: tl.tensor,
     peaks: tl.tensor,
@@ -62,6 +63,9 @@ def query_gradients(
     delta = mixed * tl.sum(upstream.to(tl.float32) * fine, 1)
     padded = (own + sample * heads + head) * SLOTS + slot  # each head has one more block, for the empty piece
     tl.store(levels + padded, level)
+    if tl.float32 == DTYPE:  # only fp32 can tell that the level is rounded
+        leftover = tl.where(query < 0, 0.0, log_sum - (level - peak) * (scale * LOG2_E))
+        tl.store(leftovers + padded, leftover)
     tl.store(deltas + padded, tl.where(log_sum != 0, delta, _UNMIXED))
     k_at, v_at, keys_at = head_of(k, sample, head), head_of(v, sample, head), key_slots[0] + sample * key_slots[1]
     listed, steps = list_of(lists, sample, head, block, PIECE, COLUMNS)
@@ -73,7 +77,8 @@ def query_gradients(
         key, coming = coming + pattern, look_up(keys_at, starts_of(listed, step + 1, PIECE, COLUMNS), COLUMNS, ALIKE)
         keys, values = gather(k_at, k[2], key, D, WIDTH, RAGGED), gather(v_at, v[2], key, D, WIDTH, RAGGED)
         scores = product(queries, tl.trans(keys), None, DTYPE)
-        p = tl.exp2((scores - level[:, None]) * (scale * LOG2_E))
+        exponent = (scores - level[:, None]) * (scale * LOG2_E)
+        p = tl.exp2(exponent - leftover[:, None] if tl.float32 == DTYPE else exponent)
         if RAGGED:  # an empty slot scores 0, which can be far above every real score
             p = tl.where(key[None, :] >= 0, p, 0.0)
         dq = product(p * (product(upstream, tl.trans(values), None, DTYPE) - delta[:, None]), keys, dq, WIDE)
@@ -94,6 +99,7 @@ def key_gradients(
     lists: tl.tuple,
     do: tl.tuple,
     levels: tl.tensor,
+    leftovers: tl.tensor,
     deltas: tl.tensor,
     scale: tl.tensor,
     shared_dk: tl.tensor,
@@ -121,7 +127,7 @@ def key_gradients(
     values = gather(head_of(v, sample, head), v[2], key, D, WIDTH, RAGGED)
     q_at, do_at = head_of(q, sample, head), head_of(do, sample, head)
     queries_at, first = query_slots[0] + sample * query_slots[1], (sample * heads + head) * (query_blocks + 1) * SLOTS
-    levels, deltas = levels + first, deltas + first
+    levels, leftovers, deltas = levels + first, leftovers + first, deltas + first
     listed, steps = list_of(lists, sample, head, block, PIECE, COLUMNS)
     pattern, starts = pattern_of(queries_at, COLUMNS, ALIKE), starts_of(listed, 0, PIECE, COLUMNS)
     coming = look_up(queries_at, starts, COLUMNS, ALIKE)
@@ -136,7 +142,8 @@ def key_gradients(
             scores = tl.trans(product(queries, tl.trans(keys), None, DTYPE))
         else:
             scores = product(keys, tl.trans(queries), None, DTYPE)
-        p = tl.exp2((scores - tl.load(levels + slot)[None, :]) * (scale * LOG2_E))
+        exponent = (scores - tl.load(levels + slot)[None, :]) * (scale * LOG2_E)
+        p = tl.exp2(exponent - tl.load(leftovers + slot)[None, :] if tl.float32 == DTYPE else exponent)
         dv = product(p, upstream, dv, WIDE)
         dp, delta = product(values, tl.trans(upstream), None, DTYPE), tl.load(deltas + slot)[None, :]
         dk = product(tl.where(delta == _UNMIXED, 0.0, p * (dp - delta)), queries, dk, WIDE)
