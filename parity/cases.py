@@ -104,6 +104,21 @@ def slots(template: Template) -> dict[str, Slot]:
     return {name: value for name, value in template.items() if isinstance(value, Slot)}
 
 
+def is_mask_or_index(value: Any) -> bool:
+    return isinstance(value, Tensor) and not value.is_floating_point()
+
+
+def template_of(arguments: Mapping[str, Any], ragged: tuple[str, ...]) -> Template:
+    def entry(name: str, value: Any) -> Any:
+        if is_mask_or_index(value):
+            return value.detach().clone()
+        if isinstance(value, Tensor):
+            return value.item() if name in ragged else Slot(tuple(value.shape), value.dtype)
+        return tuple(value) if isinstance(value, list) else value
+
+    return {name: entry(name, value) for name, value in arguments.items()}
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     short = {torch.float64: "fp64", torch.float32: "fp32", torch.float16: "fp16", torch.bfloat16: "bf16"}
     return short.get(dtype, str(dtype).removeprefix("torch."))

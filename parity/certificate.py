@@ -11,6 +11,7 @@ import torch
 
 from twinops.errors import RunError
 from twinops.files import cache_folder, write_atomically
+from twinops.ops import with_pin
 from twinops.parity.cases import Case, OpSpec, Template, describe
 from twinops.parity.report import as_json
 from twinops.parity.trial import judge
@@ -26,9 +27,8 @@ class ParityFailure(RunError):
 
 
 def _refuse(verdict: Verdict, backend: str, choice: str) -> ParityFailure:
-    others = [part.strip() for part in choice.split(",") if part.partition("=")[0].strip() != verdict.op]
     forms = ("compiled", "reference") if backend == "triton" else ("reference",)
-    pins = " or ".join(f"--ops {','.join([*others, f'{verdict.op}={form}'])}" for form in forms)
+    pins = " or ".join(f"--ops {with_pin(choice, verdict.op, form)}" for form in forms)
     outcome = "failed its parity check" if verdict.status == "fail" else "could not be certified"
     return ParityFailure(
         f"{verdict.op} ({backend}) {outcome}: {verdict.reason}\n"
@@ -36,13 +36,28 @@ def _refuse(verdict: Verdict, backend: str, choice: str) -> ParityFailure:
     )
 
 
-def _read(path: Path, key: Entry) -> Entry | None:
+def certificate_folder() -> Path:
+    return cache_folder() / "certificates"
+
+
+def _path_for(entry: Entry) -> Path:
+    key = {name: entry[name] for name in ("op", "signature", "environment")}
+    return certificate_folder() / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json"
+
+
+def _read(path: Path) -> Entry | None:
     """A cached entry that is damaged, or is for anything else, is checked afresh."""
     try:
         entry = json.loads(path.read_text(encoding="utf-8"))
-        return entry if key.items() <= entry.items() and entry["verdicts"][0]["status"] == "pass" else None
-    except (OSError, ValueError, LookupError, AttributeError, TypeError):
+        own, *hostile = (verdict["status"] for verdict in entry["verdicts"])
+        return entry if _path_for(entry) == path and own == "pass" and {*hostile} <= {"pass", "inconclusive"} else None
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return None
+
+
+def cached_entries() -> list[Entry | None]:
+    """None stands for a damaged one."""
+    return [_read(path) for path in sorted(certificate_folder().glob("*.json"))]
 
 
 def certify(
@@ -55,8 +70,7 @@ def certify(
 ) -> tuple[Entry, bool]:
     """(the certificate's entry for this call, whether it came from the cache). Raises `ParityFailure`."""
     key = {"op": spec.name, "signature": describe(template, spec.ragged), "environment": environment}
-    path = cache_folder() / "certificates" / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json"
-    if entry := _read(path, key):
+    if entry := _read(path := _path_for(key)):
         return entry, True
 
     own = Case("the run's own shapes", "K11", template)

@@ -12,33 +12,21 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from twinops.ops import Ops, describe_choice
-from twinops.parity.cases import OpSpec, Slot, describe
+from twinops.parity.cases import OpSpec, Slot, describe, is_mask_or_index, template_of
 from twinops.parity.certificate import Entry, ParityFailure, certify, write_certificate
 from twinops.parity.environment import describe_environment
 from twinops.parity.specs import SPECS
 
 
-def _is_mask_or_index(value: Any) -> bool:
-    return isinstance(value, Tensor) and not value.is_floating_point()
-
-
 def _feature(value: Any, ragged: bool) -> Any:
     """guard_scalar makes a compiled graph hold for these numbers alone, so that it cannot serve an unchecked call."""
-    if value is not None and ragged and not _is_mask_or_index(value):
+    if value is not None and ragged and not is_mask_or_index(value):
         return "*"
     if isinstance(value, tuple | list):
         return tuple(_feature(item, False) for item in value)
     if not isinstance(value, Tensor):
         return guard_scalar(value) if isinstance(value, int | float) else value
     return (() if ragged else tuple(guard_scalar(size) for size in value.shape)), value.dtype, value.device.type
-
-
-def _template_value(value: Any, ragged: bool) -> Any:
-    if _is_mask_or_index(value):
-        return value.detach().clone()
-    if isinstance(value, Tensor):
-        return value.item() if ragged else Slot(tuple(value.shape), value.dtype)
-    return tuple(value) if isinstance(value, list) else value
 
 
 class Gate:
@@ -73,6 +61,10 @@ class Gate:
             calls, cached, seconds = len(self._entries) - known, self._cached - cached, self.seconds - seconds
             self._log(f"certified {calls} calls ({cached} from the cache) in {seconds:.2f} s")
 
+    @property
+    def certified_ops(self) -> list[str]:
+        return list(dict.fromkeys(entry["op"] for entry in self._entries))
+
     def write(self, path: Path) -> None:
         write_certificate(path, self._entries, self.backends)
 
@@ -99,7 +91,7 @@ class Gate:
     def _admit(
         self, spec: OpSpec, function: Callable[..., Any], arguments: dict[str, Any], signature: tuple[Any, ...]
     ) -> None:
-        template = {name: _template_value(value, name in spec.ragged) for name, value in arguments.items()}
+        template = template_of(arguments, spec.ragged)
         if not self._admitting:
             call = f"{spec.name}({describe(template, spec.ragged)})"
             raise ParityFailure(f"{call} has no certificate: run it inside Gate.admitting() first")

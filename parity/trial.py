@@ -13,7 +13,7 @@ from twinops.parity.axes import Arguments, Cuts, apply_cuts
 from twinops.parity.cases import Case, OpSpec, Slot, describe, slots
 from twinops.parity.heat import Heat, heat_of
 from twinops.parity.tolerance import Score, Status, block_energy, roundoff, score
-from twinops.parity.verdicts import BrokenContract, Fault, Unjudged, Verdict
+from twinops.parity.verdicts import OVERFLOW, BrokenContract, Fault, Unjudged, Verdict
 
 Tensors = dict[str, Tensor]
 
@@ -184,6 +184,10 @@ class Trial:
             slack = self.spec.slack(self)
             self._slack = {name: block_energy(error) for name, error in slack.items()}
 
+    def beyond_the_reference(self) -> list[str]:
+        """The results that are not finite in the reference, at their own precision."""
+        return [name for name, cost in self._cost_sums.items() if not bool(cost.isfinite().all())]
+
     def _estimate_cost(self, draws: int) -> None:
         while self._draws < draws:
             for name, x in self.run_reference({name: self._jitter(name) for name in self.tensors}).items():
@@ -286,6 +290,8 @@ def judge(
         except Unjudged as why:
             return verdict("skipped", str(why))
         trial.consult_reference()
+        if beyond := trial.beyond_the_reference():
+            return verdict("inconclusive", f"the reference's {', '.join(beyond)} is not finite", symptom=OVERFLOW)
         notes = trial.notes
         try:
             trial.first_call()

@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from twinops.parity.heat import Heat
 from twinops.parity.tolerance import Score, Status
 
+# The symptom of a case on which the reference is not finite either.
+OVERFLOW = "overflow"
+
 
 @dataclass(frozen=True)
 class Verdict:

@@ -1,9 +1,12 @@
 import os
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from twinops.cli import main
 
 settings.register_profile(
     "quick", max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
@@ -33,3 +36,19 @@ def private_cache(tmp_path_factory, monkeypatch):
 def uncompiled(monkeypatch):
     """Run the fast ops as on a machine with no C++ compiler, which saves a test the compiling."""
     monkeypatch.setattr("twinops.fast.backends._has_cpp_compiler", lambda: False)
+
+
+@pytest.fixture
+def twinops(monkeypatch, capsys, tmp_path):
+    """Runs a command in this process, in a fresh folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["twinops", *map(str, words)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        printed = capsys.readouterr()
+        return SimpleNamespace(status=exit_.value.code, out=printed.out, err=printed.err)
+
+    return run

@@ -2,6 +2,7 @@
 
 from twinops.train.config import (
     CheckpointConfig,
+    GuardConfig,
     LoggingConfig,
     LoopConfig,
     OptimizerConfig,
@@ -22,6 +23,7 @@ from twinops.train.trainer import StepResult, Trainer
 __all__ = [
     "Batch",
     "CheckpointConfig",
+    "GuardConfig",
     "LanguageModelRecipe",
     "LoggingConfig",
     "LoopConfig",

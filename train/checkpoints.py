@@ -23,13 +23,16 @@ class Checkpoint:
     step: int
     skipped_in_a_row: int
     files: dict[str, int]  # the CRC-32 of each
+    recent_norms: dict[str, list[float]]
 
     @classmethod
     def open(cls, folder: Path, *, optimizers: bool = True) -> "Checkpoint":
         """Read the manifest and check the files against it. Without `optimizers`, their files may be absent."""
-        checkpoint = cls(
-            folder, **read_record(folder / MANIFEST, {"step": int, "skipped_in_a_row": int, "files": dict})
-        )
+        kinds = {"step": int, "skipped_in_a_row": int, "files": dict, "recent_norms": dict}
+        checkpoint = cls(folder, **read_record(folder / MANIFEST, kinds, {"recent_norms": {}}))
+        norms = checkpoint.recent_norms.values()
+        if not all(isinstance(one, list) and all(isinstance(norm, int | float) for norm in one) for one in norms):
+            raise UsageError(f"{folder / MANIFEST} is damaged: it has no valid 'recent_norms'")
         for name, checksum in checkpoint.files.items():
             if name.startswith("optimizer-") and not optimizers:
                 continue
@@ -54,6 +57,7 @@ class Checkpoint:
         for optimizer in trainer.optimizers:
             optimizer.load_state(self._tensors(f"optimizer-{optimizer.objective.name}.safetensors"))
         trainer.steps_done, trainer.skipped_in_a_row = self.step, self.skipped_in_a_row
+        trainer.spikes.recent = dict(self.recent_norms)
 
     def _tensors(self, name: str) -> dict[str, Tensor]:
         if name not in self.files:
@@ -112,7 +116,7 @@ def _write(trainer: Trainer, folder: Path) -> None:
         if path.is_file():
             files[path.relative_to(folder).as_posix()] = _checksum(path)
     state = {"step": trainer.steps_done, "skipped_in_a_row": trainer.skipped_in_a_row, "files": files}
-    write_record(folder / MANIFEST, state)
+    write_record(folder / MANIFEST, state | {"recent_norms": trainer.spikes.recent})
     flush_to_disk(folder)
 
 

@@ -11,6 +11,7 @@ from twinops.ops import parse_choice
 
 __all__ = [
     "CheckpointConfig",
+    "GuardConfig",
     "LoggingConfig",
     "LoopConfig",
     "OptimizerConfig",
@@ -84,6 +85,21 @@ class LoggingConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class GuardConfig:
+    policy: str = "skip"
+    spike_factor: float = 50.0  # over the median of recent gradient norms; 0 turns it off
+    audit_every: int | None = None  # None audits within a share of the run's time, and 0 never
+    captures: int = 5  # the most that a run keeps
+
+    def __post_init__(self) -> None:
+        _require(self.policy in ("stop", "skip", "pin"), "guard.policy", "stop, skip or pin", self.policy)
+        factor = self.spike_factor
+        _require(factor == 0 or 1 < factor < math.inf, "guard.spike_factor", "0, or a finite number above 1", factor)
+        _at_least(0, "guard.audit_every", self.audit_every or 0)
+        _at_least(0, "guard.captures", self.captures)
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoopConfig:
     steps: int = 1000
     batch_size: int = 16
@@ -97,6 +113,7 @@ class LoopConfig:
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     validation: ValidationConfig = field(default_factory=ValidationConfig)
+    guard: GuardConfig = field(default_factory=GuardConfig)
     logging: LoggingConfig = field(default_factory=LoggingConfig)
 
     def __post_init__(self) -> None:

@@ -52,7 +52,7 @@ class Display:
         figures.append(f"{row['tokens_per_second']:,.0f} tokens/s")
         summary = "  ".join(figures)
         if row["skipped"]:
-            self.say(f"step {step}/{steps}  skipped: its loss or gradient is not finite")
+            self.say(f"step {step}/{steps}  skipped")
         elif "validation_loss" in row or (self._bar is None and (step % every == 0 or step in (1, steps))):
             self.say(f"step {step}/{steps}  {summary}")
         if self._bar is not None:

@@ -31,13 +31,21 @@ def train(
             config = replace(config, model=stored.model)
         if tokenizer == stored.data.tokenizer and (tokenizer or stored.start_from):
             tokenizer = str(checkpoints[-1].absolute())
-    elif config.start_from is not None:
-        folder = model_folder(config.start_from)
-        config = replace(config, model=read_config(folder))
-        if tokenizer is None and (folder / TOKENIZER).is_file():
-            tokenizer = str(folder.absolute())
+    else:
+        started_from = with_starting_model(config)
+        config, tokenizer = replace(config, model=started_from.model), started_from.data.tokenizer
     for_recipe = replace(config, data=replace(config.data, tokenizer=tokenizer))
     return run_recipe(config, lambda: LanguageModelRecipe(for_recipe), out, resume=resume, started=started)
+
+
+def with_starting_model(config: TrainConfig) -> TrainConfig:
+    """With the sizes of `start_from`, and its tokenizer unless another is given."""
+    if config.start_from is None:
+        return config
+    folder, data = model_folder(config.start_from), config.data
+    if data.tokenizer is None and (folder / TOKENIZER).is_file():
+        data = replace(data, tokenizer=str(folder.absolute()))
+    return replace(config, model=read_config(folder), data=data)
 
 
 def stored_config(out: Path) -> TrainConfig | None:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NoReturn
 
 import torch
 
@@ -18,6 +19,7 @@ from twinops.train.checkpoints import remove_partial_checkpoints, save_checkpoin
 from twinops.train.config import LoopConfig
 from twinops.train.display import Display
 from twinops.train.execution import Execution
+from twinops.train.guard import Guard
 from twinops.train.metrics import Metrics, Row, drop_rows_after, import_wandb
 from twinops.train.recipe import Recipe
 from twinops.train.resume import allowed_changes
@@ -58,7 +60,7 @@ def run_recipe(
     with claim(out) as run:
         try:
             trainer, record = _set_up(config, open_recipe, run, display, resume)
-            return _Loop(trainer, run, display, started).run(record)
+            return _Loop(trainer, run, record, display, started).run()
         except torch.OutOfMemoryError as error:
             raise RunError(
                 f"out of memory: lower --micro-batch-size, or add --activation-checkpointing ({error})"
@@ -113,14 +115,15 @@ def _introduce(trainer: Trainer, run: RunFolder, display: Display) -> None:
 
 
 class _Loop:
-    def __init__(self, trainer: Trainer, run: RunFolder, display: Display, started: float) -> None:
+    def __init__(self, trainer: Trainer, run: RunFolder, record: RunRecord, display: Display, started: float) -> None:
         self.trainer, self.folder, self.display, self.started = trainer, run, display, started
-        self.config = trainer.config
+        self.config, self.guard = trainer.config, Guard(trainer, run, record, display.say)
+        self.record = record
         self.first_step = trainer.steps_done + 1
         self.saved_step = trainer.steps_done
         self.skipped = 0
 
-    def run(self, record: RunRecord) -> Outcome:
+    def run(self) -> Outcome:
         trainer, steps = self.trainer, self.config.steps
         if trainer.steps_done >= steps:
             drop_rows_after(self.folder.metrics, trainer.steps_done)
@@ -128,7 +131,7 @@ class _Loop:
             return Outcome(self.folder.path, trainer.steps_done)
         self._admit()
         with (
-            Metrics(self.folder, record, self.config.logging, trainer.steps_done) as metrics,
+            Metrics(self.folder, self.record, self.config.logging, trainer.steps_done) as metrics,
             StopRequest() as stop,
             self.display.progress(trainer.steps_done, steps),
         ):
@@ -146,26 +149,29 @@ class _Loop:
     def _advance(self, metrics: Metrics, stop: StopRequest) -> None:
         try:
             self._admit()
+            row, problem = self._step(stop)
         except ParityFailure:
             self._save(metrics)
             raise
-        row = self._step(stop)
         metrics.write(row)
         self.display.show(row, self.config.steps, self.config.logging.every)
-        if self.trainer.skipped_in_a_row > self.config.max_skipped_in_a_row:
-            self._save(metrics)
-            raise RunError(
-                f"the loss or gradient was not finite on {self.trainer.skipped_in_a_row} steps in a row, up to step "
-                f"{self.trainer.steps_done}. None was applied, and the weights are saved in {self.folder.checkpoints}. "
-                "To rule out a kernel, resume with --ops reference; otherwise lower the learning rate in a new run"
-            )
+        if problem and self.config.guard.policy == "stop":
+            self.trainer.take_back()  # so that a resumed run does not leave it out
+            self._give_up(metrics, f"step {row['step']} was not applied, since {problem}")
+        if (skipped := self.trainer.skipped_in_a_row) > self.config.max_skipped_in_a_row:
+            self._give_up(metrics, f"{problem} on {skipped} steps in a row, up to step {row['step']}. None was applied")
         if self._is_due(self.config.checkpoint.every):
             self._save(metrics)
 
-    def _step(self, stop: StopRequest) -> Row:
-        began = time.monotonic()
-        result = self.trainer.step()
-        seconds = time.monotonic() - began
+    def _give_up(self, metrics: Metrics, reason: str) -> NoReturn:
+        self._save(metrics)
+        saved = f", and the weights are saved in {self.folder.checkpoints}" * bool(self.trainer.steps_done)
+        raise RunError(f"{reason}{saved}\n  {self.guard.finding}\n  {self.guard.way_out()}")
+
+    def _step(self, stop: StopRequest) -> tuple[Row, str | None]:
+        """(the step's metrics, why it was not applied)"""
+        audited = self.guard.auditor.seconds
+        result, seconds = self.guard.step()
         self.skipped += not result.applied
         if result.step == self.first_step:
             stop.listen()  # until now there was nothing to save, and a signal could end a long compile at once
@@ -178,10 +184,12 @@ class _Loop:
             "seconds": round(seconds, 6),
             "tokens_per_second": round(result.tokens / seconds, 1),
         }
+        if audit_seconds := self.guard.auditor.seconds - audited:
+            row["audit_seconds"] = round(audit_seconds, 6)
         if self._is_due(self.config.validation.every) and (loss := self.trainer.validate()) is not None:
             row["validation_loss"] = loss
             self.trainer.gate.write(self.folder.certificate)
-        return row
+        return row, result.problem
 
     def _is_due(self, every: int) -> bool:
         step = self.trainer.steps_done

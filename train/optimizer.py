@@ -39,6 +39,19 @@ class Optimizer:
     def gradient_norm(self) -> Tensor:
         return get_total_norm([p.grad for p in self.parameters if p.grad is not None])
 
+    def gradient_peaks(self) -> dict[str, Tensor]:
+        """The largest magnitude in each gradient that there is. A norm could underflow to 0."""
+        gradients = {
+            name: p.grad
+            for name, p in zip(self.names, self.parameters, strict=True)
+            if p.grad is not None and p.numel()
+        }
+        return (
+            dict(zip(gradients, torch._foreach_norm(list(gradients.values()), math.inf), strict=True))
+            if gradients
+            else {}
+        )
+
     def update(self, lr: float, gradient_norm: Tensor, skip: Tensor) -> None:
         """Clip and step, unless the fp32 scalar `skip` is 1. The device reads `skip`, so the host does not wait."""
         if limit := self.objective.optimizer.clip_norm:

@@ -15,6 +15,7 @@ _FREE = {
     "activation_checkpointing",
     "micro_batch_size",
     "max_skipped_in_a_row",
+    "guard",
     "checkpoint",
     "validation",
     "logging",
@@ -30,7 +31,7 @@ def allowed_changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> lis
     allowed, refused = [], []
     for key in before | after:
         old, new = before.get(key), after.get(key)
-        if old == new:
+        if old == new or (key not in before and key.startswith("guard.")):  # older runs have no guard
             continue
         change = f"{key} from {json.dumps(old, ensure_ascii=False)} to {json.dumps(new, ensure_ascii=False)}"
         if key == "steps" and after[key] > before[key]:

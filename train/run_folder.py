@@ -32,6 +32,8 @@ class RunFolder:
         self.certificate = path / "certificate.json"
         self.metrics = path / "metrics.jsonl"
         self.checkpoints = path / "checkpoints"
+        self.incidents = path / "incidents.jsonl"
+        self.captures = path / "captures"
         self.tensorboard = path / "tensorboard"
 
     def has_steps(self) -> bool:
@@ -41,7 +43,7 @@ class RunFolder:
     def require_no_foreign_files(self) -> None:
         if self.record.exists():
             return
-        for path in (self.config, self.certificate, self.metrics, self.checkpoints, self.tensorboard):
+        for path in (self.config, self.certificate, self.metrics, self.checkpoints, self.tensorboard, self.incidents):
             if path.exists():
                 raise UsageError(f"{self.path} holds {path.name} but no {self.record.name}: choose another --out")
 

@@ -28,8 +28,8 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
     write_atomically(path, json.dumps(stamped, indent=2, allow_nan=False) + "\n")
 
 
-def read_record(path: Path, required: Mapping[str, type]) -> dict[str, Any]:
-    """The `required` entries of a file from `write_record`."""
+def read_record(path: Path, required: Mapping[str, type], defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """The `required` entries of a file from `write_record`. Older files may lack those in `defaults`."""
     try:
         record = json.loads(path.read_bytes())
     except OSError as error:
@@ -37,6 +37,7 @@ def read_record(path: Path, required: Mapping[str, type]) -> dict[str, Any]:
     except ValueError as error:
         raise UsageError(f"{path} is damaged: {error}") from error
     require_known_format(path, record.get("format_version") if isinstance(record, dict) else None)
+    record = {**(defaults or {}), **record}
     for key, kind in required.items():
         if not isinstance(record.get(key), kind):
             raise UsageError(f"{path} is damaged: it has no valid {key!r}")

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from twinops.parity import Gate
+from twinops.parity.tracing import Observer, Taps
 from twinops.train.config import LoopConfig
 from twinops.train.execution import Execution
+from twinops.train.gradients import Silence, Spikes
 from twinops.train.optimizer import Optimizer, learning_rate
 from twinops.train.randomness import seed_default_generators
 from twinops.train.recipe import Batch, Recipe
@@ -24,6 +26,15 @@ class StepResult:
     applied: bool
     tokens: int
     scalars: dict[str, float]  # loss, grad_norm and lr; a later objective's are prefixed with "name/"
+    problem: str | None = None  # why it was not applied
+    silent: dict[str, str] = field(default_factory=dict)  # parameters whose gradient is newly "missing" or "all zero"
+
+
+@dataclass(frozen=True)
+class Rerun:
+    problem: str | None
+    is_finite: bool
+    not_finite: list[str]  # the parameters whose gradient is not
 
 
 class Trainer:
@@ -37,22 +48,48 @@ class Trainer:
         self.device = self.execution.device
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        self.gate = Gate(config.ops, self.device, log=log)
+        self.gate, self._log = Gate(config.ops, self.device, log=log), log
+        self.taps = Taps(self.gate.ops)
         seed_default_generators(self.device, config.seed, "build")
-        self.parts = recipe.build(self.gate.ops, self.device, resuming=resuming)
+        self.parts = recipe.build(self.taps.ops, self.device, resuming=resuming)
         self.execution.wrap(self.parts.blocks)
         self.optimizers = [Optimizer(objective) for objective in self.parts.objectives]
         if all(objective.every != 1 for objective in self.parts.objectives):
             raise ValueError("a recipe needs an objective that is updated on every step")
         self.steps_done = 0
         self.skipped_in_a_row = 0
+        self.spikes = Spikes(config.guard.spike_factor)
+        self._silence = Silence(math.lcm(*(objective.every for objective in self.parts.objectives)))
+        self._eager = False
         self._admitted: set[Hashable] = set()
         self._assembled: tuple[int, list[Batch]] = (0, [])
 
-    def admit(self) -> bool:
-        """Put the op calls of the next step through the gate. True if any micro-batch had new shapes."""
+    @property
+    def last_applied(self) -> int:
+        return self.steps_done - self.skipped_in_a_row
+
+    @property
+    def layers(self) -> dict[str, nn.Module]:
+        """Every module by its name. With several models, that starts with the model's."""
+        models = {objective.name: objective.module for objective in self.parts.objectives} | dict(self.parts.saved)
+        layers: dict[nn.Module, str] = {}
+        for prefix, model in models.items():
+            for name, module in model.named_modules(prefix=prefix if len(set(models.values())) > 1 else ""):
+                layers.setdefault(module, name)
+        return {name: module for module, name in layers.items() if name}
+
+    def use_ops(self, choice: str) -> None:
+        """From the next step on. Its calls go through a new gate."""
+        self.gate = Gate(choice, self.device, log=self._log)
+        self.taps.serving = self.gate.ops
+        self._admitted.clear()
+        self._eager = self.execution.compile and "reference" in self.gate.backends.values()
+        self.config = replace(self.config, ops=choice, compile=False if self._eager else self.config.compile)
+
+    def admit(self, step: int | None = None) -> bool:
+        """Put the op calls of a step, by default the next, through the gate. True if any had new shapes."""
         known = len(self._admitted)
-        for batch in self._batches(self.steps_done + 1):
+        for batch in self.batches(step or self.steps_done + 1):
             shapes = tuple((key, x.shape, x.dtype) for key, x in batch.tensors.items() if key not in batch.ragged)
             for objective in self.parts.objectives:
                 if (objective.name, shapes) not in self._admitted:
@@ -64,51 +101,93 @@ class Trainer:
     @contextmanager
     def checked(self) -> Iterator[None]:
         """Run eagerly and without gradients, certifying new op calls, and leave the models' buffers as they were."""
+        with self._buffers_kept(), self.gate.admitting(), self.execution.autocast():
+            yield
+
+    @contextmanager
+    def _buffers_kept(self) -> Iterator[None]:
         buffers = [(buffer, buffer.clone()) for module in self.parts.saved.values() for buffer in module.buffers()]
         try:
-            with self.gate.admitting(), self.execution.autocast():
-                yield
+            yield
         finally:
             for buffer, before in buffers:
                 buffer.copy_(before)
 
-    def step(self) -> StepResult:
-        """Update every objective that is due, or none of them if any loss or gradient is not finite."""
+    def step(self, *, withheld: str | None = None) -> StepResult:
+        """Update every objective that is due, or none if a loss or gradient is not finite or spikes.
+
+        `withheld` is a reason not to update in any case.
+        """
         step = self.steps_done + 1
         due = self._due(step)
-        tokens = sum(batch.tokens for batch in self._batches(step))
+        tokens, weight = (sum(getattr(batch, key) for batch in self.batches(step)) for key in ("tokens", "weight"))
         losses = self.accumulate_gradients()
-        norms = [optimizer.gradient_norm().to(self.device) for optimizer in due]
-        measured = torch.stack([*losses, *norms])
-        skip = measured.isfinite().all().logical_not().float()
+        norms, peaks = self._measure(due)
+        spiked = [norm > self.spikes.limit(one.objective.name) for one, norm in zip(due, norms, strict=True)]
+        is_bad = torch.stack([*losses, *norms]).isfinite().all().logical_not() | torch.stack(spiked).any()
+        skip = (is_bad | bool(withheld)).float()
+        measured = torch.stack([skip, *losses, *norms, *peaks.values()])
         rates = [learning_rate(optimizer.objective.optimizer, step, self.config.steps) for optimizer in due]
         for optimizer, rate, norm in zip(due, rates, norms, strict=True):
             optimizer.update(rate, norm, skip)
             optimizer.clear_gradients()
 
         # The GPU has the whole step queued: assemble the next batch now, and only then wait, once.
-        self._batches(step + 1)
-        values = measured.tolist()
+        self.batches(step + 1)
+        values = iter(measured.tolist())
 
-        applied = all(map(math.isfinite, values))
+        applied = not next(values)
+        loss_values, sizes = ([next(values) for _ in due] for _ in range(2))
+        problem = None if applied else withheld or self._problem(due, loss_values, sizes) or "its gradient spikes"
         self.steps_done = step
         self.skipped_in_a_row = 0 if applied else self.skipped_in_a_row + 1
-        if applied:
-            self.recipe.after_update(step)
         scalars: dict[str, float] = {}
-        for optimizer, loss, size, rate in zip(due, values[: len(due)], values[len(due) :], rates, strict=True):
-            prefix = "" if optimizer is self.optimizers[0] else f"{optimizer.objective.name}/"
+        for optimizer, loss, size, rate in zip(due, loss_values, sizes, rates, strict=True):
+            prefix = self._prefix(optimizer)
             scalars |= {f"{prefix}loss": loss, f"{prefix}grad_norm": size, f"{prefix}lr": rate}
-        return StepResult(step, applied, tokens, scalars)
+            if applied:
+                self.spikes.record(optimizer.objective.name, size)
+        if not applied:
+            return StepResult(step, False, tokens, scalars, problem)
+        self.recipe.after_update(step)
+        names = (self._prefix(optimizer) + name for optimizer in due for name in optimizer.names)
+        silent = (
+            self._silence.check(step, dict.fromkeys(names) | dict(zip(peaks, values, strict=True))) if weight else {}
+        )
+        return StepResult(step, True, tokens, scalars, silent=silent)
+
+    def take_back(self) -> None:
+        """Make the step that was just not applied the next one again."""
+        assert self.skipped_in_a_row
+        self.steps_done -= 1
+        self.skipped_in_a_row -= 1
+
+    def rerun(self, step: int, observer: Observer, *, micro_batches: int | None = None) -> Rerun:
+        """A step's passes on today's weights, traced. It changes nothing."""
+        self.admit(step)
+        due = self._due(step)
+        try:
+            with self._buffers_kept(), self.taps.tracing(self.layers, observer):
+                losses = [loss.item() for loss in self._accumulate(step, micro_batches)]
+            norms, peaks = self._measure(due)
+        finally:
+            self._clear_gradients()
+        sizes = [norm.item() for norm in norms]
+        finite = torch.stack(list(peaks.values())).isfinite().tolist() if peaks else []
+        not_finite = [name for name, is_finite in zip(peaks, finite, strict=True) if not is_finite]
+        return Rerun(self._problem(due, losses, sizes), all(map(math.isfinite, losses)) and not not_finite, not_finite)
 
     def accumulate_gradients(self) -> list[Tensor]:
         """Leave the next step's raw gradients in `.grad`, and return the mean loss of each objective that is due."""
         self.admit()
-        step = self.steps_done + 1
+        with torch.compiler.set_stance("force_eager") if self._eager else nullcontext():
+            return self._accumulate(self.steps_done + 1, None)
+
+    def _accumulate(self, step: int, micro_batches: int | None) -> list[Tensor]:
         losses, gradients = [], []
         for optimizer in self._due(step):
             self._clear_gradients()
-            losses.append(self._backward(optimizer.objective.name, step))
+            losses.append(self._backward(optimizer.objective.name, step, micro_batches))
             gradients += [(parameter, parameter.grad) for parameter in optimizer.parameters]
         if len(self.optimizers) > 1:
             # One loss may pass through another objective's model. Each keeps only the gradient of its own loss.
@@ -116,6 +195,23 @@ class Trainer:
             for parameter, gradient in gradients:
                 parameter.grad = gradient
         return losses
+
+    def _measure(self, due: list[Optimizer]) -> tuple[list[Tensor], dict[str, Tensor]]:
+        """(each objective's gradient norm, each gradient's peak)"""
+        peaks = {self._prefix(one) + name: x for one in due for name, x in one.gradient_peaks().items()}
+        return [optimizer.gradient_norm().to(self.device) for optimizer in due], peaks
+
+    def _problem(self, due: list[Optimizer], losses: list[float], norms: list[float]) -> str | None:
+        for optimizer, loss, norm in zip(due, losses, norms, strict=True):
+            name, prefix = optimizer.objective.name, self._prefix(optimizer)
+            if not (math.isfinite(loss) and math.isfinite(norm)):
+                return f"its {prefix}{'gradient' if math.isfinite(loss) else 'loss'} is not finite"
+            if norm > self.spikes.limit(name):
+                return f"its {prefix}gradient spikes to {norm:.3g}, from a usual norm of {self.spikes.usual(name):.3g}"
+        return None
+
+    def _prefix(self, optimizer: Optimizer) -> str:
+        return "" if optimizer is self.optimizers[0] else f"{optimizer.objective.name}/"
 
     def validate(self) -> float | None:
         """The first objective's mean loss on held-out data, or None if the recipe has none."""
@@ -136,11 +232,11 @@ class Trainer:
                 module.training = training
         return total.item() / weight if weight else None
 
-    def _backward(self, objective: str, step: int) -> Tensor:
-        batches = self._batches(step)
+    def _backward(self, objective: str, step: int, micro_batches: int | None) -> Tensor:
+        batches = self.batches(step)
         weight = sum(batch.weight for batch in batches) or 1.0
         total = torch.zeros((), device=self.device)
-        for index, batch in enumerate(batches):
+        for index, batch in enumerate(batches[:micro_batches]):
             seed_default_generators(self.device, self.config.seed, step, index, objective)
             with self.execution.autocast():
                 loss = self.recipe.loss(objective, self._on_device(batch)) / weight
@@ -155,7 +251,7 @@ class Trainer:
         for optimizer in self.optimizers:
             optimizer.clear_gradients()
 
-    def _batches(self, step: int) -> list[Batch]:
+    def batches(self, step: int) -> list[Batch]:
         if self._assembled[0] != step:
             first, size = (step - 1) * self.config.batch_size, self.execution.micro_batch_size
             starts = range(first, first + self.config.batch_size, size)

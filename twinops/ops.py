@@ -64,6 +64,11 @@ def parse_choice(choice: str) -> dict[str, str]:
     return {op: pins.get(op, default or "fast") for op in OP_NAMES}
 
 
+def with_pin(choice: str, op: str, form: str) -> str:
+    others = [part.strip() for part in choice.split(",") if part.partition("=")[0].strip() != op]
+    return ",".join([*others, f"{op}={form}"])
+
+
 def describe_choice(choice: str, device: torch.device) -> dict[str, str]:
     """What runs for each op on `device`: triton, compiled, uncompiled or reference."""
     backends = {"fast": fast.default.backend(device), "compiled": fast.compiled.backend(device)}

@@ -69,7 +69,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             ),
             Case("a word as ignore_index", "K16", call(259, 40, 19, ignore_index=7)),
             *optional(Case("int32 labels", "K16", {**usual, "labels": usual["labels"].int()})),
-            Case("1,100 rows", "K3 K13 K16", call(259, 40, 1100)),
+            Case("1,100 rows", "K3 K11 K13 K16", call(259, 40, 1100)),
             Case("the gradient of a mean", "K13", call(4096, 40, 19), {"dloss": lambda noise: noise * 0 + 2.0**-8}),
             Case("one row", "K5", call(259, 40, 1)),
             Case("no rows", "K4", call(259, 40, 0)),

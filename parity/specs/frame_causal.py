@@ -57,7 +57,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             Case("a scale", "K1", call(1, 3, 7, scale=0.3)),
             *house(*(Case(f"a scale of {scale:g}", "K1", call(1, 3, 7, scale=scale)) for scale in (-0.3, 0.0))),
             guarded("small frames in two slices", "K3 K14 K16", call(1, 6, 101)),
-            guarded("a slice for each frame", "K3 K14 K16", call(1, 2, 515)),
+            guarded("a slice for each frame", "K3 K11 K14 K16", call(1, 2, 515)),
         ],
         "wide heads": [
             *(case.renamed(f"width {size}")

@@ -46,7 +46,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             Case("positions past a million", "K13", usual, far),
             Case("partial", "K3 K8", call((2, 13, 3, 80), 13, 10), {}, (probes.guard_bands,)),
             *optional(Case("an odd width", "K3", call((2, 13, 3, 7), 13, 3), {}, (probes.guard_bands,))),
-            *(Case(f"{tokens} tokens", "K3 K16", call((1, tokens, 2, 64))) for tokens in (64, 65, 1100)),
+            *(Case(f"{tokens} tokens", "K3 K11 K16", call((1, tokens, 2, 64))) for tokens in (64, 65, 1100)),
             many_rows_case(call((2, 1, 1, 16)), "x", "y"),
             Case("one head", "K5 K7", call((2, 13, 1, 64))),
             Case("one token", "K3 K5", call((1, 1, 3, 64))),

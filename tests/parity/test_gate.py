@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -61,20 +62,66 @@ def test_offsets_are_not_part_of_a_signature(judged):
     assert "empty segments" in [case.name for case in judged]
 
 
-def test_the_cache_holds_until_anything_changes(judged, monkeypatch, tmp_path):
+def test_the_cache_holds_until_anything_changes(judged, monkeypatch):
     admitted(X, WEIGHT)
     once = len(judged)
     admitted(X, WEIGHT)
     assert len(judged) == once > 1
-    monkeypatch.setattr(environment, "source_hash", lambda: "edited")
+    changes = [
+        (environment, "source_hash", lambda: "edited"),
+        (environment, "__version__", "99.0"),
+        (torch, "__version__", "2.99.0"),
+        (torch.backends.cpu, "get_cpu_capability", lambda: "another device"),
+    ]
+    for times, change in enumerate(changes, 2):
+        monkeypatch.setattr(*change)
+        admitted(X, WEIGHT)
+        assert len(judged) == times * once
+
+
+def test_the_source_hash_follows_a_kernels_text(tmp_path, monkeypatch):
+    copy = shutil.copytree(fast.__path__[0], tmp_path / "fast", ignore=shutil.ignore_patterns("__pycache__"))
+    monkeypatch.setattr(fast, "__path__", [str(copy)])
+    assert environment.source_hash.__wrapped__() == environment.source_hash()
+    with (copy / "kernels/sparse/backward.py").open("a") as file:
+        file.write(" ")
+    assert environment.source_hash.__wrapped__() != environment.source_hash()
+
+
+def test_a_triton_version_is_part_of_a_kernels_environment(monkeypatch):
+    before = environment.describe_environment(torch.device("cpu"), "triton")
+    monkeypatch.setattr("triton.__version__", "9.9.9")
+    assert environment.describe_environment(torch.device("cpu"), "triton") != before
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda text: text[:100],
+        lambda text: b"\xff\0" * 50,
+        lambda text: b"[" * 100_000,
+        lambda text: b"null",
+        lambda text: text.replace(b"fp32[5, 3, 16]", b"fp32[5, 3, 17]"),
+        lambda text: b'"fail"'.join(text.rsplit(b'"pass", "reason"', 1)).replace(b'"fail":', b'"fail", "reason":'),
+    ],
+)
+def test_a_damaged_certificate_is_a_miss(judged, tmp_path, damage, twinops):
+    admitted(X, WEIGHT)
+    once, (path,) = len(judged), (tmp_path / "certificates").iterdir()
+    path.write_bytes(damage(path.read_bytes()))
+    assert "0 that hold here\n  and 1 damaged" in twinops("doctor", "--device", "cpu").out
+    admitted(X, WEIGHT)
+    assert len(judged) == 2 * once
+
+
+def test_doctor_shows_what_would_run_and_what_is_certified(twinops, monkeypatch):
     admitted(X, WEIGHT)
     monkeypatch.setattr(torch, "__version__", "2.99.0")
-    admitted(X, WEIGHT)
-    assert len(judged) == 3 * once
-    for path in (tmp_path / "certificates").iterdir():
-        path.write_text(path.read_text()[:100])
-    admitted(X, WEIGHT)
-    assert len(judged) == 4 * once
+    admitted(X[:2], WEIGHT)
+    shown = " ".join(twinops("doctor", "--device", "cpu", "--ops", "fast,rotary=reference").out.split())
+    for words in ("device: cpu", "torch 2.99.0", "rms_norm uncompiled", "rotary reference", "and 1 for another torch"):
+        assert words in shown
+    assert "1 that hold here rms_norm(x=fp32[2, 3, 16]" in shown
 
 
 def test_a_fault_at_the_runs_own_shape_names_everything(monkeypatch, tmp_path):

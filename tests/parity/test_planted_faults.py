@@ -1,219 +1,108 @@
-"""For each kind of fault, a function that has it. The sweep's cases for that kind must catch it."""
+"""The checker rejects each planted fault, on the cases for its kind, and lets sound code through."""
 
-import itertools
 import re
+from functools import partial
 
 import pytest
 import torch
 
+from benchmarks.checker.attention_faults import flash
+from benchmarks.checker.faults import FAULTS, allclose_rejects, failures
+from benchmarks.checker.sound import ANYWHERE
 from twinops import fast, reference
-from twinops.parity import SPECS, Case, Slot, judge, probes
+from twinops.parity import SPECS, Case, Slot, check, judge
 from twinops.parity.plan import families
 
 CPU, good = torch.device("cpu"), fast.uncompiled
 
 
-def with_backward(y, change):
-    """y, with its upstream gradient passed through `change`."""
-    y = y.clone()
-    y.register_hook(change)
-    return y
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.kind}-{fault.function.__name__}")
+def test_a_planted_fault_is_rejected(fault):
+    caught = next(failures(fault, fault.kind), None)
+    assert caught is not None and not re.match("raised|expected", caught.reason), caught
 
 
-def no_epsilon(x, weight, **options):
-    return good.rms_norm(x, weight, **options | {"eps": 0.0})
+def test_the_faults_are_many_and_of_every_kind():
+    assert len(FAULTS) >= 40 and {fault.kind for fault in FAULTS} == {f"K{n}" for n in range(1, 17)}
 
 
-def forgets_between_chunks(g, **rest):
-    return good.gated_delta_rule(g=g.index_fill(1, torch.arange(g.shape[1])[128::128], -1e4), **rest)
+def test_the_usual_test_is_no_straw_man():
+    by_name = {fault.function.__name__: fault for fault in FAULTS}
+    assert allclose_rejects("gated_delta_rule", by_name["dg_a_little_off"].function)
+    assert not allclose_rejects("gated_delta_rule", by_name["forgets_old_chunks"].function)
 
 
-def zero_gates_are_padding(g, beta, **rest):
-    return good.gated_delta_rule(g=g, beta=beta * (g != 0), **rest)
-
-
-def divides_by_the_padded_width(x, weight, **options):
-    width = x.shape[-1]
-    return good.rms_norm(x, weight, **options) * ((1 << (width - 1).bit_length()) / width) ** 0.5
-
-
-def last_row_has_no_gradient(x, weight, **options):
-    rows = x.reshape(-1, x.shape[-1])
-    return good.rms_norm(torch.cat([rows[:-1], rows[-1:].detach()]), weight, **options).view(x.shape)
-
-
-def empty_segments_lose_their_state(**arguments):
-    o, state = good.gated_delta_rule(**arguments)
-    if state is not None and arguments["cu_seqlens"] is not None:
-        state = state * (arguments["cu_seqlens"].diff() > 0).view(-1, 1, 1, 1)
-    return o, state
-
-
-def one_table_for_all(x, cos, sin, **options):
-    return good.rotary(x, *(table[:1] if table.ndim == 3 else table for table in (cos, sin)), **options)
-
-
-def assumes_contiguous_dy(**arguments):
-    def reread(dy):
-        whole = dy.untyped_storage().nbytes() >= (dy.storage_offset() + dy.numel()) * dy.element_size()
-        return dy.as_strided(dy.shape, torch.empty(dy.shape).stride()) if whole else dy
-
-    return with_backward(good.causal_conv1d(**arguments), reread)
-
-
-def overwrites_dy(**arguments):
-    def scribble(dy):
-        kept = dy.clone()
-        dy.data.zero_()
-        return kept
-
-    return with_backward(good.rms_norm(**arguments), scribble)
-
-
-def rotates_in_place(x, **rest):
-    y = good.rotary(x.clone(), **rest)
-    x.data.copy_(y)
-    return y
-
-
-def relies_on_fresh_memory(**arguments):
-    y = good.rms_norm(**arguments)
-    return y + torch.empty_like(y).nan_to_num(0, 0, 0).eq(7777)
-
-
-def reads_past_the_end(x, **rest):
-    if x.untyped_storage().nbytes() > (x.storage_offset() + x.numel()) * x.element_size():
-        x = x + 0 * x.detach().as_strided((), (), x.storage_offset() + x.numel())
-    return good.rms_norm(x, **rest)
-
-
-def writes_past_the_end(**arguments):
-    scratch = torch.empty(16)
-    if scratch.untyped_storage().nbytes() > 64:
-        scratch.as_strided((17,), (1,)).zero_()
-    return good.rms_norm(**arguments)
-
-
-def caches_offsets(cu_seqlens, seen=[], **rest):  # noqa: B006
-    if cu_seqlens is not None and not (seen and seen[0] is cu_seqlens):
-        seen[:] = cu_seqlens, cu_seqlens.clone()
-    return good.causal_conv1d(cu_seqlens=None if cu_seqlens is None else seen[1], **rest)
-
-
-def wrong_at_one_width(x, **rest):
-    return good.rms_norm(x, **rest) * (0.9 if x.shape[-1] == 1536 else 1)
-
-
-def sums_in_half_precision(x, weight, **options):
-    rows = good.rms_norm(x, None, options.get("eps", 1e-6)).reshape(-1, x.shape[-1])
-    gains = [weight if weight is not None else 1]
-    for _ in rows[1:]:
-        gains.append(gains[-1] * 1)  # so each row's gradient is added to a rounded running sum
-    return torch.stack([row * gain for row, gain in zip(rows, gains, strict=True)]).to(x.dtype).view(x.shape)
+@pytest.mark.parametrize("name", ANYWHERE)
+def test_sound_code_raises_no_false_alarm(name):
+    op, build = ANYWHERE[name]
+    report = check(op, build(), quick=True, seed=len(name), device="cpu", isolate=False)
+    assert report.passed, report
 
 
 def norms_the_rounded_sum(x, residual, **rest):
     return good.rms_norm(x + residual, **rest).to(x.dtype), x + residual
 
 
-def uses_tf32(q, **rest):
-    return good.gated_delta_rule(q + (q.half().float() - q).detach(), **rest)
-
-
-def leaks_across_documents(cu_seqlens, **rest):
-    return good.causal_conv1d(cu_seqlens=None if cu_seqlens is None else cu_seqlens[[0, -1]], **rest)
-
-
 def leaks_a_little_of_the_future(x, **rest):
     return good.causal_conv1d(x + 1e-7 * x.roll(-1, 1), **rest)
 
 
-def final_state_has_no_gradient(**arguments):
-    o, state = good.gated_delta_rule(**arguments)
-    return o, None if state is None else state.detach()
+def constant_tables(x, cos, sin):
+    return good.rotary(x, cos.detach(), sin.detach())
 
 
-def differs_when_compiled(**arguments):
-    return good.rms_norm(**arguments) * (0.9 if torch.compiler.is_compiling() else 1)
+@pytest.mark.parametrize(
+    ("op", "case", "function", "words"),
+    [
+        ("add_rms_norm", "bf16, options: rounded once", norms_the_rounded_sum, "rounded as in the reference"),
+        ("causal_conv1d", "fp32, batch: causal", leaks_a_little_of_the_future, "when later tokens changed"),
+        ("rms_norm", "bf16, width 96: no fallback", lambda **call: reference.rms_norm(**call), "the reference itself"),
+        ("rotary", "bf16, halves: one head", constant_tables, "cos gets no gradient"),
+    ],
+)
+def test_a_house_rule_is_a_note_unless_the_check_is_strict(op, case, function, words):
+    usual, strict = (check(op, function, case=case, strict=x, device="cpu", isolate=False) for x in (False, True))
+    assert usual.passed and words in usual.verdicts[0].notes[0]
+    assert words in strict.failures[0].reason
 
 
-def falls_back(**arguments):
-    return reference.rms_norm(**arguments)
+@pytest.mark.parametrize(
+    ("fault", "usual", "strict"),
+    [("", "pass", "pass"), ("rounded delta", "pass", "fail"), ("prescale", "fail", "fail")],
+)
+def test_large_logits_excuse_only_what_every_flash_kernel_loses(fault, usual, strict):
+    def attention(q, k, v, block_mask):
+        return flash(q, k, v, block_mask, fault=fault)
+
+    case = "bf16, heads of 128: 3 of 8 blocks: q and k at scale 16"
+    run = partial(check, "block_sparse_attention", attention, case=case, device="cpu", isolate=False)
+    assert [run(strict=x).verdicts[0].status for x in (False, True)] == [usual, strict]
 
 
-def ignores_the_upstream_gradient(**arguments):
-    return with_backward(good.linear_cross_entropy(**arguments), torch.ones_like)
+def test_twinops_own_selection_must_settle_ties_as_the_reference_does():
+    def ties_go_to_the_higher_number(q, k, **rest):
+        selection = good.select_tiles(q, k, **rest)
+        return selection.shape[2] - 1 - selection.flip(-1)
 
-
-PLANTED = [
-    ("K1", "rms_norm", "fp32", no_epsilon, "y "),
-    ("K1", "linear_cross_entropy", "bf16", ignores_the_upstream_gradient, "dx "),
-    ("K2", "gated_delta_rule", "bf16", forgets_between_chunks, "o "),
-    ("K2", "gated_delta_rule", "bf16", zero_gates_are_padding, "o "),
-    ("K3", "rms_norm", "bf16", divides_by_the_padded_width, "y "),
-    ("K3", "rms_norm", "bf16", last_row_has_no_gradient, "dx "),
-    ("K4", "gated_delta_rule", "bf16", empty_segments_lose_their_state, "final_state "),
-    ("K5", "rotary", "bf16", one_table_for_all, "y "),
-    ("K6", "causal_conv1d", "bf16", assumes_contiguous_dy, "with dy transposed|slices of wider"),
-    ("K7", "rms_norm", "bf16", overwrites_dy, "dy .* was overwritten"),
-    ("K7", "rotary", "bf16", rotates_in_place, "x .* was overwritten"),
-    ("K8", "rms_norm", "fp32", relies_on_fresh_memory, "in fresh memory"),
-    ("K8", "rms_norm", "fp32", reads_past_the_end, "NaN around the inputs"),
-    ("K8", "rms_norm", "fp32", writes_past_the_end, "beyond the end"),
-    ("K10", "causal_conv1d", "bf16", caches_offsets, "repeated"),
-    ("K11", "rms_norm", "bf16", wrong_at_one_width, "y .19, 1536"),
-    ("K13", "rms_norm", "bf16", sums_in_half_precision, "dweight |rounded as in"),
-    ("K13", "add_rms_norm", "bf16", norms_the_rounded_sum, "rounded as in the reference"),
-    ("K13", "gated_delta_rule", "fp32", uses_tf32, "o "),
-    ("K14", "causal_conv1d", "bf16", leaks_across_documents, "y "),
-    ("K14", "causal_conv1d", "fp32", leaks_a_little_of_the_future, "when later tokens changed"),
-    ("K14", "gated_delta_rule", "bf16", final_state_has_no_gradient, "dk "),
-    ("K15", "rms_norm", "bf16", differs_when_compiled, "under torch.compile"),
-    ("K16", "rms_norm", "bf16", falls_back, "the reference itself"),
-]
-
-
-@pytest.mark.parametrize(("kind", "op", "dtype", "faulty", "reason"), PLANTED, ids=lambda x: getattr(x, "__name__", x))
-def test_the_sweep_catches(kind, op, dtype, faulty, reason):
-    chosen = families([op], [torch.float32 if dtype == "fp32" else torch.bfloat16])
-    cases = [case for family in chosen for case in family.cases if kind in case.kinds.split() and not case.needs_gpu]
-    verdicts = (judge(SPECS[op], case, faulty, CPU) for case in cases)
-    caught = next(verdict for verdict in verdicts if verdict.status == "fail")
-    assert re.search(reason, caught.reason) and not caught.reason.startswith("raised"), caught.reason
-
-
-def small_norm(*checks):
-    template = {"x": Slot((8, 32), torch.float32), "weight": Slot((32,), torch.float32)}
-    return Case("small", "", template, probes=checks)
-
-
-def test_k9_offsets_that_wrap_around():
-    def wraps(x, weight):
-        return good.rms_norm(x[torch.arange(len(x)) % 250], weight)
-
-    case = small_norm(probes.far_from_the_start(40, "x", "y"))
-    assert judge(SPECS["rms_norm"], case, good.rms_norm, CPU).status == "pass"
-    assert "in the last of 40 copies" in judge(SPECS["rms_norm"], case, wraps, CPU).reason
-
-
-def test_k12_a_rare_race():
-    calls = itertools.count()
-
-    def races(x, weight):
-        return good.rms_norm(x, weight) * (1 + 2**-22 * (next(calls) == 15))
-
-    assert "repeated" in judge(SPECS["rms_norm"], small_norm(probes.repeats(20)), races, CPU).reason
+    cases = (case for family in families(["select_tiles"], [torch.bfloat16]) for case in family.cases)
+    tied = next(case for case in cases if "tied" in case.name)
+    assert judge(SPECS["select_tiles"], tied, ties_go_to_the_higher_number, CPU).reason.startswith("selection ")
 
 
 @pytest.mark.parametrize(
     ("faulty", "reason"),
     [
         (lambda x, weight: good.rms_norm(x, weight).double(), "expected y=fp32[8, 32], got y=fp64[8, 32]"),
+        (lambda x, weight: good.rms_norm(x, weight)[1:], "expected y=fp32[8, 32], got y=fp32[7, 32]"),
+        (lambda x, weight: good.rms_norm(x, weight).detach(), "y has no backward pass"),
         (lambda x, weight: (x, x), "expected the outputs y, got 2"),
+        (lambda x, weight: 1.0, "something that is no tensor"),
         (lambda x, weight: x, "y [8, 32] shares memory with x"),
         (lambda x, weight: 1 / 0, "raised ZeroDivisionError"),
+        (lambda x, weight: exit(3), "raised SystemExit"),
     ],
 )
 def test_a_broken_contract_fails(faulty, reason):
-    verdict = judge(SPECS["rms_norm"], small_norm(), faulty, CPU)
+    template = {"x": Slot((8, 32), torch.float32), "weight": Slot((32,), torch.float32)}
+    verdict = judge(SPECS["rms_norm"], Case("small", "", template), faulty, CPU)
     assert verdict.status == "fail" and reason in verdict.reason

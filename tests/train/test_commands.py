@@ -1,6 +1,5 @@
 import json
 import sys
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -8,23 +7,8 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from twinops import fast, models, reference
-from twinops.cli import main
 from twinops.parity import certificate
 from twinops.train import resolve
-
-
-@pytest.fixture
-def twinops(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", ["twinops", *map(str, words)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        printed = capsys.readouterr()
-        return SimpleNamespace(status=exit_.value.code, out=printed.out, err=printed.err)
-
-    return run
 
 
 @pytest.mark.usefixtures("uncompiled")
@@ -86,6 +70,25 @@ def test_a_wrong_gradient_stops_the_run_before_step_one(twinops, config_file, tm
         ("check rms", "unknown op 'rms'"),
         ("check --dtype fp8", "unknown dtype 'fp8'"),
         ("check --json .", "is a folder"),
+        ("check --impl kernels:f", "--impl needs exactly one OP"),
+        ("check rotary --impl kernels", "must be MODULE:FUNCTION"),
+        ("check rotary --impl absent:f", "No module named 'absent'"),
+        ("check rotary --impl absent.py:f", "there is no file absent.py"),
+        ("check rotary --impl math:absent", "math has no absent"),
+        ("check rotary --impl math:pi", "is a float, not a function"),
+        ("check rotary --impl json:loads", "takes no cos"),
+        ("check rotary --shape 2,3", "it takes B,T,H,D"),
+        ("check rotary --shape 2,0,1,8", "at least 1"),
+        ("check rotary --shape big", "--shape must be sizes"),
+        ("check rotary --case partal", "no case is named 'partal'"),
+        ("check rotary --cut tokens=0:1", "--cut needs --case"),
+        ("check rotary --timeout 0", "--timeout must be above 0"),
+        ("replay missing.safetensors", "does not exist"),
+        ("compare --ops reference", "run the same code"),
+        ("doctor --ops quick", "unknown form 'quick'"),
+        ("train --on-bad-step retry", "stop, skip or pin"),
+        ("train --spike-factor 0.5", "above 1"),
+        ("train --audit-every -1", "at least 0"),
         ("bench scan", "unknown workload 'scan'"),
     ],
 )
@@ -111,17 +114,6 @@ def test_weights_and_biases_gets_each_step_of_one_run(twinops, config_file, monk
     twinops("train", "--out", "run", "--resume", "--steps", 8)
     assert [call.kwargs["step"] for call in wandb.init.return_value.log.call_args_list] == list(range(1, 9))
     assert len({(call.kwargs["project"], call.kwargs["id"]) for call in wandb.init.call_args_list}) == 1
-
-
-def test_check_exits_1_on_a_failure_and_2_when_nothing_was_judged(twinops, monkeypatch, tmp_path):
-    words = ["check", "rms_norm", "--dtype", "bf16", "--form", "uncompiled", "--device", "cpu", "--json", "report.json"]
-    monkeypatch.setattr(fast.uncompiled, "rms_norm", lambda x, **_: x * float("nan"))
-    result = twinops(*words)
-    assert result.status == 1 and "fail: rms_norm (bf16, width 96: scale 16): y [67, 96] is not finite" in result.out
-    report = json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
-    assert report["counts"]["fail"] > 20
-    monkeypatch.setattr("twinops.parity.sweep._reason_to_skip", lambda *args: "not here")
-    assert twinops(*words).status == 2
 
 
 def test_an_empty_config_is_not_taken_for_the_default_preset(twinops, tmp_path):

@@ -6,9 +6,12 @@ import typer
 
 from twinops.cli.bench import bench
 from twinops.cli.check import check
+from twinops.cli.compare import compare
+from twinops.cli.doctor import doctor
 from twinops.cli.export import export
 from twinops.cli.generate import generate
 from twinops.cli.prepare import prepare
+from twinops.cli.replay import replay
 from twinops.cli.train import train
 from twinops.errors import RunError, UsageError
 
@@ -18,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, prepare, generate, export, check, bench):
+for command in (train, prepare, generate, export, check, replay, compare, doctor, bench):
     app.command()(command)
 
 

@@ -35,6 +35,13 @@ def train(
     activation_checkpointing: Annotated[bool | None, Option(help="Recompute each block, to save memory.")] = None,
     checkpoint_every: Annotated[int | None, Option(help="Steps between checkpoints; 0 saves at the end.")] = None,
     validate_every: Annotated[int | None, Option(help="Steps between validations; 0 for none.")] = None,
+    on_bad_step: Annotated[str | None, Option(metavar="POLICY", help="stop, skip (the default) or pin.")] = None,
+    spike_factor: Annotated[
+        float | None, Option(help="A gradient this many times the usual is bad; 0 for none.")
+    ] = None,
+    audit_every: Annotated[
+        int | None, Option(metavar="N", help="Steps between audits of live calls; 0 for none.")
+    ] = None,
     wandb: Annotated[str | None, Option(metavar="PROJECT", help="Also log to Weights & Biases.")] = None,
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, such as optimizer.eps=1e-15.")
@@ -61,15 +68,20 @@ def train(
         "activation_checkpointing": activation_checkpointing,
         "checkpoint.every": checkpoint_every,
         "validation.every": validate_every,
+        "guard.policy": on_bad_step,
+        "guard.spike_factor": spike_factor,
+        "guard.audit_every": audit_every,
         "logging.wandb_project": wandb,
     }
-    settings = _settings(config, flags, assignments or [], out if resume else None)
+    settings = settings_from(config, flags, assignments or [], out if resume else None)
     outcome = launch.train(settings, out, resume=resume, started=started)
     if outcome.stopped_by is not None:
         raise typer.Exit(128 + outcome.stopped_by)
 
 
-def _settings(name: str | None, flags: dict[str, Any], assignments: list[str], resumed: Path | None) -> "TrainConfig":
+def settings_from(
+    name: str | None, flags: dict[str, Any], assignments: list[str], resumed: Path | None
+) -> "TrainConfig":
     """The named config, or else the resumed run's, or else the default preset, under the flags."""
     from twinops.train.launch import stored_config
     from twinops.train.presets import DEFAULT_PRESET, resolve

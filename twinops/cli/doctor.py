@@ -1,0 +1,65 @@
+"""`twinops doctor`."""
+
+import platform
+from collections import defaultdict
+from importlib.metadata import PackageNotFoundError, version
+from typing import Annotated
+
+from rich.console import Console
+from typer import Option
+
+
+def doctor(
+    ops: Annotated[str, Option(help="As for train.")] = "fast",
+    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+) -> None:
+    """Show the device, the versions, what would run each op, and the cached certificates."""
+    import torch
+
+    from twinops.devices import pick_device
+    from twinops.fast.backends import TRITON, UNCOMPILED
+    from twinops.fast.launch import CONSERVATIVE, table_for
+    from twinops.ops import describe_choice
+    from twinops.parity.certificate import Entry, cached_entries, certificate_folder
+    from twinops.parity.environment import describe_environment
+    from twinops.parity.report import plain
+
+    def say(text: str) -> None:
+        Console().print(plain(text), soft_wrap=True)
+
+    where = pick_device(device)
+    backends, facts = describe_choice(ops, where), describe_environment(where, "reference")
+    say(f"device: {facts['device']}")
+    if where.type == "cuda":
+        free, total = (size / 2**30 for size in torch.cuda.mem_get_info(where))
+        say(f"  {free:.0f} of {total:.0f} GiB free, CUDA {torch.version.cuda}")
+        say(f"  launch table: {'conservative' if table_for(where) is CONSERVATIVE else 'tuned'}")
+    say(f"versions: twinops {facts['twinops']} (source {facts['source'][:12]}), Python {platform.python_version()}")
+    say(f"  torch {facts['torch']}, triton {_version('triton')}")
+    say(f"ops, under --ops {ops}:")
+    remarks = {UNCOMPILED: ", since no C++ compiler was found"}
+    remarks[TRITON] = ", which cannot run: pip install triton" * (_version("triton") == "not installed")
+    for op, backend in backends.items():
+        say(f"  {op:<24}{backend}{remarks.get(backend, '')}")
+
+    groups: dict[str, list[Entry | None]] = defaultdict(list)
+    for entry in cached_entries():
+        if entry is None:
+            groups["damaged, and so checked afresh"].append(entry)
+            continue
+        then, now = entry["environment"], describe_environment(where, backends.get(entry["op"], "reference"))
+        changed = [key for key in now | then if then.get(key) != now.get(key)]
+        groups[f"for another {' and '.join(changed)}".replace("_", " ") if changed else ""].append(entry)
+    valid = groups.pop("", [])
+    say(f"certificates in {certificate_folder()}: {len(valid)} that hold here")
+    for line in sorted(f"  {entry['op']}({entry['signature']})" for entry in valid if entry):
+        say(line)
+    for reason, entries in groups.items():
+        say(f"  and {len(entries)} {reason}")
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"

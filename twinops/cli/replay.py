@@ -1,0 +1,62 @@
+"""`twinops replay`."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+from typer import Argument, Option
+
+from twinops.cli.options import chosen, require_writable
+from twinops.errors import UsageError
+
+
+def replay(
+    path: Annotated[Path, Argument(metavar="CAPTURE", help="A file from a run's captures folder.")],
+    impl: Annotated[str | None, Option(metavar="MODULE:FUNCTION", help="Run this in place of the fast op.")] = None,
+    form: Annotated[str, Option(help="Of twinops' own op: fast, compiled or uncompiled.")] = "fast",
+    device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    shrink: Annotated[bool, Option(help="Look for a small part of the call that fails alike.")] = True,
+    out: Annotated[Path | None, Option(metavar="FILE", help="For the shrunk capture. By default, beside it.")] = None,
+    html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write the verdict as one page.")] = None,
+) -> None:
+    """Run a captured call again on the fast op and on its reference, and shrink it."""
+    from twinops.parity.capture import Capture
+    from twinops.parity.checking import subject_for
+    from twinops.parity.environment import describe_environment
+    from twinops.parity.outside import load_function
+    from twinops.parity.replay import Replay
+    from twinops.parity.report import Report, plain
+    from twinops.parity.subject import FORMS
+
+    def say(text: str) -> None:
+        Console().print(plain(text), soft_wrap=True)
+
+    chosen("form", [form], FORMS)
+    require_writable("--out", out)
+    require_writable("--html", html_path)
+    function = None if impl is None else load_function(impl)
+    capture = Capture.load(path)
+    if out is not None and out.exists() and out.samefile(path):
+        raise UsageError("--out names the capture itself: give another file")
+    subject = subject_for(capture.op, function, impl, device, False, form)
+    here, run = describe_environment(subject.device, subject.backend), Replay(capture, subject)
+    for line in run.account(here):
+        say(line)
+    words = ["--impl", impl] if impl else ["--form", form] * (form != "fast")
+    verdict = replace(run.verdict, command=shlex.join(["twinops", "replay", str(path), *words]))
+    if shrink and (small := run.shrunk()) is not None:
+        target = out or path.with_name(f"{path.stem}-shrunk.safetensors")
+        verdict = replace(verdict, shrunk=f"{small.verdict.call}: {small.verdict.reason}")
+        say(f"shrunk to {small.cuts}: {verdict.shrunk}")
+        try:
+            small.capture.save(target)
+            say(f"reproduce: {shlex.join(['twinops', 'replay', str(target), *words])}")
+        except OSError as error:
+            say(f"{target} could not be written ({error}): choose another with --out")
+    if html_path is not None:
+        Report((verdict,), here).write_html(html_path)
+    if run.goes_wrong:
+        raise typer.Exit(1)
