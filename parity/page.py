@@ -42,6 +42,7 @@ def render_page(verdicts: Sequence[Verdict], environment: dict[str, str], counts
         grids=grids,
         dtypes=list(dict.fromkeys(verdict.case.partition(", ")[0] for verdict in verdicts)),
         failures=failures,
+        shown=max(1, sum(bool(verdict.shrunk) for _, verdict in failures)),
         in_full={number for number, _ in failures},
     )
     return page.encode("utf-8", "replace").decode("utf-8")

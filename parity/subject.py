@@ -85,11 +85,15 @@ class Subject:
         verdict = judge(self.spec, case, function, self.device, terms)
         if self.strict or not 1 < verdict.used < _NARROW:
             return verdict
-        for other in _OTHER_DRAWS:
-            if judge(self.spec, case, function, self.device, replace(terms, draw=other)).status != "fail":
-                reason = "it is just over its bound on these inputs, and not on others like them"
-                return replace(verdict, status="inconclusive", reason=reason, heat=None, symptom="")
-        return verdict
+        if terms.known & {score.tensor for score in verdict.scores if score.status == "fail"}:
+            reason = "it is over its bound, as in a case that failed, but too narrowly to count unexamined"
+        elif any(
+            judge(self.spec, case, function, self.device, replace(terms, draw=n)).status != "fail" for n in _OTHER_DRAWS
+        ):
+            reason = "it is just over its bound on these inputs, and not on others like them"
+        else:
+            return verdict
+        return replace(verdict, status="inconclusive", reason=reason, heat=None, symptom="")
 
     def _serving(self, step: Step) -> Form:
         """Compiling every case would take a CPU most of an hour, so `fast` compiles only the first few of each op."""

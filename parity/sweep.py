@@ -38,6 +38,7 @@ class Sweep(ExitStack):
             self.callback(worker.close)
             self._idle.put(worker)
         self._longest_pass, self._has_hung = 0.0, False
+        self._wrong: set[str] = set()
 
     def run(self, steps: Sequence[Step], cuts: Cuts) -> Iterator[list[Verdict]]:
         """The verdicts of each family as it ends. Cases that need the GPU to themselves come last."""
@@ -64,12 +65,14 @@ class Sweep(ExitStack):
             for step in steps:
                 if not step.skip and any(verdict.symptom == HANG for verdict in verdicts):
                     step = replace(step, skip="an earlier case of its family hung")
-                verdicts.append(self._judge(worker, step, cuts))
+                verdicts.append(self._judge(worker, step, cuts, frozenset(self._wrong)))
+                if verdicts[-1].status == "fail" and not self.subjects[step.family.op].strict:
+                    self._wrong.add(verdicts[-1].symptom)
         finally:
             self._idle.put(worker)
         return verdicts
 
-    def _judge(self, worker: Worker | None, step: Step, cuts: Cuts) -> Verdict:
+    def _judge(self, worker: Worker | None, step: Step, cuts: Cuts, known: frozenset[str] = frozenset()) -> Verdict:
         subject = self.subjects[step.family.op]
         if step.skip:
             return subject.unjudged(step, step.skip)
@@ -77,7 +80,7 @@ class Sweep(ExitStack):
             return subject.judge(step, Terms(self._seed, cuts=cuts))
         tracing = is_compiled(step.case) and subject.function is not None
         seconds = self._seconds(subject, tracing)
-        job = Job(step.family.op, step.family.dtype, step.case.name, self._shape, self._seed, seconds, cuts)
+        job = Job(step.family.op, step.family.dtype, step.case.name, self._shape, self._seed, seconds, cuts, known)
         reply = worker.run(job)
         if not isinstance(reply, Death):
             self._longest_pass = max(self._longest_pass, 0 if tracing else reply.longest_pass)

@@ -43,7 +43,7 @@ class Score:
 
     @property
     def share(self) -> str:
-        return f"{self.used:.0%}" if self.used < 10 else f"{self.used:.3g}x" if math.isfinite(self.used) else "inf"
+        return f"{self.used:.0%}" if self.used < 10 else f"{self.used:,.0f}x" if self.used < 1e6 else f"{self.used:.0e}"
 
     def explain(self) -> str:
         where = f"{self.tensor} {list(self.shape)}"

@@ -31,6 +31,7 @@ class Terms:
     cuts: Cuts = field(default_factory=dict)
     given: Mapping[str, Tensor] = field(default_factory=dict)  # in place of drawn tensors
     watch: Callable[[], AbstractContextManager[Any]] = nullcontext  # around each pass of the function
+    known: frozenset[str] = frozenset()  # tensors already shown to be wrong, whose errors are not examined again
     draw: int = 0  # other inputs under the same seed
 
 
@@ -221,6 +222,7 @@ class Trial:
         scores = tuple(score(name, x, self.truth[name], costs[name], self.unit) for name, x in results.items())
         doubted = ("fail", "inconclusive") if self.terms.strict else ("fail",)
         in_doubt = any(one.status in doubted for one in scores) and all(one.used < _BEYOND_DOUBT for one in scores)
+        in_doubt &= not any(one.status == "fail" and one.tensor in self.terms.known for one in scores)
         if not in_doubt or self._draws >= _DRAWS_IN_DOUBT:
             return scores
         self._estimate_cost(_DRAWS_IN_DOUBT)

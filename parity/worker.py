@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -43,7 +43,8 @@ class Job:
     shape: tuple[int, ...] | None
     seed: int
     seconds: float  # for each pass of the function
-    cuts: Cuts = field(default_factory=dict)
+    cuts: Cuts
+    known: frozenset[str]
 
 
 class Judged(NamedTuple):
@@ -189,7 +190,7 @@ def _judge(subject: Subject, step: Step, job: Job, stacks: IO[bytes]) -> Judged:
             faulthandler.cancel_dump_traceback_later()
             longest = max(longest, time.monotonic() - start)
 
-    return Judged(subject.judge(step, Terms(job.seed, cuts=job.cuts, watch=watch)), longest)
+    return Judged(subject.judge(step, Terms(job.seed, cuts=job.cuts, known=job.known, watch=watch)), longest)
 
 
 def _serve(connection: Connection, subjects: dict[str, Subject], stacks: IO[bytes]) -> None:

@@ -16,9 +16,8 @@ def skip_autotuning() -> None:
     """Each kernel takes its first configuration, since tuning for every case's sizes would take hours."""
     from triton.runtime.autotuner import Autotuner
 
-    prune = Autotuner.prune_configs
-    Autotuner.prune_configs = lambda self, arguments: prune(self, arguments)[:1]
     Autotuner._bench = lambda self, *args, config, **options: [1.0] * 3
+    Autotuner.check_disk_cache = lambda self, key, configs, benchmark: benchmark()
 
 
 def fla_rms_norm() -> Op:

@@ -46,7 +46,10 @@ def _judge(name: str, device: torch.device, dtype: str, first: int, seed: int, d
     if time.time() > deadline:
         return None
     steps = _steps(name, device, dtype)[first : first + _CASES_IN_A_TASK]
-    return [_subject(name, device).judge(step, Terms(seed)) for step in steps]
+    verdicts = [_subject(name, device).judge(step, Terms(seed)) for step in steps]
+    if any(step.case.gpu_bytes for step in steps):
+        torch.cuda.empty_cache()
+    return verdicts
 
 
 def _show(name: str, by_seed: dict[int, list[Verdict]]) -> None:
