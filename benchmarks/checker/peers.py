@@ -22,14 +22,14 @@ def skip_autotuning() -> None:
 
 def fla_rms_norm() -> Op:
     import_fla()
-    from fla.modules.layernorm import rms_norm
+    from fla.modules.norm.layernorm import rms_norm
 
     return lambda x, weight, eps=1e-6: rms_norm(x, weight, None, eps=eps)
 
 
 def fla_gated_rms_norm() -> Op:
     import_fla()
-    from fla.modules.fused_norm_gate import rms_norm_gated
+    from fla.modules.norm.fused_norm_gate import rms_norm_gated
 
     return lambda x, gate, weight, eps=1e-6: rms_norm_gated(x, gate, weight, None, eps=eps)
 
