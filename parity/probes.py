@@ -150,7 +150,8 @@ def repeats(times: int = 1) -> Probe:
         leaves, outputs = trial.forward(trial.function, trial.tensors)
         trial.forward(trial.function, trial.draw())
         try:
-            again = [trial.backward(leaves, outputs, trial.tensors, retain=True) for _ in range(2)]
+            passes = (trial.backward(leaves, outputs, trial.tensors, retain=True) for _ in range(2))
+            again = [{name: x.clone() for name, x in gradients.items()} for gradients in passes]
         except RuntimeError as error:
             if "retain_graph=False" not in str(error):  # torch.compile reuses the buffers of a backward pass
                 raise

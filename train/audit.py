@@ -60,7 +60,7 @@ class Auditor:
             return None
         began = time.monotonic()
         try:
-            finding = self._judge(step, ops, seed)
+            finding = self.judge(step, ops, seed)
         except torch.OutOfMemoryError:
             self._say("audits are off, since one does not fit in memory: lower --micro-batch-size to get them back")
             finding, self._fits = None, False
@@ -80,7 +80,7 @@ class Auditor:
         expected = self._costs.get(op, _FIRST_GUESS * self._step_seconds / max(1, self._steps))
         return [op] if self.seconds + expected < _SHARE * self._step_seconds else []
 
-    def _judge(self, step: int, ops: list[str], seed: int) -> Finding | None:
+    def judge(self, step: int, ops: list[str], seed: int) -> Finding | None:
         trainer = self._trainer
         sampler = _Sampler(ops, random.Random(f"{trainer.config.seed} {seed}"), trainer.device)
         trainer.rerun(step, sampler, micro_batches=1)

@@ -6,10 +6,11 @@ reports. 0.6.2 fuses them into one, and leaves some of the configurations here o
 
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,47 +18,64 @@ import triton
 from benchmarks.checker.peers import skip_autotuning
 from twinops.bench.peers import fla_delta_rule, import_fla
 from twinops.parity import SPECS
+from twinops.parity.probes import repeats
 from twinops.parity.subject import Subject
 from twinops.parity.trial import Terms
 
-HEAD_SIZES = (32, 64, 128)
+# A race may show only on a full GPU.
+BATCH = (48, 139, 3)
 
 
 class Forced(NamedTuple):
     module: str
     kernel: str
-    tiles: dict[str, int]
     warps: int
     stages: int
+    tiles: dict[str, int]
+    sizes: tuple[int, ...]
+    narrow: bool = False  # tiles of 64, as fla's host code chose them on Hopper at the time of the first report
 
 
 def configurations() -> list[Forced]:
     import_fla()
     if find_spec("fla.ops.gated_delta_rule.chunk_bwd_wy"):
         fused = "gated_delta_rule.chunk_bwd_wy", "chunk_gated_delta_rule_bwd_kernel_wy_dqkg"
-        choices = product((32, 64), (64, 128), (2, 4), (2, 3))
-        return [Forced(*fused, {"BK": keys, "BV": values}, *launch) for keys, values, *launch in choices]
-    kernels = ("common.chunk_o", "chunk_bwd_kernel_dqkwg"), ("gated_delta_rule.wy_fast", "prepare_wy_repr_bwd_kernel")
-    return [Forced(*kernel, {}, *launch) for kernel, *launch in product(kernels, (2, 4), (2, 3, 4))]
+        choices = product((2, 4), (2, 3), (32, 64), (64, 128))
+        return [Forced(*fused, *launch, {"BK": keys, "BV": values}, (128,)) for *launch, keys, values in choices]
+    first, second = (
+        ("common.chunk_o", "chunk_bwd_kernel_dqkwg"),
+        ("gated_delta_rule.wy_fast", "prepare_wy_repr_bwd_kernel"),
+    )
+    choices = product(((first, False), (first, True), (second, False)), (2, 4), (2, 3, 4))
+    return [Forced(*kernel, *launch, {}, (64, 100, 128), narrow) for (kernel, narrow), *launch in choices]
+
+
+def force(forced: Forced) -> Any:
+    """The kernel's autotuner, left with one choice."""
+    skip_autotuning()
+    module = import_module(f"fla.ops.{forced.module}")
+    if forced.narrow:
+        module.check_shared_mem = lambda architecture="none", *_: architecture not in ("hopper", "ampere")
+    tuner = getattr(module, forced.kernel)
+    while not hasattr(tuner, "configs"):
+        tuner = tuner.fn
+    tuner.configs = [triton.Config(forced.tiles, num_warps=forced.warps, num_stages=forced.stages)]
+    return tuner
 
 
 def check(forced: Forced) -> str:
     subject = Subject(SPECS["gated_delta_rule"], torch.device("cuda"), fla_delta_rule(), strict=False)
-    skip_autotuning()
-    tuner = getattr(import_module(f"fla.ops.{forced.module}"), forced.kernel)
-    while not hasattr(tuner, "configs"):
-        tuner = tuner.fn
-    tuner.configs = [triton.Config(forced.tiles, num_warps=forced.warps, num_stages=forced.stages)]
-    found = []
-    for size in (size for size in HEAD_SIZES if size >= max(forced.tiles.values(), default=0)):
+    tuner, found = force(forced), []
+    for size in forced.sizes:
+        step = subject.steps([torch.bfloat16], (*BATCH, size))[0]
         try:
-            verdict = subject.judge(subject.steps([torch.bfloat16], (2, 139, 3, size))[0], Terms())
+            verdict = subject.judge(replace(step, case=replace(step.case, probes=(repeats(10),))), Terms())
         except RuntimeError:  # the size before has lost the GPU
             break
-        errors = " ".join(f"{one.tensor}={one.error:.1e}" for one in verdict.scores if one.status == "fail")
-        found.append(f"{size}: {verdict.status} {errors or verdict.reason[:90]}".strip())
+        found.append(" ".join([f"{size}: {verdict.status}", verdict.reason[:130], *verdict.notes]).strip())
     ran = getattr(tuner, "best_config", None) is tuner.configs[0]
-    return "{1} {2}, {3} warps, {4} stages: ".format(*forced) + ("; ".join(found) if ran else f"never ran; {found}")
+    name = f"{forced.kernel}, {forced.warps} warps, {forced.stages} stages, {'narrow' * forced.narrow or forced.tiles}"
+    return f"{name}: {'; '.join(found)}" + " (never ran)" * (not ran)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """The peers' Triton kernels, behind the ops' signatures."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.checker.sound import Op, Sizes
+from benchmarks.checker.sound import ANYWHERE, Op, Sizes
 from twinops.bench.attention_peers import FastVideoAttention, import_fastvideo
 from twinops.bench.peers import fla_delta_rule, import_fla
 
@@ -18,6 +20,22 @@ def skip_autotuning() -> None:
 
     Autotuner._bench = lambda self, *args, config, **options: [1.0] * 3
     Autotuner.check_disk_cache = lambda self, key, configs, benchmark: benchmark()
+
+
+def fla_scan_of_whole_segments() -> Op:
+    """fla expects the last segment to end at the last token, and does not write the results of any that follow."""
+    scan = fla_delta_rule()
+
+    def whole(*tensors: Tensor, cu_seqlens: Tensor | None = None, **options: Any) -> tuple[Tensor, Tensor | None]:
+        end = tensors[0].shape[1] if cu_seqlens is None else int(cu_seqlens[-1])
+        o, state = scan(*(x[:, :end] for x in tensors), cu_seqlens=cu_seqlens, **options)
+        return torch.nn.functional.pad(o, (0, 0, 0, 0, 0, tensors[0].shape[1] - end)), state
+
+    return whole
+
+
+def without_cudnn(attention: Op) -> Op:
+    return sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])(attention)
 
 
 def fla_rms_norm() -> Op:
@@ -83,12 +101,18 @@ def fastvideo_video_sparse() -> Op:
 
 # name: (op, what builds the function)
 ON_A_GPU: dict[str, tuple[str, Callable[[], Op]]] = {
-    "fla scan": ("gated_delta_rule", fla_delta_rule),
-    "fla rms_norm": ("rms_norm", fla_rms_norm),
-    "fla gated norm": ("gated_rms_norm", fla_gated_rms_norm),
-    "Liger rms_norm": ("rms_norm", lambda: liger_rms_norm(in_place=False)),
-    "Liger rms_norm, in place": ("rms_norm", liger_rms_norm),
-    "Liger loss": ("linear_cross_entropy", liger_cross_entropy),
-    "FastVideo block-sparse": ("block_sparse_attention", fastvideo_block_sparse),
-    "FastVideo VSA": ("video_sparse_attention", fastvideo_video_sparse),
+    "sound: fla scan": ("gated_delta_rule", fla_scan_of_whole_segments),
+    "sound: fla rms_norm": ("rms_norm", fla_rms_norm),
+    "sound: fla gated norm": ("gated_rms_norm", fla_gated_rms_norm),
+    "sound: Liger rms_norm": ("rms_norm", lambda: liger_rms_norm(in_place=False)),
+    **{
+        f"sound: efficient {name.removeprefix('SDPA ')}": (op, partial(without_cudnn, build()))
+        for name, (op, build) in ANYWHERE.items()
+        if name.startswith("SDPA")
+    },
+    "as shipped: fla scan": ("gated_delta_rule", fla_delta_rule),
+    "as shipped: Liger rms_norm": ("rms_norm", liger_rms_norm),
+    "as shipped: Liger loss": ("linear_cross_entropy", liger_cross_entropy),
+    "as shipped: FastVideo block-sparse": ("block_sparse_attention", fastvideo_block_sparse),
+    "as shipped: FastVideo VSA": ("video_sparse_attention", fastvideo_video_sparse),
 }

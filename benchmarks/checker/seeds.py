@@ -8,11 +8,13 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
-from typing import Annotated
+from dataclasses import replace
+from functools import cache, wraps
+from typing import Annotated, Any
 
 import torch
 import typer
+from torch import Tensor
 
 from benchmarks.checker import peers, sound
 from twinops.devices import pick_device
@@ -28,12 +30,26 @@ def implementations(device: torch.device) -> dict[str, tuple[str, Callable[[], s
     return (peers.ON_A_GPU if device.type == "cuda" else {}) | sound.ANYWHERE | sound.ours(device)
 
 
+def _on_the_host(reference: sound.Op) -> sound.Op:
+    """A token loop is many times faster there, when processes share the GPU."""
+
+    @wraps(reference)
+    def moved(**call: Any) -> list[Tensor]:
+        results = reference(**{name: x.cpu() if isinstance(x, Tensor) else x for name, x in call.items()})
+        return [x.cuda() for x in results if x is not None]
+
+    return moved
+
+
 @cache
 def _subject(name: str, device: torch.device) -> Subject:
     op, build = implementations(device)[name]
     if name in peers.ON_A_GPU:
         peers.skip_autotuning()
-    return Subject(SPECS[op], device, build(), strict=name.startswith("twinops"))
+    spec = SPECS[op]
+    if op == "gated_delta_rule" and device.type == "cuda":
+        spec = replace(spec, reference=_on_the_host(spec.reference))
+    return Subject(spec, device, build(), strict=name.startswith("twinops"))
 
 
 @cache

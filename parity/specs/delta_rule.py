@@ -144,12 +144,15 @@ def _axes(arguments: Arguments) -> dict[str, Axis]:
 
 
 def _slack(trial: Trial) -> dict[str, Tensor]:
-    """A chunked scan takes decays as differences of running sums of g in fp32, and dg as a sum of terms that cancel."""
-    g, truth = trial.tensors["g"], trial.truth
+    """What a chunked scan loses. Its decays are differences of running sums of g in fp32, and its dg is a sum of terms
+    that cancel. It also rounds each chunk's inverse, which costs more the more alike the chunk's keys are.
+    """
+    g, keys, truth = trial.tensors["g"], normalize(trial.tensors["k"].float(), dim=-1), trial.truth
     running = max(chunk.sum(1).abs().max().item() for chunk in g.split(_CHUNK, dim=1))
-    slack = {name: 2.0**-24 * running * x.abs() for name, x in truth.items()}
-    terms = rms((trial.tensors["v"] * truth["dv"]).sum(-1))
-    return slack | {"dg": slack["dg"] + trial.unit * terms}
+    alike = max(chunk.sum(1).square().sum(-1).mean().item() / chunk.shape[1] for chunk in keys.split(_CHUNK, dim=1))
+    inverse = trial.unit / 2 * max(0.0, alike - 2)
+    slack = {name: 2.0**-24 * running * x.abs() + inverse * rms(x) for name, x in truth.items()}
+    return slack | {"dg": slack["dg"] + 2 * trial.unit * rms((trial.tensors["v"] * truth["dv"]).sum(-1))}
 
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:

@@ -1,0 +1,37 @@
+"""What the trainer's guard costs on real activations: `python -m benchmarks.guard PRESET DATA STEPS`."""
+
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from twinops.train import GuardConfig, LanguageModelRecipe, Trainer, resolve
+from twinops.train.audit import Auditor
+from twinops.train.investigation import investigate
+
+
+def main(preset: str, data: str, steps: str) -> None:
+    config = replace(resolve(preset), steps=int(steps), guard=GuardConfig())
+    config = replace(config, data=replace(config.data, path=Path(data)))
+    trainer = Trainer(config, LanguageModelRecipe(config), log=print)
+    seconds = []
+    for _ in range(config.steps):
+        began, result = time.monotonic(), trainer.step()
+        seconds.append(time.monotonic() - began)
+        if result.problem or result.silent:
+            print(result)
+    step, auditor = median(seconds), Auditor(trainer, print)
+    print(f"a step takes {step:.3f} s; the loss is {result.scalars['loss']:.2f}")
+    for seed in range(2):
+        for op in trainer.gate.certified_ops:
+            began, finding = time.monotonic(), auditor.judge(config.steps + 1, [op], seed)
+            taken = time.monotonic() - began
+            print(f"  {taken:.2f} s, or {taken / step:.1f} steps", finding or "")
+    began = time.monotonic()
+    investigate(trainer, config.steps + 1)
+    print(f"tracing a step and the one before takes {time.monotonic() - began:.1f} s")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
