@@ -23,7 +23,7 @@ def main(preset: str, data: str, steps: str) -> None:
             print(result)
     step, auditor = median(seconds), Auditor(trainer, print)
     print(f"a step takes {step:.3f} s; the loss is {result.scalars['loss']:.2f}")
-    for seed in range(2):
+    for seed in range(3):
         for op in trainer.gate.certified_ops:
             began, finding = time.monotonic(), auditor.judge(config.steps + 1, [op], seed)
             taken = time.monotonic() - began

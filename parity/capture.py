@@ -72,7 +72,9 @@ class Capture:
 
     def terms(self, *, strict: bool = True) -> Terms:
         return Terms(
-            strict=strict, given={name: self.arguments[name] for name in slots(self.case.template)} | self.upstream
+            strict=strict,
+            live=True,
+            given={name: self.arguments[name] for name in slots(self.case.template)} | self.upstream,
         )
 
     def judge(self, function: Callable[..., Any], device: torch.device, *, strict: bool = True) -> Verdict:
@@ -126,6 +128,8 @@ class Capture:
                     groups[group][name] = _laid_out(x, header["strides"].get(key, x.stride()), x.device)
             arguments = groups["argument"] | {name: _tupled(value) for name, value in header["options"].items()}
             capture = cls(header["op"], arguments, groups["upstream"], groups["result"], dict(header["facts"]))
+            bound = inspect.signature(capture.spec.reference).bind(**arguments)
+            capture = replace(capture, arguments=dict(bound.arguments))  # in the op's order
             capture._require_whole()
         except UsageError:
             raise
@@ -134,7 +138,6 @@ class Capture:
         return capture
 
     def _require_whole(self) -> None:
-        inspect.signature(self.spec.reference).bind(**self.arguments)
         outputs, inputs = self.spec.outputs(self.case.template), slots(self.case.template)
         expected = outputs | {f"d{name}": slot for name, slot in (outputs | inputs).items()}
         for name, x in (self.upstream | self.results).items():

@@ -79,6 +79,8 @@ class OpSpec:
     axes: Axes = no_axes
     # A call with no optional keyword, in a precision, from the numbers of `--shape`. Raises ValueError on others.
     shaped: Callable[[torch.dtype, tuple[int, ...]], Template] | None = None
+    # Arguments that the op rounds to the call's coarsest dtype. On a model's data, that error does not average out.
+    narrowed: tuple[str, ...] = ()
     # The rest is for outside functions. The error of each element of a result that usual algorithms add.
     slack: Callable[["Trial"], Mapping[str, Tensor]] | None = None
     # Arguments that may get no gradient, and outputs whose last axis may come in any order.

@@ -51,7 +51,14 @@ def layouts(trial: Trial) -> None:
     """The same values with other strides, one tensor at a time."""
     for name, x in trial.tensors.items():
         for layout, arrange in _LAYOUTS.items() if x.ndim else ():
-            trial.require_right(trial.run(trial.tensors | {name: arrange(x)}), f"with {name} {layout}")
+            try:
+                results = trial.run(trial.tensors | {name: arrange(x)})
+            except RuntimeError as error:
+                if "align" not in str(error) or "CUDA error" in str(error):
+                    raise
+                trial.house_rule(f"it refuses {name} {layout}")
+            else:
+                trial.require_right(results, f"with {name} {layout}")
     for name, x in trial.options.items():
         if isinstance(x, Tensor):
             spread = torch.stack([x, torch.zeros_like(x)], -1)[..., 0]

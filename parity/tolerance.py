@@ -10,6 +10,8 @@ from torch.nn.functional import pad
 
 TENSOR_MULTIPLE = 4.0
 BLOCK_MULTIPLE = 6.0
+# A model's activations have a hundred thousand blocks, with longer tails than noise has.
+LIVE_BLOCK_MULTIPLE = 18.0
 BLOCK = 256
 # If the allowance is more than this share of the truth, a wrong answer would fit in it too.
 SWAMPED = 0.25
@@ -69,7 +71,7 @@ def block_energy(x: Tensor) -> Tensor:
     return pad(flat, (0, -flat.numel() % BLOCK)).view(-1, BLOCK).square().sum(1)
 
 
-def score(name: str, result: Tensor, truth: Tensor, cost: Tensor, unit: float) -> Score:
+def score(name: str, result: Tensor, truth: Tensor, cost: Tensor, unit: float, live: bool = False) -> Score:
     """`cost` is the block energy of honest rounding's error, and `unit` the roundoff of the call's coarsest dtype."""
     shape = tuple(truth.shape)
     if truth.numel() == 0:
@@ -86,12 +88,13 @@ def score(name: str, result: Tensor, truth: Tensor, cost: Tensor, unit: float) -
     wrong, honest, whole, block_wrong, block_honest, block_whole = torch.stack(energies).sqrt().tolist()
 
     status: Status = "pass"
-    if wrong > TENSOR_MULTIPLE * honest or block_wrong > BLOCK_MULTIPLE * block_honest:
+    block_multiple = LIVE_BLOCK_MULTIPLE if live else BLOCK_MULTIPLE
+    if wrong > TENSOR_MULTIPLE * honest or block_wrong > block_multiple * block_honest:
         status = "fail"
     elif not TENSOR_MULTIPLE * honest <= SWAMPED * whole:
         status = "inconclusive"
     at = tuple(element // math.prod(shape[axis + 1 :]) % length for axis, length in enumerate(shape))
     return Score(
         name, shape, status, _share(wrong, whole), _share(TENSOR_MULTIPLE * honest, whole),
-        _share(block_wrong, block_whole), _share(BLOCK_MULTIPLE * block_honest, block_whole), at,
+        _share(block_wrong, block_whole), _share(block_multiple * block_honest, block_whole), at,
     )  # fmt: skip

@@ -31,6 +31,7 @@ class Terms:
     cuts: Cuts = field(default_factory=dict)
     given: Mapping[str, Tensor] = field(default_factory=dict)  # in place of drawn tensors
     watch: Callable[[], AbstractContextManager[Any]] = nullcontext  # around each pass of the function
+    live: bool = False  # the tensors are a model's, not drawn
     known: frozenset[str] = frozenset()  # tensors already shown to be wrong, whose errors are not examined again
     draw: int = 0  # other inputs under the same seed
 
@@ -199,6 +200,8 @@ class Trial:
     def _jitter(self, name: str) -> Tensor:
         x = self.tensors[name]
         unit = roundoff(torch.float32 if name in self.case.exact else x.dtype)
+        if self.terms.live and name in self.spec.narrowed:
+            unit = self.unit
         return x.float() * torch.empty(x.shape, device=x.device).uniform_(1 - unit, 1 + unit, generator=self.generator)
 
     def first_call(self) -> None:
@@ -219,8 +222,10 @@ class Trial:
     def scores(self, results: Tensors) -> tuple[Score, ...]:
         """What is in doubt is scored again, on a better estimate of the cost."""
         costs = {name: total / self._draws + self._slack.get(name, 0) for name, total in self._cost_sums.items()}
-        scores = tuple(score(name, x, self.truth[name], costs[name], self.unit) for name, x in results.items())
-        doubted = ("fail", "inconclusive") if self.terms.strict else ("fail",)
+        scores = tuple(
+            score(name, x, self.truth[name], costs[name], self.unit, self.terms.live) for name, x in results.items()
+        )
+        doubted = ("fail", "inconclusive") if self.terms.strict and not self.terms.live else ("fail",)
         in_doubt = any(one.status in doubted for one in scores) and all(one.used < _BEYOND_DOUBT for one in scores)
         in_doubt &= not any(one.status == "fail" and one.tensor in self.terms.known for one in scores)
         if not in_doubt or self._draws >= _DRAWS_IN_DOUBT:

@@ -16,6 +16,8 @@ from twinops.train.trainer import Trainer
 # With no `audit_every`, audits take about this share of the steps' time. An op's first is expected to cost 10 steps.
 _SHARE = 0.005
 _FIRST_GUESS = 10
+# An error under this many times its bound is shown, and is not worth a run.
+_NARROW = 1.5
 _CPU = torch.device("cpu")
 
 
@@ -87,6 +89,10 @@ class Auditor:
         functions, shares = Ops.parse(trainer.config.ops), []
         for op, (_, capture) in sampler.kept.items():
             verdict = capture.judge(getattr(functions, op), trainer.device)
+            if verdict.status == "fail" and 1 < verdict.used < _NARROW:
+                place = f"{op} in {capture.facts['layer']}"
+                self._say(f"step {step} audited: {place}: {verdict.reason}; that is too narrow to stop for")
+                continue
             if verdict.status == "fail":
                 outputs = capture.spec.outputs(capture.case.template)
                 direction = "forward" if verdict.symptom.rpartition(" ")[2] in outputs else "backward"

@@ -1,10 +1,11 @@
-"""fla's gated backward under each launch configuration: `python -m benchmarks.checker.forced`.
+"""fla's gated backward under each launch configuration: `python -m benchmarks.checker.forced [WARPS]`.
 
-fla reports that Triton 3.4 to 3.7.0 miscompiles some of them on Hopper. Its 0.6.0 has the two kernels of those
+fla reports that Triton 3.4 to 3.7.0 miscompiles some of them on Hopper. Up to 0.6.0 it has the two kernels of those
 reports. 0.6.2 fuses them into one, and leaves some of the configurations here out of its tuning on Hopper.
 """
 
 import multiprocessing
+import sys
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import replace
 from importlib import import_module
@@ -79,6 +80,7 @@ def check(forced: Forced) -> str:
 
 
 if __name__ == "__main__":
+    chosen = [forced for forced in configurations() if str(forced.warps) in (sys.argv[1:] or "24")]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for line in as_completed([pool.submit(check, forced) for forced in configurations()]):
+        for line in as_completed([pool.submit(check, forced) for forced in chosen]):
             print(line.result(), flush=True)

@@ -97,4 +97,5 @@ LINEAR_CROSS_ENTROPY = OpSpec(
     _families,
     axes=_axes,
     shaped=_shaped,
+    narrowed=("weight",),
 )
