@@ -112,8 +112,11 @@ def choose_steps(subject: Subject, options: Options) -> list[Step]:
     steps = subject.steps(dtypes, options.shape)
     if options.case is not None:
         steps = plan.named(steps, options.case)
+    elif options.quick:
+        steps = plan.quick(steps)
     else:
-        steps = plan.quick(steps) if options.quick else subject.spare_the_compiler(steps)
+        is_default_on_a_cpu = subject.device.type == "cpu" and not options.dtypes
+        steps = subject.spare_the_compiler(plan.spare_a_cpu(steps) if is_default_on_a_cpu else steps)
     if options.cuts:
         if len(steps) != 1:
             raise UsageError("--cut needs --case with the whole name of one case")

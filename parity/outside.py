@@ -26,16 +26,15 @@ def load_function(source: str) -> Callable[..., Any]:
     module, _, attribute = source.rpartition(":")
     if not module or not attribute:
         raise UsageError(f"--impl must be MODULE:FUNCTION or FILE.py:FUNCTION, got {source!r}")
-    folder = Path.cwd()
+    if str(Path.cwd()) not in sys.path:
+        sys.path.insert(0, str(Path.cwd()))
     if module.endswith(".py"):
         if not (path := Path(module).expanduser().resolve()).is_file():
             raise UsageError(f"--impl: there is no file {module}")
-        folder, module = path.parent, path.stem
+        module = path.stem
         if module in sys.modules and getattr(sys.modules[module], "__file__", None) != str(path):
             raise UsageError(f"--impl: {path.name} has the name of a module that is already in use: rename it")
-        sys.path.insert(0, str(folder))
-    elif str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))
+        sys.path.insert(0, str(path.parent))
     try:
         loaded = import_module(module)
     except (Exception, SystemExit) as error:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from twinops.parity.specs.common import memory_case
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _QUICK_CASES_OF_A_KIND = 3
+_KINDS_OF_NUMBER = {"K1", "K4", "K13"}
 
 
 class Family(NamedTuple):
@@ -89,6 +90,18 @@ def quick(steps: Sequence[Step]) -> list[Step]:
             seen.update(kinds)
             kept.append(step)
     return kept
+
+
+def spare_a_cpu(steps: Sequence[Step]) -> list[Step]:
+    """fp16 differs from bf16 only in its numbers, and tracing is alike in every precision."""
+
+    def is_spared(step: Step) -> bool:
+        if step.family.dtype == torch.float16:
+            return is_compiled(step.case) or not _KINDS_OF_NUMBER & set(step.case.kinds.split())
+        return step.family.dtype == torch.bfloat16 and is_compiled(step.case)
+
+    reason = "another precision covers it; on a CPU, --dtype runs it"
+    return [replace(step, skip=reason) if not step.skip and is_spared(step) else step for step in steps]
 
 
 def named(steps: Sequence[Step], text: str) -> list[Step]:

@@ -81,6 +81,8 @@ def pack(subject: Subject, *, by_value: bool = False) -> bytes:
 def _unpack(packed: bytes) -> Subject:
     spec, device, function, source, form, strict = cloudpickle.loads(packed)
     function = load_function(source) if source else function
+    if getattr(function, "__globals__", {}).get("__name__") == "__main__":  # torch.compile looks for its names there
+        vars(sys.modules["__main__"]).update(function.__globals__)
     return Subject(find_spec(spec) if isinstance(spec, str) else spec, device, function, source, form, strict)
 
 

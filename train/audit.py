@@ -13,9 +13,9 @@ from twinops.parity.tracing import Call
 from twinops.train.investigation import Finding
 from twinops.train.trainer import Trainer
 
-# With no `audit_every`, audits take about this share of the steps' time. An op's first is expected to cost 10 steps.
+# With no `audit_every`, audits take about this share of the steps' time. An op's first is expected to cost 15 steps.
 _SHARE = 0.005
-_FIRST_GUESS = 10
+_FIRST_GUESS = 15
 # An error under this many times its bound is shown, and is not worth a run.
 _NARROW = 1.5
 _CPU = torch.device("cpu")

@@ -1,6 +1,7 @@
 """What an earlier release wrote still opens. Never regenerate a folder here: a new format version adds its own.
 
 v1/run trained four steps on v1/corpus, and then lost its last checkpoint. v1/model is the export of step 2.
+v1/capture.safetensors is from an H200, where a planted fault made the scan's dv NaN wherever beta was over 0.6.
 """
 
 import json
@@ -12,6 +13,7 @@ import pytest
 import torch
 
 from twinops import models
+from twinops.parity.capture import Capture
 from twinops.train import load_trained, resolve, train
 from twinops.train.data import open_corpus
 from twinops.train.launch import stored_config
@@ -54,3 +56,11 @@ def test_weights_give_the_same_logits():
     expected = torch.tensor([-0.06507857, -0.02297059, 0.07034867, 0.05338720, -0.04726244, 0.05980910])
     for model in (models.load(V1 / "model"), load_trained(V1 / "run")[0]):
         torch.testing.assert_close(model(torch.tensor([list(b"ab cd ab 7")]))[0, -1, 95:101], expected)
+
+
+def test_a_capture_from_a_gpu_shows_its_fault_on_a_cpu(twinops):
+    capture = Capture.load(V1 / "capture.safetensors")
+    assert torch.equal(capture.results["dv"].isnan().any(-1), capture.arguments["beta"] > 0.6)
+    replayed = twinops("replay", V1 / "capture.safetensors", "--device", "cpu", "--form", "uncompiled")
+    assert "step 12, layer model.layers.0.attn, pass backward" in replayed.out and "NVIDIA H200" in replayed.out
+    assert "both paths agree here, but in the run itself, dv [1, 64, 2, 32] is not finite" in replayed.out

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -28,6 +29,7 @@ from twinops.train import (
     sample_generator,
     train,
 )
+from twinops.train.audit import Auditor
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -230,18 +232,23 @@ def test_an_audit_finds_a_gradient_that_is_wrong_and_finite(tmp_path, monkeypatc
     assert len(list((tmp_path / "planted/captures").iterdir())) == GuardConfig().captures
 
 
-def test_by_default_audits_keep_to_their_share_of_the_time(tmp_path, monkeypatch):
-    clock, step, judge = [0.0], Trainer.step, Capture.judge
+def test_by_default_audits_never_take_a_hundredth_of_the_time(monkeypatch):
+    """With what each op's audit costs gdn-370m on an H200, in steps."""
+    costs, clock, audited = {"norm": 2.4, "conv": 2.2, "scan": 30, "gated": 2, "loss": 3.3}, [0.0], []
+    gate = SimpleNamespace(certified_ops=list(costs), backends=dict.fromkeys(costs, "triton"))
+    auditor = Auditor(SimpleNamespace(config=LoopConfig(), gate=gate), print)
 
-    def taking(seconds, function):
-        return lambda *args, **options: clock.append(clock.pop() + seconds) or function(*args, **options)
+    def judge(step, ops, seed):
+        audited.extend(ops)
+        clock[0] += costs[ops[0]]
 
-    monkeypatch.setattr("time.monotonic", lambda: clock[0])
-    monkeypatch.setattr("twinops.train.audit._FIRST_GUESS", 0.1)
-    monkeypatch.setattr(Trainer, "step", taking(1, step))
-    monkeypatch.setattr(Capture, "judge", taking(0.213, judge))
-    run(tmp_path, steps=130)
-    assert [row["step"] for row in lines(tmp_path / "metrics.jsonl") if "audit_seconds" in row] == [22, 87, 129]
+    monkeypatch.setattr("twinops.train.audit.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr(auditor, "judge", judge)
+    for step in range(1, 20_001):
+        auditor.audit(step)
+        auditor.count_step(1.0)
+        assert auditor.seconds < 0.01 * step
+    assert audited[:10] == 2 * list(costs) and auditor.seconds < 0.005 * 20_000
 
 
 class Adapted(Regression):
