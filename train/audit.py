@@ -48,7 +48,7 @@ class Auditor:
         self._step_seconds, self._steps, self._audits = 0.0, 0, 0
         self._costs: dict[str, float] = {}
         self._failed: tuple[list[str], int] | None = None
-        self._fits = True
+        self._works = True
 
     def count_step(self, seconds: float) -> None:
         self._step_seconds += seconds
@@ -65,7 +65,10 @@ class Auditor:
             finding = self.judge(step, ops, seed)
         except torch.OutOfMemoryError:
             self._say("audits are off, since one does not fit in memory: lower --micro-batch-size to get them back")
-            finding, self._fits = None, False
+            finding, self._works = None, False
+        except Exception as error:  # an audit is not worth the run
+            self._say(f"audits are off, since one raised {type(error).__name__}: {error}")
+            finding, self._works = None, False
         self._costs[ops[0]] = time.monotonic() - began
         self.seconds += self._costs[ops[0]]
         self._audits += 1
@@ -74,7 +77,7 @@ class Auditor:
 
     def _due(self, step: int) -> list[str]:
         every, ops = self._trainer.config.guard.audit_every, self._trainer.gate.certified_ops
-        if not (ops and self._fits) or every == 0:
+        if not (ops and self._works) or every == 0:
             return []
         if every is not None:
             return ops if step % every == 0 else []

@@ -21,6 +21,7 @@ Cause = Literal["kernel", "maths", "data", "unknown"]
 # A finite result stands out if it has grown this much more than its inputs have, since the last sound step.
 _GROWTH = 8.0
 _MOST_FINITE_SUSPECTS = 3
+_OUTLIER = 1000.0
 _CPU = torch.device("cpu")
 
 
@@ -114,10 +115,26 @@ def investigate(trainer: Trainer, step: int) -> Finding:
         return _trace(trainer, step)
     except torch.OutOfMemoryError:
         return Finding("unknown", "the traced step does not fit in memory; lower --micro-batch-size")
+    except Exception as error:  # the weights are sound, and the run must live to save them
+        return Finding("unknown", f"tracing the step raised {type(error).__name__}: {error}")
 
 
 def _samples(trainer: Trainer, step: int) -> str:
     return f"samples {(step - 1) * trainer.config.batch_size} to {step * trainer.config.batch_size - 1}"
+
+
+def _outlier(trainer: Trainer, step: int) -> str:
+    """Names a tensor of the batch that dwarfs the last sound batch's, if there is one."""
+
+    def peaks(step: int) -> dict[str, float]:
+        tensors = [item for batch in trainer.batches(step) for item in batch.tensors.items()]
+        return dict(sorted(((name, _peak(x)) for name, x in tensors if x.is_floating_point()), key=lambda one: one[1]))
+
+    usual = peaks(trainer.last_applied) if trainer.last_applied else {}
+    for name, peak in peaks(step).items():
+        if peak > _OUTLIER * (usual.get(name) or math.inf):
+            return f"; {name} reaches {peak:.3g} in {_samples(trainer, step)}, and was {usual[name]:.3g} before"
+    return ""
 
 
 def _trace(trainer: Trainer, step: int) -> Finding:
@@ -137,7 +154,10 @@ def _trace(trainer: Trainer, step: int) -> Finding:
             once = "; run alone it is right, as with a race" * verdict.reason.startswith(IN_THE_RUN)
             return Finding("kernel", f"{verdict.reason}, and the reference is fine on the same inputs{once}", capture)
         if verdict.symptom == OVERFLOW:
-            return Finding("maths", f"its inputs are finite, and {verdict.reason}", capture)
+            outlier = _outlier(trainer, step)
+            return Finding(
+                "data" if outlier else "maths", f"its inputs are finite, and {verdict.reason}{outlier}", capture
+            )
     if not again.problem:
         return Finding("unknown", "it is sound when run again uncompiled: suspect a race, the compiler or the hardware")
     return _beyond_the_kernels(trainer, step, search, again, earlier)
@@ -146,7 +166,9 @@ def _trace(trainer: Trainer, step: int) -> Finding:
 def _beyond_the_kernels(trainer: Trainer, step: int, search: _Search, again: Rerun, earlier: Rerun | None) -> Finding:
     if not again.is_finite:
         first = search.outside or (f"the gradient of {again.not_finite[0]}" if again.not_finite else "the loss")
-        return Finding("maths", f"no op call makes it so, and the first value that is not finite is {first}")
+        outlier = _outlier(trainer, step)
+        detail = f"no op call makes it so, and the first value that is not finite is {first}{outlier}"
+        return Finding("data" if outlier else "maths", detail)
     strongest = max(search.suspects, key=lambda one: one.growth, default=None)
     grown = "no op call stands out"
     if strongest is not None:

@@ -181,6 +181,7 @@ def test_a_fault_that_does_not_come_back_is_not_blamed_on_anything(tmp_path, mon
     ("recipe", "cause", "words"),
     [
         (Regression(torch.nan), "data", "x is not finite in the batch, which has samples 28 to 31"),
+        (Regression(1e6, lambda loss, x: loss + x.exp().sum()), "data", "x reaches 1e+06 in samples 28 to 31"),
         (Regression(spoil=lambda loss, x: loss * (1 + 1e4 * (x == 77).any())), "data", "look at samples 28 to 31"),
         (
             Regression(spoil=lambda loss, x: loss / (x != 77).all()),
@@ -205,6 +206,14 @@ def test_an_overflow_in_the_reference_too_is_the_maths(tmp_path, twinops):
     assert (incident["cause"], incident["op"], incident["pass"]) == ("maths", "gated_rms_norm", "forward")
     replayed = twinops("replay", tmp_path / incident["capture"])
     assert replayed.status == 1 and "reproduced, the maths" in replayed.out and "x=fp32[1, 1, 8]" in replayed.out
+
+
+def test_trouble_in_tracing_is_told_and_does_not_end_the_run(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Trainer, "rerun", lambda *args, **options: 1 / 0)
+    spoilt = Regression(spoil=lambda loss, x: loss / (x != 77).all())
+    skipped, (incident,) = run(tmp_path, spoilt, audit_every=2)
+    assert skipped == [8] and incident["cause"] == "unknown" and "ZeroDivisionError" in incident["detail"]
+    assert capsys.readouterr().out.count("audits are off, since one raised ZeroDivisionError") == 1
 
 
 def test_a_resumed_run_remembers_the_usual_norm(tmp_path):
