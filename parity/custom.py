@@ -51,7 +51,7 @@ def op_spec(
 
     def hostile(template: Template) -> list[Case]:
         scaled = [tensor for tensor in inputs if tensor not in fills]
-        cases = (Case(f"scale {n:g}", "K1 K13", template, dict.fromkeys(scaled, times(n))) for n in (1e-3, 1, 16, 32))
+        cases = (Case(f"scale {n:g}", "K1 K13", template, dict.fromkeys(scaled, times(n))) for n in (1, 1e-3, 32, 16))
         return [*cases, memory_case(template)]
 
     def families(dtype: torch.dtype) -> dict[str, list[Case]]:

@@ -8,8 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from twinops import fast
-from twinops.ops import with_pin
+from twinops.ops import Ops, with_pin
 from twinops.parity.environment import describe_environment
 from twinops.train.audit import Auditor
 from twinops.train.investigation import Finding, investigate
@@ -75,11 +74,9 @@ class Guard:
         trainer, capture = self._trainer, finding.capture
         if finding.cause != "kernel" or capture is None:
             return None
-        on_triton = trainer.gate.backends[capture.op] == "triton"
-        right = (
-            on_triton
-            and capture.inputs_only().judge(getattr(fast.compiled, capture.op), trainer.device).status == "pass"
-        )
+        compiled, right = getattr(Ops.parse("compiled"), capture.op), False
+        if trainer.gate.backends[capture.op] == "triton":
+            right = capture.inputs_only().judge(compiled, trainer.device).status == "pass"
         return with_pin(trainer.config.ops, capture.op, "compiled" if right else "reference")
 
     def _keep_capture(self, step: int, finding: Finding) -> Path | None:

@@ -76,7 +76,7 @@ def test_a_wrong_gradient_stops_the_run_before_step_one(twinops, config_file, tm
         ("check rotary --impl absent.py:f", "there is no file absent.py"),
         ("check rotary --impl math:absent", "math has no absent"),
         ("check rotary --impl math:pi", "is a float, not a function"),
-        ("check rotary --impl json:loads", "takes no cos"),
+        ("check rotary --impl textwrap:dedent", "takes no cos"),
         ("check rotary --shape 2,3", "it takes B,T,H,D"),
         ("check rotary --shape 2,0,1,8", "at least 1"),
         ("check rotary --shape big", "--shape must be sizes"),
