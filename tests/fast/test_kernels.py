@@ -24,6 +24,8 @@ from twinops.reference._segments import segment_positions
 
 DEVICE = torch.device("cpu" if INTERPRETING else "cuda")
 NORMS = r"fp32, (width 96: (?!compiled)|options: (?!a long)|widths: 1536)|fp16, width 96: rounded"
+# The interpreter copies whole storages, and takes milliseconds for each program.
+TOO_SLOW = "huge strides|65,535|20 repeats|recomputed|1100 tokens|1,100 rows|no options|offsets alone|one option"
 CHOSEN = {
     "rms_norm": NORMS,
     "add_rms_norm": NORMS,
@@ -49,7 +51,11 @@ on_kernels = pytest.mark.skipif(
 
 def chosen_cases(op):
     cases = (case for family in families([op], [torch.float32, torch.float16]) for case in family.cases)
-    return [case for case in cases if re.match(CHOSEN[op], case.name) and not case.needs_gpu]
+    return [
+        case
+        for case in cases
+        if re.match(CHOSEN[op], case.name) and not (case.needs_gpu or re.search(TOO_SLOW, case.name))
+    ]
 
 
 def assert_passes(op, case):

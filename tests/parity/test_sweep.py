@@ -44,7 +44,7 @@ def check(tmp_path, *arguments):
 
 @pytest.mark.parametrize("op", SPECS)
 def test_on_a_cpu(op, tmp_path):
-    report = check(tmp_path, op, "--device", "cpu", "--jobs", "1", "--dtype", ",".join(DTYPES))
+    report = check(tmp_path, op, "--device", "cpu", "--jobs", "1")
     passed = [verdict for verdict in report["verdicts"] if verdict["status"] == "pass"]
     assert {verdict["backend"] for verdict in passed} == {"compiled", "uncompiled"}
     assert {verdict["case"][:4] for verdict in passed} == set(DTYPES)
