@@ -53,9 +53,9 @@ parity.register(parity.op_spec(softplus, inputs={"x": "n d"}, outputs={"y": "n d
 
 @pytest.fixture
 def kernels(tmp_path):
-    (tmp_path / "kernels.py").write_text(KERNELS)
+    (tmp_path / "my_kernels.py").write_text(KERNELS)
     yield
-    sys.modules.pop("kernels", None)
+    sys.modules.pop("my_kernels", None)
 
 
 def verdicts(tmp_path):
@@ -66,7 +66,7 @@ def verdicts(tmp_path):
 @pytest.mark.usefixtures("kernels")
 def test_a_failure_is_shrunk_and_its_command_reproduces_it(twinops, tmp_path):
     words = ["--quick", "--dtype", "fp32", "--seed", 7, "--jobs", 1, "--json", "report.json", "--html", "report.html"]
-    result = twinops("check", "rms_norm", "--impl", "kernels:bad_tail", *words)
+    result = twinops("check", "rms_norm", "--impl", "my_kernels:bad_tail", *words)
     first = next(one for one in verdicts(tmp_path).values() if one["status"] == "fail")
     assert result.status == 1 and first["shrunk"].startswith("x=fp32[65, 8], weight=fp32[8]: dweight [8]")
     assert first["command"] in result.out and "<svg" in (tmp_path / "report.html").read_text()
@@ -78,21 +78,21 @@ def test_a_failure_is_shrunk_and_its_command_reproduces_it(twinops, tmp_path):
 def test_a_crash_or_a_hang_is_one_verdict(twinops, tmp_path, monkeypatch):
     monkeypatch.setattr("twinops.parity.checking._SHRUNK_FOR_AN_OP", 1)
     words = ["--case", "fp32, widths", "--timeout", 5, "--jobs", 1, "--device", "cpu", "--json", "report.json"]
-    assert twinops("check", "rms_norm", "--impl", "kernels.py:dies", *words).status == 1
+    assert twinops("check", "rms_norm", "--impl", "my_kernels.py:dies", *words).status == 1
     found = {case.rpartition(" ")[2]: verdict for case, verdict in verdicts(tmp_path).items()}
     assert "SIGSEGV" in found["128"]["reason"] and found["128"]["shrunk"].startswith("x=fp32[1, 128]")
     assert "exit status 3" in found["129"]["reason"]
-    assert "did not return in 5 s in dies (kernels.py:" in found["5120"]["reason"]
+    assert "did not return in 5 s in dies (my_kernels.py:" in found["5120"]["reason"]
     assert [found[width]["status"] for width in ("2", "1024", "4096", "20000")] == ["pass"] * 3 + ["skipped"]
 
 
 @pytest.mark.usefixtures("kernels")
 def test_exit_statuses_and_an_op_of_ones_own(twinops):
     words = ["--jobs", 1, "--dtype", "bf16"]
-    assert twinops("check", "rms_norm", "--impl", "kernels:sound", "--shape", "3x5x24", *words).status == 0
-    declined = twinops("check", "rms_norm", "--impl", "kernels:declines", "--quick", *words)
+    assert twinops("check", "rms_norm", "--impl", "my_kernels:sound", "--shape", "3x5x24", *words).status == 0
+    declined = twinops("check", "rms_norm", "--impl", "my_kernels:declines", "--quick", *words)
     assert declined.status == 2 and "only on Tuesdays" in declined.out and "no case could be judged" in declined.err
-    own = twinops("check", "softplus", "--impl", "kernels:naive_softplus", "--case", "scale", *words)
+    own = twinops("check", "softplus", "--impl", "my_kernels:naive_softplus", "--case", "scale", *words)
     assert own.status == 1 and "fail: softplus (bf16, usual sizes: scale 32)" in own.out
     assert "with --impl" in twinops("check", "softplus").err
 
