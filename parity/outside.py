@@ -42,7 +42,7 @@ def load_function(source: str) -> Callable[..., Any]:
     try:
         function = reduce(getattr, attribute.split("."), loaded)
     except AttributeError:
-        raise UsageError(f"--impl: {module} has no {attribute}") from None
+        raise UsageError(f"--impl: {module} has no {attribute} ({getattr(loaded, '__file__', 'built in')})") from None
     if not callable(function):
         raise UsageError(f"--impl: {source} is a {type(function).__name__}, not a function")
     return function
