@@ -41,7 +41,6 @@ class Options:
     cuts: Cuts = field(default_factory=dict)
     timeout: float | None = None
     jobs: int | None = None  # 0 runs the cases in this process
-    shrink: bool = True
 
 
 def check(
@@ -155,7 +154,7 @@ def _explain(sweep: Sweep, subject: Subject, options: Options, failures: list[tu
         verdict = replace(verdict, command=_command(subject, options, step, options.cuts))
         seconds = deadline - time.monotonic()
         is_new = verdict.symptom not in symptoms and len(symptoms) < _SHRUNK_FOR_AN_OP
-        if options.shrink and not options.cuts and is_new and seconds > 0:
+        if not options.cuts and is_new and seconds > 0:
             symptoms.add(verdict.symptom)
             verdict = _shrunk(sweep, subject, options, step, verdict, seconds)
         explained.append(verdict)

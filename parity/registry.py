@@ -1,8 +1,6 @@
 """The ops that can be checked: twinops' own, and those that users have registered."""
 
-from difflib import get_close_matches
-
-from twinops.errors import UsageError
+from twinops.errors import UsageError, require_known
 from twinops.parity.cases import OpSpec
 from twinops.parity.specs import SPECS
 
@@ -19,7 +17,5 @@ def register(spec: OpSpec) -> OpSpec:
 
 def find_spec(name: str) -> OpSpec:
     known = SPECS | _REGISTERED
-    if name not in known:
-        nearest = "".join(f" (did you mean {match}?)" for match in get_close_matches(name, known, n=1))
-        raise UsageError(f"unknown op {name!r}{nearest}; choose from {', '.join(known)}")
+    require_known("op", name, known)
     return known[name]

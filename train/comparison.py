@@ -76,8 +76,7 @@ class Comparison:
             trainer = Trainer(replace(config, ops=choice, compile=False), open_recipe())
             trainer.taps.serving = Ops.parse(choice)
             self._trainers.append(trainer)
-        self.device = self._trainers[0].device
-        self.judge = _Judge(choices, self.device)
+        self.judge = _Judge(choices, self._trainers[0].device)
 
     def steps(self, count: int) -> Iterator[tuple[StepResult, StepResult, Parting | None]]:
         """Up to the step on which they part."""

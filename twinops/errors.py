@@ -1,5 +1,8 @@
 """Errors that the command line shows without a traceback."""
 
+from collections.abc import Collection
+from difflib import get_close_matches
+
 
 class UsageError(ValueError):
     """Bad input from the user. The message is one line that names the cause. Exit status 2."""
@@ -7,3 +10,9 @@ class UsageError(ValueError):
 
 class RunError(RuntimeError):
     """Sound input, but the work could not be finished. Exit status 1."""
+
+
+def require_known(kind: str, word: str, known: Collection[str], prefix: str = "") -> None:
+    if word not in known:
+        nearest = "".join(f" (did you mean {match}?)" for match in get_close_matches(word, list(known), n=1))
+        raise UsageError(f"{prefix}unknown {kind} {word!r}{nearest}; choose from {', '.join(known)}")

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from difflib import get_close_matches
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from twinops import fast, reference
-from twinops.errors import UsageError
+from twinops.errors import UsageError, require_known
 from twinops.reference import rotary_tables
 
 __all__ = ["OP_NAMES", "Ops", "rotary_tables"]
@@ -53,9 +52,9 @@ def parse_choice(choice: str) -> dict[str, str]:
     default, pins = None, {}
     for part in choice.split(","):
         op, pinned, form = (word.strip() for word in part.rpartition("="))
-        _require_known("form", form, tuple(_FORMS))
+        require_known("form", form, _FORMS, "--ops: ")
         if pinned:
-            _require_known("op", op, OP_NAMES)
+            require_known("op", op, OP_NAMES, "--ops: ")
             pins[op] = form
         elif default is None:
             default = form
@@ -73,9 +72,3 @@ def describe_choice(choice: str, device: torch.device) -> dict[str, str]:
     """What runs for each op on `device`: triton, compiled, uncompiled or reference."""
     backends = {"fast": fast.default.backend(device), "compiled": fast.compiled.backend(device)}
     return {op: backends.get(form, form) for op, form in parse_choice(choice).items()}
-
-
-def _require_known(kind: str, word: str, known: tuple[str, ...]) -> None:
-    if word not in known:
-        nearest = "".join(f" (did you mean {match}?)" for match in get_close_matches(word, known, n=1))
-        raise UsageError(f"--ops: unknown {kind} {word!r}{nearest}; choose from {', '.join(known)}")

@@ -1,18 +1,15 @@
 """Checks on what several commands take."""
 
 from collections.abc import Collection, Sequence
-from difflib import get_close_matches
 from pathlib import Path
 
-from twinops.errors import UsageError
+from twinops.errors import UsageError, require_known
 
 
 def chosen(kind: str, words: Sequence[str] | None, known: Collection[str]) -> list[str]:
     """`words` without repeats, or all of `known` if there are none."""
     for word in words or ():
-        if word not in known:
-            nearest = "".join(f" (did you mean {match}?)" for match in get_close_matches(word, list(known), n=1))
-            raise UsageError(f"unknown {kind} {word!r}{nearest}; choose from {', '.join(known)}")
+        require_known(kind, word, known)
     return list(dict.fromkeys(words or known))
 
 
