@@ -4,5 +4,17 @@ from twinops.models.folders import load, save
 from twinops.models.gated_deltanet.config import AttentionConfig, GatedDeltaNetConfig
 from twinops.models.gated_deltanet.model import GatedDeltaNet
 from twinops.models.sampling import generate
+from twinops.models.video.attention import VideoAttention
+from twinops.models.video.wan import WanConfig, WanTransformer
 
-__all__ = ["AttentionConfig", "GatedDeltaNet", "GatedDeltaNetConfig", "generate", "load", "save"]
+__all__ = [
+    "AttentionConfig",
+    "GatedDeltaNet",
+    "GatedDeltaNetConfig",
+    "VideoAttention",
+    "WanConfig",
+    "WanTransformer",
+    "generate",
+    "load",
+    "save",
+]

@@ -1,9 +1,8 @@
 """Model folders as Hugging Face lays them out: `config.json` beside safetensors."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -13,25 +12,49 @@ from twinops.files import write_atomically
 from twinops.models.gated_deltanet.config import GatedDeltaNetConfig
 from twinops.models.gated_deltanet.model import GatedDeltaNet
 from twinops.models.gated_deltanet.stored import to_state_dict
-from twinops.models.weights import INDEX, WEIGHTS, check_weights, read_json_object, read_weights, write_weights
+from twinops.models.hub import PIPELINE_INDEX, locate
+from twinops.models.video.attention import VideoAttention
+from twinops.models.video.base import VideoTransformer
+from twinops.models.video.folders import Description, is_diffusers_folder, load_transformer
+from twinops.models.weights import (
+    CONFIG,
+    DIFFUSERS_WEIGHTS,
+    WEIGHTS,
+    check_weights,
+    naming,
+    read_json_object,
+    read_weights,
+    write_weights,
+)
 from twinops.ops import Ops
 
-CONFIG = "config.json"
 FORMAT_VERSION = 1
 
 _VERSION_KEY = "twinops_format"
 _FAMILIES = {GatedDeltaNetConfig.model_type: (GatedDeltaNetConfig, GatedDeltaNet, to_state_dict)}
 
 
-def load(folder: str | Path, ops: Ops | None = None) -> GatedDeltaNet:
-    """Open a model folder by its `config.json`: on the CPU, in the stored dtype, by default on the reference ops."""
-    folder = Path(folder)
+def load(folder: str | Path, ops: Ops | None = None, *, attention: VideoAttention | None = None) -> Any:
+    """Open a model folder, a pipeline folder's transformer or a hub name, by its `config.json`.
+
+    The model is on the CPU, in the stored dtype, by default on the reference ops. `attention` replaces a video
+    transformer's own.
+    """
+    folder = locate(folder)
+    if is_diffusers_folder(folder):
+        return load_transformer(folder, ops or Ops(), attention)
+    if attention is not None:
+        raise UsageError(f"attention is for a video transformer, and {folder} holds none")
+    return load_language_model(folder, ops)
+
+
+def load_language_model(folder: Path, ops: Ops | None = None) -> GatedDeltaNet:
     config = read_config(folder)
     _, build, convert = _FAMILIES[config.model_type]
     stored = read_weights(folder)
     with torch.device("meta"):
         model = build(config, ops or Ops())
-    with _naming(folder):
+    with naming(folder):
         state = convert(stored, config)
         check_weights(state, model.state_dict())
     model.load_state_dict(state, assign=True)
@@ -41,10 +64,12 @@ def load(folder: str | Path, ops: Ops | None = None) -> GatedDeltaNet:
 def read_config(folder: Path) -> GatedDeltaNetConfig:
     if not folder.is_dir():
         raise UsageError(f"{folder} is a file: give its folder" if folder.exists() else f"{folder} does not exist")
+    if is_diffusers_folder(folder):
+        raise UsageError(f"{folder} holds a video model, where a language model is needed")
     if not (folder / CONFIG).is_file():
         raise UsageError(f"{folder} is not a model folder: it has no {CONFIG}")
     settings = read_json_object(folder / CONFIG)
-    with _naming(folder / CONFIG):
+    with naming(folder / CONFIG):
         if (version := settings.pop(_VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
             raise UsageError(f"format {version!r} is unknown to this release, which reads {FORMAT_VERSION}: upgrade")
         model_type = settings.get("model_type")
@@ -53,30 +78,40 @@ def read_config(folder: Path) -> GatedDeltaNetConfig:
         return _FAMILIES[model_type][0].from_dict(settings)
 
 
-def save(model: GatedDeltaNet, folder: str | Path) -> None:
-    """Write `config.json` and `model.safetensors` as fla reads them, leaving the folder's other files alone.
+def save(model: GatedDeltaNet | VideoTransformer, folder: str | Path) -> None:
+    """Write `config.json` and the weights as fla or diffusers reads them, leaving the folder's other files alone.
 
     An earlier save of the same config is replaced in one step. A different model is never overwritten.
     """
     folder = Path(folder)
-    if (folder / INDEX).exists() or ((folder / CONFIG).exists() and read_config(folder) != model.config):
+    file_name = DIFFUSERS_WEIGHTS if isinstance(model, VideoTransformer) else WEIGHTS
+    if _holds_another(folder, model.config, file_name):
         raise UsageError(f"{folder} already holds a different model: choose another folder")
-    dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
-    settings = model.config.to_dict() | {"dtype": dtype, _VERSION_KEY: FORMAT_VERSION}
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from error
     try:
-        write_weights(model.state_dict(), folder)
-        write_atomically(folder / CONFIG, json.dumps(settings, indent=2) + "\n")  # last: it marks a whole model
+        write_weights(model.state_dict(), folder, file_name)
+        _write_config(model, folder)  # last: it marks a whole model
     except (OSError, SafetensorError) as error:
-        raise RunError(f"cannot write {folder / WEIGHTS}: {error}") from error
+        raise RunError(f"cannot write {folder / file_name}: {error}") from error
 
 
-@contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from error
+def _holds_another(folder: Path, config: object, file_name: str) -> bool:
+    if (folder / f"{file_name}.index.json").exists() or (folder / PIPELINE_INDEX).exists():
+        return True
+    if not (folder / CONFIG).exists():
+        return False
+    if is_diffusers_folder(folder):
+        return Description.read(folder).config != config or (folder / WEIGHTS).exists()  # which would be read first
+    return read_config(folder) != config
+
+
+def _write_config(model: GatedDeltaNet | VideoTransformer, folder: Path) -> None:
+    if isinstance(model, VideoTransformer):
+        notes = Description.read(folder).notes if (folder / CONFIG).exists() else {}
+        return Description(model.config, model.attention, notes).write(folder)
+    dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
+    settings = model.config.to_dict() | {"dtype": dtype, _VERSION_KEY: FORMAT_VERSION}
+    write_atomically(folder / CONFIG, json.dumps(settings, indent=2) + "\n")

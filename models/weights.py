@@ -2,18 +2,21 @@
 
 import json
 import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from twinops.errors import UsageError
 
+CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
-INDEX = "model.safetensors.index.json"
+DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
 MAX_JSON_BYTES = 16 * 2**20
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -36,22 +39,42 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
+@contextmanager
+def naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from error
+
+
+@contextmanager
+def reading_safetensors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (SafetensorError, OSError) as error:
+        raise UsageError(f"{path} is cut short or is not a safetensors file: {error}") from error
+
+
+def weight_names(folder: Path) -> list[str]:
+    names = []
+    for path in weight_files(folder):
+        with reading_safetensors(path), safe_open(path, "pt") as file:
+            names += file.keys()
+    return names
+
+
 def read_weights(folder: Path) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
-    for path in _weight_files(folder):
-        if not path.is_file():
-            raise UsageError(f"{path} is missing, though {INDEX} lists it")
-        try:
+    for path in weight_files(folder):
+        with reading_safetensors(path):
             shard = load_file(path)
-        except (SafetensorError, OSError) as error:
-            raise UsageError(f"{path} is cut short or is not a safetensors file: {error}") from error
         if repeated := shard.keys() & tensors.keys():
             raise UsageError(f"{path} repeats {min(repeated)}, which another shard holds")
         tensors |= shard
     return tensors
 
 
-def check_weights(stored: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+def check_weights(stored: Mapping[str, Tensor], expected: Mapping[str, Tensor], *, one_dtype: bool = True) -> None:
     """Require the names and shapes of `expected`, in dtypes that can run."""
     for names, problem in (
         (expected.keys() - stored.keys(), "lack {}, which config.json calls for"),
@@ -66,14 +89,14 @@ def check_weights(stored: dict[str, Tensor], expected: dict[str, Tensor]) -> Non
         if tensor.dtype not in _DTYPES:
             raise UsageError(f"{name} is stored as {tensor.dtype}; quantised weights are not supported")
     matrices = {tensor.dtype: name for name, tensor in stored.items() if tensor.ndim == 2}
-    if len(matrices) > 1:
+    if one_dtype and len(matrices) > 1:
         found = " and ".join(f"{name} is {dtype}" for dtype, name in matrices.items())
         raise UsageError(f"the matrices must share one dtype, but {found}")
 
 
-def write_weights(tensors: dict[str, Tensor], folder: Path) -> None:
+def write_weights(tensors: Mapping[str, Tensor], folder: Path, file_name: str = WEIGHTS) -> None:
     """After a crash at any moment, the folder holds either its old weights or all of the new."""
-    partial = folder / f".{WEIGHTS}.{os.getpid()}.partial"
+    partial = folder / f".{file_name}.{os.getpid()}.partial"
     try:
         partial.touch()
         usual_mode = partial.stat().st_mode  # safetensors leaves its file readable by the owner alone
@@ -81,19 +104,28 @@ def write_weights(tensors: dict[str, Tensor], folder: Path) -> None:
         partial.chmod(usual_mode)
         with partial.open("rb") as file:
             os.fsync(file.fileno())
-        partial.replace(folder / WEIGHTS)
+        partial.replace(folder / file_name)
     finally:
         partial.unlink(missing_ok=True)
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).is_file():
-        return [folder / WEIGHTS]
-    if (folder / INDEX).is_file():
-        shards = read_json_object(folder / INDEX).get("weight_map")
-        if not isinstance(shards, dict) or not all(isinstance(n, str) and Path(n).name == n for n in shards.values()):
-            raise UsageError(f"{folder / INDEX} must have a weight_map from tensor names to files in the same folder")
-        return [folder / name for name in sorted(set(shards.values()))]
-    for pickled in sorted(folder.glob("pytorch_model*.bin")):
+def weight_files(folder: Path) -> list[Path]:
+    for file_name in (WEIGHTS, DIFFUSERS_WEIGHTS):
+        if (folder / file_name).is_file():
+            return [folder / file_name]
+        if (index := folder / f"{file_name}.index.json").is_file():
+            return _shards(index)
+    for pickled in sorted(folder.glob("*pytorch_model*.bin")):
         raise UsageError(f"{pickled} is a pickle, which could run code and is never opened: convert it to {WEIGHTS}")
-    raise UsageError(f"{folder} has no {WEIGHTS}")
+    raise UsageError(f"{folder} has no {WEIGHTS} or {DIFFUSERS_WEIGHTS}")
+
+
+def _shards(index: Path) -> list[Path]:
+    names = read_json_object(index).get("weight_map")
+    if not isinstance(names, dict) or not all(isinstance(n, str) and Path(n).name == n for n in names.values()):
+        raise UsageError(f"{index} must have a weight_map from tensor names to files in the same folder")
+    shards = [index.parent / name for name in sorted(set(names.values()))]
+    for path in shards:
+        if not path.is_file():
+            raise UsageError(f"{path} is missing, though {index.name} lists it")
+    return shards

@@ -15,14 +15,19 @@ from twinops.train.launch import train
 from twinops.train.loop import Outcome, run_recipe
 from twinops.train.presets import resolve
 from twinops.train.randomness import sample_generator
-from twinops.train.recipe import Batch, Objective, Parts, Recipe
+from twinops.train.recipe import Batch, Objective, Parts, Preview, Recipe
+from twinops.train.recipes.dmd import DistillationRecipe
+from twinops.train.recipes.flow import FlowRecipe
 from twinops.train.recipes.language_model import LanguageModelRecipe
 from twinops.train.runs import load_trained
 from twinops.train.trainer import StepResult, Trainer
+from twinops.train.video.config import VideoConfig
 
 __all__ = [
     "Batch",
     "CheckpointConfig",
+    "DistillationRecipe",
+    "FlowRecipe",
     "GuardConfig",
     "LanguageModelRecipe",
     "LoggingConfig",
@@ -31,6 +36,7 @@ __all__ = [
     "OptimizerConfig",
     "Outcome",
     "Parts",
+    "Preview",
     "Recipe",
     "SampleConfig",
     "StepResult",
@@ -38,6 +44,7 @@ __all__ = [
     "TrainConfig",
     "Trainer",
     "ValidationConfig",
+    "VideoConfig",
     "load_trained",
     "resolve",
     "run_recipe",

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from twinops.errors import RunError, UsageError
+from twinops.train.recipe import Weights
 from twinops.train.storage import flush_to_disk, read_record, write_record
 from twinops.train.trainer import Trainer
 
@@ -42,11 +43,12 @@ class Checkpoint:
                 raise UsageError(f"{folder} is damaged: {name} does not match its checksum")
         return checkpoint
 
-    def load_weights(self, name: str, module: nn.Module) -> None:
+    def load_weights(self, name: str, module: Weights) -> None:
         stored, wanted = self._tensors(f"{name}.safetensors"), _weights(module)
         for key in sorted(stored.keys() | wanted.keys()):
             found, needed = _describe(stored.get(key)), _describe(wanted.get(key))
-            if found != needed:
+            # Frozen tensors are bf16 on a GPU and fp32 on a CPU, and a run may move between them.
+            if found != needed and (isinstance(module, nn.Module) or found.split()[1:] != needed.split()[1:]):
                 raise UsageError(f"{self.folder} does not fit the model: {key} is {found} there, and {needed} here")
         for key, tensor in wanted.items():
             tensor.copy_(stored[key])
@@ -71,13 +73,19 @@ def list_checkpoints(parent: Path) -> list[Path]:
     return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")))
 
 
-def save_checkpoint(trainer: Trainer, parent: Path) -> Path:
-    """Write the trainer's state under `parent`, and only then drop the checkpoints that are no longer kept."""
+def save_snapshot(trainer: Trainer, parent: Path) -> Path:
+    """A checkpoint without what only training needs. None is ever dropped."""
+    return _save(trainer, parent, weights_only=True)
+
+
+def _save(trainer: Trainer, parent: Path, *, weights_only: bool) -> Path:
     folder = parent / f"step-{trainer.steps_done:08d}"
     partial = _hidden(folder)
     try:
         partial.mkdir(parents=True)
-        _write(trainer, partial)
+        _write(trainer, partial, weights_only)
+        if weights_only and folder.exists():  # from before a kill, after which the step was taken again
+            shutil.rmtree(folder)
         partial.rename(folder)
         flush_to_disk(parent)
         flush_to_disk(parent.parent)
@@ -85,6 +93,12 @@ def save_checkpoint(trainer: Trainer, parent: Path) -> Path:
         raise RunError(f"could not write {folder}: {error}; earlier checkpoints are whole") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+    return folder
+
+
+def save_checkpoint(trainer: Trainer, parent: Path) -> Path:
+    """Write the trainer's state under `parent`, and only then drop the checkpoints that are no longer kept."""
+    folder = _save(trainer, parent, weights_only=False)
     for old in list_checkpoints(parent)[: -trainer.config.checkpoint.keep]:
         old.rename(_hidden(old))  # a kill during the deletion must not leave half a checkpoint in sight
     remove_partial_checkpoints(parent)
@@ -103,9 +117,11 @@ def _hidden(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
 
 
-def _write(trainer: Trainer, folder: Path) -> None:
-    groups = {name: _weights(module) for name, module in trainer.parts.saved.items()}
-    groups |= {f"optimizer-{optimizer.objective.name}": optimizer.state() for optimizer in trainer.optimizers}
+def _write(trainer: Trainer, folder: Path, weights_only: bool) -> None:
+    left_out = trainer.parts.training_only if weights_only else ()
+    groups = {name: _weights(module) for name, module in trainer.parts.saved.items() if name not in left_out}
+    if not weights_only:
+        groups |= {f"optimizer-{optimizer.objective.name}": optimizer.state() for optimizer in trainer.optimizers}
     for name, tensors in groups.items():
         on_host = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
         save_file(on_host, folder / f"{name}.safetensors", metadata={"format": "pt"})
@@ -120,10 +136,10 @@ def _write(trainer: Trainer, folder: Path) -> None:
     flush_to_disk(folder)
 
 
-def _weights(module: nn.Module) -> dict[str, Tensor]:
+def _weights(module: Weights) -> dict[str, Tensor]:
     """The state dict, with a tied weight under its first name only."""
     first: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in module.state_dict(keep_vars=True).items():
+    for name, tensor in (module.state_dict(keep_vars=True) if isinstance(module, nn.Module) else module).items():
         first.setdefault(id(tensor), (name, tensor))
     return {name: tensor.detach() for name, tensor in first.values()}
 

@@ -22,13 +22,13 @@ __all__ = [
 ]
 
 
-def _require(holds: bool, key: str, wanted: str, value: object) -> None:
+def require(holds: bool, key: str, wanted: str, value: object) -> None:
     if not holds:
         raise UsageError(f"{key} must be {wanted}, not {value!r}")
 
 
-def _at_least(lowest: int, key: str, value: float) -> None:
-    _require(lowest <= value < math.inf, key, f"a finite number, at least {lowest}", value)
+def at_least(lowest: int, key: str, value: float) -> None:
+    require(lowest <= value < math.inf, key, f"a finite number, at least {lowest}", value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,24 +43,26 @@ class OptimizerConfig:
     clip_norm: float = 1.0  # 0 turns clipping off
 
     def __post_init__(self) -> None:
-        _require(self.name == "adamw", "optimizer.name", "adamw", self.name)
-        _at_least(0, "optimizer.lr", self.lr)
-        _require(all(0 <= beta < 1 for beta in self.betas), "optimizer.betas", "at least 0 and below 1", self.betas)
-        _require(0 < self.eps < math.inf, "optimizer.eps", "a finite number above 0", self.eps)
-        _at_least(0, "optimizer.weight_decay", self.weight_decay)
-        _require(0 <= self.warmup_share <= 1, "optimizer.warmup_share", "from 0 to 1", self.warmup_share)
-        _require(0 <= self.final_lr_share <= 1, "optimizer.final_lr_share", "from 0 to 1", self.final_lr_share)
-        _at_least(0, "optimizer.clip_norm", self.clip_norm)
+        require(self.name == "adamw", "optimizer.name", "adamw", self.name)
+        at_least(0, "optimizer.lr", self.lr)
+        require(all(0 <= beta < 1 for beta in self.betas), "optimizer.betas", "at least 0 and below 1", self.betas)
+        require(0 < self.eps < math.inf, "optimizer.eps", "a finite number above 0", self.eps)
+        at_least(0, "optimizer.weight_decay", self.weight_decay)
+        require(0 <= self.warmup_share <= 1, "optimizer.warmup_share", "from 0 to 1", self.warmup_share)
+        require(0 <= self.final_lr_share <= 1, "optimizer.final_lr_share", "from 0 to 1", self.final_lr_share)
+        at_least(0, "optimizer.clip_norm", self.clip_norm)
 
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig:
     every: int = 500  # 0 saves only at the end and on a signal
     keep: int = 3
+    snapshot_every: int = 0  # weights alone, which are all kept; 0 for none
 
     def __post_init__(self) -> None:
-        _at_least(0, "checkpoint.every", self.every)
-        _at_least(1, "checkpoint.keep", self.keep)
+        at_least(0, "checkpoint.every", self.every)
+        at_least(1, "checkpoint.keep", self.keep)
+        at_least(0, "checkpoint.snapshot_every", self.snapshot_every)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,8 +71,8 @@ class ValidationConfig:
     samples: int = 64
 
     def __post_init__(self) -> None:
-        _at_least(0, "validation.every", self.every)
-        _at_least(1, "validation.samples", self.samples)
+        at_least(0, "validation.every", self.every)
+        at_least(1, "validation.samples", self.samples)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,8 +82,8 @@ class LoggingConfig:
     wandb_project: str | None = None
 
     def __post_init__(self) -> None:
-        _at_least(1, "logging.every", self.every)
-        _require(self.wandb_project != "", "logging.wandb_project", "a name", self.wandb_project)
+        at_least(1, "logging.every", self.every)
+        require(self.wandb_project != "", "logging.wandb_project", "a name", self.wandb_project)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,11 +94,11 @@ class GuardConfig:
     captures: int = 5  # the most that a run keeps
 
     def __post_init__(self) -> None:
-        _require(self.policy in ("stop", "skip", "pin"), "guard.policy", "stop, skip or pin", self.policy)
+        require(self.policy in ("stop", "skip", "pin"), "guard.policy", "stop, skip or pin", self.policy)
         factor = self.spike_factor
-        _require(factor == 0 or 1 < factor < math.inf, "guard.spike_factor", "0, or a finite number above 1", factor)
-        _at_least(0, "guard.audit_every", self.audit_every or 0)
-        _at_least(0, "guard.captures", self.captures)
+        require(factor == 0 or 1 < factor < math.inf, "guard.spike_factor", "0, or a finite number above 1", factor)
+        at_least(0, "guard.audit_every", self.audit_every or 0)
+        at_least(0, "guard.captures", self.captures)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,14 +119,14 @@ class LoopConfig:
     logging: LoggingConfig = field(default_factory=LoggingConfig)
 
     def __post_init__(self) -> None:
-        _at_least(1, "steps", self.steps)
-        _at_least(1, "batch_size", self.batch_size)
+        at_least(1, "steps", self.steps)
+        at_least(1, "batch_size", self.batch_size)
         if self.micro_batch_size is not None:
-            _at_least(1, "micro_batch_size", self.micro_batch_size)
-        _require(0 <= self.seed < 2**63, "seed", "at least 0 and below 2**63", self.seed)
+            at_least(1, "micro_batch_size", self.micro_batch_size)
+        require(0 <= self.seed < 2**63, "seed", "at least 0 and below 2**63", self.seed)
         known_device = re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", self.device) is not None
-        _require(known_device, "device", "auto, cpu, cuda or cuda:N", self.device)
-        _at_least(0, "max_skipped_in_a_row", self.max_skipped_in_a_row)
+        require(known_device, "device", "auto, cpu, cuda or cuda:N", self.device)
+        at_least(0, "max_skipped_in_a_row", self.max_skipped_in_a_row)
         parse_choice(self.ops)
 
 
@@ -136,9 +138,9 @@ class TextConfig:
     validation_share: float = 0.01
 
     def __post_init__(self) -> None:
-        _at_least(2, "data.sequence_length", self.sequence_length)
+        at_least(2, "data.sequence_length", self.sequence_length)
         share = self.validation_share
-        _require(0 <= share < 1, "data.validation_share", "at least 0 and below 1", share)
+        require(0 <= share < 1, "data.validation_share", "at least 0 and below 1", share)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -149,9 +151,9 @@ class SampleConfig:
     top_k: int = 40
 
     def __post_init__(self) -> None:
-        _at_least(0, "sample.tokens", self.tokens)
-        _at_least(0, "sample.temperature", self.temperature)
-        _at_least(1, "sample.top_k", self.top_k)
+        at_least(0, "sample.tokens", self.tokens)
+        at_least(0, "sample.temperature", self.temperature)
+        at_least(1, "sample.top_k", self.top_k)
 
 
 @dataclass(frozen=True, kw_only=True)

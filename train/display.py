@@ -1,11 +1,12 @@
 """What a run prints: a progress bar on a terminal, and plain lines anywhere else."""
 
+import math
 import os
 import sys
 import time
 import unicodedata
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -13,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from twinops.train.metrics import Row
 
 _SECONDS_BETWEEN_REDRAWS = 0.2
+_SECONDS_BETWEEN_LINES = 10
 
 
 class _Console(Console):
@@ -45,6 +47,23 @@ class Display:
             self._bar.add_task("starting", total=steps, completed=steps_done)
             yield
         self._bar = None
+
+    @contextmanager
+    def counting(self, work: str, total: int) -> Iterator[Callable[[], None]]:
+        """Yields what to call as each item is done."""
+        done, said = 0, -math.inf
+
+        def advance() -> None:
+            nonlocal done, said
+            done += 1
+            if self._bar is not None:
+                self._bar.update(self._bar.task_ids[0], completed=done, description=work, refresh=True)
+            elif done == total or time.monotonic() - said > _SECONDS_BETWEEN_LINES:
+                self.say(f"{work} {done}/{total}")
+                said = time.monotonic()
+
+        with self.progress(0, total) if total else nullcontext():
+            yield advance
 
     def show(self, row: Row, steps: int, every: int) -> None:
         step = int(row["step"])

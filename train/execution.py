@@ -15,6 +15,13 @@ from twinops.errors import UsageError
 from twinops.ops import describe_choice, parse_choice
 from twinops.train.config import LoopConfig
 
+_MOST_GRAPHS = 4096
+
+
+def autocast_on(device: torch.device) -> torch.autocast:
+    # A cached cast from a pass without gradients would cut its weight out of a later pass with them.
+    return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda", cache_enabled=False)
+
 
 @dataclass(frozen=True)
 class Execution:
@@ -33,7 +40,7 @@ class Execution:
         return cls(device, micro_batch_size, _should_compile(config, device), config.activation_checkpointing)
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.device.type == "cuda")
+        return autocast_on(self.device)
 
     def wrap(self, blocks: Sequence[nn.Module]) -> None:
         """Checkpoint, then compile. Only `forward` is replaced, so names, hooks and deep copies are as before."""
@@ -41,6 +48,8 @@ class Execution:
             return
         forward: Callable[..., Any] = _recomputed_forward if self.activation_checkpointing else _plain_forward
         if self.compile:
+            # Each model, shape and gradient mode has its own graph, and the compiler would give up after eight.
+            torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MOST_GRAPHS
             forward = torch.compile(forward, fullgraph=True, dynamic=False)
         for block in blocks:
             block.forward = MethodType(forward, block)

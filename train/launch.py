@@ -1,6 +1,8 @@
-"""From a `TrainConfig` to a running loop: what a starting model or an earlier checkpoint decides."""
+"""From a config to a running loop: its recipe, and what a starting model or an earlier checkpoint decides."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from twinops.errors import UsageError
@@ -9,51 +11,75 @@ from twinops.train.checkpoints import list_checkpoints
 from twinops.train.config import TrainConfig
 from twinops.train.data.byte_tokenizer import TOKENIZER
 from twinops.train.loop import Outcome, run_recipe
+from twinops.train.presets import Config, blank_config
+from twinops.train.recipe import Recipe
+from twinops.train.recipes.dmd import DistillationRecipe
+from twinops.train.recipes.flow import FlowRecipe
 from twinops.train.recipes.language_model import LanguageModelRecipe
 from twinops.train.run_folder import RunFolder
 from twinops.train.runs import model_folder
 from twinops.train.settings import override
+from twinops.train.video.config import VideoConfig
+from twinops.train.video.inputs import with_absolute_places
+from twinops.train.video.stored import StoredModel
 
 __all__ = ["train"]
 
+_VIDEO_RECIPES = {"flow": FlowRecipe, "dmd": DistillationRecipe}
+
 
 def train(
-    config: TrainConfig, out: str | Path | None = None, *, resume: bool = False, started: float | None = None
+    config: Config, out: str | Path | None = None, *, resume: bool = False, started: float | None = None
 ) -> Outcome:
     """Train into `out`, or into a fresh folder under runs/, as `twinops train` does."""
     out = None if out is None else Path(out)
-    checkpoints = list_checkpoints(RunFolder(out).checkpoints) if out and resume else []
-    stored = stored_config(out) if out and checkpoints else None
+    config, open_recipe = plan(config, out if resume else None)
+    return run_recipe(config, open_recipe, out, resume=resume, started=started)
+
+
+def plan(config: Config, resumed: Path | None = None) -> tuple[Config, Callable[[], Recipe]]:
+    """(the settings as the run records them, what opens its recipe)"""
+    checkpoints = list_checkpoints(RunFolder(resumed).checkpoints) if resumed else []
+    stored, latest = (stored_config(resumed), checkpoints[-1].absolute()) if resumed and checkpoints else (None, None)
+    if stored is not None and getattr(stored, "family", None) != getattr(config, "family", None):
+        raise UsageError(f"{resumed} holds a run of another kind of model: give only --out and --resume")
+    if isinstance(config, VideoConfig):
+        return _plan_video(with_absolute_places(config), stored, latest)
+    return _plan_text(config, stored, latest)
+
+
+def _plan_video(config: VideoConfig, stored: Config | None, latest: Path | None) -> tuple[Config, Callable[[], Recipe]]:
+    if config.start_from is not None:
+        model = (
+            stored.model if isinstance(stored, VideoConfig) else StoredModel.open(config.start_from).description.config
+        )
+        if type(model) is type(config.model):  # the recipe names any other family
+            config = replace(config, model=model)
+    return config, partial(_VIDEO_RECIPES[config.recipe], config, latest)
+
+
+def _plan_text(config: TrainConfig, stored: Config | None, latest: Path | None) -> tuple[Config, Callable[[], Recipe]]:
     tokenizer = config.data.tokenizer
-    if stored is not None:
+    if isinstance(stored, TrainConfig):
         # The checkpoint stands in for a starting model and a tokenizer that may be gone by now.
         if config.start_from is not None and config.start_from == stored.start_from:
             config = replace(config, model=stored.model)
         if tokenizer == stored.data.tokenizer and (tokenizer or stored.start_from):
-            tokenizer = str(checkpoints[-1].absolute())
-    else:
-        started_from = with_starting_model(config)
-        config, tokenizer = replace(config, model=started_from.model), started_from.data.tokenizer
-    for_recipe = replace(config, data=replace(config.data, tokenizer=tokenizer))
-    return run_recipe(config, lambda: LanguageModelRecipe(for_recipe), out, resume=resume, started=started)
+            tokenizer = str(latest)
+    elif config.start_from is not None:
+        folder = model_folder(config.start_from)
+        config = replace(config, model=read_config(folder))
+        if tokenizer is None and (folder / TOKENIZER).is_file():
+            tokenizer = str(folder.absolute())
+    return config, partial(LanguageModelRecipe, replace(config, data=replace(config.data, tokenizer=tokenizer)))
 
 
-def with_starting_model(config: TrainConfig) -> TrainConfig:
-    """With the sizes of `start_from`, and its tokenizer unless another is given."""
-    if config.start_from is None:
-        return config
-    folder, data = model_folder(config.start_from), config.data
-    if data.tokenizer is None and (folder / TOKENIZER).is_file():
-        data = replace(data, tokenizer=str(folder.absolute()))
-    return replace(config, model=read_config(folder), data=data)
-
-
-def stored_config(out: Path) -> TrainConfig | None:
+def stored_config(out: Path) -> Config | None:
     """The settings of the run in `out`, or None if it holds none."""
     run = RunFolder(out)
     if (record := run.read_record()) is None:
         return None
     try:
-        return override(TrainConfig(), record.config)
+        return override(blank_config(record.config), record.config)
     except UsageError as error:
         raise UsageError(f"{run.record}: {error}") from error

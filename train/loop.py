@@ -15,7 +15,7 @@ import torch
 from twinops.errors import RunError, UsageError
 from twinops.ops import describe_choice
 from twinops.parity import ParityFailure
-from twinops.train.checkpoints import remove_partial_checkpoints, save_checkpoint
+from twinops.train.checkpoints import remove_partial_checkpoints, save_checkpoint, save_snapshot
 from twinops.train.config import LoopConfig
 from twinops.train.display import Display
 from twinops.train.execution import Execution
@@ -89,6 +89,7 @@ def _set_up(
     record = RunRecord(stored.run_id if stored else uuid.uuid4().hex, recipe.fingerprint, to_table(config))
     run.write_record(record)
     remove_partial_checkpoints(run.checkpoints)
+    remove_partial_checkpoints(run.snapshots)
     _introduce(trainer, run, display)
     if resume:
         display.say(f"resuming after step {checkpoint.step}" if checkpoint else "no checkpoint yet: starting at step 1")
@@ -150,7 +151,7 @@ class _Loop:
         try:
             self._admit()
             row, problem = self._step(stop)
-        except ParityFailure:
+        except (ParityFailure, UsageError):
             self._save(metrics)
             raise
         metrics.write(row)
@@ -160,8 +161,26 @@ class _Loop:
             self._give_up(metrics, f"step {row['step']} was not applied, since {problem}")
         if (skipped := self.trainer.skipped_in_a_row) > self.config.max_skipped_in_a_row:
             self._give_up(metrics, f"{problem} on {skipped} steps in a row, up to step {row['step']}. None was applied")
+        if self._is_due(self.config.checkpoint.snapshot_every):
+            save_snapshot(self.trainer, self.folder.snapshots)
         if self._is_due(self.config.checkpoint.every):
             self._save(metrics)
+        if self._is_due(self.config.validation.every):
+            self._preview(metrics, stop)
+
+    def _preview(self, metrics: Metrics, stop: StopRequest) -> None:
+        step = self.trainer.steps_done
+        try:
+            for number, preview in enumerate(self.trainer.recipe.previews(self.trainer.checked)):
+                path = self.folder.clips / f"step-{step:08d}-{number}.mp4"
+                metrics.write_clip(step, number, preview, path)
+                self.trainer.gate.write(self.folder.certificate)
+                self.display.say(f"step {step}  sampled {path}")
+                if stop.received:
+                    break
+        except Exception:
+            self._save(metrics)
+            raise
 
     def _give_up(self, metrics: Metrics, reason: str) -> NoReturn:
         self._save(metrics)

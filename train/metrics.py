@@ -11,7 +11,9 @@ from typing import Any
 
 from twinops.errors import RunError, UsageError
 from twinops.train.config import LoggingConfig
+from twinops.train.recipe import Preview
 from twinops.train.run_folder import RunFolder, RunRecord
+from twinops.train.video.media import as_gif, write_mp4
 
 Row = Mapping[str, float | int | bool]
 
@@ -53,7 +55,7 @@ class Metrics(ExitStack):
         self._wandb = self._start_wandb(run, record, config.wandb_project) if config.wandb_project else None
         drop_rows_after(run.metrics, steps_done)
         self._file = self.enter_context(run.metrics.open("a", encoding="utf-8"))
-        self._tensorboard = None
+        self._tensorboard: Any = None
         if config.tensorboard:
             from torch.utils.tensorboard import SummaryWriter
 
@@ -71,6 +73,20 @@ class Metrics(ExitStack):
                 self._tensorboard.add_scalar(key, value, step)
         if self._wandb:
             self._wandb.log(scalars, step=step)
+
+    def write_clip(self, step: int, number: int, preview: Preview, path: Path) -> None:
+        write_mp4(path, preview.frames, preview.fps)
+        if self._tensorboard:
+            from tensorboard.compat.proto.summary_pb2 import Summary
+
+            # TensorBoard plays a GIF given as an image. `add_video` does the same, and would need moviepy.
+            (_, height, width, _), gif = preview.frames.shape, as_gif(preview.frames, preview.fps)
+            image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=gif)
+            summary = Summary(value=[Summary.Value(tag=f"clips/{number}", image=image)])
+            self._tensorboard.file_writer.add_summary(summary, step)
+        if self._wandb:
+            video = import_wandb().Video(str(path), caption=preview.caption, format="mp4")
+            self._wandb.log({f"clips/{number}": video}, step=step)
 
     def flush_to_disk(self) -> None:
         """Called before a checkpoint, since the rows that it covers will not be written again."""

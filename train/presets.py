@@ -1,9 +1,11 @@
 """The named configs, and TOML files that start from one."""
 
+from collections.abc import Mapping
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
-from twinops.errors import UsageError
+from twinops.errors import UsageError, require_known
 from twinops.models import GatedDeltaNetConfig
 from twinops.train.config import (
     CheckpointConfig,
@@ -15,12 +17,17 @@ from twinops.train.config import (
 )
 from twinops.train.settings import override, read_toml
 from twinops.train.storage import FORMAT_VERSION, require_known_format
+from twinops.train.video import presets as video
+from twinops.train.video.config import VideoConfig
+from twinops.train.video.families import FAMILIES
 
 __all__ = ["PRESETS", "resolve"]
 
 DEFAULT_PRESET = "lm-tiny"
 
-PRESETS = {
+Config = TrainConfig | VideoConfig
+
+PRESETS: dict[str, Config] = {
     "lm-tiny": TrainConfig(
         steps=300,
         batch_size=8,
@@ -66,10 +73,19 @@ PRESETS = {
         ),
         data=TextConfig(sequence_length=2048),
     ),
+    **video.PRESETS,
 }
 
 
-def resolve(name_or_toml: str) -> TrainConfig:
+def blank_config(table: Mapping[str, Any]) -> Config:
+    """The defaults of the kind of run whose whole settings `table` holds."""
+    if "family" not in table:
+        return TrainConfig()
+    require_known("family", family := str(table["family"]), FAMILIES)
+    return VideoConfig(family=family, model=FAMILIES[family].config_type())
+
+
+def resolve(name_or_toml: str) -> Any:
     """A preset by name, or a TOML file laid over the preset that its `preset` key names."""
     if name_or_toml in PRESETS:
         return PRESETS[name_or_toml]
@@ -81,6 +97,8 @@ def resolve(name_or_toml: str) -> TrainConfig:
         raise UsageError(f"{path} holds no settings")
     require_known_format(path, table.pop("format_version", FORMAT_VERSION))
     try:
+        if "preset" not in table and "family" in table:
+            return override(blank_config(table), table)
         preset = table.pop("preset", DEFAULT_PRESET)
         if not isinstance(preset, str) or preset not in PRESETS:
             raise _unknown_preset(str(preset))

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from twinops.ops import Ops
 from twinops.train.config import OptimizerConfig
 
-__all__ = ["Batch", "Objective", "Parts", "Recipe"]
+__all__ = ["Batch", "Objective", "Parts", "Preview", "Recipe"]
+
+Weights = nn.Module | Mapping[str, Tensor]
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ class Batch:
     weight: float
     tokens: int  # for the rate of work
     ragged: Collection[str] = ()  # tensors whose length follows the data, and needs no new compile or certificate
+    on_host: Collection[str] = ()  # tensors that stay on the CPU, such as a sparsity
+    reaches_all: bool = True  # false where some parameters rightly get no gradient, as under a dropped caption
 
 
 @dataclass(frozen=True)
@@ -41,8 +45,19 @@ class Parts:
     """What a recipe builds. The first objective is the one that the metrics call `loss`, and that is validated."""
 
     objectives: Sequence[Objective]
-    saved: Mapping[str, nn.Module]  # what a checkpoint holds: all that training changes, and so no frozen teacher
+    saved: Mapping[str, Weights]  # what a checkpoint holds: all that training changes, and so no frozen teacher
     blocks: Sequence[nn.Module] = ()  # the units of activation checkpointing and compiling
+    frozen: Mapping[str, nn.Module] = field(default_factory=dict)  # so that a fault in their layers can be named
+    training_only: Collection[str] = ()  # those of `saved` that a snapshot leaves out
+
+
+@dataclass(frozen=True)
+class Preview:
+    """A clip that was sampled during training."""
+
+    caption: str
+    frames: Tensor  # uint8 [T, H, W, 3]
+    fps: float
 
 
 class Recipe(ABC):
@@ -67,6 +82,10 @@ class Recipe(ABC):
 
     def validation_batches(self, samples: int, batch_size: int) -> Iterable[Batch]:
         """At most `samples` held-out samples, the same at every call, in batches of the training shape."""
+        return ()
+
+    def previews(self, checked: Callable[[], AbstractContextManager[None]]) -> Iterable[Preview]:
+        """Clips to look at, on each validation. The models run inside `checked()`."""
         return ()
 
     def after_update(self, step: int) -> None:  # noqa: B027

@@ -7,7 +7,7 @@ from typing import Any
 from twinops.errors import UsageError
 from twinops.train.settings import flatten
 
-# These leave the maths as it is, up to rounding. The data and its tokenizer are held by their fingerprint instead.
+# These leave the maths as it is, up to rounding. Data and video models are held by their fingerprints instead.
 _FREE = {
     "ops",
     "device",
@@ -22,6 +22,9 @@ _FREE = {
     "sample",
     "data.path",
     "data.tokenizer",
+    "encoders",
+    "distill.teacher",
+    "distill.critic",
 }
 
 
@@ -31,12 +34,12 @@ def allowed_changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> lis
     allowed, refused = [], []
     for key in before | after:
         old, new = before.get(key), after.get(key)
-        if old == new or (key not in before and key.startswith("guard.")):  # older runs have no guard
+        if old == new or (key not in before and key.partition(".")[0] in _FREE):  # a setting newer than the run
             continue
         change = f"{key} from {json.dumps(old, ensure_ascii=False)} to {json.dumps(new, ensure_ascii=False)}"
         if key == "steps" and after[key] > before[key]:
             allowed.append(f"{change}, which stretches the learning-rate schedule")
-        elif key in _FREE or key.partition(".")[0] in _FREE:
+        elif key in _FREE or key.partition(".")[0] in _FREE or (key == "start_from" and "family" in after):
             allowed.append(change)
         else:
             refused.append(change)

@@ -32,6 +32,8 @@ class RunFolder:
         self.certificate = path / "certificate.json"
         self.metrics = path / "metrics.jsonl"
         self.checkpoints = path / "checkpoints"
+        self.snapshots = path / "snapshots"
+        self.clips = path / "clips"
         self.incidents = path / "incidents.jsonl"
         self.captures = path / "captures"
         self.tensorboard = path / "tensorboard"

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from twinops import models
 from twinops.errors import UsageError
 from twinops.models import GatedDeltaNet
+from twinops.models.folders import load_language_model
 from twinops.ops import Ops
 from twinops.train.checkpoints import MANIFEST, Checkpoint
 from twinops.train.data import Tokenizer, load_tokenizer
@@ -22,7 +22,7 @@ def load_trained(path: str | Path, ops: Ops | None = None) -> tuple[GatedDeltaNe
     if not is_run_or_checkpoint(path):
         raise UsageError(f"{path} is neither a run nor a checkpoint")
     folder = model_folder(Path(path))
-    return models.load(folder, ops), load_tokenizer(folder)
+    return load_language_model(folder, ops), load_tokenizer(folder)
 
 
 def model_folder(path: Path) -> Path:

@@ -150,6 +150,9 @@ def _convert(given: Any, hint: Any, key: str, current: Any) -> Any:
         if not isinstance(value, list | tuple) or len(value) != len(items):
             raise UsageError(f"{key} must be a list of {len(items)} values, not {value!r}")
         return tuple(_convert(item, kind, key, None) for item, kind in zip(value, items, strict=True))
+    if len(kinds) == 1 and get_origin(kinds[0]) is tuple and not is_dataclass(items[0]):
+        listed = value if isinstance(value, list | tuple) else [value]
+        return tuple(_convert(item, items[0], key, None) for item in listed)
     if not all(kind in _KINDS for kind in kinds):
         # A structure that its own config checks, such as a model's `attn`.
         value, base = _swap(value, _NONE, None), _plain(current)

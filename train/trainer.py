@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
+from twinops.errors import UsageError
 from twinops.parity import Gate
 from twinops.parity.tracing import Observer, Taps
 from twinops.train.config import LoopConfig
@@ -71,12 +72,17 @@ class Trainer:
     @property
     def layers(self) -> dict[str, nn.Module]:
         """Every module by its name. With several models, that starts with the model's."""
-        models = {objective.name: objective.module for objective in self.parts.objectives} | dict(self.parts.saved)
+        trained = {objective.name: objective.module for objective in self.parts.objectives}
+        models = trained | self._saved_modules | dict(self.parts.frozen)
         layers: dict[nn.Module, str] = {}
         for prefix, model in models.items():
             for name, module in model.named_modules(prefix=prefix if len(set(models.values())) > 1 else ""):
                 layers.setdefault(module, name)
         return {name: module for module, name in layers.items() if name}
+
+    @property
+    def _saved_modules(self) -> dict[str, nn.Module]:
+        return {name: module for name, module in self.parts.saved.items() if isinstance(module, nn.Module)}
 
     def use_ops(self, choice: str) -> None:
         """From the next step on. Its calls go through a new gate."""
@@ -106,7 +112,7 @@ class Trainer:
 
     @contextmanager
     def _buffers_kept(self) -> Iterator[None]:
-        buffers = [(buffer, buffer.clone()) for module in self.parts.saved.values() for buffer in module.buffers()]
+        buffers = [(buffer, buffer.clone()) for module in self._saved_modules.values() for buffer in module.buffers()]
         try:
             yield
         finally:
@@ -121,6 +127,7 @@ class Trainer:
         step = self.steps_done + 1
         due = self._due(step)
         tokens, weight = (sum(getattr(batch, key) for batch in self.batches(step)) for key in ("tokens", "weight"))
+        reaches_all = weight and any(batch.reaches_all for batch in self.batches(step))
         losses = self.accumulate_gradients()
         norms, peaks = self._measure(due)
         spiked = [norm > self.spikes.limit(one.objective.name) for one, norm in zip(due, norms, strict=True)]
@@ -133,7 +140,8 @@ class Trainer:
             optimizer.clear_gradients()
 
         # The GPU has the whole step queued: assemble the next batch now, and only then wait, once.
-        self.batches(step + 1)
+        with suppress(UsageError):  # bad data is met again at the start of its own step, when this one can be saved
+            self.batches(step + 1)
         values = iter(measured.tolist())
 
         applied = not next(values)
@@ -151,9 +159,8 @@ class Trainer:
             return StepResult(step, False, tokens, scalars, problem)
         self.recipe.after_update(step)
         names = (self._prefix(optimizer) + name for optimizer in due for name in optimizer.names)
-        silent = (
-            self._silence.check(step, dict.fromkeys(names) | dict(zip(peaks, values, strict=True))) if weight else {}
-        )
+        by_name = dict.fromkeys(names) | dict(zip(peaks, values, strict=True))
+        silent = self._silence.check(step, by_name) if reaches_all else {}
         return StepResult(step, True, tokens, scalars, silent=silent)
 
     def take_back(self) -> None:
@@ -264,7 +271,10 @@ class Trainer:
         return replace(batch, tensors={key: x.pin_memory() for key, x in batch.tensors.items()})
 
     def _on_device(self, batch: Batch) -> dict[str, Tensor]:
-        tensors = {key: x.to(self.device, non_blocking=True) for key, x in batch.tensors.items()}
+        moved = {
+            key: x.to(self.device, non_blocking=True) for key, x in batch.tensors.items() if key not in batch.on_host
+        }
+        tensors = dict(batch.tensors) | moved
         if self.execution.compile:
             for key in batch.ragged:
                 torch._dynamo.maybe_mark_dynamic(tensors[key], 0)

@@ -1,7 +1,13 @@
-"""Where twinops keeps its cache, and how it writes a file without risk of leaving half of one."""
+"""Where twinops keeps its cache, how it writes a file whole or not at all, and how it knows one again."""
 
+import hashlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
+
+from twinops.errors import UsageError
+
+_PIECES, _PIECE_BYTES = 16, 2**14
 
 
 def cache_folder() -> Path:
@@ -22,3 +28,19 @@ def write_atomically(path: Path, text: str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def fingerprint_files(paths: Iterable[Path]) -> str:
+    """From each file's size and pieces all over it, so that terabytes take seconds. Names and dates play no part."""
+    digest = hashlib.sha256()
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                digest.update(f"{size} ".encode())
+                for piece in range(_PIECES + 1):
+                    file.seek(piece * max(0, size - _PIECE_BYTES) // _PIECES)
+                    digest.update(file.read(_PIECE_BYTES))
+        except OSError as error:
+            raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    return digest.hexdigest()

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from twinops import fast, reference
 from twinops.errors import UsageError, require_known
-from twinops.reference import rotary_tables
+from twinops.reference import rotary_tables, video_rotary_tables
 
-__all__ = ["OP_NAMES", "Ops", "rotary_tables"]
+__all__ = ["OP_NAMES", "Ops", "rotary_tables", "video_rotary_tables"]
 
 _FORMS: dict[str, Any] = {"fast": fast, "compiled": fast.compiled, "reference": reference}
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TextIO
 
 from twinops.errors import UsageError
-from twinops.train.data._extras import import_extra
+from twinops.extras import import_extra
 from twinops.train.data.sources import Source
 
 PIECE_CHARS = 2**18

@@ -38,7 +38,7 @@ def staged_folder(folder: Path, *, last: str) -> Iterator[Path]:
     try:
         yield stage
         files = sorted(stage.iterdir(), key=lambda file: file.name == last)
-        for file in files:
+        for file in filter(Path.is_file, stage.rglob("*")):
             with file.open("rb") as handle:
                 os.fsync(handle.fileno())
         require_unused(folder)

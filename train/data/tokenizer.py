@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from twinops.errors import UsageError
+from twinops.extras import import_extra
 from twinops.models.weights import read_json_object
-from twinops.train.data._extras import import_extra
 from twinops.train.data.byte_tokenizer import FORMAT_VERSION, SETTINGS, TOKENIZER, ByteTokenizer, write_tokenizer
 
 _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")

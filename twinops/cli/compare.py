@@ -19,9 +19,9 @@ def compare(
         list[str] | None, Option(help="Twice, for the two choices. The second is reference, if it is left out.")
     ] = None,
     steps: Annotated[int, Option(min=1, help="How many of the run's first steps are taken.")] = 3,
-    data: Annotated[Path | None, Option(help="Raw text, or a folder from `twinops prepare`.")] = None,
+    data: Annotated[Path | None, Option(help="Raw text or clips, or a folder from `twinops prepare`.")] = None,
     tokenizer: Annotated[str | None, Option(help="For raw text: bytes, a path, or a Hugging Face name.")] = None,
-    model: Annotated[Path | None, Option(help="Start from this model folder, run or checkpoint.")] = None,
+    model: Annotated[str | None, Option(help="Start from this model folder, run or checkpoint.")] = None,
     batch_size: Annotated[int | None, Option(help="Samples in one step.")] = None,
     sequence_length: Annotated[int | None, Option(help="Tokens in one sample.")] = None,
     seed: Annotated[int | None, Option(help="Decides the initial weights and the order of the data.")] = None,
@@ -35,12 +35,11 @@ def compare(
     from twinops.parity.environment import describe_environment
     from twinops.train.comparison import Comparison
     from twinops.train.display import Display
-    from twinops.train.launch import with_starting_model
-    from twinops.train.recipes.language_model import LanguageModelRecipe
+    from twinops.train.launch import plan
 
     flags = {"data.path": data, "data.tokenizer": tokenizer, "data.sequence_length": sequence_length}
     others = {"start_from": model, "batch_size": batch_size, "seed": seed, "device": device}
-    settings = with_starting_model(settings_from(config, flags | others, assignments or [], None))
+    settings, open_recipe = plan(settings_from(config, flags | others, assignments or [], None))
     first, second, *rest = [*(ops or [settings.ops]), "reference"]
     where = pick_device(settings.device)
     if len(rest) > 1:
@@ -49,7 +48,7 @@ def compare(
         raise UsageError(f"--ops {first} and --ops {second} run the same code on {where}: give two that differ")
     require_writable("--capture", capture)
 
-    say, comparison = Display().say, Comparison(settings, lambda: LanguageModelRecipe(settings), (first, second))
+    say, comparison = Display().say, Comparison(settings, open_recipe, (first, second))
     say(f"--ops {first} | --ops {second}")
     for ours, theirs, parting in comparison.steps(steps):
         pairs = (f"{key} {ours.scalars[key]:.6g} | {theirs.scalars[key]:.6g}" for key in ("loss", "grad_norm"))

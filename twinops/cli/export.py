@@ -1,37 +1,61 @@
 """`twinops export`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+from twinops.cli import video_options as video
 from twinops.cli.options import chosen
 from twinops.errors import UsageError
 
 
 def export(
-    model: Annotated[Path, Option(help="A run, a checkpoint or a model folder.")],
+    model: Annotated[str, Option(help="A run, a checkpoint, a snapshot or a model folder.")],
     out: Annotated[Path, Option(help="A new or empty folder.")],
     dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. By default, as stored.")] = None,
+    weights: video.Weights = None,
+    base: video.Base = None,
+    pipeline: Annotated[bool, video.option("Write a whole pipeline, with copies of its encoders.")] = False,
+    encoders: video.Encoders = None,
 ) -> None:
-    """Write weights, config and tokenizer as a folder that fla and transformers load."""
+    """Write a model as a folder that fla and transformers, or diffusers, load."""
+    from twinops.models.hub import locate
+    from twinops.models.video.folders import is_diffusers_folder
+    from twinops.parity.plan import DTYPES
+    from twinops.train.runs import model_folder
+    from twinops.train.video.exporting import export_model
+    from twinops.train.video.stored import StoredModel
+
+    folder = model_folder(locate(model))
+    if is_diffusers_folder(folder):
+        precision = None if dtype is None else DTYPES[chosen("dtype", [dtype], DTYPES)[0]]
+        stored, ema = StoredModel.open(model, folder), video.wants_ema(weights)
+        export_model(
+            stored, out.expanduser(), dtype=precision, ema=ema, base=base, pipeline=pipeline, encoders=encoders
+        )
+    else:
+        flags = {"--weights": weights, "--base": base, "--pipeline": pipeline or None, "--encoders": encoders}
+        _export_language_model(folder, out.expanduser(), dtype, flags)
+    print(f"exported {folder} to {out}")
+
+
+def _export_language_model(folder: Path, out: Path, dtype: str | None, video_flags: dict[str, Any]) -> None:
     from twinops import models
-    from twinops.models.folders import CONFIG
+    from twinops.models.weights import CONFIG
     from twinops.parity.plan import DTYPES
     from twinops.train.data import load_tokenizer
     from twinops.train.data.byte_tokenizer import TOKENIZER
     from twinops.train.data.staging import staged_folder
-    from twinops.train.runs import model_folder
 
-    folder = model_folder(model.expanduser())
     network = models.load(folder)
+    video.refuse(video_flags, "a video model")
     if dtype is not None:
         chosen("dtype", [dtype], DTYPES)
         for name, parameter in network.to(DTYPES[dtype]).named_parameters():
             if not parameter.isfinite().all():
                 raise UsageError(f"{name} is not finite in {dtype}: export in another --dtype")
-    with staged_folder(out.expanduser(), last=CONFIG) as stage:
+    with staged_folder(out, last=CONFIG) as stage:
         models.save(network, stage)
         if (folder / TOKENIZER).is_file():
             load_tokenizer(folder).save(stage)
-    print(f"exported {folder} to {out}")

@@ -1,40 +1,160 @@
 """`twinops generate`."""
 
+import itertools
+from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from twinops.cli import video_options as video
+from twinops.cli.options import require_writable
+from twinops.errors import UsageError
+
+if TYPE_CHECKING:
+    from twinops.parity import Gate
+    from twinops.train.video.prompts import Prompt
+
+
+def _text(text: str, **settings: Any) -> Any:
+    return Option(help=text, rich_help_panel="Text", **settings)
+
 
 def generate(
-    model: Annotated[Path, Option(help="A run, a checkpoint or a model folder.")],
-    prompt: Annotated[str, Option(help="The text to continue.")],
-    tokens: Annotated[int, Option(min=0, help="The most tokens to add.")] = 200,
-    temperature: Annotated[float, Option(min=0, help="0 always takes the likeliest token.")] = 0.8,
-    top_k: Annotated[int, Option(min=1, help="Sample among this many tokens.")] = 40,
-    seed: Annotated[int, Option(min=0)] = 0,
-    tokenizer: Annotated[str | None, Option(help="For a model folder that has none.")] = None,
+    model: Annotated[str, Option(help="A run, a checkpoint, a model folder or a Hugging Face name.")],
+    prompt: Annotated[str | None, Option(help="The text to continue, or to make a clip of.")] = None,
+    tokens: Annotated[int | None, _text("The most tokens to add; 200 by default.", min=0)] = None,
+    temperature: Annotated[float | None, _text("0.8 by default; 0 always takes the likeliest token.", min=0)] = None,
+    top_k: Annotated[int | None, _text("Sample among this many tokens; 40 by default.", min=1)] = None,
+    seed: Annotated[int, Option(min=0, max=2**64 - 1)] = 0,
+    tokenizer: Annotated[str | None, _text("For a model folder that has none.")] = None,
     ops: Annotated[str | None, Option(help="By default fast on a GPU, and reference on a CPU.")] = None,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    out: Annotated[Path | None, video.option("An .mp4 file, or a folder. By default, a new clip-N.mp4 here.")] = None,
+    prompts: Annotated[Path | None, video.option("A file of prompts, in place of --prompt.")] = None,
+    image: Annotated[Path | None, video.option("The first frame, for image-to-video: a picture or a clip.")] = None,
+    negative_prompt: Annotated[str | None, video.option("What guidance steers away from.")] = None,
+    steps: Annotated[int | None, video.option("Steps of the scheduler.")] = None,
+    timesteps: Annotated[str | None, video.option("A distilled model's steps, such as 1000,757,522.")] = None,
+    guidance: Annotated[float | None, video.option("Classifier-free guidance; 1 for none.")] = None,
+    shift: Annotated[float | None, video.option("The flow shift.")] = None,
+    frames: video.Frames = None,
+    height: video.Height = None,
+    width: video.Width = None,
+    fps: video.Fps = None,
+    attention: video.Attention = None,
+    sparsity: video.Sparsity = None,
+    weights: video.Weights = None,
+    base: video.Base = None,
+    encoders: video.Encoders = None,
+    offload_text_encoder: video.Offload = False,
 ) -> None:
-    """Continue a prompt."""
-    from twinops import models
+    """Continue a prompt, or make a clip of it. What is not given is as the model was trained."""
     from twinops.devices import pick_device
-    from twinops.errors import UsageError
+    from twinops.models.hub import locate
+    from twinops.models.video.folders import is_diffusers_folder
     from twinops.parity import Gate
-    from twinops.train.data import load_tokenizer, open_tokenizer
     from twinops.train.display import Display
     from twinops.train.runs import model_folder
+    from twinops.train.video.generating import generate_clips, sampling_for
+    from twinops.train.video.media import write_mp4
+    from twinops.train.video.stored import StoredModel
 
-    where, folder = pick_device(device), model_folder(model.expanduser())
+    where, folder = pick_device(device), model_folder(locate(model))
     # On a CPU, compiling the ops takes longer than sampling on the references.
     gate = Gate(ops or ("fast" if where.type == "cuda" else "reference"), where)
-    network = models.load(folder, gate.ops).to(where)
-    words = load_tokenizer(folder) if tokenizer is None else open_tokenizer(tokenizer)
+    for flag, text in video.given({"--prompt": prompt, "--negative-prompt": negative_prompt}).items():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{flag} has bytes that are not text in this terminal's encoding") from error
+    for_text = {"tokens": tokens, "temperature": temperature, "top_k": top_k, "tokenizer": tokenizer}
+    sampling = {"frames": frames, "height": height, "width": width, "fps": fps, "steps": steps, "shift": shift}
+    sampling_too = {"timesteps": _numbers(timesteps), "guidance": guidance, "negative_prompt": negative_prompt}
+    loading: dict[str, Any] = {"base": base, "encoders": encoders, "offload_text_encoder": offload_text_encoder or None}
+
+    if not is_diffusers_folder(folder):
+        files = {"out": out, "prompts": prompts, "image": image, "weights": weights}
+        unused = {**sampling, **sampling_too, **loading, **files, "attention": attention, "sparsity": sparsity}
+        return _continue_text(folder, prompt, gate, where, seed, _as_flags(unused), **video.given(for_text))
+
+    video.refuse(_as_flags(for_text), "a language model")
+    stored, say = StoredModel.open(model, folder), Display().say
+    settings = sampling_for(stored, video.given({**sampling, **sampling_too}))
+    if sparsity is not None and attention not in (None, "vsa"):
+        raise UsageError(f"--sparsity is for VSA, and --attention is {attention}")
+    chosen = video.given({"kind": attention or (None if sparsity is None else "vsa"), "sparsity": sparsity})
+    wanted = _prompts(prompt, prompts, image, stored.description.config)
+    paths = _paths(out, len(wanted))
+    loading = video.given(loading) | {"ema": video.wants_ema(weights), "attention": chosen}
+    clips = generate_clips(stored, wanted, settings, gate, where, seed=seed, say=say, **loading)
+    for path, clip in zip(paths, clips, strict=True):
+        write_mp4(path, clip, settings.fps)
+        say(f"wrote {path}")
+
+
+def _as_flags(options: dict[str, Any]) -> dict[str, Any]:
+    return {f"--{name.replace('_', '-')}": value for name, value in options.items()}
+
+
+def _numbers(text: str | None) -> list[float] | None:
     try:
-        prompt.encode()
-    except UnicodeEncodeError as error:
-        raise UsageError("--prompt has bytes that are not text in this terminal's encoding") from error
+        return None if text is None else [float(word) for word in text.strip("[] ").replace(",", " ").split()]
+    except ValueError as error:
+        raise UsageError(f"--timesteps takes numbers, such as 1000,757,522, not {text!r}") from error
+
+
+def _prompts(prompt: str | None, prompts: Path | None, image: Path | None, config: Any) -> list["Prompt"]:
+    from twinops.train.video.families import family_of
+    from twinops.train.video.prompts import Prompt, read_prompts
+
+    if (prompt is None) == (prompts is None):
+        raise UsageError("give one of --prompt and --prompts")
+    if image is not None and not family_of(config).takes_image(config):
+        raise UsageError("--image is for an image-to-video model, and this one is text-to-video")
+    given = [Prompt(prompt or "")] if prompts is None else read_prompts(prompts.expanduser())
+    return [replace(one, image=one.image or (image and image.expanduser())) for one in given]
+
+
+def _paths(out: Path | None, count: int) -> list[Path]:
+    """Only a file that `out` names is ever replaced."""
+    out = Path() if out is None else out.expanduser()
+    if out.is_dir() or not out.suffix:
+        paths = list(
+            itertools.islice((path for n in itertools.count() if not (path := out / f"clip-{n}.mp4").exists()), count)
+        )
+    elif out.suffix.lower() != ".mp4":
+        raise UsageError(f"--out {out} must end in .mp4, or be a folder")
+    elif count > 1:
+        raise UsageError(f"--out {out} is one file, and there are {count} prompts: give a folder")
+    else:
+        paths = [out]
+    require_writable("--out", paths[0])
+    return paths
+
+
+def _continue_text(
+    folder: Path,
+    prompt: str | None,
+    gate: "Gate",
+    device: Any,
+    seed: int,
+    video_flags: dict[str, Any],
+    *,
+    tokens: int = 200,
+    temperature: float = 0.8,
+    top_k: int = 40,
+    tokenizer: str | None = None,
+) -> None:
+    from twinops import models
+    from twinops.train.data import load_tokenizer, open_tokenizer
+    from twinops.train.display import Display
+
+    network = models.load(folder, gate.ops).to(device)
+    video.refuse(video_flags, "a video model")
+    if prompt is None:
+        raise UsageError("give --prompt, the text to continue")
+    words = load_tokenizer(folder) if tokenizer is None else open_tokenizer(tokenizer)
     prompt_ids = words.encode(prompt)
     with gate.admitting():
         new_ids = models.generate(

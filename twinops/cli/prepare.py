@@ -1,30 +1,56 @@
 """`twinops prepare`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from twinops.cli import video_options as video
+from twinops.cli.train import settings_from
+from twinops.errors import UsageError
+
+if TYPE_CHECKING:
+    from twinops.train import TrainConfig
+
 
 def prepare(
-    data: Annotated[Path, Option(help="A file or a folder of text, JSON Lines or parquet.")],
-    out: Annotated[Path, Option(help="A new or empty folder.")],
+    data: Annotated[Path, Option(help="Text, JSON Lines or parquet; for a video preset, clips or prompts.")],
+    out: Annotated[Path, Option(help="A new or empty folder. Unfinished clips are taken up where they stopped.")],
     config: Annotated[
-        str | None, Argument(metavar="[PRESET or FILE.toml]", help="Use its tokenizer, and check its vocabulary.")
+        str | None, Argument(metavar="[PRESET or FILE.toml]", help="Use its tokenizer, or its encoders and sizes.")
     ] = None,
     tokenizer: Annotated[str | None, Option(help="bytes (the default), a path, or a Hugging Face name.")] = None,
+    model: Annotated[str | None, Option(help="The model to encode for.", rich_help_panel=video.PANEL)] = None,
+    encoders: video.Encoders = None,
+    frames: video.Frames = None,
+    height: video.Height = None,
+    width: video.Width = None,
+    fps: video.Fps = None,
+    offload_text_encoder: video.Offload = False,
+    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.", rich_help_panel=video.PANEL)] = None,
+    assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
 ) -> None:
-    """Tokenise text once, into a folder that `train --data` maps into memory."""
-    from twinops.errors import UsageError
-    from twinops.train import data as text
-    from twinops.train import resolve
+    """Tokenise text, or encode clips, once, into a folder for `train --data`."""
+    from twinops.train import VideoConfig
+    from twinops.train.video.inputs import Inputs
 
-    settings = None if config is None else resolve(config)
-    chosen = text.open_tokenizer(tokenizer or (settings and settings.data.tokenizer) or "bytes")
-    corpus = text.prepare(data.expanduser(), out.expanduser(), chosen)
+    flags = video.data_flags(encoders, frames, height, width, fps) | {"start_from": model, "device": device}
+    settings = settings_from(config, flags | {"data.path": data, "data.tokenizer": tokenizer}, assignments or [], None)
+    if not isinstance(settings, VideoConfig):
+        video.refuse({"--model": model, "--offload-text-encoder": offload_text_encoder or None}, "a video preset")
+        return _prepare_text(settings, config, data, out)
+    done = Inputs(settings, offload=offload_text_encoder).prepare(out.expanduser())
+    earlier, skipped = f", {done.found:,} of them earlier" * bool(done.found), len(done.skipped)
+    print(f"prepared {done.added + done.found:,} samples{earlier}, in {out}" + f"; skipped {skipped:,}" * bool(skipped))
+
+
+def _prepare_text(settings: "TrainConfig", name: str | None, data: Path, out: Path) -> None:
+    from twinops.train import data as text
+
+    corpus = text.prepare(data.expanduser(), out.expanduser(), text.open_tokenizer(settings.data.tokenizer or "bytes"))
     print(f"prepared {corpus.documents:,} documents, {corpus.tokens:,} tokens, in {out}")
-    if settings is not None:
+    if name is not None:
         try:
             corpus.require_vocabulary(settings.model.vocab_size)
         except UsageError as error:
-            raise UsageError(f"{out} is whole, but does not fit {config}: {error}") from error
+            raise UsageError(f"{out} is whole, but does not fit {name}: {error}") from error

@@ -7,19 +7,26 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from twinops.cli import video_options as video
 from twinops.errors import UsageError
 
 if TYPE_CHECKING:
-    from twinops.train import TrainConfig
+    from twinops.train.presets import Config
 
 
 def train(
     config: Annotated[
-        str | None, Argument(metavar="[PRESET or FILE.toml]", help="lm-tiny (the default), gdn-370m, or a TOML file.")
+        str | None,
+        Argument(
+            metavar="[PRESET or FILE.toml]",
+            help="lm-tiny (the default), gdn-370m, wan-tiny, wan-1.3b and others, or a TOML file.",
+        ),
     ] = None,
-    data: Annotated[Path | None, Option(help="Raw text, or a folder from `twinops prepare`.")] = None,
+    data: Annotated[Path | None, Option(help="Raw text or clips, or a folder from `twinops prepare`.")] = None,
     tokenizer: Annotated[str | None, Option(help="For raw text: bytes, a path, or a Hugging Face name.")] = None,
-    model: Annotated[Path | None, Option(help="Start from this model folder, run or checkpoint.")] = None,
+    model: Annotated[
+        str | None, Option(help="Start from this model folder, run or checkpoint; for video, a hub name too.")
+    ] = None,
     out: Annotated[Path | None, Option(help="The run's folder. By default, a new one under runs/.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
     steps: Annotated[int | None, Option(help="Optimizer steps in the whole run.")] = None,
@@ -43,6 +50,18 @@ def train(
         int | None, Option(metavar="N", help="Steps between audits of live calls; 0 for none.")
     ] = None,
     wandb: Annotated[str | None, Option(metavar="PROJECT", help="Also log to Weights & Biases.")] = None,
+    snapshot_every: Annotated[int | None, Option(help="Steps between snapshots of the weights alone.")] = None,
+    encoders: video.Encoders = None,
+    frames: video.Frames = None,
+    height: video.Height = None,
+    width: video.Width = None,
+    fps: video.Fps = None,
+    attention: video.Attention = None,
+    sparsity: video.Sparsity = None,
+    lora_rank: Annotated[int | None, video.option("Train LoRA factors of this rank; 0 trains all weights.")] = None,
+    prompts: Annotated[
+        Path | None, video.option("For validation clips: a prompt file, or parquet of embeddings.")
+    ] = None,
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, such as optimizer.eps=1e-15.")
     ] = None,
@@ -72,6 +91,12 @@ def train(
         "guard.spike_factor": spike_factor,
         "guard.audit_every": audit_every,
         "logging.wandb_project": wandb,
+        "checkpoint.snapshot_every": snapshot_every,
+        "attention.kind": attention,
+        "attention.sparsity": sparsity,
+        "lora.rank": lora_rank,
+        "sample.prompts": prompts,
+        **video.data_flags(encoders, frames, height, width, fps),
     }
     settings = settings_from(config, flags, assignments or [], out if resume else None)
     outcome = launch.train(settings, out, resume=resume, started=started)
@@ -79,13 +104,11 @@ def train(
         raise typer.Exit(128 + outcome.stopped_by)
 
 
-def settings_from(
-    name: str | None, flags: dict[str, Any], assignments: list[str], resumed: Path | None
-) -> "TrainConfig":
+def settings_from(name: str | None, flags: dict[str, Any], assignments: list[str], resumed: Path | None) -> "Config":
     """The named config, or else the resumed run's, or else the default preset, under the flags."""
     from twinops.train.launch import stored_config
     from twinops.train.presets import DEFAULT_PRESET, resolve
-    from twinops.train.settings import nest, override, parse_assignment
+    from twinops.train.settings import flatten, nest, override, parse_assignment, to_table
 
     changes = dict(map(parse_assignment, assignments))
     given = {key: value for key, value in flags.items() if value is not None}
@@ -96,7 +119,14 @@ def settings_from(
     base = stored_config(resumed) if resumed and name is None else None
     if resumed and name is None and base is None and not table:
         raise UsageError(f"{resumed} holds no run to resume: give the settings again, or leave out --resume")
-    config = override(base or resolve(DEFAULT_PRESET if name is None else name), table)
+    base = base or resolve(DEFAULT_PRESET if name is None else name)
+    for key in sorted(given.keys() - flatten(to_table(base)).keys()):
+        raise UsageError(
+            f"a flag sets {key}, which {name or resumed or DEFAULT_PRESET} does not have: is it the right preset?"
+        )
+    config = override(base, table)
+    if "attention.sparsity" in given and getattr(getattr(config, "attention", None), "kind", None) != "vsa":
+        raise UsageError("--sparsity is for VSA: add --attention vsa")
     if config.start_from is not None and "model" in table:
         raise UsageError(f"the model's settings come from {config.start_from}, so --set cannot change them")
     return config

@@ -1,0 +1,38 @@
+"""A model's place: a folder, or a name on the Hugging Face hub."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from twinops.errors import UsageError
+from twinops.extras import import_extra
+
+PIPELINE_INDEX = "model_index.json"
+
+_MODEL_FILES = (PIPELINE_INDEX, "config.json", "transformer/*.json", "transformer/*.safetensors", "model*.safetensors*")
+
+
+def is_hub_name(place: str | Path) -> bool:
+    """`owner/name`, as text, unless `owner` is a folder here."""
+    return (
+        isinstance(place, str)
+        and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", place, re.ASCII) is not None
+        and not Path(place).parent.exists()
+    )
+
+
+def absolute(place: str) -> str:
+    """`place` as it is stored, so that it holds from any working directory."""
+    return place if is_hub_name(place) else str(Path(place).expanduser().absolute())
+
+
+def locate(place: str | Path, files: Sequence[str] = (*_MODEL_FILES, "diffusion_pytorch_model*.safetensors*")) -> Path:
+    """The folder itself, or the hub's cache of it after `files`, which are patterns, have been fetched."""
+    if not is_hub_name(place):
+        return Path(place).expanduser()
+    hub = import_extra("huggingface_hub", f"{place} does not exist here, and looking for it on the hub", "video")
+    try:
+        return Path(hub.snapshot_download(str(place), allow_patterns=list(files)))
+    except Exception as error:  # the client raises its own errors, the system's and its HTTP library's
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise UsageError(f"{place} does not exist here, and could not be fetched from the hub: {reason}") from error

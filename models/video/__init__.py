@@ -1,0 +1,1 @@
+"""Video diffusion transformers, with diffusers' settings and tensor names."""

@@ -1,0 +1,99 @@
+"""Which self-attention a video transformer uses, and the dense attention that all of them need."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from twinops import errors
+from twinops.models._settings import require, require_known
+from twinops.ops import Ops
+
+Grid = tuple[int, int, int]
+
+
+def _is_three(sizes: Any) -> bool:
+    return isinstance(sizes, tuple | list) and len(sizes) == 3 and all(type(n) is int and n >= 1 for n in sizes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VideoAttention:
+    """`dense`, `vsa` at a sparsity, or `sliding` with a window of tiles: one (T, H, W), or one for each head."""
+
+    kind: str = "dense"
+    sparsity: float = 0.0
+    tile: tuple[int, int, int] = (4, 4, 4)
+    window: Any = (3, 3, 3)
+
+    def __post_init__(self) -> None:
+        errors.require_known("attention.kind", str(self.kind), ("dense", "vsa", "sliding"))
+        valid = type(self.sparsity) in (int, float) and 0 <= self.sparsity <= 1
+        require(valid, f"attention.sparsity must be from 0 to 1, got {self.sparsity!r}")
+        require(_is_three(self.tile), f"attention.tile must be three whole numbers above 0, got {self.tile!r}")
+        by_head = isinstance(self.window, tuple | list) and len(self.window) > 0 and all(map(_is_three, self.window))
+        require(
+            by_head or _is_three(self.window),
+            f"attention.window must be three whole numbers above 0, or three for each head, got {self.window!r}",
+        )
+        object.__setattr__(self, "tile", tuple(self.tile))
+        object.__setattr__(self, "window", tuple(map(tuple, self.window)) if by_head else tuple(self.window))
+
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any]) -> "VideoAttention":
+        require_known(settings, [field.name for field in fields(cls)], "attention setting")
+        return cls(**settings)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def gated(self) -> bool:
+        return self.kind == "vsa"
+
+    def require_heads(self, heads: int) -> None:
+        if self.kind == "sliding" and isinstance(self.window[0], tuple):
+            count = len(self.window)
+            require(count in (1, heads), f"attention.window has {count} windows, but the model has {heads} heads")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What one forward pass tells its self-attention layers."""
+
+    grid: Grid
+    cos: Tensor
+    sin: Tensor
+    sparsity: float | Tensor
+
+
+def attend(
+    ops: Ops, attention: VideoAttention, layout: Layout, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None
+) -> Tensor:
+    """Self-attention for [B, tokens, H, D], in the raster order of the layout's grid."""
+    if attention.kind == "dense":
+        return dense_attention(q, k, v)
+    if attention.kind == "vsa":
+        return ops.video_sparse_attention(
+            q, k, v, gate, grid=layout.grid, sparsity=layout.sparsity, tile=attention.tile
+        )
+    return ops.sliding_tile_attention(q, k, v, grid=layout.grid, window=attention.window, tile=attention.tile)
+
+
+class _ContiguousGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.contiguous()
+
+
+def dense_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """PyTorch's attention, for [B, tokens, H, D]."""
+    o = scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+    # With cuDNN, torch 2.11 reuses a backward plan for an upstream gradient of other strides, and dq is wrong.
+    return _ContiguousGradient.apply(o.transpose(1, 2))

@@ -1,0 +1,139 @@
+"""What the video transformers share: settings under diffusers' names, and the edges of the model."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from math import prod
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from twinops.models._settings import require, require_known
+from twinops.models.layers import widen
+from twinops.models.video.attention import Grid, VideoAttention
+from twinops.ops import Ops
+
+GATE = "to_gate_compress"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransformerConfig:
+    family: ClassVar[str]
+    class_name: ClassVar[str]
+
+    num_attention_heads: int
+    attention_head_dim: int
+    in_channels: int
+    out_channels: int
+
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any]) -> Self:
+        given: dict[str, Any] = {
+            key: tuple(x) if isinstance(x, list) else x for key, x in settings.items() if not key.startswith("_")
+        }
+        require_known(given, [field.name for field in fields(cls)], "model setting")
+        if "out_channels" in given and given["out_channels"] is None:
+            given["out_channels"] = given.get("in_channels", cls.__dataclass_fields__["in_channels"].default)
+        return cls(**given)
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @property
+    def width(self) -> int:
+        return self.num_attention_heads * self.attention_head_dim
+
+    @property
+    def patch(self) -> Grid:
+        raise NotImplementedError
+
+
+class VideoTransformer(nn.Module):
+    """`forward` takes diffusers' argument names, and `sparsity` in place of the one in `attention`."""
+
+    # Tensors that published files hold and that no model reads.
+    unused: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, config: TransformerConfig, ops: Ops, attention: VideoAttention | None = None) -> None:
+        super().__init__()
+        self.config, self.ops, self.attention = config, ops, attention or VideoAttention()
+        self.attention.require_heads(config.num_attention_heads)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        """The repeated blocks."""
+        raise NotImplementedError
+
+    def grid_of(self, latents: Tensor) -> Grid:
+        shape, patch, channels = list(latents.shape), self.config.patch, self.config.in_channels
+        require(
+            len(shape) == 5 and shape[1] == channels, f"hidden_states must be [B, {channels}, T, H, W], not {shape}"
+        )
+        whole = all(length and length % size == 0 for length, size in zip(shape[2:], patch, strict=True))
+        require(whole, f"hidden_states is {shape}, which patches of {list(patch)} do not divide")
+        return shape[2] // patch[0], shape[3] // patch[1], shape[4] // patch[2]
+
+
+class PatchEmbedding(nn.Conv3d):
+    """[B, C, T, H, W] -> [B, tokens, width]. Patches do not overlap, so this is a matrix product."""
+
+    def __init__(self, channels: int, width: int, patch: Grid) -> None:
+        super().__init__(channels, width, patch, patch)
+
+    def forward(self, x: Tensor) -> Tensor:
+        (batch, channels, frames, height, width), (t, h, w) = x.shape, self.kernel_size
+        cut = x.reshape(batch, channels, frames // t, t, height // h, h, width // w, w)
+        patches = cut.permute(0, 2, 4, 6, 1, 3, 5, 7).reshape(batch, -1, channels * prod(self.kernel_size))
+        return linear(patches.to(self.weight.dtype), self.weight.flatten(1), self.bias)
+
+
+class WideLinear(nn.Linear):
+    """In fp32 whatever the weights' dtype and autocast say: bf16 cannot tell timestep 522 from 520."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, enabled=False):
+            weight = widen(self.weight)
+            return linear(x.to(weight.dtype), weight, self.bias.to(weight.dtype))
+
+
+class ZeroLinear(nn.Linear):
+    def reset_parameters(self) -> None:
+        nn.init.zeros_(self.weight)
+        nn.init.zeros_(self.bias)
+
+
+class TwoLayers(nn.Module):
+    def __init__(self, inputs: int, width: int, activation: nn.Module, layer: type[nn.Linear] = nn.Linear) -> None:
+        super().__init__()
+        self.linear_1, self.activation, self.linear_2 = layer(inputs, width), activation, layer(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.linear_2(self.activation(self.linear_1(x)))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, inputs: int, inner: int, outputs: int, activation: nn.Module) -> None:
+        super().__init__()
+        first = nn.ModuleDict({"proj": nn.Linear(inputs, inner)})
+        self.net: Any = nn.ModuleList([first, activation, nn.Linear(inner, outputs)])
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.net[2](self.net[1](self.net[0].proj(x)))
+
+
+class WideLayerNorm(nn.LayerNorm):
+    """The result is in fp32, so that a modulation after it rounds only once."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = widen(x)
+        weight, bias = (self.weight.to(x.dtype), self.bias.to(x.dtype)) if self.elementwise_affine else (None, None)
+        return nn.functional.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
+
+
+def timestep_features(timestep: Tensor, width: int) -> Tensor:
+    """fp32 [B, width]: cosines, then sines."""
+    require(timestep.ndim == 1, f"timestep must be [B], one for each sample, not {list(timestep.shape)}")
+    exponents = torch.arange(width // 2, dtype=torch.float64, device=timestep.device) / (width // 2)
+    angles = timestep.double()[:, None] * 10000.0**-exponents
+    return torch.cat([angles.cos(), angles.sin()], dim=-1).float()

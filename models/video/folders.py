@@ -1,0 +1,95 @@
+"""diffusers' transformer folders. What twinops adds to `config.json` is under one key, which diffusers ignores."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinops.errors import UsageError
+from twinops.files import write_atomically
+from twinops.models.hub import PIPELINE_INDEX
+from twinops.models.video.attention import VideoAttention
+from twinops.models.video.base import GATE, TransformerConfig, VideoTransformer
+from twinops.models.video.wan import WanConfig, WanTransformer
+from twinops.models.weights import CONFIG, check_weights, naming, read_json_object, read_weights, weight_names
+from twinops.ops import Ops
+
+FORMAT_VERSION = 1
+
+_NOTES = "_twinops"
+_MODELS: dict[type[TransformerConfig], type[VideoTransformer]] = {WanConfig: WanTransformer}
+
+
+def build(config: TransformerConfig, ops: Ops, attention: VideoAttention | None = None) -> VideoTransformer:
+    return _MODELS[type(config)](config, ops, attention)
+
+
+def transformer_folder(folder: Path) -> Path:
+    return folder / "transformer" if (folder / PIPELINE_INDEX).is_file() else folder
+
+
+def is_diffusers_folder(folder: Path) -> bool:
+    path = folder / CONFIG
+    return (folder / PIPELINE_INDEX).is_file() or (path.is_file() and "_class_name" in read_json_object(path))
+
+
+@dataclass(frozen=True)
+class Description:
+    """A folder's `config.json`. `notes` are the trainer's: the encoders, and how to sample."""
+
+    config: TransformerConfig
+    attention: VideoAttention
+    notes: Mapping[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Description":
+        settings = read_json_object(folder / CONFIG)
+        known = {config.class_name: config for config in _MODELS}
+        with naming(folder / CONFIG):
+            if (name := str(settings.get("_class_name"))) not in known:
+                raise UsageError(f"_class_name {name!r} is not supported; twinops has {', '.join(known)}")
+            config, notes = known[name].from_dict(settings), settings.get(_NOTES)
+            if notes is not None:
+                if not (isinstance(notes, dict) and isinstance(notes.get("attention"), dict)):
+                    raise UsageError(f"{_NOTES} is damaged")
+                if (version := notes.pop("format", None)) != FORMAT_VERSION:
+                    raise UsageError(
+                        f"format {version!r} is unknown to this release, which reads {FORMAT_VERSION}: upgrade"
+                    )
+                return cls(config, VideoAttention.from_dict(notes.pop("attention")), notes)
+        # FastWan's files show by their gates that they are for VSA, and do not say at which sparsity.
+        return cls(config, VideoAttention(kind="vsa" if any(GATE in n for n in weight_names(folder)) else "dense"), {})
+
+    def write(self, folder: Path) -> None:
+        notes = {"format": FORMAT_VERSION, "attention": self.attention.to_dict(), **self.notes}
+        settings = {"_class_name": self.config.class_name, **self.config.to_dict(), _NOTES: notes}
+        write_atomically(folder / CONFIG, json.dumps(settings, indent=2) + "\n")
+
+
+def assemble(
+    config: TransformerConfig, weights: Mapping[str, Tensor], ops: Ops, attention: VideoAttention
+) -> VideoTransformer:
+    """A model around these very tensors. If they have no gates, VSA gets zeros; other attention leaves gates out."""
+    with torch.device("meta"):
+        model = build(config, ops, attention)
+    expected, left_out = model.state_dict(), model.unused + (GATE,) * (not attention.gated)
+    state = {name: x for name, x in weights.items() if not any(word in name for word in left_out)}
+    if (like := state.get("proj_out.weight")) is not None and not any(GATE in name for name in state):
+        state |= {name: like.new_zeros(x.shape) for name, x in expected.items() if GATE in name}
+    check_weights(state, expected, one_dtype=False)
+    model.load_state_dict(state, assign=True)
+    return model
+
+
+def load_transformer(folder: Path, ops: Ops, attention: VideoAttention | None) -> VideoTransformer:
+    folder = transformer_folder(folder)
+    description = Description.read(folder)
+    if "lora" in description.notes:
+        raise UsageError(f"{folder} holds LoRA factors: merge them with `twinops export`")
+    weights = read_weights(folder)
+    with naming(folder):
+        return assemble(description.config, weights, ops, attention or description.attention).eval()

@@ -1,0 +1,211 @@
+"""The Wan 2.1 transformer, for text-to-video and image-to-video."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from twinops.models._settings import require, require_flag, require_integer, require_positive
+from twinops.models.layers import NormWeight, widen
+from twinops.models.video.attention import Grid, Layout, VideoAttention, attend, dense_attention
+from twinops.models.video.base import (
+    FeedForward,
+    PatchEmbedding,
+    TransformerConfig,
+    TwoLayers,
+    VideoTransformer,
+    WideLayerNorm,
+    WideLinear,
+    ZeroLinear,
+    timestep_features,
+)
+from twinops.ops import Ops, video_rotary_tables
+
+
+@dataclass(frozen=True, kw_only=True)
+class WanConfig(TransformerConfig):
+    """The keys and defaults of diffusers, which are those of the 14B text-to-video model."""
+
+    family: ClassVar[str] = "wan"
+    class_name: ClassVar[str] = "WanTransformer3DModel"
+
+    num_attention_heads: int = 40
+    attention_head_dim: int = 128
+    in_channels: int = 16
+    out_channels: int = 16
+    patch_size: tuple[int, int, int] = (1, 2, 2)
+    text_dim: int = 4096
+    freq_dim: int = 256
+    ffn_dim: int = 13824
+    num_layers: int = 40
+    cross_attn_norm: bool = True
+    qk_norm: str | None = "rms_norm_across_heads"  # diffusers normalises whatever this says
+    eps: float = 1e-6
+    image_dim: int | None = None
+    added_kv_proj_dim: int | None = None
+    rope_max_seq_len: int = 1024  # no limit here: the tables are made for each grid
+    pos_embed_seq_len: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("num_attention_heads", "in_channels", "out_channels", "text_dim", "ffn_dim", "num_layers"):
+            require_integer(name, getattr(self, name))
+        for name, least in (("attention_head_dim", 6), ("freq_dim", 2)):
+            require_integer(name, getattr(self, name), least)
+            require(getattr(self, name) % 2 == 0, f"{name} must be even, got {getattr(self, name)}")
+        three = isinstance(self.patch_size, tuple) and len(self.patch_size) == 3
+        require(three, f"patch_size must be three whole numbers, got {self.patch_size!r}")
+        for size in self.patch_size:
+            require_integer("patch_size", size)
+        require_flag("cross_attn_norm", self.cross_attn_norm)
+        require_positive("eps", self.eps)
+        if self.image_dim is not None:
+            require_integer("image_dim", self.image_dim)
+        require(self.added_kv_proj_dim in (None, self.width), f"added_kv_proj_dim must be none or {self.width}")
+        require(
+            self.pos_embed_seq_len is None, "pos_embed_seq_len is set: first-and-last-frame models are not supported"
+        )
+
+    @property
+    def patch(self) -> Grid:
+        return self.patch_size
+
+
+class _Attention(nn.Module):
+    def __init__(self, config: WanConfig, ops: Ops) -> None:
+        super().__init__()
+        self.ops, self.heads, self.eps, width = ops, config.num_attention_heads, config.eps, config.width
+        self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
+        self.to_out = nn.ModuleList([nn.Linear(width, width)])
+        self.norm_q, self.norm_k = NormWeight(width), NormWeight(width)
+
+    def split(self, x: Tensor, norm: NormWeight | None = None) -> Tensor:
+        """Into heads, after a norm across all of them."""
+        if norm is not None:
+            x = self.ops.rms_norm(x, norm.weight, self.eps)
+        return x.unflatten(-1, (self.heads, -1))
+
+
+class _SelfAttention(_Attention):
+    def forward(self, x: Tensor, gate: Tensor | None, attention: VideoAttention, layout: Layout) -> Tensor:
+        q = self.ops.rotary(self.split(self.to_q(x), self.norm_q), layout.cos, layout.sin, interleaved=True)
+        k = self.ops.rotary(self.split(self.to_k(x), self.norm_k), layout.cos, layout.sin, interleaved=True)
+        gate = None if gate is None else self.split(gate)
+        return self.to_out[0](attend(self.ops, attention, layout, q, k, self.split(self.to_v(x)), gate).flatten(2))
+
+
+class _CrossAttention(_Attention):
+    def __init__(self, config: WanConfig, ops: Ops) -> None:
+        super().__init__(config, ops)
+        if config.added_kv_proj_dim is not None:
+            self.add_k_proj, self.add_v_proj = (nn.Linear(config.width, config.width) for _ in range(2))
+            self.norm_added_k = NormWeight(config.width)
+
+    def forward(self, x: Tensor, text: Tensor, image: Tensor | None) -> Tensor:
+        q = self.split(self.to_q(x), self.norm_q)
+        o = dense_attention(q, self.split(self.to_k(text), self.norm_k), self.split(self.to_v(text)))
+        if image is not None:
+            k, v = self.split(self.add_k_proj(image), self.norm_added_k), self.split(self.add_v_proj(image))
+            o = o + dense_attention(q, k, v)
+        return self.to_out[0](o.flatten(2))
+
+
+class _Block(nn.Module):
+    def __init__(self, config: WanConfig, ops: Ops, attention: VideoAttention) -> None:
+        super().__init__()
+        self.attention, width = attention, config.width
+        self.norm = WideLayerNorm(width, config.eps, elementwise_affine=False)
+        self.attn1 = _SelfAttention(config, ops)
+        self.to_gate_compress = ZeroLinear(width, width) if attention.gated else None
+        self.norm2 = WideLayerNorm(width, config.eps) if config.cross_attn_norm else nn.Identity()
+        self.attn2 = _CrossAttention(config, ops)
+        self.ffn = FeedForward(width, config.ffn_dim, width, nn.GELU("tanh"))
+        self.scale_shift_table = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
+
+    def forward(self, x: Tensor, text: Tensor, image: Tensor | None, modulation: Tensor, layout: Layout) -> Tensor:
+        shift, scale, strength, ffn_shift, ffn_scale, ffn_strength = (self.scale_shift_table + modulation).chunk(6, 1)
+        h = (self.norm(x) * (1 + scale) + shift).to(x.dtype)
+        gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
+        x = (x + strength * self.attn1(h, gate, self.attention, layout)).to(x.dtype)
+        x = x + self.attn2(self.norm2(x).to(x.dtype), text, image)
+        h = (self.norm(x) * (1 + ffn_scale) + ffn_shift).to(x.dtype)
+        return (x + ffn_strength * self.ffn(h)).to(x.dtype)
+
+
+class _ImageEmbedder(nn.Module):
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.norm1, self.norm2 = WideLayerNorm(inputs), WideLayerNorm(width)
+        self.ff = FeedForward(inputs, inputs, width, nn.GELU())
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.ff(self.norm1(x).to(x.dtype))
+        return self.norm2(x).to(x.dtype)
+
+
+class _Conditions(nn.Module):
+    def __init__(self, config: WanConfig) -> None:
+        super().__init__()
+        self.time_embedder = TwoLayers(config.freq_dim, config.width, nn.SiLU(), WideLinear)
+        self.time_proj = WideLinear(config.width, 6 * config.width)
+        self.text_embedder = TwoLayers(config.text_dim, config.width, nn.GELU("tanh"))
+        self.image_embedder = None if config.image_dim is None else _ImageEmbedder(config.image_dim, config.width)
+
+
+class WanTransformer(VideoTransformer):
+    config: WanConfig
+    unused = ("norm_added_q",)
+
+    def __init__(self, config: WanConfig, ops: Ops, attention: VideoAttention | None = None) -> None:
+        super().__init__(config, ops, attention)
+        width = config.width
+        self.patch_embedding = PatchEmbedding(config.in_channels, width, config.patch)
+        self.condition_embedder = _Conditions(config)
+        self.blocks = nn.ModuleList(_Block(config, ops, self.attention) for _ in range(config.num_layers))
+        self.norm_out = WideLayerNorm(width, config.eps, elementwise_affine=False)
+        self.proj_out = nn.Linear(width, config.out_channels * prod(config.patch))
+        self.scale_shift_table = nn.Parameter(torch.randn(1, 2, width) / width**0.5)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return list(self.blocks)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        timestep: Tensor,
+        encoder_hidden_states: Tensor,
+        encoder_hidden_states_image: Tensor | None = None,
+        *,
+        sparsity: float | Tensor | None = None,
+    ) -> Tensor:
+        """The velocity [B, C, T, H, W], for timesteps [B] from 0 to 1000 and text [B, tokens, text_dim]."""
+        config, conditions, grid = self.config, self.condition_embedder, self.grid_of(hidden_states)
+        band = 2 * (config.attention_head_dim // 6)
+        bands = config.attention_head_dim - 2 * band, band, band
+        cos, sin = video_rotary_tables(grid, bands, device=hidden_states.device)
+        layout = Layout(grid, cos, sin, self.attention.sparsity if sparsity is None else sparsity)
+
+        time = conditions.time_embedder(timestep_features(timestep, config.freq_dim))
+        modulation = conditions.time_proj(silu(time)).unflatten(1, (6, -1))
+        text, image = self._context(encoder_hidden_states, encoder_hidden_states_image)
+        x = self.patch_embedding(hidden_states)
+        for block in self.blocks:
+            x = block(x, text, image, modulation, layout)
+
+        shift, scale = (widen(self.scale_shift_table) + time[:, None]).chunk(2, 1)
+        patches = self.proj_out((self.norm_out(x) * (1 + scale) + shift).to(x.dtype))
+        cut = patches.reshape(len(x), *grid, *config.patch, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
+        return cut.reshape(len(x), -1, *hidden_states.shape[2:])
+
+    def _context(self, text: Tensor, image: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        conditions, dtype = self.condition_embedder, self.patch_embedding.weight.dtype
+        text = conditions.text_embedder(text.to(dtype))
+        if image is None:
+            return text, None
+        if conditions.image_embedder is None:
+            raise ValueError("encoder_hidden_states_image is given, but the model has no image_dim")
+        image = conditions.image_embedder(image.to(dtype))
+        return (torch.cat([image, text], 1), None) if self.config.added_kv_proj_dim is None else (text, image)

@@ -1,0 +1,132 @@
+"""Which clips `--data` names, and their captions."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from twinops.errors import UsageError
+from twinops.files import fingerprint_files
+from twinops.train.video.captions import first_text, printable, read_records, read_text
+from twinops.train.video.config import Size
+from twinops.train.video.media import VIDEO_SUFFIXES, BadClip, read_clip
+from twinops.train.video.prompts import read_prompts
+
+CATALOGUE = "videos2caption.json"
+
+_PATH_KEYS = ("path", "name")
+
+
+@dataclass(frozen=True)
+class Clip:
+    name: str  # the same on each reading, so that preparing can resume
+    caption: str
+    read: Callable[[Sequence[Size], float], Tensor] | None  # None for a caption alone
+    content: str = ""  # changes when the frames do
+    problem: str | None = None
+
+
+def files_under(folder: Path, suffixes: Sequence[str]) -> list[Path]:
+    """In name order, through links, and without what is hidden."""
+    found, seen = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True, onerror=_refuse):
+        seen.add(os.path.realpath(parent))
+        visible = sorted(name for name in folders if not name.startswith(".") and name != "__MACOSX")
+        folders[:] = [name for name in visible if os.path.realpath(Path(parent, name)) not in seen]
+        found += [
+            Path(parent, name) for name in names if not name.startswith(".") and name.lower().endswith(tuple(suffixes))
+        ]
+    return sorted(found)
+
+
+def _refuse(error: OSError) -> None:
+    raise UsageError(f"cannot read {error.filename}: {error.strerror}")
+
+
+def find_clips(data: Path) -> list[Clip]:
+    if not data.exists():
+        raise UsageError(f"{data} does not exist")
+    clips = _in_folder(data) if data.is_dir() else _in_file(data)
+    if not clips:
+        raise UsageError(f"{data} holds no clips: give videos with a .txt beside each, or a {CATALOGUE}")
+    return _named_apart(clips)
+
+
+def _in_folder(folder: Path) -> list[Clip]:
+    for name in (CATALOGUE, "video2caption.json"):
+        if (folder / name).is_file():
+            return _catalogued(folder / name, folder)
+    return [_captioned(path, path.relative_to(folder).as_posix()) for path in files_under(folder, VIDEO_SUFFIXES)]
+
+
+def _in_file(path: Path) -> list[Clip]:
+    suffix = path.suffix.lower()
+    if suffix in VIDEO_SUFFIXES:
+        return [_captioned(path, path.name)]
+    if suffix in (".json", ".jsonl") and any(
+        isinstance(x, dict) and first_text(x, *_PATH_KEYS) for x in read_records(path)
+    ):
+        return _catalogued(path, path.parent)
+    if suffix == ".txt" and (pairs := _folders_and_catalogues(path)):
+        return [clip for folder, catalogue in pairs for clip in _catalogued(catalogue, folder)]
+    return [Clip(f"prompt-{number}", prompt.caption, None) for number, prompt in enumerate(read_prompts(path))]
+
+
+def _folders_and_catalogues(path: Path) -> list[tuple[Path, Path]]:
+    """FastVideo's merge file, whose lines are `folder,catalogue.json`."""
+    lines = [line.strip().rpartition(",") for line in read_text(path).split("\n") if line.strip()]
+    if not all(comma and catalogue.lower().endswith(".json") for _, comma, catalogue in lines):
+        return []
+    roots = path.parent, Path()
+    return [(_find(folder.strip(), roots), _find(catalogue.strip(), roots)) for folder, _, catalogue in lines]
+
+
+def _find(name: str, roots: Sequence[Path]) -> Path:
+    options = [root / spelling for spelling in (name, name.replace("\\", "/")) for root in roots]
+    return next((path for path in options if os.path.exists(path)), options[0])
+
+
+def _catalogued(catalogue: Path, folder: Path) -> list[Clip]:
+    clips = []
+    for number, record in enumerate(read_records(catalogue), start=1):
+        if not (isinstance(record, dict) and (name := first_text(record, *_PATH_KEYS))):
+            clips.append(Clip(f"entry-{number}", "", None, problem=f"{catalogue}, entry {number} has no path or name"))
+            continue
+        path, caption = _find(name, (folder / "videos", folder)), first_text(record, "cap", "caption")
+        clips.append(_clip(path, name, caption, f"it has no cap or caption in {catalogue}"))
+    return clips
+
+
+def _captioned(path: Path, name: str) -> Clip:
+    beside = [path.with_suffix(".txt"), path.with_suffix(".TXT"), path.with_name(f"{path.name}.txt")]
+    note = next((one for one in beside if os.path.isfile(one)), None)
+    try:
+        caption = "" if note is None else read_text(note).strip()
+    except UsageError as error:
+        return _clip(path, name, "", str(error))
+    return _clip(path, name, caption, f"{beside[0].name} is missing" if note is None else f"{note.name} is blank")
+
+
+def _clip(path: Path, name: str, caption: str, why_none: str) -> Clip:
+    try:
+        if not caption:
+            raise BadClip(f"{path} has no caption: {why_none}")
+        if not os.path.isfile(path):
+            raise BadClip(f"{path} does not exist")
+        return Clip(printable(name), caption, partial(read_clip, path), fingerprint_files([path]))
+    except UsageError as error:
+        return Clip(printable(name), caption, None, problem=str(error))
+
+
+def _named_apart(clips: list[Clip]) -> list[Clip]:
+    """One file may be listed with several captions, and two catalogues may use one name."""
+    counts: Counter[str] = Counter()
+    named = []
+    for clip in clips:
+        counts[clip.name] += 1
+        named.append(clip if counts[clip.name] == 1 else replace(clip, name=f"{clip.name}#{counts[clip.name]}"))
+    return named

@@ -1,0 +1,71 @@
+"""All that the recipes know about a family of video models."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from twinops.models.video.base import VideoTransformer
+from twinops.train.video.encoders import TINY, Encoders, LatentSpace
+from twinops.train.video.media import to_pixels
+from twinops.train.video.pipeline import PipelineEncoders
+from twinops.train.video.table import FIRST_FRAME, IMAGE, TEXT
+from twinops.train.video.tiny import TinyEncoders
+
+Conditions = Mapping[str, Tensor]
+
+
+class Family(ABC):
+    config_type: ClassVar[Any]
+    pretrained: ClassVar[type[PipelineEncoders]]
+    tiny: ClassVar[type[TinyEncoders]] = TinyEncoders
+    text_columns: ClassVar[tuple[str, ...]] = (TEXT,)
+
+    @abstractmethod
+    def published_space(self) -> LatentSpace:
+        """For prepared latents that come with no encoders."""
+
+    @abstractmethod
+    def widths(self, config: Any) -> dict[str, int]:
+        """The columns that a model reads, and the width of each."""
+
+    @abstractmethod
+    def fitted(self, config: Any, widths: Mapping[str, int], space: LatentSpace) -> Any:
+        """The settings of a new model, changed to read columns of these widths."""
+
+    @abstractmethod
+    def first_frame_latent(self, encoders: Encoders, pixels: Tensor, frames: int) -> Tensor:
+        """Normalised, for a clip of `frames` that starts with `pixels` [3, 1, H, W]."""
+
+    @abstractmethod
+    def inputs(self, config: Any, noisy: Tensor, conditions: Conditions) -> dict[str, Tensor]:
+        """The transformer's arguments, except for the timestep."""
+
+    def encoders(self, place: str, device: torch.device, *, offload: bool = False) -> Encoders:
+        return self.tiny() if place == TINY else self.pretrained(place, device, offload=offload)
+
+    def encode_image(self, config: Any, encoders: Encoders, frame: Tensor, frames: int) -> dict[str, Tensor]:
+        """The columns that a model reads about a clip's first frame, which is uint8 [H, W, 3]."""
+        columns, tensors = self.widths(config), {}
+        if IMAGE in columns:
+            tensors[IMAGE] = encoders.encode_image(frame)
+        if FIRST_FRAME in columns:
+            tensors[FIRST_FRAME] = self.first_frame_latent(encoders, to_pixels(frame[None]), frames)
+        return tensors
+
+    def takes_image(self, config: Any) -> bool:
+        return not {IMAGE, FIRST_FRAME}.isdisjoint(self.widths(config))
+
+    def velocity(
+        self,
+        model: VideoTransformer,
+        noisy: Tensor,
+        timestep: Tensor,
+        conditions: Conditions,
+        sparsity: Tensor | None = None,
+    ) -> Tensor:
+        return model(timestep=timestep, sparsity=sparsity, **self.inputs(model.config, noisy, conditions)).to(
+            noisy.dtype
+        )

@@ -1,0 +1,98 @@
+"""Wan 2.1: UMT5 text, CLIP images, and a VAE whose latents are normalised by channel."""
+
+import html
+import inspect
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from twinops.errors import UsageError
+from twinops.extras import import_extra
+from twinops.models import WanConfig
+from twinops.train.video.encoders import Encoders, LatentSpace
+from twinops.train.video.families.base import Conditions, Family
+from twinops.train.video.pipeline import PipelineEncoders
+from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, TEXT
+
+_TEXT_TOKENS = 512
+
+
+def _space(vae: Mapping[str, Any]) -> LatentSpace:
+    if not {"z_dim", "latents_mean", "latents_std", "temperal_downsample"} <= vae.keys():
+        defaults = inspect.signature(import_extra("diffusers", "Wan's latents", "video").AutoencoderKLWan.__init__)
+        vae = {name: parameter.default for name, parameter in defaults.parameters.items()} | dict(vae)
+    halvings, mean, std = vae["temperal_downsample"], tuple(vae["latents_mean"]), tuple(vae["latents_std"])
+    time, space = 2 ** sum(halvings), 2 ** len(halvings)
+    return LatentSpace(channels=vae["z_dim"], time=time, space=space, mean=mean, std=std, tokens={TEXT: _TEXT_TOKENS})
+
+
+class _WanEncoders(PipelineEncoders):
+    def __init__(self, place: str, device: torch.device, *, offload: bool = False) -> None:
+        super().__init__(place, device, offload=offload)
+        if self.has("transformer_2") or self.index.get("expand_timesteps"):
+            raise UsageError(f"{place} is a Wan 2.2 pipeline, and twinops has Wan 2.1")
+        if (name := (vae := self.settings("vae")).get("_class_name")) != "AutoencoderKLWan":
+            raise UsageError(f"{place} is not a Wan pipeline: its VAE is {name}")
+        self.space = _space(vae)
+
+    @property
+    def widths(self) -> dict[str, int]:
+        widths = dict.fromkeys((LATENT, FIRST_FRAME), self.space.channels)
+        widths[TEXT] = self.settings("text_encoder").get("d_model", 0)
+        if self.has("image_encoder"):
+            widths[IMAGE] = self.settings("image_encoder").get("hidden_size", 0)
+        return widths
+
+    def encode_text(self, text: str) -> dict[str, Tensor]:
+        mended = import_extra("ftfy", "Wan's text encoder", "video").fix_text(text)
+        cleaned = " ".join(html.unescape(html.unescape(mended)).split())
+        ids = self.part("tokenizer")(cleaned, max_length=_TEXT_TOKENS, truncation=True, return_tensors="pt").input_ids
+        if not ids.numel():
+            return {TEXT: torch.zeros(0, self.widths[TEXT])}
+        with self.running():
+            return {
+                TEXT: self.text_encoder("text_encoder")(ids.to(self.text_device)).last_hidden_state[0].float().cpu()
+            }
+
+    def encode_image(self, frame: Tensor) -> Tensor:
+        picture = import_extra("PIL.Image", "Wan's image encoder", "video").fromarray(frame.numpy())
+        pixels = self.part("image_processor")(images=picture, return_tensors="pt").pixel_values.to(self.device)
+        with self.running():
+            return self.part("image_encoder", self.device)(pixels, output_hidden_states=True).hidden_states[-2][0].cpu()
+
+
+class Wan(Family):
+    config_type = WanConfig
+    pretrained = _WanEncoders
+
+    def published_space(self) -> LatentSpace:
+        return _space({})
+
+    def widths(self, config: WanConfig) -> dict[str, int]:
+        widths = {LATENT: config.out_channels, TEXT: config.text_dim}
+        if config.in_channels != config.out_channels:
+            if config.in_channels <= 2 * config.out_channels:
+                raise UsageError("in_channels must be out_channels, or for image-to-video twice that and a mask's")
+            widths[FIRST_FRAME] = config.out_channels
+        return widths if config.image_dim is None else widths | {IMAGE: config.image_dim}
+
+    def fitted(self, config: WanConfig, widths: Mapping[str, int], space: LatentSpace) -> WanConfig:
+        widths = self.widths(config) | dict(widths)
+        channels, image_dim = widths[LATENT], config.image_dim and widths[IMAGE]
+        inputs = channels if config.in_channels == config.out_channels else 2 * channels + space.time
+        return replace(config, in_channels=inputs, out_channels=channels, text_dim=widths[TEXT], image_dim=image_dim)
+
+    def first_frame_latent(self, encoders: Encoders, pixels: Tensor, frames: int) -> Tensor:
+        return encoders.space.normalise(encoders.encode_video(pad(pixels, (0, 0, 0, 0, 0, frames - 1))))
+
+    def inputs(self, config: WanConfig, noisy: Tensor, conditions: Conditions) -> dict[str, Tensor]:
+        if config.in_channels != config.out_channels:
+            mask = noisy.new_zeros(len(noisy), config.in_channels - 2 * config.out_channels, *noisy.shape[2:])
+            mask[:, :, 0] = 1
+            noisy = torch.cat([noisy, mask, conditions[FIRST_FRAME]], 1)
+        inputs = {"hidden_states": noisy, "encoder_hidden_states": conditions[TEXT]}
+        return inputs if config.image_dim is None else inputs | {"encoder_hidden_states_image": conditions[IMAGE]}

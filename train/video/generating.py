@@ -1,0 +1,74 @@
+"""Sampling clips from a stored model."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinops.errors import RunError, UsageError
+from twinops.models.video.folders import assemble
+from twinops.models.weights import naming
+from twinops.parity import Gate
+from twinops.train.execution import autocast_on
+from twinops.train.settings import override
+from twinops.train.video.families import family_of
+from twinops.train.video.inputs import require_fit
+from twinops.train.video.networks import for_inference
+from twinops.train.video.prompts import Prompt
+from twinops.train.video.sampling import Sampling, decode, encode_prompt, sample_latent
+from twinops.train.video.stored import StoredModel
+
+
+def sampling_for(stored: StoredModel, changes: Mapping[str, Any]) -> Sampling:
+    """As the model was trained to be sampled, under `changes`."""
+    with naming(stored.folder):
+        own = override(Sampling(), stored.description.notes.get("sampling", {}))
+    if "steps" in changes and "timesteps" in changes:
+        raise UsageError("give --steps for a scheduler's steps, or --timesteps for a distilled model's, and not both")
+    if "steps" in changes:
+        own = replace(own, timesteps=None)
+    if "timesteps" in changes:
+        own = replace(own, guidance=1.0)
+    return override(own, changes)
+
+
+def generate_clips(
+    stored: StoredModel,
+    prompts: Sequence[Prompt],
+    sampling: Sampling,
+    gate: Gate,
+    device: torch.device,
+    *,
+    seed: int = 0,
+    attention: Mapping[str, Any] | None = None,
+    encoders: str | None = None,
+    offload_text_encoder: bool = False,
+    ema: bool = False,
+    base: str | None = None,
+    say: Callable[[str], None] = print,
+) -> Iterator[Tensor]:
+    """Frames for each prompt. The text encoder has left the device before the transformer comes."""
+    description, place = stored.description, encoders or stored.encoders
+    if place is None:
+        raise UsageError(f"{stored.place} is a transformer alone: name its pipeline with --encoders")
+    coders = family_of(description.config).encoders(place, device, offload=offload_text_encoder)
+    require_fit(description.config, coders)
+    chosen = override(description.attention, attention or {})
+    if description.attention.gated and not (description.notes or attention):
+        say("the model has VSA gates, and does not say its sparsity, so 0 is used: FastWan 1.3B takes --sparsity 0.8")
+
+    weights = stored.weights(ema=ema, base=base)
+    requests = [encode_prompt(prompt, sampling, description.config, coders) for prompt in prompts]
+    negative = coders.encode_text(sampling.negative_prompt) if sampling.guided else {}
+    coders.release()
+    with naming(stored.folder):
+        model = assemble(description.config, for_inference(description.config, weights, device), gate.ops, chosen)
+    del weights
+    for request in requests:
+        with gate.admitting(), autocast_on(device):
+            latent = sample_latent(model, coders, request, negative, seed)
+        if not latent.isfinite().all():
+            raise RunError(f"the sample for {request.caption[:40]!r} is not finite: the weights may be damaged")
+        yield decode(coders, latent)

@@ -1,0 +1,143 @@
+"""A set of parquet files of latents: indexed by its small columns, and read a row group at a time."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinops.errors import UsageError
+from twinops.files import fingerprint_files
+from twinops.train.video import table
+from twinops.train.video.clips import files_under
+from twinops.train.video.table import LAYOUTS, TEXT, Shape
+
+# Samples are shuffled among the row groups that fit in a window, and twice that much is held in memory.
+WINDOW_BYTES = 2**30
+
+_READ_AT_ONCE_BYTES = 2**28
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    path: Path
+    number: int
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    group: Group
+    offset: int
+    id: str
+    caption: str
+    tensors: Mapping[str, tuple[Shape, torch.dtype]]
+
+    def __str__(self) -> str:
+        return f"{self.group.path}, row {self.id!r}"
+
+    def shape(self, column: str) -> Shape | None:
+        return self.tensors[column][0] if column in self.tensors else None
+
+
+class LatentSet:
+    def __init__(self, path: Path) -> None:
+        self.path, self.files = path, files_under(path, [".parquet"]) if path.is_dir() else [path]
+        self._kinds: dict[Any, Mapping[str, tuple[Shape, torch.dtype]]] = {}
+        self._held: OrderedDict[Group, Any] = OrderedDict()
+        self.rows = [row for file in self.files for row in self._index(file)]
+        if not self.rows:
+            raise UsageError(f"{path} holds no samples")
+        if sum(group.bytes for group in {row.group for row in self.rows}) <= _READ_AT_ONCE_BYTES:
+            for row in self.rows:  # a byte count that does not fit is then refused before the first step
+                self.read(row)
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint_files(self.files)
+
+    @property
+    def widths(self) -> dict[str, int]:
+        """The channels or the width of each tensor in the first row."""
+        return {column: table.width_of(column, shape) for column, (shape, _) in self.rows[0].tensors.items()}
+
+    def require_widths(self, widths: Mapping[str, int], optional: tuple[str, ...] = ()) -> None:
+        for row in {id(row.tensors): row for row in reversed(self.rows)}.values():
+            for column, needed in widths.items():
+                if (shape := row.shape(column)) is None and column not in optional:
+                    raise UsageError(f"{row} has no {column}, which this run needs: prepare the clips with its preset")
+                if shape is not None and table.width_of(column, shape) != needed:
+                    raise UsageError(
+                        f"{row}: {column} is {list(shape)}, but the model takes a width of {needed}: "
+                        "prepare the clips with the same --model"
+                    )
+
+    def read(self, row: Row) -> dict[str, Tensor]:
+        """In fp32."""
+        cells = self._group(row.group)
+        with _naming(row):
+            return {
+                column: table.decode(column, cells[f"{column}_bytes"][row.offset].as_py(), shape, dtype)
+                for column, (shape, dtype) in row.tensors.items()
+            }
+
+    def _group(self, group: Group) -> Any:
+        if group not in self._held:
+            room = 2 * WINDOW_BYTES - group.bytes - sum(one.bytes for one in self._held)
+            while self._held and (room < 0 or len(self._held) >= 4096):
+                room += self._held.popitem(last=False)[0].bytes
+            with table.reading_parquet(group.path), table.open_parquet(group.path) as file:
+                columns = [f"{column}_bytes" for column in _tensor_columns(file)]
+                self._held[group] = file.read_row_group(group.number, columns)
+        self._held.move_to_end(group)
+        return self._held[group]
+
+    def _index(self, path: Path) -> Iterator[Row]:
+        with table.reading_parquet(path), table.open_parquet(path) as file:
+            names, columns = file.schema_arrow.names, _tensor_columns(file)
+            small = [f"{column}_{part}" for column in columns for part in ("shape", "dtype")]
+            if missing := sorted({f"{TEXT}_bytes", *small} - {*names}):
+                raise UsageError(f"{path} is not in FastVideo's schema: it has no column {missing[0]}")
+            records = enumerate(file.read([*small, *({"id", "caption"} & {*names})]).to_pylist())
+            stored = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+        for number, facts in enumerate(stored):
+            group = Group(path, number, facts.total_byte_size)
+            for offset in range(facts.num_rows):
+                index, record = next(records)
+                name = str(record.get("id") or index)
+                with _naming(f"{path}, row {name!r}"):
+                    yield Row(group, offset, name, str(record.get("caption") or ""), self._tensors_of(record, columns))
+
+    def _tensors_of(self, record: Mapping[str, Any], columns: list[str]) -> Mapping[str, tuple[Shape, torch.dtype]]:
+        """Rows of one kind share the answer, so that a large index stays small."""
+        tensors = {
+            column: (table.stored_shape(column, shape), table.stored_dtype(column, record[f"{column}_dtype"]))
+            for column in columns
+            if (shape := record[f"{column}_shape"])
+        }
+        return self._kinds.setdefault(tuple(tensors.items()), tensors)
+
+
+def holds_embeddings(path: Path) -> bool:
+    if path.is_dir():
+        return True
+    if path.suffix.lower() != ".parquet":
+        return False
+    with table.reading_parquet(path), table.open_parquet(path) as file:
+        return TEXT in _tensor_columns(file)
+
+
+def _tensor_columns(file: Any) -> list[str]:
+    return [column for column in LAYOUTS if f"{column}_bytes" in file.schema_arrow.names]
+
+
+@contextmanager
+def _naming(row: object) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{row}: {error}") from error

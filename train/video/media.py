@@ -1,0 +1,157 @@
+"""Video and image files. Frames are uint8 [T, H, W, 3], and pixels are fp32 [3, T, H, W] from -1 to 1."""
+
+import io
+import math
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from fractions import Fraction
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from twinops.errors import RunError, UsageError
+from twinops.extras import import_extra
+from twinops.train.video.config import Size
+
+VIDEO_SUFFIXES = (
+    ".mp4",
+    ".m4v",
+    ".mov",
+    ".mkv",
+    ".webm",
+    ".avi",
+    ".gif",
+    ".mpg",
+    ".mpeg",
+    ".mts",
+    ".wmv",
+    ".flv",
+    ".ogv",
+)
+
+_BT601 = 6  # the matrix by which PyAV converts; players guess another for large frames that do not say
+_LARGEST_GIF = 512
+
+
+class BadClip(UsageError):
+    """One file cannot be used. Others may be."""
+
+
+def to_pixels(frames: Tensor) -> Tensor:
+    return frames.permute(3, 0, 1, 2).float() / 127.5 - 1
+
+
+def to_frames(pixels: Tensor) -> Tensor:
+    return (
+        ((pixels.float().nan_to_num().clamp(-1, 1) + 1) * 127.5).round().byte().permute(1, 2, 3, 0).contiguous().cpu()
+    )
+
+
+def fit(frame: Tensor, height: int, width: int, pixel_aspect: float = 1.0) -> Tensor:
+    """The largest centred part of `frame` with the wanted proportions, resized."""
+    rows, columns, _ = frame.shape
+    kept_rows = max(1, min(rows, round(columns * pixel_aspect * height / width)))
+    kept_columns = max(1, min(columns, round(rows * width / height / pixel_aspect)))
+    part = frame.narrow(0, (rows - kept_rows) // 2, kept_rows).narrow(1, (columns - kept_columns) // 2, kept_columns)
+    resized = interpolate(part.permute(2, 0, 1)[None].float(), (height, width), mode="bilinear", antialias=True)
+    return resized[0].permute(1, 2, 0).round().byte()
+
+
+def read_clip(path: Path, sizes: Sequence[Size], fps: float) -> Tensor:
+    """The clip's start at `fps`, in the size nearest to its proportions, and in the longest that it fills."""
+    av = import_extra("av", "reading video", "video")
+    try:
+        with closing(_resampled(av, path, fps)) as stream:  # type: ignore[type-var]
+            if (first := next(stream, None)) is None:
+                raise BadClip(f"{path} has no frames")
+            height, width = _nearest(sizes, first[0].shape[0], first[0].shape[1] * first[1])
+            lengths = [size.frames for size in sizes if (size.height, size.width) == (height, width)]
+            frames = [fit(x, height, width, aspect) for x, aspect in islice(chain([first], stream), max(lengths))]
+    except (av.FFmpegError, OSError) as error:
+        raise BadClip(f"{path} cannot be read as video: {error.strerror}") from error
+    if len(frames) < min(lengths):
+        raise BadClip(f"{path} is too short: it has {len(frames)} frames at {fps:g} fps, and {min(lengths)} are needed")
+    return torch.stack(frames[: max(length for length in lengths if length <= len(frames))])
+
+
+def _nearest(sizes: Sequence[Size], rows: int, columns: float) -> tuple[int, int]:
+    def distance(size: Size) -> tuple[float, float]:
+        proportions, area = size.width / size.height * rows / columns, size.width * size.height / rows / columns
+        return round(abs(math.log(proportions)), 6), abs(math.log(area))
+
+    return min(sizes, key=distance)[1:]
+
+
+def _resampled(av: Any, path: Path, fps: float) -> Iterator[tuple[Tensor, float]]:
+    """(the frame on screen at each tick, the shape of its pixels). Timestamps decide, so the file's rate may vary."""
+    # A playlist under a video's name must not make FFmpeg fetch anything.
+    with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}, metadata_errors="ignore") as file:
+        if not file.streams.video:
+            raise BadClip(f"{path} has no video stream")
+        stream = file.streams.video[0]
+        stream.thread_type = "AUTO"
+        period, aspect = (
+            1 / float(stream.average_rate or stream.guessed_rate or fps),
+            float(stream.sample_aspect_ratio or 1),
+        )
+        slack = min(period, 1 / fps) / 10  # containers round their timestamps
+        tick, start, shown, time = 0, None, None, -period
+        for frame in chain(file.decode(stream), [None]):
+            time = time + period if frame is None or frame.time is None else frame.time
+            start = time if start is None else start
+            while shown is not None and tick / fps + slack < time - start:
+                turns = round(shown.rotation / 90)  # phones store upright clips on their side
+                picture = torch.from_numpy(shown.to_ndarray(format="rgb24")).rot90(turns)
+                yield picture, 1 / aspect if turns % 2 else aspect
+                tick += 1
+            shown = frame
+
+
+def read_image(path: Path, height: int, width: int) -> Tensor:
+    """uint8 [H, W, 3]: a picture, or the first frame of a clip."""
+    if path.suffix.lower() in VIDEO_SUFFIXES:
+        return read_clip(path, [Size(1, height, width)], 1.0)[0]
+    pictures, operations = (import_extra(f"PIL.{name}", "reading an image", "video") for name in ("Image", "ImageOps"))
+    try:
+        with pictures.open(path) as picture:
+            upright = operations.exif_transpose(picture)
+            if upright.mode.startswith("I;16"):  # converting would clip it to white
+                upright = pictures.fromarray((np.array(upright) >> 8).astype(np.uint8))
+            return fit(torch.from_numpy(np.array(upright.convert("RGB"))), height, width)
+    except (OSError, pictures.DecompressionBombError) as error:
+        raise BadClip(f"{path} cannot be read as an image: {getattr(error, 'strerror', None) or error}") from error
+
+
+def write_mp4(path: Path, frames: Tensor, fps: float) -> None:
+    """H.264 that any player opens. The file appears whole or not at all."""
+    av = import_extra("av", "writing video", "video")
+    partial = path.with_name(f".{path.name[:64]}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with av.open(str(partial.absolute()), "w", format="mp4") as file:
+            stream = file.add_stream("libx264", Fraction(fps).limit_denominator(1001), options={"crf": "12"})
+            stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "yuv420p"
+            stream.codec_context.colorspace = _BT601
+            for frame in frames.numpy():
+                file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+            file.mux(stream.encode())
+        partial.replace(path)
+    except (av.FFmpegError, OSError) as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def as_gif(frames: Tensor, fps: float) -> bytes:
+    pictures = [import_extra("PIL.Image", "a clip in TensorBoard", "video").fromarray(x) for x in frames.numpy()]
+    for picture in pictures:
+        picture.thumbnail((_LARGEST_GIF, _LARGEST_GIF))
+    buffer = io.BytesIO()
+    pictures[0].save(buffer, "GIF", save_all=True, append_images=pictures[1:], duration=round(1000 / fps), loop=0)
+    return buffer.getvalue()

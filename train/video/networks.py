@@ -1,0 +1,159 @@
+"""The networks of a run: where their first weights come from, and which of them are frozen, shared or under LoRA."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from twinops.errors import UsageError
+from twinops.extras import import_extra
+from twinops.models import VideoAttention
+from twinops.models.video.base import GATE, TransformerConfig, VideoTransformer, WideLinear
+from twinops.models.video.folders import assemble, build
+from twinops.models.weights import naming
+from twinops.ops import Ops
+from twinops.train.storage import read_record
+from twinops.train.video.config import EmaConfig, LoraConfig
+from twinops.train.video.families import FAMILIES
+from twinops.train.video.stored import StoredModel
+
+ORIGINS = "origins.json"
+
+_ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0", GATE)
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """First weights. Those that are drawn at random or come from a run, which drops old checkpoints, do not `last`."""
+
+    config: TransformerConfig
+    attention: VideoAttention
+    place: str | None = None
+    fingerprint: str | None = None
+    lasts: bool = False
+    stored: StoredModel | None = None  # None for random weights, and where a checkpoint stands in
+
+    @classmethod
+    def open(cls, place: str) -> "Origin":
+        stored = StoredModel.open(place)
+        config, attention = stored.description.config, stored.description.attention
+        return cls(config, attention, stored.place, stored.fingerprint, not stored.is_checkpoint, stored)
+
+    @classmethod
+    def resume(cls, checkpoint: Path, role: str, place: str | None, *, frozen: bool) -> "Origin":
+        """The model at `place` is opened only if the checkpoint lacks it, or if it is said to have moved."""
+        record = read_record(checkpoint / ORIGINS, {role: dict})[role]
+        if place != record["place"] or (frozen and record["lasts"]):
+            origin = None if place is None else cls.open(place)
+            if origin is None or origin.fingerprint != record["fingerprint"]:
+                raise UsageError(
+                    f"--resume cannot change the {role}: {place} does not hold the weights that it began with"
+                )
+            return origin
+        config = FAMILIES[record["family"]].config_type.from_dict(record["config"])
+        return cls(config, VideoAttention.from_dict(record["attention"]), place, record["fingerprint"], record["lasts"])
+
+    def record(self) -> dict[str, Any]:
+        model = {"family": self.config.family, "config": self.config.to_dict(), "attention": self.attention.to_dict()}
+        return model | {"place": self.place, "fingerprint": self.fingerprint, "lasts": self.lasts}
+
+
+class Networks:
+    """Each network is a tree of modules of its own, and frozen ones share their tensors.
+
+    Switching one tree between LoRA adapters would recompute a checkpointed block with the wrong one, and say nothing.
+    """
+
+    def __init__(self, ops: Ops, device: torch.device, lora: LoraConfig) -> None:
+        self._ops, self._device, self._lora = ops, device, lora
+        self._first: dict[Origin, Mapping[str, Tensor]] = {}
+        self._frozen: dict[Origin, dict[str, Tensor]] = {}
+        self.passing: dict[str, dict[str, Tensor]] = {}  # frozen weights that only a checkpoint can keep, by name
+
+    def trainable(self, name: str, origin: Origin, attention: VideoAttention) -> VideoTransformer:
+        if self._lora.rank:
+            return self._with_lora(self.frozen(name, origin, attention))
+        weights = {key: x.to(self._device, torch.float32, copy=True) for key, x in self._first_weights(origin).items()}
+        return self._assemble(origin, weights, attention)
+
+    def frozen(self, name: str, origin: Origin, attention: VideoAttention) -> VideoTransformer:
+        """On a GPU its matrices are in bf16, to which autocast would round them on every call."""
+        if origin not in self._frozen:
+            self._frozen[origin] = for_inference(origin.config, self._first_weights(origin), self._device)
+            if not origin.lasts:
+                self.passing[name] = self._frozen[origin]
+        return self._assemble(origin, self._frozen[origin], attention).requires_grad_(False)
+
+    def _first_weights(self, origin: Origin) -> Mapping[str, Tensor]:
+        if origin not in self._first:
+            with self._device:  # a CPU takes long to draw a large model
+                drawn = None if origin.stored else build(origin.config, self._ops, origin.attention).state_dict()
+            self._first[origin] = origin.stored.weights() if origin.stored else drawn or {}
+        return self._first[origin]
+
+    def _assemble(self, origin: Origin, weights: Mapping[str, Tensor], attention: VideoAttention) -> VideoTransformer:
+        with naming(Path(origin.place or "model")):
+            return assemble(origin.config, weights, self._ops, attention)
+
+    def _with_lora(self, model: VideoTransformer) -> VideoTransformer:
+        peft, settings = import_extra("peft", "LoRA", "video"), self._lora
+        linear = [name for name, module in model.named_modules() if type(module) is nn.Linear]
+        for target in settings.targets:
+            if not any(f".{name}".endswith(f".{target}") for name in linear) and target != GATE:
+                raise UsageError(f"lora.targets has {target!r}, but no linear layer's name ends so")
+        ends = tuple(f".{target}" for target in settings.targets or _ATTENTION_LAYERS)
+        chosen = [name for name in linear if f".{name}".endswith(ends)]
+        if not chosen:
+            raise UsageError(f"lora.targets has only {GATE}, and a model without VSA has no gates")
+        config = peft.LoraConfig(r=settings.rank, lora_alpha=settings.alpha or settings.rank, target_modules=chosen)
+        peft.inject_adapter_in_model(config, model)
+        for parameter in trained_weights(model).values():
+            parameter.data = parameter.data.float()
+        return model
+
+
+def for_inference(config: TransformerConfig, weights: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """On `device`, in the dtypes that a forward pass under autocast reads."""
+    with torch.device("meta"):
+        layers = dict(build(config, Ops(), VideoAttention(kind="vsa")).named_modules())
+    narrow = {
+        f"{name}.weight"
+        for name, layer in layers.items()
+        if isinstance(layer, nn.Linear) and not isinstance(layer, WideLinear)
+    }
+    half = torch.bfloat16 if device.type == "cuda" else torch.float32
+    return {name: x.to(device, half if name in narrow else torch.float32) for name, x in weights.items()}
+
+
+def trained_weights(model: nn.Module) -> dict[str, Tensor]:
+    """LoRA factors have the names that peft saves them under."""
+    return {name.replace(".default.", "."): x for name, x in model.named_parameters() if x.requires_grad}
+
+
+class Average:
+    """An exponential moving average of the trained weights, which follows them exactly before `start_step`."""
+
+    def __init__(self, model: nn.Module, config: EmaConfig) -> None:
+        self._live, self._config = trained_weights(model), config
+        self.weights = {name: x.detach().clone() for name, x in self._live.items()}
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        share = 1.0 if step <= self._config.start_step else 1 - self._config.decay
+        torch._foreach_lerp_(list(self.weights.values()), list(self._live.values()), share)
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for name, live in self._live.items():
+            live.data, self.weights[name] = self.weights[name], live.data

@@ -1,0 +1,216 @@
+"""Encoding clips into parquet files, a few at a time, so that work that is done survives any stop."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from twinops.errors import RunError, UsageError
+from twinops.models.video.base import TransformerConfig
+from twinops.models.weights import reading_safetensors
+from twinops.train.display import Display
+from twinops.train.storage import flush_to_disk, read_record, write_record
+from twinops.train.video import table
+from twinops.train.video.clips import Clip
+from twinops.train.video.config import ClipConfig
+from twinops.train.video.encoders import Encoders
+from twinops.train.video.families import family_of
+from twinops.train.video.media import BadClip, to_pixels
+
+MANIFEST, NEGATIVE = "prepared.json", "negative_prompt.safetensors"
+
+_CHUNK_ROWS, _CHUNK_SECONDS = 32, 60.0
+_SOURCES = "twinops.sources"
+
+
+@dataclass(frozen=True)
+class Prepared:
+    added: int
+    found: int  # from an earlier call
+    skipped: list[str]
+
+
+def read_manifest(folder: Path) -> dict[str, Any] | None:
+    if not (folder / MANIFEST).is_file():
+        return None
+    return read_record(folder / MANIFEST, {"settings": dict, "encoders": str, "complete": bool})
+
+
+def stored_negative(folder: Path, prompt: str) -> dict[str, Tensor] | None:
+    """The encoded negative prompt, if `prepare` had this one."""
+    if not (folder / NEGATIVE).is_file():
+        return None
+    with reading_safetensors(folder / NEGATIVE), safe_open(folder / NEGATIVE, "pt") as file:
+        same = (file.metadata() or {}).get("prompt") == json.dumps(prompt)
+        return {name: file.get_tensor(name) for name in file.keys()} if same else None  # noqa: SIM118
+
+
+def source_of(clip: Clip) -> str:
+    return hashlib.sha256(json.dumps([clip.caption, clip.content]).encode()).hexdigest()[:16]
+
+
+class Preparer:
+    def __init__(self, model: TransformerConfig, encoders: Encoders, data: ClipConfig, negative_prompt: str) -> None:
+        self.model, self.encoders, self.data, self.negative_prompt = model, encoders, data, negative_prompt
+        self.family = family_of(model)
+        for size in data.sizes:
+            encoders.space.shape_of(size, model.patch)
+        self.settings = {
+            "family": model.family,
+            "sizes": [list(size) for size in data.sizes],
+            "fps": data.fps,
+            "columns": self.family.widths(model),
+        }
+
+    def prepare(self, clips: Sequence[Clip], out: Path) -> Prepared:
+        """Into a new or empty folder, or one that an earlier call with these settings began."""
+        display, skipped = Display(), []
+        try:
+            with _holding(out):
+                done = self._done(out, clips, settings=self.settings | {"text_only": _is_text_only(clips)})
+                waiting = [clip for clip in clips if clip.name not in done]
+                with _Chunks(out) as chunks, display.counting("preparing", len(waiting)) as advance:
+                    for clip in waiting:
+                        try:
+                            chunks.add(self._row(clip), source_of(clip))
+                        except BadClip as error:
+                            skipped.append(str(error))
+                            display.say(f"skipped: {error}")
+                        advance()
+                if len(skipped) == len(clips):
+                    raise UsageError(f"none of the {len(clips)} clips could be used. The first: {skipped[0]}")
+                self._finish(out, skipped)
+        except OSError as error:
+            raise RunError(
+                f"cannot write {out}: {error.strerror or error}. The same command goes on from here"
+            ) from error
+        finally:
+            self.encoders.release()
+        return Prepared(len(waiting) - len(skipped), len(clips) - len(waiting), skipped)
+
+    def _done(self, out: Path, clips: Sequence[Clip], settings: dict[str, Any]) -> dict[str, str]:
+        """The clips that `out` holds, after a check that they are still the ones asked for."""
+        manifest = read_manifest(out)
+        if manifest is None and any(not entry.name.startswith(".") for entry in out.iterdir()):
+            raise UsageError(f"{out} is not empty, and is never overwritten: choose another --out, or remove it")
+        done: dict[str, str] = {}
+        for path in _chunks_in(out):
+            with table.reading_parquet(path), table.open_parquet(path) as file:
+                done |= json.loads((file.schema_arrow.metadata or {}).get(_SOURCES.encode(), "{}"))
+        if manifest and done:
+            before = manifest["settings"] | {"encoders": manifest["encoders"]}
+            for key, wanted in (settings | {"encoders": self.encoders.place}).items():
+                if before.get(key) != wanted:
+                    raise UsageError(
+                        f"{out} was prepared with {key} {before.get(key)}, not {wanted}: choose another --out"
+                    )
+        for clip in clips:
+            if clip.problem is None and done.get(clip.name, source_of(clip)) != source_of(clip):
+                raise UsageError(
+                    f"{clip.name} or its caption has changed since {out} was prepared: choose another --out"
+                )
+        self._manifest = {"settings": settings, "encoders": self.encoders.place}
+        if not (manifest and manifest["complete"] and done):
+            write_record(out / MANIFEST, self._manifest | {"complete": False})
+        return done
+
+    def _finish(self, out: Path, skipped: list[str]) -> None:
+        if stored_negative(out, self.negative_prompt) is None:
+            tensors = {name: x.contiguous() for name, x in self.encoders.encode_text(self.negative_prompt).items()}
+            _publish(
+                out / NEGATIVE, lambda path: save_file(tensors, path, {"prompt": json.dumps(self.negative_prompt)})
+            )
+        write_record(out / MANIFEST, self._manifest | {"complete": True, "skipped": skipped})
+
+    def _row(self, clip: Clip) -> dict[str, Any]:
+        if clip.problem is not None:
+            raise BadClip(clip.problem)
+        if clip.read is None:
+            return {"id": clip.name, **table.encode(self.encoders.encode_text(clip.caption)), "caption": clip.caption}
+        frames = clip.read(self.data.sizes, self.data.fps)
+        latent = self.encoders.encode_video(to_pixels(frames))
+        tensors = {table.LATENT: latent} | self.encoders.encode_text(clip.caption)
+        tensors |= self.family.encode_image(self.model, self.encoders, frames[0], len(frames))
+        for column, x in tensors.items():
+            if not x.isfinite().all():
+                raise BadClip(f"{clip.name} gives a {column} that is not finite")
+        facts = {"file_name": clip.name, "caption": clip.caption, "media_type": "video"}
+        sizes = {"width": frames.shape[2], "height": frames.shape[1], "num_frames": latent.shape[1]}
+        timing = {"duration_sec": len(frames) / self.data.fps, "fps": self.data.fps}
+        return {"id": clip.name, **table.encode(tensors), **facts, **sizes, **timing}
+
+
+def _is_text_only(clips: Sequence[Clip]) -> bool:
+    return any(clip.read is None and clip.problem is None for clip in clips)
+
+
+@contextmanager
+def _holding(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / ".lock")
+        lock.acquire(timeout=0)
+    except Timeout as error:
+        raise UsageError(f"{folder} is in use by another twinops process") from error
+    except OSError as error:
+        raise UsageError(f"cannot use {folder} as the output folder: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        if not (folder / MANIFEST).exists():
+            Path(lock.lock_file).unlink(missing_ok=True)
+        lock.release()
+
+
+def _chunks_in(folder: Path) -> list[Path]:
+    return sorted(folder.glob("data_chunk_*.parquet"))
+
+
+def _publish(path: Path, write: Callable[[Path], None]) -> None:
+    partial = path.with_name(".writing.partial")  # one name, so that the next file replaces what a kill left
+    partial.touch()
+    usual_mode = partial.stat().st_mode
+    write(partial)
+    partial.chmod(usual_mode)
+    flush_to_disk(partial)
+    partial.replace(path)
+
+
+class _Chunks:
+    """Rows that wait for their file. They are written on leaving too, whatever the reason."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._written = folder, time.monotonic()
+        self._waiting: list[tuple[dict[str, Any], str]] = []
+
+    def __enter__(self) -> "_Chunks":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._flush()
+
+    def add(self, row: dict[str, Any], source: str) -> None:
+        self._waiting.append((row, source))
+        if len(self._waiting) >= _CHUNK_ROWS or time.monotonic() - self._written > _CHUNK_SECONDS:
+            self._flush()
+
+    def _flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        if waiting:
+            numbers = (path.stem.rpartition("_")[2] for path in _chunks_in(self._folder))
+            number = 1 + max((int(text) for text in numbers if text.isdecimal()), default=-1)
+            rows, sources = [row for row, _ in waiting], json.dumps({row["id"]: source for row, source in waiting})
+            _publish(
+                self._folder / f"data_chunk_{number}.parquet",
+                lambda to: table.write_rows(to, rows, {_SOURCES: sources}),
+            )
+        self._written = time.monotonic()

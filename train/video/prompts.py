@@ -1,0 +1,77 @@
+"""Prompt files: text with one to a line, or FastVideo's validation files in JSON, JSON Lines, CSV or parquet."""
+
+import csv
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from twinops.errors import UsageError
+from twinops.train.video.captions import first_text, read_records, read_text
+from twinops.train.video.table import open_parquet, reading_parquet
+
+_CAPTION_KEYS = ("caption", "prompt", "cap")
+_SETTINGS = {"height": "height", "width": "width", "num_frames": "frames", "num_inference_steps": "steps"}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    caption: str
+    image: Path | None = None
+    settings: Mapping[str, int] = field(default_factory=dict)  # fields of `Sampling`
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    prompts = [_prompt(path, number, record) for number, record in enumerate(_records(path), start=1)]
+    if not prompts:
+        raise UsageError(f"{path} holds no prompts")
+    return prompts
+
+
+def _records(path: Path) -> list[Any]:
+    suffix = path.suffix.lower()
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return read_records(path)
+    if suffix == ".parquet":
+        with reading_parquet(path), open_parquet(path) as file:
+            return file.read().to_pylist()
+    if suffix in (".csv", ".tsv"):
+        return _table_rows(path)
+    if suffix == ".txt":
+        return [line for line in read_text(path).split("\n") if line.strip()]
+    raise UsageError(f"{path} is not a prompt file: give .txt, .json, .jsonl, .csv or .parquet")
+
+
+def _table_rows(path: Path) -> list[dict[str, str]]:
+    text = read_text(path).lstrip("\n")
+    header = text.partition("\n")[0]
+    delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=header.count)
+    try:
+        rows = [
+            row
+            for row in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+            if any(map(str.strip, row))
+        ]
+    except csv.Error as error:
+        raise UsageError(f"{path} is not valid CSV: {error}") from error
+    for number, row in enumerate(rows[1:], start=1):
+        if any(map(str.strip, row[len(rows[0]) :])):
+            raise UsageError(
+                f"{path}, prompt {number} has more cells than the header: quote text that holds {delimiter!r}"
+            )
+    return [dict(zip((name.strip().lower() for name in rows[0]), row, strict=False)) for row in rows[1:]]
+
+
+def _prompt(path: Path, number: int, record: Any) -> Prompt:
+    record = {"caption": record} if isinstance(record, str) else record
+    if not (isinstance(record, dict) and (caption := first_text(record, *_CAPTION_KEYS))):
+        raise UsageError(f"{path}, prompt {number} has no caption")
+    settings = {}
+    for key, name in _SETTINGS.items():
+        if text := "" if record.get(key) is None else str(record[key]).strip():
+            if not ((digits := text.removesuffix(".0")).isdecimal() and int(digits) > 0):
+                raise UsageError(f"{path}, prompt {number}: {key} must be a whole number above 0, not {record[key]!r}")
+            settings[name] = int(digits)
+    image = first_text(record, "image_path", "video_path").replace("\\", "/")
+    return Prompt(caption, path.parent / image if image else None, settings)

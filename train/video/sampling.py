@@ -1,0 +1,117 @@
+"""From noise to a clip: many guided steps under diffusers' scheduler, or the few steps of a distilled model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from twinops.errors import UsageError
+from twinops.models.video.base import TransformerConfig, VideoTransformer
+from twinops.train.config import at_least, require
+from twinops.train.video.config import Size, above_zero, require_timesteps
+from twinops.train.video.encoders import Encoders, padded
+from twinops.train.video.families import Conditions, family_of
+from twinops.train.video.media import read_image, to_frames
+from twinops.train.video.noise import levels_of, noised
+from twinops.train.video.prompts import Prompt
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    frames: int = 81
+    height: int = 480
+    width: int = 832
+    fps: float = 16.0
+    steps: int = 50
+    guidance: float = 5.0
+    negative_prompt: str = ""
+    shift: float | None = None  # None is the scheduler's own
+    timesteps: tuple[float, ...] | None = None  # a distilled model's, in place of `steps`
+
+    def __post_init__(self) -> None:
+        for name in ("frames", "height", "width", "steps"):
+            at_least(1, name, getattr(self, name))
+        at_least(0, "guidance", self.guidance)
+        require(0.01 <= self.fps <= 1000, "fps", "from 0.01 to 1000", self.fps)
+        above_zero("shift", self.shift)
+        if self.timesteps is not None:
+            require_timesteps("timesteps", self.timesteps)
+
+    @property
+    def size(self) -> Size:
+        return Size(self.frames, self.height, self.width)
+
+    @property
+    def guided(self) -> bool:
+        return self.guidance != 1
+
+
+@dataclass(frozen=True)
+class Request:
+    """One clip to sample. `tensors` are its conditions, as they are stored."""
+
+    caption: str
+    tensors: Mapping[str, Tensor]
+    sampling: Sampling
+
+
+def encode_prompt(prompt: Prompt, sampling: Sampling, config: TransformerConfig, encoders: Encoders) -> Request:
+    family, sampling = family_of(config), replace(sampling, **prompt.settings)  # type: ignore[arg-type]
+    encoders.space.shape_of(sampling.size, config.patch)
+    tensors = {}
+    if family.takes_image(config):
+        if prompt.image is None:
+            raise UsageError(f"the model is image-to-video, but the prompt {prompt.caption[:40]!r} has no image")
+        frame = read_image(prompt.image, sampling.height, sampling.width)
+        tensors = family.encode_image(config, encoders, frame, sampling.frames)
+    return Request(prompt.caption, tensors | encoders.encode_text(prompt.caption), sampling)
+
+
+def sample_latent(
+    model: VideoTransformer,
+    encoders: Encoders,
+    request: Request,
+    negative: Mapping[str, Tensor],
+    seed: int,
+    sparsity: Tensor | None = None,
+) -> Tensor:
+    """Normalised. The noise is drawn on the CPU as diffusers draws it, so one seed gives one clip on any device."""
+    family, settings, device = family_of(model.config), request.sampling, next(model.parameters()).device
+    shape, generator = encoders.space.shape_of(settings.size, model.config.patch), torch.Generator().manual_seed(seed)
+
+    def noise() -> Tensor:
+        return torch.randn(1, *shape, generator=generator).to(device)
+
+    def batched(tensors: Mapping[str, Tensor]) -> Conditions:
+        return {name: x[None].to(device) for name, x in padded(tensors, encoders.space.tokens).items()}
+
+    wanted, unwanted = batched(request.tensors), batched({**request.tensors, **negative})
+
+    def velocity(x: Tensor, timestep: float) -> Tensor:
+        time = torch.full((1,), timestep, device=device)
+        toward = family.velocity(model, x, time, wanted, sparsity)
+        if not settings.guided:
+            return toward
+        return family.velocity(model, x, time, unwanted, sparsity).lerp(toward, settings.guidance)
+
+    x = noise()
+    if settings.timesteps is None:
+        scheduler = encoders.scheduler(settings.shift)
+        scheduler.set_timesteps(settings.steps, device=device)
+        scheduler.set_begin_index(0)
+        for timestep in scheduler.timesteps:
+            toward = velocity(x, float(timestep))
+            with torch.autocast(device.type, enabled=False):
+                x = scheduler.step(toward, timestep, x, return_dict=False)[0]
+        return x[0].cpu()
+    levels = levels_of(settings.timesteps, settings.shift)
+    for number, (timestep, level) in enumerate(zip(settings.timesteps, levels, strict=True)):
+        x = noised(x, noise(), level) if number else x
+        x = x - level * velocity(x, float(timestep))
+    return x[0].cpu()
+
+
+def decode(encoders: Encoders, latent: Tensor) -> Tensor:
+    """Frames, from a normalised latent."""
+    return to_frames(encoders.decode_video(encoders.space.denormalise(latent)))

@@ -1,0 +1,90 @@
+"""FastVideo's parquet schema, in which a tensor X is the columns X_bytes, X_shape and X_dtype."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinops.errors import UsageError
+from twinops.extras import import_extra
+
+LATENT, TEXT, IMAGE, FIRST_FRAME = "vae_latent", "text_embedding", "clip_feature", "first_frame_latent"
+LAYOUTS = {LATENT: "CTHW", TEXT: "LD", IMAGE: "LD", FIRST_FRAME: "CTHW"}
+
+Shape = tuple[int, ...]
+
+_DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
+_FACTS = {"file_name": "string", "caption": "string", "media_type": "string"}
+_FACTS |= {"width": "int64", "height": "int64", "num_frames": "int64", "duration_sec": "float64", "fps": "float64"}
+
+
+def open_parquet(path: Path) -> Any:
+    return import_extra("pyarrow.parquet", "reading parquet", "video").ParquetFile(path)
+
+
+@contextmanager
+def reading_parquet(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (import_extra("pyarrow", "reading parquet", "video").ArrowException, OSError) as error:
+        raise UsageError(f"{path} cannot be read as parquet: {str(error).splitlines()[0]}") from error
+
+
+def width_of(column: str, shape: Shape) -> int:
+    return shape[0] if LAYOUTS[column].startswith("C") else shape[-1]
+
+
+def stored_dtype(column: str, name: object) -> torch.dtype:
+    if (dtype := _DTYPES.get(str(name).removeprefix("torch."))) is None:
+        raise UsageError(f"{column}_dtype is {name!r}, which is none of {', '.join(_DTYPES)}")
+    return dtype
+
+
+def stored_shape(column: str, shape: Sequence[Any]) -> Shape:
+    layout = LAYOUTS[column]
+    if len(shape) != len(layout) or not all(
+        type(n) is int and n >= (axis != "L") for n, axis in zip(shape, layout, strict=True)
+    ):
+        raise UsageError(f"{column}_shape is {list(shape)}, and must be [{', '.join(layout)}]")
+    return tuple(shape)
+
+
+def decode(column: str, data: bytes | None, shape: Shape, dtype: torch.dtype) -> Tensor:
+    found, needed = len(data or b""), prod(shape) * dtype.itemsize
+    if found != needed:
+        name = str(dtype).removeprefix("torch.")
+        raise UsageError(f"{column}_bytes holds {found:,} bytes, but {name} {list(shape)} takes {needed:,}")
+    return torch.frombuffer(bytearray(data), dtype=dtype).reshape(shape).float() if data else torch.zeros(shape)
+
+
+def encode(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
+    """As fp32, since FastVideo reads every tensor as that."""
+    cells: dict[str, Any] = {}
+    for column in LAYOUTS:
+        if (x := tensors.get(column)) is not None:
+            data = x.detach().float().cpu().numpy().tobytes()
+            cells |= {f"{column}_bytes": data, f"{column}_shape": list(x.shape), f"{column}_dtype": "float32"}
+    if FIRST_FRAME in tensors:
+        cells |= {"pil_image_bytes": b"", "pil_image_shape": [], "pil_image_dtype": ""}
+    return cells
+
+
+def write_rows(path: Path, rows: Sequence[Mapping[str, Any]], metadata: Mapping[str, str]) -> None:
+    """Each row is a row group, so that it can be read alone."""
+    arrow, parquet = (import_extra(name, "writing parquet", "video") for name in ("pyarrow", "pyarrow.parquet"))
+    kinds = {
+        "bytes": arrow.binary(),
+        "shape": arrow.list_(arrow.int64()),
+        "dtype": arrow.string(),
+        "id": arrow.string(),
+    }
+    types = {
+        name: arrow.type_for_alias(_FACTS[name]) if name in _FACTS else kinds[name.rpartition("_")[2]]
+        for name in rows[0]
+    }
+    table = arrow.Table.from_pylist(rows, arrow.schema(types, metadata))
+    parquet.write_table(table, path, row_group_size=1, compression="zstd", use_dictionary=False, write_statistics=False)

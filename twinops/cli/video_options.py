@@ -1,0 +1,46 @@
+"""The options that several commands take for video."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from typer import Option
+
+from twinops.errors import UsageError, require_known
+
+PANEL = "Video"
+
+
+def option(text: str, **settings: Any) -> Any:
+    return Option(help=text, rich_help_panel=PANEL, **settings)
+
+
+Encoders = Annotated[str | None, option("A diffusers pipeline's folder or name, or tiny. By default, the model's.")]
+Frames = Annotated[int | None, option("Frames in a clip.")]
+Height = Annotated[int | None, option("In pixels.")]
+Width = Annotated[int | None, option("In pixels.")]
+Fps = Annotated[float | None, option("Frames a second.")]
+Sparsity = Annotated[float | None, option("VSA's share of tiles left out.")]
+Attention = Annotated[str | None, option("dense, vsa or sliding.")]
+Offload = Annotated[bool, option("Run the text encoder on the CPU.")]
+Weights = Annotated[str | None, option("plain (the default) or ema. A LoRA is merged.")]
+Base = Annotated[str | None, option("Where a LoRA's base model is, if it has moved.")]
+
+
+def data_flags(
+    encoders: str | None, frames: int | None, height: int | None, width: int | None, fps: float | None
+) -> dict[str, Any]:
+    return {"encoders": encoders, "data.frames": frames, "data.height": height, "data.width": width, "data.fps": fps}
+
+
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def refuse(options: Mapping[str, Any], meant_for: str) -> None:
+    for flag in given(options):
+        raise UsageError(f"{flag} is for {meant_for}")
+
+
+def wants_ema(weights: str | None) -> bool:
+    require_known("--weights", weights or "plain", ("plain", "ema"))
+    return weights == "ema"
