@@ -56,6 +56,10 @@ class Taps:
         self._tracer: _Tracer | None = None
         self.ops = Ops(**{op: self._tap(op) for op in OP_NAMES})
 
+    @property
+    def is_tracing(self) -> bool:
+        return self._tracer is not None
+
     def _tap(self, op: str) -> Callable[..., Any]:
         def tapped(*args: Any, **kwargs: Any) -> Any:
             function = getattr(self.serving, op)

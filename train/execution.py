@@ -13,9 +13,12 @@ from torch.utils.checkpoint import checkpoint
 from twinops.devices import pick_device
 from twinops.errors import UsageError
 from twinops.ops import describe_choice, parse_choice
+from twinops.train.compiled_blocks import CompileCheck
 from twinops.train.config import LoopConfig
 
 _MOST_GRAPHS = 4096
+# With it, torch 2.11 leaves garbage in the gradient of a Wan block's modulation at 29,120 tokens.
+COMPILE_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
 def autocast_on(device: torch.device) -> torch.autocast:
@@ -42,7 +45,7 @@ class Execution:
     def autocast(self) -> torch.autocast:
         return autocast_on(self.device)
 
-    def wrap(self, blocks: Sequence[nn.Module]) -> None:
+    def wrap(self, blocks: Sequence[nn.Module], check: CompileCheck | None = None) -> None:
         """Checkpoint, then compile. Only `forward` is replaced, so names, hooks and deep copies are as before."""
         if not (self.compile or self.activation_checkpointing):
             return
@@ -50,7 +53,9 @@ class Execution:
         if self.compile:
             # Each model, shape and gradient mode has its own graph, and the compiler would give up after eight.
             torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MOST_GRAPHS
-            forward = torch.compile(forward, fullgraph=True, dynamic=False)
+            options = {key: x for key, x in COMPILE_OPTIONS.items() if key in torch._inductor.list_options()}
+            compiled = torch.compile(forward, fullgraph=True, dynamic=False, options=options)
+            forward = compiled if check is None else check.around(compiled, _plain_forward)
         for block in blocks:
             block.forward = MethodType(forward, block)
 

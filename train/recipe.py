@@ -1,7 +1,7 @@
 """What the loop asks of a recipe: build the models, assemble a batch, compute a loss."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +28,10 @@ class Batch:
     on_host: Collection[str] = ()  # tensors that stay on the CPU, such as a sparsity
     reaches_all: bool = True  # false where some parameters rightly get no gradient, as under a dropped caption
 
+    @property
+    def shapes(self) -> Hashable:
+        return tuple((key, x.shape, x.dtype) for key, x in self.tensors.items() if key not in self.ragged)
+
 
 @dataclass(frozen=True)
 class Objective:
@@ -49,6 +53,7 @@ class Parts:
     blocks: Sequence[nn.Module] = ()  # the units of activation checkpointing and compiling
     frozen: Mapping[str, nn.Module] = field(default_factory=dict)  # so that a fault in their layers can be named
     training_only: Collection[str] = ()  # those of `saved` that a snapshot leaves out
+    pure_blocks: bool = False  # they draw nothing and keep no state, so compiled ones can be checked against eager ones
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from twinops.errors import UsageError
 from twinops.parity import Gate
 from twinops.parity.tracing import Observer, Taps
+from twinops.train.compiled_blocks import CompileCheck
 from twinops.train.config import LoopConfig
 from twinops.train.execution import Execution
 from twinops.train.gradients import Silence, Spikes
@@ -53,7 +54,8 @@ class Trainer:
         self.taps = Taps(self.gate.ops)
         seed_default_generators(self.device, config.seed, "build")
         self.parts = recipe.build(self.taps.ops, self.device, resuming=resuming)
-        self.execution.wrap(self.parts.blocks)
+        self.compile_check = CompileCheck()
+        self.execution.wrap(self.parts.blocks, self.compile_check if self.parts.pure_blocks else None)
         self.optimizers = [Optimizer(objective) for objective in self.parts.objectives]
         if all(objective.every != 1 for objective in self.parts.objectives):
             raise ValueError("a recipe needs an objective that is updated on every step")
@@ -96,7 +98,7 @@ class Trainer:
         """Put the op calls of a step, by default the next, through the gate. True if any had new shapes."""
         known = len(self._admitted)
         for batch in self.batches(step or self.steps_done + 1):
-            shapes = tuple((key, x.shape, x.dtype) for key, x in batch.tensors.items() if key not in batch.ragged)
+            shapes = batch.shapes
             for objective in self.parts.objectives:
                 if (objective.name, shapes) not in self._admitted:
                     with self.checked():
@@ -245,7 +247,8 @@ class Trainer:
         total = torch.zeros((), device=self.device)
         for index, batch in enumerate(batches[:micro_batches]):
             seed_default_generators(self.device, self.config.seed, step, index, objective)
-            with self.execution.autocast():
+            compiled = not (self._eager or self.taps.is_tracing)
+            with self.execution.autocast(), self.compile_check.watching(batch.shapes if compiled else None):
                 loss = self.recipe.loss(objective, self._on_device(batch)) / weight
             loss.backward()
             total += loss.detach()

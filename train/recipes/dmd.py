@@ -83,7 +83,14 @@ class DistillationRecipe(VideoRecipe):
         ]
         others: dict[str, Weights] = {CRITIC: trained_weights(self.critic), **networks.passing}
         blocks = [*self.model.layers, *self.critic.layers, *self.teacher.layers]
-        return Parts(objectives, saved | others, blocks, {TEACHER: self.teacher}, training_only=others.keys() - {BASE})
+        return Parts(
+            objectives,
+            saved | others,
+            blocks,
+            {TEACHER: self.teacher},
+            training_only=others.keys() - {BASE},
+            pure_blocks=True,
+        )
 
     def after_update(self, step: int) -> None:
         if step % self.config.distill.student_every == 0:

@@ -22,9 +22,8 @@ class FlowRecipe(VideoRecipe):
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
         networks = Networks(ops, device, self.config.lora)
         saved = self.build_model(networks)
-        return Parts(
-            [Objective("model", self.model, self.config.optimizer)], saved | networks.passing, self.model.layers
-        )
+        objective = Objective("model", self.model, self.config.optimizer)
+        return Parts([objective], saved | networks.passing, self.model.layers, pure_blocks=True)
 
     def batch(self, step: int, samples: range) -> Batch:
         chance = self.config.flow.caption_dropout

@@ -59,7 +59,7 @@ class LanguageModelRecipe(Recipe):
         if self.config.start_from is not None and not resuming:
             self.model.load_state_dict(models.load(model_folder(self.config.start_from)).state_dict())
         objective = Objective("model", self.model, self.config.optimizer, self.model.no_weight_decay())
-        return Parts([objective], saved={"model": self.model}, blocks=list(self.model.blocks))
+        return Parts([objective], saved={"model": self.model}, blocks=list(self.model.blocks), pure_blocks=True)
 
     def batch(self, step: int, samples: range) -> Batch:
         return _as_batch(self.text.batch(samples))

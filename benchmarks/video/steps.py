@@ -1,0 +1,146 @@
+"""Time and memory of video training steps, on random weights and random latents.
+
+    python -m benchmarks.video.steps ours PRESET [--steps N] [--set KEY=VALUE ...]
+    python -m benchmarks.video.steps against-diffusers PRESET [--set KEY=VALUE ...]
+
+`ours` exits with 1 if a step is not applied, a gradient's norm is zero, or a parameter has no gradient.
+"""
+
+import gc
+import math
+import time
+from pathlib import Path
+from statistics import median
+from tempfile import mkdtemp
+from typing import Annotated
+
+import torch
+import typer
+
+from twinops.cli.train import settings_from
+from twinops.train import Trainer
+from twinops.train.launch import plan
+from twinops.train.video import table
+from twinops.train.video.families import FAMILIES
+from twinops.train.video.networks import trained_weights
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+
+Assignments = Annotated[list[str] | None, typer.Option("--set")]
+WARM_UP, TEXT_TOKENS = 2, 120
+
+
+def random_latents(config, folder):
+    """Four samples of each size in the settings."""
+    family, rows = FAMILIES[config.family], []
+    torch.manual_seed(0)
+    for number, size in enumerate(config.data.sizes * 4):
+        space = family.published_space()
+        shape, tensors = space.shape_of(size, config.model.patch), {}
+        for column, width in family.widths(config.model).items():
+            tokens = min(TEXT_TOKENS + number, space.tokens[column]) if column in space.tokens else 257
+            tensors[column] = torch.randn({"CTHW": shape, "LD": (tokens, width), "D": (width,)}[table.LAYOUTS[column]])
+        tensors[table.LATENT] = space.denormalise(tensors[table.LATENT])
+        rows.append({"id": str(number), **table.encode(tensors)})
+    table.write_rows(folder / "data_chunk_0.parquet", rows, {})
+    return folder
+
+
+def trainer_for(preset, assignments):
+    fixed = ["start_from=none", 'negative_prompt=""', "validation.every=0", *(assignments or [])]
+    data = random_latents(settings_from(preset, {}, fixed, None), Path(mkdtemp()))
+    config, open_recipe = plan(settings_from(preset, {"data.path": data}, fixed, None))
+    return Trainer(config, open_recipe(), log=print)
+
+
+def measured(step, steps):
+    """(the median seconds, the peak GiB), after the steps that compile."""
+    seconds, on_gpu, warm_up = [], torch.cuda.is_available(), min(WARM_UP, steps - 1)
+    for number in range(steps):
+        if number == warm_up and on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        began = time.monotonic()
+        step()
+        seconds.append(time.monotonic() - began)
+    return median(seconds[warm_up:]), torch.cuda.max_memory_allocated() / 2**30 if on_gpu else math.nan
+
+
+def checked_step(trainer):
+    began, result = time.monotonic(), trainer.step()
+    figures = "  ".join(f"{key} {value:.4g}" for key, value in result.scalars.items() if not key.endswith("lr"))
+    print(f"step {result.step}  {figures}  {result.tokens} tokens  {time.monotonic() - began:.2f} s")
+    norms = [value for key, value in result.scalars.items() if key.endswith("grad_norm")]
+    if not result.applied or result.silent or not all(0 < norm < math.inf for norm in norms):
+        print(f"FAILED: {result.problem or result.silent or 'a gradient is zero'}")
+        raise typer.Exit(1)
+
+
+@app.command()
+def ours(preset: str, steps: int = 5, assignments: Assignments = None):
+    trainer = trainer_for(preset, assignments)
+    seconds, peak = measured(lambda: checked_step(trainer), steps)
+    print(f"{preset} {assignments or ''}: {steps} sound steps, {seconds:.3f} s, {peak:.2f} GiB")
+    print(f"compiled blocks differ from eager ones by at most {trainer.compile_check.worst:.2%}")
+
+
+def diffusers_step(config, batch, trained):
+    """Dense and checkpointed, on the same batch, with the same precision, LoRA layers, clipping and fused AdamW."""
+    import diffusers
+    import peft
+
+    device, family = "cuda" if torch.cuda.is_available() else "cpu", FAMILIES[config.family]
+    with torch.device(device):
+        model = getattr(diffusers, config.model.class_name)(**config.model.to_dict())
+    if config.lora.rank:
+        layers = {name.partition(".lora_")[0] for name in trained} & dict(model.named_modules()).keys()
+        model.requires_grad_(False).to(torch.bfloat16 if device == "cuda" else torch.float32)
+        peft.inject_adapter_in_model(peft.LoraConfig(r=config.lora.rank, target_modules=sorted(layers)), model)
+        diffusers.training_utils.cast_training_params(model)
+    model.enable_gradient_checkpointing()
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, lr=config.optimizer.lr, fused=True)
+
+    def step():
+        tensors = {name: x.to(device, non_blocking=True) for name, x in batch.tensors.items()}
+        clean, noise, level = tensors[table.LATENT], tensors["noise"], tensors["level"]
+        inputs = family.inputs(config.model, clean.lerp(noise, level.view(-1, 1, 1, 1, 1)), tensors)
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda", cache_enabled=False):
+            velocity = model(timestep=1000 * level, **inputs).sample
+        loss = (velocity.float() - (noise - clean)).square().mean()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+
+    return step
+
+
+def release():
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+@app.command()
+def against_diffusers(preset: str, steps: int = 7, also_dense: bool = False, assignments: Assignments = None):
+    import diffusers.training_utils
+
+    figures = {}
+    for kind in ["vsa"] + ["dense"] * also_dense:
+        trainer = trainer_for(preset, [*(assignments or []), f"attention.kind={kind}"])
+        figures[f"twinops, {kind}"] = measured(lambda trainer=trainer: checked_step(trainer), steps)
+        config, batch, trained = trainer.config, trainer.batches(1)[0], list(trained_weights(trainer.recipe.model))
+        del trainer
+        release()
+    if torch.cuda.is_available():
+        print(f"{torch.cuda.get_device_name()}; {torch.cuda.memory_allocated() / 2**30:.2f} GiB is left over")
+    figures[f"diffusers {diffusers.__version__}, dense"] = theirs = measured(
+        diffusers_step(config, batch, trained), steps
+    )
+    for name, (seconds, peak) in figures.items():
+        print(f"{name}: {seconds:.3f} s ({theirs[0] / seconds:.2f}x), {peak:.2f} GiB")
+
+
+if __name__ == "__main__":
+    app()

@@ -1,0 +1,92 @@
+"""The gate covers the ops. This covers the code that the compiler writes around them."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from twinops.parity import ParityFailure
+
+Forward = Callable[..., Any]
+
+# Two roundings of one block differ by about 1%, and by more where VSA then picks other tiles. Miscompiles are far off.
+_BOUND = 0.25
+# A gradient that is zero but for rounding is measured against this share of the block's largest.
+_FLOOR = 1e-3
+
+
+class CompileCheck:
+    """The first time that a kind of block runs compiled on some shapes, it is compared with its eager self."""
+
+    def __init__(self) -> None:
+        self.worst = 0.0  # the largest relative difference so far
+        self._shapes: Hashable | None = None
+        self._kinds: dict[nn.Module, int] = {}
+        self._passed: set[Hashable] = set()
+
+    @contextmanager
+    def watching(self, shapes: Hashable | None) -> Iterator[None]:
+        """For the passes of a batch of these shapes. With None, nothing is checked."""
+        self._shapes = shapes
+        try:
+            yield
+        finally:
+            self._shapes = None
+
+    def around(self, compiled: Forward, eager: Forward) -> Forward:
+        def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if self._shapes is not None:
+                learning = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
+                key = self._shapes, self._kind(block), torch.is_grad_enabled(), learning
+                if key not in self._passed and self._compare(
+                    block, args, partial(compiled, **kwargs), partial(eager, **kwargs)
+                ):
+                    self._passed.add(key)
+            return compiled(block, *args, **kwargs)
+
+        return forward
+
+    def _kind(self, block: nn.Module) -> int:
+        if block not in self._kinds:
+            parameters = tuple((name, x.shape, x.dtype, x.requires_grad) for name, x in block.named_parameters())
+            self._kinds[block] = hash((type(block), parameters))
+        return self._kinds[block]
+
+    def _compare(self, block: nn.Module, args: tuple[Any, ...], compiled: Forward, eager: Forward) -> bool:
+        """False if the inputs can show nothing."""
+        wanted = _results(block, args, eager)
+        norms = {name: float(x.norm(dtype=torch.float32)) for name, x in wanted.items()}
+        if not torch.tensor(list(norms.values())).isfinite().all():
+            return False
+        largest = max((norm for name, norm in norms.items() if "gradient" in name), default=0.0)
+        for name, x in _results(block, args, compiled).items():
+            scale = norms[name] + _FLOOR * largest * ("gradient" in name)
+            error = float((x - wanted.pop(name)).norm(dtype=torch.float32)) / (scale or 1.0)
+            if not error <= _BOUND:
+                raise ParityFailure(
+                    f"torch.compile made a wrong {type(block).__name__.strip('_')}: {name} is off by {error:.3g} times "
+                    f"its size, against the same block uncompiled (torch {torch.__version__})\n"
+                    "  To go on without it, pass --no-compile"
+                )
+            self.worst = max(self.worst, error)
+        return True
+
+
+def _results(block: nn.Module, args: tuple[Any, ...], forward: Forward) -> dict[str, Tensor]:
+    """Outputs, and gradients under a seeded upstream. No `.grad` is touched."""
+    args = tuple(x.detach().requires_grad_() if isinstance(x, Tensor) and x.requires_grad else x for x in args)
+    outputs = [x for x in tree_leaves(forward(block, *args)) if isinstance(x, Tensor)]
+    results = {f"output {number}": x.detach() for number, x in enumerate(outputs)}
+    named = dict(block.named_parameters()) | {f"input {number}": x for number, x in enumerate(args)}
+    leaves = {f"the gradient of {name}": x for name, x in named.items() if isinstance(x, Tensor) and x.requires_grad}
+    if not (outputs := [x for x in outputs if x.requires_grad]):
+        return results
+    generator = torch.Generator(device := outputs[0].device).manual_seed(0)
+    upstream = [torch.randn(x.shape, dtype=x.dtype, device=device, generator=generator) for x in outputs]
+    with torch.autocast(device.type, enabled=False):
+        gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream, materialize_grads=True)
+    return results | dict(zip(leaves, gradients, strict=True))
