@@ -65,7 +65,6 @@ def generate_clips(
     coders.release()
     with naming(stored.folder):
         model = assemble(description.config, for_inference(description.config, weights, device), gate.ops, chosen)
-    del weights
     for request in requests:
         with gate.admitting(), autocast_on(device):
             latent = sample_latent(model, coders, request, negative, seed)

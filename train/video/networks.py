@@ -70,7 +70,7 @@ class Networks:
 
     def __init__(self, ops: Ops, device: torch.device, lora: LoraConfig) -> None:
         self._ops, self._device, self._lora = ops, device, lora
-        self._first: dict[Origin, Mapping[str, Tensor]] = {}
+        self._first: dict[Origin, dict[str, Tensor]] = {}
         self._frozen: dict[Origin, dict[str, Tensor]] = {}
         self.passing: dict[str, dict[str, Tensor]] = {}  # frozen weights that only a checkpoint can keep, by name
 
@@ -83,12 +83,13 @@ class Networks:
     def frozen(self, name: str, origin: Origin, attention: VideoAttention) -> VideoTransformer:
         """On a GPU its matrices are in bf16, to which autocast would round them on every call."""
         if origin not in self._frozen:
-            self._frozen[origin] = for_inference(origin.config, self._first_weights(origin), self._device)
+            first = self._first_weights(origin)  # under LoRA, nothing else needs them
+            self._frozen[origin] = for_inference(origin.config, first if self._lora.rank else dict(first), self._device)
             if not origin.lasts:
                 self.passing[name] = self._frozen[origin]
         return self._assemble(origin, self._frozen[origin], attention).requires_grad_(False)
 
-    def _first_weights(self, origin: Origin) -> Mapping[str, Tensor]:
+    def _first_weights(self, origin: Origin) -> dict[str, Tensor]:
         if origin not in self._first:
             with self._device:  # a CPU takes long to draw a large model
                 drawn = None if origin.stored else build(origin.config, self._ops, origin.attention).state_dict()
@@ -116,8 +117,8 @@ class Networks:
         return model
 
 
-def for_inference(config: TransformerConfig, weights: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    """On `device`, in the dtypes that a forward pass under autocast reads."""
+def for_inference(config: TransformerConfig, weights: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+    """On `device`, in the dtypes that a forward pass under autocast reads. `weights` is emptied on the way."""
     with torch.device("meta"):
         layers = dict(build(config, Ops(), VideoAttention(kind="vsa")).named_modules())
     narrow = {
@@ -126,7 +127,7 @@ def for_inference(config: TransformerConfig, weights: Mapping[str, Tensor], devi
         if isinstance(layer, nn.Linear) and not isinstance(layer, WideLinear)
     }
     half = torch.bfloat16 if device.type == "cuda" else torch.float32
-    return {name: x.to(device, half if name in narrow else torch.float32) for name, x in weights.items()}
+    return {name: weights.pop(name).to(device, half if name in narrow else torch.float32) for name in list(weights)}
 
 
 def trained_weights(model: nn.Module) -> dict[str, Tensor]:
