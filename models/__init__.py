@@ -5,12 +5,18 @@ from twinops.models.gated_deltanet.config import AttentionConfig, GatedDeltaNetC
 from twinops.models.gated_deltanet.model import GatedDeltaNet
 from twinops.models.sampling import generate
 from twinops.models.video.attention import VideoAttention
+from twinops.models.video.hunyuan import HunyuanConfig, HunyuanTransformer
+from twinops.models.video.hunyuan15 import Hunyuan15Config, Hunyuan15Transformer
 from twinops.models.video.wan import WanConfig, WanTransformer
 
 __all__ = [
     "AttentionConfig",
     "GatedDeltaNet",
     "GatedDeltaNetConfig",
+    "Hunyuan15Config",
+    "Hunyuan15Transformer",
+    "HunyuanConfig",
+    "HunyuanTransformer",
     "VideoAttention",
     "WanConfig",
     "WanTransformer",

@@ -16,6 +16,7 @@ from twinops.models.hub import PIPELINE_INDEX, locate
 from twinops.models.video.attention import VideoAttention
 from twinops.models.video.base import VideoTransformer
 from twinops.models.video.folders import Description, is_diffusers_folder, load_transformer
+from twinops.models.video.vae import is_vae_folder, load_vae
 from twinops.models.weights import (
     CONFIG,
     DIFFUSERS_WEIGHTS,
@@ -41,11 +42,11 @@ def load(folder: str | Path, ops: Ops | None = None, *, attention: VideoAttentio
     transformer's own.
     """
     folder = locate(folder)
-    if is_diffusers_folder(folder):
+    if is_diffusers_folder(folder) and not is_vae_folder(folder):
         return load_transformer(folder, ops or Ops(), attention)
     if attention is not None:
         raise UsageError(f"attention is for a video transformer, and {folder} holds none")
-    return load_language_model(folder, ops)
+    return load_vae(folder, ops or Ops()) if is_vae_folder(folder) else load_language_model(folder, ops)
 
 
 def load_language_model(folder: Path, ops: Ops | None = None) -> GatedDeltaNet:

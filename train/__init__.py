@@ -19,9 +19,11 @@ from twinops.train.recipe import Batch, Objective, Parts, Preview, Recipe
 from twinops.train.recipes.dmd import DistillationRecipe
 from twinops.train.recipes.flow import FlowRecipe
 from twinops.train.recipes.language_model import LanguageModelRecipe
+from twinops.train.recipes.vae import VaeRecipe
 from twinops.train.runs import load_trained
 from twinops.train.trainer import StepResult, Trainer
 from twinops.train.video.config import VideoConfig
+from twinops.train.video.vae_config import VaeConfig
 
 __all__ = [
     "Batch",
@@ -43,6 +45,8 @@ __all__ = [
     "TextConfig",
     "TrainConfig",
     "Trainer",
+    "VaeConfig",
+    "VaeRecipe",
     "ValidationConfig",
     "VideoConfig",
     "load_trained",

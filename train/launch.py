@@ -7,6 +7,7 @@ from pathlib import Path
 
 from twinops.errors import UsageError
 from twinops.models.folders import read_config
+from twinops.models.hub import absolute
 from twinops.train.checkpoints import list_checkpoints
 from twinops.train.config import TrainConfig
 from twinops.train.data.byte_tokenizer import TOKENIZER
@@ -16,12 +17,14 @@ from twinops.train.recipe import Recipe
 from twinops.train.recipes.dmd import DistillationRecipe
 from twinops.train.recipes.flow import FlowRecipe
 from twinops.train.recipes.language_model import LanguageModelRecipe
+from twinops.train.recipes.vae import VaeRecipe
 from twinops.train.run_folder import RunFolder
 from twinops.train.runs import model_folder
 from twinops.train.settings import override
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.inputs import with_absolute_places
 from twinops.train.video.stored import StoredModel
+from twinops.train.video.vae_config import VaeConfig
 
 __all__ = ["train"]
 
@@ -43,6 +46,9 @@ def plan(config: Config, resumed: Path | None = None) -> tuple[Config, Callable[
     stored, latest = (stored_config(resumed), checkpoints[-1].absolute()) if resumed and checkpoints else (None, None)
     if stored is not None and getattr(stored, "family", None) != getattr(config, "family", None):
         raise UsageError(f"{resumed} holds a run of another kind of model: give only --out and --resume")
+    if isinstance(config, VaeConfig):
+        config = replace(config, start_from=config.start_from and absolute(config.start_from))
+        return config, partial(VaeRecipe, config, latest)
     if isinstance(config, VideoConfig):
         return _plan_video(with_absolute_places(config), stored, latest)
     return _plan_text(config, stored, latest)

@@ -20,12 +20,13 @@ from twinops.train.storage import FORMAT_VERSION, require_known_format
 from twinops.train.video import presets as video
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.families import FAMILIES
+from twinops.train.video.vae_config import VAE, VaeConfig
 
 __all__ = ["PRESETS", "resolve"]
 
 DEFAULT_PRESET = "lm-tiny"
 
-Config = TrainConfig | VideoConfig
+Config = TrainConfig | VideoConfig | VaeConfig
 
 PRESETS: dict[str, Config] = {
     "lm-tiny": TrainConfig(
@@ -81,8 +82,8 @@ def blank_config(table: Mapping[str, Any]) -> Config:
     """The defaults of the kind of run whose whole settings `table` holds."""
     if "family" not in table:
         return TrainConfig()
-    require_known("family", family := str(table["family"]), FAMILIES)
-    return VideoConfig(family=family, model=FAMILIES[family].config_type())
+    require_known("family", family := str(table["family"]), [*FAMILIES, VAE])
+    return VaeConfig() if family == VAE else VideoConfig(family=family, model=FAMILIES[family].config_type())
 
 
 def resolve(name_or_toml: str) -> Any:

@@ -42,6 +42,7 @@ class Objective:
     optimizer: OptimizerConfig
     no_weight_decay: Collection[str] = ()
     every: int = 1  # updated on the steps that are a multiple of this
+    may_be_silent: Collection[str] = ()  # how the names start of parameters that may rightly get no gradient
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ _FREE = {
     "data.path",
     "data.tokenizer",
     "encoders",
+    "tile_vae",
     "distill.teacher",
     "distill.critic",
 }
@@ -39,7 +40,7 @@ def allowed_changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> lis
         change = f"{key} from {json.dumps(old, ensure_ascii=False)} to {json.dumps(new, ensure_ascii=False)}"
         if key == "steps" and after[key] > before[key]:
             allowed.append(f"{change}, which stretches the learning-rate schedule")
-        elif key in _FREE or key.partition(".")[0] in _FREE or (key == "start_from" and "family" in after):
+        elif key in _FREE or key.partition(".")[0] in _FREE or (key == "start_from" and "distill.teacher" in after):
             allowed.append(change)
         else:
             refused.append(change)

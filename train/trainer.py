@@ -162,7 +162,9 @@ class Trainer:
         self.recipe.after_update(step)
         names = (self._prefix(optimizer) + name for optimizer in due for name in optimizer.names)
         by_name = dict.fromkeys(names) | dict(zip(peaks, values, strict=True))
-        silent = self._silence.check(step, by_name) if reaches_all else {}
+        excused = tuple(self._prefix(one) + name for one in due for name in one.objective.may_be_silent)
+        watched = {name: peak for name, peak in by_name.items() if not name.startswith(excused)}
+        silent = self._silence.check(step, watched) if reaches_all else {}
         return StepResult(step, True, tokens, scalars, silent=silent)
 
     def take_back(self) -> None:

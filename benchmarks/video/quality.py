@@ -21,6 +21,7 @@ from twinops.train.video.media import read_clip
 from twinops.train.video.prompts import Prompt
 from twinops.train.video.shapes import moving_shapes
 from twinops.train.video.stored import StoredModel
+from twinops.train.video.tiny import TinyEncoders
 
 app = typer.Typer(add_completion=False)
 
@@ -56,8 +57,14 @@ def overfit(clip: Path, preset: str = "wan-tiny", out: Path | None = None):
 def samples(run, changes, seeds):
     """[prompts, seeds, values], from 0 to 1."""
     stored, cpu = StoredModel.open(str(run)), torch.device("cpu")
-    prompts, sampling = [Prompt(clip.caption) for clip in moving_shapes()], sampling_for(stored, changes)
-    clips = [list(generate_clips(stored, prompts, sampling, Gate("reference", cpu), cpu, seed=seed)) for seed in seeds]
+    prompts, sampling = (
+        [Prompt(clip.caption) for clip in moving_shapes()],
+        sampling_for(stored, TinyEncoders(), changes),
+    )
+    clips = [
+        list(generate_clips(stored, TinyEncoders(), prompts, sampling, Gate("reference", cpu), cpu, seed=seed))
+        for seed in seeds
+    ]
     return torch.stack([torch.stack(one) for one in clips], 1).flatten(2) / 255
 
 
@@ -78,7 +85,7 @@ def distil(out: Path | None = None, teacher: Path | None = None, set_: list[str]
         twinops("train", "wan-tiny", "--out", teacher := out / "teacher", "--set", "logging.every=100")
     settings = [word for one in ["logging.every=50", *set_] for word in ("--set", one)]
     twinops("train", "wan-dmd-tiny", "--model", teacher, "--out", out / "student", *settings)
-    few = sampling_for(StoredModel.open(str(out / "student")), {})
+    few = sampling_for(StoredModel.open(str(out / "student")), TinyEncoders(), {})
     wanted = samples(teacher, {}, [100 + seed for seed in SEEDS])
     rivals = {
         "teacher, other seeds": samples(teacher, {}, SEEDS),

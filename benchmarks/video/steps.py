@@ -39,7 +39,7 @@ def random_latents(config, folder):
         shape, tensors = space.shape_of(size, config.model.patch), {}
         for column, width in family.widths(config.model).items():
             tokens = min(TEXT_TOKENS + number, space.tokens[column]) if column in space.tokens else 257
-            tensors[column] = torch.randn({"CTHW": shape, "LD": (tokens, width), "D": (width,)}[table.LAYOUTS[column]])
+            tensors[column] = torch.randn(shape if table.LAYOUTS[column] == "CTHW" else (tokens, width))
         tensors[table.LATENT] = space.denormalise(tensors[table.LATENT])
         rows.append({"id": str(number), **table.encode(tensors)})
     table.write_rows(folder / "data_chunk_0.parquet", rows, {})
@@ -55,7 +55,7 @@ def trainer_for(preset, assignments):
 
 def measured(step, steps):
     """(the median seconds, the peak GiB), after the steps that compile."""
-    seconds, on_gpu, warm_up = [], torch.cuda.is_available(), min(WARM_UP, steps - 1)
+    seconds, on_gpu, warm_up = [], torch.cuda.is_available(), min(WARM_UP, steps // 2)
     for number in range(steps):
         if number == warm_up and on_gpu:
             torch.cuda.reset_peak_memory_stats()
@@ -104,6 +104,8 @@ def diffusers_step(config, batch, trained):
         tensors = {name: x.to(device, non_blocking=True) for name, x in batch.tensors.items()}
         clean, noise, level = tensors[table.LATENT], tensors["noise"], tensors["level"]
         inputs = family.inputs(config.model, clean.lerp(noise, level.view(-1, 1, 1, 1, 1)), tensors)
+        if config.family == "hunyuan15" and "image_embeds" not in inputs:  # its pipeline always passes these
+            inputs["image_embeds"] = clean.new_zeros(len(clean), 729, config.model.image_embed_dim)
         with torch.autocast(device, torch.bfloat16, enabled=device == "cuda", cache_enabled=False):
             velocity = model(timestep=1000 * level, **inputs).sample
         loss = (velocity.float() - (noise - clean)).square().mean()

@@ -67,19 +67,25 @@ class Layout:
     cos: Tensor
     sin: Tensor
     sparsity: float | Tensor
+    text_lengths: Tensor | None = None  # [B]: how many of the tokens after the grid are real
 
 
 def attend(
     ops: Ops, attention: VideoAttention, layout: Layout, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None
 ) -> Tensor:
-    """Self-attention for [B, tokens, H, D], in the raster order of the layout's grid."""
-    if attention.kind == "dense":
-        return dense_attention(q, k, v)
+    """Self-attention for [B, tokens, H, D]: the layout's grid in raster order, and then any text."""
+    grid, tile, lengths = layout.grid, attention.tile, layout.text_lengths
     if attention.kind == "vsa":
         return ops.video_sparse_attention(
-            q, k, v, gate, grid=layout.grid, sparsity=layout.sparsity, tile=attention.tile
+            q, k, v, gate, grid=grid, sparsity=layout.sparsity, tile=tile, text_lengths=lengths
         )
-    return ops.sliding_tile_attention(q, k, v, grid=layout.grid, window=attention.window, tile=attention.tile)
+    if attention.kind == "sliding":
+        return ops.sliding_tile_attention(q, k, v, grid=grid, window=attention.window, tile=tile, text_lengths=lengths)
+    if lengths is None:
+        return dense_attention(q, k, v)
+    return dense_attention(
+        q, k, v, torch.arange(q.shape[1], device=q.device) < grid[0] * grid[1] * grid[2] + lengths[:, None]
+    )
 
 
 class _ContiguousGradient(torch.autograd.Function):
@@ -92,8 +98,9 @@ class _ContiguousGradient(torch.autograd.Function):
         return gradient.contiguous()
 
 
-def dense_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """PyTorch's attention, for [B, tokens, H, D]."""
-    o = scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2))
+def dense_attention(q: Tensor, k: Tensor, v: Tensor, real_keys: Tensor | None = None) -> Tensor:
+    """PyTorch's attention, for [B, tokens, H, D]. `real_keys` is bool [B, tokens]."""
+    mask = None if real_keys is None else real_keys[:, None, None]
+    o = scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
     # With cuDNN, torch 2.11 reuses a backward plan for an upstream gradient of other strides, and dq is wrong.
     return _ContiguousGradient.apply(o.transpose(1, 2))

@@ -65,6 +65,11 @@ class VideoTransformer(nn.Module):
         """The repeated blocks."""
         raise NotImplementedError
 
+    @property
+    def idle(self) -> tuple[str, ...]:
+        """How the names start of parameters that may rightly get no gradient."""
+        return ()
+
     def grid_of(self, latents: Tensor) -> Grid:
         shape, patch, channels = list(latents.shape), self.config.patch, self.config.in_channels
         require(

@@ -14,6 +14,8 @@ from twinops.files import write_atomically
 from twinops.models.hub import PIPELINE_INDEX
 from twinops.models.video.attention import VideoAttention
 from twinops.models.video.base import GATE, TransformerConfig, VideoTransformer
+from twinops.models.video.hunyuan import HunyuanConfig, HunyuanTransformer
+from twinops.models.video.hunyuan15 import Hunyuan15Config, Hunyuan15Transformer
 from twinops.models.video.wan import WanConfig, WanTransformer
 from twinops.models.weights import CONFIG, check_weights, naming, read_json_object, read_weights, weight_names
 from twinops.ops import Ops
@@ -21,7 +23,11 @@ from twinops.ops import Ops
 FORMAT_VERSION = 1
 
 _NOTES = "_twinops"
-_MODELS: dict[type[TransformerConfig], type[VideoTransformer]] = {WanConfig: WanTransformer}
+_MODELS: dict[type[TransformerConfig], type[VideoTransformer]] = {
+    WanConfig: WanTransformer,
+    HunyuanConfig: HunyuanTransformer,
+    Hunyuan15Config: Hunyuan15Transformer,
+}
 
 
 def build(config: TransformerConfig, ops: Ops, attention: VideoAttention | None = None) -> VideoTransformer:
@@ -50,7 +56,9 @@ class Description:
         settings = read_json_object(folder / CONFIG)
         known = {config.class_name: config for config in _MODELS}
         with naming(folder / CONFIG):
-            if (name := str(settings.get("_class_name"))) not in known:
+            if (name := str(settings.get("_class_name"))).startswith("Autoencoder"):
+                raise UsageError("this is a VAE, where a transformer is needed")
+            if name not in known:
                 raise UsageError(f"_class_name {name!r} is not supported; twinops has {', '.join(known)}")
             config, notes = known[name].from_dict(settings), settings.get(_NOTES)
             if notes is not None:

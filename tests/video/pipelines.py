@@ -3,7 +3,7 @@
 import diffusers
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
 
 WORDS = [
     "<pad>",
@@ -74,3 +74,95 @@ def wan_pipeline(image=False):
     clip = transformers.CLIPVisionModel(transformers.CLIPVisionConfig(image_size=16, patch_size=8, **sizes)).eval()
     processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
     return diffusers.WanImageToVideoPipeline(image_encoder=clip, image_processor=processor, **parts)
+
+
+_JOINT = {
+    "num_attention_heads": 2,
+    "attention_head_dim": 16,
+    "rope_axes_dim": (4, 6, 6),
+    "out_channels": 4,
+    "num_layers": 2,
+    "num_refiner_layers": 1,
+    "text_embed_dim": 16,
+}
+HUNYUAN = _JOINT | {"in_channels": 4, "num_single_layers": 2, "pooled_projection_dim": 8}
+HUNYUAN15 = _JOINT | {"in_channels": 9, "text_embed_2_dim": 8, "image_embed_dim": 8, "target_size": 32}
+_SMALL = {"intermediate_size": 16, "num_attention_heads": 2, "num_hidden_layers": 3}
+
+
+def hunyuan_transformer(settings=HUNYUAN):
+    torch.manual_seed(0)
+    version_15 = "image_embed_dim" in settings
+    kind = diffusers.HunyuanVideo15Transformer3DModel if version_15 else diffusers.HunyuanVideoTransformer3DModel
+    return perturbed(kind(**settings))
+
+
+def hunyuan_vae(version_15):
+    torch.manual_seed(2)
+    sizes = {"latent_channels": 4, "layers_per_block": 1, "spatial_compression_ratio": 8, "scaling_factor": 0.7}
+    if version_15:
+        return perturbed(diffusers.AutoencoderKLHunyuanVideo15(block_out_channels=(8, 8, 16, 16), **sizes))
+    return perturbed(diffusers.AutoencoderKLHunyuanVideo(block_out_channels=(8, 8, 8, 8), norm_num_groups=4, **sizes))
+
+
+def letter_tokenizer(**settings):
+    """A template takes more of its tokens than the pipelines drop, so that the caption is left."""
+    letters = Tokenizer(models.WordLevel({chr(n): n for n in range(128)}, unk_token="?"))
+    letters.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]{1,3}"), "isolated")
+    letters.add_tokens(WORDS[3:])
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=letters, pad_token="\0", **settings)
+
+
+def hunyuan_pipeline():
+    torch.manual_seed(1)
+    llama = transformers.LlamaConfig(vocab_size=160, hidden_size=16, **_SMALL)
+    clip = transformers.CLIPTextConfig(vocab_size=len(WORDS), hidden_size=8, bos_token_id=2, eos_token_id=1, **_SMALL)
+    return diffusers.HunyuanVideoPipeline(
+        text_encoder=transformers.LlamaModel(llama).eval(),
+        tokenizer=letter_tokenizer(),
+        text_encoder_2=transformers.CLIPTextModel(clip).eval(),
+        tokenizer_2=word_tokenizer(),
+        transformer=hunyuan_transformer(),
+        vae=hunyuan_vae(False),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=7.0),
+    )
+
+
+def hunyuan15_pipeline(image=False):
+    torch.manual_seed(1)
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 2], "rope_theta": 1e6}
+    tokens = {"vocab_size": 160, "bos_token_id": 1, "eos_token_id": 2}
+    qwen = transformers.Qwen2_5_VLTextConfig(
+        hidden_size=16, num_key_value_heads=2, rope_parameters=rope, **tokens, **_SMALL
+    )
+    glyphs = transformers.T5Config(vocab_size=259, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2)
+    parts = {
+        "text_encoder": transformers.Qwen2_5_VLTextModel(qwen).eval(),
+        "tokenizer": letter_tokenizer(
+            chat_template="{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}"
+        ),
+        "text_encoder_2": transformers.T5EncoderModel(glyphs).eval(),
+        "tokenizer_2": transformers.ByT5Tokenizer(extra_ids=0),
+        "transformer": hunyuan_transformer(HUNYUAN15),
+        "vae": hunyuan_vae(True),
+        "scheduler": diffusers.FlowMatchEulerDiscreteScheduler(shift=5.0),
+        "guider": diffusers.ClassifierFreeGuidance(guidance_scale=3.0),
+    }
+    if not image:
+        return diffusers.HunyuanVideo15Pipeline(**parts)
+    siglip = transformers.SiglipVisionModel(
+        transformers.SiglipVisionConfig(hidden_size=8, image_size=16, patch_size=8, **_SMALL)
+    )
+    processor = transformers.SiglipImageProcessorPil(size={"height": 16, "width": 16})
+    return diffusers.HunyuanVideo15ImageToVideoPipeline(
+        image_encoder=siglip.eval(), feature_extractor=processor, **parts
+    )
+
+
+PIPELINES = {
+    "wan-tiny": wan_pipeline,
+    "wan-i2v-tiny": lambda: wan_pipeline(image=True),
+    "hunyuan-tiny": hunyuan_pipeline,
+    "hunyuan15-tiny": hunyuan15_pipeline,
+    "hunyuan15-i2v-tiny": lambda: hunyuan15_pipeline(image=True),
+}

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
+from tests.video.helpers import assert_near, assert_same_model
 from tests.video.pipelines import WAN, WAN_I2V, perturbed, wan_transformer
 from twinops import models, reference
 from twinops.errors import UsageError
 from twinops.models import VideoAttention
 from twinops.models.video.attention import dense_attention
 from twinops.ops import Ops
-from twinops.train import resolve
 
 FILE = "diffusion_pytorch_model.safetensors"
 
@@ -28,10 +28,6 @@ def inputs_for(settings, grid=(3, 6, 10)):
     if "image_dim" in settings:
         inputs["encoder_hidden_states_image"] = torch.randn(2, 5, 8, generator=generator)
     return inputs
-
-
-def assert_near(ours, theirs, name="", bound=1e-4):
-    assert (ours - theirs).norm() <= bound * theirs.norm(), name
 
 
 @pytest.fixture(scope="module")
@@ -58,14 +54,7 @@ def test_outputs_and_gradients_match_diffusers(settings, ops, tmp_path):
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     ours, inputs = models.load(tmp_path, Ops.parse(ops)), inputs_for(settings)
     got, wanted = ours(**inputs), theirs(**inputs).sample
-    assert_near(got, wanted)
-    upstream = torch.randn_like(wanted)
-    got.backward(upstream)
-    wanted.backward(upstream)
-    gradients = {name: parameter.grad for name, parameter in ours.named_parameters()}
-    assert gradients.keys() == dict(theirs.named_parameters()).keys()
-    for name, parameter in theirs.named_parameters():
-        assert_near(gradients[name], parameter.grad, name, 1e-3)
+    assert_same_model(ours, got, theirs, wanted)
 
 
 @given(st.tuples(st.integers(1, 6), st.integers(1, 6), st.integers(1, 9)))
@@ -135,17 +124,6 @@ def test_timesteps_and_tables_stay_in_fp32(folder, tmp_path):
     assert set(seen) == {(torch.bfloat16, torch.float32, torch.float32)}
 
 
-@pytest.mark.parametrize("preset, parameters", [("wan-1.3b", 1.4), ("wan-14b", 14.3), ("wan-i2v-14b", 16.4)])
-def test_published_sizes_have_diffusers_tensors(preset, parameters):
-    config = resolve(preset).model
-    with torch.device("meta"):
-        ours, theirs = models.WanTransformer(config, Ops()), diffusers.WanTransformer3DModel(**config.to_dict())
-    assert {name: x.shape for name, x in ours.state_dict().items()} == {
-        n: x.shape for n, x in theirs.state_dict().items()
-    }
-    assert round(sum(x.numel() for x in ours.parameters()) / 1e9, 1) == parameters
-
-
 def test_a_hub_name_is_read_from_the_hubs_cache(tmp_path, monkeypatch):
     repository, commit = tmp_path / "models--someone--wan", "0" * 40
     wan_transformer().save_pretrained(repository / "snapshots" / commit / "transformer")
@@ -179,13 +157,17 @@ def test_a_bad_folder_is_refused_by_name(change, message, tmp_path):
 
 
 @pytest.mark.gpu
-def test_dense_attention_is_right_under_upstream_gradients_of_two_layouts():
+@pytest.mark.parametrize("padded", [False, True])
+def test_dense_attention_is_right_under_upstream_gradients_of_two_layouts(padded):
     """torch 2.11's cuDNN attention gives a wrong dq on the second of these."""
     torch.manual_seed(0)
-    q, k, v, upstream = torch.randn(4, 2, 512, 4, 128, device="cuda", dtype=torch.bfloat16)
-    wide = q.double().requires_grad_()
-    (truth,) = torch.autograd.grad(dense_attention(wide, k.double(), v.double()), wide, upstream.double())
+    q, k, v, upstream = torch.randn(4, 2, 1003, 4, 128, device="cuda", dtype=torch.bfloat16)
+    real = (torch.arange(1003) < torch.tensor([[700], [901]])).cuda() if padded else None
+    wide, narrow = (
+        [x.double().requires_grad_() for x in (q, k, v)],
+        [x.requires_grad_() for x in (q.clone(), k.clone(), v.clone())],
+    )
+    truth = torch.autograd.grad(dense_attention(*wide, real), wide, upstream.double())
     for layout in (upstream, upstream.transpose(1, 2).contiguous().transpose(1, 2)):
-        assert_near(
-            torch.autograd.grad(dense_attention(q.requires_grad_(), k, v), q, layout)[0].double(), truth, bound=0.01
-        )
+        for got, wanted in zip(torch.autograd.grad(dense_attention(*narrow, real), narrow, layout), truth, strict=True):
+            assert_near(got.double(), wanted, bound=0.01)

@@ -67,7 +67,8 @@ class DistillationRecipe(VideoRecipe):
         return levels_of(self.timesteps, self.config.flow.shift)
 
     def sampling(self) -> Sampling:
-        return replace(super().sampling(), timesteps=self.timesteps, shift=self.config.flow.shift, guidance=1.0)
+        flow, few = self.config.flow, replace(super().sampling(), timesteps=self.timesteps, guidance=1.0)
+        return replace(few, shift=flow.shift, embedded_guidance=flow.embedded_guidance)
 
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
         config, networks = self.config, Networks(ops, device, self.config.lora)
@@ -78,8 +79,10 @@ class DistillationRecipe(VideoRecipe):
         critic_lr = config.optimizer.lr if config.distill.critic_lr is None else config.distill.critic_lr
         # The critic comes first, so that each row of the metrics has a loss.
         objectives = [
-            Objective(CRITIC, self.critic, replace(config.optimizer, lr=critic_lr)),
-            Objective(STUDENT, self.model, config.optimizer, every=config.distill.student_every),
+            Objective(CRITIC, self.critic, replace(config.optimizer, lr=critic_lr), may_be_silent=self.critic.idle),
+            Objective(
+                STUDENT, self.model, config.optimizer, every=config.distill.student_every, may_be_silent=self.model.idle
+            ),
         ]
         others: dict[str, Weights] = {CRITIC: trained_weights(self.critic), **networks.passing}
         blocks = [*self.model.layers, *self.critic.layers, *self.teacher.layers]

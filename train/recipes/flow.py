@@ -1,8 +1,8 @@
 """Flow-matching fine-tuning: predict the velocity from a clip's latent to noise."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from twinops.train.recipes.video import SPARSITY, VideoRecipe
 from twinops.train.video.latents import Row
 from twinops.train.video.networks import Networks
 from twinops.train.video.noise import TIMESTEPS, draw_level, noised
+from twinops.train.video.order import held_out_batches
 from twinops.train.video.table import LATENT
 
 __all__ = ["FlowRecipe"]
@@ -22,7 +23,7 @@ class FlowRecipe(VideoRecipe):
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
         networks = Networks(ops, device, self.config.lora)
         saved = self.build_model(networks)
-        objective = Objective("model", self.model, self.config.optimizer)
+        objective = Objective("model", self.model, self.config.optimizer, may_be_silent=self.model.idle)
         return Parts([objective], saved | networks.passing, self.model.layers, pure_blocks=True)
 
     def batch(self, step: int, samples: range) -> Batch:
@@ -32,8 +33,8 @@ class FlowRecipe(VideoRecipe):
         ]
         batch = self._batch(step, samples, [self.order.row(sample) for sample in samples], self.sparsity_at(step))
         for column in self.family.text_columns:
-            if column in batch.tensors:
-                batch.tensors[column][dropped] = 0
+            batch.tensors[column][dropped] = 0
+            batch.tensors[f"{column}_length"][dropped] = 0
         return replace(batch, reaches_all=not all(dropped))
 
     def _batch(self, step: int, samples: Sequence[int], rows: Sequence[Row], sparsity: float) -> Batch:
@@ -56,13 +57,5 @@ class FlowRecipe(VideoRecipe):
         return ((velocity - (noise - clean)).square().flatten(1).mean(1) * tensors["share"]).sum()
 
     def validation_batches(self, samples: int, batch_size: int) -> Iterator[Batch]:
-        buckets = defaultdict(list)
-        for number, row in enumerate(self.held_out[:samples]):
-            buckets[self.bucket_of(row)].append(number)
-        for numbers in buckets.values():
-            for first in range(0, len(numbers), batch_size):
-                real = numbers[first : first + batch_size]
-                filled = real + real[:1] * (batch_size - len(real))  # a smaller batch would need its own certificate
-                batch = self._batch(0, filled, [self.held_out[number] for number in filled], self.sparsity)
-                batch.tensors["share"][len(real) :] = 0
-                yield replace(batch, weight=len(real))
+        assemble = partial(self._batch, 0, sparsity=self.sparsity)
+        return held_out_batches(self.held_out[:samples], self.bucket_of, batch_size, assemble)

@@ -19,10 +19,11 @@ from twinops.train.settings import to_table
 from twinops.train.storage import write_record
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.encoders import padded
+from twinops.train.video.families import GUIDANCE
 from twinops.train.video.inputs import Inputs
 from twinops.train.video.latents import Row
 from twinops.train.video.networks import ORIGINS, Average, Networks, trained_weights
-from twinops.train.video.order import BatchOrder
+from twinops.train.video.order import BatchOrder, split_rows
 from twinops.train.video.previews import preview_requests
 from twinops.train.video.sampling import Sampling, decode, sample_latent
 from twinops.train.video.stored import BASE, EMA, LORA, MODEL
@@ -44,13 +45,9 @@ class VideoRecipe(Recipe):
         config.attention.require_heads(inputs.start.config.num_attention_heads)
         if inputs.start.attention.gated and not config.attention.gated and resumed is None:
             inputs.say(f"the starting model's VSA gates are left out, since attention.kind is {config.attention.kind}")
-        inputs.data.require_widths(
-            self.family.widths(inputs.start.config), optional=() if self.needs_latents else (LATENT,)
-        )
-        rows = inputs.data.rows
-        held_out = int(config.data.validation_share * len(rows))
-        self.rows, self.held_out = rows[: len(rows) - held_out], rows[len(rows) - held_out :]
-        self._shapes = Counter(map(self.shape_of, rows))
+        inputs.require_readable(inputs.data, needs_latents=self.needs_latents)
+        self.rows, self.held_out = split_rows(inputs.data.rows, config.data.validation_share)
+        self._shapes = Counter(map(self.shape_of, inputs.data.rows))
         self.order = BatchOrder(self.rows, self.bucket_of, config.batch_size, config.seed)
         self.sparsity = config.attention.sparsity if resumed is None else Description.read(resumed).attention.sparsity
 
@@ -103,6 +100,7 @@ class VideoRecipe(Recipe):
 
     def collate(self, samples: Sequence[Mapping[str, Tensor]], shape: Shape, sparsity: float) -> Batch:
         tensors = {name: torch.stack([sample[name] for sample in samples]) for name in samples[0]}
+        tensors[GUIDANCE] = torch.full((len(samples),), self.config.flow.embedded_guidance)
         tensors[SPARSITY] = torch.tensor(sparsity, dtype=torch.float64)
         tokens = len(samples) * prod(shape[1:]) // prod(self.inputs.start.config.patch)
         return Batch(tensors, weight=len(samples), tokens=tokens, on_host=(SPARSITY,))
@@ -129,11 +127,13 @@ class VideoRecipe(Recipe):
     def sampling(self) -> Sampling:
         """How the trained model is sampled, unless told otherwise."""
         config, size = self.config, self.inputs.space.size_of(self._shapes.most_common(1)[0][0])
+        embedded = config.sample.embedded_guidance
         return Sampling(
             **size._asdict(),
             fps=self.inputs.fps,
             steps=config.sample.steps,
             guidance=config.sample.guidance,
+            embedded_guidance=config.flow.embedded_guidance if embedded is None else embedded,
             negative_prompt=config.negative_prompt,
             shift=config.sample.shift or config.flow.shift,
         )

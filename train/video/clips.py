@@ -28,6 +28,7 @@ class Clip:
     read: Callable[[Sequence[Size], float], Tensor] | None  # None for a caption alone
     content: str = ""  # changes when the frames do
     problem: str | None = None
+    uncaptioned: str | None = None  # a problem only where captions are needed
 
 
 def files_under(folder: Path, suffixes: Sequence[str]) -> list[Path]:
@@ -47,12 +48,14 @@ def _refuse(error: OSError) -> None:
     raise UsageError(f"cannot read {error.filename}: {error.strerror}")
 
 
-def find_clips(data: Path) -> list[Clip]:
+def find_clips(data: Path, *, captions: bool = True) -> list[Clip]:
     if not data.exists():
         raise UsageError(f"{data} does not exist")
     clips = _in_folder(data) if data.is_dir() else _in_file(data)
     if not clips:
         raise UsageError(f"{data} holds no clips: give videos with a .txt beside each, or a {CATALOGUE}")
+    if captions:
+        clips = [replace(clip, problem=clip.problem or clip.uncaptioned) for clip in clips]
     return _named_apart(clips)
 
 
@@ -112,12 +115,11 @@ def _captioned(path: Path, name: str) -> Clip:
 
 
 def _clip(path: Path, name: str, caption: str, why_none: str) -> Clip:
+    uncaptioned = None if caption else f"{path} has no caption: {why_none}"
     try:
-        if not caption:
-            raise BadClip(f"{path} has no caption: {why_none}")
         if not os.path.isfile(path):
             raise BadClip(f"{path} does not exist")
-        return Clip(printable(name), caption, partial(read_clip, path), fingerprint_files([path]))
+        return Clip(printable(name), caption, partial(read_clip, path), fingerprint_files([path]), None, uncaptioned)
     except UsageError as error:
         return Clip(printable(name), caption, None, problem=str(error))
 

@@ -65,9 +65,11 @@ class FlowConfig:
     logit_std: float = 1.0
     mode_scale: float = 1.29
     caption_dropout: float = 0.1
+    embedded_guidance: float = 1.0  # what a model that takes one is told
 
     def __post_init__(self) -> None:
         above_zero("flow.shift", self.shift)
+        at_least(0, "flow.embedded_guidance", self.embedded_guidance)
         require_known("flow.timesteps", self.timesteps, ("uniform", "logit_normal", "mode"))
         require(math.isfinite(self.logit_mean), "flow.logit_mean", "finite", self.logit_mean)
         above_zero("flow.logit_std", self.logit_std)
@@ -141,6 +143,7 @@ class PreviewConfig:
     steps: int = 50
     guidance: float = 5.0
     shift: float | None = None  # None is flow.shift
+    embedded_guidance: float | None = None  # None is flow.embedded_guidance
     ema: bool = False
 
     def __post_init__(self) -> None:
@@ -148,6 +151,7 @@ class PreviewConfig:
         at_least(1, "sample.steps", self.steps)
         at_least(0, "sample.guidance", self.guidance)
         above_zero("sample.shift", self.shift)
+        at_least(0, "sample.embedded_guidance", self.embedded_guidance or 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,6 +160,7 @@ class VideoConfig(LoopConfig):
     recipe: str = "flow"
     start_from: str | None = None  # a folder, run or hub name; its sizes replace `model`
     encoders: str | None = None  # "tiny", or a pipeline; None is the model's own, or else the data's
+    tile_vae: bool = False
     negative_prompt: str = ""
     model: TransformerConfig = field(default_factory=WanConfig)
     attention: VideoAttention = field(default_factory=VideoAttention)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,6 +53,19 @@ class LatentSpace:
         return self.channels, 1 + (size.frames - 1) // self.time, size.height // self.space, size.width // self.space
 
 
+@dataclass(frozen=True)
+class EncoderOptions:
+    device: torch.device
+    ops: str = "reference"  # for a VAE's attention
+    offload: bool = False  # text encoders run on the CPU
+    tiled: bool = False  # the VAE works on overlapping tiles
+
+
+def even_steps(scheduler: Any, steps: int, device: torch.device) -> None:
+    """Levels that are evenly spaced before the scheduler shifts them."""
+    scheduler.set_timesteps(sigmas=np.linspace(1, 0, steps + 1)[:-1], device=device)
+
+
 class Encoders(ABC):
     """Tensors come and go one sample at a time, in fp32 on the CPU. Pixels are [3, T, H, W], from -1 to 1."""
 
@@ -81,6 +95,13 @@ class Encoders(ABC):
     @abstractmethod
     def scheduler(self, shift: float | None) -> Any:
         """A fresh one of diffusers'."""
+
+    def start(self, scheduler: Any, steps: int, device: torch.device) -> None:
+        even_steps(scheduler, steps, device)
+
+    def sampling_defaults(self) -> dict[str, Any]:
+        """Fields of `Sampling`, for a model that twinops did not train."""
+        return {}
 
     def release(self) -> None:  # noqa: B027
         """Give back the memory of whatever has been loaded."""

@@ -20,7 +20,7 @@ from twinops.models.video.folders import Description
 from twinops.train.display import Display
 from twinops.train.video.clips import Clip, files_under, find_clips
 from twinops.train.video.config import VideoConfig
-from twinops.train.video.encoders import TINY, Encoders, LatentSpace
+from twinops.train.video.encoders import TINY, EncoderOptions, Encoders, LatentSpace
 from twinops.train.video.families import FAMILIES, Family, family_of
 from twinops.train.video.latents import LatentSet, Row, holds_embeddings
 from twinops.train.video.media import VIDEO_SUFFIXES
@@ -59,10 +59,13 @@ def require_fit(config: TransformerConfig, encoders: Encoders) -> None:
 class Inputs:
     """`resumed` is the checkpoint that stands in for a starting model, which may be gone by now."""
 
-    def __init__(self, config: VideoConfig, resumed: Path | None = None, *, offload: bool = False) -> None:
+    def __init__(
+        self, config: VideoConfig, resumed: Path | None = None, *, offload: bool = False, captions: bool = True
+    ) -> None:
         self.config, self._resumed = with_absolute_places(config), resumed
         self.family: Family = FAMILIES[config.family]
-        self._device, self._offload, self.say = pick_device(config.device), offload, Display().say
+        self._options = EncoderOptions(pick_device(config.device), config.ops, offload, config.tile_vae)
+        self._captions, self.say = captions, Display().say
         self._prepared = config.data.path is not None and is_prepared(config.data.path)
         self._start = (
             self.origin("model", self.config.start_from, frozen=config.lora.rank > 0)
@@ -91,7 +94,7 @@ class Inputs:
             place = (read_manifest(self.data.path) or {}).get("encoders")
         if place is None and self._prepared:
             return None
-        return self.family.encoders(place or TINY, self._device, offload=self._offload)
+        return self.family.encoders(place or TINY, self._options)
 
     @cached_property
     def space(self) -> LatentSpace:
@@ -130,7 +133,11 @@ class Inputs:
 
     @cached_property
     def _clips(self) -> list[Clip]:
-        return moving_shapes() if self.config.data.path is None else find_clips(self.config.data.path)
+        return (
+            moving_shapes()
+            if self.config.data.path is None
+            else find_clips(self.config.data.path, captions=self._captions)
+        )
 
     @cached_property
     def data(self) -> LatentSet:
@@ -172,10 +179,24 @@ class Inputs:
             raise UsageError(
                 'negative_prompt needs a text encoder: name one with --encoders, or set it to "" for zeros'
             )
+        return self._no_text()
+
+    def read(self, stored: LatentSet, row: Row) -> dict[str, Tensor]:
+        """What the model reads of a row, with latents cut to `data.latent_frames`. Text that it lacks is empty."""
+        widths, length = self.family.widths(self.start.config), self.config.data.latent_frames
+        tensors = {name: x[:, :length] if x.ndim == 4 else x for name, x in stored.read(row).items() if name in widths}
+        return self._no_text() | tensors
+
+    def _no_text(self) -> dict[str, Tensor]:
         widths = self.family.widths(self.start.config)
         return {column: torch.zeros(0, widths[column]) for column in self.family.text_columns}
 
-    def read(self, stored: LatentSet, row: Row) -> dict[str, Tensor]:
-        """What the model reads of a row, with latents cut to `data.latent_frames`."""
-        columns, length = self.family.widths(self.start.config), self.config.data.latent_frames
-        return {name: x[:, :length] if x.ndim == 4 else x for name, x in stored.read(row).items() if name in columns}
+    def require_readable(self, stored: LatentSet, *, needs_latents: bool) -> None:
+        seconds = self.family.text_columns[1:]
+        stored.require_widths(self.family.widths(self.start.config), seconds + (LATENT,) * (not needs_latents))
+        for column in seconds:
+            if lacking := sum(column not in row.tensors for row in stored.rows):
+                self.say(
+                    f"{lacking:,} of {len(stored.rows):,} samples in {stored.path} have no {column}, from the second "
+                    "text encoder, so the model gets none for them: `twinops prepare` stores it"
+                )

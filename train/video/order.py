@@ -2,9 +2,11 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from hashlib import blake2b
 from itertools import cycle, islice
 
+from twinops.train.recipe import Batch
 from twinops.train.video.latents import WINDOW_BYTES, Group, Row
 
 
@@ -54,3 +56,28 @@ class BatchOrder:
             window += indices
             size += group.bytes
         yield from sorted(window, key=rank)
+
+
+def split_rows(rows: list[Row], share: float) -> tuple[list[Row], list[Row]]:
+    """(those to train on, the last `share` of them)"""
+    kept = len(rows) - int(share * len(rows))
+    return rows[:kept], rows[kept:]
+
+
+def held_out_batches(
+    rows: Sequence[Row],
+    bucket_of: Callable[[Row], Hashable],
+    batch_size: int,
+    assemble: Callable[[list[int], list[Row]], Batch],
+) -> Iterator[Batch]:
+    """Full batches, since a smaller one would need its own certificate. The `share` of a repeated sample is 0."""
+    buckets = defaultdict(list)
+    for number, row in enumerate(rows):
+        buckets[bucket_of(row)].append(number)
+    for numbers in buckets.values():
+        for first in range(0, len(numbers), batch_size):
+            real = numbers[first : first + batch_size]
+            filled = real + real[:1] * (batch_size - len(real))
+            batch = assemble(filled, [rows[number] for number in filled])
+            batch.tensors["share"][len(real) :] = 0
+            yield replace(batch, weight=len(real))

@@ -3,28 +3,34 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from twinops.errors import UsageError
+from twinops.errors import RunError, UsageError
 from twinops.extras import import_extra
 from twinops.models.hub import PIPELINE_INDEX, locate
+from twinops.models.video.vae import build_vae, use_ops
 from twinops.models.weights import read_json_object
-from twinops.train.video.encoders import Encoders
+from twinops.parity import Gate
+from twinops.train.display import Display
+from twinops.train.video.encoders import EncoderOptions, Encoders
 
 _CPU = torch.device("cpu")
 _LIBRARIES = ("diffusers", "transformers")
 
 
 class PipelineEncoders(Encoders):
-    """With `offload`, text encoders run on the CPU and take none of the device's memory."""
+    vae_dtype = torch.float32  # on a GPU
 
-    def __init__(self, place: str, device: torch.device, *, offload: bool = False) -> None:
-        self.place, self.device, self.text_device = place, device, _CPU if offload else device
-        self.folder = locate(place, [PIPELINE_INDEX, "*/config.json", "scheduler/*"])
+    def __init__(self, place: str, options: EncoderOptions) -> None:
+        self.place, self.options, self.device = place, options, options.device
+        self.text_device = _CPU if options.offload else options.device
+        self.gate = Gate(options.ops, options.device, log=Display().say)
+        self.folder = locate(place, [PIPELINE_INDEX, "*/config.json", "scheduler/*", "guider/*"])
         if not (self.folder / PIPELINE_INDEX).is_file():
             raise UsageError(f"{place} is not a pipeline: it has no {PIPELINE_INDEX}. Name one with --encoders")
         self.index = read_json_object(self.folder / PIPELINE_INDEX)
@@ -35,6 +41,16 @@ class PipelineEncoders(Encoders):
 
     def settings(self, name: str) -> dict[str, Any]:
         return read_json_object(self.folder / name / "config.json")
+
+    def vae_settings(self, class_name: str) -> dict[str, Any]:
+        if (name := (settings := self.settings("vae")).get("_class_name")) != class_name:
+            raise UsageError(f"{self.place} is a pipeline of another family: its VAE is {name}, not {class_name}")
+        return settings
+
+    def width(self, name: str) -> int:
+        settings = self.settings(name)
+        settings = settings.get("vision_config" if name == "image_encoder" else "text_config") or settings
+        return settings.get("hidden_size") or settings.get("d_model", 0)
 
     def fetch(self, name: str) -> Path:
         return locate(self.place, [f"{name}/*"]) / name
@@ -71,18 +87,45 @@ class PipelineEncoders(Encoders):
     def text_encoder(self, name: str) -> Any:
         return self.part(name, self.text_device, torch.bfloat16 if self.device.type == "cuda" else torch.float32)
 
+    def image_states(self, processor: str, frame: Tensor) -> Any:
+        picture = import_extra("PIL.Image", "the image encoder", "video").fromarray(frame.numpy())
+        pixels = self.part(processor)(images=picture, return_tensors="pt").pixel_values.to(self.device)
+        with self.running():
+            return self.part("image_encoder", self.device)(pixels, output_hidden_states=True)
+
     @contextmanager
     def running(self) -> Iterator[None]:
-        with torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-            yield
+        try:
+            with self.gate.admitting(), torch.autocast(self.device.type, enabled=False):
+                yield
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                f"the encoders ran out of memory: try --tile-vae or --offload-text-encoder ({error})"
+            ) from error
+
+    @cached_property
+    def empty_vae(self) -> Any:
+        """With its settings, and no weights."""
+        with torch.device("meta"):
+            return build_vae(self.settings("vae"), self.gate.ops)
+
+    def _vae(self) -> Any:
+        if "vae" not in self._loaded:
+            vae = self.part("vae", self.device, self.vae_dtype if self.device.type == "cuda" else torch.float32)
+            use_ops(vae, self.gate.ops)
+            if self.options.tiled:
+                vae.enable_tiling()
+        return self._loaded["vae"]
 
     def encode_video(self, pixels: Tensor) -> Tensor:
+        vae = self._vae()
         with self.running():
-            return self.part("vae", self.device).encode(pixels[None].to(self.device)).latent_dist.mode()[0].cpu()
+            return vae.encode(pixels[None].to(self.device, vae.dtype)).latent_dist.mode()[0].float().cpu()
 
     def decode_video(self, latent: Tensor) -> Tensor:
+        vae = self._vae()
         with self.running():
-            return self.part("vae", self.device).decode(latent[None].to(self.device)).sample[0].cpu()
+            return vae.decode(latent[None].to(self.device, vae.dtype)).sample[0].float().cpu()
 
     def scheduler(self, shift: float | None) -> Any:
         stored = self.part("scheduler")

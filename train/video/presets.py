@@ -1,8 +1,9 @@
 """The named video configs."""
 
 from dataclasses import replace
+from typing import Any
 
-from twinops.models import VideoAttention, WanConfig
+from twinops.models import Hunyuan15Config, HunyuanConfig, VideoAttention, WanConfig
 from twinops.train.config import CheckpointConfig, OptimizerConfig, ValidationConfig
 from twinops.train.video.config import (
     ClipConfig,
@@ -14,6 +15,7 @@ from twinops.train.video.config import (
     RampConfig,
     VideoConfig,
 )
+from twinops.train.video.vae_config import VaeConfig, VaeSizes
 
 # The one that Wan's authors publish with the model.
 _WAN_NEGATIVE = (
@@ -29,22 +31,22 @@ def _constant(lr: float) -> OptimizerConfig:
 
 
 _TINY_WAN = WanConfig(
-    num_attention_heads=4,
-    attention_head_dim=32,
+    num_attention_heads=2,
+    attention_head_dim=64,
     in_channels=24,
     out_channels=24,
     text_dim=64,
     freq_dim=64,
-    ffn_dim=384,
+    ffn_dim=256,
     num_layers=3,
 )
 _TINY = VideoConfig(
-    steps=600,
-    batch_size=2,
+    steps=1500,
+    batch_size=1,
     compile=False,
-    optimizer=OptimizerConfig(lr=4e-3, weight_decay=0.0),
-    checkpoint=CheckpointConfig(every=200),
-    validation=ValidationConfig(every=200, samples=8),
+    optimizer=OptimizerConfig(lr=4e-3, weight_decay=0.0, final_lr_share=0.0),
+    checkpoint=CheckpointConfig(every=500),
+    validation=ValidationConfig(every=500, samples=8),
     model=_TINY_WAN,
     attention=VideoAttention(kind="vsa", sparsity=0.5),
     ramp=RampConfig(rate=0.1, every=10),
@@ -72,8 +74,44 @@ _WAN_14B = replace(
     optimizer=_constant(1e-4),
     lora=LoraConfig(rank=32),
 )
+_HUNYUAN = replace(
+    _WAN_14B,
+    family="hunyuan",
+    start_from="hunyuanvideo-community/HunyuanVideo",
+    negative_prompt="",
+    tile_vae=True,
+    model=HunyuanConfig(),
+    attention=VideoAttention(kind="vsa", sparsity=0.8),
+    data=ClipConfig(frames=61, height=480, width=832, fps=24.0),
+    flow=FlowConfig(shift=7.0, caption_dropout=0.0),
+    sample=PreviewConfig(guidance=1.0, embedded_guidance=6.0),
+)
+_HUNYUAN15 = replace(
+    _HUNYUAN,
+    family="hunyuan15",
+    start_from="hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v",
+    model=Hunyuan15Config(task_type="t2v"),
+    flow=FlowConfig(shift=5.0),
+    sample=PreviewConfig(guidance=6.0),
+)
+_TINY_JOINT: dict[str, Any] = {
+    "num_attention_heads": 2,
+    "attention_head_dim": 64,
+    "rope_axes_dim": (16, 24, 24),
+    "out_channels": 24,
+    "patch_size": 2,
+    "text_embed_dim": 64,
+    "num_refiner_layers": 1,
+    "mlp_ratio": 2.0,
+}
+_TINY_HUNYUAN = HunyuanConfig(
+    **_TINY_JOINT, in_channels=24, num_layers=1, num_single_layers=2, pooled_projection_dim=64
+)
+_TINY_HUNYUAN15 = Hunyuan15Config(
+    **_TINY_JOINT, in_channels=49, num_layers=3, text_embed_2_dim=64, image_embed_dim=48, task_type="t2v"
+)
 
-PRESETS = {
+PRESETS: dict[str, VideoConfig | VaeConfig] = {
     "wan-tiny": _TINY,
     "wan-i2v-tiny": replace(_TINY, model=replace(_TINY_WAN, in_channels=50, image_dim=48, added_kv_proj_dim=128)),
     "wan-dmd-tiny": replace(
@@ -97,5 +135,23 @@ PRESETS = {
     ),
     "wan-14b-dmd": replace(
         _WAN_14B, recipe="dmd", optimizer=_constant(2e-5), flow=FlowConfig(shift=8.0), ema=EmaConfig(decay=0.999)
+    ),
+    "hunyuan-tiny": replace(_TINY, family="hunyuan", model=_TINY_HUNYUAN),
+    "hunyuan15-tiny": replace(_TINY, family="hunyuan15", model=_TINY_HUNYUAN15),
+    "hunyuan15-i2v-tiny": replace(_TINY, family="hunyuan15", model=replace(_TINY_HUNYUAN15, task_type="i2v")),
+    "hunyuan": _HUNYUAN,
+    "hunyuan15": _HUNYUAN15,
+    "hunyuan15-i2v": replace(
+        _HUNYUAN15, start_from="hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_i2v", model=Hunyuan15Config()
+    ),
+    "vae-tiny": VaeConfig(
+        steps=300,
+        batch_size=2,
+        compile=False,
+        optimizer=OptimizerConfig(lr=3e-3, weight_decay=0.0),
+        checkpoint=CheckpointConfig(every=100),
+        validation=ValidationConfig(every=100, samples=8),
+        model=VaeSizes(channels=(8, 16, 32, 32), latent_channels=8, layers_per_block=1, norm_groups=4),
+        data=ClipConfig(frames=5, height=32, width=32, fps=8.0, validation_share=0.1),
     ),
 }

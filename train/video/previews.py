@@ -29,7 +29,7 @@ def preview_requests(inputs: Inputs, sampling: Sampling) -> list[Request]:
         prompts = read_prompts(config.prompts)[: config.clips]
         return [encode_prompt(prompt, sampling, model, inputs.encoders) for prompt in prompts]
     stored = LatentSet(config.prompts)
-    stored.require_widths(inputs.family.widths(model), optional=(LATENT,))
+    inputs.require_readable(stored, needs_latents=False)
     return [_of_row(inputs, stored, row, sampling) for row in stored.rows[: config.clips]]
 
 

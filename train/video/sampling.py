@@ -11,7 +11,7 @@ from twinops.models.video.base import TransformerConfig, VideoTransformer
 from twinops.train.config import at_least, require
 from twinops.train.video.config import Size, above_zero, require_timesteps
 from twinops.train.video.encoders import Encoders, padded
-from twinops.train.video.families import Conditions, family_of
+from twinops.train.video.families import GUIDANCE, Conditions, family_of
 from twinops.train.video.media import read_image, to_frames
 from twinops.train.video.noise import levels_of, noised
 from twinops.train.video.prompts import Prompt
@@ -25,6 +25,7 @@ class Sampling:
     fps: float = 16.0
     steps: int = 50
     guidance: float = 5.0
+    embedded_guidance: float = 6.0  # for a model that takes one
     negative_prompt: str = ""
     shift: float | None = None  # None is the scheduler's own
     timesteps: tuple[float, ...] | None = None  # a distilled model's, in place of `steps`
@@ -33,6 +34,7 @@ class Sampling:
         for name in ("frames", "height", "width", "steps"):
             at_least(1, name, getattr(self, name))
         at_least(0, "guidance", self.guidance)
+        at_least(0, "embedded_guidance", self.embedded_guidance)
         require(0.01 <= self.fps <= 1000, "fps", "from 0.01 to 1000", self.fps)
         above_zero("shift", self.shift)
         if self.timesteps is not None:
@@ -84,6 +86,7 @@ def sample_latent(
         return torch.randn(1, *shape, generator=generator).to(device)
 
     def batched(tensors: Mapping[str, Tensor]) -> Conditions:
+        tensors = {**tensors, GUIDANCE: torch.tensor(settings.embedded_guidance)}
         return {name: x[None].to(device) for name, x in padded(tensors, encoders.space.tokens).items()}
 
     wanted, unwanted = batched(request.tensors), batched({**request.tensors, **negative})
@@ -98,7 +101,7 @@ def sample_latent(
     x = noise()
     if settings.timesteps is None:
         scheduler = encoders.scheduler(settings.shift)
-        scheduler.set_timesteps(settings.steps, device=device)
+        encoders.start(scheduler, settings.steps, device)
         scheduler.set_begin_index(0)
         for timestep in scheduler.timesteps:
             toward = velocity(x, float(timestep))

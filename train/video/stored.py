@@ -1,6 +1,6 @@
 """A video model on disk: a diffusers folder, a pipeline, a hub name, or a run, checkpoint or snapshot of twinops."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -12,9 +12,10 @@ from twinops.files import fingerprint_files
 from twinops.models.hub import PIPELINE_INDEX, absolute, locate
 from twinops.models.video.base import GATE
 from twinops.models.video.folders import Description, is_diffusers_folder, transformer_folder
-from twinops.models.weights import read_weights, reading_safetensors, weight_files
+from twinops.models.weights import read_json_object, read_weights, reading_safetensors, weight_files
 from twinops.train.checkpoints import MANIFEST
 from twinops.train.runs import model_folder
+from twinops.train.video.families import family_of
 
 # What a checkpoint calls its files.
 MODEL, LORA, BASE, EMA = "model", "lora", "base", "ema"
@@ -37,6 +38,11 @@ class StoredModel:
             raise UsageError(f"{place} is not a video model: give a folder that diffusers saved, or a video run")
         description = Description.read(folder := transformer_folder(root))
         encoders = place if (root / PIPELINE_INDEX).is_file() else description.notes.get("encoders")
+        if (root / PIPELINE_INDEX).is_file():
+            config = family_of(description.config).in_pipeline(
+                description.config, read_json_object(root / PIPELINE_INDEX)
+            )
+            description = replace(description, config=config)
         if encoders is None and (Path(place).parent / PIPELINE_INDEX).is_file():
             encoders = str(Path(place).parent)
         return cls(place, folder, description, encoders)

@@ -13,7 +13,8 @@ from twinops.errors import UsageError
 from twinops.extras import import_extra
 
 LATENT, TEXT, IMAGE, FIRST_FRAME = "vae_latent", "text_embedding", "clip_feature", "first_frame_latent"
-LAYOUTS = {LATENT: "CTHW", TEXT: "LD", IMAGE: "LD", FIRST_FRAME: "CTHW"}
+TEXT_2 = "text_embedding_2"  # a second text encoder's, which FastVideo does not store
+LAYOUTS = {LATENT: "CTHW", TEXT: "LD", TEXT_2: "LD", IMAGE: "LD", FIRST_FRAME: "CTHW"}
 
 Shape = tuple[int, ...]
 

@@ -22,11 +22,11 @@ class TinyEncoders(Encoders):
     """The codec folds blocks of 2x2x2 pixels into channels, and loses nothing. A word's vector is its hash."""
 
     place = TINY
-    space = LatentSpace(channels=_CHANNELS, time=_TIME, space=_SPACE, std=(0.5,), tokens={TEXT: _TEXT_TOKENS})
+    space = LatentSpace(channels=_CHANNELS, time=_TIME, space=_SPACE, std=(0.25,), tokens={TEXT: _TEXT_TOKENS})
 
     @property
     def widths(self) -> dict[str, int]:
-        return {LATENT: _CHANNELS, FIRST_FRAME: _CHANNELS, TEXT: _TEXT_WIDTH, IMAGE: 48}
+        return {LATENT: _CHANNELS, FIRST_FRAME: _CHANNELS, IMAGE: 48} | dict.fromkeys(self.space.tokens, _TEXT_WIDTH)
 
     def encode_video(self, pixels: Tensor) -> Tensor:
         frames = torch.cat([pixels[:, :1].expand(-1, _TIME - 1, -1, -1), pixels], 1).transpose(0, 1)

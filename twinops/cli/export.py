@@ -22,20 +22,24 @@ def export(
     """Write a model as a folder that fla and transformers, or diffusers, load."""
     from twinops.models.hub import locate
     from twinops.models.video.folders import is_diffusers_folder
+    from twinops.models.video.vae import is_vae_folder
     from twinops.parity.plan import DTYPES
     from twinops.train.runs import model_folder
-    from twinops.train.video.exporting import export_model
+    from twinops.train.video.exporting import export_model, export_vae
     from twinops.train.video.stored import StoredModel
 
     folder = model_folder(locate(model))
-    if is_diffusers_folder(folder):
-        precision = None if dtype is None else DTYPES[chosen("dtype", [dtype], DTYPES)[0]]
+    precision = None if dtype is None else DTYPES[chosen("dtype", [dtype], DTYPES)[0]]
+    flags = {"--weights": weights, "--base": base, "--pipeline": pipeline or None, "--encoders": encoders}
+    if is_vae_folder(folder):
+        video.refuse(flags, "a video transformer")
+        export_vae(folder, out.expanduser(), precision)
+    elif is_diffusers_folder(folder):
         stored, ema = StoredModel.open(model, folder), video.wants_ema(weights)
         export_model(
             stored, out.expanduser(), dtype=precision, ema=ema, base=base, pipeline=pipeline, encoders=encoders
         )
     else:
-        flags = {"--weights": weights, "--base": base, "--pipeline": pipeline or None, "--encoders": encoders}
         _export_language_model(folder, out.expanduser(), dtype, flags)
     print(f"exported {folder} to {out}")
 
@@ -51,7 +55,6 @@ def _export_language_model(folder: Path, out: Path, dtype: str | None, video_fla
     network = models.load(folder)
     video.refuse(video_flags, "a video model")
     if dtype is not None:
-        chosen("dtype", [dtype], DTYPES)
         for name, parameter in network.to(DTYPES[dtype]).named_parameters():
             if not parameter.isfinite().all():
                 raise UsageError(f"{name} is not finite in {dtype}: export in another --dtype")

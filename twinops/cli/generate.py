@@ -37,6 +37,7 @@ def generate(
     steps: Annotated[int | None, video.option("Steps of the scheduler.")] = None,
     timesteps: Annotated[str | None, video.option("A distilled model's steps, such as 1000,757,522.")] = None,
     guidance: Annotated[float | None, video.option("Classifier-free guidance; 1 for none.")] = None,
+    embedded_guidance: Annotated[float | None, video.option("The guidance that HunyuanVideo imitates.")] = None,
     shift: Annotated[float | None, video.option("The flow shift.")] = None,
     frames: video.Frames = None,
     height: video.Height = None,
@@ -48,6 +49,7 @@ def generate(
     base: video.Base = None,
     encoders: video.Encoders = None,
     offload_text_encoder: video.Offload = False,
+    tile_vae: video.TileVae = None,
 ) -> None:
     """Continue a prompt, or make a clip of it. What is not given is as the model was trained."""
     from twinops.devices import pick_device
@@ -56,38 +58,44 @@ def generate(
     from twinops.parity import Gate
     from twinops.train.display import Display
     from twinops.train.runs import model_folder
-    from twinops.train.video.generating import generate_clips, sampling_for
+    from twinops.train.video.encoders import EncoderOptions
+    from twinops.train.video.generating import encoders_for, generate_clips, sampling_for
     from twinops.train.video.media import write_mp4
     from twinops.train.video.stored import StoredModel
 
     where, folder = pick_device(device), model_folder(locate(model))
     # On a CPU, compiling the ops takes longer than sampling on the references.
-    gate = Gate(ops or ("fast" if where.type == "cuda" else "reference"), where)
+    choice = ops or ("fast" if where.type == "cuda" else "reference")
+    gate = Gate(choice, where)
     for flag, text in video.given({"--prompt": prompt, "--negative-prompt": negative_prompt}).items():
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise UsageError(f"{flag} has bytes that are not text in this terminal's encoding") from error
     for_text = {"tokens": tokens, "temperature": temperature, "top_k": top_k, "tokenizer": tokenizer}
-    sampling = {"frames": frames, "height": height, "width": width, "fps": fps, "steps": steps, "shift": shift}
-    sampling_too = {"timesteps": _numbers(timesteps), "guidance": guidance, "negative_prompt": negative_prompt}
-    loading: dict[str, Any] = {"base": base, "encoders": encoders, "offload_text_encoder": offload_text_encoder or None}
+    sampling: dict[str, Any] = {"frames": frames, "height": height, "width": width, "fps": fps, "shift": shift}
+    sampling |= {"steps": steps, "timesteps": _numbers(timesteps), "negative_prompt": negative_prompt}
+    sampling |= {"guidance": guidance, "embedded_guidance": embedded_guidance}
 
     if not is_diffusers_folder(folder):
-        files = {"out": out, "prompts": prompts, "image": image, "weights": weights}
-        unused = {**sampling, **sampling_too, **loading, **files, "attention": attention, "sparsity": sparsity}
+        unused = sampling | {"out": out, "prompts": prompts, "image": image, "weights": weights, "base": base}
+        unused |= {"attention": attention, "sparsity": sparsity, "encoders": encoders, "tile_vae": tile_vae}
+        unused |= {"offload_text_encoder": offload_text_encoder or None}
         return _continue_text(folder, prompt, gate, where, seed, _as_flags(unused), **video.given(for_text))
 
     video.refuse(_as_flags(for_text), "a language model")
     stored, say = StoredModel.open(model, folder), Display().say
-    settings = sampling_for(stored, video.given({**sampling, **sampling_too}))
+    coders = encoders_for(stored, encoders, EncoderOptions(where, choice, offload_text_encoder, bool(tile_vae)))
+    settings = sampling_for(stored, coders, video.given(sampling))
     if sparsity is not None and attention not in (None, "vsa"):
         raise UsageError(f"--sparsity is for VSA, and --attention is {attention}")
     chosen = video.given({"kind": attention or (None if sparsity is None else "vsa"), "sparsity": sparsity})
     wanted = _prompts(prompt, prompts, image, stored.description.config)
     paths = _paths(out, len(wanted))
-    loading = video.given(loading) | {"ema": video.wants_ema(weights), "attention": chosen}
-    clips = generate_clips(stored, wanted, settings, gate, where, seed=seed, say=say, **loading)
+    ema = video.wants_ema(weights)
+    clips = generate_clips(
+        stored, coders, wanted, settings, gate, where, seed=seed, attention=chosen, ema=ema, base=base, say=say
+    )
     for path, clip in zip(paths, clips, strict=True):
         write_mp4(path, clip, settings.fps)
         say(f"wrote {path}")

@@ -27,19 +27,28 @@ def prepare(
     width: video.Width = None,
     fps: video.Fps = None,
     offload_text_encoder: video.Offload = False,
+    tile_vae: video.TileVae = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.", rich_help_panel=video.PANEL)] = None,
     assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
 ) -> None:
     """Tokenise text, or encode clips, once, into a folder for `train --data`."""
-    from twinops.train import VideoConfig
+    from twinops.train import TrainConfig, VaeConfig
+    from twinops.train.recipes.vae import pixel_inputs
     from twinops.train.video.inputs import Inputs
 
-    flags = video.data_flags(encoders, frames, height, width, fps) | {"start_from": model, "device": device}
+    flags = video.data_flags(encoders, frames, height, width, fps) | {
+        "start_from": model,
+        "device": device,
+        "tile_vae": tile_vae,
+    }
     settings = settings_from(config, flags | {"data.path": data, "data.tokenizer": tokenizer}, assignments or [], None)
-    if not isinstance(settings, VideoConfig):
+    if isinstance(settings, TrainConfig):
         video.refuse({"--model": model, "--offload-text-encoder": offload_text_encoder or None}, "a video preset")
         return _prepare_text(settings, config, data, out)
-    done = Inputs(settings, offload=offload_text_encoder).prepare(out.expanduser())
+    inputs = (
+        pixel_inputs(settings) if isinstance(settings, VaeConfig) else Inputs(settings, offload=offload_text_encoder)
+    )
+    done = inputs.prepare(out.expanduser())
     earlier, skipped = f", {done.found:,} of them earlier" * bool(done.found), len(done.skipped)
     print(f"prepared {done.added + done.found:,} samples{earlier}, in {out}" + f"; skipped {skipped:,}" * bool(skipped))
 

@@ -22,6 +22,7 @@ Fps = Annotated[float | None, option("Frames a second.")]
 Sparsity = Annotated[float | None, option("VSA's share of tiles left out.")]
 Attention = Annotated[str | None, option("dense, vsa or sliding.")]
 Offload = Annotated[bool, option("Run the text encoder on the CPU.")]
+TileVae = Annotated[bool | None, option("Run the VAE on overlapping tiles, in less memory.")]
 Weights = Annotated[str | None, option("plain (the default) or ema. A LoRA is merged.")]
 Base = Annotated[str | None, option("Where a LoRA's base model is, if it has moved.")]
 

@@ -4,15 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor
 
 from twinops.models.video.base import VideoTransformer
-from twinops.train.video.encoders import TINY, Encoders, LatentSpace
+from twinops.train.video.encoders import TINY, EncoderOptions, Encoders, LatentSpace
 from twinops.train.video.media import to_pixels
 from twinops.train.video.pipeline import PipelineEncoders
 from twinops.train.video.table import FIRST_FRAME, IMAGE, TEXT
 from twinops.train.video.tiny import TinyEncoders
+
+GUIDANCE = "embedded_guidance"  # the one condition that is not stored
 
 Conditions = Mapping[str, Tensor]
 
@@ -36,15 +37,19 @@ class Family(ABC):
         """The settings of a new model, changed to read columns of these widths."""
 
     @abstractmethod
-    def first_frame_latent(self, encoders: Encoders, pixels: Tensor, frames: int) -> Tensor:
-        """Normalised, for a clip of `frames` that starts with `pixels` [3, 1, H, W]."""
-
-    @abstractmethod
     def inputs(self, config: Any, noisy: Tensor, conditions: Conditions) -> dict[str, Tensor]:
         """The transformer's arguments, except for the timestep."""
 
-    def encoders(self, place: str, device: torch.device, *, offload: bool = False) -> Encoders:
-        return self.tiny() if place == TINY else self.pretrained(place, device, offload=offload)
+    def first_frame_latent(self, encoders: Encoders, pixels: Tensor, frames: int) -> Tensor:
+        """Normalised, for a clip of `frames` that starts with `pixels` [3, 1, H, W]."""
+        raise NotImplementedError
+
+    def in_pipeline(self, config: Any, index: Mapping[str, Any]) -> Any:
+        """A transformer's settings, with what its pipeline's index says of it."""
+        return config
+
+    def encoders(self, place: str, options: EncoderOptions) -> Encoders:
+        return self.tiny() if place == TINY else self.pretrained(place, options)
 
     def encode_image(self, config: Any, encoders: Encoders, frame: Tensor, frames: int) -> dict[str, Tensor]:
         """The columns that a model reads about a clip's first frame, which is uint8 [H, W, 3]."""

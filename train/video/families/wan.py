@@ -13,7 +13,8 @@ from torch.nn.functional import pad
 from twinops.errors import UsageError
 from twinops.extras import import_extra
 from twinops.models import WanConfig
-from twinops.train.video.encoders import Encoders, LatentSpace
+from twinops.models.video.vae import WAN
+from twinops.train.video.encoders import EncoderOptions, Encoders, LatentSpace
 from twinops.train.video.families.base import Conditions, Family
 from twinops.train.video.pipeline import PipelineEncoders
 from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, TEXT
@@ -31,20 +32,18 @@ def _space(vae: Mapping[str, Any]) -> LatentSpace:
 
 
 class _WanEncoders(PipelineEncoders):
-    def __init__(self, place: str, device: torch.device, *, offload: bool = False) -> None:
-        super().__init__(place, device, offload=offload)
+    def __init__(self, place: str, options: EncoderOptions) -> None:
+        super().__init__(place, options)
         if self.has("transformer_2") or self.index.get("expand_timesteps"):
             raise UsageError(f"{place} is a Wan 2.2 pipeline, and twinops has Wan 2.1")
-        if (name := (vae := self.settings("vae")).get("_class_name")) != "AutoencoderKLWan":
-            raise UsageError(f"{place} is not a Wan pipeline: its VAE is {name}")
-        self.space = _space(vae)
+        self.space = _space(self.vae_settings(WAN))
 
     @property
     def widths(self) -> dict[str, int]:
         widths = dict.fromkeys((LATENT, FIRST_FRAME), self.space.channels)
-        widths[TEXT] = self.settings("text_encoder").get("d_model", 0)
+        widths[TEXT] = self.width("text_encoder")
         if self.has("image_encoder"):
-            widths[IMAGE] = self.settings("image_encoder").get("hidden_size", 0)
+            widths[IMAGE] = self.width("image_encoder")
         return widths
 
     def encode_text(self, text: str) -> dict[str, Tensor]:
@@ -59,10 +58,10 @@ class _WanEncoders(PipelineEncoders):
             }
 
     def encode_image(self, frame: Tensor) -> Tensor:
-        picture = import_extra("PIL.Image", "Wan's image encoder", "video").fromarray(frame.numpy())
-        pixels = self.part("image_processor")(images=picture, return_tensors="pt").pixel_values.to(self.device)
-        with self.running():
-            return self.part("image_encoder", self.device)(pixels, output_hidden_states=True).hidden_states[-2][0].cpu()
+        return self.image_states("image_processor", frame).hidden_states[-2][0].cpu()
+
+    def start(self, scheduler: Any, steps: int, device: torch.device) -> None:
+        scheduler.set_timesteps(steps, device=device)
 
 
 class Wan(Family):

@@ -1,0 +1,90 @@
+"""The HunyuanVideo transformer, for text-to-video."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from twinops.models._settings import require, require_flag, require_integer
+from twinops.models.video.attention import Layout, VideoAttention
+from twinops.models.video.base import TwoLayers
+from twinops.models.video.joint import JointConfig, JointTransformer, SingleBlock, TimeEmbedder
+from twinops.ops import Ops
+
+
+@dataclass(frozen=True, kw_only=True)
+class HunyuanConfig(JointConfig):
+    """The keys and defaults of diffusers, which are those of the published model."""
+
+    family: ClassVar[str] = "hunyuan"
+    class_name: ClassVar[str] = "HunyuanVideoTransformer3DModel"
+
+    num_attention_heads: int = 24
+    in_channels: int = 16
+    out_channels: int = 16
+    num_layers: int = 20
+    num_single_layers: int = 40
+    patch_size: int = 2
+    text_embed_dim: int = 4096
+    pooled_projection_dim: int = 768
+    guidance_embeds: bool = True
+    image_condition_type: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_integer("num_single_layers", self.num_single_layers, 0)
+        require_integer("pooled_projection_dim", self.pooled_projection_dim)
+        require_flag("guidance_embeds", self.guidance_embeds)
+        require(self.image_condition_type is None, "image_condition_type is set: HunyuanVideo-I2V is not supported")
+
+
+class HunyuanTransformer(JointTransformer):
+    config: HunyuanConfig
+
+    def __init__(self, config: HunyuanConfig, ops: Ops, attention: VideoAttention | None = None) -> None:
+        super().__init__(config, ops, attention)
+        pooled = TwoLayers(config.pooled_projection_dim, config.width, nn.SiLU())
+        self.time_text_embed: Any = nn.ModuleDict(
+            {"timestep_embedder": TimeEmbedder(config.width), "text_embedder": pooled}
+        )
+        if config.guidance_embeds:
+            self.time_text_embed["guidance_embedder"] = TimeEmbedder(config.width)
+        singles = (SingleBlock(config, ops, self.attention) for _ in range(config.num_single_layers))
+        self.single_transformer_blocks = nn.ModuleList(singles)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return [*self.transformer_blocks, *self.single_transformer_blocks]
+
+    @property
+    def idle(self) -> tuple[str, ...]:
+        """Data may come without pooled text."""
+        return *super().idle, "time_text_embed.text_embedder.linear_1.weight"
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        timestep: Tensor,
+        encoder_hidden_states: Tensor,
+        encoder_attention_mask: Tensor,
+        pooled_projections: Tensor,
+        guidance: Tensor | None = None,
+        *,
+        sparsity: float | Tensor | None = None,
+    ) -> Tensor:
+        """The velocity [B, C, T, H, W]. `guidance` [B] is 1000 times the guidance that the model is to imitate."""
+        embedders, real = self.time_text_embed, encoder_attention_mask.bool()
+        time = embedders.timestep_embedder(timestep) + embedders.text_embedder(pooled_projections.to(self.input_dtype))
+        if self.config.guidance_embeds:
+            if guidance is None:
+                raise ValueError("the model embeds its guidance: give guidance, such as 6000 for each sample")
+            time = time + embedders.guidance_embedder(guidance)
+        text = self.context_embedder(encoder_hidden_states.to(self.input_dtype), timestep, real)
+        return self.denoise(hidden_states, text, real, time, sparsity)
+
+    def last_blocks(self, x: Tensor, text: Tensor, time: Tensor, layout: Layout) -> Tensor:
+        both = torch.cat([x, text], 1)
+        for block in self.single_transformer_blocks:
+            both = block(both, time, layout)
+        return both[:, : x.shape[1]]

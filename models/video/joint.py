@@ -1,0 +1,257 @@
+"""What both Hunyuan transformers are made of: a text refiner, and blocks that attend over video and text together."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import gelu, pad, silu
+
+from twinops.models._settings import require, require_integer, require_positive
+from twinops.models.layers import NormWeight, widen
+from twinops.models.video.attention import Grid, Layout, VideoAttention, attend, dense_attention
+from twinops.models.video.base import (
+    FeedForward,
+    PatchEmbedding,
+    TransformerConfig,
+    TwoLayers,
+    VideoTransformer,
+    WideLayerNorm,
+    WideLinear,
+    ZeroLinear,
+    timestep_features,
+)
+from twinops.ops import Ops, video_rotary_tables
+
+_EPS, _FREQUENCIES = 1e-6, 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class JointConfig(TransformerConfig):
+    num_layers: int
+    text_embed_dim: int
+    patch_size: int
+    patch_size_t: int = 1
+    attention_head_dim: int = 128
+    num_refiner_layers: int = 2
+    mlp_ratio: float = 4.0
+    qk_norm: str = "rms_norm"
+    rope_theta: float = 256.0
+    rope_axes_dim: tuple[int, int, int] = (16, 56, 56)
+
+    def __post_init__(self) -> None:
+        sizes = "num_attention_heads", "attention_head_dim", "in_channels", "out_channels", "text_embed_dim"
+        for name in (*sizes, "num_layers", "patch_size", "patch_size_t"):
+            require_integer(name, getattr(self, name))
+        require_integer("num_refiner_layers", self.num_refiner_layers, 0)
+        require_positive("mlp_ratio", self.mlp_ratio)
+        require_positive("rope_theta", self.rope_theta)
+        require(self.qk_norm == "rms_norm", f"qk_norm must be rms_norm, got {self.qk_norm!r}")
+        bands = self.rope_axes_dim
+        even = (
+            isinstance(bands, tuple) and len(bands) == 3 and all(type(n) is int and n > 0 and n % 2 == 0 for n in bands)
+        )
+        require(
+            even and sum(bands) == self.attention_head_dim,
+            f"rope_axes_dim must be three even numbers that add up to attention_head_dim, got {bands!r}",
+        )
+
+    @property
+    def patch(self) -> Grid:
+        return self.patch_size_t, self.patch_size, self.patch_size
+
+
+class TimeEmbedder(TwoLayers):
+    def __init__(self, width: int) -> None:
+        super().__init__(_FREQUENCIES, width, nn.SiLU(), WideLinear)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(timestep_features(x, _FREQUENCIES))
+
+
+class Modulation(nn.Module):
+    """[B, width] -> `count` vectors [B, 1, width] in fp32."""
+
+    def __init__(self, width: int, count: int) -> None:
+        super().__init__()
+        self.count, self.linear = count, nn.Linear(width, count * width)
+
+    def forward(self, time: Tensor) -> tuple[Tensor, ...]:
+        return widen(self.linear(silu(time).to(self.linear.weight.dtype)))[:, None].chunk(self.count, -1)
+
+
+def _modulated(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return (nn.functional.layer_norm(widen(x), x.shape[-1:], eps=_EPS) * (1 + scale) + shift).to(x.dtype)
+
+
+def _added(x: Tensor, strength: Tensor, change: Tensor) -> Tensor:
+    return (x + strength * change).to(x.dtype)
+
+
+class _RefinerBlock(nn.Module):
+    def __init__(self, config: JointConfig) -> None:
+        super().__init__()
+        self.heads, width = config.num_attention_heads, config.width
+        self.norm1, self.norm2 = WideLayerNorm(width, _EPS), WideLayerNorm(width, _EPS)
+        self.attn: Any = nn.ModuleDict({name: nn.Linear(width, width) for name in ("to_q", "to_k", "to_v")})
+        self.attn["to_out"] = nn.ModuleList([nn.Linear(width, width)])
+        self.ff = FeedForward(width, 4 * width, width, nn.SiLU())
+        self.norm_out = Modulation(width, 2)
+
+    def forward(self, x: Tensor, time: Tensor, keys: Tensor) -> Tensor:
+        (strength, ff_strength), h = self.norm_out(time), self.norm1(x).to(x.dtype)
+        q, k, v = (self.attn[name](h).unflatten(-1, (self.heads, -1)) for name in ("to_q", "to_k", "to_v"))
+        x = _added(x, strength, self.attn.to_out[0](dense_attention(q, k, v, keys).flatten(2)))
+        return _added(x, ff_strength, self.ff(self.norm2(x).to(x.dtype)))
+
+
+class TokenRefiner(nn.Module):
+    """A few layers of attention over the text, which know the timestep. What it gives for padding means nothing."""
+
+    def __init__(self, config: JointConfig) -> None:
+        super().__init__()
+        pooled = TwoLayers(config.text_embed_dim, config.width, nn.SiLU())
+        self.time_text_embed: Any = nn.ModuleDict(
+            {"timestep_embedder": TimeEmbedder(config.width), "text_embedder": pooled}
+        )
+        self.proj_in = nn.Linear(config.text_embed_dim, config.width)
+        blocks = nn.ModuleList(_RefinerBlock(config) for _ in range(config.num_refiner_layers))
+        self.token_refiner: Any = nn.ModuleDict({"refiner_blocks": blocks})
+
+    def forward(self, text: Tensor, timestep: Tensor, real: Tensor) -> Tensor:
+        text, count = text.where(real[..., None], 0), real.sum(1, keepdim=True)
+        mean = (widen(text).sum(1) / count.clamp(min=1)).to(text.dtype)
+        time = self.time_text_embed.timestep_embedder(timestep) + self.time_text_embed.text_embedder(mean)
+        x = self.proj_in(text)
+        for block in self.token_refiner.refiner_blocks:
+            x = block(x, time, real | (count == 0))  # a softmax over no keys would give NaN
+        return x
+
+
+class _JointAttention(nn.Module):
+    """With `own_text`, text has its own projections. Otherwise it comes in `x`, and the output is not projected."""
+
+    def __init__(self, config: JointConfig, ops: Ops, attention: VideoAttention, *, own_text: bool) -> None:
+        super().__init__()
+        self.ops, self.attention, self.heads, width = ops, attention, config.num_attention_heads, config.width
+        self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
+        self.norm_q, self.norm_k = (NormWeight(config.attention_head_dim) for _ in range(2))
+        if own_text:
+            self.add_q_proj, self.add_k_proj, self.add_v_proj = (nn.Linear(width, width) for _ in range(3))
+            self.norm_added_q, self.norm_added_k = (NormWeight(config.attention_head_dim) for _ in range(2))
+            self.to_out, self.to_add_out = nn.ModuleList([nn.Linear(width, width)]), nn.Linear(width, width)
+
+    def _split(self, x: Tensor, norm: NormWeight | None = None) -> Tensor:
+        x = x.unflatten(-1, (self.heads, -1))
+        return x if norm is None else self.ops.rms_norm(x, norm.weight, _EPS)
+
+    def forward(self, x: Tensor, text: Tensor | None, gate: Tensor | None, layout: Layout) -> Tensor:
+        q, k, v = (
+            self._split(self.to_q(x), self.norm_q),
+            self._split(self.to_k(x), self.norm_k),
+            self._split(self.to_v(x)),
+        )
+        if text is not None:
+            q = torch.cat([q, self._split(self.add_q_proj(text), self.norm_added_q)], 1)
+            k = torch.cat([k, self._split(self.add_k_proj(text), self.norm_added_k)], 1)
+            v = torch.cat([v, self._split(self.add_v_proj(text))], 1)
+        q, k = (self.ops.rotary(one, layout.cos, layout.sin, interleaved=True) for one in (q, k))
+        if gate is not None:
+            gate = self._split(pad(gate, (0, 0, 0, q.shape[1] - gate.shape[1])))
+        return attend(self.ops, self.attention, layout, q, k, v, gate).flatten(2)
+
+
+class DualBlock(nn.Module):
+    """Video and text have weights of their own, and meet in attention."""
+
+    def __init__(self, config: JointConfig, ops: Ops, attention: VideoAttention) -> None:
+        super().__init__()
+        width, inner = config.width, int(config.width * config.mlp_ratio)
+        self.norm1, self.norm1_context = Modulation(width, 6), Modulation(width, 6)
+        self.attn = _JointAttention(config, ops, attention, own_text=True)
+        self.to_gate_compress = ZeroLinear(width, width) if attention.gated else None
+        self.ff, self.ff_context = (FeedForward(width, inner, width, nn.GELU("tanh")) for _ in range(2))
+
+    def forward(self, x: Tensor, text: Tensor, time: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+        for_x, for_text = self.norm1(time), self.norm1_context(time)  # shift, scale and strength, twice
+        h = _modulated(x, *for_x[:2])
+        gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
+        o, text_o = self.attn(h, _modulated(text, *for_text[:2]), gate, layout).split([x.shape[1], text.shape[1]], 1)
+        x, text = _added(x, for_x[2], self.attn.to_out[0](o)), _added(text, for_text[2], self.attn.to_add_out(text_o))
+        x = _added(x, for_x[5], self.ff(_modulated(x, *for_x[3:5])))
+        return x, _added(text, for_text[5], self.ff_context(_modulated(text, *for_text[3:5])))
+
+
+class SingleBlock(nn.Module):
+    """One stream of video and then text, with attention and the feed-forward layer side by side."""
+
+    def __init__(self, config: JointConfig, ops: Ops, attention: VideoAttention) -> None:
+        super().__init__()
+        width, inner = config.width, int(config.width * config.mlp_ratio)
+        self.norm = Modulation(width, 3)
+        self.attn = _JointAttention(config, ops, attention, own_text=False)
+        self.to_gate_compress = ZeroLinear(width, width) if attention.gated else None
+        self.proj_mlp, self.proj_out = nn.Linear(width, inner), nn.Linear(width + inner, width)
+
+    def forward(self, x: Tensor, time: Tensor, layout: Layout) -> Tensor:
+        shift, scale, strength = self.norm(time)
+        h = _modulated(x, shift, scale)
+        gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
+        both = torch.cat([self.attn(h, None, gate, layout), gelu(self.proj_mlp(h), approximate="tanh")], -1)
+        return _added(x, strength, self.proj_out(both))
+
+
+class JointTransformer(VideoTransformer):
+    config: JointConfig
+
+    def __init__(self, config: JointConfig, ops: Ops, attention: VideoAttention | None = None) -> None:
+        super().__init__(config, ops, attention)
+        patch = config.patch_size_t * config.patch_size**2
+        self.x_embedder: Any = nn.ModuleDict({"proj": PatchEmbedding(config.in_channels, config.width, config.patch)})
+        self.context_embedder = TokenRefiner(config)
+        self.transformer_blocks = nn.ModuleList(
+            DualBlock(config, ops, self.attention) for _ in range(config.num_layers)
+        )
+        self.norm_out, self.proj_out = Modulation(config.width, 2), nn.Linear(config.width, config.out_channels * patch)
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return list(self.transformer_blocks)
+
+    @property
+    def input_dtype(self) -> torch.dtype:
+        return self.x_embedder.proj.weight.dtype
+
+    def denoise(
+        self, latents: Tensor, text: Tensor, real: Tensor, time: Tensor, sparsity: float | Tensor | None
+    ) -> Tensor:
+        """The velocity, for embedded text [B, tokens, width] of which the tokens at `real` are not padding."""
+        config, grid = self.config, self.grid_of(latents)
+        # Sparse attention takes a count, so real tokens move to the front. Text has no positions to be upset.
+        order = real.logical_not().byte().argsort(dim=1, stable=True)
+        text = text.where(real[..., None], 0).take_along_dim(order[..., None], 1)
+        cos, sin = video_rotary_tables(grid, config.rope_axes_dim, config.rope_theta, device=latents.device)
+        cos, sin = pad(cos, (0, 0, 0, text.shape[1]), value=1.0), pad(sin, (0, 0, 0, text.shape[1]))
+        layout = Layout(grid, cos, sin, self.attention.sparsity if sparsity is None else sparsity, real.sum(1))
+
+        x = self.x_embedder.proj(latents)
+        text = text.to(x.dtype)
+        if text.requires_grad and not torch.compiler.is_compiling():
+            x.requires_grad_()  # so the first block can share the others' compiled graph
+        for block in self.transformer_blocks:
+            x, text = block(x, text, time, layout)
+        scale, shift = self.norm_out(time)
+        patches = self.proj_out(_modulated(self.last_blocks(x, text, time, layout), shift, scale))
+        cut = patches.reshape(len(x), *grid, -1, *config.patch).permute(0, 4, 1, 5, 2, 6, 3, 7)
+        return cut.reshape(len(x), -1, *latents.shape[2:])
+
+    def last_blocks(self, x: Tensor, text: Tensor, time: Tensor, layout: Layout) -> Tensor:
+        return x
+
+    @property
+    def idle(self) -> tuple[str, ...]:
+        """Nothing reads the text after the last block, and a bias on all keys moves no softmax."""
+        last = f"transformer_blocks.{self.config.num_layers - 1}"
+        text = [f"{last}.{name}" for name in ("attn.add_q_proj", "attn.norm_added_q", "attn.to_add_out", "ff_context")]
+        refiners = range(self.config.num_refiner_layers)
+        return *text, *(f"context_embedder.token_refiner.refiner_blocks.{n}.attn.to_k.bias" for n in refiners)

@@ -1,0 +1,122 @@
+"""diffusers' video VAEs. The Hunyuan ones get `frame_causal_attention` in place of a dense mask."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad
+
+from twinops.errors import UsageError
+from twinops.extras import import_extra
+from twinops.models.weights import CONFIG, check_weights, naming, read_json_object, read_weights
+from twinops.ops import Ops
+
+HUNYUAN, HUNYUAN15, WAN = "AutoencoderKLHunyuanVideo", "AutoencoderKLHunyuanVideo15", "AutoencoderKLWan"
+
+_CHUNK_ELEMENTS = 2**28
+
+
+class _Adopting(nn.Module):
+    """It has the children of the module that it replaces, and so the same tensor names."""
+
+    def __init__(self, replaced: nn.Module) -> None:
+        super().__init__()
+        for name, child in replaced.named_children():
+            self.add_module(name, child)
+
+    def __getattr__(self, name: str) -> Any:
+        return super().__getattr__(name)
+
+
+class _Attention(_Adopting):
+    """One head over all channels. HunyuanVideo's projections are linear layers, and 1.5's are 1x1x1 convolutions."""
+
+    def __init__(self, replaced: nn.Module, ops: Ops) -> None:
+        super().__init__(replaced)
+        self.ops = ops
+
+    def forward(self, x: Tensor) -> Tensor:
+        norm, out = (self.norm, self.proj_out) if "proj_out" in self._modules else (self.group_norm, self.to_out[0])
+        tokens = norm(x).flatten(2).mT
+        q, k, v = (_project(layer, tokens)[:, :, None] for layer in (self.to_q, self.to_k, self.to_v))
+        o = self.ops.frame_causal_attention(q, k, v, tokens_per_frame=x.shape[3] * x.shape[4])
+        return x + _project(out, o[:, :, 0]).mT.reshape(x.shape)
+
+
+def _project(layer: Any, tokens: Tensor) -> Tensor:
+    return linear(tokens, layer.weight.flatten(1), layer.bias)
+
+
+class _MidBlock(_Adopting):
+    def __init__(self, replaced: Any, ops: Ops) -> None:
+        super().__init__(replaced)
+        self.attentions = nn.ModuleList(_Attention(one, ops) for one in replaced.attentions)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.resnets[0](x)
+        for attention, resnet in zip(self.attentions, self.resnets[1:], strict=True):
+            x = resnet(attention(x))
+        return x
+
+
+class _CausalConv(_Adopting):
+    """Some frames at a time, which needs no padded copy of a whole clip, nor an index that CUDA's padding lacks."""
+
+    def __init__(self, replaced: Any) -> None:
+        super().__init__(replaced)
+        (*self.sides, self.history, _), self.mode = replaced.time_causal_padding, replaced.pad_mode
+
+    def _frames(self, x: Tensor, first: int, end: int) -> Tensor:
+        missing = max(0, self.history - first)
+        return self.conv(pad(x[:, :, first - self.history + missing : end], (*self.sides, missing, 0), self.mode))
+
+    def forward(self, x: Tensor) -> Tensor:
+        frames, chunk = x.shape[2], max(1, _CHUNK_ELEMENTS // x[:, :, 0].numel())
+        if chunk >= frames or torch.is_grad_enabled():
+            return self._frames(x, 0, frames)
+        part = self._frames(x, 0, chunk)
+        out = part.new_empty(*part.shape[:2], frames, *part.shape[3:])
+        out[:, :, :chunk] = part
+        del part
+        for first in range(chunk, frames, chunk):
+            out[:, :, first : first + chunk] = self._frames(x, first, first + chunk)
+        return out
+
+
+def use_ops(vae: Any, ops: Ops) -> Any:
+    """Changes `vae` in place, and returns it. Wan's attends within each frame, and is left as it is."""
+    if type(vae).__name__ not in (HUNYUAN, HUNYUAN15):
+        return vae
+    for half in (vae.encoder, vae.decoder):
+        if half.mid_block.attentions[0] is not None:
+            half.mid_block = _MidBlock(half.mid_block, ops)
+    for parent in list(vae.modules()):
+        for name, child in parent.named_children():
+            if hasattr(child, "time_causal_padding") and child.conv.stride[0] == 1:
+                setattr(parent, name, _CausalConv(child))
+    return vae
+
+
+def is_vae_folder(folder: Path) -> bool:
+    path = folder / CONFIG
+    return path.is_file() and read_json_object(path).get("_class_name") in (HUNYUAN, HUNYUAN15, WAN)
+
+
+def build_vae(settings: Mapping[str, Any], ops: Ops) -> Any:
+    kind = getattr(import_extra("diffusers", "a video VAE", "video"), settings["_class_name"])
+    try:
+        return use_ops(kind.from_config(dict(settings)), ops)
+    except (ValueError, TypeError, IndexError, AssertionError, RuntimeError) as error:
+        raise UsageError(f"diffusers cannot build this {kind.__name__}: {error}") from error
+
+
+def load_vae(folder: Path, ops: Ops) -> Any:
+    settings, weights = read_json_object(folder / CONFIG), read_weights(folder)
+    with naming(folder):
+        with torch.device("meta"):
+            vae = build_vae(settings, ops)
+        check_weights(weights, vae.state_dict(), one_dtype=False)
+    vae.load_state_dict(weights, assign=True)
+    return vae.eval()
