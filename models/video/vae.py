@@ -10,12 +10,14 @@ from torch.nn.functional import linear, pad
 
 from twinops.errors import UsageError
 from twinops.extras import import_extra
+from twinops.models.layers import widen
 from twinops.models.weights import CONFIG, check_weights, naming, read_json_object, read_weights
 from twinops.ops import Ops
 
 HUNYUAN, HUNYUAN15, WAN = "AutoencoderKLHunyuanVideo", "AutoencoderKLHunyuanVideo15", "AutoencoderKLWan"
 
 _CHUNK_ELEMENTS = 2**28
+_LARGE_GROUP = 2**18
 
 
 class _Adopting(nn.Module):
@@ -85,6 +87,19 @@ class _CausalConv(_Adopting):
         return out
 
 
+class _GroupNorm(nn.GroupNorm):
+    """torch gives each group to one block of threads, so a clip's 32 groups leave most of a GPU idle."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or x[0].numel() < _LARGE_GROUP * self.num_groups:
+            return super().forward(x)
+        spread, mean = torch.std_mean(x.reshape(len(x), self.num_groups, -1), -1, correction=0, keepdim=True)
+        scale = self.weight.view(self.num_groups, -1) * (widen(spread).square() + self.eps).rsqrt()
+        shift = self.bias.view(self.num_groups, -1) - mean * scale
+        shift, scale = (one.to(x.dtype).view(len(x), -1, 1, 1, 1) for one in (shift, scale))
+        return torch.addcmul(shift, x, scale)
+
+
 def use_ops(vae: Any, ops: Ops) -> Any:
     """Changes `vae` in place, and returns it. Wan's attends within each frame, and is left as it is."""
     if type(vae).__name__ not in (HUNYUAN, HUNYUAN15):
@@ -96,6 +111,10 @@ def use_ops(vae: Any, ops: Ops) -> Any:
         for name, child in parent.named_children():
             if hasattr(child, "time_causal_padding") and child.conv.stride[0] == 1:
                 setattr(parent, name, _CausalConv(child))
+            elif type(child) is nn.GroupNorm:
+                norm = _GroupNorm(child.num_groups, child.num_channels, child.eps, device="meta")
+                norm.weight, norm.bias = child.weight, child.bias
+                setattr(parent, name, norm)
     return vae
 
 

@@ -47,9 +47,11 @@ def test_attention_goes_through_the_gate(saved):
 
 @pytest.mark.parametrize("elements", [1, 2 * 8 * 16 * 16, 3 * 8 * 16 * 16])
 @torch.no_grad()
-def test_convolving_some_frames_at_a_time_changes_nothing(saved, elements, monkeypatch):
+def test_the_paths_for_large_clips_change_nothing(saved, elements, monkeypatch):
     monkeypatch.setattr(vaes, "_CHUNK_ELEMENTS", elements)
-    assert_near(models.load(saved[1])(clips(1, 3, 13, 16, 16)).sample, saved[0](clips(1, 3, 13, 16, 16)).sample)
+    monkeypatch.setattr(vaes, "_LARGE_GROUP", 1)
+    x = clips(2, 3, 13, 16, 16)
+    assert_near(models.load(saved[1])(x).sample, torch.cat([saved[0](one).sample for one in x.split(1)]))
 
 
 @torch.no_grad()

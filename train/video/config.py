@@ -145,6 +145,7 @@ class PreviewConfig:
     shift: float | None = None  # None is flow.shift
     embedded_guidance: float | None = None  # None is flow.embedded_guidance
     ema: bool = False
+    tile_vae: bool = False  # for decoding alone, which shares the device with training
 
     def __post_init__(self) -> None:
         at_least(0, "sample.clips", self.clips or 0)

@@ -59,6 +59,7 @@ class EncoderOptions:
     ops: str = "reference"  # for a VAE's attention
     offload: bool = False  # text encoders run on the CPU
     tiled: bool = False  # the VAE works on overlapping tiles
+    tiled_decoding: bool = False  # it does so when it decodes, whatever `tiled` says
 
 
 def even_steps(scheduler: Any, steps: int, device: torch.device) -> None:

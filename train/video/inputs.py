@@ -64,7 +64,9 @@ class Inputs:
     ) -> None:
         self.config, self._resumed = with_absolute_places(config), resumed
         self.family: Family = FAMILIES[config.family]
-        self._options = EncoderOptions(pick_device(config.device), config.ops, offload, config.tile_vae)
+        self._options = EncoderOptions(
+            pick_device(config.device), config.ops, offload, config.tile_vae, config.sample.tile_vae
+        )
         self._captions, self.say = captions, Display().say
         self._prepared = config.data.path is not None and is_prepared(config.data.path)
         self._start = (

@@ -109,21 +109,20 @@ class PipelineEncoders(Encoders):
         with torch.device("meta"):
             return build_vae(self.settings("vae"), self.gate.ops)
 
-    def _vae(self) -> Any:
+    def _vae(self, *, tiled: bool) -> Any:
         if "vae" not in self._loaded:
             vae = self.part("vae", self.device, self.vae_dtype if self.device.type == "cuda" else torch.float32)
             use_ops(vae, self.gate.ops)
-            if self.options.tiled:
-                vae.enable_tiling()
+        self._loaded["vae"].use_tiling = tiled
         return self._loaded["vae"]
 
     def encode_video(self, pixels: Tensor) -> Tensor:
-        vae = self._vae()
+        vae = self._vae(tiled=self.options.tiled)
         with self.running():
             return vae.encode(pixels[None].to(self.device, vae.dtype)).latent_dist.mode()[0].float().cpu()
 
     def decode_video(self, latent: Tensor) -> Tensor:
-        vae = self._vae()
+        vae = self._vae(tiled=self.options.tiled or self.options.tiled_decoding)
         with self.running():
             return vae.decode(latent[None].to(self.device, vae.dtype)).sample[0].float().cpu()
 

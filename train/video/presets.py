@@ -79,12 +79,11 @@ _HUNYUAN = replace(
     family="hunyuan",
     start_from="hunyuanvideo-community/HunyuanVideo",
     negative_prompt="",
-    tile_vae=True,
     model=HunyuanConfig(),
     attention=VideoAttention(kind="vsa", sparsity=0.8),
     data=ClipConfig(frames=61, height=480, width=832, fps=24.0),
     flow=FlowConfig(shift=7.0, caption_dropout=0.0),
-    sample=PreviewConfig(guidance=1.0, embedded_guidance=6.0),
+    sample=PreviewConfig(guidance=1.0, embedded_guidance=6.0, tile_vae=True),
 )
 _HUNYUAN15 = replace(
     _HUNYUAN,
@@ -92,7 +91,7 @@ _HUNYUAN15 = replace(
     start_from="hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v",
     model=Hunyuan15Config(task_type="t2v"),
     flow=FlowConfig(shift=5.0),
-    sample=PreviewConfig(guidance=6.0),
+    sample=PreviewConfig(guidance=6.0, tile_vae=True),
 )
 _TINY_JOINT: dict[str, Any] = {
     "num_attention_heads": 2,
