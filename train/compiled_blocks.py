@@ -1,5 +1,6 @@
 """The gate covers the ops. This covers the code that the compiler writes around them."""
 
+import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -67,9 +68,10 @@ class CompileCheck:
             scale = norms[name] + _FLOOR * largest * ("gradient" in name)
             error = float((x - wanted.pop(name)).norm(dtype=torch.float32)) / (scale or 1.0)
             if not error <= _BOUND:
+                how = f"off by {error:.3g} times its size" if math.isfinite(error) else "not finite"
                 raise ParityFailure(
-                    f"torch.compile made a wrong {type(block).__name__.strip('_')}: {name} is off by {error:.3g} times "
-                    f"its size, against the same block uncompiled (torch {torch.__version__})\n"
+                    f"torch.compile made a wrong {type(block).__name__.strip('_')}: {name} is {how}, "
+                    f"unlike in the same block uncompiled (torch {torch.__version__})\n"
                     "  To go on without it, pass --no-compile"
                 )
             self.worst = max(self.worst, error)

@@ -67,7 +67,11 @@ class Display:
 
     def show(self, row: Row, steps: int, every: int) -> None:
         step = int(row["step"])
-        figures = [f"{key} {value:.4f}" for key, value in row.items() if key.endswith("loss")]
+        figures = [
+            f"{key} {value:{'.2e' if 0 < value < 1e-3 else '.4f'}}"
+            for key, value in row.items()
+            if key.endswith("loss")
+        ]
         figures.append(f"{row['tokens_per_second']:,.0f} tokens/s")
         summary = "  ".join(figures)
         if row["skipped"]:

@@ -99,7 +99,7 @@ def _catalogued(catalogue: Path, folder: Path) -> list[Clip]:
         if not (isinstance(record, dict) and (name := first_text(record, *_PATH_KEYS))):
             clips.append(Clip(f"entry-{number}", "", None, problem=f"{catalogue}, entry {number} has no path or name"))
             continue
-        path, caption = _find(name, (folder / "videos", folder)), first_text(record, "cap", "caption")
+        path, caption = _find(name, (folder / "videos", folder, catalogue.parent)), first_text(record, "cap", "caption")
         clips.append(_clip(path, name, caption, f"it has no cap or caption in {catalogue}"))
     return clips
 

@@ -102,7 +102,7 @@ class Networks:
 
     def _with_lora(self, model: VideoTransformer) -> VideoTransformer:
         peft, settings = import_extra("peft", "LoRA", "video"), self._lora
-        linear = [name for name, module in model.named_modules() if type(module) is nn.Linear]
+        linear = [name for name, module in model.named_modules() if _is_narrow(module)]
         for target in settings.targets:
             if not any(f".{name}".endswith(f".{target}") for name in linear) and target != GATE:
                 raise UsageError(f"lora.targets has {target!r}, but no linear layer's name ends so")
@@ -117,15 +117,16 @@ class Networks:
         return model
 
 
+def _is_narrow(layer: nn.Module) -> bool:
+    """A linear layer that autocast runs in bf16."""
+    return isinstance(layer, nn.Linear) and not isinstance(layer, WideLinear)
+
+
 def for_inference(config: TransformerConfig, weights: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
     """On `device`, in the dtypes that a forward pass under autocast reads. `weights` is emptied on the way."""
     with torch.device("meta"):
         layers = dict(build(config, Ops(), VideoAttention(kind="vsa")).named_modules())
-    narrow = {
-        f"{name}.weight"
-        for name, layer in layers.items()
-        if isinstance(layer, nn.Linear) and not isinstance(layer, WideLinear)
-    }
+    narrow = {f"{name}.weight" for name, layer in layers.items() if _is_narrow(layer)}
     half = torch.bfloat16 if device.type == "cuda" else torch.float32
     return {name: weights.pop(name).to(device, half if name in narrow else torch.float32) for name in list(weights)}
 
