@@ -26,7 +26,7 @@ from twinops.train.video.tiny import TinyEncoders
 app = typer.Typer(add_completion=False)
 
 CAPTION = "a real clip"
-SEEDS = range(4)
+SEEDS, SET = range(24), 6
 
 
 def twinops(*words):
@@ -55,7 +55,7 @@ def overfit(clip: Path, preset: str = "wan-tiny", out: Path | None = None):
 
 
 def samples(run, changes, seeds):
-    """[prompts, seeds, values], from 0 to 1."""
+    """[sets, SET, values], from 0 to 1. A set has one prompt."""
     stored, cpu = StoredModel.open(str(run)), torch.device("cpu")
     prompts, sampling = (
         [Prompt(clip.caption) for clip in moving_shapes()],
@@ -65,11 +65,11 @@ def samples(run, changes, seeds):
         list(generate_clips(stored, TinyEncoders(), prompts, sampling, Gate("reference", cpu), cpu, seed=seed))
         for seed in seeds
     ]
-    return torch.stack([torch.stack(one) for one in clips], 1).flatten(2) / 255
+    return torch.stack([torch.stack(one) for one in clips], 1).flatten(2).unflatten(1, (-1, SET)).flatten(0, 1) / 255
 
 
 def energy_distance(a, b):
-    """Between two sets of samples, for each prompt. A blurred mean of the other set does not score well on it."""
+    """Between each pair of sets. A blurred mean of the other set does not score well on it."""
 
     def within(x):
         return torch.cdist(x, x).sum((1, 2)) / (x.shape[1] * (x.shape[1] - 1))
@@ -88,18 +88,22 @@ def distil(out: Path | None = None, teacher: Path | None = None, set_: list[str]
     few = sampling_for(StoredModel.open(str(out / "student")), TinyEncoders(), {})
     wanted = samples(teacher, {}, [100 + seed for seed in SEEDS])
     rivals = {
-        "teacher, other seeds": samples(teacher, {}, SEEDS),
+        "teacher": samples(teacher, {}, SEEDS),
         "undistilled, the student's steps": samples(teacher, {"timesteps": list(few.timesteps)}, SEEDS),
         "undistilled, as many of the scheduler's": samples(teacher, {"steps": len(few.timesteps)}, SEEDS),
         "student": samples(out / "student", {}, SEEDS),
     }
     distances = {name: energy_distance(x, wanted) for name, x in rivals.items()}
     for name, distance in distances.items():
-        error = torch.cdist(rivals[name], wanted).mean() / wanted.shape[-1] ** 0.5
+        error = (rivals[name] - rivals["teacher"]).square().mean().sqrt()
         spread = distance.std() / len(distance) ** 0.5
-        print(f"{name}: energy distance {distance.mean():.4f} +- {spread:.4f}, RMS difference {error:.4f}")
+        print(
+            f"{name}: energy distance {distance.mean():.4f} +- {spread:.4f}, RMS difference at the same seed {error:.4f}"
+        )
     margins = [distance - distances["student"] for name, distance in distances.items() if "undistilled" in name]
-    raise typer.Exit(int(any(margin.mean() < 3 * margin.std() / len(margin) ** 0.5 for margin in margins)))
+    lead = min(margin.mean() / margin.std() * len(margin) ** 0.5 for margin in margins)
+    print(f"the student leads by {lead:.1f} standard errors, and must by 3")
+    raise typer.Exit(int(lead < 3))
 
 
 if __name__ == "__main__":

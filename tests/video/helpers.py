@@ -28,7 +28,7 @@ def assert_same_model(ours, got, theirs, wanted):
 
 def write_clips(folder, count=2, size=(9, 32, 32), captions=True):
     """Built-in shapes as 0.mp4, 1.mp4 and so on, at 8 frames a second."""
-    for number, clip in enumerate(moving_shapes()[:count]):
+    for number, clip in enumerate((moving_shapes() * count)[:count]):
         write_mp4(folder / f"{number}.mp4", clip.read([Size(*size)], 8.0), 8.0)
         if captions:
             (folder / f"{number}.txt").write_text(clip.caption)

@@ -27,7 +27,8 @@ def prepare(twinops, *more, data="raw", preset="wan-tiny"):
 def write_lossless(path, pictures, times, rotation=0, pixel_aspect=None):
     with av.open(str(path), "w") as file:
         stream = file.add_stream("png", 30)
-        stream.height, stream.width, stream.pix_fmt = *pictures[0].shape[:2], "rgb24"
+        codec = stream.codec_context
+        codec.height, codec.width, codec.pix_fmt = *pictures[0].shape[:2], "rgb24"
         stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
         if rotation:
             stream.set_display_rotation(rotation)
@@ -74,6 +75,13 @@ def test_a_photo_is_turned_upright_and_sixteen_bits_are_scaled(tmp_path):
     assert np.array_equal(read_image(tmp_path / "a.png", 16, 8), np.rot90(picture))
     Image.fromarray(np.full((4, 4), 0x4000, np.uint16)).save(tmp_path / "b.png")
     assert (read_image(tmp_path / "b.png", 4, 4) == 64).all()
+
+
+def test_a_title_in_a_legacy_encoding_does_no_harm(tmp_path):
+    path = write_clips(tmp_path, 1) / "0.mp4"
+    assert b"VideoHandler" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"VideoHandler", b"Vid\xe9oHandler"))
+    assert len(read_clip(path, [Size(9, 32, 32)], 8)) == 9
 
 
 def test_an_mp4_keeps_its_colours(tmp_path):

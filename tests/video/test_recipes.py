@@ -1,5 +1,7 @@
 """The recipes' maths, against formulas written out here."""
 
+from collections import Counter
+
 import pytest
 import torch
 from hypothesis import given
@@ -147,11 +149,12 @@ def test_teacher_and_critic_may_be_other_models(tmp_path):
 
 def test_captions_are_dropped_afresh_each_epoch_and_raise_no_alarm():
     trainer = trainer_for("wan-tiny", "flow.caption_dropout=0.5", "model.num_layers=1")
-    dropped = [
-        {trainer.recipe.order.row(n).id for n in epoch if not trainer.batches(n + 1)[0].tensors["text_embedding"].any()}
-        for epoch in (range(24), range(24, 48))
-    ]
-    assert dropped[0] != dropped[1] and all(6 <= len(one) <= 18 for one in dropped)
+    dropped = Counter(
+        trainer.recipe.order.row(n).id
+        for n in range(60)
+        if not trainer.batches(n + 1)[0].tensors["text_embedding"].any()
+    )
+    assert len(dropped) == 3 and all(4 <= count <= 16 for count in dropped.values())
     assert not any(trainer.step().silent for _ in range(8))
 
 

@@ -57,7 +57,7 @@ def weights_of(run):
 @pytest.mark.parametrize(
     "preset, more",
     [
-        ("wan-i2v-tiny", ["ema.decay=0.5", "data.buckets=[[5,8,8]]", "batch_size=5", "data.validation_share=0.2"]),
+        ("wan-i2v-tiny", ["ema.decay=0.5", "data.buckets=[[5,8,8]]", "batch_size=5", "data.validation_share=0.4"]),
         ("wan-tiny", ["lora.rank=2", "ema.decay=0.5", "sample.ema=true"]),
         ("wan-dmd-tiny", ["start_from=base", "distill.guidance=2"]),
         ("wan-dmd-tiny", ["start_from=base", "lora.rank=2"]),

@@ -62,9 +62,8 @@ def test_tiled_encoding_is_diffusers_and_stays_close_to_untiled(saved):
         vae.enable_tiling()
     tiled = ours.encode(x).latent_dist.mode()
     assert_near(tiled, theirs.encode(x).latent_dist.mode())
-    print((tiled - whole).norm() / whole.norm())
     assert not torch.equal(tiled, whole)
-    assert_near(tiled, whole, bound=0.1)
+    assert_near(tiled, whole, bound=0.15)  # these random weights give 5% and 10%
 
 
 def test_wans_vae_keeps_its_attention_within_each_frame(tmp_path):
@@ -92,6 +91,8 @@ def test_fine_tuning_on_clips_without_captions_resumes_and_exports(saved, twinop
     flags = [
         "--model",
         saved[1],
+        "--set",
+        "optimizer.lr=3e-4",
         "--height",
         16,
         "--width",

@@ -90,12 +90,14 @@ def _nearest(sizes: Sequence[Size], rows: int, columns: float) -> tuple[int, int
 
 def _resampled(av: Any, path: Path, fps: float) -> Iterator[tuple[Tensor, float]]:
     """(the frame on screen at each tick, the shape of its pixels). Timestamps decide, so the file's rate may vary."""
+    # Before version 19, a title in a legacy encoding would make a clip unreadable.
+    lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     # A playlist under a video's name must not make FFmpeg fetch anything.
-    with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}, metadata_errors="ignore") as file:
+    with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}, **lenient) as file:
         if not file.streams.video:
             raise BadClip(f"{path} has no video stream")
         stream = file.streams.video[0]
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         period, aspect = (
             1 / float(stream.average_rate or stream.guessed_rate or fps),
             float(stream.sample_aspect_ratio or 1),
@@ -136,8 +138,8 @@ def write_mp4(path: Path, frames: Tensor, fps: float) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         with av.open(str(partial.absolute()), "w", format="mp4") as file:
             stream = file.add_stream("libx264", Fraction(fps).limit_denominator(1001), options={"crf": "12"})
-            stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "yuv420p"
-            stream.codec_context.colorspace = _BT601
+            codec = stream.codec_context
+            codec.height, codec.width, codec.pix_fmt, codec.colorspace = *frames.shape[1:3], "yuv420p", _BT601
             for frame in frames.numpy():
                 file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
             file.mux(stream.encode())

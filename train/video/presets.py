@@ -41,18 +41,18 @@ _TINY_WAN = WanConfig(
     num_layers=3,
 )
 _TINY = VideoConfig(
-    steps=1500,
+    steps=2000,
     batch_size=1,
     compile=False,
-    optimizer=OptimizerConfig(lr=4e-3, weight_decay=0.0, final_lr_share=0.0),
+    optimizer=OptimizerConfig(lr=5e-3, betas=(0.8, 0.95), weight_decay=0.0, final_lr_share=0.0),
     checkpoint=CheckpointConfig(every=500),
     validation=ValidationConfig(every=500, samples=8),
     model=_TINY_WAN,
     attention=VideoAttention(kind="vsa", sparsity=0.5),
     ramp=RampConfig(rate=0.1, every=10),
     data=ClipConfig(frames=9, height=32, width=32, fps=8.0),
-    flow=FlowConfig(shift=3.0),
-    sample=PreviewConfig(steps=20, guidance=1.0),
+    flow=FlowConfig(shift=10.0),  # pixels show through more noise than latents do
+    sample=PreviewConfig(steps=10, guidance=1.0),
 )
 _WAN = VideoConfig(
     start_from="Wan-AI/Wan2.1-T2V-1.3B-Diffusers",
@@ -116,10 +116,10 @@ PRESETS: dict[str, VideoConfig | VaeConfig] = {
     "wan-dmd-tiny": replace(
         _TINY,
         recipe="dmd",
-        steps=300,
-        optimizer=OptimizerConfig(lr=1e-4, weight_decay=0.0),
+        steps=600,
+        optimizer=OptimizerConfig(lr=3e-4, weight_decay=0.0),
         ramp=RampConfig(),
-        distill=DistillConfig(timesteps=(1000.0, 750.0), student_every=2, guidance=1.0, critic_lr=5e-4),
+        distill=DistillConfig(timesteps=(1000.0,), student_every=2, guidance=1.0, critic_lr=1e-3),
         ema=EmaConfig(decay=0.9),
     ),
     "wan-1.3b": _WAN,
@@ -151,6 +151,6 @@ PRESETS: dict[str, VideoConfig | VaeConfig] = {
         checkpoint=CheckpointConfig(every=100),
         validation=ValidationConfig(every=100, samples=8),
         model=VaeSizes(channels=(8, 16, 32, 32), latent_channels=8, layers_per_block=1, norm_groups=4),
-        data=ClipConfig(frames=5, height=32, width=32, fps=8.0, validation_share=0.1),
+        data=ClipConfig(frames=5, height=32, width=32, fps=8.0),
     ),
 }

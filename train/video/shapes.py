@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import product
 
 import torch
 from torch import Tensor
@@ -10,21 +9,22 @@ from torch import Tensor
 from twinops.train.video.clips import Clip
 from twinops.train.video.config import Size
 
-_COLOURS = {"red": (230, 60, 50), "green": (60, 200, 90), "blue": (70, 120, 250)}
-_DIRECTIONS = {"right": (0, 1), "left": (0, -1), "down": (1, 0), "up": (-1, 0)}
-_BACKGROUND = (35, 35, 50)
-_RADIUS, _TRAVEL = 0.2, 0.5  # as shares of the shorter side
+_CLIPS = [("red", "circle", "right"), ("green", "square", "left"), ("blue", "circle", "down")]
+_COLOURS = {"red": (215, 70, 60), "green": (70, 190, 90), "blue": (60, 100, 220)}
+_DIRECTIONS = {"right": (0, 1), "left": (0, -1), "down": (1, 0)}
+_BACKGROUND = (128, 128, 128)
+_RADIUS, _TRAVEL = 0.25, 0.5  # as shares of the shorter side
 
 
 def moving_shapes() -> list[Clip]:
     return [
-        Clip(f"{colour}-{shape}-{way}", f"a {colour} {shape} moves {way}", partial(_draw, n, colour, shape, way), "1")
-        for n, (colour, shape, way) in enumerate(product(_COLOURS, ("circle", "square"), _DIRECTIONS))
+        Clip(f"{colour}-{shape}", f"a {colour} {shape} moves {way}", partial(_draw, number), "1")
+        for number, (colour, shape, way) in enumerate(_CLIPS)
     ]
 
 
-def _draw(number: int, colour: str, shape: str, way: str, sizes: Sequence[Size], fps: float) -> Tensor:
-    frames, height, width = sizes[number % len(sizes)]
+def _draw(number: int, sizes: Sequence[Size], fps: float) -> Tensor:
+    (colour, shape, way), (frames, height, width) = _CLIPS[number], sizes[number % len(sizes)]
     side, (down, right) = min(height, width), _DIRECTIONS[way]
     travelled = torch.linspace(-0.5, 0.5, frames)[:, None, None] * _TRAVEL * side
     y = (torch.arange(height)[:, None] - (height - 1) / 2 - down * travelled).abs()
