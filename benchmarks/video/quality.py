@@ -1,6 +1,6 @@
-"""Whether the tiny video presets learn: `python -m benchmarks.video.quality overfit CLIP`, or `distil`.
+"""Whether the tiny video presets learn: `python -m benchmarks.video.quality overfit CLIP`, `distil`, `tiling CLIP`.
 
-Each trains through the command line, on a CPU in some minutes, and exits with 1 if its mark is missed.
+Each trains through the command line, on a CPU in some minutes. The first two exit with 1 if they fall short.
 """
 
 import shutil
@@ -14,10 +14,13 @@ import torch
 import typer
 from skimage.metrics import structural_similarity
 
+from twinops import models
 from twinops.parity import Gate
 from twinops.train import resolve
+from twinops.train.runs import model_folder
+from twinops.train.video.config import Size
 from twinops.train.video.generating import generate_clips, sampling_for
-from twinops.train.video.media import read_clip
+from twinops.train.video.media import read_clip, to_pixels
 from twinops.train.video.prompts import Prompt
 from twinops.train.video.shapes import moving_shapes
 from twinops.train.video.stored import StoredModel
@@ -97,13 +100,25 @@ def distil(out: Path | None = None, teacher: Path | None = None, set_: list[str]
     for name, distance in distances.items():
         error = (rivals[name] - rivals["teacher"]).square().mean().sqrt()
         spread = distance.std() / len(distance) ** 0.5
-        print(
-            f"{name}: energy distance {distance.mean():.4f} +- {spread:.4f}, RMS difference at the same seed {error:.4f}"
-        )
+        print(f"{name}: energy distance {distance.mean():.4f} +- {spread:.4f}, RMS at the same seed {error:.4f}")
     margins = [distance - distances["student"] for name, distance in distances.items() if "undistilled" in name]
     lead = min(margin.mean() / margin.std() * len(margin) ** 0.5 for margin in margins)
     print(f"the student leads by {lead:.1f} standard errors, and must by 3")
     raise typer.Exit(int(lead < 3))
+
+
+@app.command()
+@torch.no_grad()
+def tiling(clip: Path, kind: str = "hunyuan"):
+    """How far tiling moves the latent of a real clip, for `vae-tiny` after it has trained on that clip."""
+    run = Path(mkdtemp()) / "run"
+    twinops(
+        "train", "vae-tiny", "--data", clip, "--out", run, "--set", f"model.kind={kind}", "--set", "logging.every=100"
+    )
+    vae, pixels = models.load(model_folder(run)), to_pixels(read_clip(clip, [Size(5, 480, 832)], 8.0))[None]
+    whole = vae.encode(pixels).latent_dist.mode()
+    vae.enable_tiling()
+    print(f"tiled is {(vae.encode(pixels).latent_dist.mode() - whole).norm() / whole.norm():.1%} from whole")
 
 
 if __name__ == "__main__":

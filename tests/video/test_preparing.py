@@ -131,7 +131,7 @@ def test_a_catalogue_is_read_in_all_its_spellings(encoding, given_as, tmp_path):
     records = [
         {"path": "é/0.mp4", "cap": "naïve"},
         {"name": "é\\1.mp4", "caption": ["", "second", "third"], "resolution": {"width": 1, "height": 1}},
-        {"path": "videos/é/2.mp4", "cap": ["one"]},
+        {"path": "videos/e\u0301/2.mp4", "cap": ["one"]},
         {"path": "é/0.mp4", "caption": "again"},
     ]
     (tmp_path / "videos2caption.json").write_text(json.dumps(records, ensure_ascii=False), encoding)
@@ -223,6 +223,7 @@ def test_a_folder_of_other_files_is_left_alone(twinops, tmp_path):
         ("p.json", '{"data": [{"caption": "a cat, asleep", "image_path": null}, {"caption": "a dog"}]}'),
         ("p.jsonl", '{"prompt": "a cat, asleep"}\n\n{"caption": "a dog"}'),
         ("p.csv", '\ufeffCaption,height\r\n"a cat, asleep",\r\na dog,\r\n,\r\n'),
+        ("p.csv", 'sep=,\nMy prompts\n\ncaption,height\n"a cat, asleep"\na dog'),
         ("p.csv", "height;caption\n;a cat, asleep\n;a dog"),
     ],
 )
@@ -236,6 +237,8 @@ def test_a_prompts_own_settings(tmp_path):
     (path := tmp_path / "p.json").write_text(json.dumps([row]))
     (prompt,) = read_prompts(path)
     assert (prompt.image, prompt.settings) == (tmp_path / "v/a.mp4", {"height": 64, "frames": 5, "steps": 3})
+    (tmp_path / "p.csv").write_text("Caption,Num Frames\na,9")
+    assert read_prompts(tmp_path / "p.csv")[0].settings == {"frames": 9}
     path.write_text(json.dumps([row | {"height": "tall"}]))
     with pytest.raises(UsageError, match="prompt 1: height must be a whole number"):
         read_prompts(path)

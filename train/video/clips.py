@@ -1,6 +1,7 @@
 """Which clips `--data` names, and their captions."""
 
 import os
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -89,7 +90,9 @@ def _folders_and_catalogues(path: Path) -> list[tuple[Path, Path]]:
 
 
 def _find(name: str, roots: Sequence[Path]) -> Path:
-    options = [root / spelling for spelling in (name, name.replace("\\", "/")) for root in roots]
+    """Windows writes backslashes, and macOS stores accents apart from their letters."""
+    spellings = [name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))]
+    options = [root / spelling for spelling in spellings for root in roots]
     return next((path for path in options if os.path.exists(path)), options[0])
 
 

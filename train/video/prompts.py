@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from twinops.train.video.captions import first_text, read_records, read_text
 from twinops.train.video.table import open_parquet, reading_parquet
 
 _CAPTION_KEYS = ("caption", "prompt", "cap")
+_HEADER = re.compile(rf"""(^|[,;\t])[ "]*({"|".join(_CAPTION_KEYS)})[ "]*($|[,;\t])""", re.IGNORECASE)
 _SETTINGS = {"height": "height", "width": "width", "num_frames": "frames", "num_inference_steps": "steps"}
 
 
@@ -44,15 +46,15 @@ def _records(path: Path) -> list[Any]:
 
 
 def _table_rows(path: Path) -> list[dict[str, str]]:
-    text = read_text(path).lstrip("\n")
-    header = text.partition("\n")[0]
-    delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=header.count)
+    lines = read_text(path).split("\n")
+    # A title, or Excel's sep= line, may stand above the header.
+    start = next((number for number, line in enumerate(lines) if _HEADER.search(line)), None)
+    if start is None:
+        raise UsageError(f"{path} has no header with a column named caption")
+    delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=lines[start].count)
     try:
-        rows = [
-            row
-            for row in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-            if any(map(str.strip, row))
-        ]
+        cells = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=delimiter, skipinitialspace=True)
+        rows = [row for row in cells if any(map(str.strip, row))]
     except csv.Error as error:
         raise UsageError(f"{path} is not valid CSV: {error}") from error
     for number, row in enumerate(rows[1:], start=1):
@@ -60,7 +62,7 @@ def _table_rows(path: Path) -> list[dict[str, str]]:
             raise UsageError(
                 f"{path}, prompt {number} has more cells than the header: quote text that holds {delimiter!r}"
             )
-    return [dict(zip((name.strip().lower() for name in rows[0]), row, strict=False)) for row in rows[1:]]
+    return [dict(zip(("_".join(name.lower().split()) for name in rows[0]), row, strict=False)) for row in rows[1:]]
 
 
 def _prompt(path: Path, number: int, record: Any) -> Prompt:
