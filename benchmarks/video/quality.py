@@ -117,8 +117,9 @@ def tiling(clip: Path, kind: str = "hunyuan"):
     )
     vae, pixels = models.load(model_folder(run)), to_pixels(read_clip(clip, [Size(5, 480, 832)], 8.0))[None]
     whole = vae.encode(pixels).latent_dist.mode()
-    vae.enable_tiling()
-    print(f"tiled is {(vae.encode(pixels).latent_dist.mode() - whole).norm() / whole.norm():.1%} from whole")
+    ours, theirs = vae.tiled_encode(pixels), type(vae).tiled_encode(vae, pixels)
+    for name, moments in (("twinops", ours), ("diffusers", theirs)):
+        print(f"{name}: tiled is {(moments.chunk(2, 1)[0] - whole).norm() / whole.norm():.1%} from whole")
 
 
 if __name__ == "__main__":

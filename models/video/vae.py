@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad
+from torch.nn.functional import interpolate, linear, pad
 
 from twinops.errors import UsageError
 from twinops.extras import import_extra
@@ -90,14 +91,37 @@ class _CausalConv(_Adopting):
 class _GroupNorm(nn.GroupNorm):
     """torch gives each group to one block of threads, so a clip's 32 groups leave most of a GPU idle."""
 
+    shared: list[tuple[Tensor, Tensor]] | None = None  # while it is a list, the first call's statistics serve all
+
     def forward(self, x: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or x[0].numel() < _LARGE_GROUP * self.num_groups:
+        if self.shared is None and (torch.is_grad_enabled() or x[0].numel() < _LARGE_GROUP * self.num_groups):
             return super().forward(x)
-        spread, mean = torch.std_mean(x.reshape(len(x), self.num_groups, -1), -1, correction=0, keepdim=True)
+        statistics = [] if self.shared is None else self.shared
+        if not statistics:
+            statistics.append(torch.std_mean(x.reshape(len(x), self.num_groups, -1), -1, correction=0, keepdim=True))
+        spread, mean = statistics[0]
         scale = self.weight.view(self.num_groups, -1) * (widen(spread).square() + self.eps).rsqrt()
         shift = self.bias.view(self.num_groups, -1) - mean * scale
         shift, scale = (one.to(x.dtype).view(len(x), -1, 1, 1, 1) for one in (shift, scale))
         return torch.addcmul(shift, x, scale)
+
+
+def _tiled_encode(vae: Any, x: Tensor) -> Tensor:
+    """diffusers' tiles, but all normalised by the statistics of a thumbnail. With each its own, they do not agree."""
+    shrink = (vae.tile_sample_min_height * vae.tile_sample_min_width / x.shape[3] / x.shape[4]) ** 0.5
+    if torch.is_grad_enabled():  # a recomputed block would not find the statistics again
+        return type(vae).tiled_encode(vae, x)
+    norms = [module for module in vae.encoder.modules() if isinstance(module, _GroupNorm)]
+    try:
+        for norm in norms:
+            norm.shared = []
+        # Picked and not averaged, which would narrow the spread of fine detail.
+        sides = [max(1, int(side * min(shrink, 1))) for side in x.shape[3:]]
+        vae.encoder(interpolate(x, (x.shape[2], *sides), mode="nearest-exact"))
+        return type(vae).tiled_encode(vae, x)
+    finally:
+        for norm in norms:
+            norm.shared = None
 
 
 def use_ops(vae: Any, ops: Ops) -> Any:
@@ -115,6 +139,8 @@ def use_ops(vae: Any, ops: Ops) -> Any:
                 norm = _GroupNorm(child.num_groups, child.num_channels, child.eps, device="meta")
                 norm.weight, norm.bias = child.weight, child.bias
                 setattr(parent, name, norm)
+    if type(vae).__name__ == HUNYUAN:
+        vae.tiled_encode = MethodType(_tiled_encode, vae)
     return vae
 
 

@@ -54,16 +54,19 @@ def test_the_paths_for_large_clips_change_nothing(saved, elements, monkeypatch):
     assert_near(models.load(saved[1])(x).sample, torch.cat([saved[0](one).sample for one in x.split(1)]))
 
 
+@pytest.mark.parametrize("ramp, bound", [(0.0, 0.1), (0.8, 0.2)], ids=["noise", "dark-to-bright"])
 @torch.no_grad()
-def test_tiled_encoding_is_diffusers_and_stays_close_to_untiled(saved):
-    ours, theirs, x = models.load(saved[1]), copy.deepcopy(saved[0]), clips(1, 3, 5, 64, 400)
-    whole = ours.encode(x).latent_dist.mode()
-    for vae in (ours, theirs):
-        vae.enable_tiling()
-    tiled = ours.encode(x).latent_dist.mode()
-    assert_near(tiled, theirs.encode(x).latent_dist.mode())
+def test_tiled_encoding_stays_close_to_untiled(saved, ramp, bound):
+    """With each tile's own group statistics, HunyuanVideo's second case would be 87% off."""
+    vae = models.load(saved[1])
+    x = (1 - ramp) * clips(1, 3, 5, 64, 640) + ramp * torch.linspace(-1, 1, 640)
+    whole = vae.encode(x).latent_dist.mode()
+    vae.enable_tiling()
+    tiled = vae.encode(x).latent_dist.mode()
     assert not torch.equal(tiled, whole)
-    assert_near(tiled, whole, bound=0.15)  # these random weights give 5% and 10%
+    assert_near(tiled, whole, bound=bound)
+    vae.disable_tiling()
+    assert torch.equal(vae.encode(x).latent_dist.mode(), whole)
 
 
 def test_wans_vae_keeps_its_attention_within_each_frame(tmp_path):
