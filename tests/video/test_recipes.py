@@ -131,7 +131,8 @@ def test_lora_networks_share_one_frozen_base():
     assert [any("to_gate_compress" in name for name in one.names) for one in trainer.optimizers] == [False, True]
 
 
-def test_teacher_and_critic_may_be_other_models(tmp_path):
+def test_teacher_and_critic_may_be_other_models(tmp_path, monkeypatch):
+    monkeypatch.setattr(StoredModel, "fingerprint", "alike")  # it reads only pieces of a file
     config = trainer_for("wan-tiny").recipe.model.config
     for name, layers in (("student", 1), ("teacher", 2), ("critic", 3)):
         models.save(

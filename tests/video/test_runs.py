@@ -123,8 +123,9 @@ def test_a_base_may_move_but_not_change(base, twinops, tmp_path):
     succeeds(twinops("train", "--out", "run", "--resume", "--steps", 2, "--model", "moved"))
 
 
-def test_a_run_that_started_from_a_run_outlives_it(twinops, tmp_path):
-    succeeds(twinops("train", "wan-tiny", "--out", "teacher", "--steps", 1, *QUICK))
+@pytest.mark.parametrize("teacher", [[], ["lora.rank=2", "lora.targets=to_v"]], ids=["whole", "lora-without-gates"])
+def test_a_run_that_started_from_a_run_outlives_it(teacher, twinops, tmp_path):
+    succeeds(twinops("train", "wan-tiny", "--out", "teacher", "--steps", 1, *QUICK, *settings(*teacher)))
     (tmp_path / "prompts.txt").write_text("a red circle\na blue square\n")
     succeeds(twinops("prepare", "wan-dmd-tiny", "--data", "prompts.txt", "--out", "text"))
     flags = ["--model", "teacher", "--data", "text", "--lora-rank", 2, *QUICK, *settings("distill.timesteps=1000")]

@@ -52,7 +52,7 @@ class DistillationRecipe(VideoRecipe):
                 theirs, ours = (self.family.widths(one.config) for one in (origin, start))
                 raise UsageError(f"the {role} {place} reads {theirs}, but the student reads {ours}")
             # One set of weights is loaded once. A resumed run may have had no need to open the student's.
-            same = [one for one in self.origins.values() if one.fingerprint == origin.fingerprint]
+            same = [one for one in self.origins.values() if one.place == origin.place]
             self.origins[role] = next((one for one in same if one.stored or not origin.stored), origin)
         if self.origins[TEACHER].place is None:
             self.inputs.say("the teacher has random weights, and so nothing to teach: give a trained one with --model")

@@ -37,6 +37,8 @@ class VideoRecipe(Recipe):
 
     model: VideoTransformer
     average: Average | None = None
+    needs_latents = True
+    needs_negative = False
 
     def __init__(self, config: VideoConfig, resumed: Path | None = None) -> None:
         self.inputs = inputs = Inputs(config, resumed)
@@ -56,9 +58,6 @@ class VideoRecipe(Recipe):
         self.negative = inputs.negative if guided or self.needs_negative else {}
         if inputs.encoders is not None:
             inputs.encoders.release()
-
-    needs_latents = True
-    needs_negative = False
 
     def open_origins(self) -> None:
         """Add the other networks' to `origins`."""

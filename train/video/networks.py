@@ -90,10 +90,14 @@ class Networks:
         return self._assemble(origin, self._frozen[origin], attention).requires_grad_(False)
 
     def _first_weights(self, origin: Origin) -> dict[str, Tensor]:
+        """Exactly a model's tensors, so that stored ones and the random ones of a resumed run have the same names."""
         if origin not in self._first:
-            with self._device:  # a CPU takes long to draw a large model
-                drawn = None if origin.stored else build(origin.config, self._ops, origin.attention).state_dict()
-            self._first[origin] = origin.stored.weights() if origin.stored else drawn or {}
+            if origin.stored:
+                model = self._assemble(origin, origin.stored.weights(), origin.attention)
+            else:
+                with self._device:  # a CPU takes long to draw a large model
+                    model = build(origin.config, self._ops, origin.attention)
+            self._first[origin] = model.state_dict()
         return self._first[origin]
 
     def _assemble(self, origin: Origin, weights: Mapping[str, Tensor], attention: VideoAttention) -> VideoTransformer:
