@@ -9,7 +9,14 @@ from twinops.extras import import_extra
 
 PIPELINE_INDEX = "model_index.json"
 
-_MODEL_FILES = (PIPELINE_INDEX, "config.json", "transformer/*.json", "transformer/*.safetensors", "model*.safetensors*")
+_MODEL_FILES = (
+    PIPELINE_INDEX,
+    "config.json",
+    "transformer/*.json",
+    "transformer/*.safetensors",
+    "model*.safetensors*",
+    "diffusion_pytorch_model*.safetensors*",
+)
 
 
 def is_hub_name(place: str | Path) -> bool:
@@ -26,7 +33,7 @@ def absolute(place: str) -> str:
     return place if is_hub_name(place) else str(Path(place).expanduser().absolute())
 
 
-def locate(place: str | Path, files: Sequence[str] = (*_MODEL_FILES, "diffusion_pytorch_model*.safetensors*")) -> Path:
+def locate(place: str | Path, files: Sequence[str] = _MODEL_FILES) -> Path:
     """The folder itself, or the hub's cache of it after `files`, which are patterns, have been fetched."""
     if not is_hub_name(place):
         return Path(place).expanduser()

@@ -1,7 +1,6 @@
 """Safetensors files in a model folder: one file, or shards under an index."""
 
 import json
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from twinops.errors import UsageError
+from twinops.files import replacing
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -40,11 +40,11 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming(place: object) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        raise UsageError(f"{path}: {error}") from error
+        raise UsageError(f"{place}: {error}") from error
 
 
 @contextmanager
@@ -96,17 +96,8 @@ def check_weights(stored: Mapping[str, Tensor], expected: Mapping[str, Tensor], 
 
 def write_weights(tensors: Mapping[str, Tensor], folder: Path, file_name: str = WEIGHTS) -> None:
     """After a crash at any moment, the folder holds either its old weights or all of the new."""
-    partial = folder / f".{file_name}.{os.getpid()}.partial"
-    try:
-        partial.touch()
-        usual_mode = partial.stat().st_mode  # safetensors leaves its file readable by the owner alone
+    with replacing(folder / file_name) as partial:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, metadata={"format": "pt"})
-        partial.chmod(usual_mode)
-        with partial.open("rb") as file:
-            os.fsync(file.fileno())
-        partial.replace(folder / file_name)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def weight_files(folder: Path) -> list[Path]:

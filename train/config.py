@@ -31,6 +31,10 @@ def at_least(lowest: int, key: str, value: float) -> None:
     require(lowest <= value < math.inf, key, f"a finite number, at least {lowest}", value)
 
 
+def above_zero(key: str, value: float | None) -> None:
+    require(value is None or 0 < value < math.inf, key, "a finite number above 0", value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig:
     name: str = "adamw"
@@ -46,7 +50,7 @@ class OptimizerConfig:
         require(self.name == "adamw", "optimizer.name", "adamw", self.name)
         at_least(0, "optimizer.lr", self.lr)
         require(all(0 <= beta < 1 for beta in self.betas), "optimizer.betas", "at least 0 and below 1", self.betas)
-        require(0 < self.eps < math.inf, "optimizer.eps", "a finite number above 0", self.eps)
+        above_zero("optimizer.eps", self.eps)
         at_least(0, "optimizer.weight_decay", self.weight_decay)
         require(0 <= self.warmup_share <= 1, "optimizer.warmup_share", "from 0 to 1", self.warmup_share)
         require(0 <= self.final_lr_share <= 1, "optimizer.final_lr_share", "from 0 to 1", self.final_lr_share)

@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from twinops.errors import UsageError
@@ -17,17 +18,25 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twinops"
 
 
-def write_atomically(path: Path, text: str) -> None:
-    """After a crash at any moment, `path` holds either its old content or all of `text`."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+@contextmanager
+def replacing(path: Path, partial: Path | None = None) -> Iterator[Path]:
+    """Yield a hidden file to write. After a crash at any moment, `path` holds either its old content or all of that."""
+    partial = partial or path.with_name(f".{path.name[:64]}.{os.getpid()}.partial")
     try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
+        partial.touch()
+        usual_mode = partial.stat().st_mode  # safetensors leaves its file readable by the owner alone
+        yield partial
+        partial.chmod(usual_mode)
+        with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 def fingerprint_files(paths: Iterable[Path]) -> str:

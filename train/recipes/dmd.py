@@ -139,13 +139,13 @@ class DistillationRecipe(VideoRecipe):
         level, noise = tensors[f"{objective}.score_level"], tensors[f"{objective}.score_noise"]
         noisy, time = noised(x.detach(), noise, level), TIMESTEPS * level
         if objective == CRITIC:
-            return _mean(self.family.velocity(self.critic, noisy, time, tensors) - (noise - x), 2).sum()
+            return _mean((self.family.velocity(self.critic, noisy, time, tensors) - (noise - x)).square()).sum()
         with torch.no_grad():
             real = noisy - by_sample(level) * self._guided_teacher(noisy, time, tensors)
             fake = noisy - by_sample(level) * self.family.velocity(self.critic, noisy, time, tensors)
             # The floor is for 0 / 0 alone. A NaN stays one, so that the step is not applied and its cause is sought.
-            direction = (fake - real) / by_sample(_mean(x - real, 1)).clamp(min=torch.finfo(x.dtype).tiny)
-        return 0.5 * _mean(x - x.detach() + direction, 2).sum()
+            direction = (fake - real) / by_sample(_mean((x - real).abs())).clamp(min=torch.finfo(x.dtype).tiny)
+        return 0.5 * _mean((x - x.detach() + direction).square()).sum()
 
     def _guided_teacher(self, noisy: Tensor, time: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
         toward = self.family.velocity(self.teacher, noisy, time, tensors)
@@ -170,6 +170,6 @@ class DistillationRecipe(VideoRecipe):
         return predict(x, tensors[f"{role}.timestep"], by_sample(level))
 
 
-def _mean(x: Tensor, power: int) -> Tensor:
-    """Of |x| or its square, for each sample."""
-    return (x.square() if power == 2 else x.abs()).flatten(1).mean(1)
+def _mean(x: Tensor) -> Tensor:
+    """For each sample."""
+    return x.flatten(1).mean(1)

@@ -8,13 +8,9 @@ from typing import NamedTuple
 from twinops.errors import require_known
 from twinops.models import VideoAttention, WanConfig
 from twinops.models.video.base import TransformerConfig
-from twinops.train.config import LoopConfig, at_least, require
+from twinops.train.config import LoopConfig, above_zero, at_least, require
 
 __all__ = ["VideoConfig"]
-
-
-def above_zero(key: str, value: float | None) -> None:
-    require(value is None or 0 < value < math.inf, key, "a finite number above 0", value)
 
 
 def require_timesteps(key: str, timesteps: tuple[float, ...]) -> None:

@@ -62,11 +62,6 @@ class EncoderOptions:
     tiled_decoding: bool = False  # it does so when it decodes, whatever `tiled` says
 
 
-def even_steps(scheduler: Any, steps: int, device: torch.device) -> None:
-    """Levels that are evenly spaced before the scheduler shifts them."""
-    scheduler.set_timesteps(sigmas=np.linspace(1, 0, steps + 1)[:-1], device=device)
-
-
 class Encoders(ABC):
     """Tensors come and go one sample at a time, in fp32 on the CPU. Pixels are [3, T, H, W], from -1 to 1."""
 
@@ -98,7 +93,8 @@ class Encoders(ABC):
         """A fresh one of diffusers'."""
 
     def start(self, scheduler: Any, steps: int, device: torch.device) -> None:
-        even_steps(scheduler, steps, device)
+        """Levels that are evenly spaced before the scheduler shifts them."""
+        scheduler.set_timesteps(sigmas=np.linspace(1, 0, steps + 1)[:-1], device=device)
 
     def sampling_defaults(self) -> dict[str, Any]:
         """Fields of `Sampling`, for a model that twinops did not train."""

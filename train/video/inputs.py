@@ -3,7 +3,7 @@
 import hashlib
 import json
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import torch
@@ -68,6 +68,7 @@ class Inputs:
             pick_device(config.device), config.ops, offload, config.tile_vae, config.sample.tile_vae
         )
         self._captions, self.say = captions, Display().say
+        self._open = cache(Origin.open)  # opening a checkpoint reads all of it, and one model may have three roles
         self._prepared = config.data.path is not None and is_prepared(config.data.path)
         self._start = (
             self.origin("model", self.config.start_from, frozen=config.lora.rank > 0)
@@ -79,7 +80,7 @@ class Inputs:
         if self._resumed is not None:
             return Origin.resume(self._resumed, role, place, frozen=frozen)
         assert place is not None
-        origin = Origin.open(place)
+        origin = self._open(place)
         if origin.config.family != self.config.family:
             raise UsageError(f"{place} is a {origin.config.family} model, and the preset is for {self.config.family}")
         return origin

@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from twinops.errors import UsageError
 from twinops.files import fingerprint_files
+from twinops.models.weights import naming
 from twinops.train.video import table
 from twinops.train.video.clips import files_under
 from twinops.train.video.table import LAYOUTS, TEXT, Shape
@@ -79,7 +79,7 @@ class LatentSet:
     def read(self, row: Row) -> dict[str, Tensor]:
         """In fp32."""
         cells = self._group(row.group)
-        with _naming(row):
+        with naming(row):
             return {
                 column: table.decode(column, cells[f"{column}_bytes"][row.offset].as_py(), shape, dtype)
                 for column, (shape, dtype) in row.tensors.items()
@@ -109,7 +109,7 @@ class LatentSet:
             for offset in range(facts.num_rows):
                 index, record = next(records)
                 name = str(record.get("id") or index)
-                with _naming(f"{path}, row {name!r}"):
+                with naming(f"{path}, row {name!r}"):
                     yield Row(group, offset, name, str(record.get("caption") or ""), self._tensors_of(record, columns))
 
     def _tensors_of(self, record: Mapping[str, Any], columns: list[str]) -> Mapping[str, tuple[Shape, torch.dtype]]:
@@ -133,11 +133,3 @@ def holds_embeddings(path: Path) -> bool:
 
 def _tensor_columns(file: Any) -> list[str]:
     return [column for column in LAYOUTS if f"{column}_bytes" in file.schema_arrow.names]
-
-
-@contextmanager
-def _naming(row: object) -> Iterator[None]:
-    try:
-        yield
-    except UsageError as error:
-        raise UsageError(f"{row}: {error}") from error

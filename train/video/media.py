@@ -2,7 +2,6 @@
 
 import io
 import math
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from fractions import Fraction
@@ -17,6 +16,7 @@ from torch.nn.functional import interpolate
 
 from twinops.errors import RunError, UsageError
 from twinops.extras import import_extra
+from twinops.files import replacing
 from twinops.train.video.config import Size
 
 VIDEO_SUFFIXES = (
@@ -133,21 +133,17 @@ def read_image(path: Path, height: int, width: int) -> Tensor:
 def write_mp4(path: Path, frames: Tensor, fps: float) -> None:
     """H.264 that any player opens. The file appears whole or not at all."""
     av = import_extra("av", "writing video", "video")
-    partial = path.with_name(f".{path.name[:64]}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with av.open(str(partial.absolute()), "w", format="mp4") as file:
+        with replacing(path) as partial, av.open(str(partial.absolute()), "w", format="mp4") as file:
             stream = file.add_stream("libx264", Fraction(fps).limit_denominator(1001), options={"crf": "12"})
             codec = stream.codec_context
             codec.height, codec.width, codec.pix_fmt, codec.colorspace = *frames.shape[1:3], "yuv420p", _BT601
             for frame in frames.numpy():
                 file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
             file.mux(stream.encode())
-        partial.replace(path)
     except (av.FFmpegError, OSError) as error:
         raise RunError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def as_gif(frames: Tensor, fps: float) -> bytes:

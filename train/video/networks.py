@@ -101,7 +101,7 @@ class Networks:
         return self._first[origin]
 
     def _assemble(self, origin: Origin, weights: Mapping[str, Tensor], attention: VideoAttention) -> VideoTransformer:
-        with naming(Path(origin.place or "model")):
+        with naming(origin.place or "model"):
             return assemble(origin.config, weights, self._ops, attention)
 
     def _with_lora(self, model: VideoTransformer) -> VideoTransformer:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +15,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from twinops.errors import RunError, UsageError
+from twinops.files import replacing
 from twinops.models.video.base import TransformerConfig
 from twinops.models.weights import reading_safetensors
 from twinops.train.display import Display
-from twinops.train.storage import flush_to_disk, read_record, write_record
+from twinops.train.storage import read_record, write_record
 from twinops.train.video import table
 from twinops.train.video.clips import Clip
 from twinops.train.video.config import ClipConfig
@@ -30,6 +31,7 @@ MANIFEST, NEGATIVE = "prepared.json", "negative_prompt.safetensors"
 
 _CHUNK_ROWS, _CHUNK_SECONDS = 32, 60.0
 _SOURCES = "twinops.sources"
+_PARTIAL = ".writing.partial"  # one name, so that the next file replaces what a kill left
 
 
 @dataclass(frozen=True)
@@ -74,9 +76,10 @@ class Preparer:
     def prepare(self, clips: Sequence[Clip], out: Path) -> Prepared:
         """Into a new or empty folder, or one that an earlier call with these settings began."""
         display, skipped = Display(), []
+        record = {"settings": self.settings | {"text_only": _is_text_only(clips)}, "encoders": self.encoders.place}
         try:
             with _holding(out):
-                done = self._done(out, clips, settings=self.settings | {"text_only": _is_text_only(clips)})
+                done = self._done(out, clips, record)
                 waiting = [clip for clip in clips if clip.name not in done]
                 with _Chunks(out) as chunks, display.counting("preparing", len(waiting)) as advance:
                     for clip in waiting:
@@ -88,7 +91,8 @@ class Preparer:
                         advance()
                 if len(skipped) == len(clips):
                     raise UsageError(f"none of the {len(clips)} clips could be used. The first: {skipped[0]}")
-                self._finish(out, skipped)
+                self._store_negative(out)
+                write_record(out / MANIFEST, record | {"complete": True, "skipped": skipped})
         except OSError as error:
             raise RunError(
                 f"cannot write {out}: {error.strerror or error}. The same command goes on from here"
@@ -97,7 +101,7 @@ class Preparer:
             self.encoders.release()
         return Prepared(len(waiting) - len(skipped), len(clips) - len(waiting), skipped)
 
-    def _done(self, out: Path, clips: Sequence[Clip], settings: dict[str, Any]) -> dict[str, str]:
+    def _done(self, out: Path, clips: Sequence[Clip], record: dict[str, Any]) -> dict[str, str]:
         """The clips that `out` holds, after a check that they are still the ones asked for."""
         manifest = read_manifest(out)
         if manifest is None and any(not entry.name.startswith(".") for entry in out.iterdir()):
@@ -108,7 +112,7 @@ class Preparer:
                 done |= json.loads((file.schema_arrow.metadata or {}).get(_SOURCES.encode(), "{}"))
         if manifest and done:
             before = manifest["settings"] | {"encoders": manifest["encoders"]}
-            for key, wanted in (settings | {"encoders": self.encoders.place}).items():
+            for key, wanted in (record["settings"] | {"encoders": record["encoders"]}).items():
                 if before.get(key) != wanted:
                     raise UsageError(
                         f"{out} was prepared with {key} {before.get(key)}, not {wanted}: choose another --out"
@@ -118,18 +122,15 @@ class Preparer:
                 raise UsageError(
                     f"{clip.name} or its caption has changed since {out} was prepared: choose another --out"
                 )
-        self._manifest = {"settings": settings, "encoders": self.encoders.place}
         if not (manifest and manifest["complete"] and done):
-            write_record(out / MANIFEST, self._manifest | {"complete": False})
+            write_record(out / MANIFEST, record | {"complete": False})
         return done
 
-    def _finish(self, out: Path, skipped: list[str]) -> None:
+    def _store_negative(self, out: Path) -> None:
         if stored_negative(out, self.negative_prompt) is None:
             tensors = {name: x.contiguous() for name, x in self.encoders.encode_text(self.negative_prompt).items()}
-            _publish(
-                out / NEGATIVE, lambda path: save_file(tensors, path, {"prompt": json.dumps(self.negative_prompt)})
-            )
-        write_record(out / MANIFEST, self._manifest | {"complete": True, "skipped": skipped})
+            with replacing(out / NEGATIVE, out / _PARTIAL) as partial:
+                save_file(tensors, partial, {"prompt": json.dumps(self.negative_prompt)})
 
     def _row(self, clip: Clip) -> dict[str, Any]:
         if clip.problem is not None:
@@ -175,16 +176,6 @@ def _chunks_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("data_chunk_*.parquet"))
 
 
-def _publish(path: Path, write: Callable[[Path], None]) -> None:
-    partial = path.with_name(".writing.partial")  # one name, so that the next file replaces what a kill left
-    partial.touch()
-    usual_mode = partial.stat().st_mode
-    write(partial)
-    partial.chmod(usual_mode)
-    flush_to_disk(partial)
-    partial.replace(path)
-
-
 class _Chunks:
     """Rows that wait for their file. They are written on leaving too, whatever the reason."""
 
@@ -209,8 +200,6 @@ class _Chunks:
             numbers = (path.stem.rpartition("_")[2] for path in _chunks_in(self._folder))
             number = 1 + max((int(text) for text in numbers if text.isdecimal()), default=-1)
             rows, sources = [row for row, _ in waiting], json.dumps({row["id"]: source for row, source in waiting})
-            _publish(
-                self._folder / f"data_chunk_{number}.parquet",
-                lambda to: table.write_rows(to, rows, {_SOURCES: sources}),
-            )
+            with replacing(self._folder / f"data_chunk_{number}.parquet", self._folder / _PARTIAL) as partial:
+                table.write_rows(partial, rows, {_SOURCES: sources})
         self._written = time.monotonic()

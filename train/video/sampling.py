@@ -8,8 +8,8 @@ from torch import Tensor
 
 from twinops.errors import UsageError
 from twinops.models.video.base import TransformerConfig, VideoTransformer
-from twinops.train.config import at_least, require
-from twinops.train.video.config import Size, above_zero, require_timesteps
+from twinops.train.config import above_zero, at_least, require
+from twinops.train.video.config import Size, require_timesteps
 from twinops.train.video.encoders import Encoders, padded
 from twinops.train.video.families import GUIDANCE, Conditions, family_of
 from twinops.train.video.media import read_image, to_frames

@@ -37,12 +37,10 @@ class StoredModel:
         if not is_diffusers_folder(root):
             raise UsageError(f"{place} is not a video model: give a folder that diffusers saved, or a video run")
         description = Description.read(folder := transformer_folder(root))
-        encoders = place if (root / PIPELINE_INDEX).is_file() else description.notes.get("encoders")
-        if (root / PIPELINE_INDEX).is_file():
-            config = family_of(description.config).in_pipeline(
-                description.config, read_json_object(root / PIPELINE_INDEX)
-            )
-            description = replace(description, config=config)
+        encoders = description.notes.get("encoders")
+        if (index := root / PIPELINE_INDEX).is_file():
+            config = family_of(description.config).in_pipeline(description.config, read_json_object(index))
+            description, encoders = replace(description, config=config), place
         if encoders is None and (Path(place).parent / PIPELINE_INDEX).is_file():
             encoders = str(Path(place).parent)
         return cls(place, folder, description, encoders)
