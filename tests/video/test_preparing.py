@@ -180,6 +180,7 @@ def test_an_interrupted_prepare_keeps_its_work_and_goes_on(twinops, tmp_path, mo
     assert [row.id for row in LatentSet(tmp_path / "data").rows] == [f"{n}.mp4" for n in range(5)]
 
     assert "was prepared with fps 8.0, not 4.0" in prepare(twinops, "--fps", 4).err
+    assert "was prepared with tile_vae None, not True" in prepare(twinops, "--tile-vae").err
     (tmp_path / "raw" / "1.txt").write_text("another caption")
     assert "1.mp4 or its caption has changed" in prepare(twinops).err
 

@@ -132,7 +132,9 @@ class Inputs:
     @cached_property
     def _preparer(self) -> Preparer:
         assert self.encoders is not None
-        return Preparer(self.start.config, self.encoders, self.config.data, self.config.negative_prompt)
+        return Preparer(
+            self.start.config, self.encoders, self.config.data, self.config.negative_prompt, self.config.tile_vae
+        )
 
     @cached_property
     def _clips(self) -> list[Clip]:

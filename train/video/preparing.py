@@ -61,7 +61,9 @@ def source_of(clip: Clip) -> str:
 
 
 class Preparer:
-    def __init__(self, model: TransformerConfig, encoders: Encoders, data: ClipConfig, negative_prompt: str) -> None:
+    def __init__(
+        self, model: TransformerConfig, encoders: Encoders, data: ClipConfig, negative_prompt: str, tiled: bool
+    ) -> None:
         self.model, self.encoders, self.data, self.negative_prompt = model, encoders, data, negative_prompt
         self.family = family_of(model)
         for size in data.sizes:
@@ -71,6 +73,7 @@ class Preparer:
             "sizes": [list(size) for size in data.sizes],
             "fps": data.fps,
             "columns": self.family.widths(model),
+            "tile_vae": tiled or None,  # a manifest without the key is untiled too
         }
 
     def prepare(self, clips: Sequence[Clip], out: Path) -> Prepared:
