@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -33,6 +34,8 @@ _START = (
     "import sys; sys.path[:] = sys.argv[3:]; from twinops.parity.worker import main; main(*map(int, sys.argv[1:3]))"
 )
 _RESTART = "restart"
+_TIMEOUT = "Timeout"  # as faulthandler's watchdog begins its dump
+_SECONDS_TO_DUMP = 2.0
 
 
 @dataclass(frozen=True)
@@ -157,11 +160,14 @@ class Worker:
         stacks = self._stacks.read().decode(errors="replace")
         self._stacks.seek(0)
         self._stacks.truncate()
-        frames = re.findall(r'File "(.*)", line (\d+) in (.*)', stacks.rpartition("Current thread")[2])
+        hung = stacks.startswith(_TIMEOUT)
+        frames = re.findall(
+            r'File "(.*)", line (\d+) in (.*)', stacks if hung else stacks.rpartition("Current thread")[2]
+        )
         theirs = (one for one in frames if not re.search(r"/(torch|triton|twinops|parity)/|/threading\.py", one[0]))
         where = next((f" in {name} ({os.path.basename(path)}:{line})" for path, line, name in theirs), "")
         how = f"exit status {status}" if status >= 0 else signal.Signals(-status).name
-        return Death(stacks.startswith("Timeout"), how, where)
+        return Death(hung, how, where)
 
 
 def _is_usable(device: torch.device) -> bool:
@@ -175,21 +181,38 @@ def _is_usable(device: torch.device) -> bool:
     return True
 
 
+@contextmanager
+def _deadline(seconds: float, stacks: IO[bytes]) -> Iterator[None]:
+    """Past it, every thread's stack is written, and the process ends."""
+
+    def end() -> None:
+        os.write(stacks.fileno(), f"{_TIMEOUT}\n".encode())
+        faulthandler.dump_traceback(stacks)
+        os._exit(1)
+
+    # The C watchdog reads frames while they change, and can crash on one. It is for a hang that holds the interpreter.
+    faulthandler.dump_traceback_later(seconds + _SECONDS_TO_DUMP, file=stacks, exit=True)
+    (timer := threading.Timer(seconds, end)).start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        faulthandler.cancel_dump_traceback_later()
+
+
 def _judge(subject: Subject, step: Step, job: Job, stacks: IO[bytes]) -> Judged:
     longest = 0.0
 
     @contextmanager
     def watch() -> Iterator[None]:
-        """The watchdog is a C thread, so it also ends a hang that holds the interpreter."""
         nonlocal longest
         start = time.monotonic()
-        faulthandler.dump_traceback_later(job.seconds, file=stacks, exit=True)
         try:
-            yield
-            if subject.device.type == "cuda":
-                torch.cuda.synchronize(subject.device)
+            with _deadline(job.seconds, stacks):
+                yield
+                if subject.device.type == "cuda":
+                    torch.cuda.synchronize(subject.device)
         finally:
-            faulthandler.cancel_dump_traceback_later()
             longest = max(longest, time.monotonic() - start)
 
     return Judged(subject.judge(step, Terms(job.seed, cuts=job.cuts, known=job.known, watch=watch)), longest)

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 import sys
 from html.parser import HTMLParser
 
@@ -84,6 +85,36 @@ def test_a_crash_or_a_hang_is_one_verdict(twinops, tmp_path, monkeypatch):
     assert "exit status 3" in found["129"]["reason"]
     assert "did not return in 5 s in dies (my_kernels.py:" in found["5120"]["reason"]
     assert [found[width]["status"] for width in ("2", "1024", "4096", "20000")] == ["pass"] * 3 + ["skipped"]
+
+
+HANGS = """
+import ctypes, os, tempfile
+from twinops.parity.worker import _deadline
+
+def spins():
+    while (lambda: True)():
+        pass
+
+def holds_the_interpreter():
+    ctypes.PyDLL(None).pause()
+
+for hang in [spins] * 150 + [holds_the_interpreter]:
+    stacks = tempfile.TemporaryFile()
+    if not (child := os.fork()):
+        with _deadline(0.005 if hang is spins else 1, stacks):
+            hang()
+    os.waitpid(child, 0)
+    stacks.seek(0)
+    dump = stacks.read().decode()
+    # On a busy machine, the time may be up before the call.
+    assert dump.startswith("Timeout") and "in <module>" in dump, dump
+assert "in holds_the_interpreter" in dump
+"""
+
+
+def test_the_stack_of_a_hang_is_always_whole():
+    """faulthandler's watchdog alone dies on a changing frame about once in a hundred times."""
+    subprocess.run([sys.executable, "-c", HANGS], check=True)
 
 
 @pytest.mark.usefixtures("kernels")
