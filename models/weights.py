@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError
+from safetensors.torch import save_file
 from torch import Tensor
 
 from twinops.errors import UsageError
 from twinops.files import replacing
+from twinops.models.shards import StoredTensor, add_shards
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
@@ -55,22 +56,27 @@ def reading_safetensors(path: Path) -> Iterator[None]:
         raise UsageError(f"{path} is cut short or is not a safetensors file: {error}") from error
 
 
-def weight_names(folder: Path) -> list[str]:
-    names = []
-    for path in weight_files(folder):
-        with reading_safetensors(path), safe_open(path, "pt") as file:
-            names += file.keys()
-    return names
+def open_tensors(folder: Path, name: str) -> dict[str, StoredTensor]:
+    """From `name`.safetensors, or from the shards in the folder `name`."""
+    return _opened(tensor_files(folder, name) or [folder / f"{name}.safetensors"])
+
+
+def open_weights(folder: Path) -> dict[str, StoredTensor]:
+    return _opened(weight_files(folder))
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for path in weight_files(folder):
+    return {name: stored.read() for name, stored in open_weights(folder).items()}
+
+
+def _opened(paths: list[Path]) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for path in paths:
         with reading_safetensors(path):
-            shard = load_file(path)
-        if repeated := shard.keys() & tensors.keys():
-            raise UsageError(f"{path} repeats {min(repeated)}, which another shard holds")
-        tensors |= shard
+            add_shards(path, tensors)
+    for name, stored in tensors.items():
+        if not stored.is_whole:
+            raise UsageError(f"{paths[0].parent} is damaged: its shards do not add up to all of {name}")
     return tensors
 
 
@@ -100,12 +106,19 @@ def write_weights(tensors: Mapping[str, Tensor], folder: Path, file_name: str = 
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, metadata={"format": "pt"})
 
 
+def tensor_files(folder: Path, name: str) -> list[Path]:
+    whole = folder / f"{name}.safetensors"
+    return [whole] if whole.is_file() else sorted((folder / name).glob("shard-*.safetensors"))
+
+
 def weight_files(folder: Path) -> list[Path]:
     for file_name in (WEIGHTS, DIFFUSERS_WEIGHTS):
         if (folder / file_name).is_file():
             return [folder / file_name]
         if (index := folder / f"{file_name}.index.json").is_file():
             return _shards(index)
+    if shards := tensor_files(folder, Path(WEIGHTS).stem):
+        return shards
     for pickled in sorted(folder.glob("*pytorch_model*.bin")):
         raise UsageError(f"{pickled} is a pickle, which could run code and is never opened: convert it to {WEIGHTS}")
     raise UsageError(f"{folder} has no {WEIGHTS} or {DIFFUSERS_WEIGHTS}")

@@ -2,7 +2,7 @@
 
 import inspect
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -43,6 +43,7 @@ class Gate:
         self._admitted: set[tuple[Any, ...]] = set()
         self._entries: list[Entry] = []
         self._cached = 0
+        self._held_back: list[ParityFailure] | None = None
         unguarded = Ops.parse(choice)
         fast_ops = [op for op, backend in self.backends.items() if backend != "reference"]
         self.ops = Ops(**{op: self._guard(SPECS[op], getattr(unguarded, op)) for op in fast_ops})
@@ -61,12 +62,29 @@ class Gate:
             calls, cached, seconds = len(self._entries) - known, self._cached - cached, self.seconds - seconds
             self._log(f"certified {calls} calls ({cached} from the cache) in {seconds:.2f} s")
 
+    @contextmanager
+    def holding_back(self) -> Iterator[list[ParityFailure]]:
+        """The first failure goes into the list, and the pass ends on the references: other ranks wait for it."""
+        self._held_back = failures = list[ParityFailure]()
+        try:
+            yield failures
+        finally:
+            self._held_back = None
+
+    @property
+    def entries(self) -> list[Entry]:
+        return list(self._entries)
+
     @property
     def certified_ops(self) -> list[str]:
         return list(dict.fromkeys(entry["op"] for entry in self._entries))
 
-    def write(self, path: Path) -> None:
-        write_certificate(path, self._entries, self.backends)
+    def write(self, path: Path, others: Iterable[Entry] = ()) -> None:
+        """`others` are the entries of other ranks. Those for the same call in the same environment stand once."""
+        entries: dict[str, Entry] = {}
+        for entry in (*self._entries, *others):
+            entries.setdefault(repr([entry[key] for key in ("op", "signature", "environment")]), entry)
+        write_certificate(path, list(entries.values()), self.backends)
 
     def _guard(self, spec: OpSpec, function: Callable[..., Any]) -> Callable[..., Any]:
         parameters = inspect.signature(spec.reference).parameters
@@ -83,7 +101,15 @@ class Gate:
             if not is_admitted(signature):
                 if torch.compiler.is_dynamo_compiling():
                     raise ParityFailure(f"{op} has no certificate for this call: run it inside Gate.admitting() first")
-                self._admit(spec, function, {name: given[name] for name in names if name in given}, signature)
+                try:
+                    if not self._held_back:
+                        self._admit(spec, function, {name: given[name] for name in names if name in given}, signature)
+                except ParityFailure as failure:
+                    if self._held_back is None:
+                        raise
+                    self._held_back.append(failure)
+                if self._held_back:
+                    return spec.reference(*args, **kwargs)
             return function(*args, **kwargs)
 
         return guarded

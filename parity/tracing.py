@@ -48,6 +48,27 @@ class Observer(Protocol):
     def backward(self, call: Call) -> None: ...
 
 
+class HoldingBack:
+    """An observer whose first error is kept, so that a pass for which other ranks wait comes to its end."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.error: Exception | None = None
+        self._observer = observer
+
+    def forward(self, call: Call) -> None:
+        self._tell(self._observer.forward, call)
+
+    def backward(self, call: Call) -> None:
+        self._tell(self._observer.backward, call)
+
+    def _tell(self, method: Callable[[Call], None], call: Call) -> None:
+        try:
+            if self.error is None:
+                method(call)
+        except Exception as error:
+            self.error = error
+
+
 class Taps:
     """`ops` passes each call on to `serving`, which can be replaced between steps."""
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-SHARED = {"errors", "extras", "files", "devices", "__version__"}
+SHARED = {"errors", "extras", "files", "devices", "launcher", "__version__"}
 MAY_IMPORT = {
     "reference": set(),
     "fast": {"reference"},

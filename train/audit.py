@@ -10,7 +10,7 @@ import torch
 from twinops.ops import Ops
 from twinops.parity.capture import Capture
 from twinops.parity.tracing import Call
-from twinops.train.investigation import Finding
+from twinops.train.investigation import Finding, clearest
 from twinops.train.trainer import Trainer
 
 # With no `audit_every`, audits take about this share of the steps' time. An op's first is expected to cost 15 steps.
@@ -56,18 +56,20 @@ class Auditor:
 
     def audit(self, step: int) -> Finding | None:
         """Before `step`, if one is due. After a failure the same call is audited on each step, until it passes."""
-        ops, seed = self._failed or (self._due(step), step)
+        ops, seed = self._failed or (self._trainer.ranks.as_on(0, self._due(step)), step)  # ranks' clocks differ
         self._failed = None
         if not (ops := [op for op in ops if self._trainer.gate.backends[op] != "reference"]):
             return None
         began = time.monotonic()
         try:
             finding = self.judge(step, ops, seed)
-        except torch.OutOfMemoryError:
-            self._say("audits are off, since one does not fit in memory: lower --micro-batch-size to get them back")
-            finding, self._works = None, False
         except Exception as error:  # an audit is not worth the run
-            self._say(f"audits are off, since one raised {type(error).__name__}: {error}")
+            if not self._trainer.ranks.all_raised(error):
+                raise
+            if isinstance(error, torch.OutOfMemoryError):
+                self._say("audits are off, since one does not fit in memory: lower --micro-batch-size to get them back")
+            else:
+                self._say(f"audits are off, since one raised {type(error).__name__}: {error}")
             finding, self._works = None, False
         self._costs[ops[0]] = time.monotonic() - began
         self.seconds += self._costs[ops[0]]
@@ -89,6 +91,12 @@ class Auditor:
         trainer = self._trainer
         sampler = _Sampler(ops, random.Random(f"{trainer.config.seed} {seed}"), trainer.device)
         trainer.rerun(step, sampler, micro_batches=1)
+        with trainer.ranks.together(patient=True):
+            finding = self._judge_kept(step, sampler)
+        return clearest(finding, trainer.ranks)
+
+    def _judge_kept(self, step: int, sampler: _Sampler) -> Finding | None:
+        trainer = self._trainer
         functions, shares = Ops.parse(trainer.config.ops), []
         for op, (_, capture) in sampler.kept.items():
             verdict = capture.judge(getattr(functions, op), trainer.device)

@@ -1,21 +1,33 @@
-"""Checkpoints: folders of safetensors and JSON that appear whole or not at all."""
+"""Checkpoints: folders of safetensors and JSON that appear whole or not at all.
+
+A set of tensors is NAME.safetensors where rank 0 holds all of it, and otherwise a folder NAME of each rank's shards.
+"""
 
 import re
 import shutil
 import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from twinops.errors import RunError, UsageError
+from twinops.models.shards import StoredTensor
+from twinops.models.weights import naming, open_tensors
+from twinops.train.parallel.pieces import box_of, local, pieces_of
+from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.recipe import Weights
-from twinops.train.storage import flush_to_disk, read_record, write_record
+from twinops.train.storage import FORMAT_VERSION, flush_to_disk, read_record, write_record
 from twinops.train.trainer import Trainer
 
 MANIFEST = "checkpoint.json"
+SHARDED_VERSION = 2  # of a checkpoint with any folder of shards
+
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -27,14 +39,17 @@ class Checkpoint:
     recent_norms: dict[str, list[float]]
 
     @classmethod
-    def open(cls, folder: Path, *, optimizers: bool = True) -> "Checkpoint":
-        """Read the manifest and check the files against it. Without `optimizers`, their files may be absent."""
+    def open(cls, folder: Path, *, optimizers: bool = True, ranks: Ranks = ALONE) -> "Checkpoint":
+        """Read the manifest and check the files against it. Without `optimizers`, their files may be absent.
+
+        Each of the `ranks` checks its share of the files.
+        """
         kinds = {"step": int, "skipped_in_a_row": int, "files": dict, "recent_norms": dict}
-        checkpoint = cls(folder, **read_record(folder / MANIFEST, kinds, {"recent_norms": {}}))
+        checkpoint = cls(folder, **read_record(folder / MANIFEST, kinds, {"recent_norms": {}}, SHARDED_VERSION))
         norms = checkpoint.recent_norms.values()
         if not all(isinstance(one, list) and all(isinstance(norm, int | float) for norm in one) for one in norms):
             raise UsageError(f"{folder / MANIFEST} is damaged: it has no valid 'recent_norms'")
-        for name, checksum in checkpoint.files.items():
+        for name, checksum in list(checkpoint.files.items())[ranks.rank :: ranks.size]:
             if name.startswith("optimizer-") and not optimizers:
                 continue
             if not (folder / name).is_file():
@@ -44,27 +59,29 @@ class Checkpoint:
         return checkpoint
 
     def load_weights(self, name: str, module: Weights) -> None:
-        stored, wanted = self._tensors(f"{name}.safetensors"), _weights(module)
+        stored, wanted = self._tensors(name), _weights(module)
         for key in sorted(stored.keys() | wanted.keys()):
             found, needed = _describe(stored.get(key)), _describe(wanted.get(key))
             # Frozen tensors are bf16 on a GPU and fp32 on a CPU, and a run may move between them.
             if found != needed and (isinstance(module, nn.Module) or found.split()[1:] != needed.split()[1:]):
                 raise UsageError(f"{self.folder} does not fit the model: {key} is {found} there, and {needed} here")
         for key, tensor in wanted.items():
-            tensor.copy_(stored[key])
+            local(tensor).copy_(stored[key].read(box_of(tensor)))
 
     def restore(self, trainer: Trainer) -> None:
         for name, module in trainer.parts.saved.items():
             self.load_weights(name, module)
         for optimizer in trainer.optimizers:
-            optimizer.load_state(self._tensors(f"optimizer-{optimizer.objective.name}.safetensors"))
+            state = self._tensors(f"optimizer-{optimizer.objective.name}")
+            with naming(self.folder):
+                optimizer.load_state(state)
         trainer.steps_done, trainer.skipped_in_a_row = self.step, self.skipped_in_a_row
         trainer.spikes.recent = dict(self.recent_norms)
 
-    def _tensors(self, name: str) -> dict[str, Tensor]:
-        if name not in self.files:
-            raise UsageError(f"{self.folder} holds no {name}")
-        return load_file(self.folder / name)
+    def _tensors(self, name: str) -> dict[str, StoredTensor]:
+        if not any(file == f"{name}.safetensors" or file.startswith(f"{name}/") for file in self.files):
+            raise UsageError(f"{self.folder} holds no {name}.safetensors")
+        return open_tensors(self.folder, name)
 
 
 def list_checkpoints(parent: Path) -> list[Path]:
@@ -79,30 +96,57 @@ def save_snapshot(trainer: Trainer, parent: Path) -> Path:
 
 
 def _save(trainer: Trainer, parent: Path, *, weights_only: bool) -> Path:
-    folder = parent / f"step-{trainer.steps_done:08d}"
+    """On all ranks. Rank 0 brings the folder into sight once every rank's files are on disk."""
+    folder, ranks = parent / f"step-{trainer.steps_done:08d}", trainer.ranks
     partial = _hidden(folder)
+    trainer.settle()
     try:
-        partial.mkdir(parents=True)
-        _write(trainer, partial, weights_only)
-        if weights_only and folder.exists():  # from before a kill, after which the step was taken again
-            shutil.rmtree(folder)
-        partial.rename(folder)
-        flush_to_disk(parent)
-        flush_to_disk(parent.parent)
-    except (OSError, SafetensorError) as error:
-        raise RunError(f"could not write {folder}: {error}; earlier checkpoints are whole") from error
+        with _writing(folder, ranks):
+            if ranks.leads:
+                partial.mkdir(parents=True)
+        expected = _write_tensors(trainer, partial, folder, weights_only)
+        with _writing(folder, ranks):
+            if ranks.leads:
+                trainer.recipe.save_extras(partial)
+        # Each rank reads back and flushes a share, since a large model's files take minutes.
+        paths = ranks.as_on(0, sorted(partial.rglob("*")))
+        with _writing(folder, ranks):
+            checksums = _sealed(paths[ranks.rank :: ranks.size], partial)
+        files = dict(sorted(item for own in ranks.to_lead(checksums) for item in own.items()))
+        with _writing(folder, ranks):
+            if ranks.leads:
+                _write_manifest(trainer, partial, files, expected)
+                if weights_only and folder.exists():  # from before a kill, after which the step was taken again
+                    shutil.rmtree(folder)
+                partial.rename(folder)
+                flush_to_disk(parent)
+                flush_to_disk(parent.parent)
     finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        if ranks.leads:
+            shutil.rmtree(partial, ignore_errors=True)
     return folder
+
+
+@contextmanager
+def _writing(folder: Path, ranks: Ranks) -> Iterator[None]:
+    with ranks.together(patient=True):
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise RunError(f"could not write {folder}: {error}; earlier checkpoints are whole") from error
 
 
 def save_checkpoint(trainer: Trainer, parent: Path) -> Path:
     """Write the trainer's state under `parent`, and only then drop the checkpoints that are no longer kept."""
     folder = _save(trainer, parent, weights_only=False)
-    for old in list_checkpoints(parent)[: -trainer.config.checkpoint.keep]:
+    trainer.ranks.on_lead(lambda: _drop_old(parent, trainer.config.checkpoint.keep))
+    return folder
+
+
+def _drop_old(parent: Path, keep: int) -> None:
+    for old in list_checkpoints(parent)[:-keep]:
         old.rename(_hidden(old))  # a kill during the deletion must not leave half a checkpoint in sight
     remove_partial_checkpoints(parent)
-    return folder
 
 
 def remove_partial_checkpoints(parent: Path) -> None:
@@ -117,22 +161,45 @@ def _hidden(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
 
 
-def _write(trainer: Trainer, folder: Path, weights_only: bool) -> None:
-    left_out = trainer.parts.training_only if weights_only else ()
+def _write_tensors(trainer: Trainer, partial: Path, folder: Path, weights_only: bool) -> dict[str, Shapes]:
+    """The result is the shapes that each folder of shards should add up to."""
+    ranks, left_out = trainer.ranks, trainer.parts.training_only if weights_only else ()
     groups = {name: _weights(module) for name, module in trainer.parts.saved.items() if name not in left_out}
     if not weights_only:
         groups |= {f"optimizer-{optimizer.objective.name}": optimizer.state() for optimizer in trainer.optimizers}
+    expected = {}
     for name, tensors in groups.items():
-        on_host = {key: tensor.cpu().contiguous() for key, tensor in tensors.items()}
-        save_file(on_host, folder / f"{name}.safetensors", metadata={"format": "pt"})
-    trainer.recipe.save_extras(folder)
-    files = {}
-    for path in sorted(folder.rglob("*")):
+        shapes = {key: shape for own in ranks.gather(_shapes(tensors)) for key, shape in own.items()}
+        is_whole = ranks.as_on(0, shapes.keys() == tensors.keys() and all(pieces_of(x) == 1 for x in tensors.values()))
+        with _writing(folder, ranks):
+            if not is_whole:
+                from twinops.train.parallel.saving import save_shards
+
+                save_shards(tensors, partial / name, ranks)
+                expected[name] = shapes
+            elif ranks.leads:
+                on_host = {key: local(tensor).cpu().contiguous() for key, tensor in tensors.items()}
+                save_file(on_host, partial / f"{name}.safetensors", metadata={"format": "pt"})
+    return expected
+
+
+def _shapes(tensors: Mapping[str, Tensor] | Mapping[str, StoredTensor]) -> Shapes:
+    return {key: tuple(x.shape) for key, x in tensors.items()}
+
+
+def _sealed(paths: list[Path], folder: Path) -> dict[str, int]:
+    for path in paths:
         flush_to_disk(path)
-        if path.is_file():
-            files[path.relative_to(folder).as_posix()] = _checksum(path)
-    state = {"step": trainer.steps_done, "skipped_in_a_row": trainer.skipped_in_a_row, "files": files}
-    write_record(folder / MANIFEST, state | {"recent_norms": trainer.spikes.recent})
+    return {path.relative_to(folder).as_posix(): _checksum(path) for path in paths if path.is_file()}
+
+
+def _write_manifest(trainer: Trainer, folder: Path, files: dict[str, int], sharded: Mapping[str, Shapes]) -> None:
+    for name, shapes in sharded.items():
+        if _shapes(open_tensors(folder, name)) != shapes:
+            raise OSError(f"rank 0 does not see all the shards of {name}")
+    state = {"format_version": SHARDED_VERSION if sharded else FORMAT_VERSION, "step": trainer.steps_done}
+    rest = {"skipped_in_a_row": trainer.skipped_in_a_row, "files": files, "recent_norms": trainer.spikes.recent}
+    write_record(folder / MANIFEST, state | rest)
     flush_to_disk(folder)
 
 
@@ -144,7 +211,7 @@ def _weights(module: Weights) -> dict[str, Tensor]:
     return {name: tensor.detach() for name, tensor in first.values()}
 
 
-def _describe(tensor: Tensor | None) -> str:
+def _describe(tensor: Tensor | StoredTensor | None) -> str:
     return "absent" if tensor is None else f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
 
 

@@ -15,6 +15,7 @@ __all__ = [
     "LoggingConfig",
     "LoopConfig",
     "OptimizerConfig",
+    "ParallelConfig",
     "SampleConfig",
     "TextConfig",
     "TrainConfig",
@@ -45,9 +46,14 @@ class OptimizerConfig:
     warmup_share: float = 0.05
     final_lr_share: float = 0.1
     clip_norm: float = 1.0  # 0 turns clipping off
+    momentum: float = 0.95  # Muon's
+    muon_scale: str = "match_rms_adamw"  # so that one learning rate suits both optimizers; or "original"
 
     def __post_init__(self) -> None:
-        require(self.name == "adamw", "optimizer.name", "adamw", self.name)
+        require(self.name in ("adamw", "muon"), "optimizer.name", "adamw or muon", self.name)
+        require(0 <= self.momentum < 1, "optimizer.momentum", "at least 0 and below 1", self.momentum)
+        scale = self.muon_scale
+        require(scale in ("match_rms_adamw", "original"), "optimizer.muon_scale", "match_rms_adamw or original", scale)
         at_least(0, "optimizer.lr", self.lr)
         require(all(0 <= beta < 1 for beta in self.betas), "optimizer.betas", "at least 0 and below 1", self.betas)
         above_zero("optimizer.eps", self.eps)
@@ -106,6 +112,26 @@ class GuardConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ParallelConfig:
+    replicate: int | None = None  # None takes the ranks that are left
+    shard: int | None = None  # None leaves FSDP out
+    sequence: int = 1
+    tensor: int = 1
+    offload: bool = False
+    overlap: bool = True  # of exchanges with computing
+    timeout: float = 600.0  # seconds for which a rank waits for another
+
+    def __post_init__(self) -> None:
+        for key in ("replicate", "shard", "sequence", "tensor"):
+            at_least(1, f"parallel.{key}", 1 if (size := getattr(self, key)) is None else size)
+        require(1 <= self.timeout <= 1e6, "parallel.timeout", "from 1 to 1000000 seconds", self.timeout)
+
+    @property
+    def fsdp(self) -> bool:
+        return self.shard is not None or self.offload
+
+
+@dataclass(frozen=True, kw_only=True)
 class LoopConfig:
     steps: int = 1000
     batch_size: int = 16
@@ -121,6 +147,7 @@ class LoopConfig:
     validation: ValidationConfig = field(default_factory=ValidationConfig)
     guard: GuardConfig = field(default_factory=GuardConfig)
     logging: LoggingConfig = field(default_factory=LoggingConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
 
     def __post_init__(self) -> None:
         at_least(1, "steps", self.steps)
@@ -132,6 +159,11 @@ class LoopConfig:
         require(known_device, "device", "auto, cpu, cuda or cuda:N", self.device)
         at_least(0, "max_skipped_in_a_row", self.max_skipped_in_a_row)
         parse_choice(self.ops)
+
+    @property
+    def model_parts(self) -> tuple[int, int]:
+        """What the sequence-parallel and the tensor-parallel size must divide. Every size divides 0."""
+        return 1, 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,3 +198,7 @@ class TrainConfig(LoopConfig):
     model: GatedDeltaNetConfig = field(default_factory=GatedDeltaNetConfig)
     data: TextConfig = field(default_factory=TextConfig)
     sample: SampleConfig = field(default_factory=SampleConfig)
+
+    @property
+    def model_parts(self) -> tuple[int, int]:
+        return 0, 1

@@ -11,6 +11,7 @@ from contextlib import contextmanager, nullcontext
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from twinops import launcher
 from twinops.train.metrics import Row
 
 _SECONDS_BETWEEN_REDRAWS = 0.2
@@ -25,8 +26,10 @@ class _Console(Console):
 
 
 class Display:
+    """Only rank 0 prints."""
+
     def __init__(self) -> None:
-        self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=launcher.rank() > 0)
         self._bar: Progress | None = None
         self._redrawn = 0.0
 
@@ -38,7 +41,7 @@ class Display:
 
     @contextmanager
     def progress(self, steps_done: int, steps: int) -> Iterator[None]:
-        if not self._console.is_interactive:
+        if self._console.quiet or not self._console.is_interactive:
             yield
             return
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()

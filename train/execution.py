@@ -1,6 +1,5 @@
 """How a run executes: device, precision, micro-batch size, and what is wrapped around the model's blocks."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import MethodType
@@ -15,15 +14,21 @@ from twinops.errors import UsageError
 from twinops.ops import describe_choice, parse_choice
 from twinops.train.compiled_blocks import CompileCheck
 from twinops.train.config import LoopConfig
+from twinops.train.parallel.layout import Layout
 
 _MOST_GRAPHS = 4096
 # With it, torch 2.11 leaves garbage in the gradient of a Wan block's modulation at 29,120 tokens.
 COMPILE_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
+def compute_dtype(device_type: str) -> torch.dtype:
+    return torch.bfloat16 if device_type == "cuda" else torch.float32
+
+
 def autocast_on(device: torch.device) -> torch.autocast:
+    narrow = compute_dtype(device.type) == torch.bfloat16
     # A cached cast from a pass without gradients would cut its weight out of a later pass with them.
-    return torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda", cache_enabled=False)
+    return torch.autocast(device.type, torch.bfloat16, enabled=narrow, cache_enabled=False)
 
 
 @dataclass(frozen=True)
@@ -32,15 +37,17 @@ class Execution:
     micro_batch_size: int
     compile: bool
     activation_checkpointing: bool
+    layout: Layout
 
     @classmethod
-    def plan(cls, config: LoopConfig) -> "Execution":
-        _require_one_process()
-        device = pick_device(config.device)
-        # A divisor of the batch gives every micro-batch one shape, and so one compile and one certificate.
-        largest = min(config.micro_batch_size or config.batch_size, config.batch_size)
-        micro_batch_size = next(size for size in range(largest, 0, -1) if config.batch_size % size == 0)
-        return cls(device, micro_batch_size, _should_compile(config, device), config.activation_checkpointing)
+    def plan(cls, config: LoopConfig, world: int = 1) -> "Execution":
+        layout, device = Layout.of(config, world), pick_device(config.device)
+        # A divisor of a data group's samples gives every micro-batch one shape, and so one compile and one certificate.
+        samples = config.batch_size // layout.data_groups
+        size = next(
+            size for size in range(min(config.micro_batch_size or samples, samples), 0, -1) if samples % size == 0
+        )
+        return cls(device, size, _should_compile(config, device), config.activation_checkpointing, layout)
 
     def autocast(self) -> torch.autocast:
         return autocast_on(self.device)
@@ -75,12 +82,6 @@ def _recomputed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return type(block).forward(block, *args, **kwargs)
 
     return checkpoint(forward, *args, use_reentrant=False, **kwargs)
-
-
-def _require_one_process() -> None:
-    ranks = os.environ.get("WORLD_SIZE", "1")
-    if ranks.isdecimal() and int(ranks) > 1:
-        raise UsageError(f"WORLD_SIZE is {ranks}, but twinops trains in one process: start it once, without torchrun")
 
 
 def _should_compile(config: LoopConfig, device: torch.device) -> bool:

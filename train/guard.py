@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from twinops.ops import Ops, with_pin
 from twinops.parity.environment import describe_environment
@@ -18,6 +18,8 @@ from twinops.train.storage import FORMAT_VERSION
 from twinops.train.trainer import StepResult, Trainer
 
 _NAMES_SHOWN = 8
+
+Result = TypeVar("Result")
 
 
 class Guard:
@@ -43,7 +45,9 @@ class Guard:
         self._say(f"step {step} is not applied: {result.problem}")
         self.finding = finding = finding or investigate(trainer, step)
         self._say(f"  {finding}")
-        path = self._keep_capture(step, finding)
+        path, note = self._on_finder(finding, lambda: self._keep_capture(step, finding))
+        if note:
+            self._say(f"  {note}")
         pin = self._pin_for(finding) if trainer.config.guard.policy == "pin" else None
         facts = {} if finding.capture is None else {"op": finding.capture.op, **finding.capture.facts}
         capture = path and path.relative_to(self._run.path).as_posix()
@@ -55,13 +59,18 @@ class Guard:
         self._say(f"  pinned: the step is taken again, and the run goes on, with --ops {pin}")
         trainer.take_back()
         trainer.use_ops(pin)
-        self._run.write_record(replace(self._record, config=to_table(trainer.config)))
+        trainer.ranks.on_lead(lambda: self._run.write_record(replace(self._record, config=to_table(trainer.config))))
         trainer.admit()
-        trainer.gate.write(self._run.certificate)
+        trainer.write_certificate(self._run.certificate)
         return self.step()
 
+    @property
+    def resume_command(self) -> str:
+        command = "twinops" if self._trainer.ranks.size == 1 else "torchrun ... -m twinops"
+        return f"{command} train --out {shlex.quote(str(self._run.path))} --resume"
+
     def way_out(self) -> str:
-        again = f"twinops train --out {shlex.quote(str(self._run.path))} --resume"
+        again = self.resume_command
         if self.finding is not None and (pin := self._pin_for(self.finding)):
             return f"To go on without that kernel: {again} --ops {pin}"
         if self.finding is not None and self.finding.cause == "unknown":
@@ -69,7 +78,15 @@ class Guard:
         passing = f"--on-bad-step skip --set max_skipped_in_a_row={2 * self._trainer.skipped_in_a_row + 10}"
         return f"Mend the data, or lower the learning rate in a new run. To pass it by: {again} {passing}"
 
+    def _on_finder(self, finding: Finding, work: Callable[[], Result]) -> Result:
+        """Only the rank that has the capture can do it, and all get the result."""
+        ranks = self._trainer.ranks
+        return cast(Result, ranks.as_on(finding.rank, work() if ranks.rank == finding.rank else None))
+
     def _pin_for(self, finding: Finding) -> str | None:
+        return self._on_finder(finding, lambda: self._choose_pin(finding))
+
+    def _choose_pin(self, finding: Finding) -> str | None:
         """The compiled form, if it is another code and is right on the capture, and otherwise the reference."""
         trainer, capture = self._trainer, finding.capture
         if finding.cause != "kernel" or capture is None:
@@ -79,14 +96,13 @@ class Guard:
             right = capture.inputs_only().judge(compiled, trainer.device).status == "pass"
         return with_pin(trainer.config.ops, capture.op, "compiled" if right else "reference")
 
-    def _keep_capture(self, step: int, finding: Finding) -> Path | None:
-        """A run that cannot write it still has its weights to save."""
+    def _keep_capture(self, step: int, finding: Finding) -> tuple[Path | None, str]:
+        """(its path, what to say). A run that cannot write it still has its weights to save."""
         trainer, capture, folder = self._trainer, finding.capture, self._run.captures
         if capture is None:
-            return None
+            return None, ""
         if len(list(folder.glob("*.safetensors"))) >= trainer.config.guard.captures:
-            self._say(f"  no capture is saved, since {folder} holds as many as guard.captures allows")
-            return None
+            return None, f"no capture is saved, since {folder} holds as many as guard.captures allows"
         backend = trainer.gate.backends[capture.op]
         facts = {"step": step, "cause": finding.cause, "environment": describe_environment(trainer.device, backend)}
         path = folder / f"step-{step:08d}-{capture.op}-{backend}.safetensors"
@@ -94,10 +110,8 @@ class Guard:
             folder.mkdir(exist_ok=True)
             replace(capture, facts=capture.facts | facts).save(path)
         except OSError as error:
-            self._say(f"  the capture could not be written: {error}")
-            return None
-        self._say(f"  to reproduce it: twinops replay {shlex.quote(str(path))}")
-        return path
+            return None, f"the capture could not be written: {error}"
+        return path, f"to reproduce it: twinops replay {shlex.quote(str(path))}"
 
     def _report_silence(self, result: StepResult) -> None:
         for how in dict.fromkeys(result.silent.values()):
@@ -107,6 +121,8 @@ class Guard:
             self._log(result.step, problem=f"the gradient is {how}", parameters=names)
 
     def _log(self, step: int, **facts: Any) -> None:
+        if not self._trainer.ranks.leads:
+            return
         row = {"format_version": FORMAT_VERSION, "step": step, **{key: x for key, x in facts.items() if x is not None}}
         try:
             with self._run.incidents.open("a", encoding="utf-8") as file:

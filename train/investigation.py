@@ -14,9 +14,11 @@ from twinops.ops import Ops
 from twinops.parity.capture import IN_THE_RUN, Capture
 from twinops.parity.tracing import Call, is_recomputing
 from twinops.parity.verdicts import OVERFLOW
+from twinops.train.parallel.ranks import Ranks
 from twinops.train.trainer import Rerun, Trainer
 
 Cause = Literal["kernel", "maths", "data", "unknown"]
+_CAUSES = "kernel", "data", "maths", "unknown"
 
 # A finite result stands out if it has grown this much more than its inputs have, since the last sound step.
 _GROWTH = 8.0
@@ -30,6 +32,7 @@ class Finding:
     cause: Cause
     detail: str
     capture: Capture | None = None  # its facts name the layer and the pass
+    rank: int = 0  # the one that found it, and alone has the capture's tensors
 
     @property
     def place(self) -> str:
@@ -40,6 +43,19 @@ class Finding:
     def __str__(self) -> str:
         cause = "cause unknown" if self.cause == "unknown" else f"the {self.cause}"
         return f"{cause}: {self.place}{': ' * bool(self.place)}{self.detail}"
+
+
+def clearest(own: Finding | None, ranks: Ranks) -> Finding | None:
+    """Of all ranks' findings. A fault that began on one rank reaches the others as a value that no op made."""
+    if ranks.size == 1:
+        return own
+    own = own and replace(own, detail=f"{own.detail} (on rank {ranks.rank})", rank=ranks.rank)
+    bare = own and replace(own, capture=own.capture and replace(own.capture, arguments={}, upstream={}, results={}))
+    found = [one for one in ranks.gather(bare, patient=True) if one is not None]
+    best = min(
+        found, key=lambda one: (one.cause != "kernel", one.capture is None, _CAUSES.index(one.cause)), default=None
+    )
+    return own if best is not None and best.rank == ranks.rank else best
 
 
 def _peak(x: Tensor) -> float:
@@ -108,15 +124,24 @@ class _Search:
 
 def investigate(trainer: Trainer, step: int) -> Finding:
     """For a step that was not applied, so that the weights are still those that it had."""
+    if finding := clearest(_in_the_batch(trainer, step), trainer.ranks):
+        return finding
+    try:
+        own = _trace(trainer, step)
+    except Exception as error:  # the weights are sound, and the run must live to save them
+        if not trainer.ranks.all_raised(error):
+            raise
+        if isinstance(error, torch.OutOfMemoryError):
+            return Finding("unknown", "the traced step does not fit in memory; lower --micro-batch-size")
+        return Finding("unknown", f"tracing the step raised {type(error).__name__}: {error}")
+    return clearest(own, trainer.ranks) or own
+
+
+def _in_the_batch(trainer: Trainer, step: int) -> Finding | None:
     for name, x in (item for batch in trainer.batches(step) for item in batch.tensors.items()):
         if x.is_floating_point() and _peak(x) == math.inf:
             return Finding("data", f"{name} is not finite in the batch, which has {_samples(trainer, step)}")
-    try:
-        return _trace(trainer, step)
-    except torch.OutOfMemoryError:
-        return Finding("unknown", "the traced step does not fit in memory; lower --micro-batch-size")
-    except Exception as error:  # the weights are sound, and the run must live to save them
-        return Finding("unknown", f"tracing the step raised {type(error).__name__}: {error}")
+    return None
 
 
 def _samples(trainer: Trainer, step: int) -> str:
@@ -145,7 +170,11 @@ def _trace(trainer: Trainer, step: int) -> Finding:
         for name, layer in trainer.layers.items():
             hooks.enter_context(layer.register_forward_hook(partial(search.layer_ended, name)))
         again = trainer.rerun(step, search)
+    with trainer.ranks.together(patient=True):
+        return _judge(trainer, step, search, again, earlier)
 
+
+def _judge(trainer: Trainer, step: int, search: _Search, again: Rerun, earlier: Rerun | None) -> Finding:
     functions = Ops.parse(trainer.config.ops)
     for suspect in search.suspects:
         capture, backend = suspect.capture, trainer.gate.backends[suspect.capture.op]

@@ -12,6 +12,7 @@ from twinops.train.checkpoints import list_checkpoints
 from twinops.train.config import TrainConfig
 from twinops.train.data.byte_tokenizer import TOKENIZER
 from twinops.train.loop import Outcome, run_recipe
+from twinops.train.parallel.ranks import Ranks
 from twinops.train.presets import Config, blank_config
 from twinops.train.recipe import Recipe
 from twinops.train.recipes.dmd import DistillationRecipe
@@ -36,8 +37,9 @@ def train(
 ) -> Outcome:
     """Train into `out`, or into a fresh folder under runs/, as `twinops train` does."""
     out = None if out is None else Path(out)
-    config, open_recipe = plan(config, out if resume else None)
-    return run_recipe(config, open_recipe, out, resume=resume, started=started)
+    with Ranks.join(config.parallel.timeout).watched():
+        config, open_recipe = plan(config, out if resume else None)
+        return run_recipe(config, open_recipe, out, resume=resume, started=started)
 
 
 def plan(config: Config, resumed: Path | None = None) -> tuple[Config, Callable[[], Recipe]]:

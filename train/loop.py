@@ -1,6 +1,5 @@
 """The one training loop: steps, metrics, validation, checkpoints and stopping, for any recipe."""
 
-import shlex
 import signal
 import time
 import uuid
@@ -20,7 +19,8 @@ from twinops.train.config import LoopConfig
 from twinops.train.display import Display
 from twinops.train.execution import Execution
 from twinops.train.guard import Guard
-from twinops.train.metrics import Metrics, Row, drop_rows_after, import_wandb
+from twinops.train.metrics import Metrics, NoMetrics, Row, drop_rows_after, import_wandb
+from twinops.train.parallel.ranks import Ranks
 from twinops.train.recipe import Recipe
 from twinops.train.resume import allowed_changes
 from twinops.train.run_folder import RunFolder, RunRecord, claim
@@ -53,43 +53,49 @@ def run_recipe(
     started = time.monotonic() if started is None else started
     if resume and out is None:
         raise UsageError("--resume needs --out, the folder of the run to continue")
-    Execution.plan(config)
-    if config.logging.wandb_project:
-        import_wandb()
-    display = Display()
-    with claim(out) as run:
-        try:
-            trainer, record = _set_up(config, open_recipe, run, display, resume)
-            return _Loop(trainer, run, record, display, started).run()
-        except torch.OutOfMemoryError as error:
-            raise RunError(
-                f"out of memory: lower --micro-batch-size, or add --activation-checkpointing ({error})"
-            ) from error
+    with Ranks.join(config.parallel.timeout).watched() as ranks:
+        with ranks.together():
+            Execution.plan(config, ranks.size)
+            if config.logging.wandb_project and ranks.leads:
+                import_wandb()
+        display = Display()
+        with claim(out, ranks) as run:
+            try:
+                trainer, record = _set_up(config, open_recipe, run, display, resume, ranks)
+                return _Loop(trainer, run, record, display, started).run()
+            except torch.OutOfMemoryError as error:
+                ways = "lower --micro-batch-size, or add --activation-checkpointing" + " or --shard" * (ranks.size > 1)
+                raise RunError(f"out of memory: {ways} ({error})") from error
 
 
 def _set_up(
-    config: LoopConfig, open_recipe: Callable[[], Recipe], run: RunFolder, display: Display, resume: bool
+    config: LoopConfig, open_recipe: Callable[[], Recipe], run: RunFolder, display: Display, resume: bool, ranks: Ranks
 ) -> tuple[Trainer, RunRecord]:
     """Check everything that can be refused, and only then write to the folder."""
-    run.require_no_foreign_files()
-    if run.has_steps() and not resume:
-        raise UsageError(f"{run.path} already holds a run: add --resume to continue it, or choose another --out")
-    stored = run.read_record() if run.has_steps() else None
-    changes = allowed_changes(stored.config, to_table(config)) if stored else []
-    checkpoint = run.latest_checkpoint()
-    recipe = open_recipe()
-    if stored and stored.data_fingerprint != recipe.fingerprint:
-        raise UsageError(
-            f"--resume cannot change the data: its content or its tokenizer is not what {run.path} was trained on"
-        )
+    with ranks.together(patient=True):
+        run.require_no_foreign_files()
+        if run.has_steps() and not resume:
+            raise UsageError(f"{run.path} already holds a run: add --resume to continue it, or choose another --out")
+        stored = run.read_record() if run.has_steps() else None
+        changes = allowed_changes(stored.config, to_table(config)) if stored else []
+        checkpoint = run.latest_checkpoint(ranks=ranks)
+    with ranks.together(patient=True):
+        recipe = open_recipe()
+        if stored and stored.data_fingerprint != recipe.fingerprint:
+            raise UsageError(
+                f"--resume cannot change the data: its content or its tokenizer is not what {run.path} was trained on"
+            )
     trainer = Trainer(config, recipe, log=display.say, resuming=checkpoint is not None)
-    if checkpoint:
-        checkpoint.restore(trainer)
+    with ranks.together(patient=True):
+        if checkpoint:
+            checkpoint.restore(trainer)
 
     record = RunRecord(stored.run_id if stored else uuid.uuid4().hex, recipe.fingerprint, to_table(config))
-    run.write_record(record)
-    remove_partial_checkpoints(run.checkpoints)
-    remove_partial_checkpoints(run.snapshots)
+    with ranks.together(patient=True):
+        if ranks.leads:
+            run.write_record(record)
+            remove_partial_checkpoints(run.checkpoints)
+            remove_partial_checkpoints(run.snapshots)
     _introduce(trainer, run, display)
     if resume:
         display.say(f"resuming after step {checkpoint.step}" if checkpoint else "no checkpoint yet: starting at step 1")
@@ -101,12 +107,16 @@ def _set_up(
 def _introduce(trainer: Trainer, run: RunFolder, display: Display) -> None:
     config, execution = trainer.config, trainer.execution
     parameters = sum(p.numel() for optimizer in trainer.optimizers for p in optimizer.parameters)
-    pieces = f" in pieces of {execution.micro_batch_size}" if execution.micro_batch_size < config.batch_size else ""
+    pieces = f" in pieces of {execution.micro_batch_size}" * (execution.micro_batch_size < config.batch_size)
     display.say(f"run: {run.path}")
     display.say(f"training {parameters:,} parameters for {config.steps:,} steps of {config.batch_size} samples{pieces}")
     if data := trainer.recipe.describe():
         display.say(f"data: {data}")
     display.say(f"device: {execution.describe()}")
+    if trainer.ranks.size > 1 or execution.layout.fsdp:
+        display.say(f"ranks: {execution.layout}")
+    if matrices := [x for one in trainer.optimizers if one.muon for x in one.muon.matrices.values()]:
+        display.say(f"Muon has {sum(x.numel() for x in matrices):,} of the parameters, in {len(matrices):,} matrices")
     backends = defaultdict(list)
     for op, backend in describe_choice(config.ops, trainer.device).items():
         backends[backend].append(op)
@@ -127,32 +137,33 @@ class _Loop:
     def run(self) -> Outcome:
         trainer, steps = self.trainer, self.config.steps
         if trainer.steps_done >= steps:
-            drop_rows_after(self.folder.metrics, trainer.steps_done)
+            trainer.ranks.on_lead(lambda: drop_rows_after(self.folder.metrics, trainer.steps_done))
             self.display.say(f"all {steps:,} steps are done: give a larger --steps to go on")
             return Outcome(self.folder.path, trainer.steps_done)
         self._admit()
-        with (
-            Metrics(self.folder, self.record, self.config.logging, trainer.steps_done) as metrics,
-            StopRequest() as stop,
-            self.display.progress(trainer.steps_done, steps),
-        ):
-            while trainer.steps_done < steps and not stop.received:
+        with trainer.ranks.together():
+            logs = self.folder, self.record, self.config.logging, trainer.steps_done
+            metrics = Metrics(*logs) if trainer.ranks.leads else NoMetrics()
+        with metrics, StopRequest(trainer.ranks) as stop, self.display.progress(trainer.steps_done, steps):
+            while trainer.steps_done < steps and not stop.received():
                 self._advance(metrics, stop)
             self._save(metrics)
+        stopped_by = stop.received()
         if trainer.steps_done < steps:
-            assert stop.received
-            again = f"twinops train --out {shlex.quote(str(self.folder.path))} --resume"
-            self.display.say(f"stopped by {stop.received.name}, and saved step {trainer.steps_done}. To go on: {again}")
+            assert stopped_by
+            again = self.guard.resume_command
+            self.display.say(f"stopped by {stopped_by.name}, and saved step {trainer.steps_done}. To go on: {again}")
         else:
-            self._conclude(with_sample=not stop.received)
-        return Outcome(self.folder.path, trainer.steps_done, stop.received)
+            self._conclude(with_sample=not stopped_by)
+        return Outcome(self.folder.path, trainer.steps_done, stopped_by)
 
-    def _advance(self, metrics: Metrics, stop: StopRequest) -> None:
+    def _advance(self, metrics: NoMetrics, stop: StopRequest) -> None:
         try:
             self._admit()
             row, problem = self._step(stop)
-        except (ParityFailure, UsageError):
-            self._save(metrics)
+        except (ParityFailure, UsageError) as error:
+            if self.trainer.ranks.all_raised(error):
+                self._save(metrics)
             raise
         metrics.write(row)
         self.display.show(row, self.config.steps, self.config.logging.every)
@@ -168,21 +179,23 @@ class _Loop:
         if self._is_due(self.config.validation.every):
             self._preview(metrics, stop)
 
-    def _preview(self, metrics: Metrics, stop: StopRequest) -> None:
+    def _preview(self, metrics: NoMetrics, stop: StopRequest) -> None:
         step = self.trainer.steps_done
         try:
             for number, preview in enumerate(self.trainer.recipe.previews(self.trainer.checked)):
                 path = self.folder.clips / f"step-{step:08d}-{number}.mp4"
-                metrics.write_clip(step, number, preview, path)
-                self.trainer.gate.write(self.folder.certificate)
+                with self.trainer.ranks.together(patient=True):
+                    metrics.write_clip(step, number, preview, path)
+                self.trainer.write_certificate(self.folder.certificate)
                 self.display.say(f"step {step}  sampled {path}")
-                if stop.received:
+                if stop.received():
                     break
-        except Exception:
-            self._save(metrics)
+        except Exception as error:
+            if self.trainer.ranks.all_raised(error):
+                self._save(metrics)
             raise
 
-    def _give_up(self, metrics: Metrics, reason: str) -> NoReturn:
+    def _give_up(self, metrics: NoMetrics, reason: str) -> NoReturn:
         self._save(metrics)
         saved = f", and the weights are saved in {self.folder.checkpoints}" * bool(self.trainer.steps_done)
         raise RunError(f"{reason}{saved}\n  {self.guard.finding}\n  {self.guard.way_out()}")
@@ -207,7 +220,7 @@ class _Loop:
             row["audit_seconds"] = round(audit_seconds, 6)
         if self._is_due(self.config.validation.every) and (loss := self.trainer.validate()) is not None:
             row["validation_loss"] = loss
-            self.trainer.gate.write(self.folder.certificate)
+            self.trainer.write_certificate(self.folder.certificate)
         return row, result.problem
 
     def _is_due(self, every: int) -> bool:
@@ -216,9 +229,9 @@ class _Loop:
 
     def _admit(self) -> None:
         if self.trainer.admit():
-            self.trainer.gate.write(self.folder.certificate)
+            self.trainer.write_certificate(self.folder.certificate)
 
-    def _save(self, metrics: Metrics) -> None:
+    def _save(self, metrics: NoMetrics) -> None:
         if self.trainer.steps_done > self.saved_step:
             metrics.flush_to_disk()
             save_checkpoint(self.trainer, self.folder.checkpoints)
@@ -230,6 +243,7 @@ class _Loop:
         self.display.say(
             f"finished {self.config.steps:,} steps{skipped} in {seconds:.0f} s; saved in {self.folder.path}"
         )
+        self.trainer.settle()
         if with_sample and (sample := self.trainer.recipe.sample(self.trainer.checked)) is not None:
-            self.trainer.gate.write(self.folder.certificate)
+            self.trainer.write_certificate(self.folder.certificate)
             self.display.say(f"sample:\n{sample}")

@@ -47,7 +47,17 @@ def _step_of(line: bytes) -> float:
         return math.inf if b"\0" in line else -1  # a power cut leaves zeros where unflushed rows were
 
 
-class Metrics(ExitStack):
+class NoMetrics(ExitStack):
+    """For every rank but the first."""
+
+    def write(self, row: Row) -> None: ...
+
+    def write_clip(self, step: int, number: int, preview: Preview, path: Path) -> None: ...
+
+    def flush_to_disk(self) -> None: ...
+
+
+class Metrics(NoMetrics):
     """The open logs of a run that continues after `steps_done`."""
 
     def __init__(self, run: RunFolder, record: RunRecord, config: LoggingConfig, steps_done: int) -> None:

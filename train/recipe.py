@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from twinops.ops import Ops
 from twinops.train.config import OptimizerConfig
+from twinops.train.parallel.mesh import Mesh
 
 __all__ = ["Batch", "Objective", "Parts", "Preview", "Recipe"]
 
@@ -68,6 +69,19 @@ class Preview:
 
 class Recipe(ABC):
     """A kind of training. Its constructor reads and checks the user's input, so that bad input costs no compiling."""
+
+    # Any recipe is data parallel. The built-in ones also cut their models over `_mesh`, which the trainer sets.
+    _cuts_models = False
+    _mesh = Mesh()
+
+    @property
+    def _data_as_read(self) -> str:
+        """All ranks must have the same."""
+        return self.fingerprint
+
+    @property
+    def _reads_weights_after_update(self) -> bool:
+        return type(self).after_update is not Recipe.after_update
 
     @property
     @abstractmethod

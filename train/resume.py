@@ -16,6 +16,7 @@ _FREE = {
     "micro_batch_size",
     "max_skipped_in_a_row",
     "guard",
+    "parallel",
     "checkpoint",
     "validation",
     "logging",
@@ -27,6 +28,8 @@ _FREE = {
     "distill.teacher",
     "distill.critic",
 }
+# Settings that are newer than some runs, and that could not have changed them.
+_NEWER = {"optimizer.momentum", "optimizer.muon_scale"}
 
 
 def allowed_changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
@@ -35,7 +38,7 @@ def allowed_changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> lis
     allowed, refused = [], []
     for key in before | after:
         old, new = before.get(key), after.get(key)
-        if old == new or (key not in before and key.partition(".")[0] in _FREE):  # a setting newer than the run
+        if old == new or (key not in before and (key in _NEWER or key.partition(".")[0] in _FREE)):
             continue
         change = f"{key} from {json.dumps(old, ensure_ascii=False)} to {json.dumps(new, ensure_ascii=False)}"
         if key == "steps" and after[key] > before[key]:

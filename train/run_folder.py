@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from filelock import FileLock, Timeout
 from twinops.errors import UsageError
 from twinops.files import write_atomically
 from twinops.train.checkpoints import Checkpoint, list_checkpoints
+from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.settings import to_toml
 from twinops.train.storage import FORMAT_VERSION, flush_to_disk, read_record, write_record
 
@@ -60,19 +61,28 @@ class RunFolder:
         write_atomically(self.config, header + to_toml({"format_version": FORMAT_VERSION, **record.config}))
         flush_to_disk(self.path)
 
-    def latest_checkpoint(self, *, optimizers: bool = True) -> Checkpoint | None:
+    def latest_checkpoint(self, *, optimizers: bool = True, ranks: Ranks = ALONE) -> Checkpoint | None:
         folders = list_checkpoints(self.checkpoints)
         if not folders:
             return None
         try:
-            return Checkpoint.open(folders[-1], optimizers=optimizers)
+            return Checkpoint.open(folders[-1], optimizers=optimizers, ranks=ranks)
         except UsageError as error:
             earlier = folders[-2].name if len(folders) > 1 else "the start"
             raise UsageError(f"{error} (or move {folders[-1].name} away to go back to {earlier})") from error
 
 
 @contextmanager
-def claim(out: Path | None) -> Iterator[RunFolder]:
+def claim(out: Path | None, ranks: Ranks = ALONE) -> Iterator[RunFolder]:
+    """Rank 0 holds the folder for all ranks."""
+    with ExitStack() as held:
+        path = ranks.on_lead(lambda: held.enter_context(_claim(out)).path)
+        ranks.require_shared(path / ".lock")
+        yield RunFolder(path)
+
+
+@contextmanager
+def _claim(out: Path | None) -> Iterator[RunFolder]:
     """Hold `out`, or a fresh folder under runs/, against other processes. If no run is recorded, nothing is left."""
     wanted = out or Path("runs")
     try:

@@ -6,6 +6,8 @@ import time
 from contextlib import ExitStack
 from types import FrameType
 
+from twinops.train.parallel.ranks import Ranks
+
 # A launcher may forward a signal that the whole process group also gets, so a repeat this soon is the same request.
 _SAME_REQUEST_SECONDS = 1.0
 
@@ -13,10 +15,14 @@ _SAME_REQUEST_SECONDS = 1.0
 class StopRequest(ExitStack):
     """Once listening, the first signal is only noted. A second Ctrl-C interrupts at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, ranks: Ranks) -> None:
         super().__init__()
-        self.received: signal.Signals | None = None
-        self._received_at = 0.0
+        self._ranks, self._received, self._received_at = ranks, 0, 0.0
+
+    def received(self) -> signal.Signals | None:
+        """By any rank. All of them ask together."""
+        [number] = self._ranks.largest([self._received])
+        return signal.Signals(number) if number else None
 
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread():  # only it can have handlers
@@ -25,7 +31,7 @@ class StopRequest(ExitStack):
                 self.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
-        if self.received is None:
-            self.received, self._received_at = signal.Signals(number), time.monotonic()
+        if not self._received:
+            self._received, self._received_at = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._received_at > _SAME_REQUEST_SECONDS:
             raise KeyboardInterrupt

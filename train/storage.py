@@ -13,13 +13,12 @@ from twinops.files import write_atomically
 FORMAT_VERSION = 1
 
 
-def require_known_format(path: Path, version: object) -> None:
+def require_known_format(path: Path, version: object, newest: int = FORMAT_VERSION) -> None:
     if type(version) is not int or version < 1:
         raise UsageError(f"{path} is damaged: its format_version is {version!r}")
-    if version > FORMAT_VERSION:
+    if version > newest:
         raise UsageError(
-            f"{path} has format version {version}, and twinops {__version__} reads up to {FORMAT_VERSION}: "
-            "upgrade twinops"
+            f"{path} has format version {version}, and twinops {__version__} reads up to {newest}: upgrade twinops"
         )
 
 
@@ -28,7 +27,9 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
     write_atomically(path, json.dumps(stamped, indent=2, allow_nan=False) + "\n")
 
 
-def read_record(path: Path, required: Mapping[str, type], defaults: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def read_record(
+    path: Path, required: Mapping[str, type], defaults: Mapping[str, Any] | None = None, newest: int = FORMAT_VERSION
+) -> dict[str, Any]:
     """The `required` entries of a file from `write_record`. Older files may lack those in `defaults`."""
     try:
         record = json.loads(path.read_bytes())
@@ -36,7 +37,7 @@ def read_record(path: Path, required: Mapping[str, type], defaults: Mapping[str,
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise UsageError(f"{path} is damaged: {error}") from error
-    require_known_format(path, record.get("format_version") if isinstance(record, dict) else None)
+    require_known_format(path, record.get("format_version") if isinstance(record, dict) else None, newest)
     record = {**(defaults or {}), **record}
     for key, kind in required.items():
         if not isinstance(record.get(key), kind):

@@ -1,23 +1,29 @@
 """One optimizer step of any recipe. No folder, no logging, no signals: those are the loop's."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from twinops.errors import UsageError
 from twinops.parity import Gate
-from twinops.parity.tracing import Observer, Taps
+from twinops.parity.tracing import HoldingBack, Observer, Taps
+from twinops.train.batches import Batches
 from twinops.train.compiled_blocks import CompileCheck
 from twinops.train.config import LoopConfig
 from twinops.train.execution import Execution
 from twinops.train.gradients import Silence, Spikes
 from twinops.train.optimizer import Optimizer, learning_rate
+from twinops.train.parallel.mesh import Mesh
+from twinops.train.parallel.ranks import Ranks
 from twinops.train.randomness import seed_default_generators
 from twinops.train.recipe import Batch, Recipe
+from twinops.train.settings import to_table
 
 __all__ = ["StepResult", "Trainer"]
 
@@ -40,23 +46,44 @@ class Rerun:
 
 
 class Trainer:
-    """Builds `recipe` on gated ops. Each call of `step` trains on the next global batch."""
+    """Builds `recipe` on gated ops. Each call of `step` trains on the next global batch.
+
+    Under torchrun, all ranks make the same calls.
+    """
 
     def __init__(
-        self, config: LoopConfig, recipe: Recipe, *, log: Callable[[str], None] | None = None, resuming: bool = False
+        self,
+        config: LoopConfig,
+        recipe: Recipe,
+        *,
+        log: Callable[[str], None] | None = None,
+        resuming: bool = False,
+        ranks: Ranks | None = None,
     ) -> None:
         self.config, self.recipe = config, recipe
-        self.execution = Execution.plan(config)
-        self.device = self.execution.device
+        self.ranks = ranks = ranks or Ranks.join(config.parallel.timeout)
+        with ranks.together():
+            self.execution = Execution.plan(config, ranks.size)
+            self.device, layout = self.execution.device, self.execution.layout
+            if (layout.cuts_weights or layout.sequence > 1) and not recipe._cuts_models:
+                raise UsageError(f"{type(recipe).__name__} is only data parallel: leave the layout out")
+        if ranks.size > 1:
+            ranks.require_same("settings", to_table(config))
+            ranks.require_same("data", recipe._data_as_read)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+        self.mesh = recipe._mesh = Mesh(layout, ranks, self.device.type)
         self.gate, self._log = Gate(config.ops, self.device, log=log), log
         self.taps = Taps(self.gate.ops)
         seed_default_generators(self.device, config.seed, "build")
-        self.parts = recipe.build(self.taps.ops, self.device, resuming=resuming)
-        self.compile_check = CompileCheck()
+        with ranks.together(patient=True):
+            self.parts = recipe.build(self.taps.ops, self.device, resuming=resuming)
+        self.compile_check = CompileCheck(ranks)
         self.execution.wrap(self.parts.blocks, self.compile_check if self.parts.pure_blocks else None)
-        self.optimizers = [Optimizer(objective) for objective in self.parts.objectives]
+        self.optimizers = [
+            Optimizer(objective, self.parts.blocks, self.mesh, self.device, config.parallel.overlap)
+            for objective in self.parts.objectives
+        ]
         if all(objective.every != 1 for objective in self.parts.objectives):
             raise ValueError("a recipe needs an objective that is updated on every step")
         self.steps_done = 0
@@ -65,7 +92,7 @@ class Trainer:
         self._silence = Silence(math.lcm(*(objective.every for objective in self.parts.objectives)))
         self._eager = False
         self._admitted: set[Hashable] = set()
-        self._assembled: tuple[int, list[Batch]] = (0, [])
+        self._batches = Batches(recipe, config.batch_size, self.execution, self.mesh)
 
     @property
     def last_applied(self) -> int:
@@ -96,21 +123,35 @@ class Trainer:
 
     def admit(self, step: int | None = None) -> bool:
         """Put the op calls of a step, by default the next, through the gate. True if any had new shapes."""
-        known = len(self._admitted)
-        for batch in self.batches(step or self.steps_done + 1):
-            shapes = batch.shapes
+        known, step = len(self._admitted), step or self.steps_done + 1
+        for shapes, batch in zip(self._batches.totals(step).shapes, self.batches(step), strict=True):
             for objective in self.parts.objectives:
-                if (objective.name, shapes) not in self._admitted:
+                if not self._admitted.issuperset(keys := [(objective.name, *one) for one in enumerate(shapes)]):
                     with self.checked():
-                        self.recipe.loss(objective.name, self._on_device(batch))
-                    self._admitted.add((objective.name, shapes))
+                        self.recipe.loss(objective.name, self._batches.on_device(batch))
+                    self._admitted.update(keys)
         return len(self._admitted) > known
+
+    def write_certificate(self, path: Path) -> None:
+        by_rank = self.ranks.to_lead(self.gate.entries)
+        if self.ranks.leads:
+            self.gate.write(path, (entry for entries in by_rank[1:] for entry in entries))
 
     @contextmanager
     def checked(self) -> Iterator[None]:
         """Run eagerly and without gradients, certifying new op calls, and leave the models' buffers as they were."""
-        with self._buffers_kept(), self.gate.admitting(), self.execution.autocast():
+        self.settle()
+        holding_back: Any = self.gate.holding_back() if self.ranks.size > 1 else nullcontext([])
+        with self._buffers_kept(), holding_back as failures, self.gate.admitting(), self.execution.autocast():
             yield
+        with self.ranks.together():
+            for failure in failures:
+                raise failure
+
+    def settle(self) -> None:
+        """Call this before reading parameters: under Muon on several ranks, they may still be on their way."""
+        for optimizer in self.optimizers:
+            optimizer.settle()
 
     @contextmanager
     def _buffers_kept(self) -> Iterator[None]:
@@ -121,17 +162,21 @@ class Trainer:
             for buffer, before in buffers:
                 buffer.copy_(before)
 
-    def step(self, *, withheld: str | None = None) -> StepResult:
+    def step(
+        self, *, withheld: str | None = None, before_update: Callable[[Sequence[Tensor]], None] | None = None
+    ) -> StepResult:
         """Update every objective that is due, or none if a loss or gradient is not finite or spikes.
 
-        `withheld` is a reason not to update in any case.
+        `withheld` is a reason not to update in any case. `before_update` sees the raw gradients in `.grad`, and is
+        given their norms.
         """
         step = self.steps_done + 1
         due = self._due(step)
-        tokens, weight = (sum(getattr(batch, key) for batch in self.batches(step)) for key in ("tokens", "weight"))
-        reaches_all = weight and any(batch.reaches_all for batch in self.batches(step))
+        _, tokens, reaches_all, _ = self._batches.totals(step)
         losses = self.accumulate_gradients()
         norms, peaks = self._measure(due)
+        if before_update is not None:
+            before_update(norms)
         spiked = [norm > self.spikes.limit(one.objective.name) for one, norm in zip(due, norms, strict=True)]
         is_bad = torch.stack([*losses, *norms]).isfinite().all().logical_not() | torch.stack(spiked).any()
         skip = (is_bad | bool(withheld)).float()
@@ -142,8 +187,7 @@ class Trainer:
             optimizer.clear_gradients()
 
         # The GPU has the whole step queued: assemble the next batch now, and only then wait, once.
-        with suppress(UsageError):  # bad data is met again at the start of its own step, when this one can be saved
-            self.batches(step + 1)
+        self._batches.prefetch(step + 1)
         values = iter(measured.tolist())
 
         applied = not next(values)
@@ -159,6 +203,8 @@ class Trainer:
                 self.spikes.record(optimizer.objective.name, size)
         if not applied:
             return StepResult(step, False, tokens, scalars, problem)
+        if self.recipe._reads_weights_after_update:
+            self.settle()
         self.recipe.after_update(step)
         names = (self._prefix(optimizer) + name for optimizer in due for name in optimizer.names)
         by_name = dict.fromkeys(names) | dict(zip(peaks, values, strict=True))
@@ -177,12 +223,16 @@ class Trainer:
         """A step's passes on today's weights, traced. It changes nothing."""
         self.admit(step)
         due = self._due(step)
+        patient = HoldingBack(observer)
         try:
-            with self._buffers_kept(), self.taps.tracing(self.layers, observer):
+            with self._buffers_kept(), self.taps.tracing(self.layers, patient if self.ranks.size > 1 else observer):
                 losses = [loss.item() for loss in self._accumulate(step, micro_batches)]
             norms, peaks = self._measure(due)
         finally:
             self._clear_gradients()
+        with self.ranks.together():
+            if patient.error is not None:
+                raise patient.error
         sizes = [norm.item() for norm in norms]
         finite = torch.stack(list(peaks.values())).isfinite().tolist() if peaks else []
         not_finite = [name for name, is_finite in zip(peaks, finite, strict=True) if not is_finite]
@@ -192,13 +242,16 @@ class Trainer:
         """Leave the next step's raw gradients in `.grad`, and return the mean loss of each objective that is due."""
         self.admit()
         with torch.compiler.set_stance("force_eager") if self._eager else nullcontext():
-            return self._accumulate(self.steps_done + 1, None)
+            losses = self._accumulate(self.steps_done + 1, None)
+        if self.execution.compile:
+            self.compile_check.conclude()
+        return losses
 
     def _accumulate(self, step: int, micro_batches: int | None) -> list[Tensor]:
         losses, gradients = [], []
         for optimizer in self._due(step):
             self._clear_gradients()
-            losses.append(self._backward(optimizer.objective.name, step, micro_batches))
+            losses.append(self._backward(optimizer, step, micro_batches))
             gradients += [(parameter, parameter.grad) for parameter in optimizer.parameters]
         if len(self.optimizers) > 1:
             # One loss may pass through another objective's model. Each keeps only the gradient of its own loss.
@@ -210,7 +263,7 @@ class Trainer:
     def _measure(self, due: list[Optimizer]) -> tuple[list[Tensor], dict[str, Tensor]]:
         """(each objective's gradient norm, each gradient's peak)"""
         peaks = {self._prefix(one) + name: x for one in due for name, x in one.gradient_peaks().items()}
-        return [optimizer.gradient_norm().to(self.device) for optimizer in due], peaks
+        return [optimizer.gradient_norm() for optimizer in due], peaks
 
     def _problem(self, due: list[Optimizer], losses: list[float], norms: list[float]) -> str | None:
         for optimizer, loss, norm in zip(due, losses, norms, strict=True):
@@ -229,32 +282,34 @@ class Trainer:
         objective = self.parts.objectives[0]
         modes = {module: module.training for module in objective.module.modules()}
         seed_default_generators(self.device, self.config.seed, "validation")
-        total, weight = torch.zeros((), dtype=torch.float64, device=self.device), 0.0
+        total = torch.zeros(2, dtype=torch.float64, device=self.device)  # the loss, and its weight
         objective.module.eval()
         try:
             # Eager, because compiled blocks would need a second compile to run without gradients.
             with self.checked():
-                samples, batch_size = self.config.validation.samples, self.execution.micro_batch_size
-                for batch in self.recipe.validation_batches(samples, batch_size):
-                    total += self.recipe.loss(objective.name, self._on_device(batch))
-                    weight += batch.weight
+                for batch, counts in self._batches.held_out(self.config.validation.samples):
+                    loss = self.recipe.loss(objective.name, self._batches.on_device(batch))
+                    if counts:
+                        total += torch.stack([loss.double(), torch.full_like(total[1], batch.weight)])
         finally:
             for module, training in modes.items():
                 module.training = training
-        return total.item() / weight if weight else None
+        loss_sum, weight = self.mesh.summed(total).tolist()
+        return loss_sum / weight if weight else None
 
-    def _backward(self, objective: str, step: int, micro_batches: int | None) -> Tensor:
-        batches = self.batches(step)
-        weight = sum(batch.weight for batch in batches) or 1.0
-        total = torch.zeros((), device=self.device)
-        for index, batch in enumerate(batches[:micro_batches]):
-            seed_default_generators(self.device, self.config.seed, step, index, objective)
+    def _backward(self, optimizer: Optimizer, step: int, micro_batches: int | None) -> Tensor:
+        objective, batches = optimizer.objective.name, self.batches(step)
+        weight, first = self._batches.totals(step).weight or 1.0, self.mesh.data_group * len(batches)
+        total, taken = torch.zeros((), device=self.device), batches[:micro_batches]
+        for index, batch in enumerate(taken):
+            seed_default_generators(self.device, self.config.seed, step, first + index, objective)
             compiled = not (self._eager or self.taps.is_tracing)
             with self.execution.autocast(), self.compile_check.watching(batch.shapes if compiled else None):
-                loss = self.recipe.loss(objective, self._on_device(batch)) / weight
-            loss.backward()
+                loss = self.recipe.loss(objective, self._batches.on_device(batch)) / weight
+            with optimizer.reducer.backward(last=index == len(taken) - 1):
+                loss.backward()
             total += loss.detach()
-        return total
+        return self.mesh.summed(total)
 
     def _due(self, step: int) -> list[Optimizer]:
         return [optimizer for optimizer in self.optimizers if step % optimizer.objective.every == 0]
@@ -264,23 +319,5 @@ class Trainer:
             optimizer.clear_gradients()
 
     def batches(self, step: int) -> list[Batch]:
-        if self._assembled[0] != step:
-            first, size = (step - 1) * self.config.batch_size, self.execution.micro_batch_size
-            starts = range(first, first + self.config.batch_size, size)
-            self._assembled = step, [self._pinned(self.recipe.batch(step, range(at, at + size))) for at in starts]
-        return self._assembled[1]
-
-    def _pinned(self, batch: Batch) -> Batch:
-        if self.device.type != "cuda":
-            return batch
-        return replace(batch, tensors={key: x.pin_memory() for key, x in batch.tensors.items()})
-
-    def _on_device(self, batch: Batch) -> dict[str, Tensor]:
-        moved = {
-            key: x.to(self.device, non_blocking=True) for key, x in batch.tensors.items() if key not in batch.on_host
-        }
-        tensors = dict(batch.tensors) | moved
-        if self.execution.compile:
-            for key in batch.ragged:
-                torch._dynamo.maybe_mark_dynamic(tensors[key], 0)
-        return tensors
+        """This rank's."""
+        return self._batches.own(step)

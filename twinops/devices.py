@@ -4,6 +4,7 @@ import re
 
 import torch
 
+from twinops import launcher
 from twinops.errors import UsageError
 
 
@@ -12,7 +13,12 @@ def pick_device(name: str) -> torch.device:
         raise UsageError(f"device must be auto, cpu, cuda or cuda:N, got {name!r}")
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index, found = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    named, found = name.partition(":")[2], torch.cuda.device_count()
+    if named and launcher.local_rank():
+        raise UsageError(f"device is {name}, but each rank of a node needs a GPU of its own: use --device auto")
+    index = int(named or launcher.local_rank())
+    if index >= found > 0 and not named:
+        raise UsageError(f"this node has more ranks than its {found} GPUs: use --nproc-per-node {found}")
     if index >= found:
         raise UsageError(f"device is {name}, but torch sees {found} CUDA devices: use --device auto")
     return torch.device("cuda", index)

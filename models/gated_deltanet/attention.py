@@ -26,19 +26,20 @@ class SoftmaxMixer(nn.Module):
     def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None = None) -> Tensor:
         """[B, T, hidden] -> [B, T, hidden]."""
         assert layout.positions is not None
-        settings = self.settings
+        settings, positions = self.settings, layout.sequence.own(layout.positions, -1)
         q, k, v = (proj(x).unflatten(-1, (-1, self.head_size)) for proj in (self.q_proj, self.k_proj, self.v_proj))
-        cos, sin = rotary_tables(layout.positions, settings.rotary_dim or self.head_size, settings.rope_theta)
+        cos, sin = rotary_tables(positions, settings.rotary_dim or self.head_size, settings.rope_theta)
         q, k = self.ops.rotary(q, cos, sin), self.ops.rotary(k, cos, sin)
         if cache is not None:
             k, v = self._remember("keys", k, cache), self._remember("values", v, cache)
         if settings.key_heads != settings.num_heads:
             # With a mask, enable_gqa can leave SDPA only the path that stores every score.
             k, v = (y.repeat_interleave(settings.num_heads // settings.key_heads, dim=2) for y in (k, v))
+        q, k, v = (layout.sequence.to_heads(y, [layout.tokens]) for y in (q, k, v))
         o = scaled_dot_product_attention(
             q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), layout.mask, is_causal=layout.mask is None
         )
-        return self.o_proj(o.transpose(1, 2).flatten(2))
+        return self.o_proj(layout.to_tokens(o.transpose(1, 2).flatten(2), settings.num_heads))
 
     def _remember(self, name: str, new: Tensor, cache: LayerCache) -> Tensor:
         seen = torch.cat([cache[name], new], dim=1) if name in cache else new

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from twinops.models.gated_deltanet.config import GatedDeltaNetConfig
+from twinops.models.groups import ALONE, Group
 
 LayerCache = dict[str, Tensor]
 
@@ -20,23 +21,41 @@ class Cache:
 
 
 class Layout(NamedTuple):
-    """Delta-rule layers read `cu_seqlens`, and softmax layers the rest."""
+    """Delta-rule layers read `cu_seqlens`, and softmax layers `positions` and `mask`."""
 
     cu_seqlens: Tensor | None = None  # [N + 1], over the B * T flattened tokens
     positions: Tensor | None = None  # [T] or [B, T]: integers, which no mixed-precision wrapper rounds
     mask: Tensor | None = None  # [T, keys] or [B, 1, T, keys]; None means plain causal
+    sequence: Group = ALONE  # the ranks that share each row. A mixer has all of T, and a share of the heads
+    tokens: int = 0  # T, where ranks share it
+
+    def to_heads(self, x: Tensor, heads: int) -> Tensor:
+        """[B, own tokens, the channels of all heads] -> [B, T, those of this rank's]."""
+        if self.sequence.size == 1:
+            return x
+        return self.sequence.to_heads(x.unflatten(-1, (heads, -1)), [self.tokens]).flatten(2)
+
+    def to_tokens(self, x: Tensor, heads: int) -> Tensor:
+        if self.sequence.size == 1:
+            return x
+        return self.sequence.to_tokens(x.unflatten(-1, (self.sequence.share(heads), -1)), [self.tokens], heads).flatten(
+            2
+        )
 
 
-def layer_layouts(config: GatedDeltaNetConfig, input_ids: Tensor, cu_seqlens: Tensor | None, past: int) -> list[Layout]:
+def layer_layouts(
+    config: GatedDeltaNetConfig, input_ids: Tensor, cu_seqlens: Tensor | None, past: int, sequence: Group = ALONE
+) -> list[Layout]:
     """One layout for each layer, after `past` cached tokens. Softmax layers with the same window share a mask."""
-    packed = Layout(cu_seqlens)
+    blank = Layout(sequence=sequence, tokens=input_ids.shape[1]) if sequence.size > 1 else Layout()
+    packed = blank._replace(cu_seqlens=cu_seqlens)
     if config.attn is None:
         return [packed] * config.num_hidden_layers
     positions = _positions(input_ids, cu_seqlens, past)
     by_window = {}
     for window in {group.window_size for group in config.attn}:
         plain = cu_seqlens is None and window is None and past == 0
-        by_window[window] = Layout(positions=positions, mask=None if plain else _mask(positions, past, window))
+        by_window[window] = blank._replace(positions=positions, mask=None if plain else _mask(positions, past, window))
     groups = [config.attention_in(layer) for layer in range(config.num_hidden_layers)]
     return [packed if group is None else by_window[group.window_size] for group in groups]
 

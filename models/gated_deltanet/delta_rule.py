@@ -59,15 +59,12 @@ class DeltaRuleMixer(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None = None) -> Tensor:
         """[B, T, hidden] -> [B, T, hidden]."""
-        config, shape, cu_seqlens = self.config, x.shape, layout.cu_seqlens
-        if cu_seqlens is not None:
-            x = x.reshape(1, -1, shape[-1])
-
-        q = self._convolve("q_conv1d", self.q_proj(x), cu_seqlens, cache)
-        k = self._convolve("k_conv1d", self.k_proj(x), cu_seqlens, cache)
-        v = self._convolve("v_conv1d", self.v_proj(x), cu_seqlens, cache)
+        config, cu_seqlens = self.config, layout.cu_seqlens
+        q = self._convolve("q_conv1d", self._in_order(self.q_proj(x), layout), layout, cache)
+        k = self._convolve("k_conv1d", self._in_order(self.k_proj(x), layout), layout, cache)
+        v = self._convolve("v_conv1d", self._in_order(self.v_proj(x), layout), layout, cache)
         log_decay = -widen(self.A_log).exp() * softplus(widen(self.a_proj(x)) + widen(self.dt_bias))
-        beta = widen(self.b_proj(x)).sigmoid()
+        log_decay, beta = (self._in_order(one, layout) for one in (log_decay, widen(self.b_proj(x)).sigmoid()))
         o, state = self.ops.gated_delta_rule(
             q.unflatten(-1, (-1, config.head_dim)),
             k.unflatten(-1, (-1, config.head_dim)),
@@ -81,14 +78,22 @@ class DeltaRuleMixer(nn.Module):
         )
         if cache is not None and state is not None:
             cache["scan"] = state
-        return self.o_proj(self._normalize(o, x).reshape(*shape[:2], -1))
+        o = layout.to_tokens(o.reshape(len(x), -1, o.shape[2] * o.shape[3]), config.num_heads)
+        o = o.reshape(len(v), -1, config.value_heads, config.value_size)
+        return self.o_proj(self._normalize(o, x).reshape(*x.shape[:2], -1))
 
-    def _convolve(self, name: str, x: Tensor, cu_seqlens: Tensor | None, cache: LayerCache | None) -> Tensor:
+    def _in_order(self, x: Tensor, layout: Layout) -> Tensor:
+        """Whole rows of this rank's key heads, each with its value heads. Packed rows become one."""
+        x = layout.to_heads(x, self.config.num_heads)
+        return x if layout.cu_seqlens is None else x.reshape(1, -1, x.shape[-1])
+
+    def _convolve(self, name: str, x: Tensor, layout: Layout, cache: LayerCache | None) -> Tensor:
         if not self.config.use_short_conv:
             return silu(x)
-        weight = getattr(self, name).weight.squeeze(1)
+        by_head = getattr(self, name).weight.squeeze(1).unflatten(0, (self.config.num_heads, -1))
+        weight = layout.sequence.own(by_head, 0).flatten(0, 1)
         if cache is None:
-            return self.ops.causal_conv1d(x, weight, activation="silu", cu_seqlens=cu_seqlens)
+            return self.ops.causal_conv1d(x, weight, activation="silu", cu_seqlens=layout.cu_seqlens)
         state = cache[name] if name in cache else x.new_zeros(x.shape[0], *weight.shape)
         y, cache[name] = self.ops.causal_conv1d_step(x, state, weight, activation="silu")
         return y

@@ -9,6 +9,7 @@ from twinops.models.gated_deltanet.attention import SoftmaxMixer
 from twinops.models.gated_deltanet.config import GatedDeltaNetConfig
 from twinops.models.gated_deltanet.context import Cache, LayerCache, Layout, layer_layouts
 from twinops.models.gated_deltanet.delta_rule import DeltaRuleMixer
+from twinops.models.groups import ALONE
 from twinops.models.layers import Embedding, Linear, NormWeight, widen
 from twinops.ops import Ops
 
@@ -53,6 +54,8 @@ class Block(nn.Module):
 
 
 class Backbone(nn.Module):
+    sequence = ALONE  # set from outside: the ranks that share each row's tokens
+
     def __init__(self, config: GatedDeltaNetConfig, ops: Ops) -> None:
         super().__init__()
         self.config, self.ops = config, ops
@@ -63,16 +66,16 @@ class Backbone(nn.Module):
         self.norm = NormWeight(config.hidden_size)
 
     def forward(self, input_ids: Tensor, cu_seqlens: Tensor | None = None, cache: Cache | None = None) -> Tensor:
-        """Ids [B, T] -> the normed last hidden state [B, T, hidden]."""
+        """Ids [B, T] -> the normed last hidden state [B, this rank's share of T, hidden]."""
         if input_ids.ndim != 2 or input_ids.numel() == 0:
             raise ValueError(f"input_ids must have shape [B, T] and hold a token, got {list(input_ids.shape)}")
-        embedded = self.embeddings(input_ids)
+        embedded = self.embeddings(self.sequence.own(input_ids, 1))
         residual = widen(embedded)
         x = torch.zeros_like(embedded, dtype=_compute_dtype(embedded))
         if not torch.compiler.is_compiling():
             x.requires_grad_(residual.requires_grad)  # so the first block can share the others' compiled graph
 
-        layouts = layer_layouts(self.config, input_ids, cu_seqlens, 0 if cache is None else cache.tokens)
+        layouts = layer_layouts(self.config, input_ids, cu_seqlens, 0 if cache is None else cache.tokens, self.sequence)
         for layer, block in enumerate(self.layers):
             x, residual = block(x, residual, layouts[layer], None if cache is None else cache.layers[layer])
         if cache is not None:
@@ -101,11 +104,13 @@ class GatedDeltaNet(nn.Module):
 
     def forward(self, input_ids: Tensor, *, cu_seqlens: Tensor | None = None) -> Tensor:
         """Ids [B, T] -> logits [B, T, vocabulary]."""
-        return linear(self.model(input_ids, cu_seqlens), self._head())
+        logits = linear(self.model(input_ids, cu_seqlens), self._head())
+        return self.model.sequence.joined(logits, 1, input_ids.shape[1])
 
     def loss(self, input_ids: Tensor, labels: Tensor, *, cu_seqlens: Tensor | None = None) -> Tensor:
         """The summed cross-entropy. labels [B, T] are already shifted, and -100 is ignored."""
-        return self.ops.linear_cross_entropy(self.model(input_ids, cu_seqlens), self._head(), labels)
+        hidden, sequence = self.model(input_ids, cu_seqlens), self.model.sequence
+        return sequence.total(self.ops.linear_cross_entropy(hidden, self._head(), sequence.own(labels, 1, -100)))
 
     def new_cache(self) -> Cache:
         return Cache(layers=[{} for _ in self.blocks])

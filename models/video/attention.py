@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
+from math import prod
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from twinops import errors
 from twinops.models._settings import require, require_known
+from twinops.models.groups import ALONE, Group
 from twinops.ops import Ops
 
 Grid = tuple[int, int, int]
@@ -63,29 +65,63 @@ class VideoAttention:
 class Layout:
     """What one forward pass tells its self-attention layers."""
 
-    grid: Grid
-    cos: Tensor
+    grid: Grid  # all of it, whichever tokens this rank holds
+    cos: Tensor  # for this rank's tokens
     sin: Tensor
     sparsity: float | Tensor
     text_lengths: Tensor | None = None  # [B]: how many of the tokens after the grid are real
+    text_tokens: int = 0  # with the padding
+    sequence: Group = ALONE  # the ranks that share the tokens
+    tensor: Group = ALONE  # the ranks that share each layer's heads
+
+    @property
+    def streams(self) -> tuple[int, ...]:
+        return (prod(self.grid), self.text_tokens) if self.text_tokens else (prod(self.grid),)
 
 
 def attend(
     ops: Ops, attention: VideoAttention, layout: Layout, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None
 ) -> Tensor:
-    """Self-attention for [B, tokens, H, D]: the layout's grid in raster order, and then any text."""
+    """Self-attention for [B, tokens, H, D]: this rank's share of the grid in raster order, and then of any text."""
+    group, heads = layout.sequence, q.shape[2]
+    window = _own_windows(attention.window, layout, heads)
+    if group.size == 1:
+        return _attend_whole(ops, attention, layout, window, q, k, v, gate)
+    given = [q, k, v] if gate is None else [q, k, v, gate]
+    q, k, v, *gates = group.to_heads(torch.cat(given), layout.streams).chunk(len(given))
+    o = _attend_whole(ops, attention, layout, window, q, k, v, gates[0] if gates else None)
+    return group.to_tokens(o, layout.streams, heads)
+
+
+def _own_windows(window: Any, layout: Layout, heads: int) -> Any:
+    """Where each head has a window: those of the heads that this rank attends with."""
+    if not isinstance(window[0], tuple) or len(window) != heads * layout.tensor.size:
+        return window
+    share = layout.sequence.share(heads)
+    own = range(layout.sequence.rank * share, (layout.sequence.rank + 1) * share)
+    return tuple(window[layout.tensor.rank * heads + min(head, heads - 1)] for head in own)
+
+
+def _attend_whole(
+    ops: Ops,
+    attention: VideoAttention,
+    layout: Layout,
+    window: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor | None,
+) -> Tensor:
     grid, tile, lengths = layout.grid, attention.tile, layout.text_lengths
     if attention.kind == "vsa":
         return ops.video_sparse_attention(
             q, k, v, gate, grid=grid, sparsity=layout.sparsity, tile=tile, text_lengths=lengths
         )
     if attention.kind == "sliding":
-        return ops.sliding_tile_attention(q, k, v, grid=grid, window=attention.window, tile=tile, text_lengths=lengths)
+        return ops.sliding_tile_attention(q, k, v, grid=grid, window=window, tile=tile, text_lengths=lengths)
     if lengths is None:
         return dense_attention(q, k, v)
-    return dense_attention(
-        q, k, v, torch.arange(q.shape[1], device=q.device) < grid[0] * grid[1] * grid[2] + lengths[:, None]
-    )
+    return dense_attention(q, k, v, torch.arange(q.shape[1], device=q.device) < prod(grid) + lengths[:, None])
 
 
 class _ContiguousGradient(torch.autograd.Function):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from math import prod
+from math import gcd, prod
 from typing import Any, ClassVar, Self
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from twinops.models._settings import require, require_known
+from twinops.models.groups import ALONE, Group
 from twinops.models.layers import widen
 from twinops.models.video.attention import Grid, VideoAttention
 from twinops.ops import Ops
@@ -48,12 +49,24 @@ class TransformerConfig:
     def patch(self) -> Grid:
         raise NotImplementedError
 
+    @property
+    def inner_width(self) -> int:
+        """Of the feed-forward layers."""
+        raise NotImplementedError
+
+    @property
+    def tensor_parts(self) -> int:
+        """The most equal parts that a block can be cut into."""
+        return gcd(self.num_attention_heads, self.inner_width)
+
 
 class VideoTransformer(nn.Module):
     """`forward` takes diffusers' argument names, and `sparsity` in place of the one in `attention`."""
 
     # Tensors that published files hold and that no model reads.
     unused: ClassVar[tuple[str, ...]] = ()
+    # Set from outside: the ranks that share a sample's tokens, and those that share each block's heads.
+    sequence = tensor = ALONE
 
     def __init__(self, config: TransformerConfig, ops: Ops, attention: VideoAttention | None = None) -> None:
         super().__init__()
@@ -70,6 +83,11 @@ class VideoTransformer(nn.Module):
         """How the names start of parameters that may rightly get no gradient."""
         return ()
 
+    @property
+    def device(self) -> torch.device:
+        """Where it computes. Its matrices may be offloaded, and its vectors never are."""
+        return next(x for x in self.parameters() if x.ndim == 1).device
+
     def grid_of(self, latents: Tensor) -> Grid:
         shape, patch, channels = list(latents.shape), self.config.patch, self.config.in_channels
         require(
@@ -81,16 +99,16 @@ class VideoTransformer(nn.Module):
 
 
 class PatchEmbedding(nn.Conv3d):
-    """[B, C, T, H, W] -> [B, tokens, width]. Patches do not overlap, so this is a matrix product."""
+    """[B, C, T, H, W] -> [B, this rank's tokens, width]. Patches do not overlap, so this is a matrix product."""
 
     def __init__(self, channels: int, width: int, patch: Grid) -> None:
         super().__init__(channels, width, patch, patch)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, sequence: Group = ALONE) -> Tensor:
         (batch, channels, frames, height, width), (t, h, w) = x.shape, self.kernel_size
         cut = x.reshape(batch, channels, frames // t, t, height // h, h, width // w, w)
         patches = cut.permute(0, 2, 4, 6, 1, 3, 5, 7).reshape(batch, -1, channels * prod(self.kernel_size))
-        return linear(patches.to(self.weight.dtype), self.weight.flatten(1), self.bias)
+        return linear(sequence.own(patches, 1).to(self.weight.dtype), self.weight.flatten(1), self.bias)
 
 
 class WideLinear(nn.Linear):

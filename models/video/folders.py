@@ -17,7 +17,7 @@ from twinops.models.video.base import GATE, TransformerConfig, VideoTransformer
 from twinops.models.video.hunyuan import HunyuanConfig, HunyuanTransformer
 from twinops.models.video.hunyuan15 import Hunyuan15Config, Hunyuan15Transformer
 from twinops.models.video.wan import WanConfig, WanTransformer
-from twinops.models.weights import CONFIG, check_weights, naming, read_json_object, read_weights, weight_names
+from twinops.models.weights import CONFIG, check_weights, naming, open_weights, read_json_object, read_weights
 from twinops.ops import Ops
 
 FORMAT_VERSION = 1
@@ -70,7 +70,7 @@ class Description:
                     )
                 return cls(config, VideoAttention.from_dict(notes.pop("attention")), notes)
         # FastWan's files show by their gates that they are for VSA, and do not say at which sparsity.
-        return cls(config, VideoAttention(kind="vsa" if any(GATE in n for n in weight_names(folder)) else "dense"), {})
+        return cls(config, VideoAttention(kind="vsa" if any(GATE in n for n in open_weights(folder)) else "dense"), {})
 
     def write(self, folder: Path) -> None:
         notes = {"format": FORMAT_VERSION, "attention": self.attention.to_dict(), **self.notes}

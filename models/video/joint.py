@@ -1,6 +1,7 @@
 """What both Hunyuan transformers are made of: a text refiner, and blocks that attend over video and text together."""
 
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import torch
@@ -59,6 +60,10 @@ class JointConfig(TransformerConfig):
     @property
     def patch(self) -> Grid:
         return self.patch_size_t, self.patch_size, self.patch_size
+
+    @property
+    def inner_width(self) -> int:
+        return int(self.width * self.mlp_ratio)
 
 
 class TimeEmbedder(TwoLayers):
@@ -133,7 +138,7 @@ class _JointAttention(nn.Module):
 
     def __init__(self, config: JointConfig, ops: Ops, attention: VideoAttention, *, own_text: bool) -> None:
         super().__init__()
-        self.ops, self.attention, self.heads, width = ops, attention, config.num_attention_heads, config.width
+        self.ops, self.attention, self.head_size, width = ops, attention, config.attention_head_dim, config.width
         self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
         self.norm_q, self.norm_k = (NormWeight(config.attention_head_dim) for _ in range(2))
         if own_text:
@@ -141,23 +146,19 @@ class _JointAttention(nn.Module):
             self.norm_added_q, self.norm_added_k = (NormWeight(config.attention_head_dim) for _ in range(2))
             self.to_out, self.to_add_out = nn.ModuleList([nn.Linear(width, width)]), nn.Linear(width, width)
 
-    def _split(self, x: Tensor, norm: NormWeight | None = None) -> Tensor:
-        x = x.unflatten(-1, (self.heads, -1))
-        return x if norm is None else self.ops.rms_norm(x, norm.weight, _EPS)
-
     def forward(self, x: Tensor, text: Tensor | None, gate: Tensor | None, layout: Layout) -> Tensor:
-        q, k, v = (
-            self._split(self.to_q(x), self.norm_q),
-            self._split(self.to_k(x), self.norm_k),
-            self._split(self.to_v(x)),
-        )
+        def split(x: Tensor, norm: NormWeight | None = None) -> Tensor:
+            x = x.unflatten(-1, (-1, self.head_size))
+            return x if norm is None else self.ops.rms_norm(x, layout.tensor.shared(norm.weight), _EPS)
+
+        q, k, v = split(self.to_q(x), self.norm_q), split(self.to_k(x), self.norm_k), split(self.to_v(x))
         if text is not None:
-            q = torch.cat([q, self._split(self.add_q_proj(text), self.norm_added_q)], 1)
-            k = torch.cat([k, self._split(self.add_k_proj(text), self.norm_added_k)], 1)
-            v = torch.cat([v, self._split(self.add_v_proj(text))], 1)
+            q = torch.cat([q, split(self.add_q_proj(text), self.norm_added_q)], 1)
+            k = torch.cat([k, split(self.add_k_proj(text), self.norm_added_k)], 1)
+            v = torch.cat([v, split(self.add_v_proj(text))], 1)
         q, k = (self.ops.rotary(one, layout.cos, layout.sin, interleaved=True) for one in (q, k))
         if gate is not None:
-            gate = self._split(pad(gate, (0, 0, 0, q.shape[1] - gate.shape[1])))
+            gate = split(pad(gate, (0, 0, 0, q.shape[1] - gate.shape[1])))
         return attend(self.ops, self.attention, layout, q, k, v, gate).flatten(2)
 
 
@@ -166,7 +167,7 @@ class DualBlock(nn.Module):
 
     def __init__(self, config: JointConfig, ops: Ops, attention: VideoAttention) -> None:
         super().__init__()
-        width, inner = config.width, int(config.width * config.mlp_ratio)
+        width, inner = config.width, config.inner_width
         self.norm1, self.norm1_context = Modulation(width, 6), Modulation(width, 6)
         self.attn = _JointAttention(config, ops, attention, own_text=True)
         self.to_gate_compress = ZeroLinear(width, width) if attention.gated else None
@@ -187,7 +188,7 @@ class SingleBlock(nn.Module):
 
     def __init__(self, config: JointConfig, ops: Ops, attention: VideoAttention) -> None:
         super().__init__()
-        width, inner = config.width, int(config.width * config.mlp_ratio)
+        width, inner = config.width, config.inner_width
         self.norm = Modulation(width, 3)
         self.attn = _JointAttention(config, ops, attention, own_text=False)
         self.to_gate_compress = ZeroLinear(width, width) if attention.gated else None
@@ -197,8 +198,8 @@ class SingleBlock(nn.Module):
         shift, scale, strength = self.norm(time)
         h = _modulated(x, shift, scale)
         gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
-        both = torch.cat([self.attn(h, None, gate, layout), gelu(self.proj_mlp(h), approximate="tanh")], -1)
-        return _added(x, strength, self.proj_out(both))
+        both = self.attn(h, None, gate, layout), gelu(self.proj_mlp(h), approximate="tanh")
+        return _added(x, strength, self.proj_out(torch.cat([layout.tensor.joined(one, -1) for one in both], -1)))
 
 
 class JointTransformer(VideoTransformer):
@@ -230,11 +231,15 @@ class JointTransformer(VideoTransformer):
         # Sparse attention takes a count, so real tokens move to the front. Text has no positions to be upset.
         order = real.logical_not().byte().argsort(dim=1, stable=True)
         text = text.where(real[..., None], 0).take_along_dim(order[..., None], 1)
-        cos, sin = video_rotary_tables(grid, config.rope_axes_dim, config.rope_theta, device=latents.device)
+        sequence, text_tokens = self.sequence, text.shape[1]
+        text = sequence.own(text, 1)
+        tables = video_rotary_tables(grid, config.rope_axes_dim, config.rope_theta, device=latents.device)
+        cos, sin = (sequence.own(table, 0) for table in tables)
         cos, sin = pad(cos, (0, 0, 0, text.shape[1]), value=1.0), pad(sin, (0, 0, 0, text.shape[1]))
-        layout = Layout(grid, cos, sin, self.attention.sparsity if sparsity is None else sparsity, real.sum(1))
+        sparsity = self.attention.sparsity if sparsity is None else sparsity
+        layout = Layout(grid, cos, sin, sparsity, real.sum(1), text_tokens, sequence, self.tensor)
 
-        x = self.x_embedder.proj(latents)
+        x = self.x_embedder.proj(latents, sequence)
         text = text.to(x.dtype)
         if text.requires_grad and not torch.compiler.is_compiling():
             x.requires_grad_()  # so the first block can share the others' compiled graph
@@ -242,6 +247,7 @@ class JointTransformer(VideoTransformer):
             x, text = block(x, text, time, layout)
         scale, shift = self.norm_out(time)
         patches = self.proj_out(_modulated(self.last_blocks(x, text, time, layout), shift, scale))
+        patches = sequence.joined(patches, 1, prod(grid))
         cut = patches.reshape(len(x), *grid, -1, *config.patch).permute(0, 4, 1, 5, 2, 6, 3, 7)
         return cut.reshape(len(x), -1, *latents.shape[2:])
 

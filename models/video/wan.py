@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from twinops.models._settings import require, require_flag, require_integer, require_positive
+from twinops.models.groups import Group
 from twinops.models.layers import NormWeight, widen
 from twinops.models.video.attention import Grid, Layout, VideoAttention, attend, dense_attention
 from twinops.models.video.base import (
@@ -72,26 +73,37 @@ class WanConfig(TransformerConfig):
     def patch(self) -> Grid:
         return self.patch_size
 
+    @property
+    def inner_width(self) -> int:
+        return self.ffn_dim
+
 
 class _Attention(nn.Module):
     def __init__(self, config: WanConfig, ops: Ops) -> None:
         super().__init__()
-        self.ops, self.heads, self.eps, width = ops, config.num_attention_heads, config.eps, config.width
+        self.ops, self.head_size, self.eps, width = ops, config.attention_head_dim, config.eps, config.width
         self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
         self.to_out = nn.ModuleList([nn.Linear(width, width)])
         self.norm_q, self.norm_k = NormWeight(width), NormWeight(width)
 
-    def split(self, x: Tensor, norm: NormWeight | None = None) -> Tensor:
-        """Into heads, after a norm across all of them."""
-        if norm is not None:
-            x = self.ops.rms_norm(x, norm.weight, self.eps)
-        return x.unflatten(-1, (self.heads, -1))
+    def split(self, x: Tensor) -> Tensor:
+        return x.unflatten(-1, (-1, self.head_size))
+
+    def normed(self, x: Tensor, norm: NormWeight, tensor: Group) -> Tensor:
+        """Split into heads, after a norm across all of them."""
+        if tensor.size == 1:
+            return self.split(self.ops.rms_norm(x, norm.weight, self.eps))
+        # Other ranks hold the other heads, and only the mean square has to travel.
+        square = tensor.shared(tensor.total(widen(x).square().mean(-1, keepdim=True))) / tensor.size
+        weight = tensor.own(tensor.shared(norm.weight), 0)
+        return self.split((widen(x) * (square + self.eps).rsqrt() * weight).to(x.dtype))
 
 
 class _SelfAttention(_Attention):
     def forward(self, x: Tensor, gate: Tensor | None, attention: VideoAttention, layout: Layout) -> Tensor:
-        q = self.ops.rotary(self.split(self.to_q(x), self.norm_q), layout.cos, layout.sin, interleaved=True)
-        k = self.ops.rotary(self.split(self.to_k(x), self.norm_k), layout.cos, layout.sin, interleaved=True)
+        cos, sin, tensor = layout.cos, layout.sin, layout.tensor
+        q = self.ops.rotary(self.normed(self.to_q(x), self.norm_q, tensor), cos, sin, interleaved=True)
+        k = self.ops.rotary(self.normed(self.to_k(x), self.norm_k, tensor), cos, sin, interleaved=True)
         gate = None if gate is None else self.split(gate)
         return self.to_out[0](attend(self.ops, attention, layout, q, k, self.split(self.to_v(x)), gate).flatten(2))
 
@@ -103,11 +115,11 @@ class _CrossAttention(_Attention):
             self.add_k_proj, self.add_v_proj = (nn.Linear(config.width, config.width) for _ in range(2))
             self.norm_added_k = NormWeight(config.width)
 
-    def forward(self, x: Tensor, text: Tensor, image: Tensor | None) -> Tensor:
-        q = self.split(self.to_q(x), self.norm_q)
-        o = dense_attention(q, self.split(self.to_k(text), self.norm_k), self.split(self.to_v(text)))
+    def forward(self, x: Tensor, text: Tensor, image: Tensor | None, tensor: Group) -> Tensor:
+        q = self.normed(self.to_q(x), self.norm_q, tensor)
+        o = dense_attention(q, self.normed(self.to_k(text), self.norm_k, tensor), self.split(self.to_v(text)))
         if image is not None:
-            k, v = self.split(self.add_k_proj(image), self.norm_added_k), self.split(self.add_v_proj(image))
+            k, v = self.normed(self.add_k_proj(image), self.norm_added_k, tensor), self.split(self.add_v_proj(image))
             o = o + dense_attention(q, k, v)
         return self.to_out[0](o.flatten(2))
 
@@ -129,7 +141,7 @@ class _Block(nn.Module):
         h = (self.norm(x) * (1 + scale) + shift).to(x.dtype)
         gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
         x = (x + strength * self.attn1(h, gate, self.attention, layout)).to(x.dtype)
-        x = x + self.attn2(self.norm2(x).to(x.dtype), text, image)
+        x = x + self.attn2(self.norm2(x).to(x.dtype), text, image, layout.tensor)
         h = (self.norm(x) * (1 + ffn_scale) + ffn_shift).to(x.dtype)
         return (x + ffn_strength * self.ffn(h)).to(x.dtype)
 
@@ -185,18 +197,20 @@ class WanTransformer(VideoTransformer):
         config, conditions, grid = self.config, self.condition_embedder, self.grid_of(hidden_states)
         band = 2 * (config.attention_head_dim // 6)
         bands = config.attention_head_dim - 2 * band, band, band
-        cos, sin = video_rotary_tables(grid, bands, device=hidden_states.device)
-        layout = Layout(grid, cos, sin, self.attention.sparsity if sparsity is None else sparsity)
+        cos, sin = (self.sequence.own(x, 0) for x in video_rotary_tables(grid, bands, device=hidden_states.device))
+        sparsity = self.attention.sparsity if sparsity is None else sparsity
+        layout = Layout(grid, cos, sin, sparsity, sequence=self.sequence, tensor=self.tensor)
 
         time = conditions.time_embedder(timestep_features(timestep, config.freq_dim))
         modulation = conditions.time_proj(silu(time)).unflatten(1, (6, -1))
         text, image = self._context(encoder_hidden_states, encoder_hidden_states_image)
-        x = self.patch_embedding(hidden_states)
+        x = self.patch_embedding(hidden_states, self.sequence)
         for block in self.blocks:
             x = block(x, text, image, modulation, layout)
 
         shift, scale = (widen(self.scale_shift_table) + time[:, None]).chunk(2, 1)
         patches = self.proj_out((self.norm_out(x) * (1 + scale) + shift).to(x.dtype))
+        patches = self.sequence.joined(patches, 1, prod(grid))
         cut = patches.reshape(len(x), *grid, *config.patch, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
         return cut.reshape(len(x), -1, *hidden_states.shape[2:])
 

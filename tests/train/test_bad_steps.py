@@ -30,6 +30,7 @@ from twinops.train import (
     train,
 )
 from twinops.train.audit import Auditor
+from twinops.train.parallel.ranks import Ranks
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -245,7 +246,7 @@ def test_by_default_audits_never_take_a_hundredth_of_the_time(monkeypatch):
     """With what each op's audit costs gdn-370m on an H200, in steps."""
     costs, clock, audited = {"norm": 2.4, "conv": 2.2, "scan": 30, "gated": 2, "loss": 3.3}, [0.0], []
     gate = SimpleNamespace(certified_ops=list(costs), backends=dict.fromkeys(costs, "triton"))
-    auditor = Auditor(SimpleNamespace(config=LoopConfig(), gate=gate), print)
+    auditor = Auditor(SimpleNamespace(config=LoopConfig(), gate=gate, ranks=Ranks.join()), print)
 
     def judge(step, ops, seed):
         audited.extend(ops)

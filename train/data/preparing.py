@@ -2,7 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,10 +22,15 @@ SHARD_TOKENS = 2**30
 BATCH_CHARS = 2**21
 BATCH_PIECES = 4096
 
+EncodeEach = Callable[[Iterable[list[str]]], Iterable[list[list[int]]]]
 
-def prepare(raw: Path, out: Path, tokenizer: Tokenizer) -> Corpus:
-    """Tokenise a file or a folder of text, JSON Lines and parquet into `out`, which must be new or empty."""
-    return write_corpus(read_sources(find_sources(raw)), out, tokenizer, origin=str(raw))
+
+def prepare(raw: Path, out: Path, tokenizer: Tokenizer, *, encode_each: EncodeEach | None = None) -> Corpus:
+    """Tokenise a file or a folder of text, JSON Lines and parquet into `out`, which must be new or empty.
+
+    `encode_each` maps `tokenizer.encode_pieces` over batches, in order, and may share the work.
+    """
+    return write_corpus(read_sources(find_sources(raw)), out, tokenizer, origin=str(raw), encode_each=encode_each)
 
 
 def read_sources(sources: list[Source]) -> Iterator[Piece]:
@@ -46,11 +53,20 @@ def read_sources(sources: list[Source]) -> Iterator[Piece]:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def write_corpus(pieces: Iterable[Piece], out: Path, tokenizer: Tokenizer, *, origin: str) -> Corpus:
+def write_corpus(
+    pieces: Iterable[Piece], out: Path, tokenizer: Tokenizer, *, origin: str, encode_each: EncodeEach | None = None
+) -> Corpus:
+    encode_each, waiting = encode_each or partial(map, tokenizer.encode_pieces), deque[list[Piece]]()
+
+    def texts() -> Iterator[list[str]]:
+        for batch in _batches(pieces):
+            waiting.append(batch)
+            yield [piece.text for piece in batch]
+
     with staged_folder(out, last=MANIFEST) as stage:
         writer = _ShardWriter(stage, tokenizer)
-        for batch in _batches(pieces):
-            writer.add(batch)
+        for encoded in encode_each(texts()):
+            writer.add(waiting.popleft(), encoded)
         if not writer.shards:
             raise UsageError(f"{origin} holds no text")
         tokenizer.save(stage)
@@ -79,10 +95,10 @@ class _ShardWriter:
         self.largest_id = 0
         self.ids_hash, self.ends_hash = hashlib.sha256(), hashlib.sha256()
 
-    def add(self, batch: list[Piece]) -> None:
+    def add(self, batch: list[Piece], by_piece: list[list[int]]) -> None:
         ids: list[int] = []
         ends: list[int] = []
-        for piece, encoded in zip(batch, self.tokenizer.encode_pieces([piece.text for piece in batch]), strict=True):
+        for piece, encoded in zip(batch, by_piece, strict=True):
             if not self.in_document:
                 if not self.shards or self.shards[-1]["tokens"] + len(ids) >= SHARD_TOKENS:
                     self._append(ids, ends)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
+from twinops import launcher
 from twinops.errors import UsageError
 from twinops.train.data.corpus import is_prepared
 
@@ -97,6 +98,6 @@ def _looks_like_text(path: Path) -> bool:
 
 
 def _report_skipped(paths: list[Path], reason: str) -> None:
-    if paths:
+    if paths and not launcher.rank():
         more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
         print(f"skipped {paths[0]}{more}: {reason}", file=sys.stderr)

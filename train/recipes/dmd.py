@@ -17,7 +17,7 @@ from twinops.ops import Ops
 from twinops.train.recipe import Batch, Objective, Parts, Weights
 from twinops.train.recipes.video import SPARSITY, VideoRecipe
 from twinops.train.video.encoders import padded
-from twinops.train.video.networks import Networks, trained_weights
+from twinops.train.video.networks import trained_weights
 from twinops.train.video.noise import TIMESTEPS, by_sample, levels_of, noised, shifted
 from twinops.train.video.sampling import Sampling
 from twinops.train.video.stored import BASE
@@ -71,7 +71,7 @@ class DistillationRecipe(VideoRecipe):
         return replace(few, shift=flow.shift, embedded_guidance=flow.embedded_guidance)
 
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
-        config, networks = self.config, Networks(ops, device, self.config.lora)
+        config, networks = self.config, self.networks(ops, device)
         saved = self.build_model(networks)
         self.teacher = networks.frozen(TEACHER, self.origins[TEACHER], self.origins[TEACHER].attention)
         self.critic = networks.trainable(f"{CRITIC}-base", self.origins[CRITIC], self.origins[CRITIC].attention)
@@ -108,10 +108,14 @@ class DistillationRecipe(VideoRecipe):
         batch = self.collate(
             [self.read(row) | own for row, own in zip(rows, drawn, strict=True)], shape, self.sparsity_at(step)
         )
-        rollouts = {}
+        # Ranks that share sharded weights must call the student equally often.
+        whole_step = range((step - 1) * self.config.batch_size, step * self.config.batch_size)
+        rollouts, peers = {}, whole_step if self._mesh.layout.shard > 1 else samples
         for role in roles:
             # Its length tells the loss how many steps to roll out, which it could not ask the device.
-            steps = int(batch.tensors[f"{role}.step"].max()) if self.config.distill.simulate else 0
+            steps = (
+                max(self._chosen_step(self.generator(step, one, role)) for one in peers) * self.config.distill.simulate
+            )
             noises = [[self._noise(step, sample, f"{role} {n}", shape) for sample in samples] for n in range(steps + 1)]
             rollouts[f"{role}.noise"] = torch.stack([torch.stack(one) for one in noises])
         return replace(batch, tensors={**batch.tensors, **rollouts}, ragged=tuple(rollouts))
@@ -119,9 +123,12 @@ class DistillationRecipe(VideoRecipe):
     def _noise(self, step: int, sample: int, purpose: str, shape: Shape) -> Tensor:
         return torch.randn(shape, generator=self.generator(step, sample, purpose))
 
+    def _chosen_step(self, generator: torch.Generator) -> int:
+        return int(torch.randint(len(self.timesteps), (), generator=generator))
+
     def _draws(self, step: int, sample: int, role: str, shape: Shape) -> dict[str, Tensor]:
         distill, generator = self.config.distill, self.generator(step, sample, role)
-        chosen = int(torch.randint(len(self.timesteps), (), generator=generator))
+        chosen = self._chosen_step(generator)
         score_level = shifted(
             int(torch.randint(TIMESTEPS, (), generator=generator)) / TIMESTEPS, self.config.flow.shift
         )

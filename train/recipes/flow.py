@@ -11,7 +11,6 @@ from twinops.ops import Ops
 from twinops.train.recipe import Batch, Objective, Parts
 from twinops.train.recipes.video import SPARSITY, VideoRecipe
 from twinops.train.video.latents import Row
-from twinops.train.video.networks import Networks
 from twinops.train.video.noise import TIMESTEPS, draw_level, noised
 from twinops.train.video.order import held_out_batches
 from twinops.train.video.table import LATENT
@@ -21,7 +20,7 @@ __all__ = ["FlowRecipe"]
 
 class FlowRecipe(VideoRecipe):
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
-        networks = Networks(ops, device, self.config.lora)
+        networks = self.networks(ops, device)
         saved = self.build_model(networks)
         objective = Objective("model", self.model, self.config.optimizer, may_be_silent=self.model.idle)
         return Parts([objective], saved | networks.passing, self.model.layers, pure_blocks=True)

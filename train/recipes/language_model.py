@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,6 +15,9 @@ from twinops.models import GatedDeltaNet
 from twinops.ops import Ops
 from twinops.train.config import TrainConfig
 from twinops.train.data import PackedText, TextBatch, open_corpus
+from twinops.train.parallel.collecting import wholes_on_lead
+from twinops.train.parallel.layout import Layout
+from twinops.train.parallel.placing import Filling, cut, draw_in_turn
 from twinops.train.recipe import Batch, Objective, Parts, Recipe
 from twinops.train.runs import model_folder
 
@@ -22,6 +26,7 @@ __all__ = ["LanguageModelRecipe"]
 
 class LanguageModelRecipe(Recipe):
     model: GatedDeltaNet
+    _cuts_models = True
 
     def __init__(self, config: TrainConfig) -> None:
         self.config = config
@@ -54,12 +59,32 @@ class LanguageModelRecipe(Recipe):
         )
 
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
-        with device:  # a CPU takes seconds to draw a large model's weights
-            self.model = GatedDeltaNet(self.config.model, ops)
-        if self.config.start_from is not None and not resuming:
-            self.model.load_state_dict(models.load(model_folder(self.config.start_from)).state_dict())
+        start = None if self.config.start_from is None or resuming else model_folder(self.config.start_from)
+        if self._mesh.layout.cuts_weights:
+            self.model = self._cut_model(partial(GatedDeltaNet, self.config.model, ops), start, device)
+        else:
+            with device:  # a CPU takes seconds to draw a large model's weights
+                self.model = GatedDeltaNet(self.config.model, ops)
+            if start is not None:
+                self.model.load_state_dict(models.load(start).state_dict())
+        self.model.model.sequence = self._mesh.sequence
         objective = Objective("model", self.model, self.config.optimizer, self.model.no_weight_decay())
         return Parts([objective], saved={"model": self.model}, blocks=list(self.model.blocks), pure_blocks=True)
+
+    def _cut_model(self, build: Callable[[], GatedDeltaNet], start: Path | None, device: torch.device) -> GatedDeltaNet:
+        from torch.distributed.fsdp import register_fsdp_forward_method
+
+        with torch.device("meta"):
+            model = build()
+        cut(model, self._mesh, list(model.blocks))
+        register_fsdp_forward_method(model, "loss")
+        with Filling(model, self._mesh, device) as filling:
+            if start is None:
+                draw_in_turn(build, device, filling.take)
+            else:
+                for name, x in models.load(start).state_dict().items():
+                    filling.take(name, x)
+        return model
 
     def batch(self, step: int, samples: range) -> Batch:
         return _as_batch(self.text.batch(samples))
@@ -81,13 +106,18 @@ class LanguageModelRecipe(Recipe):
     def sample(self, checked: Callable[[], AbstractContextManager[None]]) -> str | None:
         if not self.config.sample.tokens:
             return None
-        if next(self.model.parameters()).is_cuda:
+        on_gpu = self.model.model.norm.weight.is_cuda
+        if on_gpu and self._mesh.layout == Layout():
             with checked():
                 return self._continue_prompt(self.model)
         # On a CPU, compiling the ops for the shapes of decoding takes longer than sampling on the references.
+        # With a layout, rank 0 samples alone and on the CPU, since a token that differed would part the ranks.
+        weights = dict(wholes_on_lead(self.model.state_dict(), self._mesh.ranks))
+        if not self._mesh.ranks.leads:
+            return ""
         with torch.device("meta"):
             twin = GatedDeltaNet(self.config.model, Ops())
-        twin.load_state_dict(self.model.state_dict(), assign=True)
+        twin.load_state_dict(weights, assign=True)
         return self._continue_prompt(twin)
 
     def _continue_prompt(self, model: GatedDeltaNet) -> str:

@@ -16,6 +16,7 @@ from twinops.models.hub import PIPELINE_INDEX, locate
 from twinops.models.video.vae import HUNYUAN, HUNYUAN15, build_vae, load_vae
 from twinops.models.weights import CONFIG, read_json_object
 from twinops.ops import Ops
+from twinops.train.parallel.placing import Filling, cut
 from twinops.train.randomness import sample_generator
 from twinops.train.recipe import Batch, Objective, Parts, Preview, Recipe
 from twinops.train.runs import model_folder
@@ -43,6 +44,7 @@ class VaeRecipe(Recipe):
     """`resumed` is the checkpoint that the run goes on from."""
 
     model: Any
+    _cuts_models = True
 
     def __init__(self, config: VaeConfig, resumed: Path | None = None) -> None:
         self.config, self._inputs, self._codec = config, pixel_inputs(config), TinyEncoders()
@@ -69,14 +71,26 @@ class VaeRecipe(Recipe):
     def fingerprint(self) -> str:
         return self._inputs.fingerprint
 
+    @property
+    def _data_as_read(self) -> str:
+        return self._inputs.data.fingerprint
+
     def describe(self) -> str:
         source = self.config.data.path or "built-in moving shapes"
         return f"{source}, {len(self._inputs.data.rows):,} clips ({len(self._held_out):,} held out)"
 
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
         vae = build_vae(self._settings, ops) if self._start is None else load_vae(self._start, ops)
-        self.model = torch.nn.Module.to(vae, device, torch.float32).train()
         blocks = [*vae.encoder.down_blocks, vae.encoder.mid_block, vae.decoder.mid_block, *vae.decoder.up_blocks]
+        if self._mesh.layout.cuts_weights:
+            weights = vae.state_dict()
+            cut(torch.nn.Module.to(vae, "meta", torch.float32), self._mesh, blocks, [vae.encoder, vae.decoder])
+            with Filling(vae, self._mesh, device) as filling:
+                for name in list(weights):
+                    filling.take(name, weights.pop(name))
+        else:
+            torch.nn.Module.to(vae, device, torch.float32)
+        self.model, self._device = vae.train(), device
         key_biases = [name for name, _ in vae.named_parameters() if name.endswith("to_k.bias")]  # they move no softmax
         objective = Objective("model", vae, self.config.optimizer, may_be_silent=key_biases)
         return Parts([objective], {"model": vae}, blocks, pure_blocks=True)
@@ -115,7 +129,7 @@ class VaeRecipe(Recipe):
     def previews(self, checked: Callable[[], AbstractContextManager[None]]) -> Iterator[Preview]:
         """A clip beside its reconstruction."""
         row = (self._held_out or self._rows)[0]
-        pixels = self._pixels(row)[None].to(self.model.device)
+        pixels = self._pixels(row)[None].to(self._device)
         with checked():
             again = self.model.decode(self.model.encode(pixels).latent_dist.mode()).sample
         yield Preview(row.id, to_frames(torch.cat([pixels[0], again[0]], -1)), self._inputs.fps)

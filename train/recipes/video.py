@@ -13,11 +13,13 @@ from torch import Tensor
 from twinops.errors import UsageError
 from twinops.models.video.base import VideoTransformer
 from twinops.models.video.folders import Description
+from twinops.ops import Ops
 from twinops.train.randomness import sample_generator
 from twinops.train.recipe import Batch, Preview, Recipe, Weights
 from twinops.train.settings import to_table
 from twinops.train.storage import write_record
 from twinops.train.video.config import VideoConfig
+from twinops.train.video.cut_networks import CutNetworks
 from twinops.train.video.encoders import padded
 from twinops.train.video.families import GUIDANCE
 from twinops.train.video.inputs import Inputs
@@ -39,9 +41,11 @@ class VideoRecipe(Recipe):
     average: Average | None = None
     needs_latents = True
     needs_negative = False
+    _cuts_models = True
 
     def __init__(self, config: VideoConfig, resumed: Path | None = None) -> None:
         self.inputs = inputs = Inputs(config, resumed)
+        self._resumed = resumed
         self.config, self.family, self.origins = inputs.config, inputs.family, {"model": inputs.start}
         self.open_origins()
         config.attention.require_heads(inputs.start.config.num_attention_heads)
@@ -65,6 +69,15 @@ class VideoRecipe(Recipe):
     @property
     def fingerprint(self) -> str:
         return self.inputs.fingerprint
+
+    @property
+    def _data_as_read(self) -> str:
+        """Nodes that each prepare raw clips into a cache of their own may order or round them differently."""
+        return self.inputs.data.fingerprint
+
+    @property
+    def _reads_weights_after_update(self) -> bool:
+        return self.average is not None
 
     def describe(self) -> str:
         sizes = [f"{count:,} of {self.inputs.space.size_of(shape)}" for shape, count in self._shapes.most_common()]
@@ -107,6 +120,11 @@ class VideoRecipe(Recipe):
     def sparsity_at(self, step: int) -> float:
         return self.config.ramp.sparsity(step, self.config.attention.sparsity)
 
+    def networks(self, ops: Ops, device: torch.device) -> Networks:
+        if self._mesh.layout.cuts_weights:
+            return CutNetworks(ops, device, self.config.lora, self._mesh, self._resumed)
+        return Networks(ops, device, self.config.lora, self._mesh)
+
     def build_model(self, networks: Networks) -> dict[str, Weights]:
         """Makes `model` and its average, and returns what a checkpoint holds of them."""
         self.model = networks.trainable(BASE, self.inputs.start, self.config.attention)
@@ -140,12 +158,14 @@ class VideoRecipe(Recipe):
     def previews(self, checked: Callable[[], AbstractContextManager[None]]) -> Iterator[Preview]:
         if (encoders := self.inputs.encoders) is None:
             return
-        sparsity = torch.tensor(self.sparsity, dtype=torch.float64)
+        sparsity, ranks = torch.tensor(self.sparsity, dtype=torch.float64), self._mesh.ranks
         try:
             for request in self._requests:
-                with self.average.in_use() if self.average and self.config.sample.ema else nullcontext(), checked():
+                with checked(), self.average.in_use() if self.average and self.config.sample.ema else nullcontext():
                     latent = sample_latent(self.model, encoders, request, self.negative, self.config.seed, sparsity)
-                yield Preview(request.caption, decode(encoders, latent), request.sampling.fps)
+                with ranks.together(patient=True):  # all ranks sample, since they share the model
+                    frames = decode(encoders, latent) if ranks.leads else torch.empty(0)
+                yield Preview(request.caption, frames, request.sampling.fps)
         finally:
             encoders.release()
 

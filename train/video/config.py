@@ -181,3 +181,7 @@ class VideoConfig(LoopConfig):
             places | {f"distill.{key}": getattr(self.distill, key) for key in ("teacher", "critic")}
         ).items():
             require(place != "", key, "a folder or a name", place)
+
+    @property
+    def model_parts(self) -> tuple[int, int]:
+        return 0, self.model.tensor_parts

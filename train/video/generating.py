@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from twinops.errors import RunError, UsageError
+from twinops.models.groups import ALONE, Group
 from twinops.models.video.folders import assemble
 from twinops.models.weights import naming
 from twinops.parity import Gate
@@ -57,8 +58,9 @@ def generate_clips(
     ema: bool = False,
     base: str | None = None,
     say: Callable[[str], None] = print,
-) -> Iterator[Tensor]:
-    """Frames for each prompt. The text encoder has left the device before the transformer comes."""
+    sequence: Group = ALONE,
+) -> Iterator[Tensor | None]:
+    """Frames for each prompt, on the first rank of `sequence`. The text encoder leaves before the transformer comes."""
     description = stored.description
     chosen = override(description.attention, attention or {})
     if description.attention.gated and not (description.notes or attention):
@@ -70,9 +72,10 @@ def generate_clips(
     encoders.release()
     with naming(stored.folder):
         model = assemble(description.config, for_inference(description.config, weights, device), gate.ops, chosen)
+    model.sequence = sequence
     for request in requests:
         with gate.admitting(), autocast_on(device):
             latent = sample_latent(model, encoders, request, negative, seed)
         if not latent.isfinite().all():
             raise RunError(f"the sample for {request.caption[:40]!r} is not finite: the weights may be damaged")
-        yield decode(encoders, latent)
+        yield None if sequence.rank else decode(encoders, latent)

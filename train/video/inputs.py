@@ -18,6 +18,7 @@ from twinops.models.hub import absolute
 from twinops.models.video.base import TransformerConfig
 from twinops.models.video.folders import Description
 from twinops.train.display import Display
+from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.video.clips import Clip, files_under, find_clips
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.encoders import TINY, EncoderOptions, Encoders, LatentSpace
@@ -124,10 +125,10 @@ class Inputs:
             require_fit(origin.config, self.encoders)
         return origin
 
-    def prepare(self, out: Path) -> Prepared:
+    def prepare(self, out: Path, ranks: Ranks = ALONE) -> Prepared:
         if self._prepared:
             raise UsageError(f"{self.config.data.path} is already prepared: give it to train as --data")
-        return self._preparer.prepare(self._clips, out)
+        return self._preparer.prepare(self._clips, out, ranks)
 
     @cached_property
     def _preparer(self) -> Preparer:

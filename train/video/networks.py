@@ -1,5 +1,6 @@
 """The networks of a run: where their first weights come from, and which of them are frozen, shared or under LoRA."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from twinops.models.video.base import GATE, TransformerConfig, VideoTransformer,
 from twinops.models.video.folders import assemble, build
 from twinops.models.weights import naming
 from twinops.ops import Ops
+from twinops.train import execution
+from twinops.train.parallel.mesh import Mesh
+from twinops.train.parallel.pieces import local
 from twinops.train.storage import read_record
 from twinops.train.video.config import EmaConfig, LoraConfig
 from twinops.train.video.families import FAMILIES
@@ -68,8 +72,8 @@ class Networks:
     Switching one tree between LoRA adapters would recompute a checkpointed block with the wrong one, and say nothing.
     """
 
-    def __init__(self, ops: Ops, device: torch.device, lora: LoraConfig) -> None:
-        self._ops, self._device, self._lora = ops, device, lora
+    def __init__(self, ops: Ops, device: torch.device, lora: LoraConfig, mesh: Mesh) -> None:
+        self._ops, self._device, self._lora, self._mesh = ops, device, lora, mesh
         self._first: dict[Origin, dict[str, Tensor]] = {}
         self._frozen: dict[Origin, dict[str, Tensor]] = {}
         self.passing: dict[str, dict[str, Tensor]] = {}  # frozen weights that only a checkpoint can keep, by name
@@ -102,7 +106,9 @@ class Networks:
 
     def _assemble(self, origin: Origin, weights: Mapping[str, Tensor], attention: VideoAttention) -> VideoTransformer:
         with naming(origin.place or "model"):
-            return assemble(origin.config, weights, self._ops, attention)
+            model = assemble(origin.config, weights, self._ops, attention)
+        model.sequence, model.tensor = self._mesh.sequence, self._mesh.tensor
+        return model
 
     def _with_lora(self, model: VideoTransformer) -> VideoTransformer:
         peft, settings = import_extra("peft", "LoRA", "video"), self._lora
@@ -128,11 +134,15 @@ def _is_narrow(layer: nn.Module) -> bool:
 
 def for_inference(config: TransformerConfig, weights: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
     """On `device`, in the dtypes that a forward pass under autocast reads. `weights` is emptied on the way."""
+    dtypes = inference_dtypes(config, device)
+    return {name: weights.pop(name).to(device, dtypes[name]) for name in list(weights)}
+
+
+def inference_dtypes(config: TransformerConfig, device: torch.device) -> Mapping[str, torch.dtype]:
     with torch.device("meta"):
         layers = dict(build(config, Ops(), VideoAttention(kind="vsa")).named_modules())
-    narrow = {f"{name}.weight" for name, layer in layers.items() if _is_narrow(layer)}
-    half = torch.bfloat16 if device.type == "cuda" else torch.float32
-    return {name: weights.pop(name).to(device, half if name in narrow else torch.float32) for name in list(weights)}
+    narrow = [f"{name}.weight" for name, layer in layers.items() if _is_narrow(layer)]
+    return defaultdict(lambda: torch.float32, dict.fromkeys(narrow, execution.compute_dtype(device.type)))
 
 
 def trained_weights(model: nn.Module) -> dict[str, Tensor]:
@@ -150,7 +160,7 @@ class Average:
     @torch.no_grad()
     def update(self, step: int) -> None:
         share = 1.0 if step <= self._config.start_step else 1 - self._config.decay
-        torch._foreach_lerp_(list(self.weights.values()), list(self._live.values()), share)
+        torch._foreach_lerp_(list(map(local, self.weights.values())), list(map(local, self._live.values())), share)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -162,4 +172,6 @@ class Average:
 
     def _swap(self) -> None:
         for name, live in self._live.items():
-            live.data, self.weights[name] = self.weights[name], live.data
+            before = local(live).clone()  # by value, since FSDP keeps its own reference to the memory
+            local(live).copy_(local(self.weights[name]))
+            local(self.weights[name]).copy_(before)

@@ -4,7 +4,7 @@ import hashlib
 import json
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from twinops.files import replacing
 from twinops.models.video.base import TransformerConfig
 from twinops.models.weights import reading_safetensors
 from twinops.train.display import Display
+from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.storage import read_record, write_record
 from twinops.train.video import table
 from twinops.train.video.clips import Clip
@@ -76,33 +77,53 @@ class Preparer:
             "tile_vae": tiled or None,  # a manifest without the key is untiled too
         }
 
-    def prepare(self, clips: Sequence[Clip], out: Path) -> Prepared:
+    def prepare(self, clips: Sequence[Clip], out: Path, ranks: Ranks = ALONE) -> Prepared:
         """Into a new or empty folder, or one that an earlier call with these settings began."""
-        display, skipped = Display(), []
         record = {"settings": self.settings | {"text_only": _is_text_only(clips)}, "encoders": self.encoders.place}
-        try:
-            with _holding(out):
-                done = self._done(out, clips, record)
-                waiting = [clip for clip in clips if clip.name not in done]
-                with _Chunks(out) as chunks, display.counting("preparing", len(waiting)) as advance:
-                    for clip in waiting:
-                        try:
-                            chunks.add(self._row(clip), source_of(clip))
-                        except BadClip as error:
-                            skipped.append(str(error))
-                            display.say(f"skipped: {error}")
-                        advance()
-                if len(skipped) == len(clips):
-                    raise UsageError(f"none of the {len(clips)} clips could be used. The first: {skipped[0]}")
+        ranks.require_same(
+            "clips or settings", hashlib.sha256(repr([record, [clip.name for clip in clips]]).encode()).digest()
+        )
+
+        def begin() -> tuple[set[str], int]:
+            with _writing(out):
+                held.enter_context(_holding(out))
+                return set(self._done(out, clips, record)), _next_number(out)
+
+        def finish() -> None:
+            if len(skipped) == len(clips):
+                raise UsageError(f"none of the {len(clips)} clips could be used. The first: {skipped[0]}")
+            with _writing(out):
                 self._store_negative(out)
                 write_record(out / MANIFEST, record | {"complete": True, "skipped": skipped})
-        except OSError as error:
-            raise RunError(
-                f"cannot write {out}: {error.strerror or error}. The same command goes on from here"
-            ) from error
-        finally:
-            self.encoders.release()
+
+        with ExitStack() as held:
+            held.callback(self.encoders.release)
+            done, number = ranks.on_lead(begin)
+            ranks.require_shared(out / ".lock")
+            waiting = [clip for clip in clips if clip.name not in done]
+            first, end = (len(waiting) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
+            # A rank writes no more files than it has clips, so each has numbers of its own, in the clips' order.
+            chunks = _Chunks(out, number + first, ranks)
+            with ranks.together(patient=True), _writing(out), chunks:
+                own = self._encode(waiting[first:end], chunks, "preparing" + " rank 0's share" * (ranks.size > 1))
+            skipped = [problem for problems in ranks.gather(own) for problem in problems]
+            for problem in skipped[len(own) :]:
+                Display().say(f"skipped: {problem}")
+            ranks.on_lead(finish)
         return Prepared(len(waiting) - len(skipped), len(clips) - len(waiting), skipped)
+
+    def _encode(self, clips: Sequence[Clip], chunks: "_Chunks", title: str) -> list[str]:
+        """The result says why each skipped clip was."""
+        display, skipped = Display(), []
+        with display.counting(title, len(clips)) as advance:
+            for clip in clips:
+                try:
+                    chunks.add(self._row(clip), source_of(clip))
+                except BadClip as error:
+                    skipped.append(str(error))
+                    display.say(f"skipped: {error}")
+                advance()
+        return skipped
 
     def _done(self, out: Path, clips: Sequence[Clip], record: dict[str, Any]) -> dict[str, str]:
         """The clips that `out` holds, after a check that they are still the ones asked for."""
@@ -158,6 +179,16 @@ def _is_text_only(clips: Sequence[Clip]) -> bool:
 
 
 @contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(
+            f"cannot write {folder}: {error.strerror or error}. The same command goes on from here"
+        ) from error
+
+
+@contextmanager
 def _holding(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -179,11 +210,18 @@ def _chunks_in(folder: Path) -> list[Path]:
     return sorted(folder.glob("data_chunk_*.parquet"))
 
 
+def _next_number(folder: Path) -> int:
+    numbers = (path.stem.rpartition("_")[2] for path in _chunks_in(folder))
+    return 1 + max((int(text) for text in numbers if text.isdecimal()), default=-1)
+
+
 class _Chunks:
     """Rows that wait for their file. They are written on leaving too, whatever the reason."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._written = folder, time.monotonic()
+    def __init__(self, folder: Path, number: int, ranks: Ranks) -> None:
+        self._folder, self._number, self._written = folder, number, time.monotonic()
+        self._digits = 1 if ranks.size == 1 else 9  # files are read in name order
+        self._partial = folder / (_PARTIAL if ranks.leads else f".writing-{ranks.rank}.partial")
         self._waiting: list[tuple[dict[str, Any], str]] = []
 
     def __enter__(self) -> "_Chunks":
@@ -200,9 +238,10 @@ class _Chunks:
     def _flush(self) -> None:
         waiting, self._waiting = self._waiting, []
         if waiting:
-            numbers = (path.stem.rpartition("_")[2] for path in _chunks_in(self._folder))
-            number = 1 + max((int(text) for text in numbers if text.isdecimal()), default=-1)
             rows, sources = [row for row, _ in waiting], json.dumps({row["id"]: source for row, source in waiting})
-            with replacing(self._folder / f"data_chunk_{number}.parquet", self._folder / _PARTIAL) as partial:
+            with replacing(
+                self._folder / f"data_chunk_{self._number:0{self._digits}}.parquet", self._partial
+            ) as partial:
                 table.write_rows(partial, rows, {_SOURCES: sources})
+            self._number += 1
         self._written = time.monotonic()

@@ -79,7 +79,7 @@ def sample_latent(
     sparsity: Tensor | None = None,
 ) -> Tensor:
     """Normalised. The noise is drawn on the CPU as diffusers draws it, so one seed gives one clip on any device."""
-    family, settings, device = family_of(model.config), request.sampling, next(model.parameters()).device
+    family, settings, device = family_of(model.config), request.sampling, model.device
     shape, generator = encoders.space.shape_of(settings.size, model.config.patch), torch.Generator().manual_seed(seed)
 
     def noise() -> Tensor:

@@ -1,18 +1,17 @@
 """A video model on disk: a diffusers folder, a pipeline, a hub name, or a run, checkpoint or snapshot of twinops."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
 from twinops.errors import UsageError
 from twinops.files import fingerprint_files
 from twinops.models.hub import PIPELINE_INDEX, absolute, locate
-from twinops.models.video.base import GATE
 from twinops.models.video.folders import Description, is_diffusers_folder, transformer_folder
-from twinops.models.weights import read_json_object, read_weights, reading_safetensors, weight_files
+from twinops.models.weights import open_tensors, open_weights, read_json_object, tensor_files, weight_files
 from twinops.train.checkpoints import MANIFEST
 from twinops.train.runs import model_folder
 from twinops.train.video.families import family_of
@@ -52,39 +51,47 @@ class StoredModel:
     @property
     def fingerprint(self) -> str:
         is_lora = LORA in self.description.notes
-        return fingerprint_files([self.folder / f"{LORA}.safetensors"] if is_lora else weight_files(self.folder))
+        return fingerprint_files(tensor_files(self.folder, LORA) if is_lora else weight_files(self.folder))
 
     def weights(
         self, *, ema: bool = False, base: str | None = None, dtype: torch.dtype | None = None
     ) -> dict[str, Tensor]:
+        return dict(self.each_weight(ema=ema, base=base, dtype=dtype))
+
+    def each_weight(
+        self, *, ema: bool = False, base: str | None = None, dtype: torch.dtype | None = None
+    ) -> Iterator[tuple[str, Tensor]]:
         """Under diffusers' names, with any LoRA merged in fp32. `base` says where a LoRA's base has moved to."""
-        if ema and not (self.folder / f"{EMA}.safetensors").is_file():
+        if ema and not tensor_files(self.folder, EMA):
             raise UsageError(f"{self.place} has no EMA weights: train with ema.decay above 0")
         if (lora := self.description.notes.get(LORA)) is None:
             if base is not None:
                 raise UsageError(f"--base is for a LoRA, and {self.place} holds whole weights")
-            weights = self._read(EMA) if ema else read_weights(self.folder)
-            return {name: x.to(dtype or x.dtype) for name, x in weights.items()}
-        weights, factors, merged = self._base(lora["base"], base), self._read(EMA if ema else LORA), {}
-        for name, down in factors.items():
-            if (layer := name.removesuffix(".lora_A.weight")) != name:
-                change = lora["scale"] * factors[f"{layer}.lora_B.weight"] @ down
-                if GATE in layer:  # the base may have no gates
-                    weights.setdefault(f"{layer}.bias", torch.zeros(len(change)))
-                merged[f"{layer}.weight"] = change.add_(weights.pop(f"{layer}.weight", 0)).to(dtype)
-        return {name: x.to(dtype or torch.float32) for name, x in weights.items()} | merged
+            weights = open_tensors(self.folder, EMA) if ema else open_weights(self.folder)
+            yield from ((name, x.read().to(dtype or x.dtype)) for name, x in weights.items())
+            return
+        factors = open_tensors(self.folder, EMA if ema else LORA)
+        layers = {layer for name in factors if (layer := name.removesuffix(".lora_A.weight")) != name}
 
-    def _base(self, recorded: dict[str, str] | None, moved_to: str | None) -> dict[str, Tensor]:
+        def change(layer: str) -> Tensor:
+            return lora["scale"] * factors[f"{layer}.lora_B.weight"].read() @ factors[f"{layer}.lora_A.weight"].read()
+
+        for name, x in self._base(lora["base"], base):
+            if (layer := name.removesuffix(".weight")) in layers:
+                layers.remove(layer)
+                x = change(layer).add_(x)
+            yield name, x.to(dtype or torch.float32)
+        for layer in sorted(layers):  # gates, which the base may lack
+            yield f"{layer}.weight", (weight := change(layer).to(dtype))
+            yield f"{layer}.bias", weight.new_zeros(len(weight))
+
+    def _base(self, recorded: dict[str, str] | None, moved_to: str | None) -> Iterator[tuple[str, Tensor]]:
         if recorded is None:
-            return self._read(BASE)
+            return ((name, x.read()) for name, x in open_tensors(self.folder, BASE).items())
         try:
             base = StoredModel.open(moved_to or recorded["place"])
             if base.fingerprint != recorded["fingerprint"]:
                 raise UsageError(f"{base.place} holds other weights than it was trained on")
         except UsageError as error:
             raise UsageError(f"{self.place} is a LoRA, and needs its base: {error}. Name it with --base") from error
-        return base.weights()
-
-    def _read(self, name: str) -> dict[str, Tensor]:
-        with reading_safetensors(path := self.folder / f"{name}.safetensors"):
-            return load_file(path)
+        return base.each_weight()

@@ -4,12 +4,14 @@ import sys
 
 import typer
 
+from twinops import launcher
 from twinops.cli.bench import bench
 from twinops.cli.check import check
 from twinops.cli.compare import compare
 from twinops.cli.doctor import doctor
 from twinops.cli.export import export
 from twinops.cli.generate import generate
+from twinops.cli.parallel_options import on_rank_0_alone
 from twinops.cli.prepare import prepare
 from twinops.cli.replay import replay
 from twinops.cli.train import train
@@ -21,13 +23,30 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+_ON_ALL_RANKS = train, prepare, generate, compare
 for command in (train, prepare, generate, export, check, replay, compare, doctor, bench):
-    app.command()(command)
+    app.command()(command if command in _ON_ALL_RANKS else on_rank_0_alone(command))
 
 
 def main() -> None:
     try:
-        app(prog_name="twinops")
+        _run()
     except (UsageError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        if not getattr(error, "told_by_rank_0", False):
+            print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+
+
+def _run() -> None:
+    try:
+        app(prog_name="twinops")
+    except UsageError:
+        if launcher.world_size() == 1 or sys.argv[1] not in (command.__name__ for command in _ON_ALL_RANKS):
+            raise
+        from twinops.train.parallel.ranks import Ranks
+
+        if Ranks.have_met():
+            raise
+        # Settings that are refused before the ranks have met are then still refused once.
+        with Ranks.join().watched():
+            raise

@@ -1,16 +1,25 @@
 """`twinops compare`."""
 
+import math
 import shlex
+import sys
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
+from twinops import launcher
+from twinops.cli import parallel_options as many
 from twinops.cli.options import require_writable
 from twinops.cli.train import settings_from
 from twinops.errors import UsageError
+
+if TYPE_CHECKING:
+    from twinops.train import LoopConfig, Recipe, StepResult
+    from twinops.train.parallel.ranks import Ranks
 
 
 def compare(
@@ -28,18 +37,92 @@ def compare(
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
     capture: Annotated[Path | None, Option(metavar="FILE", help="Save the call on which they part here.")] = None,
     assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
+    micro_batch_size: Annotated[int | None, Option(help="The most samples in one forward pass.")] = None,
+    optimizer: Annotated[str | None, Option(help="adamw or muon.")] = None,
+    replicate: many.Replicate = None,
+    shard: many.Shard = None,
+    sequence_parallel: many.SequenceParallel = None,
+    tensor_parallel: many.TensorParallel = None,
+    offload: many.Offload = None,
+    tolerance: Annotated[
+        float | None, many.option("For a layout's gradients: 1e-5 in fp32 and 0.05 in bf16 by default.")
+    ] = None,
 ) -> None:
-    """Take the same steps under two choices of ops, and name the first call on which they part."""
+    """Take the same steps under two choices of ops, or under a layout and in one process, and name where they part."""
+    from twinops.train.config import above_zero
+    from twinops.train.launch import plan
+    from twinops.train.parallel.layout import Layout, fewest_ranks
+    from twinops.train.parallel.ranks import Ranks
+    from twinops.train.parallel.spawning import run_on_ranks
+
+    flags = {"data.path": data, "data.tokenizer": tokenizer, "data.sequence_length": sequence_length}
+    others = {"start_from": model, "batch_size": batch_size, "seed": seed, "device": device}
+    layout = many.layout_flags(replicate, shard, sequence_parallel, tensor_parallel, offload=offload)
+    layout |= {"micro_batch_size": micro_batch_size, "optimizer.name": optimizer}
+    settings = settings_from(config, flags | others | layout, assignments or [], None)
+    needed, started = fewest_ranks(settings.parallel), launcher.world_size()
+    if needed == started == 1 and not settings.parallel.fsdp:
+        if tolerance is not None:
+            raise UsageError("--tolerance is for a layout: give one, such as --shard 2")
+        return _compare_ops(*plan(settings), ops, steps, capture)
+
+    if capture is not None or len(ops or ()) > 1:
+        raise UsageError("compare takes a layout, or else two choices of --ops and a --capture, and not both")
+    above_zero("--tolerance", tolerance)
+    settings = replace(settings, ops=ops[0]) if ops else settings
+    if started == 1 < needed:
+        Layout.of(plan(settings)[0], needed)
+        raise typer.Exit(run_on_ranks(sys.argv[1:], needed))
+    with Ranks.join(settings.parallel.timeout).watched() as ranks:
+        agree = _compare_layout(*plan(settings), ranks, steps, tolerance)
+    raise typer.Exit(0 if agree else 1)
+
+
+def _compare_layout(
+    settings: "LoopConfig", open_recipe: Callable[[], "Recipe"], ranks: "Ranks", steps: int, tolerance: float | None
+) -> bool:
+    from twinops.train.display import Display
+    from twinops.train.parallel.comparison import LayoutComparison
+    from twinops.train.parallel.layout import Layout
+
+    say, layout = Display().say, Layout.of(settings, ranks.size)
+    comparison, gradients, weights = LayoutComparison(settings, open_recipe, ranks, tolerance), 0.0, 0.0
+    say(f"{layout} | one process")
+    for compared in comparison.steps(steps):
+        if compared.results is None:
+            weights = max(weights, compared.worst.error)
+        else:
+            gradients, (ours, alone) = max(gradients, compared.worst.error), compared.results
+            say(f"step {compared.step}  {_side_by_side(ours, alone)}  gradients within {compared.worst.error:.1e}")
+        if (parting := compared.parting) is not None:
+            when = (
+                f"{'on' if compared.results else 'after'} step {compared.step}" if compared.step else "from the start"
+            )
+            say(f"they part {when}, at {parting.what}")
+            if compared.results:
+                how = f"{parting.error:.3g} of its size, where {comparison.tolerance:g} is allowed"
+            else:
+                how = f"{parting.error:.3g} of its update"
+            ratio = f"; its norm is {parting.ratio:.4g} times the one process's" * math.isfinite(parting.ratio)
+            say(f"  it is off by {how}, most on rank {parting.rank}{ratio}")
+            return False
+    say(f"they agree over {steps} steps: gradients within {gradients:.1e}, weights within {weights:.1e} of an update")
+    return True
+
+
+def _side_by_side(ours: "StepResult", theirs: "StepResult") -> str:
+    return "  ".join(f"{key} {ours.scalars[key]:.6g} | {theirs.scalars[key]:.6g}" for key in ("loss", "grad_norm"))
+
+
+def _compare_ops(
+    settings: "LoopConfig", open_recipe: Callable[[], "Recipe"], ops: list[str] | None, steps: int, capture: Path | None
+) -> None:
     from twinops.devices import pick_device
     from twinops.ops import describe_choice
     from twinops.parity.environment import describe_environment
     from twinops.train.comparison import Comparison
     from twinops.train.display import Display
-    from twinops.train.launch import plan
 
-    flags = {"data.path": data, "data.tokenizer": tokenizer, "data.sequence_length": sequence_length}
-    others = {"start_from": model, "batch_size": batch_size, "seed": seed, "device": device}
-    settings, open_recipe = plan(settings_from(config, flags | others, assignments or [], None))
     first, second, *rest = [*(ops or [settings.ops]), "reference"]
     where = pick_device(settings.device)
     if len(rest) > 1:
@@ -51,8 +134,7 @@ def compare(
     say, comparison = Display().say, Comparison(settings, open_recipe, (first, second))
     say(f"--ops {first} | --ops {second}")
     for ours, theirs, parting in comparison.steps(steps):
-        pairs = (f"{key} {ours.scalars[key]:.6g} | {theirs.scalars[key]:.6g}" for key in ("loss", "grad_norm"))
-        say(f"step {ours.step}  {'  '.join(pairs)}")
+        say(f"step {ours.step}  {_side_by_side(ours, theirs)}")
         if parting is not None:
             op, facts = parting.capture.op, parting.capture.facts
             say(f"they part on step {parting.step}, at {op} in {facts['layer']}, {facts['pass']}")

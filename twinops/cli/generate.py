@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from twinops.cli import parallel_options as many
 from twinops.cli import video_options as video
 from twinops.cli.options import require_writable
 from twinops.errors import UsageError
@@ -50,6 +51,9 @@ def generate(
     encoders: video.Encoders = None,
     offload_text_encoder: video.Offload = False,
     tile_vae: video.TileVae = None,
+    sequence_parallel: Annotated[
+        int | None, many.option("Ranks that share each clip's tokens; by default all. Groups share the prompts.")
+    ] = None,
 ) -> None:
     """Continue a prompt, or make a clip of it. What is not given is as the model was trained."""
     from twinops.devices import pick_device
@@ -57,48 +61,64 @@ def generate(
     from twinops.models.video.folders import is_diffusers_folder
     from twinops.parity import Gate
     from twinops.train.display import Display
+    from twinops.train.parallel.mesh import sampling_mesh
+    from twinops.train.parallel.ranks import Ranks
     from twinops.train.runs import model_folder
     from twinops.train.video.encoders import EncoderOptions
     from twinops.train.video.generating import encoders_for, generate_clips, sampling_for
     from twinops.train.video.media import write_mp4
     from twinops.train.video.stored import StoredModel
 
-    where, folder = pick_device(device), model_folder(locate(model))
-    # On a CPU, compiling the ops takes longer than sampling on the references.
-    choice = ops or ("fast" if where.type == "cuda" else "reference")
-    gate = Gate(choice, where)
-    for flag, text in video.given({"--prompt": prompt, "--negative-prompt": negative_prompt}).items():
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UsageError(f"{flag} has bytes that are not text in this terminal's encoding") from error
-    for_text = {"tokens": tokens, "temperature": temperature, "top_k": top_k, "tokenizer": tokenizer}
-    sampling: dict[str, Any] = {"frames": frames, "height": height, "width": width, "fps": fps, "shift": shift}
-    sampling |= {"steps": steps, "timesteps": _numbers(timesteps), "negative_prompt": negative_prompt}
-    sampling |= {"guidance": guidance, "embedded_guidance": embedded_guidance}
+    with Ranks.join().watched() as ranks:
+        where, folder = pick_device(device), model_folder(locate(model))
+        # On a CPU, compiling the ops takes longer than sampling on the references.
+        choice = ops or ("fast" if where.type == "cuda" else "reference")
+        gate = Gate(choice, where)
+        for flag, text in video.given({"--prompt": prompt, "--negative-prompt": negative_prompt}).items():
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                raise UsageError(f"{flag} has bytes that are not text in this terminal's encoding") from error
+        for_text = {"tokens": tokens, "temperature": temperature, "top_k": top_k, "tokenizer": tokenizer}
+        sampling: dict[str, Any] = {"frames": frames, "height": height, "width": width, "fps": fps, "shift": shift}
+        sampling |= {"steps": steps, "timesteps": _numbers(timesteps), "negative_prompt": negative_prompt}
+        sampling |= {"guidance": guidance, "embedded_guidance": embedded_guidance}
 
-    if not is_diffusers_folder(folder):
-        unused = sampling | {"out": out, "prompts": prompts, "image": image, "weights": weights, "base": base}
-        unused |= {"attention": attention, "sparsity": sparsity, "encoders": encoders, "tile_vae": tile_vae}
-        unused |= {"offload_text_encoder": offload_text_encoder or None}
-        return _continue_text(folder, prompt, gate, where, seed, _as_flags(unused), **video.given(for_text))
+        if not is_diffusers_folder(folder):
+            unused = sampling | {"out": out, "prompts": prompts, "image": image, "weights": weights, "base": base}
+            unused |= {"attention": attention, "sparsity": sparsity, "encoders": encoders, "tile_vae": tile_vae}
+            unused |= {"offload_text_encoder": offload_text_encoder or None, "sequence_parallel": sequence_parallel}
+            if not ranks.leads:
+                return None
+            return _continue_text(folder, prompt, gate, where, seed, _as_flags(unused), **video.given(for_text))
 
-    video.refuse(_as_flags(for_text), "a language model")
-    stored, say = StoredModel.open(model, folder), Display().say
-    coders = encoders_for(stored, encoders, EncoderOptions(where, choice, offload_text_encoder, bool(tile_vae)))
-    settings = sampling_for(stored, coders, video.given(sampling))
-    if sparsity is not None and attention not in (None, "vsa"):
-        raise UsageError(f"--sparsity is for VSA, and --attention is {attention}")
-    chosen = video.given({"kind": attention or (None if sparsity is None else "vsa"), "sparsity": sparsity})
-    wanted = _prompts(prompt, prompts, image, stored.description.config)
-    paths = _paths(out, len(wanted))
-    ema = video.wants_ema(weights)
-    clips = generate_clips(
-        stored, coders, wanted, settings, gate, where, seed=seed, attention=chosen, ema=ema, base=base, say=say
-    )
-    for path, clip in zip(paths, clips, strict=True):
-        write_mp4(path, clip, settings.fps)
-        say(f"wrote {path}")
+        video.refuse(_as_flags(for_text), "a language model")
+        mesh = sampling_mesh(ranks, sequence_parallel, where)
+        stored, say = StoredModel.open(model, folder), Display().say
+        coders = encoders_for(stored, encoders, EncoderOptions(where, choice, offload_text_encoder, bool(tile_vae)))
+        settings = sampling_for(stored, coders, video.given(sampling))
+        if sparsity is not None and attention not in (None, "vsa"):
+            raise UsageError(f"--sparsity is for VSA, and --attention is {attention}")
+        chosen = video.given({"kind": attention or (None if sparsity is None else "vsa"), "sparsity": sparsity})
+        wanted = _prompts(prompt, prompts, image, stored.description.config)
+        paths = ranks.on_lead(lambda: _paths(out, len(wanted)))
+        own, groups = mesh.data_group, mesh.layout.data_groups
+        options: dict[str, Any] = {
+            "seed": seed,
+            "attention": chosen,
+            "ema": video.wants_ema(weights),
+            "base": base,
+            "say": say,
+        }
+        clips = generate_clips(
+            stored, coders, wanted[own::groups], settings, gate, where, **options, sequence=mesh.sequence
+        )
+        for first in range(0, len(paths), groups):
+            if first + own < len(paths) and (clip := next(clips)) is not None:
+                write_mp4(paths[first + own], clip, settings.fps)
+            ranks.gather(None, patient=True)
+            for path in paths[first : first + groups]:
+                say(f"wrote {path}")
 
 
 def _as_flags(options: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from twinops.errors import UsageError
 
 if TYPE_CHECKING:
     from twinops.train import TrainConfig
+    from twinops.train.parallel.ranks import Ranks
 
 
 def prepare(
@@ -33,6 +34,8 @@ def prepare(
 ) -> None:
     """Tokenise text, or encode clips, once, into a folder for `train --data`."""
     from twinops.train import TrainConfig, VaeConfig
+    from twinops.train.display import Display
+    from twinops.train.parallel.ranks import Ranks
     from twinops.train.recipes.vae import pixel_inputs
     from twinops.train.video.inputs import Inputs
 
@@ -42,21 +45,32 @@ def prepare(
         "tile_vae": tile_vae,
     }
     settings = settings_from(config, flags | {"data.path": data, "data.tokenizer": tokenizer}, assignments or [], None)
-    if isinstance(settings, TrainConfig):
-        video.refuse({"--model": model, "--offload-text-encoder": offload_text_encoder or None}, "a video preset")
-        return _prepare_text(settings, config, data, out)
-    inputs = (
-        pixel_inputs(settings) if isinstance(settings, VaeConfig) else Inputs(settings, offload=offload_text_encoder)
-    )
-    done = inputs.prepare(out.expanduser())
+    with Ranks.join(settings.parallel.timeout).watched() as ranks:
+        if isinstance(settings, TrainConfig):
+            video.refuse({"--model": model, "--offload-text-encoder": offload_text_encoder or None}, "a video preset")
+            return _prepare_text(settings, config, data, out, ranks)
+        inputs = (
+            pixel_inputs(settings)
+            if isinstance(settings, VaeConfig)
+            else Inputs(settings, offload=offload_text_encoder)
+        )
+        done = inputs.prepare(out.expanduser(), ranks)
     earlier, skipped = f", {done.found:,} of them earlier" * bool(done.found), len(done.skipped)
-    print(f"prepared {done.added + done.found:,} samples{earlier}, in {out}" + f"; skipped {skipped:,}" * bool(skipped))
+    Display().say(
+        f"prepared {done.added + done.found:,} samples{earlier}, in {out}" + f"; skipped {skipped:,}" * bool(skipped)
+    )
 
 
-def _prepare_text(settings: "TrainConfig", name: str | None, data: Path, out: Path) -> None:
+def _prepare_text(settings: "TrainConfig", name: str | None, data: Path, out: Path, ranks: "Ranks") -> None:
     from twinops.train import data as text
+    from twinops.train.parallel.helping import helped
 
-    corpus = text.prepare(data.expanduser(), out.expanduser(), text.open_tokenizer(settings.data.tokenizer or "bytes"))
+    tokenizer = text.open_tokenizer(settings.data.tokenizer or "bytes")
+    with ranks.together(patient=True), helped(tokenizer.encode_pieces, ranks) as encode_each:
+        if ranks.leads:
+            corpus = text.prepare(data.expanduser(), out.expanduser(), tokenizer, encode_each=encode_each)
+    if not ranks.leads:
+        return
     print(f"prepared {corpus.documents:,} documents, {corpus.tokens:,} tokens, in {out}")
     if name is not None:
         try:

@@ -1,12 +1,15 @@
 """`twinops train`."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from twinops import launcher
+from twinops.cli import parallel_options as many
 from twinops.cli import video_options as video
 from twinops.errors import UsageError
 
@@ -34,7 +37,7 @@ def train(
     micro_batch_size: Annotated[int | None, Option(help="The most samples in one forward pass.")] = None,
     sequence_length: Annotated[int | None, Option(help="Tokens in one sample.")] = None,
     seed: Annotated[int | None, Option(help="Decides the initial weights and the order of the data.")] = None,
-    optimizer: Annotated[str | None, Option(help="adamw.")] = None,
+    optimizer: Annotated[str | None, Option(help="adamw, or muon for the blocks' matrices.")] = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
     ops: Annotated[str | None, Option(help="fast, compiled or reference, with pins: fast,rotary=reference.")] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
@@ -66,6 +69,11 @@ def train(
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, such as optimizer.eps=1e-15.")
     ] = None,
+    replicate: many.Replicate = None,
+    shard: many.Shard = None,
+    sequence_parallel: many.SequenceParallel = None,
+    tensor_parallel: many.TensorParallel = None,
+    offload: many.Offload = None,
 ) -> None:
     """Train a model on ops that have been checked at the run's own shapes."""
     started = time.monotonic()
@@ -99,6 +107,7 @@ def train(
         "lora.rank": lora_rank,
         "sample.prompts": prompts,
         **video.data_flags(encoders, frames, height, width, fps),
+        **many.layout_flags(replicate, shard, sequence_parallel, tensor_parallel, offload=offload),
     }
     settings = settings_from(config, flags, assignments or [], out if resume else None)
     outcome = launch.train(settings, out, resume=resume, started=started)
@@ -109,6 +118,7 @@ def train(
 def settings_from(name: str | None, flags: dict[str, Any], assignments: list[str], resumed: Path | None) -> "Config":
     """The named config, or else the resumed run's, or else the default preset, under the flags."""
     from twinops.train.launch import stored_config
+    from twinops.train.parallel.layout import refitted
     from twinops.train.presets import DEFAULT_PRESET, resolve
     from twinops.train.settings import flatten, nest, override, parse_assignment, to_table
 
@@ -121,12 +131,16 @@ def settings_from(name: str | None, flags: dict[str, Any], assignments: list[str
     base = stored_config(resumed) if resumed and name is None else None
     if resumed and name is None and base is None and not table:
         raise UsageError(f"{resumed} holds no run to resume: give the settings again, or leave out --resume")
-    base = base or resolve(DEFAULT_PRESET if name is None else name)
+    is_stored, base = base is not None, base or resolve(DEFAULT_PRESET if name is None else name)
     for key in sorted(given.keys() - flatten(to_table(base)).keys()):
         raise UsageError(
             f"a flag sets {key}, which {name or resumed or DEFAULT_PRESET} does not have: is it the right preset?"
         )
+    if is_laid_out := not (changes | given).keys().isdisjoint(many.SIZES):  # the sizes only make sense together
+        base = replace(base, parallel=replace(base.parallel, replicate=None, shard=None, sequence=1, tensor=1))
     config = override(base, table)
+    if is_stored and not is_laid_out:
+        config = replace(config, parallel=refitted(config, launcher.world_size()))
     if "attention.sparsity" in given and getattr(getattr(config, "attention", None), "kind", None) != "vsa":
         raise UsageError("--sparsity is for VSA: add --attention vsa")
     if config.start_from is not None and "model" in table:

@@ -1,0 +1,127 @@
+"""Ranks that work on one sample together, and the differentiable exchanges between them.
+
+A group of one returns what it is given. Every rank of a larger one must make the same calls in the same order.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str = ""  # of its process group, since a compiled graph can hold a name
+    size: int = 1
+    rank: int = 0
+
+    def share(self, length: int) -> int:
+        """What each rank holds of `length` tokens or heads, padding included."""
+        return -(-length // self.size)
+
+    def own(self, x: Tensor, dim: int, padding: float = 0) -> Tensor:
+        """This rank's share of what all ranks hold."""
+        if self.size == 1:
+            return x
+        share = self.share(x.shape[dim])
+        return self._padded(x, dim, padding).narrow(dim, self.rank * share, share).contiguous()
+
+    def joined(self, x: Tensor, dim: int, length: int | None = None) -> Tensor:
+        """All shares, for work that every rank then repeats. So each takes only its own share's gradient."""
+        if self.size == 1:
+            return x
+        return _Joined.apply(x, self, dim).narrow(dim, 0, length or self.size * x.shape[dim])
+
+    def total(self, x: Tensor) -> Tensor:
+        """The sum over the ranks, for work that every rank then repeats."""
+        return x if self.size == 1 else _Total.apply(x, self)
+
+    def shared(self, x: Tensor) -> Tensor:
+        """What all ranks hold, for work that differs between them. So their gradients add up."""
+        return x if self.size == 1 else _Shared.apply(x, self)
+
+    def to_heads(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
+        """[B, own tokens, H, ...] -> [B, all tokens, own heads, ...]. Heads beyond H are zeros.
+
+        The tokens are streams of these `lengths`, one after the other, and a rank holds a share of each.
+        """
+        if self.size == 1:
+            return x
+        by_source = _Exchanged.apply(self._padded(x, 2).unflatten(2, (self.size, -1)).movedim(2, 0), self)
+        streams = by_source.movedim(0, 1).split([self.share(length) for length in lengths], 2)
+        whole = [stream.flatten(1, 2)[:, :length] for stream, length in zip(streams, lengths, strict=True)]
+        return torch.cat(whole, 1) if len(whole) > 1 else whole[0]
+
+    def to_tokens(self, x: Tensor, lengths: Sequence[int], heads: int) -> Tensor:
+        """The way back from `to_heads`."""
+        if self.size == 1:
+            return x
+        streams = [self._padded(stream, 1).unflatten(1, (self.size, -1)) for stream in x.split(list(lengths), 1)]
+        by_target = torch.cat([stream.movedim(1, 0) for stream in streams], 2)
+        return _Exchanged.apply(by_target, self).movedim(0, 2).flatten(2, 3)[:, :, :heads]
+
+    def _padded(self, x: Tensor, dim: int, padding: float = 0) -> Tensor:
+        missing = -x.shape[dim] % self.size
+        return pad(x, (0, 0) * (x.ndim - 1 - dim % x.ndim) + (0, missing), value=padding) if missing else x
+
+
+ALONE = Group()
+
+_collectives = torch.ops._c10d_functional
+
+
+def _sum(x: Tensor, group: Group) -> Tensor:
+    return _collectives.wait_tensor(_collectives.all_reduce(x.contiguous(), "sum", group.name))
+
+
+def _exchange(x: Tensor, group: Group) -> Tensor:
+    """Row r goes to rank r, and row r of the result came from it."""
+    rows = [1] * group.size
+    return _collectives.wait_tensor(_collectives.all_to_all_single(x.contiguous(), rows, rows, group.name))
+
+
+class _Exchanged(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return _exchange(x, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _exchange(gradient, ctx.group), None
+
+
+class _Joined(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group, dim: int) -> Tensor:
+        ctx.group, ctx.dim = group, dim
+        shares = _collectives.all_gather_into_tensor(x.contiguous(), group.size, group.name)
+        return torch.cat(_collectives.wait_tensor(shares).chunk(group.size), dim)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.group.own(gradient, ctx.dim), None, None
+
+
+class _Total(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        return _sum(x, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+class _Shared(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _sum(gradient, ctx.group), None

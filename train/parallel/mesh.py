@@ -1,0 +1,74 @@
+"""A layout on live ranks: which samples are this rank's, and whom it exchanges what with."""
+
+from datetime import timedelta
+from functools import cache
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from twinops.errors import UsageError
+from twinops.models import groups
+from twinops.train.parallel.layout import Layout
+from twinops.train.parallel.ranks import ALONE, Ranks, start_process_group
+
+REPLICATE, SHARD, TENSOR = "replicate", "shard", "tensor"
+
+
+class Mesh:
+    def __init__(self, layout: Layout | None = None, ranks: Ranks = ALONE, device_type: str = "cpu") -> None:
+        self.layout = layout = layout or Layout()
+        self.ranks, self.data_group = ranks, ranks.rank // (layout.tensor * layout.sequence)
+        self.sequence, self.tensor = self._group(layout.tensor, layout.sequence), self._group(1, layout.tensor)
+        if layout.cuts_weights:
+            start_process_group(ranks.timeout.total_seconds())
+            self.devices = _device_mesh(device_type, (layout.replicate, layout.shard, layout.tensor), ranks.timeout)
+
+    def _group(self, stride: int, size: int) -> groups.Group:
+        if size == 1:
+            return groups.ALONE
+        name = _process_group("activations", stride, size, self.ranks.timeout).group_name
+        return groups.Group(name, size, self.ranks.rank // stride % size)
+
+    def peers(self, *, data: bool, tensor: bool) -> Any:
+        """The process group of the ranks that differ from this one in their samples or tokens, or in their heads."""
+        holders, parts = self.layout.replicate * self.layout.shard, self.layout.tensor
+        size = (holders if data else 1) * (parts if tensor else 1)
+        return _process_group("gradients", 1 if tensor else parts, size, self.ranks.timeout)
+
+    def summed(self, x: Tensor) -> Tensor:
+        """Over the data groups, of something that all ranks of a group hold."""
+        if self.ranks.size > 1:
+            dist.all_reduce(x := x / (self.layout.sequence * self.layout.tensor))
+        return x
+
+
+def sampling_mesh(ranks: Ranks, sequence: int | None, device: torch.device) -> Mesh:
+    """Every rank has the whole model. By default, all of them share each sample."""
+    sequence = ranks.size if sequence is None else sequence
+    if sequence < 1 or ranks.size % sequence:
+        raise UsageError(
+            f"--sequence-parallel {sequence} does not divide the {ranks.size} ranks that were started. "
+            f"This would work: --sequence-parallel {ranks.size}"
+        )
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return Mesh(Layout(replicate=ranks.size, sequence=sequence), ranks, device.type)
+
+
+@cache
+def _process_group(purpose: str, stride: int, size: int, timeout: timedelta) -> Any:
+    """A group's exchanges wait for one another, so each `purpose` has its own."""
+    members = torch.arange(dist.get_world_size(), device="cpu").view(-1, size, stride).mT.reshape(-1, size)
+    return dist.new_subgroups_by_enumeration(members.tolist(), timeout=timeout, group_desc=purpose)[0]
+
+
+@cache
+def _device_mesh(device_type: str, sizes: tuple[int, int, int], timeout: timedelta) -> DeviceMesh:
+    """From groups of its own, since `init_device_mesh` would give them torch's timeout."""
+    axes, strides = (REPLICATE, SHARD, TENSOR), (sizes[1] * sizes[2], sizes[2], 1)
+    along = [_process_group(*axis, timeout) for axis in zip(axes, strides, sizes, strict=True)]
+    ranks = torch.arange(dist.get_world_size(), device="cpu").view(sizes)
+    return DeviceMesh.from_group(along, device_type, ranks, mesh_dim_names=axes)
