@@ -6,9 +6,12 @@ step is held to the same bound as the first.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import median
 
 import torch
 from torch import Tensor
@@ -22,8 +25,12 @@ from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.recipe import Recipe
 from twinops.train.trainer import StepResult, Trainer
 
-TOLERANCES = {torch.float32: 1e-5, torch.bfloat16: 5e-2}
-# A gradient that is zero but for rounding, as a key bias's is, is measured against this share of the largest.
+TOLERANCE = 1e-5
+# Beyond it, a gradient may be off by this many times what one ulp of noise on the weights does to the one process's.
+_ROUNDINGS = 4
+# Where that would allow this much, a pass shows nothing.
+_SWAMPED = 0.5
+# A gradient that is zero but for rounding, as a key bias's is, is measured against this share of its model's largest.
 _FLOOR = 1e-2
 # Two updates from the same gradient differ only where a vector unit rounds otherwise than a scalar one.
 _UPDATE_TOLERANCE, _ULPS = 1e-4, 2
@@ -36,6 +43,7 @@ Collected = dict[str, tuple[Tensor, Pieces]]
 class Difference:
     error: float  # relative to the one process's tensor, or for a weight to its update
     what: str
+    allowed: float
     rank: int = 0  # where it is largest
     ratio: float = math.nan  # of the layout's norm to the one process's
 
@@ -46,24 +54,21 @@ class Compared:
 
     step: int
     worst: Difference
-    parting: Difference | None  # the first tensor beyond the bound
-    results: tuple[StepResult, StepResult] | None = None  # the layout's, and the one process's
+    parting: Difference | None  # the first tensor beyond its bound
+    swamped: int  # tensors that rounding alone moves too far to judge
+    results: tuple[StepResult, StepResult] | None  # the layout's, and the one process's
 
     @classmethod
-    def of(
-        cls, step: int, found: list[Difference], bound: float, results: tuple[StepResult, StepResult] | None = None
-    ) -> "Compared":
-        return cls(step, max(found), next((one for one in found if one.error > bound), None), results)
+    def of(cls, step: int, found: list[Difference], results: tuple[StepResult, StepResult] | None = None) -> "Compared":
+        parting = next((one for one in found if not one.error <= one.allowed), None)
+        return cls(step, max(found), parting, sum(one.allowed > _SWAMPED for one in found), results)
 
 
 class LayoutComparison:
-    def __init__(
-        self, config: LoopConfig, open_recipe: Callable[[], Recipe], ranks: Ranks, tolerance: float | None = None
-    ) -> None:
+    def __init__(self, config: LoopConfig, open_recipe: Callable[[], Recipe], ranks: Ranks) -> None:
         with ranks.together(patient=True):
             recipe = open_recipe()
         self.trainer, self._ranks = Trainer(config, recipe, ranks=ranks), ranks
-        self.tolerance = tolerance or TOLERANCES[execution.compute_dtype(self.trainer.device.type)]
         self._before: dict[str, Tensor] = {}
         # The same micro-batches, so that dropout is the same too.
         alone = replace(config, parallel=ParallelConfig(), micro_batch_size=self.trainer.execution.micro_batch_size)
@@ -89,9 +94,9 @@ class LayoutComparison:
 
     def _collect_step(self, norms: Sequence[Tensor]) -> None:
         self.trainer.settle()
-        weights, self._norms = _trained(self.trainer), [norm.to("cpu", copy=True) for norm in norms]
-        self._weights = self._collect(weights)
-        self._gradients = self._collect({name: x.grad for name, x in weights.items() if x.grad is not None})
+        self._norms = [norm.to("cpu", copy=True) for norm in norms]
+        self._weights = self._collect(_trained(self.trainer))
+        self._gradients = self._collect(_gradients(self.trainer))
 
     def _collect(self, tensors: Mapping[str, Tensor]) -> Collected:
         """Each tensor whole, and its pieces. A replica that has the same bits takes no memory."""
@@ -110,34 +115,69 @@ class LayoutComparison:
             (whole, pieces), x = self._weights[name], x.detach()
             update = float((x.cpu() - self._before.get(name, x.cpu())).norm())
             rounding = _ULPS * torch.finfo(x.dtype).eps * float(x.norm()) / _UPDATE_TOLERANCE
-            found.append(_difference(name, pieces, x, update + rounding))
+            found.append(_difference(name, pieces, x, update + rounding, _UPDATE_TOLERANCE))
             x.copy_(whole)
             self._before[name] = whole
-        return Compared.of(self._alone.steps_done, found, _UPDATE_TOLERANCE)
+        return Compared.of(self._alone.steps_done, found)
 
     def _compare_gradients(self, ours: StepResult) -> Compared:
         found = list[Difference]()
 
         def exchange(norms: Sequence[Tensor]) -> None:
-            own = {name: x.grad for name, x in _trained(self._alone).items() if x.grad is not None}
             if not all(norm.isfinite() for norm in norms):
                 raise RunError(f"step {ours.step}'s gradient is not finite in one process, so it can show nothing")
-            floor = _FLOOR * max((float(x.norm()) for x in own.values()), default=0.0)
-            for name in sorted(own.keys() ^ self._gradients.keys()):
-                found.append(Difference(math.inf, f"the gradient of {name}, which only one of them has"))
-            for name in (name for name in own if name in self._gradients):
-                (whole, pieces), size = self._gradients[name], max(float(own[name].norm()), floor)
-                found.append(_difference(f"the gradient of {name}", pieces, own[name], size))
-                own[name].copy_(whole)
+            found.extend(self._judge_gradients())
+            for name, x in _gradients(self._alone).items():
+                x.copy_(self._gradients[name][0] if name in self._gradients else x)
             for norm, theirs in zip(norms, self._norms, strict=True):
-                found.append(_difference("the gradient norm", [(Box((), ()), theirs)], norm, float(norm)))
+                found.append(_scalar("the gradient norm", float(theirs), float(norm), found))
                 norm.copy_(theirs)
 
         alone = self._alone.step(before_update=exchange)
         for key in (key for key in alone.scalars if key.endswith("loss")):
-            got, wanted = (torch.tensor(result.scalars[key]) for result in (ours, alone))
-            found.append(_difference(f"the {key}", [(Box((), ()), got)], wanted, abs(float(wanted))))
-        return Compared.of(ours.step, found, self.tolerance, (ours, alone))
+            found.append(_scalar(f"the {key}", ours.scalars[key], alone.scalars[key], found))
+        return Compared.of(ours.step, found, (ours, alone))
+
+    def _judge_gradients(self) -> list[Difference]:
+        own = {name: x.cpu() for name, x in _gradients(self._alone).items()}
+        if unmatched := sorted(own.keys() ^ self._gradients.keys()):
+            return [Difference(math.inf, f"the gradient of {unmatched[0]}, which only one of them has", TOLERANCE)]
+        sizes = {name: float(x.norm()) for name, x in own.items()}
+        floors = _by_model(sizes, max)
+        sizes = {name: max(size, _FLOOR * floors[name]) for name, size in sizes.items()}
+        found = [
+            _difference(f"the gradient of {name}", self._gradients[name][1], x, sizes[name], TOLERANCE)
+            for name, x in own.items()
+        ]
+        if all(one.error <= TOLERANCE for one in found):
+            return found
+        with _shaken(self._alone):
+            self._alone.accumulate_gradients()
+        moved = {
+            name: float((x.cpu() - own[name]).norm()) / (sizes[name] or 1.0)
+            for name, x in _gradients(self._alone).items()
+        }
+        usual = _by_model(moved, median)  # a tensor of few elements may move little by chance
+        return [
+            replace(one, allowed=max(TOLERANCE, _ROUNDINGS * max(moved[name], usual[name])))
+            for name, one in zip(own, found, strict=True)
+        ]
+
+
+@contextmanager
+def _shaken(trainer: Trainer) -> Iterator[None]:
+    """Every weight, frozen ones too, is off by up to one ulp of the dtype that the passes compute in."""
+    ulp, generator = torch.finfo(execution.compute_dtype(trainer.device.type)).eps, torch.Generator().manual_seed(0)
+    models = [*trainer.layers.values(), *(objective.module for objective in trainer.parts.objectives)]
+    weights = {x.data_ptr(): x.detach() for model in models for x in model.parameters(recurse=False)}.values()
+    before = [x.to("cpu", copy=True) for x in weights]
+    for x, kept in zip(weights, before, strict=True):
+        x.copy_(kept * (1 + ulp * (2 * torch.rand(x.shape, generator=generator) - 1)))
+    try:
+        yield
+    finally:
+        for x, kept in zip(weights, before, strict=True):
+            x.copy_(kept)
 
 
 def _trained(trainer: Trainer) -> dict[str, Tensor]:
@@ -150,11 +190,30 @@ def _trained(trainer: Trainer) -> dict[str, Tensor]:
     }
 
 
-def _difference(what: str, pieces: Pieces, wanted: Tensor, size: float) -> Difference:
+def _gradients(trainer: Trainer) -> dict[str, Tensor]:
+    return {name: x.grad for name, x in _trained(trainer).items() if x.grad is not None}
+
+
+def _by_model(values: Mapping[str, float], summary: Callable[[list[float]], float]) -> dict[str, float]:
+    """For each name, the summary of its own model's values."""
+    models = defaultdict(list)
+    for name, value in values.items():
+        models[name.rpartition("/")[0]].append(value)
+    summaries = {model: summary(its) for model, its in models.items()}
+    return {name: summaries[name.rpartition("/")[0]] for name in values}
+
+
+def _scalar(what: str, got: float, wanted: float, gradients: list[Difference]) -> Difference:
+    """It may be as far off as any gradient."""
+    pieces, allowed = [(Box((), ()), torch.tensor(got))], max((one.allowed for one in gradients), default=TOLERANCE)
+    return _difference(what, pieces, torch.tensor(wanted), abs(wanted), allowed)
+
+
+def _difference(what: str, pieces: Pieces, wanted: Tensor, size: float, allowed: float) -> Difference:
     """Relative to `size`, with the worst of the replicas in each place."""
     wanted, worst = wanted.cpu().double(), dict[Box, float]()
     squares = [float((x - wanted[box.slices]).square().sum().nan_to_num(math.inf, math.inf)) for box, x in pieces]
     for (box, _), square in zip(pieces, squares, strict=True):
         worst[box] = max(worst.get(box, 0.0), square)
     error, ratio = math.sqrt(sum(worst.values())), float(joined(pieces).double().norm() / wanted.norm())
-    return Difference(error and (error / size if size else math.inf), what, squares.index(max(squares)), ratio)
+    return Difference(error and (error / size if size else math.inf), what, allowed, squares.index(max(squares)), ratio)

@@ -44,12 +44,8 @@ def compare(
     sequence_parallel: many.SequenceParallel = None,
     tensor_parallel: many.TensorParallel = None,
     offload: many.Offload = None,
-    tolerance: Annotated[
-        float | None, many.option("For a layout's gradients: 1e-5 in fp32 and 0.05 in bf16 by default.")
-    ] = None,
 ) -> None:
     """Take the same steps under two choices of ops, or under a layout and in one process, and name where they part."""
-    from twinops.train.config import above_zero
     from twinops.train.launch import plan
     from twinops.train.parallel.layout import Layout, fewest_ranks
     from twinops.train.parallel.ranks import Ranks
@@ -62,51 +58,45 @@ def compare(
     settings = settings_from(config, flags | others | layout, assignments or [], None)
     needed, started = fewest_ranks(settings.parallel), launcher.world_size()
     if needed == started == 1 and not settings.parallel.fsdp:
-        if tolerance is not None:
-            raise UsageError("--tolerance is for a layout: give one, such as --shard 2")
         return _compare_ops(*plan(settings), ops, steps, capture)
 
     if capture is not None or len(ops or ()) > 1:
         raise UsageError("compare takes a layout, or else two choices of --ops and a --capture, and not both")
-    above_zero("--tolerance", tolerance)
     settings = replace(settings, ops=ops[0]) if ops else settings
     if started == 1 < needed:
         Layout.of(plan(settings)[0], needed)
         raise typer.Exit(run_on_ranks(sys.argv[1:], needed))
     with Ranks.join(settings.parallel.timeout).watched() as ranks:
-        agree = _compare_layout(*plan(settings), ranks, steps, tolerance)
+        agree = _compare_layout(*plan(settings), ranks, steps)
     raise typer.Exit(0 if agree else 1)
 
 
-def _compare_layout(
-    settings: "LoopConfig", open_recipe: Callable[[], "Recipe"], ranks: "Ranks", steps: int, tolerance: float | None
-) -> bool:
+def _compare_layout(settings: "LoopConfig", open_recipe: Callable[[], "Recipe"], ranks: "Ranks", steps: int) -> bool:
     from twinops.train.display import Display
-    from twinops.train.parallel.comparison import LayoutComparison
+    from twinops.train.parallel.comparison import TOLERANCE, LayoutComparison
     from twinops.train.parallel.layout import Layout
 
     say, layout = Display().say, Layout.of(settings, ranks.size)
-    comparison, gradients, weights = LayoutComparison(settings, open_recipe, ranks, tolerance), 0.0, 0.0
+    comparison, gradients, weights, swamped = LayoutComparison(settings, open_recipe, ranks), 0.0, 0.0, 0
     say(f"{layout} | one process")
     for compared in comparison.steps(steps):
+        worst, parting, swamped = compared.worst, compared.parting, swamped + compared.swamped
         if compared.results is None:
-            weights = max(weights, compared.worst.error)
+            weights = max(weights, worst.error)
         else:
-            gradients, (ours, alone) = max(gradients, compared.worst.error), compared.results
-            say(f"step {compared.step}  {_side_by_side(ours, alone)}  gradients within {compared.worst.error:.1e}")
-        if (parting := compared.parting) is not None:
-            when = (
-                f"{'on' if compared.results else 'after'} step {compared.step}" if compared.step else "from the start"
-            )
+            gradients = max(gradients, worst.error)
+            why = f", where rounding explains {worst.allowed:.1e}" * (TOLERANCE < worst.error <= worst.allowed)
+            say(f"step {compared.step}  {_side_by_side(*compared.results)}  gradients within {worst.error:.1e}{why}")
+        if parting is not None:
+            when = f"{'on' if compared.results else 'after'} step {compared.step}" if compared.step else "at the start"
             say(f"they part {when}, at {parting.what}")
-            if compared.results:
-                how = f"{parting.error:.3g} of its size, where {comparison.tolerance:g} is allowed"
-            else:
-                how = f"{parting.error:.3g} of its update"
+            how = f"{parting.error:.3g} of its {'size' if compared.results else 'update'}, most on rank {parting.rank}"
             ratio = f"; its norm is {parting.ratio:.4g} times the one process's" * math.isfinite(parting.ratio)
-            say(f"  it is off by {how}, most on rank {parting.rank}{ratio}")
+            say(f"  it is off by {how}, where {parting.allowed:.2g} is allowed{ratio}")
             return False
     say(f"they agree over {steps} steps: gradients within {gradients:.1e}, weights within {weights:.1e} of an update")
+    if swamped:
+        say(f"{swamped:,} of the comparisons are inconclusive, since rounding alone swamps their gradients")
     return True
 
 
