@@ -4,7 +4,7 @@ from tests.train.conftest import config, config_file
 
 __all__ = ["config", "config_file"]
 
-# 45 video tokens and 3 heads, which 2 and 4 ranks do not divide.
+# 27 video tokens and 3 heads, which 2 and 4 ranks do not divide.
 SMALL_VIDEO = """
 preset = "PRESET"
 steps = 6

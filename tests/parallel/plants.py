@@ -1,5 +1,6 @@
 """What the tests change inside each rank before its command runs."""
 
+import ctypes
 import os
 import pkgutil
 import signal
@@ -13,6 +14,7 @@ from twinops.fast import backends
 from twinops.models.groups import Group
 from twinops.models.video import attention, wan
 from twinops.train import execution
+from twinops.train.parallel import owners, reducing
 from twinops.train.parallel.owners import Gathering
 from twinops.train.recipes.video import VideoRecipe
 
@@ -28,8 +30,6 @@ def uncompiled():
 
 def tiny_buckets():
     """So that a small model has many of them, as a large one does."""
-    from twinops.train.parallel import owners, reducing
-
     owners.BUCKET_ELEMENTS, reducing.BUCKET_BYTES = 500, 2000
 
 
@@ -126,7 +126,5 @@ def hang():
 
 def freeze():
     """No thread runs, as on a node that has lost its power. It ends later, so that the test can."""
-    import ctypes
-
-    ctypes.PyDLL(None).sleep(20)
+    ctypes.PyDLL(None).sleep(14)
     die()

@@ -32,7 +32,7 @@ def test_every_way_out_that_is_named_works(preset, layout, world, batch):
         assert found.world == world and batch % found.data_groups == 0 and world % fewest_ranks(layout) == 0
 
 
-@pytest.mark.parametrize(("world", "shard", "sequence"), [(8, 8, 4), (4, 4, 4), (6, 6, 6), (16, 8, 8), (1, 1, 1)])
+@pytest.mark.parametrize(("world", "shard", "sequence"), [(8, 8, 4), (4, 4, 4), (6, 6, 6), (16, 8, 8), (1, None, 1)])
 def test_a_resumed_run_gets_the_nearest_layout(world, shard, sequence):
     config = replace(resolve("wan-14b"), batch_size=2, parallel=ParallelConfig(shard=8, sequence=4))
     assert refitted(config, world) == ParallelConfig(shard=shard, sequence=sequence)

@@ -2,6 +2,7 @@
 
 v1/run trained four steps on v1/corpus, and then lost its last checkpoint. v1/model is the export of step 2.
 v1/capture.safetensors is from an H200, where a planted fault made the scan's dv NaN wherever beta was over 0.6.
+v2/run is v1/run's model under Muon, sharded over three ranks for four steps. It too has lost its last checkpoint.
 """
 
 import json
@@ -19,6 +20,7 @@ from twinops.train.data import open_corpus
 from twinops.train.launch import stored_config
 
 V1 = Path(__file__).parent / "v1"
+V2 = V1.with_name("v2")
 
 
 def column(run, key):
@@ -46,6 +48,13 @@ def test_a_run_resumes_into_the_same_steps(tmp_path):
         assert column(run, key) == pytest.approx(column(V1 / "run", key), rel=1e-5)
     earlier, now = (json.loads((path / "certificate.json").read_text())["calls"] for path in (V1 / "run", run))
     assert earlier and now[: len(earlier)] == earlier
+
+
+def test_a_sharded_checkpoint_resumes_in_one_process(twinops, tmp_path):
+    run = shutil.copytree(V2 / "run", tmp_path / "run")
+    assert twinops("train", "--out", run, "--resume", "--data", V1 / "corpus").status == 0
+    for key in ("step", "loss", "grad_norm", "lr"):
+        assert column(run, key) == pytest.approx(column(V2 / "run", key), rel=1e-3)  # Muon works in bf16
 
 
 def test_a_config_file_holds_the_settings_of_its_run():

@@ -68,7 +68,7 @@ def refitted(config: LoopConfig, world: int) -> ParallelConfig:
     sizes = [size for size in range(1, holders + 1) if holders % size == 0]
     sequences = [size for size in sizes if most_sequence % size == 0]
     fitting = [size for size in sequences if config.batch_size % (holders // size) == 0] or sequences
-    shard = wanted.shard and _at_least(wanted.shard, sizes)
+    shard = _at_least(wanted.shard, sizes) if wanted.shard and holders > 1 else None
     return replace(wanted, replicate=None, shard=shard, sequence=_at_least(wanted.sequence, fitting), tensor=tensor)
 
 

@@ -17,7 +17,8 @@ def _is_distributed(x: Tensor) -> bool:
 
 def local(x: Tensor) -> Tensor:
     """It shares its memory with `x`."""
-    return x._local_tensor.detach() if _is_distributed(x) else x.detach()  # type: ignore[attr-defined]
+    x = x._local_tensor if _is_distributed(x) else x  # type: ignore[attr-defined]
+    return x.detach() if x.requires_grad else x
 
 
 def _cuts(x: Any) -> Iterator[tuple[int, int, int]]:
