@@ -53,6 +53,8 @@ def test_a_run_moves_between_world_sizes_and_follows_one_process(twinops, config
     assert "changed parallel.shard from 2 to 3" in succeed(command(3, *again, 6))
     out = succeed(command(2, *again, 8, "--sequence-parallel", 2, "--shard", 2, "--set", "sample.tokens=5"))
     assert "sample:" in out and twinops("generate", "--model", "run", "--prompt", "ab", "--tokens", 2).status == 0
+    Path("bare.toml").write_text(config_file.read_text().partition("model =")[0])
+    assert "they agree" in succeed(command(2, "compare", "bare.toml", "--model", "run", "--shard", 2, "--steps", 1))
     assert twinops(*again, 10).status == 0
     assert_same_metrics("run", "alone", 1e-5)
     assert_close(everything("run", 10), everything("alone", 10), atol=1e-5, rtol=1e-4)

@@ -59,6 +59,34 @@ def test_a_bad_step_on_one_rank_is_handled_as_one_process_does(odd, policy, caus
         assert Capture.load(Path("run", incident["capture"])).arguments["gate"][-1, 0, 0] == 77
 
 
+def nan_in_one_ranks_backward_pass():
+    plants.uncompiled()
+    sound, plain = fast.gated_rms_norm, Trainer.step
+
+    def faulty(x, *rest, **options):
+        if (x := x * 1).requires_grad and launcher.rank() == 1 and steps == [3]:
+            x.register_hook(lambda dx: dx * torch.nan)
+        return sound(x, *rest, **options)
+
+    def step(self, **options):
+        steps[:] = [self.steps_done + 1]
+        return plain(self, **options)
+
+    steps, fast.gated_rms_norm, Trainer.step = [], faulty, step
+
+
+def test_a_nan_that_spreads_over_a_sharded_group_is_traced_to_its_rank(config_file):
+    words = ["train", config_file, "--ops", "reference,gated_rms_norm=fast", "--shard", 2, "--sequence-parallel", 2]
+    out = succeed(
+        command(
+            2, *words, "--optimizer", "muon", "--audit-every", 2, "--out", "run", plant=nan_in_one_ranks_backward_pass
+        )
+    )
+    assert "the kernel: gated_rms_norm in model.layers.0.attn, backward" in out and "(on rank 1)" in out, out
+    assert [row["step"] for row in metrics(Path("run")) if row["skipped"]] == [3] and "step 6 audited" in out
+    assert all(x.isfinite().all() for group in everything("run", 6).values() for x in group.values())
+
+
 class Unevenly(Regression):
     """Only the last sample reaches `rare`, and none `never`."""
 

@@ -12,7 +12,9 @@ from torch import Tensor
 from twinops import models
 from twinops.errors import UsageError
 from twinops.models import GatedDeltaNet
+from twinops.models.weights import open_weights
 from twinops.ops import Ops
+from twinops.train.checkpoints import MANIFEST
 from twinops.train.config import TrainConfig
 from twinops.train.data import PackedText, TextBatch, open_corpus
 from twinops.train.parallel.collecting import wholes_on_lead
@@ -81,6 +83,9 @@ class LanguageModelRecipe(Recipe):
         with Filling(model, self._mesh, device) as filling:
             if start is None:
                 draw_in_turn(build, device, filling.take)
+            elif (start / MANIFEST).is_file():  # its shards are joined a tensor at a time
+                for name, stored in open_weights(start).items():
+                    filling.take(name, stored.read())
             else:
                 for name, x in models.load(start).state_dict().items():
                     filling.take(name, x)
