@@ -26,9 +26,9 @@ class ParityFailure(RunError):
     """A fast op could not be shown to agree with its reference."""
 
 
-def _refuse(verdict: Verdict, backend: str, choice: str) -> ParityFailure:
+def _refuse(verdict: Verdict, backend: str, choice: str, pin_as: str) -> ParityFailure:
     forms = ("compiled", "reference") if backend == "triton" else ("reference",)
-    pins = " or ".join(f"--ops {with_pin(choice, verdict.op, form)}" for form in forms)
+    pins = " or ".join(pin_as.format(with_pin(choice, verdict.op, form)) for form in forms)
     outcome = "failed its parity check" if verdict.status == "fail" else "could not be certified"
     return ParityFailure(
         f"{verdict.op} ({backend}) {outcome}: {verdict.reason}\n"
@@ -67,6 +67,7 @@ def certify(
     device: torch.device,
     environment: dict[str, str],
     choice: str,
+    pin_as: str = "--ops {}",
 ) -> tuple[Entry, bool]:
     """(the certificate's entry for this call, whether it came from the cache). Raises `ParityFailure`."""
     key = {"op": spec.name, "signature": describe(template, spec.ragged), "environment": environment}
@@ -81,9 +82,9 @@ def certify(
         except torch.OutOfMemoryError:
             reason = "the fp64 reference does not fit in memory at this shape; try a smaller micro-batch"
             verdict = Verdict(spec.name, case.name, case.kinds, describe(case.template), "inconclusive", reason)
-            raise _refuse(verdict, environment["backend"], choice) from None
+            raise _refuse(verdict, environment["backend"], choice, pin_as) from None
         if verdict.status == "fail" or (case is own and verdict.status != "pass"):
-            raise _refuse(verdict, environment["backend"], choice)
+            raise _refuse(verdict, environment["backend"], choice, pin_as)
         verdicts.append(verdict)
 
     entry = {**key, "verdicts": [as_json(verdict) for verdict in verdicts]}

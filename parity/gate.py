@@ -3,7 +3,8 @@
 import inspect
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -32,14 +33,22 @@ def _feature(value: Any, ragged: bool) -> Any:
 class Gate:
     """`ops` is the bundle for an `--ops` choice, in which a fast op refuses any call that has not been certified.
 
-    Calls made inside `admitting()` are certified as they come. `seconds` is the time that this has taken.
+    Calls made inside `admitting()` are certified as they come. `seconds` is the time that this has taken. With
+    `on_first_use`, all calls are.
     """
 
-    def __init__(self, choice: str, device: torch.device | str, *, log: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self,
+        choice: str,
+        device: torch.device | str,
+        *,
+        log: Callable[[str], None] | None = None,
+        on_first_use: bool = False,
+    ) -> None:
         self._choice, self._device, self._log = choice, torch.device(device), log
         self.backends = describe_choice(choice, self._device)
-        self.seconds = 0.0
-        self._admitting = False
+        self.seconds, self._pin_as = 0.0, 'ops="{}"' if on_first_use else "--ops {}"
+        self._admitting = self._on_first_use = on_first_use
         self._admitted: set[tuple[Any, ...]] = set()
         self._entries: list[Entry] = []
         self._cached = 0
@@ -98,7 +107,9 @@ class Gate:
         def guarded(*args: Any, **kwargs: Any) -> Any:
             given = {**defaults, **dict(zip(names, args)), **kwargs}  # noqa: B905
             signature = (op, *(_feature(given.get(name), name in ragged) for name in names))
-            if not is_admitted(signature):
+            if self._on_first_use and not is_admitted(signature):
+                self._admit_apart(spec, function, {name: given[name] for name in names if name in given}, signature)
+            elif not is_admitted(signature):
                 if torch.compiler.is_dynamo_compiling():
                     raise ParityFailure(f"{op} has no certificate for this call: run it inside Gate.admitting() first")
                 try:
@@ -114,6 +125,24 @@ class Gate:
 
         return guarded
 
+    @torch.compiler.disable
+    def _admit_apart(
+        self, spec: OpSpec, function: Callable[..., Any], arguments: dict[str, Any], signature: tuple[Any, ...]
+    ) -> None:
+        """On a new thread, which has none of the caller's modes. Checkpointing would take the check's tensors for its own."""
+
+        def admit() -> None:
+            with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
+                self._admit(spec, function, arguments, signature)
+
+        if signature in self._admitted:  # since the calling graph was compiled
+            return
+        seconds, cached = self.seconds, self._cached
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(admit).result()
+        if self._log and self._cached == cached:
+            self._log(f"certified {spec.name}({self._entries[-1]['signature']}) in {self.seconds - seconds:.1f} s")
+
     def _admit(
         self, spec: OpSpec, function: Callable[..., Any], arguments: dict[str, Any], signature: tuple[Any, ...]
     ) -> None:
@@ -126,7 +155,7 @@ class Gate:
             raise ValueError(f"{spec.name} got a tensor that is not on {self._device}, the device of its gate")
         start = time.perf_counter()
         environment = describe_environment(self._device, self.backends[spec.name])
-        entry, cached = certify(spec, template, function, self._device, environment, self._choice)
+        entry, cached = certify(spec, template, function, self._device, environment, self._choice, self._pin_as)
         self._admitted.add(signature)
         self._entries.append(entry)
         self._cached += cached

@@ -1,6 +1,7 @@
 """diffusers' video VAEs. The Hunyuan ones get `frame_causal_attention` in place of a dense mask."""
 
 from collections.abc import Mapping
+from itertools import chain
 from pathlib import Path
 from types import MethodType
 from typing import Any
@@ -33,23 +34,40 @@ class _Adopting(nn.Module):
         return super().__getattr__(name)
 
 
-class _Attention(_Adopting):
+def attend_by_frame(layer: Any, ops: Ops, x: Tensor) -> Tensor:
     """One head over all channels. HunyuanVideo's projections are linear layers, and 1.5's are 1x1x1 convolutions."""
+    norm, out = (layer.norm, layer.proj_out) if "proj_out" in layer._modules else (layer.group_norm, layer.to_out[0])
+    tokens = norm(x).flatten(2).mT
+    q, k, v = (_project(one, tokens)[:, :, None] for one in (layer.to_q, layer.to_k, layer.to_v))
+    o = ops.frame_causal_attention(q, k, v, tokens_per_frame=x.shape[3] * x.shape[4])
+    return x + _project(out, o[:, :, 0]).mT.reshape(x.shape)
 
+
+def _project(layer: Any, tokens: Tensor) -> Tensor:
+    """A layer is called where that may do more than its weight says, as under LoRA or an offloading hook."""
+    if layer.weight.ndim == 2:
+        return layer(tokens)
+    if type(layer) is nn.Conv3d and "forward" not in vars(layer):
+        return linear(tokens, layer.weight.flatten(1), layer.bias)
+    return layer(tokens.mT[..., None, None]).flatten(2).mT
+
+
+def mid_block_forward(block: Any, x: Tensor) -> Tensor:
+    """diffusers' own builds a dense mask."""
+    first, *others = block.resnets
+    for layer in (first, *chain.from_iterable(zip(block.attentions, others, strict=True))):
+        recomputed = getattr(block, "gradient_checkpointing", False) and torch.is_grad_enabled()
+        x = block._gradient_checkpointing_func(layer, x) if recomputed else layer(x)
+    return x
+
+
+class _Attention(_Adopting):
     def __init__(self, replaced: nn.Module, ops: Ops) -> None:
         super().__init__(replaced)
         self.ops = ops
 
     def forward(self, x: Tensor) -> Tensor:
-        norm, out = (self.norm, self.proj_out) if "proj_out" in self._modules else (self.group_norm, self.to_out[0])
-        tokens = norm(x).flatten(2).mT
-        q, k, v = (_project(layer, tokens)[:, :, None] for layer in (self.to_q, self.to_k, self.to_v))
-        o = self.ops.frame_causal_attention(q, k, v, tokens_per_frame=x.shape[3] * x.shape[4])
-        return x + _project(out, o[:, :, 0]).mT.reshape(x.shape)
-
-
-def _project(layer: Any, tokens: Tensor) -> Tensor:
-    return linear(tokens, layer.weight.flatten(1), layer.bias)
+        return attend_by_frame(self, self.ops, x)
 
 
 class _MidBlock(_Adopting):
@@ -58,10 +76,7 @@ class _MidBlock(_Adopting):
         self.attentions = nn.ModuleList(_Attention(one, ops) for one in replaced.attentions)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.resnets[0](x)
-        for attention, resnet in zip(self.attentions, self.resnets[1:], strict=True):
-            x = resnet(attention(x))
-        return x
+        return mid_block_forward(self, x)
 
 
 class _CausalConv(_Adopting):

@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 
 from tests.train.conftest import config, config_file
@@ -25,6 +28,7 @@ JOINT = "model = { num_attention_heads = HEADS, attention_head_dim = 8, rope_axe
 @pytest.fixture(autouse=True)
 def in_a_fresh_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)  # for a bare checkout
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ from twinops.errors import UsageError
 from twinops.parity.capture import Capture
 from twinops.train import GuardConfig, LoggingConfig, LoopConfig, ParallelConfig, Trainer, run_recipe
 from twinops.train.checkpoints import Checkpoint
+from twinops.train.guard import Guard
 
 UPDATE = "twinops.train.optimizer.Optimizer.update"
 LOOP = LoopConfig(steps=10, batch_size=4, device="cpu", compile=False, logging=LoggingConfig(tensorboard=False))
@@ -61,18 +62,18 @@ def test_a_bad_step_on_one_rank_is_handled_as_one_process_does(odd, policy, caus
 
 def nan_in_one_ranks_backward_pass():
     plants.uncompiled()
-    sound, plain = fast.gated_rms_norm, Trainer.step
+    sound, plain = fast.gated_rms_norm, Guard.step
 
     def faulty(x, *rest, **options):
         if (x := x * 1).requires_grad and launcher.rank() == 1 and steps == [3]:
             x.register_hook(lambda dx: dx * torch.nan)
         return sound(x, *rest, **options)
 
-    def step(self, **options):
-        steps[:] = [self.steps_done + 1]
-        return plain(self, **options)
+    def step(self):
+        steps[:] = [self._trainer.steps_done + 1]
+        return plain(self)
 
-    steps, fast.gated_rms_norm, Trainer.step = [], faulty, step
+    steps, fast.gated_rms_norm, Guard.step = [], faulty, step
 
 
 def test_a_nan_that_spreads_over_a_sharded_group_is_traced_to_its_rank(config_file):

@@ -1,0 +1,161 @@
+"""`twinops.patch` against the same model unpatched."""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import twinops
+from twinops import fast
+from twinops.errors import UsageError
+from twinops.parity import ParityFailure
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
+SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "pad_token_id": 0}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "bos_token_id": 1, "eos_token_id": 2}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID |= {"linear_key_head_dim": 8, "linear_value_head_dim": 16}
+EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 1,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+MODELS = {"qwen3_next": HYBRID | EXPERTS, "qwen3_5_text": HYBRID, "qwen3_5_moe_text": HYBRID | EXPERTS}
+MODELS |= {name: {} for name in ("llama", "qwen3", "gemma2", "olmo2")}
+IDS = torch.randint(3, 50, (2, 11), generator=torch.Generator().manual_seed(0))
+
+
+def shaken(model):
+    """Norm weights and adapters start at values that would hide a fault."""
+    with torch.no_grad():
+        for x in model.parameters():
+            x += 0.1 * torch.randn_like(x)
+    return model
+
+
+def language_model(name, **changes):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **SIZES | MODELS.get(name, {}) | changes)
+    return shaken(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def assert_same_gradients(ours, theirs, run):
+    results = []
+    for model in (ours, theirs):
+        out = run(model)
+        out.backward(torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out))
+        results.append(
+            {"output": out.detach()} | {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+        )
+    assert results[0].keys() == results[1].keys()
+    floor = 1e-6 * max(x.norm() for x in results[1].values())
+    for name, x in results[1].items():
+        assert (results[0][name] - x).norm() <= 1e-4 * x.norm() + floor, name
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_gradients_and_cached_generation_match(name):
+    own = language_model(name)
+    patched, mask = copy.deepcopy(own), torch.arange(11) >= torch.tensor([[0], [3]])
+    done = twinops.patch(patched, ops="fast" if name in ("qwen3_next", "llama") else "reference")
+    hybrid = {"gated_delta_rule", "causal_conv1d", "causal_conv1d_step", "gated_rms_norm"} if MODELS[name] else set()
+    assert done.replaced.keys() == {"rms_norm", "rotary"} | hybrid and not done.left
+    assert list(patched.state_dict()) == list(own.state_dict())
+    patched.gradient_checkpointing_enable()
+    assert_same_gradients(patched.train(), own.train(), lambda model: model(IDS, use_cache=False).logits)
+    options = {"max_new_tokens": 4, "min_new_tokens": 4, "return_dict_in_generate": True, "output_logits": True}
+    with torch.inference_mode():
+        ours, theirs = (model.eval().generate(IDS, attention_mask=mask.long(), **options) for model in (patched, own))
+    assert_close(ours.logits, theirs.logits, atol=2e-5, rtol=1e-4)
+
+
+def test_packed_documents_equal_separate_ones():
+    model = language_model("qwen3_5_text", layer_types=["linear_attention"] * 2)
+    apart = torch.cat([model(part, use_cache=False).logits for part in IDS[:1].split([4, 7], 1)], 1)
+    twinops.patch(model, ops="reference")
+    offsets = torch.tensor([0, 4, 11], dtype=torch.int32)
+    assert_close(model(IDS[:1], cu_seq_lens_q=offsets, use_cache=False).logits, apart)
+
+
+def test_it_reports_certifies_once_leaves_others_alone_and_is_undone(monkeypatch, tmp_path, capsys):
+    monkeypatch.setenv("TWINOPS_CACHE", str(tmp_path))
+    calls, sound = [], fast.rms_norm
+    monkeypatch.setattr(fast, "rms_norm", lambda *args, **options: calls.append(None) or sound(*args, **options))
+    model, other = language_model("llama"), language_model("llama")
+    before, attributes = model(IDS).logits, [set(vars(module)) for module in model.modules()]
+    state = torch.get_rng_state()
+    with twinops.patch(model, leave="rotary") as done:
+        assert capsys.readouterr().out == "twinops patched LlamaForCausalLM, by modules: rms_norm in 5\n"
+        assert other(IDS).logits.equal(before) and not calls
+        model(IDS)
+        assert capsys.readouterr().out.count("certified rms_norm") == 1 and torch.get_rng_state().equal(state)
+        calls.clear()
+        twin = copy.deepcopy(model)
+        twin.model.norm.weight.data.zero_()
+        assert not twin(IDS).logits.any() and model(IDS).logits.any() and len(calls) == 10
+        with pytest.raises(UsageError, match="patched already"):
+            twinops.patch(model)
+        done.write_certificate(tmp_path / "certificate.json")
+    assert [one["op"] for one in json.loads((tmp_path / "certificate.json").read_text())["calls"]] == ["rms_norm"]
+    assert model(IDS).logits.equal(before) and [set(vars(module)) for module in model.modules()] == attributes
+
+
+def test_a_wrong_kernel_is_refused_on_first_use(monkeypatch, tmp_path):
+    monkeypatch.setenv("TWINOPS_CACHE", str(tmp_path))
+    sound = fast.rms_norm
+    monkeypatch.setattr(fast, "rms_norm", lambda x, weight, *rest, **more: sound(x, weight.detach(), *rest, **more))
+    twinops.patch(model := language_model("llama"))
+    with pytest.raises(ParityFailure, match=r'(?s)rms_norm.*failed.*ops="fast,rms_norm=reference"'):
+        model(IDS)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3", "gemma2"])
+def test_a_norm_rounds_as_its_class_does(name):
+    own = language_model(name).model.norm.bfloat16()
+    twinops.patch(patched := copy.deepcopy(own), ops="reference")
+    x = torch.randn(64, 32).bfloat16()
+    assert patched(x).equal(own(x)) and patched.float()(x).dtype == own.float()(x).dtype
+
+
+def test_what_computes_something_else_is_left_and_named():
+    own = language_model("glm")
+    done = twinops.patch(patched := copy.deepcopy(own), ops="reference")
+    assert "rotary" not in done.replaced and "self_attn and 1 more: its rotary embedding is not Llama's" in str(done)
+    assert_close(patched(IDS).logits, own(IDS).logits)
+
+    class OddRMSNorm(torch.nn.RMSNorm):
+        def forward(self, x):
+            return self.weight * x / (x.square().mean(-1, keepdim=True).sqrt() + self.eps)
+
+    with pytest.raises(UsageError, match=r"(?s)nothing to replace.*left 0: it does not compute"):
+        twinops.patch(torch.nn.Sequential(OddRMSNorm(8, 1e-6)))
+    with pytest.raises(UsageError, match="sparsity is for diffusers' Wan"):
+        twinops.patch(own, sparsity=0.5)
+
+
+def test_a_patched_model_compiles_whole_once_its_calls_are_certified():
+    own = language_model("qwen3_5_text")
+    twinops.patch(patched := copy.deepcopy(own))
+    for whole in (False, True):
+        torch.compiler.reset()
+        compiled = torch.compile(patched, backend="eager", fullgraph=whole)
+        assert_close(compiled(IDS, use_cache=False).logits, own(IDS, use_cache=False).logits)
+
+
+def test_it_works_under_accelerates_hooks():
+    from accelerate.hooks import ModelHook, add_hook_to_module
+
+    model = language_model("llama")
+    before = model(IDS).logits
+    add_hook_to_module(model.model.norm, ModelHook())
+    with twinops.patch(model, ops="reference") as done:
+        add_hook_to_module(model.model.layers[0].input_layernorm, ModelHook())
+        assert len(done.replaced["rms_norm"]) == 5
+        assert_close(model(IDS).logits, before)
+    assert model.model.layers[0].input_layernorm._old_forward.__func__ is type(model.model.norm).forward
+    assert model(IDS).logits.equal(before)

@@ -1,0 +1,121 @@
+"""`twinops.patch`: certified fast ops in one instance of a transformers or diffusers model."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from twinops.errors import UsageError, require_known
+from twinops.models.video.attention import VideoAttention
+from twinops.ops import OP_NAMES
+from twinops.parity.first_use import FirstUse
+from twinops.patching import language, norms, video
+from twinops.patching.changes import Change, Declined
+
+__all__ = ["Patch", "patch"]
+
+_ABSENT = object()
+_MARK = "_twinops_patched"
+
+
+class Patch:
+    """`replaced` holds the names of the modules in which each op now serves, and `left` why a likely module has none.
+
+    As a context manager, it is undone on leaving.
+    """
+
+    def __init__(self, model: nn.Module, serving: FirstUse, changes: list[Change], left: dict[str, str]) -> None:
+        self._kind, self._serving, self.left = type(model).__name__, serving, left
+        self.replaced: dict[str, list[str]] = {}
+        self._before: list[tuple[nn.Module, str, Any]] = []
+        names = {module: name for name, module in model.named_modules()}
+        for change in changes:
+            for op in change.ops:
+                self.replaced.setdefault(op, []).append(names[change.module])
+            for key, value in {**change.attributes, _MARK: True}.items():
+                self._before.append((change.module, key, vars(change.module).get(key, _ABSENT)))
+                vars(change.module)[key] = value
+
+    def undo(self) -> None:
+        while self._before:
+            module, key, value = self._before.pop()
+            # accelerate may have moved the patched forward behind a hook of its own since.
+            key = "_old_forward" if key == "forward" and "_old_forward" in vars(module) else key
+            if value is not _ABSENT:
+                vars(module)[key] = value
+            elif key == "_old_forward":
+                vars(module)[key] = type(module).forward.__get__(module)
+            else:
+                vars(module).pop(key, None)
+
+    def write_certificate(self, path: str | Path) -> None:
+        """The verdicts on the calls so far."""
+        self._serving.write(Path(path))
+
+    def __enter__(self) -> "Patch":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{op} in {len(names)}" for op, names in self.replaced.items())
+        return "\n".join([f"twinops patched {self._kind}, by modules: {counts}", *_reasons(self.left)])
+
+
+def patch(
+    model: nn.Module,
+    *,
+    ops: str = "fast",
+    sparsity: float | None = None,
+    tile: tuple[int, int, int] = (4, 4, 4),
+    leave: Collection[str] = (),
+    log: Callable[[str], None] | None = print,
+) -> Patch:
+    """Put twinops' ops into this instance. Its classes, other instances and its state dict stay as they are.
+
+    `ops` is as for `--ops`. `sparsity` turns on VSA in a Wan transformer. Ops in `leave` keep the model's own code.
+    """
+    if not isinstance(model, nn.Module):
+        hint = ": for a pipeline, give its transformer or its vae" * hasattr(model, "components")
+        raise UsageError(f"patch takes a torch.nn.Module, not a {type(model).__name__}{hint}")
+    leave = [leave] if isinstance(leave, str) else leave
+    for op in leave:
+        require_known("op", op, OP_NAMES, "leave: ")
+    if any(_MARK in vars(module) for module in model.modules()):
+        raise UsageError(f"this {type(model).__name__} is patched already: undo that first")
+    attention = VideoAttention() if sparsity is None else VideoAttention(kind="vsa", sparsity=sparsity, tile=tile)
+    serving, changes, left = FirstUse(ops, log), list[Change](), {}
+    for name, module in model.named_modules():
+        for find in (norms.changes, language.changes, video.changes):
+            try:
+                changes += find(module, serving.ops, attention, set(OP_NAMES) - set(leave))
+            except Declined as why:
+                left[name or type(model).__name__] = str(why)
+    if attention.gated and not any("video_sparse_attention" in change.ops for change in changes):
+        raise UsageError(
+            "\n".join(
+                [
+                    f"sparsity is for diffusers' Wan transformer, and {type(model).__name__} has none to patch",
+                    *_reasons(left),
+                ]
+            )
+        )
+    if not changes:
+        known = "Qwen3-Next, Qwen3.5, Llama-style RMSNorm and rotary, and diffusers' Wan transformer and Hunyuan VAEs"
+        raise UsageError(
+            "\n".join([f"patch finds nothing to replace in {type(model).__name__}; it knows {known}", *_reasons(left)])
+        )
+    done = Patch(model, serving, changes, left)
+    if log is not None:
+        log(str(done))
+    return done
+
+
+def _reasons(left: dict[str, str]) -> list[str]:
+    names = defaultdict(list)
+    for name, why in left.items():
+        names[why].append(name)
+    return [f"  left {its[0]}{f' and {len(its) - 1} more' * (len(its) > 1)}: {why}" for why, its in names.items()]

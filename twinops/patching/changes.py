@@ -1,0 +1,84 @@
+"""How one module is changed: by attributes of the instance, which hide those of its class."""
+
+from collections.abc import Callable, Mapping, Sequence
+from inspect import getclosurevars, unwrap
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+
+class Declined(Exception):
+    """The module looks like one to patch, and this is why it is not."""
+
+
+class Change(NamedTuple):
+    module: nn.Module
+    ops: Sequence[str]
+    attributes: Mapping[str, Any]
+
+
+def with_forward(module: nn.Module, ops: Sequence[str], forward: Callable[..., Any]) -> Change:
+    """As a method, so that a deep copy's is bound to the copy. Under accelerate, it goes behind the hook."""
+    key = "_old_forward" if "_old_forward" in vars(module) else "forward"
+    if (own := vars(module).get(key)) is not None and getattr(own, "__func__", None) is not type(module).forward:
+        raise Declined("something else has replaced its forward")
+    return Change(module, ops, {key: MethodType(forward, module)})
+
+
+def globals_read(function: Any) -> dict[str, Any]:
+    """What a function takes from its module, by itself or through that module's other functions."""
+    found: dict[str, Any] = {}
+    waiting = [unwrap(function)]
+    while waiting:
+        if isinstance(current := waiting.pop(), FunctionType):
+            for name in (_names(current.__code__) & current.__globals__.keys()) - found.keys():
+                found[name] = value = _as_written(current.__globals__[name])
+                if (
+                    isinstance(value, FunctionType)
+                    and getattr(unwrap(value), "__globals__", None) is current.__globals__
+                ):
+                    waiting.append(unwrap(value))
+    return found
+
+
+def _as_written(value: Any) -> Any:
+    """The `kernels` library turns a function that it may replace into a module that calls it."""
+    if isinstance(value, nn.Module) and hasattr(value, "kernel_layer_name"):
+        return getclosurevars(type(value).forward).nonlocals.get("func", value)
+    return value
+
+
+def _names(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def rebound(function: Any, replacements: Mapping[str, Any]) -> Any:
+    """A copy of a function, decorators included, for which some names of its module mean something else.
+
+    transformers' layers call their kernels through such names. So the layer's own code runs, with whatever its version
+    does about caches, and the module stays as it is for every other instance.
+    """
+    # Without a name, torch.compile reads this copy, and does not look the module up.
+    names = {name: value for name, value in unwrap(function).__globals__.items() if name != "__name__"} | dict(
+        replacements
+    )
+    for name, value in globals_read(function).items():
+        if name not in replacements and isinstance(value, FunctionType) and replacements.keys() & globals_read(value):
+            names[name] = _copied(value, names)
+    return _copied(function, names)
+
+
+def _copied(function: Any, names: dict[str, Any]) -> FunctionType:
+    inner, cells = getattr(function, "__wrapped__", None), getattr(function, "__closure__", None) or ()
+    if not isinstance(function, FunctionType) or (
+        inner is not None and not any(cell.cell_contents is inner for cell in cells)
+    ):
+        raise Declined("its forward has a decorator of an unknown kind")
+    if inner is not None:
+        names, copied = function.__globals__, _copied(inner, names)
+        cells = tuple(CellType(copied) if cell.cell_contents is inner else cell for cell in cells)
+    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells or None)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    vars(copy).update(vars(function) | ({} if inner is None else {"__wrapped__": copied}))
+    return copy

@@ -1,0 +1,90 @@
+"""RMSNorms. Every library rounds and offsets in its own way, so a class is known by what it computes."""
+
+import copy
+import inspect
+from collections.abc import Collection, Iterator
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from twinops.models.video.attention import VideoAttention
+from twinops.ops import Ops
+from twinops.patching.changes import Change, Declined, with_forward
+
+_REFERENCES = Ops()
+
+
+def changes(module: nn.Module, ops: Ops, _attention: VideoAttention, wanted: Collection[str]) -> Iterator[Change]:
+    name = type(module).__name__
+    if not ("RMSNorm" in name or name.endswith("T5LayerNorm")) or type(module).__module__.startswith("twinops."):
+        return
+    if (op := "gated_rms_norm" if "Gated" in name else "rms_norm") not in wanted:
+        return
+    weight, key = getattr(module, "weight", None), "variance_epsilon" if hasattr(module, "variance_epsilon") else "eps"
+    if not isinstance(weight, Tensor) or weight.ndim != 1 or len(module.state_dict()) != 1:
+        raise Declined("it does not have one vector of weights and nothing else")
+    if not isinstance(eps := getattr(module, key, None), float):
+        raise Declined("it states no epsilon")
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        generator = torch.Generator().manual_seed(0)
+        x, gate, weight = (
+            torch.randn(*rows, len(weight), generator=generator, device="cpu", dtype=torch.float32)
+            for rows in ((2, 8), (2, 8), ())
+        )
+        x[0] *= eps**0.5  # so that the epsilon's place shows
+        yield (
+            _gated(module, ops, key, x, gate, weight) if op == "gated_rms_norm" else _plain(module, ops, key, x, weight)
+        )
+
+
+def _tried(module: nn.Module, weight: Tensor, *inputs: Tensor) -> Tensor:
+    """The class's own result with these weights. The module's may be on any device, or sharded."""
+    twin = copy.copy(module)
+    twin._parameters = {"weight": nn.Parameter(weight)}
+    try:
+        return type(module).forward(twin, *inputs)
+    except Exception as error:
+        raise Declined(f"it cannot be tried on a CPU ({type(error).__name__})") from error
+
+
+def _is_same(got: Any, wanted: Tensor) -> bool:
+    return isinstance(got, Tensor) and got.shape == wanted.shape and torch.allclose(got, wanted, 1e-5, 1e-6)
+
+
+def _plain(module: nn.Module, ops: Ops, eps_key: str, x: Tensor, weight: Tensor) -> Change:
+    if len(inspect.signature(type(module).forward).parameters) != 2:
+        raise Declined("its forward takes more than one tensor")
+    eps, in_fp32, in_bf16 = (
+        getattr(module, eps_key),
+        _tried(module, weight, x),
+        _tried(module, weight.bfloat16(), x.bfloat16()),
+    )
+    ways = [
+        {"weight_offset": offset, "round_before_weight": twice} for offset, twice in product((0.0, 1.0), (False, True))
+    ]
+    if not (ways := [way for way in ways if _is_same(in_fp32, _REFERENCES.rms_norm(x, weight, eps, **way))]):
+        raise Declined("it does not compute x / sqrt(mean(x^2) + eps) times its weight, or 1 + its weight")
+    way = max(
+        ways, key=lambda way: int((in_bf16 == _REFERENCES.rms_norm(x.bfloat16(), weight.bfloat16(), eps, **way)).sum())
+    )
+    widens = not isinstance(module, nn.RMSNorm) and _tried(module, weight, x.bfloat16()).dtype == torch.float32
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        x = x.to(torch.promote_types(x.dtype, self.weight.dtype)) if widens else x
+        return ops.rms_norm(x, self.weight, getattr(self, eps_key), **way)
+
+    return with_forward(module, ["rms_norm"], forward)
+
+
+def _gated(module: nn.Module, ops: Ops, eps_key: str, x: Tensor, gate: Tensor, weight: Tensor) -> Change:
+    if not _is_same(
+        _tried(module, weight, x, gate), _REFERENCES.gated_rms_norm(x, gate, weight, getattr(module, eps_key))
+    ):
+        raise Declined("it does not compute norm(x) * weight * silu(gate)")
+
+    def forward(self: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
+        return ops.gated_rms_norm(hidden_states, gate, self.weight, getattr(self, eps_key))
+
+    return with_forward(module, ["gated_rms_norm"], forward)
