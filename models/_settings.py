@@ -7,7 +7,7 @@ from typing import Any
 
 from twinops.errors import UsageError
 
-MAX_SIZE = 2**24
+MAX_SIZE, MAX_LAYERS = 2**24, 1024
 
 
 def require(holds: bool, message: str) -> None:

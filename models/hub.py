@@ -6,6 +6,7 @@ from pathlib import Path
 
 from twinops.errors import UsageError
 from twinops.extras import import_extra
+from twinops.files import find_path
 
 PIPELINE_INDEX = "model_index.json"
 
@@ -30,13 +31,13 @@ def is_hub_name(place: str | Path) -> bool:
 
 def absolute(place: str) -> str:
     """`place` as it is stored, so that it holds from any working directory."""
-    return place if is_hub_name(place) else str(Path(place).expanduser().absolute())
+    return place if is_hub_name(place) else str(find_path(place).absolute())
 
 
 def locate(place: str | Path, files: Sequence[str] = _MODEL_FILES) -> Path:
     """The folder itself, or the hub's cache of it after `files`, which are patterns, have been fetched."""
     if not is_hub_name(place):
-        return Path(place).expanduser()
+        return find_path(place)
     hub = import_extra("huggingface_hub", f"{place} does not exist here, and looking for it on the hub", "video")
     try:
         return Path(hub.snapshot_download(str(place), allow_patterns=list(files)))

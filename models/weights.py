@@ -12,27 +12,20 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from twinops.errors import UsageError
-from twinops.files import replacing
+from twinops.files import read_text, replacing
 from twinops.models.shards import StoredTensor, add_shards
 
 CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 DIFFUSERS_WEIGHTS = "diffusion_pytorch_model.safetensors"
-MAX_JSON_BYTES = 16 * 2**20
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
-    """A small JSON file, in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+    text = read_text(path)
     try:
-        if path.stat().st_size > MAX_JSON_BYTES:
-            raise UsageError(f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB for a settings file")
-        data = path.read_bytes()
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    try:
-        content = json.loads(data)
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from twinops import __version__
 from twinops.errors import UsageError
+from twinops.files import replacing
 from twinops.parity.axes import Arguments, Cuts, apply_cuts
 from twinops.parity.cases import Case, OpSpec, slots, template_of
 from twinops.parity.registry import find_spec
@@ -102,15 +102,12 @@ class Capture:
             "strides": {key: x.stride() for key, x in tensors.items() if not x.is_contiguous()},
             "facts": whole.facts,
         }
-        partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+        stored = {key: x.detach().cpu().clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
         try:
-            stored = {key: x.detach().cpu().clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
-            save_file(stored, partial, {"twinops": json.dumps(header)})
-            partial.replace(path)
+            with replacing(path) as partial:
+                save_file(stored, partial, {"twinops": json.dumps(header)})
         except SafetensorError as error:
             raise OSError(str(error)) from error
-        finally:
-            partial.unlink(missing_ok=True)
 
     @classmethod
     def load(cls, path: Path) -> "Capture":

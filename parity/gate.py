@@ -129,7 +129,7 @@ class Gate:
     def _admit_apart(
         self, spec: OpSpec, function: Callable[..., Any], arguments: dict[str, Any], signature: tuple[Any, ...]
     ) -> None:
-        """On a new thread, which has none of the caller's modes. Checkpointing would take the check's tensors for its own."""
+        """On a new thread, free of the caller's modes: checkpointing would take the check's tensors for its own."""
 
         def admit() -> None:
             with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():

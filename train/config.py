@@ -7,6 +7,7 @@ from pathlib import Path
 
 from twinops.errors import UsageError
 from twinops.models import GatedDeltaNetConfig
+from twinops.models._settings import MAX_SIZE
 from twinops.ops import parse_choice
 
 __all__ = [
@@ -30,6 +31,11 @@ def require(holds: bool, key: str, wanted: str, value: object) -> None:
 
 def at_least(lowest: int, key: str, value: float) -> None:
     require(lowest <= value < math.inf, key, f"a finite number, at least {lowest}", value)
+
+
+def within(lowest: int, highest: int, key: str, value: int) -> None:
+    at_least(lowest, key, value)
+    require(value <= highest, key, f"at most {highest:,}", value)
 
 
 def above_zero(key: str, value: float | None) -> None:
@@ -151,7 +157,7 @@ class LoopConfig:
 
     def __post_init__(self) -> None:
         at_least(1, "steps", self.steps)
-        at_least(1, "batch_size", self.batch_size)
+        within(1, MAX_SIZE, "batch_size", self.batch_size)
         if self.micro_batch_size is not None:
             at_least(1, "micro_batch_size", self.micro_batch_size)
         require(0 <= self.seed < 2**63, "seed", "at least 0 and below 2**63", self.seed)
@@ -174,7 +180,7 @@ class TextConfig:
     validation_share: float = 0.01
 
     def __post_init__(self) -> None:
-        at_least(2, "data.sequence_length", self.sequence_length)
+        within(2, MAX_SIZE, "data.sequence_length", self.sequence_length)
         share = self.validation_share
         require(0 <= share < 1, "data.validation_share", "at least 0 and below 1", share)
 

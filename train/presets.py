@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Any
 
 from twinops.errors import UsageError, require_known
+from twinops.files import find_path
 from twinops.models import GatedDeltaNetConfig
 from twinops.train.config import (
     CheckpointConfig,
@@ -25,6 +25,7 @@ from twinops.train.video.vae_config import VAE, VaeConfig
 __all__ = ["PRESETS", "resolve"]
 
 DEFAULT_PRESET = "lm-tiny"
+_OWN_KEYS = "preset", "family", "format_version"
 
 Config = TrainConfig | VideoConfig | VaeConfig
 
@@ -90,10 +91,10 @@ def resolve(name_or_toml: str) -> Any:
     """A preset by name, or a TOML file laid over the preset that its `preset` key names."""
     if name_or_toml in PRESETS:
         return PRESETS[name_or_toml]
-    path = Path(name_or_toml).expanduser()
+    path = find_path(name_or_toml)
     if path.suffix.lower() != ".toml" and not path.is_file():
         raise _unknown_preset(name_or_toml)
-    table = read_toml(path)
+    table = {key.lower() if key.lower() in _OWN_KEYS else key: value for key, value in read_toml(path).items()}
     if not table:
         raise UsageError(f"{path} holds no settings")
     require_known_format(path, table.pop("format_version", FORMAT_VERSION))

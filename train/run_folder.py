@@ -8,10 +8,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from twinops.errors import UsageError
-from twinops.files import write_atomically
+from twinops.files import LOCK, holding, write_atomically
 from twinops.train.checkpoints import Checkpoint, list_checkpoints
 from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.settings import to_toml
@@ -74,49 +72,33 @@ class RunFolder:
 
 @contextmanager
 def claim(out: Path | None, ranks: Ranks = ALONE) -> Iterator[RunFolder]:
-    """Rank 0 holds the folder for all ranks."""
+    """Rank 0 holds `out`, or a fresh folder under runs/, for all ranks. If no run is recorded, nothing is left."""
     with ExitStack() as held:
-        path = ranks.on_lead(lambda: held.enter_context(_claim(out)).path)
-        ranks.require_shared(path / ".lock")
+
+        def hold() -> Path:
+            path = out or held.enter_context(_fresh_folder(Path("runs")))
+            held.enter_context(holding(path, RunFolder(path).record.name))
+            return path
+
+        path = ranks.on_lead(hold)
+        ranks.require_shared(path / LOCK)
         yield RunFolder(path)
 
 
 @contextmanager
-def _claim(out: Path | None) -> Iterator[RunFolder]:
-    """Hold `out`, or a fresh folder under runs/, against other processes. If no run is recorded, nothing is left."""
-    wanted = out or Path("runs")
-    try:
-        created = list(itertools.takewhile(lambda path: not path.exists(), [wanted, *wanted.parents]))
-        wanted.mkdir(parents=True, exist_ok=True)
-        if out is None:
-            out = _fresh_folder(wanted)
-            created.insert(0, out)
-        lock = FileLock(out / ".lock")  # the system releases it when the process dies, however it dies
-        lock.acquire(timeout=0)
-    except Timeout as error:
-        raise UsageError(f"{out} is in use by another twinops process") from error
-    except OSError as error:
-        raise UsageError(f"cannot use {wanted} as the output folder: {error.strerror}") from error
-    run = RunFolder(out)
-    try:
-        yield run
-    finally:
-        if not run.record.exists():
-            Path(lock.lock_file).unlink(missing_ok=True)
-            for folder in created:
-                with suppress(OSError):  # somebody else has put something in it
-                    folder.rmdir()
-        lock.release()
-
-
-def _fresh_folder(parent: Path) -> Path:
-    stamp = time.strftime("%Y%m%d-%H%M%S")
-    folder, number = parent / stamp, 1
-    while True:
+def _fresh_folder(parent: Path) -> Iterator[Path]:
+    """It goes again if it stays empty."""
+    stamp, made = time.strftime("%Y%m%d-%H%M%S"), [parent] * (not parent.exists())
+    for number in itertools.count(1):
         try:
-            folder.mkdir()
-        except FileExistsError:
-            number += 1
-            folder = parent / f"{stamp}-{number}"
-        else:
-            return folder
+            (folder := parent / (stamp + f"-{number}" * (number > 1))).mkdir(parents=True)
+            break
+        except OSError as error:
+            if not folder.exists():
+                raise UsageError(f"cannot use {parent} as the output folder: {error.strerror}") from error
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            for empty in (folder, *made):
+                empty.rmdir()

@@ -1,6 +1,6 @@
 """Between config dataclasses and plain tables: TOML files, `--set key=value` and the run's own record."""
 
-import codecs
+import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
@@ -12,11 +12,13 @@ from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 import tomli_w
 
 from twinops.errors import UsageError
+from twinops.files import find_path, read_text
 
 Config = TypeVar("Config")
 Table = dict[str, Any]
 
 _NONE = "none"  # TOML has no null
+_PLACES = ("start_from", "encoders", "data.tokenizer", "distill.teacher", "distill.critic")  # a path or a name
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 
 
@@ -62,16 +64,14 @@ def override(config: Config, changes: Mapping[str, Any]) -> Config:
 
 
 def read_toml(path: Path) -> Table:
+    text = read_text(path)
     try:
-        data = path.read_bytes()
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise UsageError(f"{path} is not UTF-8 or UTF-16 text") from error
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from error
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        hint = "; put a path with backslashes in single quotes" * any(
+            word in str(error) for word in ("\\", "hex", "Unicode")
+        )
+        raise UsageError(f"{path} is not valid TOML: {error}{hint}") from error
 
 
 def to_toml(table: Table) -> str:
@@ -101,9 +101,11 @@ def _override(config: Any, changes: Mapping[str, Any], prefix: str, known: list[
     hints = get_type_hints(type(config))
     names = [field.name for field in fields(config)]
     values = {}
-    for key, value in changes.items():
-        if key not in names:
-            raise UsageError(f"unknown key {prefix + key!r}{_suggestion(prefix, key, names, known)}")
+    for given, value in changes.items():
+        if (key := given.lower()) not in names:
+            raise UsageError(f"unknown key {prefix + given!r}{_suggestion(prefix, key, names, known)}")
+        if key in values:
+            raise UsageError(f"{prefix}{key} is set twice, in different letter case")
         current = getattr(config, key)
         if not is_dataclass(hints[key]):
             values[key] = _convert(value, hints[key], prefix + key, current)
@@ -141,7 +143,8 @@ def _read(value: Any) -> Any:
 def _convert(given: Any, hint: Any, key: str, current: Any) -> Any:
     options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
     kinds = [option for option in options if option is not NoneType]
-    value = _read(given)
+    in_quotes = isinstance(given, str) and {int, float, bool}.issuperset(kinds)
+    value = _read(_Typed(given.lower()) if in_quotes else given)
     if NoneType in options and value in (None, _NONE):
         return None
     if isinstance(given, _Typed) and kinds in ([str], [Path]) and not isinstance(value, str):
@@ -158,10 +161,12 @@ def _convert(given: Any, hint: Any, key: str, current: Any) -> Any:
         value, base = _swap(value, _NONE, None), _plain(current)
         base = base[0] if isinstance(base, list) and len(base) == 1 else base
         return base | value if isinstance(base, dict) and isinstance(value, dict) else value
+    if isinstance(value, str) and (Path in kinds or key in _PLACES) and re.search("[\0\b\f\n\r\t]", value):
+        raise UsageError(f"{key} is {value!r}: put a path with backslashes in single quotes")
     if type(value) in kinds:
         return value
-    if float in kinds and type(value) is int:
+    if float in kinds and type(value) is int and abs(value) < 1e300:
         return float(value)
     if Path in kinds and isinstance(value, str | Path) and value != "":
-        return Path(value).expanduser().absolute()
+        return find_path(value).absolute()
     raise UsageError(f"{key} must be {' or '.join(_KINDS[kind] for kind in kinds)}, not {value!r}")

@@ -8,9 +8,10 @@ from typing import Any
 
 from twinops import __version__
 from twinops.errors import UsageError
-from twinops.files import write_atomically
+from twinops.files import read_text, write_atomically
 
 FORMAT_VERSION = 1
+_MAX_BYTES = 2**28  # prepared.json lists every clip that was skipped
 
 
 def require_known_format(path: Path, version: object, newest: int = FORMAT_VERSION) -> None:
@@ -31,11 +32,10 @@ def read_record(
     path: Path, required: Mapping[str, type], defaults: Mapping[str, Any] | None = None, newest: int = FORMAT_VERSION
 ) -> dict[str, Any]:
     """The `required` entries of a file from `write_record`. Older files may lack those in `defaults`."""
+    text = read_text(path, _MAX_BYTES)
     try:
-        record = json.loads(path.read_bytes())
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except ValueError as error:
+        record = json.loads(text)
+    except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is damaged: {error}") from error
     require_known_format(path, record.get("format_version") if isinstance(record, dict) else None, newest)
     record = {**(defaults or {}), **record}

@@ -1,13 +1,18 @@
-"""Where twinops keeps its cache, how it writes a file whole or not at all, and how it knows one again."""
+"""Where twinops keeps its cache, and how it finds, reads, locks, writes and recognises files."""
 
 import hashlib
+import itertools
+import json
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from twinops.errors import UsageError
 
+LOCK = ".lock"
+MAX_SETTINGS_BYTES = 2**24
 _PIECES, _PIECE_BYTES = 16, 2**14
 
 
@@ -37,6 +42,53 @@ def replacing(path: Path, partial: Path | None = None) -> Iterator[Path]:
 def write_atomically(path: Path, text: str) -> None:
     with replacing(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def find_path(name: str | Path, roots: Sequence[Path] = (Path(),)) -> Path:
+    """Windows writes backslashes, and macOS stores accents apart from their letters. It need not exist."""
+    forward = str(name).replace("\\", "/")
+    spellings = [str(name), forward, *(unicodedata.normalize(form, forward) for form in ("NFC", "NFD"))]
+    options = [root / os.path.expanduser(spelling) for spelling in spellings for root in roots]
+    return next((path for path in options if os.path.exists(path)), options[len(roots)])
+
+
+def read_text(path: Path, most_bytes: int = MAX_SETTINGS_BYTES) -> str:
+    """As editors save it: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and with any line ending."""
+    try:
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            if size > most_bytes or len(data := file.read(size or most_bytes + 1)) > most_bytes:
+                raise UsageError(f"{path} is over the limit of {most_bytes >> 20:,} MiB for such a file")
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeError as error:
+        raise UsageError(f"{path} is not UTF-8 or UTF-16 text: save it as UTF-8") from error
+
+
+@contextmanager
+def holding(folder: Path, record: str) -> Iterator[None]:
+    """Make an output folder, and lock it against other processes. Unless it gets a `record`, nothing is left."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / LOCK)  # the system releases it when the process dies, however it dies
+    try:
+        created = list(itertools.takewhile(lambda path: not path.exists(), [folder, *folder.parents]))
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=0)
+    except Timeout as error:
+        raise UsageError(f"{folder} is in use by another twinops process") from error
+    except OSError as error:
+        raise UsageError(f"cannot use {folder} as the output folder: {error.strerror}") from error
+    try:
+        yield
+    finally:
+        if not (folder / record).exists():
+            (folder / LOCK).unlink(missing_ok=True)
+            for made in created:
+                with suppress(OSError):  # somebody else has put something in it
+                    made.rmdir()
+        lock.release()
 
 
 def fingerprint_files(paths: Iterable[Path]) -> str:

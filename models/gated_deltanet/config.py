@@ -5,9 +5,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, ClassVar
 
-from twinops.models._settings import require, require_flag, require_integer, require_known, require_positive
-
-MAX_LAYERS = 1024
+from twinops.models._settings import MAX_LAYERS, require, require_flag, require_integer, require_known, require_positive
 
 # Keys that say how fla or transformers runs or files a model, not what the model computes.
 _WITHOUT_EFFECT = frozenset(

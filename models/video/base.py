@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from twinops.models._settings import require, require_known
+from twinops.models._settings import MAX_LAYERS, require, require_integer, require_known
 from twinops.models.groups import ALONE, Group
 from twinops.models.layers import widen
 from twinops.models.video.attention import Grid, VideoAttention
@@ -27,6 +27,10 @@ class TransformerConfig:
     attention_head_dim: int
     in_channels: int
     out_channels: int
+
+    def __post_init__(self) -> None:
+        for name in (field.name for field in fields(self) if field.name.endswith("_layers")):
+            require_integer(name, getattr(self, name), int(name == "num_layers"), MAX_LAYERS)
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> Self:

@@ -33,7 +33,6 @@ class HunyuanConfig(JointConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_integer("num_single_layers", self.num_single_layers, 0)
         require_integer("pooled_projection_dim", self.pooled_projection_dim)
         require_flag("guidance_embeds", self.guidance_embeds)
         require(self.image_condition_type is None, "image_condition_type is set: HunyuanVideo-I2V is not supported")

@@ -41,10 +41,10 @@ class JointConfig(TransformerConfig):
     rope_axes_dim: tuple[int, int, int] = (16, 56, 56)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         sizes = "num_attention_heads", "attention_head_dim", "in_channels", "out_channels", "text_embed_dim"
-        for name in (*sizes, "num_layers", "patch_size", "patch_size_t"):
+        for name in (*sizes, "patch_size", "patch_size_t"):
             require_integer(name, getattr(self, name))
-        require_integer("num_refiner_layers", self.num_refiner_layers, 0)
         require_positive("mlp_ratio", self.mlp_ratio)
         require_positive("rope_theta", self.rope_theta)
         require(self.qk_norm == "rms_norm", f"qk_norm must be rms_norm, got {self.qk_norm!r}")

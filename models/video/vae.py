@@ -12,6 +12,7 @@ from torch.nn.functional import interpolate, linear, pad
 
 from twinops.errors import UsageError
 from twinops.extras import import_extra
+from twinops.models._settings import require, require_integer
 from twinops.models.layers import widen
 from twinops.models.weights import CONFIG, check_weights, naming, read_json_object, read_weights
 from twinops.ops import Ops
@@ -20,6 +21,7 @@ HUNYUAN, HUNYUAN15, WAN = "AutoencoderKLHunyuanVideo", "AutoencoderKLHunyuanVide
 
 _CHUNK_ELEMENTS = 2**28
 _LARGE_GROUP = 2**18
+_MAX_DEPTH = 32
 
 
 class _Adopting(nn.Module):
@@ -165,6 +167,13 @@ def is_vae_folder(folder: Path) -> bool:
 
 
 def build_vae(settings: Mapping[str, Any], ops: Ops) -> Any:
+    for name in sorted(settings.keys() & {"layers_per_block", "num_res_blocks"}):
+        require_integer(name, settings[name], most=_MAX_DEPTH)
+    for name, value in settings.items():
+        require(
+            not isinstance(value, list | tuple) or "latents" in name or len(value) <= _MAX_DEPTH,
+            f"{name} has over {_MAX_DEPTH} entries",
+        )
     kind = getattr(import_extra("diffusers", "a video VAE", "video"), settings["_class_name"])
     try:
         return use_ops(kind.from_config(dict(settings)), ops)

@@ -51,7 +51,8 @@ class WanConfig(TransformerConfig):
     pos_embed_seq_len: int | None = None
 
     def __post_init__(self) -> None:
-        for name in ("num_attention_heads", "in_channels", "out_channels", "text_dim", "ffn_dim", "num_layers"):
+        super().__post_init__()
+        for name in ("num_attention_heads", "in_channels", "out_channels", "text_dim", "ffn_dim"):
             require_integer(name, getattr(self, name))
         for name, least in (("attention_head_dim", 6), ("freq_dim", 2)):
             require_integer(name, getattr(self, name), least)

@@ -1,7 +1,6 @@
 """Tokenizers by name, from a file, or from a folder."""
 
 import hashlib
-import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -9,10 +8,13 @@ from typing import Any, Protocol
 
 from twinops.errors import UsageError
 from twinops.extras import import_extra
+from twinops.files import find_path, read_text
 from twinops.models.weights import read_json_object
 from twinops.train.data.byte_tokenizer import FORMAT_VERSION, SETTINGS, TOKENIZER, ByteTokenizer, write_tokenizer
 
 _USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+
+MAX_BYTES = 2**28
 
 
 class Tokenizer(Protocol):
@@ -38,7 +40,7 @@ def open_tokenizer(name: str = "bytes") -> Tokenizer:
     """`name` is "bytes", a tokenizer.json, a folder that holds one, or a name on the Hugging Face hub."""
     if name == "bytes":
         return ByteTokenizer()
-    path = Path(name).expanduser()
+    path = find_path(name)
     if name and path.is_dir():
         return load_tokenizer(path)
     if path.is_file():
@@ -60,9 +62,9 @@ class HuggingFaceTokenizer:
         library = import_extra("tokenizers", f"the tokenizer {path}")
         if not library.__version__.startswith("0."):  # 1.0 has another interface
             raise UsageError(f'tokenizers {library.__version__} is not supported: run pip install "tokenizers<1"')
+        text = read_text(path, MAX_BYTES)
         try:
-            data = path.read_bytes()
-            self._inner = library.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
+            self._inner = library.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
             raise UsageError(f"{path} cannot be read as a Hugging Face tokenizer: {_first_line(error)}") from error
         self._inner.no_padding()

@@ -1,36 +1,37 @@
-"""Text files about clips, as editors save them: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
+"""Files about clips: catalogues and prompts, as people save them."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from twinops.errors import UsageError
+from twinops.files import read_text
 
-
-def read_text(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeError as error:
-        raise UsageError(f"{path} is not UTF-8 or UTF-16 text: save it as UTF-8") from error
+MAX_BYTES = 2**30
+_NEXT_VALUE = re.compile(r"[^\s\ufeff]")  # files that were joined keep their byte-order marks
 
 
 def read_records(path: Path) -> list[Any]:
-    """A JSON list, an object with one under `data`, or JSON Lines."""
-    text = read_text(path)
+    """A JSON list, an object with one under `data`, or JSON Lines, whatever the file's name says."""
+    text, decoder, values, at = read_text(path, MAX_BYTES), json.JSONDecoder(strict=False), [], 0
     try:
-        if path.suffix.lower() in (".jsonl", ".ndjson"):
-            return [json.loads(line) for line in text.split("\n") if line.strip()]
-        content = json.loads(text)
+        while found := _NEXT_VALUE.search(text, at):
+            value, at = decoder.raw_decode(text, found.start())
+            values.append(with_plain_keys(value))
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}") from error
-    records = content.get("data") if isinstance(content, dict) else content
-    if not isinstance(records, list):
-        raise UsageError(f'{path} must hold a list, or an object with a list under "data"')
-    return records
+    if len(values) == 1 and isinstance(
+        inner := values[0].get("data") if isinstance(values[0], dict) else values[0], list
+    ):
+        return list(map(with_plain_keys, inner))
+    return values
+
+
+def with_plain_keys(record: Any) -> Any:
+    """`Image Path` is `image_path`."""
+    return {"_".join(key.lower().split()): x for key, x in record.items()} if isinstance(record, dict) else record
 
 
 def first_text(record: Mapping[str, Any], *keys: str) -> str:

@@ -1,7 +1,6 @@
 """Which clips `--data` names, and their captions."""
 
 import os
-import unicodedata
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,8 +10,8 @@ from pathlib import Path
 from torch import Tensor
 
 from twinops.errors import UsageError
-from twinops.files import fingerprint_files
-from twinops.train.video.captions import first_text, printable, read_records, read_text
+from twinops.files import find_path, fingerprint_files, read_text
+from twinops.train.video.captions import MAX_BYTES, first_text, printable, read_records
 from twinops.train.video.config import Size
 from twinops.train.video.media import VIDEO_SUFFIXES, BadClip, read_clip
 from twinops.train.video.prompts import read_prompts
@@ -61,9 +60,9 @@ def find_clips(data: Path, *, captions: bool = True) -> list[Clip]:
 
 
 def _in_folder(folder: Path) -> list[Clip]:
-    for name in (CATALOGUE, "video2caption.json"):
-        if (folder / name).is_file():
-            return _catalogued(folder / name, folder)
+    catalogues = {path.name.lower(): path for path in folder.glob("*.[jJ][sS][oO][nN]")}
+    if catalogue := catalogues.get(CATALOGUE) or catalogues.get("video2caption.json"):
+        return _catalogued(catalogue, folder)
     return [_captioned(path, path.relative_to(folder).as_posix()) for path in files_under(folder, VIDEO_SUFFIXES)]
 
 
@@ -82,18 +81,11 @@ def _in_file(path: Path) -> list[Clip]:
 
 def _folders_and_catalogues(path: Path) -> list[tuple[Path, Path]]:
     """FastVideo's merge file, whose lines are `folder,catalogue.json`."""
-    lines = [line.strip().rpartition(",") for line in read_text(path).split("\n") if line.strip()]
+    lines = [line.strip().rpartition(",") for line in read_text(path, MAX_BYTES).split("\n") if line.strip()]
     if not all(comma and catalogue.lower().endswith(".json") for _, comma, catalogue in lines):
         return []
     roots = path.parent, Path()
-    return [(_find(folder.strip(), roots), _find(catalogue.strip(), roots)) for folder, _, catalogue in lines]
-
-
-def _find(name: str, roots: Sequence[Path]) -> Path:
-    """Windows writes backslashes, and macOS stores accents apart from their letters."""
-    spellings = [name, *(unicodedata.normalize(form, name.replace("\\", "/")) for form in ("NFC", "NFD"))]
-    options = [root / spelling for spelling in spellings for root in roots]
-    return next((path for path in options if os.path.exists(path)), options[0])
+    return [(find_path(folder.strip(), roots), find_path(catalogue.strip(), roots)) for folder, _, catalogue in lines]
 
 
 def _catalogued(catalogue: Path, folder: Path) -> list[Clip]:
@@ -102,19 +94,24 @@ def _catalogued(catalogue: Path, folder: Path) -> list[Clip]:
         if not (isinstance(record, dict) and (name := first_text(record, *_PATH_KEYS))):
             clips.append(Clip(f"entry-{number}", "", None, problem=f"{catalogue}, entry {number} has no path or name"))
             continue
-        path, caption = _find(name, (folder / "videos", folder, catalogue.parent)), first_text(record, "cap", "caption")
+        path, caption = (
+            find_path(name, (folder / "videos", folder, catalogue.parent)),
+            first_text(record, "cap", "caption"),
+        )
         clips.append(_clip(path, name, caption, f"it has no cap or caption in {catalogue}"))
     return clips
 
 
 def _captioned(path: Path, name: str) -> Clip:
-    beside = [path.with_suffix(".txt"), path.with_suffix(".TXT"), path.with_name(f"{path.name}.txt")]
+    beside = (
+        find_path(f"./{stem}.{end}", [path.parent]) for stem in (path.stem, path.name) for end in ("txt", "TXT", "Txt")
+    )
     note = next((one for one in beside if os.path.isfile(one)), None)
     try:
         caption = "" if note is None else read_text(note).strip()
     except UsageError as error:
         return _clip(path, name, "", str(error))
-    return _clip(path, name, caption, f"{beside[0].name} is missing" if note is None else f"{note.name} is blank")
+    return _clip(path, name, caption, f"{path.stem}.txt is missing" if note is None else f"{note.name} is blank")
 
 
 def _clip(path: Path, name: str, caption: str, why_none: str) -> Clip:

@@ -8,9 +8,11 @@ from typing import NamedTuple
 from twinops.errors import require_known
 from twinops.models import VideoAttention, WanConfig
 from twinops.models.video.base import TransformerConfig
-from twinops.train.config import LoopConfig, above_zero, at_least, require
+from twinops.train.config import LoopConfig, above_zero, at_least, require, within
 
 __all__ = ["VideoConfig"]
+
+MAX_PIXELS = 2**31
 
 
 def require_timesteps(key: str, timesteps: tuple[float, ...]) -> None:
@@ -25,6 +27,9 @@ class Size(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.frames}x{self.height}x{self.width}"
+
+    def require_within_limit(self) -> None:
+        require(math.prod(self) <= MAX_PIXELS, "a clip", f"at most {MAX_PIXELS:,} pixels in all", str(self))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +48,8 @@ class ClipConfig:
             at_least(1, f"data.{name}", getattr(self, name))
         for bucket in self.buckets:
             require(min(bucket) >= 1, "data.buckets", "sizes of at least 1", list(bucket))
+        for size in self.sizes:
+            size.require_within_limit()
         require(0.01 <= self.fps <= 1000, "data.fps", "from 0.01 to 1000", self.fps)
         above_zero("data.latent_frames", self.latent_frames)
         share = self.validation_share
@@ -96,7 +103,7 @@ class LoraConfig:
     targets: tuple[str, ...] = ()  # the ends of layers' names; none means attention's projections and gates
 
     def __post_init__(self) -> None:
-        at_least(0, "lora.rank", self.rank)
+        within(0, 2**14, "lora.rank", self.rank)
         above_zero("lora.alpha", self.alpha)
 
 

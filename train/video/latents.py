@@ -106,6 +106,8 @@ class LatentSet:
             stored = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
         for number, facts in enumerate(stored):
             group = Group(path, number, facts.total_byte_size)
+            if group.bytes > table.MAX_GROUP_BYTES:
+                raise UsageError(f"{path} has a row group over the limit of {table.MAX_GROUP_BYTES >> 30} GiB")
             for offset in range(facts.num_rows):
                 index, record = next(records)
                 name = str(record.get("id") or index)

@@ -61,6 +61,10 @@ class PipelineEncoders(Encoders):
             kind, folder = self._class_of(name), self.fetch(name)
             if not folder.is_dir():
                 raise UsageError(f"{folder} is missing, though {PIPELINE_INDEX} lists it")
+            for path in folder.glob("*config.json"):
+                _require_no_code(
+                    path, read_json_object(path), kind.__name__.startswith("Auto") and "encoder" not in kind.__name__
+                )
             precision = {"dtype" if self.index[name][0] == "transformers" else "torch_dtype": dtype}
             try:
                 part = kind.from_pretrained(folder, **(precision | {"use_safetensors": True} if device else {}))
@@ -136,3 +140,12 @@ class PipelineEncoders(Encoders):
             self._loaded.clear()
             gc.collect()
             torch.cuda.empty_cache()
+
+
+def _require_no_code(path: Path, settings: dict[str, Any], chooses_class: bool) -> None:
+    """transformers would import a class that `auto_map` names, and fetch a kernel that an implementation names."""
+    for key, value in settings.items():
+        if (key == "auto_map" and chooses_class) or ("_implementation" in key and "/" in str(value)):
+            raise UsageError(f"{path} names code to run under {key}, and twinops runs none from a file")
+        if isinstance(value, dict):
+            _require_no_code(path, value, chooses_class)

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from twinops.errors import RunError, UsageError
-from twinops.files import replacing
+from twinops.files import LOCK, holding, replacing
 from twinops.models.video.base import TransformerConfig
 from twinops.models.weights import reading_safetensors
 from twinops.train.display import Display
@@ -86,7 +85,7 @@ class Preparer:
 
         def begin() -> tuple[set[str], int]:
             with _writing(out):
-                held.enter_context(_holding(out))
+                held.enter_context(holding(out, MANIFEST))
                 return set(self._done(out, clips, record)), _next_number(out)
 
         def finish() -> None:
@@ -99,7 +98,7 @@ class Preparer:
         with ExitStack() as held:
             held.callback(self.encoders.release)
             done, number = ranks.on_lead(begin)
-            ranks.require_shared(out / ".lock")
+            ranks.require_shared(out / LOCK)
             waiting = [clip for clip in clips if clip.name not in done]
             first, end = (len(waiting) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
             # A rank writes no more files than it has clips, so each has numbers of its own, in the clips' order.
@@ -186,24 +185,6 @@ def _writing(folder: Path) -> Iterator[None]:
         raise RunError(
             f"cannot write {folder}: {error.strerror or error}. The same command goes on from here"
         ) from error
-
-
-@contextmanager
-def _holding(folder: Path) -> Iterator[None]:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock = FileLock(folder / ".lock")
-        lock.acquire(timeout=0)
-    except Timeout as error:
-        raise UsageError(f"{folder} is in use by another twinops process") from error
-    except OSError as error:
-        raise UsageError(f"cannot use {folder} as the output folder: {error.strerror}") from error
-    try:
-        yield
-    finally:
-        if not (folder / MANIFEST).exists():
-            Path(lock.lock_file).unlink(missing_ok=True)
-        lock.release()
 
 
 def _chunks_in(folder: Path) -> list[Path]:

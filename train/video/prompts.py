@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from twinops.errors import UsageError
-from twinops.train.video.captions import first_text, read_records, read_text
+from twinops.files import find_path, read_text
+from twinops.train.video.captions import MAX_BYTES, first_text, read_records, with_plain_keys
 from twinops.train.video.table import open_parquet, reading_parquet
 
 _CAPTION_KEYS = ("caption", "prompt", "cap")
@@ -41,12 +42,12 @@ def _records(path: Path) -> list[Any]:
     if suffix in (".csv", ".tsv"):
         return _table_rows(path)
     if suffix == ".txt":
-        return [line for line in read_text(path).split("\n") if line.strip()]
+        return [line for line in read_text(path, MAX_BYTES).split("\n") if line.strip()]
     raise UsageError(f"{path} is not a prompt file: give .txt, .json, .jsonl, .csv or .parquet")
 
 
 def _table_rows(path: Path) -> list[dict[str, str]]:
-    lines = read_text(path).split("\n")
+    lines = read_text(path, MAX_BYTES).split("\n")
     # A title, or Excel's sep= line, may stand above the header.
     start = next((number for number, line in enumerate(lines) if _HEADER.search(line)), None)
     if start is None:
@@ -62,18 +63,23 @@ def _table_rows(path: Path) -> list[dict[str, str]]:
             raise UsageError(
                 f"{path}, prompt {number} has more cells than the header: quote text that holds {delimiter!r}"
             )
-    return [dict(zip(("_".join(name.lower().split()) for name in rows[0]), row, strict=False)) for row in rows[1:]]
+    return [dict(zip(rows[0], row, strict=False)) for row in rows[1:]]
 
 
 def _prompt(path: Path, number: int, record: Any) -> Prompt:
-    record = {"caption": record} if isinstance(record, str) else record
+    record = {"caption": record} if isinstance(record, str) else with_plain_keys(record)
     if not (isinstance(record, dict) and (caption := first_text(record, *_CAPTION_KEYS))):
         raise UsageError(f"{path}, prompt {number} has no caption")
     settings = {}
     for key, name in _SETTINGS.items():
         if text := "" if record.get(key) is None else str(record[key]).strip():
-            if not ((digits := text.removesuffix(".0")).isdecimal() and int(digits) > 0):
+            # 1.280 may be 1,280, and 1.000 may be 1,000.
+            if (
+                not re.fullmatch(r"\d{1,9}(\.0{1,2}|(\.\d+)?E\+?0?\d)?", text, re.I)
+                or float(text) % 1
+                or not float(text)
+            ):
                 raise UsageError(f"{path}, prompt {number}: {key} must be a whole number above 0, not {record[key]!r}")
-            settings[name] = int(digits)
-    image = first_text(record, "image_path", "video_path").replace("\\", "/")
-    return Prompt(caption, path.parent / image if image else None, settings)
+            settings[name] = int(float(text))
+    image = first_text(record, "image_path", "video_path")
+    return Prompt(caption, find_path(image, [path.parent]) if image else None, settings)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from twinops.errors import UsageError
 from twinops.models.video.base import TransformerConfig, VideoTransformer
-from twinops.train.config import above_zero, at_least, require
+from twinops.train.config import above_zero, at_least, require, within
 from twinops.train.video.config import Size, require_timesteps
 from twinops.train.video.encoders import Encoders, padded
 from twinops.train.video.families import GUIDANCE, Conditions, family_of
@@ -31,8 +31,10 @@ class Sampling:
     timesteps: tuple[float, ...] | None = None  # a distilled model's, in place of `steps`
 
     def __post_init__(self) -> None:
-        for name in ("frames", "height", "width", "steps"):
+        for name in ("frames", "height", "width"):
             at_least(1, name, getattr(self, name))
+        self.size.require_within_limit()
+        within(1, 10_000, "steps", self.steps)
         at_least(0, "guidance", self.guidance)
         at_least(0, "embedded_guidance", self.embedded_guidance)
         require(0.01 <= self.fps <= 1000, "fps", "from 0.01 to 1000", self.fps)

@@ -16,6 +16,8 @@ LATENT, TEXT, IMAGE, FIRST_FRAME = "vae_latent", "text_embedding", "clip_feature
 TEXT_2 = "text_embedding_2"  # a second text encoder's, which FastVideo does not store
 LAYOUTS = {LATENT: "CTHW", TEXT: "LD", TEXT_2: "LD", IMAGE: "LD", FIRST_FRAME: "CTHW"}
 
+MAX_ELEMENTS, MAX_GROUP_BYTES = 2**31, 2**35
+
 Shape = tuple[int, ...]
 
 _DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float64")}
@@ -51,6 +53,8 @@ def stored_shape(column: str, shape: Sequence[Any]) -> Shape:
         type(n) is int and n >= (axis != "L") for n, axis in zip(shape, layout, strict=True)
     ):
         raise UsageError(f"{column}_shape is {list(shape)}, and must be [{', '.join(layout)}]")
+    if prod(max(1, n) for n in shape) > MAX_ELEMENTS:
+        raise UsageError(f"{column}_shape is {list(shape)}, which is over the limit of {MAX_ELEMENTS:,} elements")
     return tuple(shape)
 
 

@@ -11,6 +11,7 @@ from twinops.cli.compare import compare
 from twinops.cli.doctor import doctor
 from twinops.cli.export import export
 from twinops.cli.generate import generate
+from twinops.cli.import_flags import SETTINGS, import_flags
 from twinops.cli.parallel_options import on_rank_0_alone
 from twinops.cli.prepare import prepare
 from twinops.cli.replay import replay
@@ -26,6 +27,7 @@ app = typer.Typer(
 _ON_ALL_RANKS = train, prepare, generate, compare
 for command in (train, prepare, generate, export, check, replay, compare, doctor, bench):
     app.command()(command if command in _ON_ALL_RANKS else on_rank_0_alone(command))
+app.command(context_settings=SETTINGS)(on_rank_0_alone(import_flags))
 
 
 def main() -> None:

@@ -30,7 +30,7 @@ def _mixer(module: Any, ops: Ops, wanted: Collection[str]) -> Iterator[Change]:
     if module.activation not in _ACTIVATIONS:
         raise Declined(f"its convolution's activation is {module.activation}")
     # (the op, its function's name in the module, its name on the layer in older versions, ours)
-    kernels = [
+    kernels: list[tuple[str, str, str, Callable[..., Any]]] = [
         ("gated_delta_rule", "torch_chunk_gated_delta_rule", "chunk_gated_delta_rule", _scan),
         ("gated_delta_rule", "torch_recurrent_gated_delta_rule", "recurrent_gated_delta_rule", _scan),
         ("causal_conv1d", "causal_conv1d_fn", "causal_conv1d_fn", _convolve),

@@ -1,0 +1,1 @@
+"""Turning a FastVideo training command into a twinops config."""
