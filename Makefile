@@ -2,7 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: train test lint
+.PHONY: train test lint installed
 
 train: .venv/installed
 	$(BIN)/twinops train $(ARGS)
@@ -14,6 +14,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+installed:
+	PYTHON=$(PYTHON) TORCH="$(TORCH)" sh tests/installed.sh
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
