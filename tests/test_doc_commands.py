@@ -99,14 +99,7 @@ def test_commands(page, twinops, monkeypatch):
                     STAND_INS[word](Path(word))
             words = [SMALLER.get(before, word) for before, word in pairwise(words)]
             if words[0] == "check":
-                words += ["rms_norm"] * (len(words) == 1) + [
-                    "--dtype",
-                    "fp32",
-                    "--jobs",
-                    "1",
-                    "--case",
-                    "fp32, strides",
-                ]
+                words += ["rms_norm"] * (len(words) == 1) + ["--dtype", "fp32", "--jobs", "1", "--case", "scale"]
             if "--timesteps" in words:
                 words += ["--frames", "5", "--height", "32", "--width", "32"]
             if "--shard" in words:

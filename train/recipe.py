@@ -57,6 +57,23 @@ class Parts:
     training_only: Collection[str] = ()  # those of `saved` that a snapshot leaves out
     pure_blocks: bool = False  # they draw nothing and keep no state, so compiled ones can be checked against eager ones
 
+    @property
+    def _saved_modules(self) -> dict[str, nn.Module]:
+        return {name: module for name, module in self.saved.items() if isinstance(module, nn.Module)}
+
+    def _layers(self) -> dict[str, nn.Module]:
+        """Every module by its name. With several models, that starts with the model's."""
+        models = (
+            {objective.name: objective.module for objective in self.objectives}
+            | self._saved_modules
+            | dict(self.frozen)
+        )
+        layers: dict[nn.Module, str] = {}
+        for prefix, model in models.items():
+            for name, module in model.named_modules(prefix=prefix if len(set(models.values())) > 1 else ""):
+                layers.setdefault(module, name)
+        return {name: module for module, name in layers.items() if name}
+
 
 @dataclass(frozen=True)
 class Preview:
@@ -70,9 +87,12 @@ class Preview:
 class Recipe(ABC):
     """A kind of training. Its constructor reads and checks the user's input, so that bad input costs no compiling."""
 
-    # Any recipe is data parallel. The built-in ones also cut their models over `_mesh`, which the trainer sets.
-    _cuts_models = False
-    _mesh = Mesh()
+    _mesh = Mesh()  # set by the trainer
+
+    @property
+    def _is_built_in(self) -> bool:
+        """Others are only data parallel: a subclass that did not cut its model would get a multiple of its gradient."""
+        return type(self).__module__.startswith("twinops.")
 
     @property
     def _data_as_read(self) -> str:

@@ -65,14 +65,15 @@ class Trainer:
         with ranks.together():
             self.execution = Execution.plan(config, ranks.size)
             self.device, layout = self.execution.device, self.execution.layout
-            if (layout.cuts_weights or layout.sequence > 1) and not recipe._cuts_models:
+            if (layout.cuts_weights or layout.sequence > 1) and not recipe._is_built_in:
                 raise UsageError(f"{type(recipe).__name__} is only data parallel: leave the layout out")
         if ranks.size > 1:
             ranks.require_same("settings", to_table(config))
             ranks.require_same("data", recipe._data_as_read)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
-        self.mesh = recipe._mesh = Mesh(layout, ranks, self.device.type)
+        self.mesh = Mesh(layout, ranks, self.device.type)
+        vars(recipe)["_mesh"] = self.mesh  # even on a frozen dataclass
         self.gate, self._log = Gate(config.ops, self.device, log=log), log
         self.taps = Taps(self.gate.ops)
         seed_default_generators(self.device, config.seed, "build")
@@ -100,18 +101,7 @@ class Trainer:
 
     @property
     def layers(self) -> dict[str, nn.Module]:
-        """Every module by its name. With several models, that starts with the model's."""
-        trained = {objective.name: objective.module for objective in self.parts.objectives}
-        models = trained | self._saved_modules | dict(self.parts.frozen)
-        layers: dict[nn.Module, str] = {}
-        for prefix, model in models.items():
-            for name, module in model.named_modules(prefix=prefix if len(set(models.values())) > 1 else ""):
-                layers.setdefault(module, name)
-        return {name: module for module, name in layers.items() if name}
-
-    @property
-    def _saved_modules(self) -> dict[str, nn.Module]:
-        return {name: module for name, module in self.parts.saved.items() if isinstance(module, nn.Module)}
+        return self.parts._layers()
 
     def use_ops(self, choice: str) -> None:
         """From the next step on. Its calls go through a new gate."""
@@ -155,7 +145,9 @@ class Trainer:
 
     @contextmanager
     def _buffers_kept(self) -> Iterator[None]:
-        buffers = [(buffer, buffer.clone()) for module in self._saved_modules.values() for buffer in module.buffers()]
+        buffers = [
+            (buffer, buffer.clone()) for module in self.parts._saved_modules.values() for buffer in module.buffers()
+        ]
         try:
             yield
         finally:
@@ -223,16 +215,16 @@ class Trainer:
         """A step's passes on today's weights, traced. It changes nothing."""
         self.admit(step)
         due = self._due(step)
-        patient = HoldingBack(observer)
+        held = HoldingBack(observer)
         try:
-            with self._buffers_kept(), self.taps.tracing(self.layers, patient if self.ranks.size > 1 else observer):
+            with self._buffers_kept(), self.taps.tracing(self.layers, held if self.ranks.size > 1 else observer):
                 losses = [loss.item() for loss in self._accumulate(step, micro_batches)]
             norms, peaks = self._measure(due)
         finally:
             self._clear_gradients()
         with self.ranks.together():
-            if patient.error is not None:
-                raise patient.error
+            if held.error is not None:
+                raise held.error
         sizes = [norm.item() for norm in norms]
         finite = torch.stack(list(peaks.values())).isfinite().tolist() if peaks else []
         not_finite = [name for name, is_finite in zip(peaks, finite, strict=True) if not is_finite]

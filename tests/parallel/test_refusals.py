@@ -61,3 +61,11 @@ def test_one_process_refuses_a_layout_and_a_broken_environment(twinops, config_f
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.delenv("RANK", raising=False)
     assert "RANK is not set: start it with torchrun" in twinops("train", config_file).err
+
+
+def test_a_command_for_one_rank_is_left_out_only_under_torchrun(twinops, monkeypatch):
+    for name, value in {"WORLD_SIZE": "2", "RANK": "1"}.items():
+        monkeypatch.setenv(name, value)
+    assert "torch" in twinops("doctor").out
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    assert twinops("doctor").out == ""

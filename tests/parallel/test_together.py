@@ -19,10 +19,22 @@ from tests.train.test_bad_steps import Regression, lines
 from tests.video.helpers import metrics
 from twinops import fast, launcher
 from twinops.errors import UsageError
+from twinops.parity import ParityFailure
 from twinops.parity.capture import Capture
-from twinops.train import GuardConfig, LoggingConfig, LoopConfig, ParallelConfig, Trainer, run_recipe
+from twinops.train import (
+    GuardConfig,
+    LanguageModelRecipe,
+    LoggingConfig,
+    LoopConfig,
+    ParallelConfig,
+    Trainer,
+    resolve,
+    run_recipe,
+)
 from twinops.train.checkpoints import Checkpoint
+from twinops.train.compiled_blocks import CompileCheck
 from twinops.train.guard import Guard
+from twinops.train.parallel.ranks import Ranks
 
 UPDATE = "twinops.train.optimizer.Optimizer.update"
 LOOP = LoopConfig(steps=10, batch_size=4, device="cpu", compile=False, logging=LoggingConfig(tensorboard=False))
@@ -106,6 +118,9 @@ def reaching_unevenly():
     assert trainer.recipe.model.rare.grad.tolist() == [0.25, 0.25] and trainer.recipe.model.never.grad is None
     with pytest.raises(UsageError, match="Unevenly is only data parallel"):
         Trainer(replace(LOOP, parallel=ParallelConfig(shard=2)), Unevenly())
+    with pytest.raises(UsageError, match="Subclass is only data parallel"):
+        config = replace(resolve("lm-tiny"), parallel=ParallelConfig(sequence=2))
+        Trainer(config, type("Subclass", (LanguageModelRecipe,), {"__module__": __name__})(config))
     with pytest.raises(UsageError, match="ranks 0 and 1 differ in their settings"):
         Trainer(replace(LOOP, seed=launcher.rank()), Unevenly())
 
@@ -137,6 +152,21 @@ def test_one_ranks_failed_certificate_stops_all(config_file, tmp_path):
     ends = command(2, *words, plant=plants.wrong_norm_on_rank_1, changes=caches)
     assert [one.status for one in ends] == [1, 1] and not ends[1].err
     assert "on rank 1: gated_rms_norm (uncompiled) failed its parity check" in ends[0].err
+
+
+def miscompiled_on_rank_1():
+    block, check = torch.nn.Linear(8, 8), CompileCheck(Ranks.join())
+    forward = check.around(lambda block, x: (1 + launcher.rank()) * block(x), torch.nn.Linear.forward)
+    for x in (torch.full((2, 8), torch.nan if launcher.rank() else 1.0), torch.ones(2, 8)):
+        check.conclude()  # inputs that show nothing on one rank leave the block unchecked on all
+        with check.watching("shapes"):
+            forward(block, x)
+    with pytest.raises(ParityFailure, match=r"on rank 1: torch\.compile made a wrong Linear"):
+        check.conclude()
+
+
+def test_one_ranks_miscompiled_block_stops_all():
+    succeed(on_ranks(2, miscompiled_on_rank_1))
 
 
 def test_a_signal_to_one_rank_saves_and_stops_all(config_file):

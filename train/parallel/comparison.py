@@ -34,6 +34,8 @@ _SWAMPED = 0.5
 _FLOOR = 1e-2
 # Two updates from the same gradient differ only where a vector unit rounds otherwise than a scalar one.
 _UPDATE_TOLERANCE, _ULPS = 1e-4, 2
+# A CPU may round an offloaded momentum otherwise than a GPU, and iterations in bf16 magnify one such bit.
+_MUON_TOLERANCE = 0.05
 
 Pieces = list[tuple[Box, Tensor]]  # by rank
 Collected = dict[str, tuple[Tensor, Pieces]]
@@ -110,12 +112,16 @@ class LayoutComparison:
         return collected
 
     def _compare_weights(self) -> Compared:
-        found = []
+        found, on_two_devices = [], self.trainer.mesh.layout.offload and self.trainer.device.type != "cpu"
+        magnified = {
+            x for one in self._alone.optimizers if one.muon and on_two_devices for x in one.muon.matrices.values()
+        }
         for name, x in _trained(self._alone).items():
+            allowed = _MUON_TOLERANCE if x in magnified else _UPDATE_TOLERANCE
             (whole, pieces), x = self._weights[name], x.detach()
             update = float((x.cpu() - self._before.get(name, x.cpu())).norm())
             rounding = _ULPS * torch.finfo(x.dtype).eps * float(x.norm()) / _UPDATE_TOLERANCE
-            found.append(_difference(name, pieces, x, update + rounding, _UPDATE_TOLERANCE))
+            found.append(_difference(name, pieces, x, update + rounding, allowed))
             x.copy_(whole)
             self._before[name] = whole
         return Compared.of(self._alone.steps_done, found)

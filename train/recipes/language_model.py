@@ -28,7 +28,6 @@ __all__ = ["LanguageModelRecipe"]
 
 class LanguageModelRecipe(Recipe):
     model: GatedDeltaNet
-    _cuts_models = True
 
     def __init__(self, config: TrainConfig) -> None:
         self.config = config

@@ -44,7 +44,6 @@ class VaeRecipe(Recipe):
     """`resumed` is the checkpoint that the run goes on from."""
 
     model: Any
-    _cuts_models = True
 
     def __init__(self, config: VaeConfig, resumed: Path | None = None) -> None:
         self.config, self._inputs, self._codec = config, pixel_inputs(config), TinyEncoders()

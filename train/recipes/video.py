@@ -41,7 +41,6 @@ class VideoRecipe(Recipe):
     average: Average | None = None
     needs_latents = True
     needs_negative = False
-    _cuts_models = True
 
     def __init__(self, config: VideoConfig, resumed: Path | None = None) -> None:
         self.inputs = inputs = Inputs(config, resumed)
@@ -77,7 +76,7 @@ class VideoRecipe(Recipe):
 
     @property
     def _reads_weights_after_update(self) -> bool:
-        return self.average is not None
+        return self.average is not None or not self._is_built_in
 
     def describe(self) -> str:
         sizes = [f"{count:,} of {self.inputs.space.size_of(shape)}" for shape, count in self._shapes.most_common()]

@@ -12,8 +12,8 @@ import typer
 from typer import Argument, Option
 
 from twinops import launcher
+from twinops.cli import options
 from twinops.cli import parallel_options as many
-from twinops.cli.options import require_writable
 from twinops.cli.train import settings_from
 from twinops.errors import UsageError
 
@@ -28,17 +28,17 @@ def compare(
         list[str] | None, Option(help="Twice, for the two choices. The second is reference, if it is left out.")
     ] = None,
     steps: Annotated[int, Option(min=1, help="How many of the run's first steps are taken.")] = 3,
-    data: Annotated[Path | None, Option(help="Raw text or clips, or a folder from `twinops prepare`.")] = None,
-    tokenizer: Annotated[str | None, Option(help="For raw text: bytes, a path, or a Hugging Face name.")] = None,
+    data: options.Data = None,
+    tokenizer: options.Tokenizer = None,
     model: Annotated[str | None, Option(help="Start from this model folder, run or checkpoint.")] = None,
-    batch_size: Annotated[int | None, Option(help="Samples in one step.")] = None,
-    sequence_length: Annotated[int | None, Option(help="Tokens in one sample.")] = None,
-    seed: Annotated[int | None, Option(help="Decides the initial weights and the order of the data.")] = None,
-    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    batch_size: options.BatchSize = None,
+    sequence_length: options.SequenceLength = None,
+    seed: options.Seed = None,
+    device: options.Device = None,
     capture: Annotated[Path | None, Option(metavar="FILE", help="Save the call on which they part here.")] = None,
     assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
-    micro_batch_size: Annotated[int | None, Option(help="The most samples in one forward pass.")] = None,
-    optimizer: Annotated[str | None, Option(help="adamw or muon.")] = None,
+    micro_batch_size: options.MicroBatchSize = None,
+    optimizer: options.Optimizer = None,
     replicate: many.Replicate = None,
     shard: many.Shard = None,
     sequence_parallel: many.SequenceParallel = None,
@@ -119,7 +119,7 @@ def _compare_ops(
         raise UsageError("compare takes --ops at most twice")
     if describe_choice(first, where) == describe_choice(second, where):
         raise UsageError(f"--ops {first} and --ops {second} run the same code on {where}: give two that differ")
-    require_writable("--capture", capture)
+    options.require_writable("--capture", capture)
 
     say, comparison = Display().say, Comparison(settings, open_recipe, (first, second))
     say(f"--ops {first} | --ops {second}")

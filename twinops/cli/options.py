@@ -1,9 +1,21 @@
-"""Checks on what several commands take."""
+"""What several commands take, and checks on it."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Annotated
+
+from typer import Option
 
 from twinops.errors import UsageError, require_known
+
+Data = Annotated[Path | None, Option(help="Raw text or clips, or a folder from `twinops prepare`.")]
+Tokenizer = Annotated[str | None, Option(help="For raw text: bytes, a path, or a Hugging Face name.")]
+BatchSize = Annotated[int | None, Option(help="Samples in one step.")]
+MicroBatchSize = Annotated[int | None, Option(help="The most samples in one forward pass.")]
+SequenceLength = Annotated[int | None, Option(help="Tokens in one sample.")]
+Seed = Annotated[int | None, Option(help="Decides the initial weights and the order of the data.")]
+Optimizer = Annotated[str | None, Option(help="adamw, or muon for the blocks' matrices.")]
+Device = Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")]
 
 
 def chosen(kind: str, words: Sequence[str] | None, known: Collection[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """The flags that lay a run out over ranks, and how a command behaves under torchrun."""
 
+import os
 from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any
@@ -31,7 +32,8 @@ def on_rank_0_alone(command: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(command)
     def run(*args: Any, **kwargs: Any) -> None:
-        if not launcher.rank():
+        # Some clusters set RANK in every shell, where a check that did nothing would seem to pass.
+        if not (launcher.rank() and "LOCAL_RANK" in os.environ):
             command(*args, **kwargs)
 
     return run

@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from twinops import launcher
+from twinops.cli import options
 from twinops.cli import parallel_options as many
 from twinops.cli import video_options as video
 from twinops.errors import UsageError
@@ -25,22 +26,22 @@ def train(
             help="lm-tiny (the default), gdn-370m, wan-tiny, wan-1.3b and others, or a TOML file.",
         ),
     ] = None,
-    data: Annotated[Path | None, Option(help="Raw text or clips, or a folder from `twinops prepare`.")] = None,
-    tokenizer: Annotated[str | None, Option(help="For raw text: bytes, a path, or a Hugging Face name.")] = None,
+    data: options.Data = None,
+    tokenizer: options.Tokenizer = None,
     model: Annotated[
         str | None, Option(help="Start from this model folder, run or checkpoint; for video, a hub name too.")
     ] = None,
     out: Annotated[Path | None, Option(help="The run's folder. By default, a new one under runs/.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
     steps: Annotated[int | None, Option(help="Optimizer steps in the whole run.")] = None,
-    batch_size: Annotated[int | None, Option(help="Samples in one step.")] = None,
-    micro_batch_size: Annotated[int | None, Option(help="The most samples in one forward pass.")] = None,
-    sequence_length: Annotated[int | None, Option(help="Tokens in one sample.")] = None,
-    seed: Annotated[int | None, Option(help="Decides the initial weights and the order of the data.")] = None,
-    optimizer: Annotated[str | None, Option(help="adamw, or muon for the blocks' matrices.")] = None,
+    batch_size: options.BatchSize = None,
+    micro_batch_size: options.MicroBatchSize = None,
+    sequence_length: options.SequenceLength = None,
+    seed: options.Seed = None,
+    optimizer: options.Optimizer = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
     ops: Annotated[str | None, Option(help="fast, compiled or reference, with pins: fast,rotary=reference.")] = None,
-    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")] = None,
+    device: options.Device = None,
     compile_blocks: Annotated[bool | None, Option("--compile/--no-compile", help="Compile each block.")] = None,
     activation_checkpointing: Annotated[bool | None, Option(help="Recompute each block, to save memory.")] = None,
     checkpoint_every: Annotated[int | None, Option(help="Steps between checkpoints; 0 saves at the end.")] = None,
