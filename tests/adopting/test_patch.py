@@ -82,6 +82,13 @@ def test_packed_documents_equal_separate_ones():
     assert_close(model(IDS[:1], cu_seq_lens_q=offsets, use_cache=False).logits, apart)
 
 
+def test_packing_after_a_cached_start_is_refused():
+    twinops.patch(model := language_model("qwen3_5_text"), ops="reference")
+    cache = model(IDS[:1], use_cache=True).past_key_values
+    with pytest.raises(RuntimeError, match="cu_seq_lens_q must cover the input"):
+        model(IDS[:1], past_key_values=cache, cu_seq_lens_q=torch.tensor([0, 11], dtype=torch.int32))
+
+
 def test_it_reports_certifies_once_leaves_others_alone_and_is_undone(monkeypatch, tmp_path, capsys):
     monkeypatch.setenv("TWINOPS_CACHE", str(tmp_path))
     calls, sound = [], fast.rms_norm
@@ -159,3 +166,16 @@ def test_it_works_under_accelerates_hooks():
         assert_close(model(IDS).logits, before)
     assert model.model.layers[0].input_layernorm._old_forward.__func__ is type(model.model.norm).forward
     assert model(IDS).logits.equal(before)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_in_bf16_it_is_as_near_to_fp32_as_the_unpatched_model(autocast):
+    exact = language_model("qwen3_5_text")
+    own = copy.deepcopy(exact) if autocast else copy.deepcopy(exact).bfloat16()
+    twinops.patch(patched := copy.deepcopy(own))
+    with torch.autocast("cpu", enabled=autocast):
+        ours, theirs = (model(IDS).logits for model in (patched, own))
+        assert patched.generate(IDS, max_new_tokens=3, min_new_tokens=3).shape == (2, 14)
+    ours.sum().backward()
+    truth = exact(IDS).logits
+    assert ours.dtype == theirs.dtype and (ours - truth).norm() < 1.5 * (theirs - truth).norm()

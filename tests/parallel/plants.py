@@ -30,6 +30,7 @@ def uncompiled():
 
 def tiny_buckets():
     """So that a small model has many of them, as a large one does."""
+    uncompiled()
     owners.BUCKET_ELEMENTS, reducing.BUCKET_BYTES = 500, 2000
 
 

@@ -15,6 +15,7 @@ WINDOWS = "--set attention.kind=sliding --set attention.window=[[1,1,1],[3,1,1],
 # Ranks, preset, heads, flags.
 LAYOUTS = [
     (2, "lm-tiny", 0, "--micro-batch-size 1"),
+    (2, "lm-tiny", 0, "--shard 2 --sequence-parallel 2 --ops reference,add_rms_norm=fast,gated_delta_rule=fast"),
     (3, "lm-tiny", 0, f"--batch-size 6 --micro-batch-size 1 {MUON}"),
     (3, "lm-tiny", 0, f"--batch-size 3 --shard 3 {MUON}"),
     (4, "lm-tiny", 0, f"--batch-size 8 --micro-batch-size 1 --replicate 2 --shard 2 {MUON} {RECOMPUTE}"),

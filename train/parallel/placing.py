@@ -1,5 +1,6 @@
 """Cutting a model that is on the meta device over the ranks, and then filling in each rank's pieces."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
@@ -36,6 +37,8 @@ def _shard(mesh: Mesh, blocks: Sequence[nn.Module], roots: Sequence[nn.Module]) 
     """
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+    # No model here changes a block's output in place, which is what this warns against.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
     layout = mesh.layout
     devices = mesh.devices[REPLICATE, SHARD] if layout.replicate > 1 else mesh.devices[SHARD]
     offload = CPUOffloadPolicy(pin_memory=devices.device_type == "cuda") if layout.offload else OffloadPolicy()

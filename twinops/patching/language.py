@@ -63,6 +63,8 @@ def _convolve(
     offsets = given.get("cu_seq_lens_q")
     if offsets is None and given.get("seq_idx") is not None:
         raise UsageError("packed sequences need cu_seq_lens_q beside seq_idx, or the scan would run across them")
+    if offsets is not None:  # a cache puts earlier tokens in front, which the offsets know nothing of
+        torch._assert_async(offsets[-1] == x.shape[-1], "cu_seq_lens_q must cover the input: pass use_cache=False")
     return ops.causal_conv1d(x.mT, weight, bias, activation=_ACTIVATIONS[activation], cu_seqlens=offsets).mT
 
 
