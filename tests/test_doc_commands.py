@@ -79,7 +79,15 @@ def check_the_layout(words, twinops, monkeypatch):
     return twinops(*words[words.index("twinops") + 1 :])
 
 
-@pytest.mark.usefixtures("uncompiled")
+@pytest.fixture
+def forgetting_kernels():
+    """Other tests have modules of these names."""
+    yield
+    for name in ("my_kernels", "norm"):
+        sys.modules.pop(name, None)
+
+
+@pytest.mark.usefixtures("uncompiled", "forgetting_kernels")
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem)
 def test_commands(page, twinops, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)

@@ -1,6 +1,8 @@
 """Each layout against one process, through `twinops compare`, and the faults that it must catch."""
 
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -86,7 +88,8 @@ def test_without_torchrun_compare_starts_the_ranks(small):
 @pytest.mark.gpu
 @pytest.mark.parametrize("flags", ["", f"--offload {MUON}"])
 @pytest.mark.parametrize("preset", ["lm-tiny", "wan-tiny", "wan-dmd-tiny", "hunyuan-tiny"])
-def test_fsdp_with_compiled_and_recomputed_blocks_on_the_kernels(twinops, preset, flags):
-    words = ["--steps", 5, "--shard", 1, "--set", "compile=true", *RECOMPUTE.split(), *flags.split()]
-    result = twinops("compare", preset, *words)
-    assert result.status == 0 and "they agree over 5 steps" in result.out, result.out + result.err
+def test_fsdp_with_compiled_and_recomputed_blocks_on_the_kernels(preset, flags):
+    """In a new process, since its process group would outlast the test."""
+    words = f"compare {preset} --steps 5 --shard 1 --set compile=true {RECOMPUTE} {flags}".split()
+    done = subprocess.run([sys.executable, "-m", "twinops", *words], capture_output=True, text=True)
+    assert done.returncode == 0 and "they agree over 5 steps" in done.stdout, done.stdout + done.stderr
