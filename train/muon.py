@@ -1,7 +1,7 @@
 """Muon: momentum, orthogonalised by Newton-Schulz iterations in bf16. On one rank it gives torch.optim.Muon's bits."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -63,10 +63,11 @@ class Muon:
             return gradient.lerp(momentum, config.momentum).bfloat16()
 
         names = [name for name, x in self.matrices.items() if x.grad is not None and name in self.kept]
+        updates: Iterator[tuple[str, Tensor]]
         if self._assembly is None:
             updates = ((name, orthogonalised(direction(name))) for name in names)
         else:
-            updates = (item for item in self._assembly.each(set(names), direction, orthogonalised))
+            updates = self._assembly.each(set(names), direction, orthogonalised)
         for name, update in updates:
             weight, decay = local(self.matrices[name]), config.weight_decay * (name in self._decayed)
             moved = (weight * (1 - lr * decay)).add_(update.to(weight.device), alpha=-lr * self._scale(name))

@@ -1,7 +1,7 @@
 """How many ranks go to each kind of parallelism, and what would work where the settings cannot."""
 
 from dataclasses import dataclass, replace
-from math import gcd
+from math import gcd, lcm
 
 from twinops.errors import UsageError
 from twinops.train.config import LoopConfig, ParallelConfig
@@ -55,7 +55,7 @@ class Layout:
 
 def fewest_ranks(wanted: ParallelConfig) -> int:
     holders = (wanted.replicate or 1) * (wanted.shard or 1)
-    return wanted.tensor * (holders if wanted.replicate else holders * wanted.sequence // gcd(holders, wanted.sequence))
+    return wanted.tensor * (holders if wanted.replicate else lcm(holders, wanted.sequence))
 
 
 def refitted(config: LoopConfig, world: int) -> ParallelConfig:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from math import prod
 from typing import Any
 
 from torch import Tensor
@@ -42,10 +43,7 @@ def box_of(x: Tensor) -> Box:
 
 def pieces_of(x: Tensor) -> int:
     """How many different ones the ranks hold."""
-    count = 1
-    for _, parts, _ in _cuts(x):
-        count *= parts
-    return count
+    return prod(parts for _, parts, _ in _cuts(x))
 
 
 def is_cut_along(x: Any, axis: str) -> bool:

@@ -108,17 +108,22 @@ class DistillationRecipe(VideoRecipe):
         batch = self.collate(
             [self.read(row) | own for row, own in zip(rows, drawn, strict=True)], shape, self.sparsity_at(step)
         )
-        # Ranks that share sharded weights must call the student equally often.
-        whole_step = range((step - 1) * self.config.batch_size, step * self.config.batch_size)
-        rollouts, peers = {}, whole_step if self._mesh.layout.shard > 1 else samples
+        rollouts = {}
         for role in roles:
             # Its length tells the loss how many steps to roll out, which it could not ask the device.
-            steps = (
-                max(self._chosen_step(self.generator(step, one, role)) for one in peers) * self.config.distill.simulate
-            )
+            steps = self._rollout_steps(step, role, batch)
             noises = [[self._noise(step, sample, f"{role} {n}", shape) for sample in samples] for n in range(steps + 1)]
             rollouts[f"{role}.noise"] = torch.stack([torch.stack(one) for one in noises])
         return replace(batch, tensors={**batch.tensors, **rollouts}, ragged=tuple(rollouts))
+
+    def _rollout_steps(self, step: int, role: str, batch: Batch) -> int:
+        if not self.config.distill.simulate:
+            return 0
+        if self._mesh.layout.shard == 1:
+            return int(batch.tensors[f"{role}.step"].max())
+        # Ranks that share sharded weights must call the student equally often.
+        whole_step = range((step - 1) * self.config.batch_size, step * self.config.batch_size)
+        return max(self._chosen_step(self.generator(step, sample, role)) for sample in whole_step)
 
     def _noise(self, step: int, sample: int, purpose: str, shape: Shape) -> Tensor:
         return torch.randn(shape, generator=self.generator(step, sample, purpose))

@@ -103,15 +103,19 @@ def generate(
         wanted = _prompts(prompt, prompts, image, stored.description.config)
         paths = ranks.on_lead(lambda: _paths(out, len(wanted)))
         own, groups = mesh.data_group, mesh.layout.data_groups
-        options: dict[str, Any] = {
-            "seed": seed,
-            "attention": chosen,
-            "ema": video.wants_ema(weights),
-            "base": base,
-            "say": say,
-        }
         clips = generate_clips(
-            stored, coders, wanted[own::groups], settings, gate, where, **options, sequence=mesh.sequence
+            stored,
+            coders,
+            wanted[own::groups],
+            settings,
+            gate,
+            where,
+            seed=seed,
+            attention=chosen,
+            ema=video.wants_ema(weights),
+            base=base,
+            say=say,
+            sequence=mesh.sequence,
         )
         for first in range(0, len(paths), groups):
             if first + own < len(paths) and (clip := next(clips)) is not None:
