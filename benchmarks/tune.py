@@ -39,7 +39,8 @@ def draw(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
 
 def scan_work(keys: int) -> Work:
-    q, k, v, do = (draw(16, 2048, 1024 // keys, keys) for _ in range(4))
+    heads, values = (8, 128) if keys == 128 else (6, 512)
+    q, k, v, do = (draw(16, 2048, heads, size) for size in (keys, keys, values, values))
     gates = torch.rand(q.shape[:3], device=GPU)
     call = ScanCall(q, k, v, -gates / 20, gates, None, None, keys**-0.5, True)
 
@@ -55,13 +56,15 @@ def scan_candidates(keys: int, table: Table) -> Iterator[Candidate]:
         entries = table.scan_bf16 | {keys: table.scan_bf16[keys]._replace(**field)}
         return kernel, str(field), replace(table, scan_bf16=entries)
 
-    for warps in (2, 4, 8):
-        yield changed("prepare_chunks", prepare_warps=warps)
-    for (rows, warps), stages in product(((32, 4), (64, 4), (64, 8), (128, 8)), (1, 2, 3)):
+    for registers in (128, 168, None):
+        yield changed("prepare_chunks", prepare_registers=registers)
+    for (rows, warps), stages in product(((64, 4), (128, 8)), (1, 2, 3)):
         for kernel, name in (("scan_forward", "forward"), ("scan_forward", "states"), ("scan_reverse", "reverse")):
             yield changed(kernel, **{name: Tile(rows, keys, warps, stages)})
-    for tile in product((32, 64, 128), (64, 128), (4, 8), (1, 2)):
-        yield changed("chunk_gradients", gradients=Tile(*tile))
+    for rows, stages in ((32, 2), (32, 3), (64, 2)):
+        yield changed("chunk_gradients", gradients=Tile(rows, 128, 4, stages))
+    yield changed("", described=False)
+    yield changed("", rounds=1)
 
 
 def norm_work(columns: int) -> Work:
@@ -127,7 +130,7 @@ def sparse_work(grid: tuple[int, int, int]) -> Work:
     q, k, v, do = (draw(1, prod(grid), 12, 128) for _ in range(4))
     slots = tile_slots(prod(grid), grid, (4, 4, 4), None, GPU)
     mask = torch.rand(1, 12, slots.shape[1], slots.shape[1], device=GPU) < 0.2
-    call = SparseCall(q, k, v, Blocks(mask, slots, slots, False), 128**-0.5)
+    call = SparseCall(q, k, v, Blocks(mask, slots, slots, False, (4, 4, 4), grid), 128**-0.5)
 
     def work() -> list[Tensor | None]:
         o, rest, summary = sparse.forward(call)
@@ -137,11 +140,16 @@ def sparse_work(grid: tuple[int, int, int]) -> Work:
 
 
 def sparse_candidates(table: Table) -> Iterator[Candidate]:
+    def changed(kernel: str, **field: Any) -> Candidate:
+        entries = table.sparse_bf16 | {128: table.sparse_bf16[128]._replace(**field)}
+        return kernel, str(field), replace(table, sparse_bf16=entries)
+
     for kernel, name in (("attend", "forward"), ("query_gradients", "queries"), ("key_gradients", "keys")):
-        for columns, warps, stages in product((32, 64), (4, 8), (2, 3)):
-            field = {name: Tile(64, columns, warps, stages)}
-            entries = table.sparse_bf16 | {128: table.sparse_bf16[128]._replace(**field)}
-            yield kernel, str(field), replace(table, sparse_bf16=entries)
+        for stages in (2, 3):
+            yield changed(kernel, **{name: Tile(64, 64, 4, stages)})
+    for columns, stages in ((32, 3), (32, 4), (64, 2)):
+        yield changed("key_gradients", loose_keys=Tile(64, columns, 4, stages))
+    yield changed("", described=False)
 
 
 def frames_work() -> Work:

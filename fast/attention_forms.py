@@ -44,7 +44,8 @@ class AttentionForm(Dispatch):
         if block_mask.dtype != torch.bool:
             block_mask = listed_mask(block_mask, keys.shape[1], block_counts)
         q, scale = _with_positive_scale(q, scale)
-        return sparse_attention(q, k, v, block_mask, queries, keys, key_lengths is not None, scale, backend)[0]
+        geometry = key_lengths is not None, [1, 1, block_size], [1, 1, 1]
+        return sparse_attention(q, k, v, block_mask, queries, keys, *geometry, scale, backend)[0]
 
     def select_tiles(
         self,
@@ -87,8 +88,9 @@ class AttentionForm(Dispatch):
             # A graph can leave a float open only where it is an operand of arithmetic on tensors.
             sparsity = torch.ones((), dtype=torch.float64, device="cpu") * sparsity
         ramped, fixed = (sparsity, None) if isinstance(sparsity, Tensor) else (None, sparsity)
-        slots, gaps = tile_slots(q.detach(), list(grid), list(tile), text_lengths), text_lengths is not None
-        return video_attention(q, k, v, gate, slots, tiles, gaps, backend, selection, ramped, fixed, top_k)[0]
+        slots = tile_slots(q.detach(), list(grid), list(tile), text_lengths)
+        geometry = text_lengths is not None, list(tile), list(grid)
+        return video_attention(q, k, v, gate, slots, tiles, *geometry, backend, selection, ramped, fixed, top_k)[0]
 
     def sliding_tile_attention(
         self,
@@ -106,7 +108,8 @@ class AttentionForm(Dispatch):
         backend = self._admit_sparse("sliding_tile_attention", q)
         slots = tile_slots(q.detach(), list(grid), list(tile), text_lengths)
         mask = sliding_mask(slots, [size for one in windows for size in one], list(grid), list(tile))
-        return sparse_attention(q, k, v, mask, slots, slots, text_lengths is not None, q.shape[-1] ** -0.5, backend)[0]
+        geometry = text_lengths is not None, list(tile), list(grid)
+        return sparse_attention(q, k, v, mask, slots, slots, *geometry, q.shape[-1] ** -0.5, backend)[0]
 
     def frame_causal_attention(
         self, q: Tensor, k: Tensor, v: Tensor, *, tokens_per_frame: int, scale: float | None = None

@@ -3,8 +3,10 @@
 A slot table is int32 [B or 1, blocks, width]. It holds token numbers, with each block's tokens first and -1 after them.
 """
 
+from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,10 +24,13 @@ class Blocks(NamedTuple):
     queries: Tensor
     keys: Tensor
     gaps: bool  # whether some token may lie in no slot
+    # A hint for kernels: most blocks are tiles of these sizes, in a raster grid of those.
+    tile: Sequence[int]
+    grid: Sequence[int]
 
     @property
     def transposed(self) -> "Blocks":
-        return Blocks(self.mask.mT, self.keys, self.queries, self.gaps)
+        return self._replace(mask=self.mask.mT, queries=self.keys, keys=self.queries)
 
 
 class SparseCall(NamedTuple):
@@ -60,8 +65,9 @@ def run_slots(tokens: int, size: int, lengths: Tensor | None, device: torch.devi
     return torch.where((slot < (size if lengths is None else lengths[:, None])) & (token < tokens), token, -1)[None]
 
 
-def tile_slots(tokens: int, grid: Sizes, tile: Sizes, text_lengths: Tensor | None, device: torch.device) -> Tensor:
-    """A block for each tile of the grid, and then blocks for the text."""
+@lru_cache(maxsize=16)
+def _video_slots(grid: tuple[int, ...], tile: tuple[int, ...], device: torch.device, stream: Any) -> Tensor:
+    """Kept, since its dozens of small kernels would run in every layer. Another stream could read it too early."""
     width = slot_width(prod(tile))
     corners = torch.meshgrid(*(_counting(n, device)[::size] for n, size in zip(grid, tile, strict=True)), indexing="ij")
     # A slot's number has one digit for each axis, in the base of the tile's own extent.
@@ -70,7 +76,16 @@ def tile_slots(tokens: int, grid: Sizes, tile: Sizes, text_lengths: Tensor | Non
         corner = corners[axis].reshape(-1, 1)
         extent = (grid[axis] - corner).clamp(max=tile[axis])
         token, rest = token + (corner + rest % extent) * prod(grid[axis + 1 :]), rest // extent
-    video = torch.where(rest == 0, token, -1)[None]
+    return torch.where(rest == 0, token, -1)[None]
+
+
+def tile_slots(tokens: int, grid: Sizes, tile: Sizes, text_lengths: Tensor | None, device: torch.device) -> Tensor:
+    """A block for each tile of the grid, and then blocks for the text."""
+    on_gpu = device.type == "cuda"
+    # A CUDA graph must make its own: what it records has not run, and what it reads must outlive it.
+    make = _video_slots.__wrapped__ if on_gpu and torch.cuda.is_current_stream_capturing() else _video_slots
+    video = make(tuple(grid), tuple(tile), device, torch.cuda.current_stream(device) if on_gpu else None).clone()
+    width = video.shape[2]
     if text_lengths is None:
         return video
     text = tokens - prod(grid)

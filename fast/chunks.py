@@ -7,7 +7,9 @@ from torch import Tensor
 
 from twinops.fast.launch import ScanLaunch, entry_for, table_for
 
-FACTORS_PER_TOKEN = 6
+FACTORS_PER_TOKEN = 7
+# A piece's state is as large as this many tokens of k and v, so shorter pieces would move more than they save.
+_SHORTEST_PIECE = 256
 
 
 class ScanCall(NamedTuple):
@@ -48,10 +50,24 @@ def count_slots(call: ScanCall, chunk: int) -> int:
     return tokens // chunk + call.offsets.shape[0] - 1
 
 
+def piece_length(call: ScanCall) -> int:
+    """The tokens of a fair share of the work, in whole chunks. A sequence of more than two shares is cut."""
+    launch, (batch, tokens, heads, values) = scan_launch(call.q), call.v.shape
+    work, share = batch * tokens * heads * ((values + 127) // 128), launch.side_by_side * launch.chunk
+    return torch.sym_max((work + share - 1) // share * launch.chunk, _SHORTEST_PIECE)
+
+
+def count_joints(call: ScanCall) -> int:
+    """An upper bound on the places where sequences are cut."""
+    (batch, tokens), piece = call.q.shape[:2], piece_length(call)
+    return (batch * tokens - 1) // piece * torch.sym_min((tokens - 1) // (2 * piece), 1) if batch * tokens else 0
+
+
 def allocate_chunks(call: ScanCall) -> list[Tensor]:
-    """A, P and the factors, for each slot and value head."""
-    q, chunk = call.q, scan_launch(call.q).chunk
-    blocks = (count_slots(call, chunk), call.v.shape[2])
-    dtype, parts = (torch.bfloat16, 2) if q.dtype == torch.bfloat16 else (torch.float32, 1)
-    a, p = q.new_empty(*blocks, parts, chunk, chunk, dtype=dtype), q.new_empty(*blocks, chunk, chunk, dtype=dtype)
-    return [a, p, q.new_empty(*blocks, FACTORS_PER_TOKEN, chunk, dtype=torch.float32)]
+    """P and A, and the factors, for each slot and value head; and S and M, for each joint and value head."""
+    q, chunk, (_, heads, keys, values) = call.q, scan_launch(call.q).chunk, call.state_shape
+    slots, joints = count_slots(call, chunk), count_joints(call)
+    dtype, parts = (torch.bfloat16, 3) if q.dtype == torch.bfloat16 else (torch.float32, 2)
+    wide = (slots, heads, FACTORS_PER_TOKEN, chunk), (joints, heads, keys, values), (joints, heads, keys, keys)
+    triangles = q.new_empty(slots, heads, parts, chunk * (chunk + 8) // 2, dtype=dtype)
+    return [triangles, *(q.new_empty(shape, dtype=torch.float32) for shape in wide)]

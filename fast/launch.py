@@ -38,7 +38,10 @@ class ConvLaunch(NamedTuple):
 
 
 class ScanLaunch(NamedTuple):
-    """A tile's rows are value channels and its columns key channels. Only `gradients` can split the keys."""
+    """A tile's rows are value channels and its columns key channels. Only `gradients` can split the keys.
+
+    `forward` also serves the scans that sum up a piece of a long sequence, in both directions.
+    """
 
     chunk: int
     prepare_warps: int
@@ -46,6 +49,10 @@ class ScanLaunch(NamedTuple):
     states: Tile
     reverse: Tile
     gradients: Tile
+    described: bool = False  # tiles go through tensor descriptors, where the sizes are powers of two
+    prepare_registers: int | None = None  # a cap, to fit more programs
+    side_by_side: int = 128  # the scans of 128 value channels that fill the GPU
+    rounds: int = 2  # the backward takes the heads in this many turns, and holds the states of one
 
 
 class SparseLaunch(NamedTuple):
@@ -54,6 +61,8 @@ class SparseLaunch(NamedTuple):
     forward: Tile
     queries: Tile
     keys: Tile
+    described: bool = False  # whole tiles come through tensor descriptors, where the head size is a power of two
+    loose_keys: Tile | None = None  # with descriptors: the columns and stages of `keys` on the other tiles
 
 
 @dataclass(frozen=True)
@@ -118,12 +127,16 @@ HOPPER = Table(
     cross_entropy=CONSERVATIVE.cross_entropy,
     scan_bf16={
         64: ScanLaunch(64, 4, Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), Tile(32, 64, 4, 2)),
-        128: ScanLaunch(64, 4, Tile(128, 128, 8, 2), Tile(64, 128, 4, 2), Tile(128, 128, 8, 2), Tile(64, 128, 8, 2)),
-        256: ScanLaunch(64, 4, Tile(64, 256, 4, 2), Tile(64, 256, 4, 2), Tile(64, 256, 4), Tile(32, 64, 4, 2)),
+        128: ScanLaunch(
+            64, 4, Tile(128, 128, 8, 3), Tile(64, 128, 4, 3), Tile(64, 128, 4, 3), Tile(32, 128, 4, 2), True, 168
+        ),
+        256: ScanLaunch(
+            64, 4, Tile(128, 256, 8, 2), Tile(64, 256, 4, 3), Tile(64, 256, 4, 2), Tile(32, 128, 4, 2), True
+        ),
     },
     scan_fp32=CONSERVATIVE.scan_fp32,
     sparse_bf16={
-        128: SparseLaunch(Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2)),
+        128: SparseLaunch(Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 2), True, Tile(64, 32, 4, 3)),
         256: CONSERVATIVE.sparse_bf16[256],
     },
     sparse_fp32=CONSERVATIVE.sparse_fp32,

@@ -1,7 +1,7 @@
 """The gate covers the ops. This covers the code that the compiler writes around them."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -13,8 +13,7 @@ from torch.utils._pytree import tree_leaves
 from twinops.parity import ParityFailure
 from twinops.train.parallel.pieces import local
 from twinops.train.parallel.ranks import ALONE, Ranks
-
-Forward = Callable[..., Any]
+from twinops.train.recomputing import Forward
 
 # Two roundings of one block differ by about 1%, and by more where VSA then picks other tiles. Miscompiles are far off.
 _BOUND = 0.25
@@ -58,7 +57,7 @@ class CompileCheck:
         def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if self._shapes is not None:
                 learning = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
-                key = self._shapes, self._kind(block), torch.is_grad_enabled(), learning
+                key = self._shapes, self._kind(block), compiled, torch.is_grad_enabled(), learning
                 if key not in self._passed and key not in self._pending:
                     shown = self._compare(block, args, partial(compiled, **kwargs), partial(eager, **kwargs))
                     if self._ranks.size > 1:

@@ -147,6 +147,8 @@ class LoopConfig:
     device: str = "auto"
     compile: bool | None = None  # None compiles on a GPU, unless an op is pinned to its reference
     activation_checkpointing: bool = False
+    keep_attention: float = 0.0  # the share of checkpointed blocks that keep their self-attention's result
+    recompute_ops: bool = False  # without checkpointing: blocks keep only their matrix products' results
     max_skipped_in_a_row: int = 10
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
@@ -163,6 +165,7 @@ class LoopConfig:
         require(0 <= self.seed < 2**63, "seed", "at least 0 and below 2**63", self.seed)
         known_device = re.fullmatch(r"auto|cpu|cuda(:(0|[1-9][0-9]?))?", self.device) is not None
         require(known_device, "device", "auto, cpu, cuda or cuda:N", self.device)
+        require(0 <= self.keep_attention <= 1, "keep_attention", "from 0 to 1", self.keep_attention)
         at_least(0, "max_skipped_in_a_row", self.max_skipped_in_a_row)
         parse_choice(self.ops)
 
@@ -204,6 +207,7 @@ class TrainConfig(LoopConfig):
     model: GatedDeltaNetConfig = field(default_factory=GatedDeltaNetConfig)
     data: TextConfig = field(default_factory=TextConfig)
     sample: SampleConfig = field(default_factory=SampleConfig)
+    cuda_graphs: bool = False  # with compiled blocks, in one process
 
     @property
     def model_parts(self) -> tuple[int, int]:

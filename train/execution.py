@@ -1,20 +1,21 @@
 """How a run executes: device, precision, micro-batch size, and what is wrapped around the model's blocks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from twinops.devices import pick_device
 from twinops.errors import UsageError
 from twinops.ops import describe_choice, parse_choice
+from twinops.train import recomputing
 from twinops.train.compiled_blocks import CompileCheck
-from twinops.train.config import LoopConfig
+from twinops.train.config import LoopConfig, TrainConfig
 from twinops.train.parallel.layout import Layout
+from twinops.train.recomputing import Forward
 
 _MOST_GRAPHS = 4096
 # With it, torch 2.11 leaves garbage in the gradient of a Wan block's modulation at 29,120 tokens.
@@ -38,6 +39,9 @@ class Execution:
     compile: bool
     activation_checkpointing: bool
     layout: Layout
+    keep_attention: float = 0.0
+    recompute_ops: bool = False
+    cuda_graphs: bool = False
 
     @classmethod
     def plan(cls, config: LoopConfig, world: int = 1) -> "Execution":
@@ -47,41 +51,44 @@ class Execution:
         size = next(
             size for size in range(min(config.micro_batch_size or samples, samples), 0, -1) if samples % size == 0
         )
-        return cls(device, size, _should_compile(config, device), config.activation_checkpointing, layout)
+        compiled = _should_compile(config, device)
+        wanted = isinstance(config, TrainConfig) and config.cuda_graphs
+        graphs = wanted and compiled and device.type == "cuda" and layout == Layout()
+        kept = config.keep_attention, config.recompute_ops
+        return cls(device, size, compiled, config.activation_checkpointing, layout, *kept, graphs)
 
     def autocast(self) -> torch.autocast:
         return autocast_on(self.device)
 
     def wrap(self, blocks: Sequence[nn.Module], check: CompileCheck | None = None) -> None:
         """Checkpoint, then compile. Only `forward` is replaced, so names, hooks and deep copies are as before."""
-        if not (self.compile or self.activation_checkpointing):
+        if not (self.compile or self.activation_checkpointing or self.recompute_ops):
             return
-        forward: Callable[..., Any] = _recomputed_forward if self.activation_checkpointing else _plain_forward
-        if self.compile:
-            # Each model, shape and gradient mode has its own graph, and the compiler would give up after eight.
-            torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MOST_GRAPHS
-            options = {key: x for key, x in COMPILE_OPTIONS.items() if key in torch._inductor.list_options()}
-            compiled = torch.compile(forward, fullgraph=True, dynamic=False, options=options)
-            forward = compiled if check is None else check.around(compiled, _plain_forward)
-        for block in blocks:
-            block.forward = MethodType(forward, block)
+        forwards = [self._forward_of(number) for number in range(len(blocks))]
+        wrapped = {forward: _compiled(forward, check) if self.compile else forward for forward in set(forwards)}
+        for block, forward in zip(blocks, forwards, strict=True):
+            block.forward = MethodType(wrapped[forward], block)
+
+    def _forward_of(self, number: int) -> Forward:
+        if not self.activation_checkpointing:
+            return recomputing.keeping_products if self.recompute_ops else recomputing.keeping_all
+        # Spread evenly, what the blocks keep is freed about as fast as their gradients take its place.
+        keeps = int((number + 1) * self.keep_attention) > int(number * self.keep_attention)
+        return recomputing.keeping_attention if keeps else recomputing.keeping_inputs
 
     def describe(self) -> str:
         on_gpu = self.device.type == "cuda"
         facts = [f"{torch.cuda.get_device_name(self.device)}, bf16 on fp32 weights" if on_gpu else "CPU, fp32"]
         facts += ["compiled blocks"] * self.compile + ["activation checkpointing"] * self.activation_checkpointing
-        return ", ".join(facts)
+        return ", ".join(facts + ["a CUDA graph"] * self.cuda_graphs)
 
 
-def _plain_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return type(block).forward(block, *args, **kwargs)
-
-
-def _recomputed_forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return type(block).forward(block, *args, **kwargs)
-
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+def _compiled(forward: Forward, check: CompileCheck | None) -> Forward:
+    # Each model, shape and gradient mode has its own graph, and the compiler would give up after eight.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MOST_GRAPHS
+    options = {key: x for key, x in COMPILE_OPTIONS.items() if key in torch._inductor.list_options()}
+    compiled = torch.compile(forward, fullgraph=True, dynamic=False, options=options)
+    return compiled if check is None else check.around(compiled, recomputing.keeping_all)
 
 
 def _should_compile(config: LoopConfig, device: torch.device) -> bool:

@@ -58,6 +58,8 @@ PRESETS: dict[str, Config] = {
         steps=20_000,
         batch_size=16,
         micro_batch_size=16,
+        cuda_graphs=True,
+        recompute_ops=True,
         optimizer=OptimizerConfig(lr=6e-4),
         checkpoint=CheckpointConfig(every=1000),
         model=GatedDeltaNetConfig.from_dict(

@@ -1,9 +1,10 @@
 """One optimizer step of any recipe. No folder, no logging, no signals: those are the loop's."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from twinops.train.compiled_blocks import CompileCheck
 from twinops.train.config import LoopConfig
 from twinops.train.execution import Execution
 from twinops.train.gradients import Silence, Spikes
+from twinops.train.graphs import GraphedPasses
 from twinops.train.optimizer import Optimizer, learning_rate
 from twinops.train.parallel.mesh import Mesh
 from twinops.train.parallel.ranks import Ranks
@@ -64,6 +66,8 @@ class Trainer:
         self.ranks = ranks = ranks or Ranks.join(config.parallel.timeout)
         with ranks.together():
             self.execution = Execution.plan(config, ranks.size)
+            if not recipe._is_built_in:  # its loss may depend on the host, which a graph would not ask again
+                self.execution = replace(self.execution, cuda_graphs=False)
             self.device, layout = self.execution.device, self.execution.layout
             if (layout.cuts_weights or layout.sequence > 1) and not recipe._is_built_in:
                 raise UsageError(f"{type(recipe).__name__} is only data parallel: leave the layout out")
@@ -87,6 +91,10 @@ class Trainer:
         ]
         if all(objective.every != 1 for objective in self.parts.objectives):
             raise ValueError("a recipe needs an objective that is updated on every step")
+        self.graphs: GraphedPasses | None = None
+        if self.execution.cuda_graphs:
+            (optimizer,) = self.optimizers
+            self.graphs = GraphedPasses(optimizer.objective.module, optimizer.parameters, self.device)
         self.steps_done = 0
         self.skipped_in_a_row = 0
         self.spikes = Spikes(config.guard.spike_factor)
@@ -131,6 +139,7 @@ class Trainer:
     def checked(self) -> Iterator[None]:
         """Run eagerly and without gradients, certifying new op calls, and leave the models' buffers as they were."""
         self.settle()
+        self._release_graph()
         holding_back: Any = self.gate.holding_back() if self.ranks.size > 1 else nullcontext([])
         with self._buffers_kept(), holding_back as failures, self.gate.admitting(), self.execution.autocast():
             yield
@@ -213,6 +222,7 @@ class Trainer:
 
     def rerun(self, step: int, observer: Observer, *, micro_batches: int | None = None) -> Rerun:
         """A step's passes on today's weights, traced. It changes nothing."""
+        self._release_graph()
         self.admit(step)
         due = self._due(step)
         held = HoldingBack(observer)
@@ -296,12 +306,32 @@ class Trainer:
         for index, batch in enumerate(taken):
             seed_default_generators(self.device, self.config.seed, step, first + index, objective)
             compiled = not (self._eager or self.taps.is_tracing)
-            with self.execution.autocast(), self.compile_check.watching(batch.shapes if compiled else None):
-                loss = self.recipe.loss(objective, self._batches.on_device(batch)) / weight
-            with optimizer.reducer.backward(last=index == len(taken) - 1):
-                loss.backward()
-            total += loss.detach()
+            passes = partial(self._passes, optimizer, index == len(taken) - 1)
+            if self.graphs is not None and compiled and self.graphs.takes(batch, self.gate):
+                total += self.graphs.run(batch, weight, partial(passes, None))
+            else:
+                # A graph divides by a tensor, which rounds otherwise than a number does.
+                divisor = weight if self.graphs is None else torch.full_like(total, weight)
+                total += passes(batch.shapes if compiled else None, self._batches.on_device(batch), divisor)
         return self.mesh.summed(total)
+
+    def _passes(
+        self,
+        optimizer: Optimizer,
+        is_last: bool,
+        checked_shapes: Hashable | None,
+        tensors: Mapping[str, Tensor],
+        weight: float | Tensor,
+    ) -> Tensor:
+        with self.execution.autocast(), self.compile_check.watching(checked_shapes):
+            loss = self.recipe.loss(optimizer.objective.name, tensors) / weight
+        with optimizer.reducer.backward(last=is_last):
+            loss.backward()
+        return loss.detach()
+
+    def _release_graph(self) -> None:
+        if self.graphs is not None:
+            self.graphs.release()
 
     def _due(self, step: int) -> list[Optimizer]:
         return [optimizer for optimizer in self.optimizers if step % optimizer.objective.every == 0]

@@ -85,6 +85,21 @@ def sequence_span(
 
 
 @triton.jit
+def sequence_at(offsets: tl.tensor, row: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """The last sequence that starts at or before a row, or else the first."""
+    if offsets is None:
+        sequence = (row // tokens).to(tl.int32)
+    else:
+        sequence = sequences * 0
+        remaining = sequences
+        while remaining > 1:
+            half = remaining // 2
+            sequence = tl.where(tl.load(offsets + sequence + half) <= row, sequence + half, sequence)
+            remaining -= half
+    return sequence
+
+
+@triton.jit
 def chunk_span(
     offsets: tl.tensor, slot: tl.tensor, sequences: tl.tensor, tokens: tl.tensor, CHUNK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:

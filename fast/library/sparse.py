@@ -12,13 +12,23 @@ from twinops.fast.library.outputs import blank, wide_like
 
 @torch.library.custom_op("twinops::sparse_attention", mutates_args=())
 def sparse_attention(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor, queries: Tensor, keys: Tensor, gaps: bool, scale: float, backend: str
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    queries: Tensor,
+    keys: Tensor,
+    gaps: bool,
+    tile: list[int],
+    grid: list[int],
+    scale: float,
+    backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """(o, what rounding took from it, summary)"""
     if q.numel() == 0 or k.numel() == 0:
         return _allocate(q, k, v, mask, queries)
     with running(backend, "sparse", q) as module:
-        return module.forward(SparseCall(q, k, v, Blocks(mask, queries, keys, gaps), scale))
+        return module.forward(SparseCall(q, k, v, Blocks(mask, queries, keys, gaps, tile, grid), scale))
 
 
 @sparse_attention.register_fake
@@ -40,6 +50,8 @@ def sparse_attention_backward(
     summary: Tensor,
     do: Tensor,
     gaps: bool,
+    tile: list[int],
+    grid: list[int],
     scale: float,
     backend: str,
 ) -> list[Tensor]:
@@ -48,7 +60,7 @@ def sparse_attention_backward(
         return _zero_gradients(q, k, v)
     with running(backend, "sparse", q) as module:
         return module.backward(
-            SparseCall(q, k, v, Blocks(mask, queries, keys, gaps), scale), do, o, rest, summary, None
+            SparseCall(q, k, v, Blocks(mask, queries, keys, gaps, tile, grid), scale), do, o, rest, summary, None
         )
 
 
@@ -66,7 +78,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _differentiate(ctx: Any, do: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
     gradients = [None] * 3 if do is None else sparse_attention_backward(*ctx.saved_tensors, do, *ctx.options)
-    return *gradients, *[None] * 6
+    return *gradients, *[None] * 8
 
 
 sparse_attention.register_autograd(_differentiate, setup_context=_save)

@@ -29,12 +29,13 @@ def _means(module: ModuleType, slots: Tensor, tiles: int, *tensors: Tensor) -> T
 def _scores(means: Tensor) -> Tensor:
     # In fp64, since a program that allows TF32 products would otherwise select other tiles.
     q, k = means[:2].double() if means.is_cuda else means[:2]
-    return (q @ k.mT).to(means.dtype).mul_(means.shape[-1] ** -0.5)
+    return ((q * means.shape[-1] ** -0.5) @ k.mT).to(means.dtype)
 
 
 def _for_every_block(by_tile: Tensor, slots: Tensor) -> Tensor:
     """Text has no part in the coarse branch."""
-    return pad(by_tile, (0, 0, 0, slots.shape[1] - by_tile.shape[-2]))
+    text = slots.shape[1] - by_tile.shape[-2]
+    return pad(by_tile, (0, 0, 0, text)) if text else by_tile
 
 
 @torch.library.custom_op("twinops::select_tiles", mutates_args=())
@@ -60,6 +61,8 @@ def video_attention(
     slots: Tensor,
     tiles: int,
     gaps: bool,
+    tile: list[int],
+    grid: list[int],
     backend: str,
     selection: Tensor | None,
     ramped_sparsity: Tensor | None,
@@ -83,7 +86,7 @@ def video_attention(
             mask = mask_from_indices("selection", selection, tiles).expand(scores.shape).clone()
         mask, coarse = with_text(mask, slots.shape[1]), _for_every_block(scores.softmax(-1) @ means[2], slots)
         del scores
-        call = SparseCall(q, k, v, Blocks(mask, slots, slots, gaps), q.shape[-1] ** -0.5, gate, coarse)
+        call = SparseCall(q, k, v, Blocks(mask, slots, slots, gaps, tile, grid), q.shape[-1] ** -0.5, gate, coarse)
         o, rest, summary = module.forward(call)
     return o, rest, summary, means, mask
 
@@ -107,10 +110,11 @@ def _coarse_gradients(
     coarse = _for_every_block(weights @ v, slots)
     sums, dgate = module.block_sums(do, slots, gaps, gate, coarse)
     dcoarse = sums[:, :, :tiles]
-    dscores = dcoarse @ v.mT
-    dscores.sub_((weights * dscores).sum(-1, keepdim=True)).mul_(weights).mul_(q.shape[-1] ** -0.5)
-    dmeans = torch.stack([dscores @ k, dscores.mT @ q, weights.mT @ dcoarse])
-    return coarse, _for_every_block(dmeans / _sizes(slots, tiles), slots), dgate
+    dscores = torch._softmax_backward_data((dcoarse * q.shape[-1] ** -0.5) @ v.mT, weights, -1, weights.dtype)
+    dmeans = torch.empty_like(means)
+    for into, left, right in zip(dmeans, (dscores, dscores.mT, weights.mT), (k, q, dcoarse), strict=True):
+        torch.matmul(left, right, out=into)
+    return coarse, _for_every_block(dmeans.div_(_sizes(slots, tiles)), slots), dgate
 
 
 @torch.library.custom_op("twinops::video_attention_backward", mutates_args=())
@@ -127,6 +131,8 @@ def video_attention_backward(
     mask: Tensor,
     do: Tensor,
     gaps: bool,
+    tile: list[int],
+    grid: list[int],
     backend: str,
 ) -> list[Tensor]:
     """[dq, dk, dv, dgate]"""
@@ -134,7 +140,7 @@ def video_attention_backward(
         return _zero_gradients(q, k, v, gate)
     with running(backend, "sparse", q) as module:
         coarse, shared, dgate = _coarse_gradients(module, do, gate, means, slots, gaps)
-        call = SparseCall(q, k, v, Blocks(mask, slots, slots, gaps), q.shape[-1] ** -0.5, gate, coarse)
+        call = SparseCall(q, k, v, Blocks(mask, slots, slots, gaps, tile, grid), q.shape[-1] ** -0.5, gate, coarse)
         return outputs(q, *module.backward(call, do, o, rest, summary, shared), dgate)
 
 
@@ -144,7 +150,7 @@ def _zero_gradients(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, *_: An
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.options = inputs[6:8]
+    ctx.options = inputs[6:10]
     ctx.save_for_backward(*inputs[:5], *output)
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -152,9 +158,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _differentiate(ctx: Any, do: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
     if do is None:
-        return (None,) * 12
+        return (None,) * 14
     saved = ctx.saved_tensors
-    return *present(video_attention_backward(*saved, do, *ctx.options), *saved[:4]), *[None] * 8
+    return *present(video_attention_backward(*saved, do, *ctx.options), *saved[:4]), *[None] * 10
 
 
 video_attention.register_autograd(_differentiate, setup_context=_save)

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -110,10 +111,17 @@ def _packing_cases(template: Template) -> list[Case]:
     ]
 
 
+def _long_case(template: Template, batch: int, tokens: int, bounds: tuple[int, ...] = ()) -> Case:
+    """The kernels cut such sequences along time. The decay is slow enough for every piece to reach the last."""
+    name, fills = "long segments" if bounds else "cut along time", {"g": _decay_by_head(-3.5, -2.5)}
+    return Case(name, "K13 K14", _resized(template, batch, tokens, bounds), fills, needs_gpu=True)
+
+
 def _hostile(template: Template) -> list[Case]:
     if template.get("cu_seqlens") is not None:
         small = _resized(template, 1, _TOKENS, (0, 139, _TOKENS))
-        return [*_packing_cases(template), *_value_cases(small), memory_case(small)]
+        long = _long_case(template, 1, 1105, (0, 3, 1100, 1105))
+        return [*_packing_cases(template), *_value_cases(small), memory_case(small), long]
     if template["q"].shape[1] == 1:
         small = _resized(template, 3, 1)
         return [*_value_cases(small), memory_case(small)]
@@ -123,8 +131,8 @@ def _hostile(template: Template) -> list[Case]:
         probes.isolated("when later tokens changed", later, {"o": s_[:, :41]}),
         probes.isolated("when earlier upstream gradients changed", {"do": s_[:, :41]}, {"dv": s_[:, 41:]}),
     )
-    short = _resized(template, 2, 75)
-    return [Case("causal", "K5 K14", short, {}, causal), *_value_cases(small), memory_case(short)]
+    short, long = _resized(template, 2, 75), _long_case(template, 1, 1105)
+    return [Case("causal", "K5 K14", short, {}, causal), *_value_cases(small), memory_case(short), long]
 
 
 def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
@@ -227,10 +235,13 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "heads of 128": [
             guarded("with states", "K11 K14", call(1, 139, (1, 1), (128, 128))),
             race_case(call(16, 300, (8, 8), (128, 128))),
+            _long_case(call(1, 2, (2, 2), (128, 128)), 2, 800),
+            *(replace(case, needs_gpu=True) for case in stride_cases(call(2, 70, (2, 2), (128, 128)), {}, *"qv", "do")),
             *far_cases(call(2, 139, (8, 8), (128, 128)), 22, *_BATCHED, elements=2**30),
         ],
         "packed and grouped": optional(
             *_packing_cases(grouped),
+            _long_case(grouped, 1, 1500, (7, 600, 600, 650, 1490)),
             Case("300 short segments", "K4 K9",
                  _resized(grouped, 1, 650, tuple(n * n // 140 for n in range(301))), needs_gpu=True),
             *calling_cases(_resized(grouped, 1, 11, (0, 4, 10)), _resized(grouped, 1, 19, (0, 2, 9, 19)), {}),
@@ -241,6 +252,10 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "keys of 129": optional(guarded("values of 7", "K3 K11 K16", call(1, 75, (1, 1), (129, 7)))),
         "keys of 128": optional(guarded("values of 64", "K11", call(1, 139, (1, 2), (128, 64), cu=ragged))),
         "heads of 256": [guarded("with states", "K11", call(1, 139, (1, 1), (256, 256)))],
+        "keys of 256": [
+            _long_case(call(1, 2, (2, 2), (256, 512), states=False), 1, 800),
+            race_case(call(16, 300, (6, 6), (256, 512), states=False)),
+        ],
         "keys of 96": [guarded("values of 192", "K3 K11", call(1, 139, (1, 1), (96, 192), states=False, cu=ragged))],
         "heads of 16": [
             Case("over 65,535 heads", "K9", call(3, 5, (2, 2), (16, 16)), {}, (many,), True, 4 * GIB),

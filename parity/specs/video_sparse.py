@@ -155,6 +155,7 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
 
     hostile, tiny = _hostile_selections if selecting else _hostile, call(2, 2, (1, 3, 5), tile=(1, 2, 4))
     bare, expanded = call(2, 2, (1, 5, 6)), ("k",) if selecting else ("k", "gate", "do")
+    boxed = call(2, 2, (4, 8, 8), 128)  # on Hopper, its tiles come through descriptors
     text = {"text_lengths": torch.zeros(1, dtype=torch.int32)}
     families = {
         "ragged grids": [
@@ -171,6 +172,7 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
             *hostile(call(1, 1, (4, 8, 8), 128, sparsity=None, top_k=2)),
             Case("by sparsity", "K16", call(1, 2, (8, 8, 12), 128)),
             race_case(call(1, 12, (12, 20, 20), 128)),
+            *(replace(case, needs_gpu=True) for case in stride_cases(boxed, _fills(boxed), *expanded)),
             wan(WAN_GRIDS[0], 2, 0.8),
             wan(WAN_GRIDS[1], 12, 0.8),
         ],

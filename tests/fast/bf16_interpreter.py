@@ -39,7 +39,9 @@ def cast(builder, source, dtype):
 def dot(builder, a, b, running, precision, *_):
     operands = widened(a), widened(b)
     if str(precision).endswith("TF32"):
-        operands = [(np.ascontiguousarray(x).view(np.uint32) >> 13 << 13).view(np.float32) for x in operands]
+        operands = [
+            (np.ascontiguousarray(x, np.float32).view(np.uint32) >> 13 << 13).view(np.float32) for x in operands
+        ]
     return TensorHandle(np.matmul(*operands, dtype=np.float32) + running.data, tl.float32)
 
 
@@ -52,4 +54,9 @@ if __name__ == "__main__":
         for case in family.cases:
             if re.search(sys.argv[2], case.name) and not case.needs_gpu:
                 verdict = judge(spec, replace(case, probes=()), getattr(fast, spec.name), torch.device("cpu"))
-                print(verdict.status, case.name, *(f"{one.tensor}={one.used:.2f}" for one in verdict.scores))
+                print(
+                    verdict.status,
+                    case.name,
+                    *(f"{one.tensor}={one.used:.2f}" for one in verdict.scores),
+                    verdict.reason,
+                )

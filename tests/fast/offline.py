@@ -60,7 +60,7 @@ def has_buffer_race(ttgir):
             in_flight &= "pendings = 0" not in line
         elif "warp_group_dot" in line:
             in_flight |= "isAsync = true" in line and bool(single & set(operands))
-        elif "async_copy_global_to_local" in line and in_flight:
+        elif "copy_global_to_local" in line and in_flight:
             return True
     return False
 
@@ -81,7 +81,7 @@ def launch_every_entry():
     table = launch.table_for(torch.device("cpu"))
     for dtype, entries in ((torch.bfloat16, table.scan_bf16), (torch.float32, table.scan_fp32)):
         for keys in entries:
-            launch_scan(dtype, keys, 256)
+            launch_scan(dtype, keys, 256, tokens=1024 if dtype == torch.bfloat16 else 256)  # long enough to be cut
     launch_scan(torch.bfloat16, 128, 128, states=False)
     launch_scan(torch.bfloat16, 128, 128, packed=False, tokens=1)
     for dtype, entries in ((torch.bfloat16, table.sparse_bf16), (torch.float32, table.sparse_fp32)):

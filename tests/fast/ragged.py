@@ -11,7 +11,7 @@ from twinops.parity.plan import families
 from twinops.parity.trial import Trial
 
 RAGGED = "(tokens in no segment|text of every length|64 and 16 keys|blocks of 100|short tiles|in two slices"
-RAGGED += "|ragged grids: several|one token: no decay|(96|halves|decoding|words): memory)"
+RAGGED += "|packed heads of 128: long|ragged grids: several|one token: no decay|(96|halves|decoding|words): memory)"
 
 if __name__ == "__main__":
     for op, spec in SPECS.items():

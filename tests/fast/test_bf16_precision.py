@@ -27,3 +27,9 @@ def test_a_given_state_keeps_its_precision_in_dg():
 def test_attention_at_large_logits():
     lines = judged("3 of 8 blocks: .* 16|short key blocks: logits", "block_sparse_attention")
     assert len(lines) == 2 and all(line.startswith("pass") for line in lines), lines
+
+
+def test_tiles_through_descriptors():
+    """On Hopper's table. The ragged grid has whole tiles and loose pieces."""
+    lines = judged("packed heads of 128: tokens in no") + judged("ragged grids: 5x5x5", "video_sparse_attention")
+    assert len(lines) == 2 and all(line.startswith("pass") for line in lines), lines

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from math import prod
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from twinops import fast
+from twinops.fast import chunks
 from twinops.fast.backends import INTERPRETING
 from twinops.fast.kernels import segments, sparse
 from twinops.parity import SPECS, Case, Slot, judge
@@ -81,6 +83,28 @@ def test_any_grid(grid, tile):
 
 
 @on_kernels
+@settings(max_examples=5 if INTERPRETING else 40)
+@given(st.lists(st.integers(0, 230), min_size=2, max_size=5).map(sorted), st.booleans())
+@example([3, 100, 100, 229], True)
+@example([0, 97], False)
+def test_cut_sequences(bounds, packed):
+    """Pieces of one chunk, so that segments of over two are cut."""
+    batch, tokens = (1, 230) if packed else (2, bounds[-1] // 2 + 50)
+    heads, gates = Slot((batch, tokens, 1, 16), torch.float32), Slot((batch, tokens, 1), torch.float32)
+    state = Slot((len(bounds) - 1 if packed else batch, 1, 16, 16), torch.float32)
+    call = {
+        **dict.fromkeys("qkv", heads),
+        "g": gates,
+        "beta": gates,
+        "initial_state": state,
+        "output_final_state": True,
+    }
+    call |= {"cu_seqlens": torch.tensor(bounds, dtype=torch.int32)} if packed else {}
+    with patch.object(chunks, "_SHORTEST_PIECE", 32):
+        assert_passes("gated_delta_rule", Case(str(bounds), "K14", call))
+
+
+@on_kernels
 @given(st.lists(st.integers(0, 600), min_size=2, max_size=40).map(sorted))
 @example([n * n // 200 for n in range(300)])
 def test_order_and_positions(bounds):
@@ -101,7 +125,8 @@ def test_best_scores(values, data):
 
 
 @pytest.mark.parametrize(
-    "test", [*(f"chosen_cases[{op}]" for op in SPECS), "any_grid", "order_and_positions", "best_scores"]
+    "test",
+    [*(f"chosen_cases[{op}]" for op in SPECS), "any_grid", "cut_sequences", "order_and_positions", "best_scores"],
 )
 def test_in_the_interpreter(test):
     pytest.importorskip("triton", minversion="3.8", reason="older interpreters fail on run-time loop bounds")

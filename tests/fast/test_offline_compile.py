@@ -8,8 +8,9 @@ from tests.fast.offline import has_buffer_race
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 KERNELS = {"prepare_chunks", "scan_forward", "scan_reverse", "chunk_gradients", "join_gradients", "one_token"}
+KERNELS |= {"join_pieces", "gate_gradients", "measure_runs"}
 KERNELS |= {"_norm_forward", "_norm_backward", "_rotate", "_conv_forward", "_conv_backward", "_row_losses"}
-KERNELS |= {"attend", "query_gradients", "key_gradients", "list_pieces", "mark_best", "sum_blocks", "_exponentiate"}
+KERNELS |= {"attend", "query_gradients", "key_gradients", "list_work", "mark_best", "sum_blocks", "_exponentiate"}
 
 
 @pytest.mark.parametrize("architecture", SHARED_KIB)

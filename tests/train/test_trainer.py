@@ -33,7 +33,14 @@ def raw_gradients(trainer):
 
 
 @pytest.mark.parametrize(
-    "changes", [{"micro_batch_size": 1}, {"micro_batch_size": 3}, {"activation_checkpointing": True}]
+    "changes",
+    [
+        {"micro_batch_size": 1},
+        {"micro_batch_size": 3},
+        {"activation_checkpointing": True},
+        {"recompute_ops": True},
+        {"activation_checkpointing": True, "keep_attention": 0.5},
+    ],
 )
 def test_how_a_batch_is_run_does_not_change_its_raw_gradients(config, changes):
     whole = trainer_for(config)
@@ -41,9 +48,10 @@ def test_how_a_batch_is_run_does_not_change_its_raw_gradients(config, changes):
     assert_close(raw_gradients(trainer_for(config, **changes)), raw_gradients(whole), atol=1e-6, rtol=1e-4)
 
 
-def test_compiled_and_checkpointed_blocks_give_the_references_gradients(config):
+@pytest.mark.parametrize("setting", ["activation_checkpointing", "recompute_ops"])
+def test_compiled_and_checkpointed_blocks_give_the_references_gradients(config, setting):
     model = replace(config.model, attn=None)
-    fast = trainer_for(config, model=model, ops="fast", compile=True, activation_checkpointing=True)
+    fast = trainer_for(config, model=model, ops="fast", compile=True, **{setting: True})
     assert_close(raw_gradients(fast), raw_gradients(trainer_for(config, model=model)), atol=1e-6, rtol=1e-4)
 
 

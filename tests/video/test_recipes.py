@@ -11,6 +11,7 @@ from tests.video.helpers import assert_near
 from tests.video.pipelines import perturbed
 from twinops import models
 from twinops.cli.train import settings_from
+from twinops.fast.plain import sparse
 from twinops.ops import Ops
 from twinops.parity import ParityFailure
 from twinops.train import Trainer
@@ -220,3 +221,24 @@ def test_a_miscompiled_block_is_named(fault, named):
         for _ in range(3):
             forward(block, torch.randn(4, 8))
     assert len(calls) == 4 and block.bias.grad is None
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("kind", ["vsa", "sliding"])
+def test_kept_attention_is_not_computed_again(kind, monkeypatch):
+    calls, forward = [], sparse.forward
+    monkeypatch.setattr(sparse, "forward", lambda call: calls.append(1) or forward(call))
+    settings = [
+        "ops=fast",
+        "batch_size=1",
+        "model.num_layers=4",
+        f"attention.kind={kind}",
+        "activation_checkpointing=true",
+    ]
+    results = {}
+    for share in (0, 0.5, 1):
+        (trainer := trainer_for("wan-tiny", *settings, f"keep_attention={share}")).admit()
+        calls.clear()
+        results[share] = gradients(trainer)
+        assert len(calls) == 8 - 4 * share
+        assert all(torch.equal(a, b) for a, b in zip(results[share], results[0], strict=True))

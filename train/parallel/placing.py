@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -61,6 +62,25 @@ def _shard(mesh: Mesh, blocks: Sequence[nn.Module], roots: Sequence[nn.Module]) 
         # Each rank's loss is already its share of the step's, so gradients are summed and not averaged.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
+    for root in roots:
+        root.register_forward_pre_hook(_hide_host_scalars, with_kwargs=True, prepend=True)
+        root.register_forward_pre_hook(_show_host_scalars, with_kwargs=True)
+
+
+class _Hidden:
+    """FSDP moves every tensor among a root's arguments to the GPU, but VSA reads its sparsity on the host."""
+
+    def __init__(self, scalar: Tensor) -> None:
+        self.scalar = scalar
+
+
+def _hide_host_scalars(root: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    hidden = {name: _Hidden(x) for name, x in kwargs.items() if isinstance(x, Tensor) and x.is_cpu and not x.ndim}
+    return args, kwargs | hidden
+
+
+def _show_host_scalars(root: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, {name: x.scalar if isinstance(x, _Hidden) else x for name, x in kwargs.items()}
 
 
 def is_narrow(layer: nn.Module) -> bool:

@@ -122,7 +122,7 @@ PRESETS: dict[str, VideoConfig | VaeConfig] = {
         distill=DistillConfig(timesteps=(1000.0,), student_every=2, guidance=1.0, critic_lr=1e-3),
         ema=EmaConfig(decay=0.9),
     ),
-    "wan-1.3b": _WAN,
+    "wan-1.3b": replace(_WAN, keep_attention=0.55),
     "wan-1.3b-dmd": replace(
         _WAN, recipe="dmd", optimizer=_constant(2e-6), flow=FlowConfig(shift=8.0), ema=EmaConfig(decay=0.999)
     ),

@@ -51,9 +51,11 @@ def release_memory() -> int:
 
 def measure(run: Run, calls: int, *, beyond: int, profiled: bool) -> Measurement:
     """`beyond` is the memory in bytes that is not the workload's own."""
-    for _ in range(3):
-        run()
+    run()
+    # Before a step's CUDA graph is recorded: its replays allocate nothing.
     torch.cuda.reset_peak_memory_stats()
+    for _ in range(2):
+        run()
     wall = statistics.median(wall_ms(run) for _ in range(calls))
     peak = (torch.cuda.max_memory_allocated() - beyond) / 2**20
     return Measurement(sum(kernel_times(run, calls // 4).values()) if profiled else None, wall, peak)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from math import prod
 from tempfile import TemporaryDirectory
@@ -16,7 +16,7 @@ from twinops.bench import attention_peers, peers
 from twinops.bench.measure import Run, measure, release_memory
 from twinops.errors import RunError
 from twinops.parity import SPECS, Case, Gate, Slot
-from twinops.parity.cases import Template
+from twinops.parity.cases import Fill, Template
 from twinops.parity.trial import Trial
 from twinops.train import LanguageModelRecipe, Trainer, resolve
 
@@ -34,13 +34,14 @@ class OpWorkload:
     constants: tuple[str, ...] = ()
     calls: int = 40
     times_its_certificate: bool = False
+    fills: Mapping[str, Fill] = field(default_factory=dict)
     metric = "kernel_ms"
 
     def build(self, contender: str) -> tuple[Run, int, dict[str, float]]:
         """(one call, the bytes in use that are not its own, other facts)"""
         ours = getattr(fast, self.op)
         function = ours if contender == OURS else self.peers[contender]()
-        trial = Trial(SPECS[self.op], Case("benchmark", "", self.template), function, _GPU)
+        trial = Trial(SPECS[self.op], Case("benchmark", "", self.template, self.fills), function, _GPU)
         for name in self.constants:
             del trial.inputs[name]
             trial.options[name] = trial.tensors.pop(name)
@@ -108,10 +109,20 @@ def _bf16(*shape: int) -> Slot:
     return Slot(shape, torch.bfloat16)
 
 
-def _scan(batch: int, tokens: int) -> OpWorkload:
-    heads, gates = _bf16(batch, tokens, 8, 128), Slot((batch, tokens, 8), torch.float32)
-    template = {"q": heads, "k": heads, "v": heads, "g": gates, "beta": gates, "use_qk_l2norm_in_kernel": True}
-    return OpWorkload("gated_delta_rule", template, {"fla": peers.fla_delta_rule})
+def _scan(
+    batch: int, tokens: int, heads: tuple[int, int] = (8, 8), sizes: tuple[int, int] = (128, 128), **options: Any
+) -> OpWorkload:
+    keys, values = (_bf16(batch, tokens, count, size) for count, size in zip(heads, sizes, strict=True))
+    gates = Slot((batch, tokens, heads[1]), torch.float32)
+    template = {"q": keys, "k": keys, "v": values, "g": gates, "beta": gates, "use_qk_l2norm_in_kernel": True}
+    return OpWorkload("gated_delta_rule", template | options, {"fla": peers.fla_delta_rule})
+
+
+def _documents(tokens: int) -> torch.Tensor:
+    """The offsets of documents whose lengths are log-uniform from 128 to 4,096."""
+    lengths = 2 ** (7 + 5 * torch.rand(tokens // 128, generator=torch.Generator().manual_seed(0)))
+    ends = lengths.int().cumsum(0)
+    return torch.tensor([0, *ends[ends < tokens].tolist(), tokens], dtype=torch.int32)
 
 
 def _norm(rows: int, width: int) -> OpWorkload:
@@ -130,10 +141,20 @@ def _video(names: tuple[str, ...], grid: tuple[int, int, int], **options: Any) -
     return {**dict.fromkeys(names, _bf16(1, prod(grid), 12, 128)), "grid": grid, **options}
 
 
-def _vsa(grid: tuple[int, int, int], *, certify: bool = False) -> OpWorkload:
-    template = _video(("q", "k", "v", "gate"), grid, sparsity=0.8)
+def _like_video(grid: tuple[int, int, int], noise: torch.Tensor) -> torch.Tensor:
+    """Half of the variance is smooth, and half is shared by all tokens, so that all choose some key tiles."""
+    channels = noise.reshape(*grid, -1).permute(3, 0, 1, 2)
+    smooth = torch.nn.functional.avg_pool3d(channels, 5, 1, 2, divisor_override=1) / 5**1.5
+    return (smooth.permute(1, 2, 3, 0).contiguous().view(noise.shape) + noise[:, :1]) / 2**0.5
+
+
+def _vsa(
+    grid: tuple[int, int, int], sparsity: float = 0.8, *, certify: bool = False, smooth: bool = False
+) -> OpWorkload:
+    template = _video(("q", "k", "v", "gate"), grid, sparsity=sparsity)
     others = {"FastVideo": attention_peers.FastVideoAttention}
-    return OpWorkload("video_sparse_attention", template, others, calls=20, times_its_certificate=certify)
+    fills = dict.fromkeys("qk" if smooth else "", partial(_like_video, grid))
+    return OpWorkload("video_sparse_attention", template, others, calls=12, times_its_certificate=certify, fills=fills)
 
 
 def _block_sparse(blocks: int, kept: int) -> OpWorkload:
@@ -155,6 +176,9 @@ WORKLOADS: dict[str, OpWorkload | StepWorkload] = {
     "step-gdn-370m": StepWorkload("gdn-370m"),
     "scan-16x2048": _scan(16, 2048),
     "scan-1x32768": _scan(1, 32768),
+    "scan-grouped": _scan(8, 4096, heads=(16, 32)),
+    "scan-packed": _scan(1, 32768, cu_seqlens=_documents(32768)),
+    "scan-256x512": _scan(16, 2048, heads=(6, 6), sizes=(256, 512)),
     "norm-16384x1024": _norm(16384, 1024),
     "norm-29120x1536": _norm(29120, 1536),
     "norm-29120x5120": _norm(29120, 5120),
@@ -162,6 +186,9 @@ WORKLOADS: dict[str, OpWorkload | StepWorkload] = {
     "rotary-29120x12x128": _rotary(29120, 12, 128),
     "vsa-20x28x52": _vsa((20, 28, 52), certify=True),
     "vsa-21x30x52": _vsa((21, 30, 52)),
+    "vsa-20x28x52-0.9": _vsa((20, 28, 52), 0.9),
+    "vsa-21x45x80": _vsa((21, 45, 80)),
+    "vsa-20x28x52-smooth": _vsa((20, 28, 52), smooth=True),
     "select-20x28x52": OpWorkload("select_tiles", _video(("q", "k"), (20, 28, 52), sparsity=0.8), {}),
     "blocks-91-of-455": _block_sparse(455, 91),
     "sliding-18x48x80": OpWorkload(

@@ -1,37 +1,49 @@
-"""What the scan's kernels share: products, decays, and the layout of the per-chunk factors."""
+"""What the scan's kernels share: the layout of what `prepare_chunks` leaves for each chunk, and the L2 norm."""
 
 import triton
 import triton.language as tl
 
 from twinops.fast.chunks import FACTORS_PER_TOKEN
-from twinops.fast.kernels.layout import product, store_tile
+from twinops.fast.kernels.layout import product
 from twinops.reference.gated_delta_rule import L2_NORM_EPS
 
 # `factors` is [slots, HV, FACTORS, CHUNK]. rq and rk are the reciprocal L2 norms, or 1. Folding them in here lets the
-# sequential kernels multiply by q and k as they are stored.
+# other kernels multiply by q and k as they are stored.
 Q_IN = tl.constexpr(0)  # scale * gamma * rq
 K_IN = tl.constexpr(1)  # gamma * rk
 K_OUT = tl.constexpr(2)  # rho * beta * rk
-DECAY = tl.constexpr(3)  # gamma of the chunk's last token, repeated
-RQ = tl.constexpr(4)
-RK = tl.constexpr(5)
+RQ = tl.constexpr(3)
+RK = tl.constexpr(4)
+HIGH = tl.constexpr(5)  # c in base 2, rounded to fp32
+LOW = tl.constexpr(6)  # what that took: after a run of strong decay, HIGH alone is too coarse to subtract
 FACTORS = tl.constexpr(FACTORS_PER_TOKEN)
 
+# `triangles` is [slots, HV, parts, size]. In bf16, a third part holds what rounding took from A: where keys repeat,
+# A's rows cancel, but their errors do not.
+P = tl.constexpr(0)
+A = tl.constexpr(1)
+A_REST = tl.constexpr(2)
+
 _EPS = tl.constexpr(L2_NORM_EPS)
+
+
+@triton.jit
+def reciprocal_root(squares: tl.tensor) -> tl.tensor:
+    return tl.rsqrt(squares + _EPS)
 
 
 @triton.jit
 def reciprocal_norm(x: tl.tensor) -> tl.tensor:
     """For each row of x, or for a vector."""
     wide = x.to(tl.float32)
-    return tl.rsqrt(tl.sum(wide * wide, -1) + _EPS)
+    return reciprocal_root(tl.sum(wide * wide, -1))
 
 
 @triton.jit
-def through_norm(dunit: tl.tensor, x: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
-    """The gradient of each row of x, from that of x * reciprocal_norm(x)."""
-    unit = x.to(tl.float32) * reciprocal[:, None]
-    return (dunit - unit * tl.sum(dunit * unit, 1)[:, None]) * reciprocal[:, None]
+def through_norm(d: tl.tensor, x: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
+    """The gradient of each row of x, from `d`, which treats its reciprocal norm as a constant."""
+    wide = x.to(tl.float32)
+    return d - wide * (tl.sum(d * wide, 1) * reciprocal * reciprocal)[:, None]
 
 
 @triton.jit
@@ -41,56 +53,66 @@ def load_gate(gate: tl.tensor, heads: tl.tensor, length: tl.tensor, CHUNK: tl.co
 
 
 @triton.jit
-def decays(g: tl.tensor, CHUNK: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """(gamma, rho, gamma_last, Gamma) of a chunk whose padding has g = 0."""
-    # exp(-128) is already 0 in fp32, and the floor keeps -inf out of the differences.
-    g = tl.where(g < -128.0, -128.0, g).to(tl.float64)
-    c, last = tl.cumsum(g, 0), tl.sum(g)
-    # After a run of strong decay, fp32 cannot hold c well enough to subtract, so carry its remainder too.
-    high = c.to(tl.float32)
-    low = (c - high).to(tl.float32)
+def skip_chunks(
+    triangles: tl.tensor, factors: tl.tensor, count: tl.tensor, CHUNK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Both addresses, `count` pairs of a slot and a head further on. The functions below read from there."""
+    PARTS: tl.constexpr = 2 if triangles.dtype.element_ty == tl.float32 else 3
+    return triangles + count * (PARTS * CHUNK * (CHUNK + 8) // 2), factors + count * (FACTORS * CHUNK)
+
+
+@triton.jit
+def load_factor(factors: tl.tensor, FACTOR: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    return tl.load(factors + (FACTOR * CHUNK + tl.arange(0, CHUNK)))
+
+
+@triton.jit
+def load_last(factors: tl.tensor, FACTOR: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    return tl.load(factors + ((FACTOR + 1) * CHUNK - 1))
+
+
+@triton.jit
+def decay_between(high: tl.tensor, low: tl.tensor) -> tl.tensor:
+    """Gamma."""
+    token = tl.arange(0, high.shape[0])
     gap = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
-    token = tl.arange(0, CHUNK)
-    between = tl.exp(tl.where(token[:, None] >= token[None, :], gap, float("-inf")))
-    return tl.exp(high), tl.exp((last - c).to(tl.float32)), tl.exp(last.to(tl.float32)), between
+    return tl.exp2(tl.where(token[:, None] >= token[None, :], gap, float("-inf")))
 
 
 @triton.jit
-def load_square(squares: tl.tensor, block: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    token = tl.arange(0, CHUNK)
-    return tl.load(squares + block * (CHUNK * CHUNK) + (token[:, None] * CHUNK + token[None, :]))
+def decay_to_end(factors: tl.tensor, high: tl.tensor, low: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
+    """rho."""
+    return tl.exp2((load_last(factors, HIGH, CHUNK) - high) + (load_last(factors, LOW, CHUNK) - low))
 
 
 @triton.jit
-def store_inverse(a_out: tl.tensor, block: tl.tensor, a: tl.tensor, CHUNK: tl.constexpr) -> None:
-    """In bf16, A is a rounded square and its remainder: where keys repeat, its rows cancel, but their errors do not."""
-    if a_out.dtype.element_ty == tl.float32:
-        store_tile(a_out + block * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK, a)
-    else:
-        rounded = a.to(tl.bfloat16)
-        store_tile(a_out + 2 * block * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK, rounded)
-        store_tile(a_out + (2 * block + 1) * (CHUNK * CHUNK), CHUNK, CHUNK, CHUNK, a - rounded.to(tl.float32))
+def _triangle(triangles: tl.tensor, PART: tl.constexpr, CHUNK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """(addresses, mask). Each row is kept as far as the end of the run of 8 columns that holds its diagonal."""
+    row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
+    width = (row // 8 + 1) * 8
+    at = triangles + (width * (row // 8 * 4 + row % 8) + column)
+    return at + PART * (CHUNK * (CHUNK + 8) // 2), column < width
 
 
 @triton.jit
-def times_inverse(
-    x: tl.tensor, a_in: tl.tensor, block: tl.tensor, TRANSPOSED: tl.constexpr, CHUNK: tl.constexpr
-) -> tl.tensor:
+def load_triangle(triangles: tl.tensor, PART: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
+    at, kept = _triangle(triangles, PART, CHUNK)
+    return tl.load(at, mask=kept, other=0.0)
+
+
+@triton.jit
+def store_triangle(triangles: tl.tensor, PART: tl.constexpr, square: tl.tensor) -> None:
+    at, kept = _triangle(triangles, PART, square.shape[0])
+    tl.store(at, square.to(triangles.dtype.element_ty), mask=kept)
+
+
+@triton.jit
+def times_inverse(x: tl.tensor, triangles: tl.tensor, TRANSPOSED: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
     """x A, or x A^T."""
-    DTYPE: tl.constexpr = a_in.dtype.element_ty
-    PARTS: tl.constexpr = 1 if tl.float32 == DTYPE else 2
-    result = tl.zeros(x.shape, tl.float32)
-    for part in tl.static_range(PARTS):
-        a = load_square(a_in, PARTS * block + part, CHUNK)
-        result = product(x, tl.trans(a) if TRANSPOSED else a, result, DTYPE)
+    DTYPE: tl.constexpr = triangles.dtype.element_ty
+    a = load_triangle(triangles, A, CHUNK)
+    result = product(x, tl.trans(a) if TRANSPOSED else a, None, DTYPE)
+    if tl.float32 != DTYPE:
+        rest = load_triangle(triangles, A_REST, CHUNK)
+        result = product(x, tl.trans(rest) if TRANSPOSED else rest, result, DTYPE)
     return result
-
-
-@triton.jit
-def load_factor(factors: tl.tensor, block: tl.tensor, FACTOR: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    return tl.load(factors + (block * FACTORS + FACTOR) * CHUNK + tl.arange(0, CHUNK))
-
-
-@triton.jit
-def load_decay(factors: tl.tensor, block: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    return tl.load(factors + (block * FACTORS + DECAY) * CHUNK)

@@ -7,14 +7,15 @@ import triton
 import triton.language as tl
 
 from twinops.fast.kernels.layout import LOG2_E, product
-from twinops.fast.kernels.sparse.lists import list_of, look_up, pattern_of, slots_from, starts_of
-from twinops.fast.kernels.sparse.rows import block_vector, gated_coarse, gather, head_of, locate, scatter
+from twinops.fast.kernels.sparse.lists import box_pattern
+from twinops.fast.kernels.sparse.rows import block_vector, gated_coarse, gather, head_of, in_registers, locate, scatter
+from twinops.fast.kernels.sparse.walk import fetch, list_of, start_walk, take_step
 
 # In place of the delta of a row whose dS is zero.
 _UNMIXED = tl.constexpr(float("inf"))
 
 
-@triton.jit(do_not_specialize=["heads", "query_blocks", "key_blocks"])
+@triton.jit(do_not_specialize=["tokens", "heads", "query_blocks", "key_blocks"])
 def query_gradients(
     q: tl.tuple,
     k: tl.tuple,
@@ -22,10 +23,12 @@ def query_gradients(
     query_slots: tl.tuple,
     key_slots: tl.tuple,
     lists: tl.tuple,
+    k_boxes: tl.tensor_descriptor,
+    v_boxes: tl.tensor_descriptor,
     do: tl.tuple,
-    levels: tl.tensor,
+    by_row: tl.tensor,
     leftovers: tl.tensor,
-    deltas: tl.tensor,
+    tokens: tl.tensor,
     scale: tl.tensor,
     peaks: tl.tensor,
     log_sums: tl.tensor,
@@ -45,11 +48,11 @@ def query_gradients(
     COLUMNS: tl.constexpr,
     PIECE: tl.constexpr,
     RAGGED: tl.constexpr,
-    ALIKE: tl.constexpr,
+    BOX: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = q[0].dtype.element_ty
     WIDE: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float32
-    sample, head, block, part = locate(heads, query_blocks, SLOTS // ROWS)
+    sample, head, block, part = locate(None, heads, query_blocks, SLOTS // ROWS)
     own, slot = (sample * heads + head) * query_blocks + block, part * ROWS + tl.arange(0, ROWS)
     query = tl.load(query_slots[0] + sample * query_slots[1] + block * SLOTS + slot)
     queries = gather(head_of(q, sample, head), q[2], query, D, WIDTH, RAGGED)
@@ -61,27 +64,28 @@ def query_gradients(
     peak, log_sum = tl.load(peaks + own * SLOTS + slot), tl.load(log_sums + own * SLOTS + slot)
     mixed, level = (log_sum != 0).to(tl.float32), peak + log_sum / (scale * LOG2_E)
     delta = mixed * tl.sum(upstream.to(tl.float32) * fine, 1)
-    padded = (own + sample * heads + head) * SLOTS + slot  # each head has one more block, for the empty piece
-    tl.store(levels + padded, level)
+    row = (sample * heads + head) * (tokens + 1) + query
+    tl.store(by_row + 2 * row, level, mask=query >= 0)
+    tl.store(by_row + 2 * row + 1, tl.where(log_sum != 0, delta, _UNMIXED), mask=query >= 0)
     if tl.float32 == DTYPE:  # only fp32 can tell that the level is rounded
         leftover = tl.where(query < 0, 0.0, log_sum - (level - peak) * (scale * LOG2_E))
-        tl.store(leftovers + padded, leftover)
-    tl.store(deltas + padded, tl.where(log_sum != 0, delta, _UNMIXED))
-    k_at, v_at, keys_at = head_of(k, sample, head), head_of(v, sample, head), key_slots[0] + sample * key_slots[1]
-    listed, steps = list_of(lists, sample, head, block, PIECE, COLUMNS)
-    pattern = pattern_of(keys_at, COLUMNS, ALIKE)
-    coming = look_up(keys_at, starts_of(listed, 0, PIECE, COLUMNS), COLUMNS, ALIKE)
+        tl.store(leftovers + row, leftover, mask=query >= 0)
+    if BOX is not None:  # this leaves room for a third stage
+        queries, upstream = in_registers(queries), in_registers(upstream)
+    listed, table = list_of(lists, sample, head, block), key_slots[0] + sample * key_slots[1]
 
     dq = tl.zeros((ROWS, WIDTH), tl.float32)
-    for step in range(steps):
-        key, coming = coming + pattern, look_up(keys_at, starts_of(listed, step + 1, PIECE, COLUMNS), COLUMNS, ALIKE)
-        keys, values = gather(k_at, k[2], key, D, WIDTH, RAGGED), gather(v_at, v[2], key, D, WIDTH, RAGGED)
-        scores = product(queries, tl.trans(keys), None, DTYPE)
-        exponent = (scores - level[:, None]) * (scale * LOG2_E)
-        p = tl.exp2(exponent - leftover[:, None] if tl.float32 == DTYPE else exponent)
-        if RAGGED:  # an empty slot scores 0, which can be far above every real score
-            p = tl.where(key[None, :] >= 0, p, 0.0)
-        dq = product(p * (product(upstream, tl.trans(values), None, DTYPE) - delta[:, None]), keys, dq, WIDE)
+    for LOOSE in tl.static_range(BOX is None, 1 + (BOX is None or RAGGED)):
+        steps, walk, ahead = start_walk(listed, table, LOOSE, PIECE, COLUMNS)
+        for step in range(steps):
+            key, is_real, ahead = take_step(walk, ahead, step, LOOSE, COLUMNS)
+            keys = fetch(k, k_boxes, sample, head, key, D, WIDTH, COLUMNS)
+            values = fetch(v, v_boxes, sample, head, key, D, WIDTH, COLUMNS)
+            exponent = (product(queries, tl.trans(keys), None, DTYPE) - level[:, None]) * (scale * LOG2_E)
+            p = tl.exp2(exponent - leftover[:, None] if tl.float32 == DTYPE else exponent)
+            if LOOSE and RAGGED:
+                p = tl.where(is_real[None, :], p, 0.0)
+            dq = product(p * (product(upstream, tl.trans(values), None, DTYPE) - delta[:, None]), keys, dq, WIDE)
 
     dq *= scale * mixed[:, None]
     if shared is not None:
@@ -89,7 +93,7 @@ def query_gradients(
     scatter(head_of(dq_out, sample, head), dq_out[2], query, dq, D)
 
 
-@triton.jit(do_not_specialize=["heads", "key_blocks", "query_blocks"])
+@triton.jit(do_not_specialize=["tokens", "frame_stride", "line_stride", "heads", "key_blocks", "query_blocks"])
 def key_gradients(
     q: tl.tuple,
     k: tl.tuple,
@@ -97,15 +101,22 @@ def key_gradients(
     key_slots: tl.tuple,
     query_slots: tl.tuple,
     lists: tl.tuple,
+    q_boxes: tl.tensor_descriptor,
+    do_boxes: tl.tensor_descriptor,
     do: tl.tuple,
-    levels: tl.tensor,
+    by_row: tl.tensor,
     leftovers: tl.tensor,
-    deltas: tl.tensor,
+    tokens: tl.tensor,
     scale: tl.tensor,
+    order: tl.tensor,
+    frame_stride: tl.tensor,
+    line_stride: tl.tensor,
     shared_dk: tl.tensor,
     shared_dv: tl.tensor,
     dk_out: tl.tuple,
     dv_out: tl.tuple,
+    LOOSE_COLUMNS: tl.constexpr,
+    LOOSE_STAGES: tl.constexpr,
     heads: tl.tensor,
     key_blocks: tl.tensor,
     query_blocks: tl.tensor,
@@ -116,38 +127,46 @@ def key_gradients(
     COLUMNS: tl.constexpr,
     PIECE: tl.constexpr,
     RAGGED: tl.constexpr,
-    ALIKE: tl.constexpr,
+    BOX: tl.constexpr,
 ) -> None:
     """Here rows are keys, so p and dp are transposed. The rows of empty slots are never stored."""
     DTYPE: tl.constexpr = q[0].dtype.element_ty
     WIDE: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float32
-    sample, head, block, part = locate(heads, key_blocks, SLOTS // ROWS)
-    key = tl.load(key_slots[0] + sample * key_slots[1] + block * SLOTS + part * ROWS + tl.arange(0, ROWS))
+    sample, head, block, part = locate(order, heads, key_blocks, SLOTS // ROWS)
+    own_slots = key_slots[0] + sample * key_slots[1] + block * SLOTS + part * ROWS
+    key = tl.load(own_slots + tl.arange(0, ROWS))
     keys = gather(head_of(k, sample, head), k[2], key, D, WIDTH, RAGGED)
     values = gather(head_of(v, sample, head), v[2], key, D, WIDTH, RAGGED)
-    q_at, do_at = head_of(q, sample, head), head_of(do, sample, head)
-    queries_at, first = query_slots[0] + sample * query_slots[1], (sample * heads + head) * (query_blocks + 1) * SLOTS
-    levels, leftovers, deltas = levels + first, leftovers + first, deltas + first
-    listed, steps = list_of(lists, sample, head, block, PIECE, COLUMNS)
-    pattern, starts = pattern_of(queries_at, COLUMNS, ALIKE), starts_of(listed, 0, PIECE, COLUMNS)
-    coming = look_up(queries_at, starts, COLUMNS, ALIKE)
+    listed, table = list_of(lists, sample, head, block), query_slots[0] + sample * query_slots[1]
+    first_row = (sample * heads + head) * (tokens + 1)
+    by_row += 2 * first_row
 
     dk, dv = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
-    for step in range(steps):
-        query, slot = coming + pattern, slots_from(starts, COLUMNS)
-        starts = starts_of(listed, step + 1, PIECE, COLUMNS)
-        coming = look_up(queries_at, starts, COLUMNS, ALIKE)
-        queries, upstream = gather(q_at, q[2], query, D, WIDTH, RAGGED), gather(do_at, do[2], query, D, WIDTH, RAGGED)
-        if tl.float32 == DTYPE:  # its three products would round differently with their operands swapped
-            scores = tl.trans(product(queries, tl.trans(keys), None, DTYPE))
-        else:
-            scores = product(keys, tl.trans(queries), None, DTYPE)
-        exponent = (scores - tl.load(levels + slot)[None, :]) * (scale * LOG2_E)
-        p = tl.exp2(exponent - tl.load(leftovers + slot)[None, :] if tl.float32 == DTYPE else exponent)
-        dv = product(p, upstream, dv, WIDE)
-        dp, delta = product(values, tl.trans(upstream), None, DTYPE), tl.load(deltas + slot)[None, :]
-        dk = product(tl.where(delta == _UNMIXED, 0.0, p * (dp - delta)), queries, dk, WIDE)
+    for LOOSE in tl.static_range(BOX is None, 1 + (BOX is None or RAGGED)):
+        steps, walk, ahead = start_walk(listed, table, LOOSE, PIECE, LOOSE_COLUMNS)
+        for step in tl.range(steps, num_stages=LOOSE_STAGES if LOOSE else None):
+            query, is_real, ahead = take_step(walk, ahead, step, LOOSE, LOOSE_COLUMNS)
+            queries = fetch(q, q_boxes, sample, head, query, D, WIDTH, COLUMNS)
+            upstream = fetch(do, do_boxes, sample, head, query, D, WIDTH, COLUMNS)
+            if LOOSE:
+                pairs = tl.load(by_row + (2 * tl.where(is_real, query, tokens)[:, None] + tl.arange(0, 2)))
+            else:
+                pattern = box_pattern((frame_stride, line_stride), BOX)
+                pairs = tl.load(by_row + 2 * query + (2 * pattern[:, None] + tl.arange(0, 2)))
+            level, delta = tl.split(pairs)
+            if tl.float32 == DTYPE:  # its three products would round differently with their operands swapped
+                scores = tl.trans(product(queries, tl.trans(keys), None, DTYPE))
+                leftover = tl.load(leftovers + first_row + query)
+                p = tl.exp2((scores - level[None, :]) * (scale * LOG2_E) - leftover[None, :])
+            else:
+                p = tl.exp2((product(keys, tl.trans(queries), None, DTYPE) - level[None, :]) * (scale * LOG2_E))
+            dp = product(values, tl.trans(upstream), None, DTYPE)
+            ds = tl.where(delta[None, :] == _UNMIXED, 0.0, p * (dp - delta[None, :]))
+            dv = product(p, upstream, dv, WIDE)
+            dk = product(ds, queries, dk, WIDE)
 
+    tl.debug_barrier()  # so that the tokens are loaded again, and take no registers in the loops
+    key = tl.load(own_slots + tl.arange(0, ROWS))
     dk *= scale
     if shared_dk is not None:
         own = (sample * heads + head) * key_blocks + block

@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 
 from twinops.fast.kernels.layout import LOG2_E, product
-from twinops.fast.kernels.sparse.lists import list_of, look_up, pattern_of, starts_of
 from twinops.fast.kernels.sparse.rows import gated_coarse, gather, head_of, locate, scatter
+from twinops.fast.kernels.sparse.walk import fetch, list_of, start_walk, take_step
 
 # Finite, so that a step whose slots are all empty gives exp2(-inf), and not exp2(inf - inf).
 _LOWEST = tl.constexpr(-3.0e38)
@@ -19,6 +19,8 @@ def attend(
     query_slots: tl.tuple,
     key_slots: tl.tuple,
     lists: tl.tuple,
+    k_boxes: tl.tensor_descriptor,
+    v_boxes: tl.tensor_descriptor,
     gate: tl.tuple,
     coarse: tl.tensor,
     o: tl.tuple,
@@ -36,31 +38,31 @@ def attend(
     COLUMNS: tl.constexpr,
     PIECE: tl.constexpr,
     RAGGED: tl.constexpr,
-    ALIKE: tl.constexpr,
+    BOX: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = q[0].dtype.element_ty
-    sample, head, block, part = locate(heads, query_blocks, SLOTS // ROWS)
+    sample, head, block, part = locate(None, heads, query_blocks, SLOTS // ROWS)
     own, slot = (sample * heads + head) * query_blocks + block, part * ROWS + tl.arange(0, ROWS)
     query = tl.load(query_slots[0] + sample * query_slots[1] + block * SLOTS + slot)
     queries = gather(head_of(q, sample, head), q[2], query, D, WIDTH, RAGGED)
-    k_at, v_at, keys_at = head_of(k, sample, head), head_of(v, sample, head), key_slots[0] + sample * key_slots[1]
-    listed, steps = list_of(lists, sample, head, block, PIECE, COLUMNS)
-    pattern = pattern_of(keys_at, COLUMNS, ALIKE)
-    coming = look_up(keys_at, starts_of(listed, 0, PIECE, COLUMNS), COLUMNS, ALIKE)
+    listed, table = list_of(lists, sample, head, block), key_slots[0] + sample * key_slots[1]
 
     scale *= LOG2_E
     peak, total = tl.full((ROWS,), _LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
     weighted = tl.zeros((ROWS, WIDTH), tl.float32)
-    for step in range(steps):
-        key, coming = coming + pattern, look_up(keys_at, starts_of(listed, step + 1, PIECE, COLUMNS), COLUMNS, ALIKE)
-        keys = gather(k_at, k[2], key, D, WIDTH, RAGGED)
-        scores = product(queries, tl.trans(keys), None, DTYPE)
-        if RAGGED:
-            scores = tl.where(key[None, :] >= 0, scores, float("-inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        p, shrink = tl.exp2((scores - new_peak[:, None]) * scale), tl.exp2((peak - new_peak) * scale)
-        peak, total = new_peak, total * shrink + tl.sum(p, 1)
-        weighted = product(p, gather(v_at, v[2], key, D, WIDTH, RAGGED), weighted * shrink[:, None], DTYPE)
+    for LOOSE in tl.static_range(BOX is None, 1 + (BOX is None or RAGGED)):
+        steps, walk, ahead = start_walk(listed, table, LOOSE, PIECE, COLUMNS)
+        for step in range(steps):
+            key, is_real, ahead = take_step(walk, ahead, step, LOOSE, COLUMNS)
+            keys = fetch(k, k_boxes, sample, head, key, D, WIDTH, COLUMNS)
+            values = fetch(v, v_boxes, sample, head, key, D, WIDTH, COLUMNS)
+            scores = product(queries, tl.trans(keys), None, DTYPE)
+            if LOOSE and RAGGED:
+                scores = tl.where(is_real[None, :], scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            p, shrink = tl.exp2((scores - new_peak[:, None]) * scale), tl.exp2((peak - new_peak) * scale)
+            peak, total = new_peak, total * shrink + tl.sum(p, 1)
+            weighted = product(p, values, weighted * shrink[:, None], DTYPE)
 
     total = tl.where(total == 0, 1.0, total)  # a row with no keys
     tl.store(peaks + own * SLOTS + slot, tl.where(query < 0, float("inf"), peak))

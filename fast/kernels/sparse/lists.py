@@ -1,20 +1,59 @@
-"""From each row of a mask to a list, and a kernel's walk along it, COLUMNS slots a step.
+"""From each row of a mask to a list of the work in it.
 
-A list is a count, and then the numbers of its pieces in rising order. A piece is a run of PIECE slots that holds a
-token, so a short block takes less than a step. After the last piece, the list names an empty one, beyond the table's
-blocks. A kernel reads a step ahead, so that the compiler can load the next tiles while it multiplies these.
+A run is the COLUMNS slots that one step of a kernel could take. It is whole if its tokens fill a box of the video in
+raster order, so that the copy engine can fetch it. The other runs are cut into pieces of PIECE slots, and a step takes
+as many as fit, from any blocks. So padding costs little.
+
+A list is the number of its whole runs, the number of its pieces, the first token of each whole run, and then for each
+piece its number, with its count of tokens in the lowest byte.
 """
 
 import triton
 import triton.language as tl
 
-_SIZES = ["sample_stride", "head_stride", "row_stride", "column_stride", "heads", "rows", "pieces", "length"]
-# How often the empty piece follows: once to fill the last step, and twice for the step after it.
-TAIL = tl.constexpr(3)
+_WHOLE = tl.constexpr(-1)
+_SIZES = ["sample_stride", "head_stride", "row_stride", "column_stride", "heads", "rows", "runs", "length"]
+
+
+@triton.jit
+def box_pattern(strides: tl.tuple, BOX: tl.constexpr) -> tl.tensor:
+    """The tokens of a box of (frames, rows, columns), less its first."""
+    slot = tl.arange(0, BOX[0] * BOX[1] * BOX[2])
+    return slot // (BOX[1] * BOX[2]) * strides[0] + slot // BOX[2] % BOX[1] * strides[1] + slot % BOX[2]
+
+
+@triton.jit(do_not_specialize=["frame_stride", "line_stride"])
+def measure_runs(
+    slots: tl.tensor,
+    fills: tl.tensor,
+    repeating: tl.tensor,
+    frame_stride: tl.tensor,
+    line_stride: tl.tensor,
+    BOX: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The tokens in each run, or _WHOLE; and the slot table, with a run's first token in its empty slots."""
+    run = slots + tl.program_id(0).to(tl.int64) * COLUMNS
+    token = tl.load(run + tl.arange(0, COLUMNS))
+    fill = tl.sum((token >= 0).to(tl.int32))
+    if BOX is not None:
+        in_place = (token >= 0) & (token == tl.load(run) + box_pattern((frame_stride, line_stride), BOX))
+        fill = tl.where(tl.sum(in_place.to(tl.int32)) == COLUMNS, _WHOLE, fill)
+    tl.store(fills + tl.program_id(0), fill)
+    at = repeating + tl.program_id(0).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)
+    tl.store(at, tl.where(token >= 0, token, tl.load(run)))
+
+
+@triton.jit
+def _chosen_fills(
+    mask: tl.tensor, stride: tl.tensor, fills: tl.tensor, run: tl.tensor, runs: tl.tensor, IN_A_BLOCK: tl.constexpr
+) -> tl.tensor:
+    is_chosen = tl.load(mask + (run // IN_A_BLOCK).to(tl.int64) * stride, mask=run < runs, other=0) != 0
+    return tl.where(is_chosen, tl.load(fills + run, mask=run < runs, other=0), 0)
 
 
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["mask"])
-def list_pieces(
+def list_work(
     mask: tl.tensor,
     sample_stride: tl.tensor,
     head_stride: tl.tensor,
@@ -22,67 +61,43 @@ def list_pieces(
     column_stride: tl.tensor,
     row_slots: tl.tuple,
     column_slots: tl.tuple,
+    fills: tl.tensor,
     lists: tl.tensor,
     heads: tl.tensor,
     rows: tl.tensor,
-    pieces: tl.tensor,
+    runs: tl.tensor,
     length: tl.tensor,
     SLOTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
     PIECE: tl.constexpr,
+    BOXED: tl.constexpr,
+    LOOSE: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
     place = tl.program_id(0).to(tl.int64)
     sample, head, row = place // rows // heads, place // rows % heads, place % rows
     mask += sample * sample_stride + head * head_stride + row * row_stride
+    fills += sample * (column_slots[1] // COLUMNS)
     lists += place * length
     # A block's tokens come first, so a first slot tells whether there are any.
-    has_tokens = tl.load(row_slots[0] + sample * row_slots[1] + row * SLOTS) >= 0
-    count = 0
-    for first in range(0, pieces, AT_ONCE):
-        piece = first + tl.arange(0, AT_ONCE)
-        inside, column = (piece < pieces) & has_tokens, (piece // (SLOTS // PIECE)).to(tl.int64)
-        token = tl.load(column_slots[0] + sample * column_slots[1] + piece * PIECE, mask=inside, other=-1)
-        kept = ((tl.load(mask + column * column_stride, mask=inside, other=0) != 0) & (token >= 0)).to(tl.int32)
-        tl.store(lists + count + tl.cumsum(kept, 0), piece, mask=kept != 0)
-        count += tl.sum(kept)
-    after = tl.arange(0, 4)
-    tl.store(lists + tl.where(after == TAIL, 0, count + 1 + after), tl.where(after == TAIL, count, pieces))
-
-
-@triton.jit
-def list_of(
-    lists: tl.tuple, sample: tl.tensor, head: tl.tensor, block: tl.tensor, PIECE: tl.constexpr, COLUMNS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """(the address of a block's first piece, the number of its steps)"""
-    listed = lists[0] + sample * lists[1] + head * lists[2] + block.to(tl.int64) * lists[3]
-    return listed + 1, tl.cdiv(tl.load(listed) * PIECE, COLUMNS)
-
-
-@triton.jit
-def starts_of(listed: tl.tensor, step: tl.tensor, PIECE: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The first slot of each piece of a step."""
-    if COLUMNS > PIECE:
-        starts = tl.load(listed + 2 * step) * PIECE, tl.load(listed + 2 * step + 1) * PIECE
-    else:
-        parts: tl.constexpr = PIECE // COLUMNS
-        starts = ((tl.load(listed + step // parts) * parts + step % parts) * COLUMNS,)  # type: ignore[assignment]
-    return starts
-
-
-@triton.jit
-def slots_from(starts: tl.tuple, COLUMNS: tl.constexpr) -> tl.tensor:
-    column, run = tl.arange(0, COLUMNS), COLUMNS // len(starts)
-    start = starts[0] if len(starts) == 1 else tl.where(column < run, starts[0], starts[1] - run)
-    return tl.max_contiguous(tl.multiple_of(start + column, 16), 16)
-
-
-@triton.jit
-def pattern_of(table: tl.tensor, COLUMNS: tl.constexpr, ALIKE: tl.constexpr) -> tl.tensor:
-    """Where a step is a whole block and all blocks are ALIKE, its tokens are its first one plus those of block 0."""
-    return tl.load(table + tl.arange(0, COLUMNS)) if ALIKE else 0
-
-
-@triton.jit
-def look_up(table: tl.tensor, starts: tl.tuple, COLUMNS: tl.constexpr, ALIKE: tl.constexpr) -> tl.tensor:
-    """A step's tokens, less the pattern."""
-    return tl.load(table + (starts[0] if ALIKE else slots_from(starts, COLUMNS)))
+    runs = tl.where(tl.load(row_slots[0] + sample * row_slots[1] + row * SLOTS) >= 0, runs, 0)
+    whole, pieces = 0, 0
+    if BOXED:
+        for first in range(0, runs, AT_ONCE):
+            run = first + tl.arange(0, AT_ONCE)
+            kept = _chosen_fills(mask, column_stride, fills, run, runs, SLOTS // COLUMNS) == _WHOLE
+            token = tl.load(column_slots[0] + sample * column_slots[1] + run * COLUMNS, mask=kept)
+            tl.store(lists + 1 + whole + tl.cumsum(kept.to(tl.int32), 0), token, mask=kept)
+            whole += tl.sum(kept.to(tl.int32))
+    if LOOSE:
+        for first in range(0, runs, AT_ONCE):
+            run = first + tl.arange(0, AT_ONCE)
+            fill = tl.maximum(_chosen_fills(mask, column_stride, fills, run, runs, SLOTS // COLUMNS), 0)
+            count = tl.cdiv(fill, PIECE)
+            at = lists + 2 + whole + pieces + (tl.cumsum(count, 0) - count)
+            for part in tl.static_range(COLUMNS // PIECE):
+                entry = ((run * (COLUMNS // PIECE) + part) << 8) + tl.minimum(fill - part * PIECE, PIECE)
+                tl.store(at + part, entry, mask=part < count)
+            pieces += tl.sum(count)
+    tl.store(lists, whole)
+    tl.store(lists + 1, pieces)

@@ -3,9 +3,12 @@
 A strided tensor reaches a kernel as the tuple of its address and its first three strides.
 """
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from twinops.fast.kernels.layout import dense
 
@@ -18,13 +21,24 @@ def with_strides(x: Tensor) -> tuple:
 def by_token(x: Tensor) -> tuple:
     """x [B, T, H, D]. It is copied if its layout would select another build of a kernel than a contiguous one's."""
     aligned = all(number % 16 == 0 for number in (*with_strides(x)[1:], x.shape[3], x.data_ptr()))
-    return with_strides(x if aligned and x.stride(3) == 1 and x.shape[1] * x.stride(1) < 2**36 else dense(x))
+    near = x.shape[1] * x.stride(1) < 2**36 and x.shape[2] * x.stride(2) < 2**31
+    return with_strides(x if aligned and near and x.stride(3) == 1 else dense(x))
+
+
+def in_boxes(strided: tuple, box: Sequence[int], strides: Sequence[int]) -> TensorDescriptor:
+    """For the copy engine: [sample, a box's frame, its row, token, channel]. `strides` are the grid's, in tokens."""
+    x, sample, token, head = strided
+    shape = [x.shape[0], *box[:2], x.shape[1], (x.shape[2] - 1) * head + x.shape[3]]
+    return TensorDescriptor(x, shape, [sample, *(n * token for n in strides), token, 1], [1, *box, x.shape[3]])
 
 
 @triton.jit
-def locate(heads: tl.tensor, blocks: tl.tensor, PARTS: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """This program's sample, head, block and part of it. The last blocks go first, since text takes longest."""
-    place = tl.num_programs(0) - 1 - tl.program_id(0)
+def locate(order: tl.tensor, heads: tl.tensor, blocks: tl.tensor, PARTS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """This program's sample, head, block and part of it. With no order, the last go first, since text takes longest."""
+    if order is None:
+        place = tl.num_programs(0) - 1 - tl.program_id(0)
+    else:
+        place = tl.load(order + tl.program_id(0) // PARTS).to(tl.int32) * PARTS + tl.program_id(0) % PARTS
     pair = place // PARTS // blocks
     return (pair // heads).to(tl.int64), (pair % heads).to(tl.int64), place // PARTS % blocks, place % PARTS
 
@@ -51,6 +65,13 @@ def gather(
     else:
         tile = tl.load(at)
     return tile
+
+
+@triton.jit
+def in_registers(tile: tl.tensor) -> tl.tensor:
+    """The same tile, as the result of a product. Triton keeps such an operand in registers, not in shared memory."""
+    nothing = tl.zeros((tile.shape[0], 16), tile.dtype), tl.zeros((16, tile.shape[1]), tile.dtype)
+    return tl.dot(*nothing, tile.to(tl.float32)).to(tile.dtype)
 
 
 @triton.jit
