@@ -7,16 +7,19 @@
 """
 
 import gc
+import json
 import math
 import time
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from tempfile import mkdtemp
 from typing import Annotated
 
 import torch
 import typer
 
+from benchmarks.video.work import CountedWork
+from twinops.bench.measure import ceilings
 from twinops.cli.train import settings_from
 from twinops.train import Trainer
 from twinops.train.launch import plan
@@ -78,8 +81,15 @@ def checked_step(trainer):
 @app.command()
 def ours(preset: str, steps: int = 5, assignments: Assignments = None):
     trainer = trainer_for(preset, assignments)
-    seconds, peak = measured(lambda: checked_step(trainer), steps)
+    work = CountedWork(trainer.parts.blocks)
+    seconds, peak = measured(lambda: work.timed(lambda: checked_step(trainer)), steps)
     print(f"{preset} {assignments or ''}: {steps} sound steps, {seconds:.3f} s, {peak:.2f} GiB")
+    if torch.cuda.is_available() and trainer.config.family == "wan" and not trainer.config.lora.rank:
+        flops, seconds = (mean(column) for column in zip(*work.steps[min(WARM_UP, steps // 2) :], strict=True))
+        share = flops / seconds / ceilings()["flops"]
+        print(
+            f"the mean step needs {flops / 1e12:.0f} TFLOP, and takes {seconds:.3f} s: {share:.0%} of the matmul rate"
+        )
     print(f"compiled blocks differ from eager ones by at most {trainer.compile_check.worst:.2%}")
 
 
@@ -125,7 +135,15 @@ def release():
 
 
 @app.command()
-def against_diffusers(preset: str, steps: int = 7, also_dense: bool = False, assignments: Assignments = None):
+def against_diffusers(
+    preset: str,
+    steps: int = 7,
+    also_dense: bool = False,
+    assignments: Assignments = None,
+    json_path: Annotated[
+        Path | None, typer.Option("--json", help="Add the figures to this file of `twinops bench`.")
+    ] = None,
+):
     import diffusers.training_utils
 
     figures = {}
@@ -142,6 +160,13 @@ def against_diffusers(preset: str, steps: int = 7, also_dense: bool = False, ass
     )
     for name, (seconds, peak) in figures.items():
         print(f"{name}: {seconds:.3f} s ({theirs[0] / seconds:.2f}x), {peak:.2f} GiB")
+    if json_path is not None:
+        report, workload = json.loads(json_path.read_text()), f"step-{preset}"
+        report["rows"] = [row for row in report["rows"] if row["workload"] != workload]
+        for contender, (seconds, peak) in (("twinops", figures["twinops, vsa"]), ("diffusers", theirs)):
+            row = {"kernel_ms": None, "wall_ms": 1000 * seconds, "peak_mib": 1024 * peak}
+            report["rows"].append({"workload": workload, "contender": contender, **row})
+        json_path.write_text(json.dumps(report, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
@@ -34,12 +35,29 @@ def kernel_times(run: Run, calls: int) -> dict[str, float]:
     return dict(times.most_common())
 
 
-def wall_ms(run: Run) -> float:
+def wall_ms(run: Run, calls: int = 1) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
-    run()
+    for _ in range(calls):
+        run()
     torch.cuda.synchronize()
-    return (time.perf_counter() - start) * 1000
+    return (time.perf_counter() - start) * 1000 / calls
+
+
+@cache
+def ceilings() -> dict[str, float]:
+    """What this GPU can do in a second: the bytes that a copy reads and writes, and the FLOPs of a bf16 product."""
+    source, square = torch.randn(2**28, device="cuda"), torch.randn(8192, 8192, device="cuda").bfloat16()
+    target = torch.empty_like(source)
+    works = {
+        "bytes": (2 * source.nbytes, lambda: target.copy_(source)),
+        "flops": (2 * 8192**3, lambda: square @ square),
+    }
+    rates = {}
+    for name, (amount, run) in works.items():
+        run()
+        rates[name] = amount * 1000 / wall_ms(run, 20)
+    return rates
 
 
 def release_memory() -> int:

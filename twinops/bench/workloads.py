@@ -13,7 +13,7 @@ import torch
 
 from twinops import fast
 from twinops.bench import attention_peers, peers
-from twinops.bench.measure import Run, measure, release_memory
+from twinops.bench.measure import Run, ceilings, measure, release_memory
 from twinops.errors import RunError
 from twinops.parity import SPECS, Case, Gate, Slot
 from twinops.parity.cases import Fill, Template
@@ -35,6 +35,7 @@ class OpWorkload:
     calls: int = 40
     times_its_certificate: bool = False
     fills: Mapping[str, Fill] = field(default_factory=dict)
+    least: Mapping[str, float] = field(default_factory=dict)  # the bytes or flops that no implementation can avoid
     metric = "kernel_ms"
 
     def build(self, contender: str) -> tuple[Run, int, dict[str, float]]:
@@ -50,7 +51,7 @@ class OpWorkload:
         difference = _difference(trial.run(trial.tensors), trial.run(trial.tensors, ours, **choices))
         if not difference <= _MOST_DIFFERENCE:
             raise RunError(f"{contender} is {difference:.0%} away from twinops on {self.op}, so it cannot be compared")
-        facts = {"difference": difference}
+        facts = {"difference": difference, **_floor(self.least)}
         if contender == OURS and self.times_its_certificate:
             with TemporaryDirectory() as empty, patch.dict(os.environ, TWINOPS_CACHE=empty):
                 gate = Gate("fast", _GPU)
@@ -76,7 +77,13 @@ class StepWorkload:
             return _fla_step(recipe), in_use, {}
         trainer = Trainer(config, recipe)
         trainer.admit()
-        return trainer.step, in_use, {"certificate_seconds": trainer.gate.seconds}
+        tokens = config.batch_size * config.data.sequence_length
+        floor = _floor({"flops": 6 * tokens * sum(x.numel() for x in recipe.model.parameters())})
+        return trainer.step, in_use, {"certificate_seconds": trainer.gate.seconds, **floor}
+
+
+def _floor(least: Mapping[str, float]) -> dict[str, float]:
+    return {"floor_ms": max(1000 * amount / ceilings()[name] for name, amount in least.items())} if least else {}
 
 
 def _difference(theirs: Mapping[str, torch.Tensor], ours: Mapping[str, torch.Tensor]) -> float:
@@ -115,7 +122,8 @@ def _scan(
     keys, values = (_bf16(batch, tokens, count, size) for count, size in zip(heads, sizes, strict=True))
     gates = Slot((batch, tokens, heads[1]), torch.float32)
     template = {"q": keys, "k": keys, "v": values, "g": gates, "beta": gates, "use_qk_l2norm_in_kernel": True}
-    return OpWorkload("gated_delta_rule", template | options, {"fla": peers.fla_delta_rule})
+    least = {"bytes": 2 * (6 * prod(keys.shape) + 5 * prod(values.shape))}
+    return OpWorkload("gated_delta_rule", template | options, {"fla": peers.fla_delta_rule}, least=least)
 
 
 def _documents(tokens: int) -> torch.Tensor:
@@ -127,18 +135,25 @@ def _documents(tokens: int) -> torch.Tensor:
 
 def _norm(rows: int, width: int) -> OpWorkload:
     others = {"torch": peers.torch_rms_norm, "Liger": peers.liger_rms_norm, "torch.compile": peers.compiled_rms_norm}
-    return OpWorkload("rms_norm", {"x": _bf16(rows, width), "weight": _bf16(width)}, others)
+    return OpWorkload(
+        "rms_norm", {"x": _bf16(rows, width), "weight": _bf16(width)}, others, least={"bytes": 10 * rows * width}
+    )
 
 
 def _rotary(tokens: int, heads: int, width: int) -> OpWorkload:
     table = Slot((tokens, width // 2), torch.float32)
     template = {"x": _bf16(1, tokens, heads, width), "cos": table, "sin": table, "interleaved": True}
     others = {"torch": peers.torch_rotary, "torch.compile": peers.compiled_rotary}
-    return OpWorkload("rotary", template, others, constants=("cos", "sin"))
+    return OpWorkload("rotary", template, others, constants=("cos", "sin"), least={"bytes": 8 * tokens * heads * width})
 
 
 def _video(names: tuple[str, ...], grid: tuple[int, int, int], **options: Any) -> Template:
     return {**dict.fromkeys(names, _bf16(1, prod(grid), 12, 128)), "grid": grid, **options}
+
+
+def _attention(pairs: float, width: int) -> dict[str, float]:
+    """Two products forward and five backward."""
+    return {"flops": 7 * 2 * pairs * width}
 
 
 def _like_video(grid: tuple[int, int, int], noise: torch.Tensor) -> torch.Tensor:
@@ -154,7 +169,8 @@ def _vsa(
     template = _video(("q", "k", "v", "gate"), grid, sparsity=sparsity)
     others = {"FastVideo": attention_peers.FastVideoAttention}
     fills = dict.fromkeys("qk" if smooth else "", partial(_like_video, grid))
-    return OpWorkload("video_sparse_attention", template, others, calls=12, times_its_certificate=certify, fills=fills)
+    least = _attention(prod(grid) ** 2 * (1 - sparsity), 12 * 128)
+    return OpWorkload("video_sparse_attention", template, others, (), 12, certify, fills, least)
 
 
 def _block_sparse(blocks: int, kept: int) -> OpWorkload:
@@ -168,7 +184,8 @@ def _block_sparse(blocks: int, kept: int) -> OpWorkload:
 def _frames(frames: int, frame: int, width: int) -> OpWorkload:
     template = {**dict.fromkeys("qkv", _bf16(1, frames * frame, 1, width)), "tokens_per_frame": frame}
     others = {"masked SDPA": attention_peers.masked_sdpa, "products": attention_peers.products_by_frame}
-    return OpWorkload("frame_causal_attention", template, others, calls=12)
+    least = _attention(frame**2 * frames * (frames + 1) / 2, width)
+    return OpWorkload("frame_causal_attention", template, others, calls=12, least=least)
 
 
 # Steps come first: they are judged by wall time, and once the profiler has run, every launch in the process is slower.
@@ -188,6 +205,7 @@ WORKLOADS: dict[str, OpWorkload | StepWorkload] = {
     "vsa-21x30x52": _vsa((21, 30, 52)),
     "vsa-20x28x52-0.9": _vsa((20, 28, 52), 0.9),
     "vsa-21x45x80": _vsa((21, 45, 80)),
+    "vsa-21x45x80-0.9": _vsa((21, 45, 80), 0.9),
     "vsa-20x28x52-smooth": _vsa((20, 28, 52), smooth=True),
     "select-20x28x52": OpWorkload("select_tiles", _video(("q", "k"), (20, 28, 52), sparsity=0.8), {}),
     "blocks-91-of-455": _block_sparse(455, 91),

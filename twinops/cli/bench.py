@@ -21,6 +21,7 @@ def bench(
     """Time twinops beside the peers that are installed, on this GPU."""
     import torch
 
+    from twinops.bench.measure import ceilings
     from twinops.bench.workloads import WORKLOADS, contenders, time_workload
     from twinops.fast.backends import TRITON
     from twinops.parity.environment import describe_environment
@@ -30,6 +31,7 @@ def bench(
     if not torch.cuda.is_available():
         raise UsageError("bench times GPU kernels, and torch sees no CUDA device")
     console, environment = Console(), describe_environment(torch.device("cuda"), TRITON)
+    facts = {"format": "twinops-bench", "version": 1, "environment": environment, "ceilings": ceilings()}
     rows: list[dict[str, Any]] = []
     for name in names:
         for contender in contenders(name):
@@ -43,8 +45,7 @@ def bench(
             except torch.OutOfMemoryError:
                 console.print(Text(f"{name}: left out {contender}, which does not fit in this GPU's memory"))
             if json_path is not None:
-                report = {"format": "twinops-bench", "version": 1, "environment": environment, "rows": rows}
-                write_atomically(json_path, json.dumps(report, indent=1) + "\n")
+                write_atomically(json_path, json.dumps(facts | {"rows": rows}, indent=1) + "\n")
     console.print(Text(f"{environment['device']}, torch {environment['torch']}, triton {environment['triton']}"))
     console.print(_table(rows))
 
@@ -52,13 +53,15 @@ def bench(
 def _table(rows: list[dict[str, Any]]) -> Table:
     from twinops.bench.workloads import OURS, WORKLOADS
 
-    table = Table("workload", "", "kernel ms", "wall ms", "peak MiB", "time / ours", box=None)
+    table = Table("workload", "", "kernel ms", "wall ms", "peak MiB", "time / ours", "floor / time", box=None)
     ours = {row["workload"]: row for row in rows if row["contender"] == OURS}
     for row in rows:
         name, metric = row["workload"], WORKLOADS[row["workload"]].metric
         ratio = f"{row[metric] / ours[name][metric]:.2f}" if name in ours else ""
         kernel = "" if row["kernel_ms"] is None else f"{row['kernel_ms']:.3f}"
         figures = kernel, f"{row['wall_ms']:.3f}", f"{row['peak_mib']:,.0f}", ratio
-        table.add_row(name, row["contender"], *figures)
+        table.add_row(
+            name, row["contender"], *figures, f"{row['floor_ms'] / row[metric]:.0%}" if "floor_ms" in row else ""
+        )
     table.caption = "Ratios are of kernel time for ops, and of wall time for steps."
     return table
