@@ -136,16 +136,16 @@ def plant(monkeypatch, forward=lambda y, odd: y, backward=lambda dgate, odd: dga
     monkeypatch.setattr(fast, "gated_rms_norm", faulty)
 
 
-def run(tmp_path, recipe=None, *, steps=10, resume=False, device="cpu", checkpointing=False, **guard):
+def run(tmp_path, recipe=None, *, steps=10, resume=False, device="cpu", saving=None, **guard):
     config = LoopConfig(steps=steps, batch_size=4, device=device, guard=GuardConfig(**guard), compile=False)
-    config = replace(config, activation_checkpointing=checkpointing, logging=LoggingConfig(tensorboard=False))
+    config = replace(config, logging=LoggingConfig(tensorboard=False), **({saving: True} if saving else {}))
     run_recipe(config, lambda: recipe or Regression(), tmp_path, resume=resume)
     incidents = lines(tmp_path / "incidents.jsonl") if (tmp_path / "incidents.jsonl").exists() else []
     return [row["step"] for row in lines(tmp_path / "metrics.jsonl") if row["skipped"]], incidents
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("saving", [None, "activation_checkpointing", "recompute_ops"])
 @pytest.mark.parametrize(
     ("direction", "fault", "problem"),
     [
@@ -154,9 +154,9 @@ def run(tmp_path, recipe=None, *, steps=10, resume=False, device="cpu", checkpoi
         ("backward", lambda dx, odd: dx.masked_fill(odd, 1e5), "gradient spikes"),
     ],
 )
-def test_the_call_is_named(tmp_path, monkeypatch, direction, fault, problem, checkpointing, device):
+def test_the_call_is_named(tmp_path, monkeypatch, direction, fault, problem, saving, device):
     plant(monkeypatch, **{direction: fault})
-    skipped, (incident,) = run(tmp_path, checkpointing=checkpointing, device=device)
+    skipped, (incident,) = run(tmp_path, saving=saving, device=device)
     assert skipped == [8] and problem in incident["problem"]
     assert [incident[key] for key in ("cause", "op", "layer", "pass")] == ["kernel", "gated_rms_norm", "0", direction]
     capture = Capture.load(tmp_path / incident["capture"])
