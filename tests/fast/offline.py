@@ -65,6 +65,13 @@ def has_buffer_race(ttgir):
     return False
 
 
+def has_broken_descriptor(sass):
+    """Whether both halves of a product's operand descriptor are made from one register, as ptxas 12.8 sometimes does."""
+    low = r"UIADD3 UR\d+, (UP\d), (UR\d+), 0x\w+, URZ ?;"
+    high = r"UIADD3\.X UR\d+, \2, (?:0x40000040|-0x7fffffe0|-0x3ffffff0), URZ, \1"
+    return re.search(rf"{low}(?:(?!\1,|\2,).)*?{high}", sass, re.DOTALL) is not None
+
+
 def launch_scan(dtype, keys, values, *, group=1, packed=True, tokens=256, states=True):
     q, v = torch.empty(1, tokens, 2, keys, dtype=dtype), torch.empty(1, tokens, 2 * group, values, dtype=dtype)
     g, state = torch.empty(v.shape[:3]), torch.empty(1, 2 * group, keys, values) if states else None
@@ -90,6 +97,7 @@ def launch_every_entry():
     if table is not launch.CONSERVATIVE:  # other builds of the same entries, for the sake of the race on Hopper
         launch_video(torch.bfloat16, 128, (4, 8, 8))
         launch_video(torch.float16, 128)
+        launch_scan(torch.bfloat16, 16, 32, packed=False, states=False)
     q = torch.zeros(1, 32, 1, 512, dtype=torch.bfloat16, requires_grad=True)
     KERNELS.frame_causal_attention(q, q, q, tokens_per_frame=16).backward(q.detach())
     for width in table.norm:
@@ -107,6 +115,7 @@ def launch_every_entry():
 if __name__ == "__main__":
     with compiling_for(int(sys.argv[1])) as compiled:
         launch_every_entry()
-    for kernel in compiled:
+    for kernel in dict.fromkeys(compiled):
         races = has_buffer_race(kernel.asm["ttgir"])
-        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "races": races}))
+        broken = "wgmma" in kernel.asm["ptx"] and has_broken_descriptor(kernel.asm["sass"])
+        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "races": races, "broken": broken}))

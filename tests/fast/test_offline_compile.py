@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from tests.fast.offline import has_buffer_race
+from tests.fast.offline import has_broken_descriptor, has_buffer_race
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 KERNELS = {"prepare_chunks", "scan_forward", "scan_reverse", "chunk_gradients", "join_gradients", "one_token"}
@@ -21,7 +21,7 @@ def test_every_table_entry_compiles_and_fits(architecture):
     kernels = [json.loads(line) for line in result.stdout.splitlines()]
     assert {kernel["name"] for kernel in kernels} >= KERNELS
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[architecture] * 1024] == []
-    assert [kernel for kernel in kernels if kernel["races"]] == []
+    assert [kernel for kernel in kernels if kernel["races"] or kernel["broken"]] == []
 
 
 @pytest.mark.parametrize(("buffers", "pending", "races"), [(1, 2, True), (2, 2, False), (1, 0, False)])
@@ -32,3 +32,9 @@ def test_the_race_detector(buffers, pending, races):
         %done = ttng.warp_group_dot_wait %sum {{pendings = {pending} : i32}}
         %token = ttg.async_copy_global_to_local %address, %next"""
     assert has_buffer_race(loop) == races
+
+
+@pytest.mark.parametrize(("high", "broken"), [("UR17", True), ("UR6", False)])
+def test_the_descriptor_detector(high, broken):
+    sass = f"UIADD3 UR4, UP0, UR17, 0x20, URZ;\nNOP;\nUIADD3.X UR5, {high}, -0x3ffffff0, URZ, UP0, !UPT;"
+    assert has_broken_descriptor(sass) == broken

@@ -112,7 +112,9 @@ class Launcher:
 
     def gradients(self, chunks: Chunks, heads: range, back: Backward) -> None:
         tile = self._fitted(self.launch.gradients)
-        keys, dtype = min(tile.columns, self.keys), tl.bfloat16 if back.e.dtype == torch.bfloat16 else tl.float32
+        # On Hopper, the assembler of Triton 3.6 can make a wrong address for a narrower tile of keys.
+        keys = min(tile.columns, max(self.keys, 64))
+        dtype = tl.bfloat16 if back.e.dtype == torch.bfloat16 else tl.float32
         chunk_gradients[(len(chunks.factors) * len(heads),)](
             *self._tokens(keys, self.q, self.k), self.beta, *self._tokens(tile.rows, back.do, back.e, back.dv),
             *self._states(tile.rows, keys, back.states, back.dstates), back.states, back.dstates, chunks.factors,
