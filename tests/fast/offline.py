@@ -66,7 +66,7 @@ def has_buffer_race(ttgir):
 
 
 def has_broken_descriptor(sass):
-    """Whether both halves of a product's operand descriptor are made from one register, as ptxas 12.8 sometimes does."""
+    """Whether both halves of an operand's descriptor are made from one register, as ptxas 12.8 sometimes does."""
     low = r"UIADD3 UR\d+, (UP\d), (UR\d+), 0x\w+, URZ ?;"
     high = r"UIADD3\.X UR\d+, \2, (?:0x40000040|-0x7fffffe0|-0x3ffffff0), URZ, \1"
     return re.search(rf"{low}(?:(?!\1,|\2,).)*?{high}", sass, re.DOTALL) is not None
