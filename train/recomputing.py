@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-import twinops.fast  # noqa: F401  It registers the ops that are named below.
+import twinops.ops  # noqa: F401  It registers the ops that are named below.
 
 Forward = Callable[..., Any]
 
