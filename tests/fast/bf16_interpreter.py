@@ -15,6 +15,7 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from tests.fast.interpreter import patch_once_for_each_launch
 from twinops import fast
 from twinops.fast import backends, launch
 from twinops.parity import SPECS, judge
@@ -46,6 +47,7 @@ def dot(builder, a, b, running, precision, *_):
 
 
 if __name__ == "__main__":
+    patch_once_for_each_launch()
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
     backends.check_triton_limits = lambda *args, **options: None
     launch.TUNED[0, 0] = launch.HOPPER

@@ -16,6 +16,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from tests.fast.interpreter import patch_once_for_each_launch
 from twinops import fast
 from twinops.fast import chunks
 from twinops.fast.backends import INTERPRETING
@@ -23,6 +24,9 @@ from twinops.fast.kernels import segments, sparse
 from twinops.parity import SPECS, Case, Slot, judge
 from twinops.parity.plan import families
 from twinops.reference._segments import segment_positions
+
+if INTERPRETING:
+    patch_once_for_each_launch()
 
 DEVICE = torch.device("cpu" if INTERPRETING else "cuda")
 NORMS = r"fp32, (width 96: (?!compiled)|options: (?!a long)|widths: 1536)|fp16, width 96: rounded"
