@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 from typer import Argument, Option
 
@@ -53,7 +53,8 @@ def bench(
 def _table(rows: list[dict[str, Any]]) -> Table:
     from twinops.bench.workloads import OURS, WORKLOADS
 
-    table = Table("workload", "", "kernel ms", "wall ms", "peak MiB", "time / ours", "floor / time", box=None)
+    headers = "workload", "", "kernel\nms", "wall\nms", "peak\nMiB", "time\n/ ours", "floor\n/ time"
+    table = Table(*(Column(header, overflow="fold") for header in headers), box=None, pad_edge=False)
     ours = {row["workload"]: row for row in rows if row["contender"] == OURS}
     for row in rows:
         name, metric = row["workload"], WORKLOADS[row["workload"]].metric
