@@ -1,4 +1,4 @@
-"""Draw a file of `twinops bench`, and print its table: `python -m benchmarks.chart FIGURES.json CHART.png`."""
+"""Draw a file of `twinops bench`, and print its ops as a table: `python -m benchmarks.chart FIGURES.json CHART.png`."""
 
 import json
 import sys
@@ -20,7 +20,7 @@ class Result(NamedTuple):
         ours, peer = self.ours, self.peer
         floor = f"{ours['floor_ms'] / milliseconds(ours):.0%}" if "floor_ms" in ours else ""
         times = short(milliseconds(ours)), f"{peer['contender']}, {short(milliseconds(peer))}"
-        wall = f"{ours['wall_ms']:.1f} / {peer['wall_ms']:.1f}" if ours["kernel_ms"] else ""
+        wall = f"{ours['wall_ms']:.1f} / {peer['wall_ms']:.1f}"
         memory = f"{ours['peak_mib']:,.0f} / {peer['peak_mib']:,.0f}"
         return f"| `{self.workload}` | {' | '.join([*times, f'{self.ratio:.2f}', floor, wall, memory])} |"
 
@@ -57,4 +57,4 @@ def draw(report, path):
 if __name__ == "__main__":
     figures = json.loads(Path(sys.argv[1]).read_text())
     draw(figures, sys.argv[2])
-    print(*(one.line for one in results(figures)), sep="\n")
+    print(*(one.line for one in results(figures) if one.ours["kernel_ms"]), sep="\n")
