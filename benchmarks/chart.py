@@ -39,6 +39,10 @@ def results(report):
             yield Result(ours["workload"], ours, min(peers, key=milliseconds))
 
 
+def table_of_ops(report):
+    return [one.line for one in results(report) if one.ours["kernel_ms"]]
+
+
 def draw(report, path):
     from matplotlib.figure import Figure
 
@@ -57,4 +61,4 @@ def draw(report, path):
 if __name__ == "__main__":
     figures = json.loads(Path(sys.argv[1]).read_text())
     draw(figures, sys.argv[2])
-    print(*(one.line for one in results(figures) if one.ours["kernel_ms"]), sep="\n")
+    print(*table_of_ops(figures), sep="\n")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from benchmarks.chart import results
+from benchmarks.chart import table_of_ops
 from twinops.bench.workloads import WORKLOADS
 from twinops.cli.bench import _table
 
@@ -14,7 +14,7 @@ REPORT = json.loads((DOCS / "performance.json").read_text("utf-8"))
 
 
 def test_the_manuals_tables_of_ops_are_the_measured_ones():
-    lines = {one.line for one in results(REPORT) if one.ours["kernel_ms"]}
+    lines = set(table_of_ops(REPORT))
     assert lines and lines <= set((DOCS / "performance.md").read_text("utf-8").splitlines())
 
 
