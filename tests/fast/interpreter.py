@@ -1,4 +1,4 @@
-"""Triton's interpreter patches the whole language again at each call of a helper, which takes half of its time."""
+"""Triton's interpreter patches the whole language again at each call of a helper, in about 40% of its time."""
 
 from triton.runtime import interpreter
 
