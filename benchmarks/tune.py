@@ -108,21 +108,20 @@ def conv_work() -> Work:
 
 
 def conv_candidates(table: Table) -> Iterator[Candidate]:
-    for rows, (columns, warps), stages in product(
-        (16, 32, 64, 128), ((128, 1), (256, 1), (512, 4), (1024, 4)), (1, 4, 8)
-    ):
-        for name in ("forward", "backward"):
+    widths = (128, 1), (256, 1), (256, 4), (512, 4)
+    for name, lengths, depths in (("forward", (8, 16), (1,)), ("backward", (64, 128), (4, 8))):
+        for rows, (columns, warps), stages in product(lengths, widths, depths):
             field = {name: Tile(rows, columns, warps, stages)}
             yield f"_conv_{name}", str(field), replace(table, conv=table.conv._replace(**field))
 
 
 def loss_work() -> Work:
     logits, labels = draw(4096, 32000, dtype=torch.float32), torch.arange(4096, device=GPU)
-    return lambda: [cross_entropy.backward(logits, labels, cross_entropy.forward(logits, labels), torch.bfloat16)]
+    return lambda: [*cross_entropy.losses(logits, labels, torch.bfloat16)]
 
 
 def loss_candidates(table: Table) -> Iterator[Candidate]:
-    for columns, warps in product((2048, 4096, 8192), (4, 8, 16)):
+    for columns, warps in product((4096, 8192, 16384, 32768), (8, 16, 32)):
         yield "", str(tile := Tile(1, columns, warps)), replace(table, cross_entropy=tile)
 
 

@@ -91,7 +91,7 @@ CONSERVATIVE = Table(
         32768: NormLaunch(Tile(1, 32768, 16), Tile(1, 32768, 16), 1),
     },
     rotary=Tile(16, 128, 4),
-    conv=ConvLaunch(Tile(32, 256, 1, 4), Tile(64, 128, 1, 4)),
+    conv=ConvLaunch(Tile(8, 256, 4), Tile(64, 128, 1, 4)),
     cross_entropy=Tile(1, 4096, 8),
     scan_bf16={
         128: ScanLaunch(64, 4, Tile(64, 128, 4), Tile(64, 128, 4), Tile(64, 128, 4), Tile(32, 64, 4)),
@@ -123,8 +123,8 @@ HOPPER = Table(
         32768: CONSERVATIVE.norm[32768],
     },
     rotary=Tile(8, 128, 4),
-    conv=ConvLaunch(Tile(64, 128, 1, 4), Tile(128, 256, 1, 4)),
-    cross_entropy=CONSERVATIVE.cross_entropy,
+    conv=ConvLaunch(Tile(8, 256, 4), Tile(128, 256, 1, 4)),
+    cross_entropy=Tile(1, 8192, 16),
     scan_bf16={
         64: ScanLaunch(64, 4, Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), Tile(64, 64, 4, 2), Tile(32, 64, 4, 2)),
         128: ScanLaunch(

@@ -1,5 +1,7 @@
 """Matrix products whose results are at least fp32, on tensor cores where the operands have 16 bits."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -18,8 +20,9 @@ def product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def add_product(total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
-    """total += scale * a @ b, for batches."""
+    """total += scale * a @ b."""
+    add: Any = torch.addmm if a.ndim == 2 else torch.baddbmm
     if _on_tensor_cores(a):
-        torch.baddbmm(total, a, b, out_dtype=torch.float32, alpha=scale, out=total)
+        add(total, a, b, out_dtype=torch.float32, alpha=scale, out=total)
     else:
-        total.baddbmm_(widen(a), widen(b), alpha=scale)
+        add(total, widen(a), widen(b), alpha=scale, out=total)

@@ -72,9 +72,15 @@ def product(a: tl.tensor, b: tl.tensor, running: tl.tensor, DTYPE: tl.constexpr)
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """`tl.sigmoid` spends three more instructions on subnormal powers, which adding 1 then loses."""
+    return 1.0 / (1.0 + tl.exp2(x * -LOG2_E))
+
+
+@triton.jit
 def silu_slope(x: tl.tensor) -> tl.tensor:
-    sigmoid = tl.sigmoid(x)
-    return sigmoid * (1.0 + x * (1.0 - sigmoid))
+    share = sigmoid(x)
+    return share * (1.0 + x * (1.0 - share))
 
 
 @triton.jit(do_not_specialize=["rows"])

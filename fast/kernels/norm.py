@@ -25,6 +25,7 @@ from twinops.fast.kernels.layout import (
     multiprocessors,
     optional,
     power_of_two,
+    sigmoid,
     silu_slope,
     store_tile,
     sum_partials,
@@ -75,7 +76,7 @@ def _norm_forward(
             result = result.to(y.dtype.element_ty).to(tl.float32)
         result *= _gain(weight, offset, WIDTH, COLUMNS)
     if gate is not None:
-        result *= z * tl.sigmoid(z)
+        result *= z * sigmoid(z)
     store_tile(y + row * WIDTH, WIDTH, count, WIDTH, result)
 
 
@@ -123,7 +124,7 @@ def _norm_backward(
             if weight is not None:
                 dz *= gain
             store_tile(dgate + row * WIDTH, WIDTH, count, WIDTH, dz)
-            dnormed *= z * tl.sigmoid(z)
+            dnormed *= z * sigmoid(z)
         if weight is not None:
             if ROUND_FIRST:
                 dweight += dnormed * normed.to(dx.dtype.element_ty).to(tl.float32)

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
-from twinops.fast.products import product
+from twinops.fast.products import add_product, product
 from twinops.reference._arguments import check_labels
 from twinops.reference._precision import widen
 
-_LOGITS_AT_ONCE = 2**28
+_LOGITS_AT_ONCE = 2**27
 
 
 @torch.library.custom_op("twinops::cross_entropy", mutates_args=())
@@ -31,19 +31,16 @@ def cross_entropy(
         operand = weight.to(x.dtype)
         # A row of dlogits sums to zero until it is rounded, so what all words share would add only error to dx.
         centred = (widen(weight) - widen(weight).mean(0)).to(x.dtype) if want_dx else operand
+        narrow = x.dtype if want_dx or want_dweight else None
         size = max(128, _LOGITS_AT_ONCE // weight.shape[0] // 128 * 128)
         for rows in (slice(start, start + size) for start in range(0, x.shape[0], size)):
-            logits = product(x[rows], operand.T)
-            summary = module.forward(logits, labels[rows])
-            loss += summary[:, 0].sum()
-            if want_dx or want_dweight:
-                dlogits = module.backward(logits, labels[rows], summary, x.dtype)
-                if want_dx:
-                    dx[rows] = product(dlogits, centred)
-                if want_dweight:
-                    dweight += product(dlogits.T, x[rows])
-                del dlogits
-            del logits
+            losses, dlogits = module.losses(product(x[rows], operand.T), labels[rows], narrow)
+            loss += losses.sum()
+            if want_dx:
+                dx[rows] = product(dlogits, centred)
+            if want_dweight:
+                add_product(dweight, dlogits.T, x[rows])
+            del dlogits
     return loss, dx, dweight
 
 

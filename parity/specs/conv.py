@@ -108,7 +108,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "options": [
             Case("no bias or activation", "K16", call(2, 35, 130, bias=False, silu=False), {}, (probes.guard_bands,)),
             *(guarded(f"{taps} taps", "K3", call(3, 35, 17, taps=taps, silu=False)) for taps in (2, 3)),
-            *optional(*(guarded(f"{taps} taps", "K3", call(3, 35, 17, taps=taps)) for taps in (1, 7))),
+            *optional(*(guarded(f"{taps} taps", "K3", call(3, 35, 17, taps=taps)) for taps in (1, 7, 12))),
             Case("one channel", "K5", call(3, 135, 1)),
         ],
         "large": [

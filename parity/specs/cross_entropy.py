@@ -65,7 +65,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "options": [
             *(
                 Case(f"{words} words", "K3", call(words, 40, 19), {}, (probes.guard_bands,))
-                for words in (2, 4096, 9001)
+                for words in (2, 4096, 8192, 9001)
             ),
             Case("a word as ignore_index", "K16", call(259, 40, 19, ignore_index=7)),
             *optional(Case("int32 labels", "K16", {**usual, "labels": usual["labels"].int()})),

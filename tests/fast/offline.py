@@ -109,7 +109,7 @@ def launch_every_entry():
     conv.forward(x, torch.empty(1024, 4), None, None, True)
     conv.backward(x, x, torch.empty(1024, 4), None, None, True)
     logits, labels = torch.empty(8, 32000), torch.zeros(8, dtype=torch.int64)
-    cross_entropy.backward(logits, labels, cross_entropy.forward(logits, labels), torch.bfloat16)
+    cross_entropy.losses(logits, labels, torch.bfloat16)
 
 
 if __name__ == "__main__":

@@ -109,6 +109,19 @@ def test_cut_sequences(bounds, packed):
 
 
 @on_kernels
+@settings(max_examples=10 if INTERPRETING else 40)
+@given(st.lists(st.integers(0, 70), min_size=2, max_size=6).map(sorted), st.booleans(), st.sampled_from([1, 4, 10]))
+@example([7, 8, 9, 17, 64], True, 4)
+def test_convolutions_across_programs(bounds, packed, taps):
+    """Sequences begin anywhere among a program's rows, and ten taps reach back over a whole program's."""
+    shape = (1, 70, 5) if packed else (3, bounds[-1] // 3 + 1, 5)
+    call = {"x": shape, "weight": (5, taps), "bias": (5,)}
+    call = {name: Slot(shape, torch.float32) for name, shape in call.items()} | {"activation": "silu"}
+    call |= {"cu_seqlens": torch.tensor(bounds, dtype=torch.int32)} if packed else {}
+    assert_passes("causal_conv1d", Case(str(bounds), "K14", call))
+
+
+@on_kernels
 @given(st.lists(st.integers(0, 600), min_size=2, max_size=40).map(sorted))
 @example([n * n // 200 for n in range(300)])
 def test_order_and_positions(bounds):
@@ -130,7 +143,14 @@ def test_best_scores(values, data):
 
 @pytest.mark.parametrize(
     "test",
-    [*(f"chosen_cases[{op}]" for op in SPECS), "any_grid", "cut_sequences", "order_and_positions", "best_scores"],
+    [
+        *(f"chosen_cases[{op}]" for op in SPECS),
+        "any_grid",
+        "cut_sequences",
+        "convolutions_across_programs",
+        "order_and_positions",
+        "best_scores",
+    ],
 )
 def test_in_the_interpreter(test):
     pytest.importorskip("triton", minversion="3.8", reason="older interpreters fail on run-time loop bounds")
