@@ -9,6 +9,7 @@ from torch.nn.functional import silu, softplus
 from twinops.models.gated_deltanet.config import GatedDeltaNetConfig
 from twinops.models.gated_deltanet.context import LayerCache, Layout
 from twinops.models.layers import Linear, NormWeight, widen
+from twinops.models.projections import project
 from twinops.ops import Ops
 
 
@@ -60,11 +61,13 @@ class DeltaRuleMixer(nn.Module):
     def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None = None) -> Tensor:
         """[B, T, hidden] -> [B, T, hidden]."""
         config, cu_seqlens = self.config, layout.cu_seqlens
-        q = self._convolve("q_conv1d", self._in_order(self.q_proj(x), layout), layout, cache)
-        k = self._convolve("k_conv1d", self._in_order(self.k_proj(x), layout), layout, cache)
-        v = self._convolve("v_conv1d", self._in_order(self.v_proj(x), layout), layout, cache)
-        log_decay = -widen(self.A_log).exp() * softplus(widen(self.a_proj(x)) + widen(self.dt_bias))
-        log_decay, beta = (self._in_order(one, layout) for one in (log_decay, widen(self.b_proj(x)).sigmoid()))
+        layers = [self.q_proj, self.k_proj, self.v_proj, self.a_proj, self.b_proj]
+        q, k, v, a, b, *gate = project(x, *layers, *([self.g_proj] if config.use_gate else []))
+        q = self._convolve("q_conv1d", self._in_order(q, layout), layout, cache)
+        k = self._convolve("k_conv1d", self._in_order(k, layout), layout, cache)
+        v = self._convolve("v_conv1d", self._in_order(v, layout), layout, cache)
+        log_decay = -widen(self.A_log).exp() * softplus(widen(a) + widen(self.dt_bias))
+        log_decay, beta = (self._in_order(one, layout) for one in (log_decay, widen(b).sigmoid()))
         o, state = self.ops.gated_delta_rule(
             q.unflatten(-1, (-1, config.head_dim)),
             k.unflatten(-1, (-1, config.head_dim)),
@@ -80,7 +83,7 @@ class DeltaRuleMixer(nn.Module):
             cache["scan"] = state
         o = layout.to_tokens(o.reshape(len(x), -1, o.shape[2] * o.shape[3]), config.num_heads)
         o = o.reshape(len(v), -1, config.value_heads, config.value_size)
-        return self.o_proj(self._normalize(o, x).reshape(*x.shape[:2], -1))
+        return self.o_proj(self._normalize(o, *gate).reshape(*x.shape[:2], -1))
 
     def _in_order(self, x: Tensor, layout: Layout) -> Tensor:
         """Whole rows of this rank's key heads, each with its value heads. Packed rows become one."""
@@ -98,11 +101,11 @@ class DeltaRuleMixer(nn.Module):
         y, cache[name] = self.ops.causal_conv1d_step(x, state, weight, activation="silu")
         return y
 
-    def _normalize(self, o: Tensor, x: Tensor) -> Tensor:
+    def _normalize(self, o: Tensor, gate: Tensor | None = None) -> Tensor:
         weight, eps = self.o_norm.weight, self.config.norm_eps
-        if not self.config.use_gate:
+        if gate is None:
             return self.ops.rms_norm(o, weight, eps)
-        gate = self.g_proj(x).view(o.shape)
+        gate = gate.reshape(o.shape)
         if self.config.output_gate_activation == "sigmoid":
             return (self.ops.rms_norm(widen(o), weight, eps) * widen(gate).sigmoid()).to(o.dtype)
         return self.ops.gated_rms_norm(o, gate, weight, eps)

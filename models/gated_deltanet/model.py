@@ -11,6 +11,7 @@ from twinops.models.gated_deltanet.context import Cache, LayerCache, Layout, lay
 from twinops.models.gated_deltanet.delta_rule import DeltaRuleMixer
 from twinops.models.groups import ALONE
 from twinops.models.layers import Embedding, Linear, NormWeight, widen
+from twinops.models.projections import compute_dtype, project
 from twinops.ops import Ops
 
 _REFERENCE_OPS = Ops()
@@ -25,7 +26,7 @@ class SwiGLU(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # The product is the block's largest activation, and backward reads both of its factors anyway.
-        return checkpoint(self._project, self.gate_proj(x), self.up_proj(x), use_reentrant=False)
+        return checkpoint(self._project, *project(x, self.gate_proj, self.up_proj), use_reentrant=False)
 
     def _project(self, gate: Tensor, up: Tensor) -> Tensor:
         return self.down_proj(silu(gate) * up)
@@ -71,7 +72,7 @@ class Backbone(nn.Module):
             raise ValueError(f"input_ids must have shape [B, T] and hold a token, got {list(input_ids.shape)}")
         embedded = self.embeddings(self.sequence.own(input_ids, 1))
         residual = widen(embedded)
-        x = torch.zeros_like(embedded, dtype=_compute_dtype(embedded))
+        x = torch.zeros_like(embedded, dtype=compute_dtype(embedded))
         if not torch.compiler.is_compiling():
             x.requires_grad_(residual.requires_grad)  # so the first block can share the others' compiled graph
 
@@ -131,10 +132,3 @@ class GatedDeltaNet(nn.Module):
 
     def _head(self) -> Tensor:
         return self.model.embeddings.weight if self.config.tie_word_embeddings else self.lm_head.weight
-
-
-def _compute_dtype(embedded: Tensor) -> torch.dtype:
-    device = embedded.device.type
-    if torch.is_autocast_enabled(device) and embedded.dtype != torch.float64:
-        return torch.get_autocast_dtype(device)
-    return embedded.dtype

@@ -1,0 +1,94 @@
+"""Compiled, layers that read one input share their products. That must not change what any of them computes."""
+
+import peft
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.testing import assert_close
+
+from twinops.models.layers import Linear
+from twinops.models.projections import project
+
+
+def layers_of(*widths):
+    torch.manual_seed(0)
+    return nn.ModuleList(Linear(12, width, 1.0) for width in widths)
+
+
+def results(forward, x, layers, unused=()):
+    torch.manual_seed(1)
+    outputs = forward(x)
+    loss = sum((y * torch.randn_like(y)).sum() for number, y in enumerate(outputs) if number not in unused)
+    leaves = [leaf for leaf in (x, *layers.parameters()) if leaf.requires_grad]
+    return outputs, torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+
+def compare(layers, x, unused=(), **tolerance):
+    """Returns the products in the compiled forward and backward passes."""
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: project(x, *layers), fullgraph=True, backend="aot_eager")
+    expected = results(lambda x: [layer(x) for layer in layers], x, layers, unused)
+    assert_close(results(compiled, x, layers, unused), expected, **tolerance)
+    with torch.profiler.profile(acc_events=True) as profile:
+        results(compiled, x, layers, unused)
+    return [event.name for event in profile.events() if event.name in ("aten::mm", "aten::addmm_")]
+
+
+@settings(max_examples=8)
+@given(st.lists(st.tuples(st.sampled_from([1, 8, 64, 65, 80]), st.booleans()), min_size=2, max_size=5), st.booleans())
+def test_any_widths_with_some_frozen_or_unused(shapes, uses_all):
+    layers = layers_of(*(width for width, _ in shapes)).double()
+    for layer, (_, learns) in zip(layers, shapes, strict=True):
+        layer.requires_grad_(learns)
+    compare(layers, torch.randn(2, 3, 12, dtype=torch.float64, requires_grad=True), () if uses_all else (0,))
+
+
+def test_narrow_layers_are_one_product_and_the_inputs_gradient_is_summed_in_place():
+    products = compare(layers_of(80, 4, 80, 4).double(), torch.randn(2, 3, 12, dtype=torch.float64, requires_grad=True))
+    assert (products.count("aten::mm"), products.count("aten::addmm_")) == (3 + 1 + 3, 2)
+
+
+def test_autocast_rounds_as_it_does_for_the_layers():
+    with torch.autocast("cpu", torch.bfloat16):
+        compare(layers_of(80, 4, 4), torch.randn(2, 3, 12), rtol=0, atol=0)
+
+
+def hook(layers):
+    layers[1].register_forward_hook(lambda layer, inputs, y: 2 * y)
+
+
+def pre_hook(layers):
+    layers[1].register_forward_pre_hook(lambda layer, inputs: 2 * inputs[0])
+
+
+def adapter(layers):
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["1"], init_lora_weights=False), layers)
+
+
+def parametrization(layers):
+    nn.utils.parametrize.register_parametrization(layers[1], "weight", nn.Tanh())
+
+
+def bias(layers):
+    layers[1].bias = nn.Parameter(torch.ones(80))
+
+
+def own_forward(layers):
+    layers[1].forward = lambda x: x.repeat(1, 1, 7)[..., :80]
+
+
+def shared_weight(layers):
+    layers[1].weight = layers[0].weight
+
+
+@pytest.mark.parametrize("change", [hook, pre_hook, adapter, parametrization, bias, own_forward, shared_weight])
+def test_a_layer_that_was_changed_is_still_called(change):
+    change(layers := layers_of(80, 80, 4))
+    compare(layers.double(), torch.randn(2, 3, 12, dtype=torch.float64, requires_grad=True))
+
+
+def test_a_hook_on_all_modules_is_still_called():
+    with nn.modules.module.register_module_forward_hook(lambda layer, _, y: 2 * y if type(layer) is Linear else y):
+        compare(layers_of(80, 4).double(), torch.randn(2, 3, 12, dtype=torch.float64, requires_grad=True))
