@@ -208,6 +208,11 @@ class TrainConfig(LoopConfig):
     data: TextConfig = field(default_factory=TextConfig)
     sample: SampleConfig = field(default_factory=SampleConfig)
     cuda_graphs: bool = False  # with compiled blocks, in one process
+    keep_scans: float = 0.0  # under recompute_ops, the share of blocks that also keep their scan's results
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(0 <= self.keep_scans <= 1, "keep_scans", "from 0 to 1", self.keep_scans)
 
     @property
     def model_parts(self) -> tuple[int, int]:

@@ -42,6 +42,7 @@ class Execution:
     keep_attention: float = 0.0
     recompute_ops: bool = False
     cuda_graphs: bool = False
+    keep_scans: float = 0.0
 
     @classmethod
     def plan(cls, config: LoopConfig, world: int = 1) -> "Execution":
@@ -55,7 +56,8 @@ class Execution:
         wanted = isinstance(config, TrainConfig) and config.cuda_graphs
         graphs = wanted and compiled and device.type == "cuda" and layout == Layout()
         kept = config.keep_attention, config.recompute_ops
-        return cls(device, size, compiled, config.activation_checkpointing, layout, *kept, graphs)
+        scans = config.keep_scans if isinstance(config, TrainConfig) else 0.0
+        return cls(device, size, compiled, config.activation_checkpointing, layout, *kept, graphs, scans)
 
     def autocast(self) -> torch.autocast:
         return autocast_on(self.device)
@@ -70,11 +72,14 @@ class Execution:
             block.forward = MethodType(wrapped[forward], block)
 
     def _forward_of(self, number: int) -> Forward:
-        if not self.activation_checkpointing:
-            return recomputing.keeping_products if self.recompute_ops else recomputing.keeping_all
         # Spread evenly, what the blocks keep is freed about as fast as their gradients take its place.
-        keeps = int((number + 1) * self.keep_attention) > int(number * self.keep_attention)
-        return recomputing.keeping_attention if keeps else recomputing.keeping_inputs
+        share = self.keep_attention if self.activation_checkpointing else self.keep_scans
+        keeps = int((number + 1) * share) > int(number * share)
+        if self.activation_checkpointing:
+            return recomputing.keeping_attention if keeps else recomputing.keeping_inputs
+        if self.recompute_ops:
+            return recomputing.keeping_products_and_scans if keeps else recomputing.keeping_products
+        return recomputing.keeping_all
 
     def describe(self) -> str:
         on_gpu = self.device.type == "cuda"

@@ -60,6 +60,7 @@ PRESETS: dict[str, Config] = {
         micro_batch_size=16,
         cuda_graphs=True,
         recompute_ops=True,
+        keep_scans=0.5,
         optimizer=OptimizerConfig(lr=6e-4),
         checkpoint=CheckpointConfig(every=1000),
         model=GatedDeltaNetConfig.from_dict(

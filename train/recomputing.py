@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.compiler import is_compiling
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import twinops.ops  # noqa: F401  It registers the ops that are named below.
@@ -25,6 +26,7 @@ _DENSE_ATTENTION = (
     _aten._scaled_dot_product_flash_attention_for_cpu.default,
 )
 _PRODUCTS = (_aten.mm.default, _aten.addmm.default)
+_NORM, _SCAN = torch.ops.twinops.norm.default, torch.ops.twinops.delta_rule.default
 
 
 def _is_self_attention(op: Any, args: tuple[Any, ...]) -> bool:
@@ -32,20 +34,38 @@ def _is_self_attention(op: Any, args: tuple[Any, ...]) -> bool:
     return op in _SPARSE_ATTENTION or (op in _DENSE_ATTENTION and args[0].shape[2] == args[1].shape[2])
 
 
-def _is_product(op: Any, args: tuple[Any, ...]) -> bool:
-    return op in _PRODUCTS or _is_self_attention(op, args)
+def _attention_policy(context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    return _kept(_is_self_attention(op, args))
 
 
-def _policy(is_kept: Callable[..., bool], context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    return CheckpointPolicy.MUST_SAVE if is_kept(op, args) else CheckpointPolicy.PREFER_RECOMPUTE
+def _kept(is_kept: bool) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+class _ProductPolicy:
+    """For one call of a block.
+
+    A compiled block holds on to no input that its backward does not read. So it can keep the results of its opening
+    add_rms_norm in place of that op's inputs, which are as large.
+    """
+
+    def __init__(self, ops: tuple[Any, ...], keeps_opening: bool) -> None:
+        self._ops = ops
+        self._before_opening = {False, True} if keeps_opening else set()  # by whether the pass is the recomputation
+
+    def __call__(self, context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        if op is _NORM and args[1] is not None and context.is_recompute in self._before_opening:
+            self._before_opening.remove(context.is_recompute)
+            return _kept(True)
+        return _kept(op in self._ops or _is_self_attention(op, args))
 
 
 def _attention_contexts() -> Any:
-    return create_selective_checkpoint_contexts(partial(_policy, _is_self_attention))
+    return create_selective_checkpoint_contexts(_attention_policy)
 
 
-def _product_contexts() -> Any:
-    return create_selective_checkpoint_contexts(partial(_policy, _is_product))
+def _product_contexts(scans: bool, compiled: bool) -> Any:
+    return create_selective_checkpoint_contexts(_ProductPolicy((*_PRODUCTS, *[_SCAN] * scans), compiled))
 
 
 def _checkpointed(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> Any:
@@ -60,7 +80,11 @@ def keeping_all(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def keeping_products(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return _checkpointed(block, args, kwargs, context_fn=_product_contexts)
+    return _checkpointed(block, args, kwargs, context_fn=partial(_product_contexts, False, is_compiling()))
+
+
+def keeping_products_and_scans(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return _checkpointed(block, args, kwargs, context_fn=partial(_product_contexts, True, is_compiling()))
 
 
 def keeping_attention(block: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ _FREE = {
     "cuda_graphs",
     "activation_checkpointing",
     "keep_attention",
+    "keep_scans",
     "recompute_ops",
     "micro_batch_size",
     "max_skipped_in_a_row",

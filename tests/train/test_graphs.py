@@ -25,7 +25,8 @@ def on_gpu(tmp_path):
     )
     config = resolve("lm-tiny")
     data = replace(config.data, path=text, sequence_length=128)
-    return replace(config, device="cuda", compile=True, batch_size=8, micro_batch_size=4, recompute_ops=True, data=data)
+    keeping = {"recompute_ops": True, "keep_scans": 0.5}
+    return replace(config, device="cuda", compile=True, batch_size=8, micro_batch_size=4, data=data, **keeping)
 
 
 @pytest.mark.gpu
