@@ -47,6 +47,19 @@ class Rerun:
     not_finite: list[str]  # the parameters whose gradient is not
 
 
+def _on_its_way(numbers: Tensor) -> Callable[[], list[float]]:
+    """Reading them waits for no work that is queued later, so the host starts the next step during the update."""
+    if not numbers.is_cuda:
+        return numbers.tolist
+    copy, copied = numbers.to("cpu", non_blocking=True), torch.cuda.current_stream(numbers.device).record_event()
+
+    def read() -> list[float]:
+        copied.synchronize()
+        return copy.tolist()
+
+    return read
+
+
 class Trainer:
     """Builds `recipe` on gated ops. Each call of `step` trains on the next global batch.
 
@@ -181,7 +194,7 @@ class Trainer:
         spiked = [norm > self.spikes.limit(one.objective.name) for one, norm in zip(due, norms, strict=True)]
         is_bad = torch.stack([*losses, *norms]).isfinite().all().logical_not() | torch.stack(spiked).any()
         skip = (is_bad | bool(withheld)).float()
-        measured = torch.stack([skip, *losses, *norms, *peaks.values()])
+        measured = _on_its_way(torch.stack([skip, *losses, *norms, *peaks.values()]))
         rates = [learning_rate(optimizer.objective.optimizer, step, self.config.steps) for optimizer in due]
         for optimizer, rate, norm in zip(due, rates, norms, strict=True):
             optimizer.update(rate, norm, skip)
@@ -189,7 +202,7 @@ class Trainer:
 
         # The GPU has the whole step queued: assemble the next batch now, and only then wait, once.
         self._batches.prefetch(step + 1)
-        values = iter(measured.tolist())
+        values = iter(measured())
 
         applied = not next(values)
         loss_values, sizes = ([next(values) for _ in due] for _ in range(2))

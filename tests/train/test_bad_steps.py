@@ -289,17 +289,29 @@ def test_a_parameter_with_no_gradient_is_named_once(tmp_path, capsys):
 
 
 @pytest.mark.gpu
-def test_a_step_waits_for_the_gpu_once(recwarn):
+def test_a_step_waits_for_the_gpu_once_and_not_for_its_update(recwarn, monkeypatch):
     trainer = Trainer(LoopConfig(device="cuda", compile=False), Regression())
     for _ in range(6):
         trainer.step()
     recwarn.clear()
+    update, wait, still_busy = trainer.optimizers[0].update, torch.cuda.Event.synchronize, []
+
+    def slow_update(*arguments):
+        update(*arguments)
+        torch.cuda._sleep(4_000_000_000)
+
+    def waiting(event):
+        wait(event)
+        still_busy.append(not torch.cuda.current_stream().query())
+
+    monkeypatch.setattr(trainer.optimizers[0], "update", slow_update)
+    monkeypatch.setattr(torch.cuda.Event, "synchronize", waiting)
     torch.cuda.set_sync_debug_mode("warn")
     try:
         trainer.step()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(warning.message) for warning in recwarn) == 1
+    assert still_busy == [True] and not any("called a synchronizing" in str(warning.message) for warning in recwarn)
 
 
 def test_compare_names_the_first_call_on_which_two_choices_part(twinops, config_file, monkeypatch):

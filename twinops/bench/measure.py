@@ -67,13 +67,13 @@ def release_memory() -> int:
     return torch.cuda.memory_allocated()
 
 
-def measure(run: Run, calls: int, *, beyond: int, profiled: bool) -> Measurement:
-    """`beyond` is the memory in bytes that is not the workload's own."""
+def measure(run: Run, calls: int, *, beyond: int, profiled: bool, in_a_row: int = 1) -> Measurement:
+    """`beyond` is the memory in bytes that is not the workload's own. A timing is of `in_a_row` calls."""
     run()
     # Before a step's CUDA graph is recorded: its replays allocate nothing.
     torch.cuda.reset_peak_memory_stats()
     for _ in range(2):
         run()
-    wall = statistics.median(wall_ms(run) for _ in range(calls))
+    wall = statistics.median(wall_ms(run, in_a_row) for _ in range(calls))
     peak = (torch.cuda.max_memory_allocated() - beyond) / 2**20
     return Measurement(sum(kernel_times(run, calls // 4).values()) if profiled else None, wall, peak)

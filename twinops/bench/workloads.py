@@ -36,6 +36,7 @@ class OpWorkload:
     times_its_certificate: bool = False
     fills: Mapping[str, Fill] = field(default_factory=dict)
     least: Mapping[str, float] = field(default_factory=dict)  # the bytes or flops that no implementation can avoid
+    in_a_row = 1
     metric = "kernel_ms"
 
     def build(self, contender: str) -> tuple[Run, int, dict[str, float]]:
@@ -67,7 +68,8 @@ class StepWorkload:
 
     preset: str
     peers = ("fla",)
-    calls = 8
+    calls = 5
+    in_a_row = 4  # as in training, the host may start a step before the GPU has ended the last
     metric = "wall_ms"
 
     def build(self, contender: str) -> tuple[Run, int, dict[str, float]]:
@@ -225,4 +227,7 @@ def time_workload(name: str, contender: str) -> tuple[Run, dict[str, Any]]:
     """(one warm call, its figures). Raises ImportError if the contender is not installed."""
     workload = WORKLOADS[name]
     run, in_use, facts = workload.build(contender)
-    return run, asdict(measure(run, workload.calls, beyond=in_use, profiled=workload.metric == "kernel_ms")) | facts
+    profiled = workload.metric == "kernel_ms"
+    return run, asdict(
+        measure(run, workload.calls, beyond=in_use, profiled=profiled, in_a_row=workload.in_a_row)
+    ) | facts
