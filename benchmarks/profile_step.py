@@ -1,0 +1,47 @@
+"""Where a language-model step's time goes: `python -m benchmarks.profile_step [KEY=VALUE ...]`, or `... fla`."""
+
+import re
+import sys
+from collections import Counter
+
+import torch
+
+from twinops.bench.measure import kernel_times, measure
+from twinops.bench.workloads import WORKLOADS
+from twinops.train import LanguageModelRecipe, Trainer, resolve
+from twinops.train.settings import nest, override, parse_assignment
+
+# A kernel belongs to the first kind that its name matches.
+KINDS = {
+    "matrix products": "nvjet|gemm|splitK",
+    "scan": "scan_|chunk|gate_gradients|join_",
+    "norms": "_norm_(forward|backward)$",
+    "convolutions": "_conv_",
+    "SwiGLU": "silu",
+    "clipping and AdamW": "multi_tensor",
+    "softmax of the loss": "_row_losses",
+    "the rest": "",
+}
+
+
+def main(arguments):
+    workload = WORKLOADS["step-gdn-370m"]
+    if arguments == ["fla"]:
+        step = workload.build("fla")[0]
+    else:
+        config = override(resolve(workload.preset), nest(dict(map(parse_assignment, ["device=cuda", *arguments]))))
+        step = Trainer(config, LanguageModelRecipe(config)).step
+    figures = measure(step, workload.calls, beyond=0, profiled=False, in_a_row=workload.in_a_row)
+    reserved = torch.cuda.max_memory_reserved() / 2**30
+    print(f"{figures.wall_ms:.1f} ms a step, {figures.peak_mib / 1024:.2f} GiB ({reserved:.2f} reserved)")
+    kinds = Counter()
+    for kernel, milliseconds in kernel_times(step, 3).items():
+        kinds[next(kind for kind, pattern in KINDS.items() if re.search(pattern, kernel))] += milliseconds
+    print(f"{kinds.total():6.1f} ms in kernels")
+    if arguments != ["fla"]:  # its kernels have other names
+        for kind, milliseconds in kinds.most_common():
+            print(f"{milliseconds:6.1f} {kind}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
