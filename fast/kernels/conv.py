@@ -7,9 +7,9 @@
     dw[s] = sum over t with s <= position[t] of dz[t] * x[t - s]
     dx[t] = sum over s <= position[t + s] of w[s] * dz[t + s]
 
-A program takes ROWS tokens of a block of channels, and keeps a window of the latest inputs in registers. The forward
-asks for its few rows all at once, so that programs that run together read one stretch of memory. The backward walks
-through many, since each program also has a sum of dw to write. A token in no segment has position -1, and gives zeros.
+A program takes ROWS tokens of a block of channels. The forward asks for its few rows all at once, so that programs
+that run together read one stretch of memory. The backward has a sum of dw to write, so it walks through many, with a
+window of the latest inputs in registers. A token in no segment has position -1, and gives zeros.
 """
 
 import torch
@@ -55,7 +55,7 @@ def _zeros(COUNT: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
 def _position(
     positions: tl.tensor, start: tl.tensor, step: tl.tensor, wanted: tl.tensor, tokens: tl.tensor
 ) -> tl.tensor:
-    """Of the row start + step, or -1 if it is not wanted. Only one division a program has 64 bits."""
+    """Of the row start + step, or -1 if it is not wanted. It may be wrong in a sequence that ends before `start`."""
     if positions is None:
         position = tl.where(wanted, ((start % tokens).to(tokens.dtype) + step) % tokens, -1)
     else:
@@ -64,24 +64,18 @@ def _position(
 
 
 @triton.jit
-def _advance(window: tl.tuple, x: tl.tensor, TAPS: tl.constexpr) -> tl.tuple:
-    """window[s] is x[t - s], whichever sequence that lies in."""
-    moved = (x,)  # type: tl.tuple
+def _advance(window: tl.tuple, x: tl.tensor, position: tl.tensor, TAPS: tl.constexpr) -> tl.tuple:
+    """window[s] is x[t - s], or zero where that lies outside the sequence of t."""
+    moved = (tl.where(position >= 0, x, 0.0),)  # type: tl.tuple
     for s in tl.static_range(1, TAPS):
-        moved += (window[s - 1],)
+        moved += (tl.where(position >= s, window[s - 1], 0.0),)
     return moved
 
 
 @triton.jit
-def _add_if(wanted: tl.tensor, total: tl.tensor, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    """One instruction on a GPU. A NaN in a or b goes no further unless it is wanted."""
-    return tl.where(wanted, tl.fma(a, b, total), total)
-
-
-@triton.jit
-def _filter(window: tl.tuple, w: tl.tuple, z: tl.tensor, position: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
+def _filter(window: tl.tuple, w: tl.tuple, z: tl.tensor, TAPS: tl.constexpr) -> tl.tensor:
     for s in tl.static_range(TAPS):
-        z = _add_if(position >= s, z, w[s], window[s])
+        z += w[s] * window[s]
     return z
 
 
@@ -109,16 +103,15 @@ def _conv_forward(
         inputs += (_read(x + i * tl.cast(stride, tl.int64), real & (count > i if i >= 0 else before >= -i)),)
     for i in tl.static_range(ROWS):
         position += (_position(positions, start, i, count > i, tokens),)
-    w, window = _load_taps(weight, channel, real, TAPS), _zeros(TAPS, COLUMNS)
+    w = _load_taps(weight, channel, real, TAPS)
     offset = tl.zeros((COLUMNS,), tl.float32) if bias is None else _read(bias + channel, real)
-    for i in tl.static_range(1 - TAPS, ROWS):
-        window = _advance(window, inputs[TAPS - 1 + i], TAPS)
-        if i >= 0:
-            z = offset if bias is None else tl.where(position[i] >= 0, offset, 0.0)
-            z = _filter(window, w, z, position[i], TAPS)
-            if SILU:
-                z *= sigmoid(z)
-            tl.store(y + i * CHANNELS, z.to(y.dtype.element_ty), mask=real & (count > i))
+    for i in tl.static_range(ROWS):
+        z = offset if bias is None else tl.where(position[i] >= 0, offset, 0.0)
+        for s in tl.static_range(TAPS):
+            z = tl.where(position[i] >= s, tl.fma(w[s], inputs[TAPS - 1 + i - s], z), z)
+        if SILU:
+            z *= sigmoid(z)
+        tl.store(y + i * CHANNELS, z.to(y.dtype.element_ty), mask=real & (count > i))
 
 
 @triton.jit(do_not_specialize=["rows", "tokens"])
@@ -151,17 +144,18 @@ def _conv_backward(
     for step in tl.range(1 - TAPS, ROWS + TAPS - 1, num_stages=STAGES):
         row = start + step
         exists = (row >= 0) & (row < rows)
-        position = _position(positions, start, step, exists & (step >= 0), tokens)
-        window = _advance(window, _read(x + row * stride + channel, real & exists), TAPS)
-        dz = _read(dy + row * dy_stride + channel, real & (exists & (step >= 0)))
+        position = _position(positions, start, step, exists, tokens)
+        window = _advance(window, _read(x + row * stride + channel, real & exists), position, TAPS)
+        dz = tl.where(position >= 0, _read(dy + row * dy_stride + channel, real & (exists & (step >= 0))), 0.0)
         if SILU:
-            dz *= silu_slope(_filter(window, w, offset, position, TAPS))
-        own = tl.where(step < ROWS, position, -1)  # the next program adds its tokens to dw
-        dbias = tl.where(own >= 0, dbias + dz, dbias)
-        sums, moved = (), ()  # type: tl.tuple, tl.tuple
-        for s in tl.static_range(TAPS):
-            sums += (_add_if(own >= s, dw[s], dz, window[s]),)
-            moved += (_add_if(position >= s, pending[s - 1] if s > 0 else tl.zeros_like(dz), w[s], dz),)
+            dz *= silu_slope(_filter(window, w, offset, TAPS))
+        own = tl.where(step < ROWS, dz, 0.0)
+        dbias += own
+        sums = (dw[0] + own * window[0],)  # type: tl.tuple
+        moved = (w[0] * dz,)  # type: tl.tuple
+        for s in tl.static_range(1, TAPS):
+            sums += (dw[s] + own * window[s],)
+            moved += (tl.where(position >= s, pending[s - 1] + w[s] * dz, pending[s - 1]),)
         dw, pending = sums, moved
         finished = row - (TAPS - 1)
         mask = real & ((finished >= start) & (finished < rows))

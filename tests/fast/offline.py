@@ -118,4 +118,5 @@ if __name__ == "__main__":
     for kernel in dict.fromkeys(compiled):
         races = has_buffer_race(kernel.asm["ttgir"])
         broken = "wgmma" in kernel.asm["ptx"] and has_broken_descriptor(kernel.asm["sass"])
-        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, "races": races, "broken": broken}))
+        facts = {"races": races, "broken": broken, "prefetches": "copy_global_to_local" in kernel.asm["ttgir"]}
+        print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, **facts}))

@@ -22,6 +22,8 @@ def test_every_table_entry_compiles_and_fits(architecture):
     assert {kernel["name"] for kernel in kernels} >= KERNELS
     assert [kernel for kernel in kernels if kernel["shared"] > SHARED_KIB[architecture] * 1024] == []
     assert [kernel for kernel in kernels if kernel["races"] or kernel["broken"]] == []
+    # Triton silently drops a loop's stages if one variable is handed on unchanged as another.
+    assert all(kernel["prefetches"] for kernel in kernels if kernel["name"] == "_conv_backward")
 
 
 @pytest.mark.parametrize(("buffers", "pending", "races"), [(1, 2, True), (2, 2, False), (1, 0, False)])
