@@ -14,13 +14,16 @@ _NARROW = 64
 
 
 def project(x: Tensor, *layers: nn.Module) -> list[Tensor]:
-    """Each layer's result. Compiled, plain layers share their passes over x and its gradient."""
-    if not (torch.compiler.is_compiling() and (weights := _plain_weights(layers))):
+    """Each layer's result. In compiled training, plain layers share their passes over x and its gradient."""
+    weights = _plain_weights(layers) if torch.compiler.is_compiling() and torch.is_grad_enabled() else []
+    # With nothing to differentiate, Dynamo would take the x of some calls of `_Products` for its ctx.
+    if not (weights and any(one.requires_grad for one in (x, *weights))):
         return [layer(x) for layer in layers]
-    narrow = [weight for weight in weights if len(weight) <= _NARROW]
+    dtype = compute_dtype(x)
+    narrow = [weight.to(dtype) for weight in weights if len(weight) <= _NARROW]
     wide = [weight for weight in weights if len(weight) > _NARROW]
     joined = [torch.cat(narrow)] if narrow else []
-    results = list(_Products.apply(x.to(compute_dtype(x)).flatten(0, -2), *joined, *wide))
+    results = list(_Products.apply(x.to(dtype).flatten(0, -2), *joined, *wide))
     pieces = list(results.pop(0).split([len(weight) for weight in narrow], -1)) if narrow else []
     ordered = [(pieces if len(weight) <= _NARROW else results).pop(0) for weight in weights]
     return [y.unflatten(0, x.shape[:-1]) for y in ordered]
@@ -51,7 +54,8 @@ def _plain_weights(layers: Sequence[nn.Module]) -> list[Tensor]:
 @torch.library.custom_op("twinops::summed_products", mutates_args=(), tags=(torch.Tag.flexible_layout,))
 def _summed_products(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
     """Each product adds to the sum as it writes. The compiler would store them all, and then read them again."""
-    total = lefts[0] @ rights[0]
+    total = _allocate(lefts, rights)
+    torch.mm(lefts[0], rights[0], out=total)  # with `out`, as in place, autocast leaves a product alone
     for left, right in zip(lefts[1:], rights[1:], strict=True):
         total.addmm_(left, right)
     return total

@@ -25,10 +25,14 @@ def results(forward, x, layers, unused=()):
     return outputs, torch.autograd.grad(loss, leaves, materialize_grads=True)
 
 
+def compiled_projection(layers):
+    torch.compiler.reset()
+    return torch.compile(lambda x: project(x, *layers), fullgraph=True, backend="aot_eager")
+
+
 def compare(layers, x, unused=(), **tolerance):
     """Returns the products in the compiled forward and backward passes."""
-    torch.compiler.reset()
-    compiled = torch.compile(lambda x: project(x, *layers), fullgraph=True, backend="aot_eager")
+    compiled = compiled_projection(layers)
     expected = results(lambda x: [layer(x) for layer in layers], x, layers, unused)
     assert_close(results(compiled, x, layers, unused), expected, **tolerance)
     with torch.profiler.profile(acc_events=True) as profile:
@@ -50,9 +54,27 @@ def test_narrow_layers_are_one_product_and_the_inputs_gradient_is_summed_in_plac
     assert (products.count("aten::mm"), products.count("aten::addmm_")) == (3 + 1 + 3, 2)
 
 
-def test_autocast_rounds_as_it_does_for_the_layers():
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("computed", [torch.bfloat16, torch.float16])
+def test_autocast_rounds_as_it_does_for_the_layers(stored, computed):
+    with torch.autocast("cpu", computed):
+        compare(layers_of(80, 4, 4).to(stored), torch.randn(2, 3, 12), rtol=0, atol=0)
+
+
+def test_a_backward_pass_under_autocast_keeps_the_forwards_precision():
+    layers, x = layers_of(80, 80), torch.randn(2, 3, 12, requires_grad=True)
+    loss = sum(y.sum() for y in compiled_projection(layers)(x))
     with torch.autocast("cpu", torch.bfloat16):
-        compare(layers_of(80, 4, 4), torch.randn(2, 3, 12), rtol=0, atol=0)
+        loss.backward()
+    assert_close(x.grad, sum(layer.weight.sum(0) for layer in layers).expand_as(x))
+
+
+@pytest.mark.parametrize("widths", [(80,), (80, 80), (80, 4, 4), (80, 80, 80)])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_with_nothing_to_differentiate(widths, frozen):
+    layers, x = layers_of(*widths).requires_grad_(not frozen), torch.randn(2, 3, 12)
+    with torch.set_grad_enabled(frozen):
+        assert_close(compiled_projection(layers)(x), [layer(x) for layer in layers])
 
 
 def hook(layers):
