@@ -148,7 +148,7 @@ class LoopConfig:
     compile: bool | None = None  # None compiles on a GPU, unless an op is pinned to its reference
     activation_checkpointing: bool = False
     keep_attention: float = 0.0  # the share of checkpointed blocks that keep their self-attention's result
-    recompute_ops: bool = False  # without checkpointing: blocks keep only their matrix products' results
+    recompute_ops: bool = False  # without checkpointing: blocks keep little but their matrix products' results
     max_skipped_in_a_row: int = 10
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
