@@ -33,4 +33,5 @@ def test_toml(text, tmp_path):
 def test_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = (page.parent / name if name else page).read_text("utf-8", "replace")
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in target.lower(), f"{name}#{anchor}"
+        anchors = {heading.replace(" ", "-") for heading in re.findall(r"^#+ (.+)$", target.lower(), re.MULTILINE)}
+        assert not anchor or anchor in anchors, f"{name}#{anchor}"
