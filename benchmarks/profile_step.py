@@ -8,8 +8,8 @@ import torch
 
 from twinops.bench.measure import kernel_times, measure
 from twinops.bench.workloads import WORKLOADS
-from twinops.train import LanguageModelRecipe, Trainer, resolve
-from twinops.train.settings import nest, override, parse_assignment
+from twinops.cli.train import settings_from
+from twinops.train import LanguageModelRecipe, Trainer
 
 # A kernel belongs to the first kind that its name matches.
 KINDS = {
@@ -29,7 +29,7 @@ def main(arguments):
     if arguments == ["fla"]:
         step = workload.build("fla")[0]
     else:
-        config = override(resolve(workload.preset), nest(dict(map(parse_assignment, ["device=cuda", *arguments]))))
+        config = settings_from(workload.preset, {"device": "cuda"}, arguments, None)
         step = Trainer(config, LanguageModelRecipe(config)).step
     figures = measure(step, workload.calls, beyond=0, profiled=False, in_a_row=workload.in_a_row)
     reserved = torch.cuda.max_memory_reserved() / 2**30
