@@ -25,7 +25,7 @@ def on_gpu(tmp_path):
     )
     config = resolve("lm-tiny")
     data = replace(config.data, path=text, sequence_length=128)
-    keeping = {"recompute_ops": True, "keep_scans": 0.5}
+    keeping = {"recompute_ops": True, "keep_scans": 0.7}  # one of the two scans; the middle block has none
     return replace(config, device="cuda", compile=True, batch_size=8, micro_batch_size=4, data=data, **keeping)
 
 
