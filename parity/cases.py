@@ -86,6 +86,8 @@ class OpSpec:
     # Arguments that may get no gradient, and outputs whose last axis may come in any order.
     constants: tuple[str, ...] = ()
     unordered: tuple[str, ...] = ()
+    # False where the fast op is another library's kernel, which is then judged as an outside function is.
+    strict: bool = True
 
 
 def optional(*cases: Case) -> list[Case]:

@@ -281,6 +281,7 @@ def judge(
     """Check `function` on one case. An exception from it is a failure; running out of memory is no verdict."""
     scores: tuple[Score, ...] = ()
     notes: list[str] = []
+    terms = replace(terms, strict=terms.strict and spec.strict)
 
     def verdict(status: Status, reason: str = "", **failure: Any) -> Verdict:
         call = describe(cut_case(spec, case, terms.cuts).template)
