@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from twinops.fast.backends import Dispatch
+from twinops.fast.dense_attention import dense_attention
 from twinops.fast.launch import CONSERVATIVE
 from twinops.fast.library.frame_causal import frame_causal
 from twinops.fast.library.layouts import listed_mask, run_slots, sliding_mask, tile_slots
@@ -14,6 +15,7 @@ from twinops.reference._attention_arguments import (
     Sizes,
     Window,
     check_block_sparse,
+    check_dense,
     check_frame_causal,
     check_sliding_tile,
     check_video_sparse,
@@ -118,6 +120,13 @@ class AttentionForm(Dispatch):
         check_frame_causal(q, k, v, tokens_per_frame)
         q, scale = _with_positive_scale(q, scale)
         return frame_causal(q, k, v, tokens_per_frame, scale, self._admit("frame_causal_attention", q))[0]
+
+    def dense_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, causal: bool = False
+    ) -> Tensor:
+        """Attention of q [B, T, H, D] on k, v [B, S, H, D], under a bool mask [B or 1, H or 1, T or 1, S]."""
+        check_dense(q, k, v, mask, causal)
+        return dense_attention(q, k, v, mask, causal)
 
     def _admit_sparse(self, op: str, q: Tensor, gate: Tensor | None = None) -> str:
         return self._admit(op, q, gate, size=("a head size", q.shape[-1], _WIDEST_HEAD))

@@ -10,8 +10,20 @@ from twinops.fast.library.cross_entropy import cross_entropy
 from twinops.fast.library.delta_rule import delta_rule
 from twinops.fast.library.norm import norm
 from twinops.fast.library.rotary import rotary
-from twinops.reference._arguments import check_conv, check_cross_entropy, check_delta_rule, check_norm, check_rotary
+from twinops.fast.projections import shared_projections
+from twinops.reference._arguments import (
+    check_conv,
+    check_cross_entropy,
+    check_delta_rule,
+    check_norm,
+    check_projections,
+    check_rotary,
+)
 from twinops.reference.causal_conv1d import continue_convolution
+
+TORCH = "torch"
+# These run PyTorch's own kernels, in every form and on every device.
+TORCH_OPS = ("dense_attention", "shared_projections")
 
 _WIDEST_ROW = max(CONSERVATIVE.norm)
 _WIDEST_KEY = max(CONSERVATIVE.scan_bf16)
@@ -19,6 +31,10 @@ _WIDEST_KEY = max(CONSERVATIVE.scan_bf16)
 
 class Form(AttentionForm):
     """All ops, on the backend that `choose` names for a type of device."""
+
+    def backend_of(self, op: str, device: torch.device) -> str:
+        """What runs `op` on `device`: triton, compiled, uncompiled or torch."""
+        return TORCH if op in TORCH_OPS else self.backend(device)
 
     def rms_norm(
         self,
@@ -102,6 +118,19 @@ class Form(AttentionForm):
             use_qk_l2norm_in_kernel, output_final_state, backend,
         )  # fmt: skip
         return o, final if output_final_state else None
+
+    def shared_projections(
+        self,
+        x: Tensor,
+        weight0: Tensor,
+        weight1: Tensor,
+        weight2: Tensor | None = None,
+        weight3: Tensor | None = None,
+        weight4: Tensor | None = None,
+        weight5: Tensor | None = None,
+    ) -> tuple[Tensor, ...]:
+        """x @ weight.T for each weight given, in the dtype of x, for x [..., D] and weights [any, D]."""
+        return shared_projections(x, check_projections(x, weight0, weight1, weight2, weight3, weight4, weight5))
 
     def _norm(
         self,

@@ -11,6 +11,7 @@ import torch
 
 from twinops.devices import pick_device
 from twinops.errors import UsageError
+from twinops.fast.forms import TORCH
 from twinops.parity import plan
 from twinops.parity.axes import Cuts, format_cuts, parse_cuts
 from twinops.parity.cases import OpSpec, dtype_name
@@ -141,7 +142,7 @@ def run_check(
             failed = [key for key in steps if key[0] == subject.spec.name and verdicts[key].status == "fail"]
             explained = _explain(sweep, subject, options, [(steps[key], verdicts[key]) for key in failed])
             verdicts |= dict(zip(failed, explained, strict=True))
-    environment = describe_environment(device, subjects[0].backend)
+    environment = describe_environment(device, next((one.backend for one in subjects if one.backend != TORCH), TORCH))
     if subjects[0].function is not None:
         environment["function"] = subjects[0].source or getattr(subjects[0].function, "__qualname__", "a callable")
     return Report(tuple(verdicts[key] for key in steps), environment | {"seed": str(options.seed)})

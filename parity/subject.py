@@ -32,7 +32,10 @@ class Subject:
     function: Callable[..., Any] | None = None  # an outside one, in place of `form`
     source: str | None = None  # what `--impl` finds it by
     form: str = "fast"
-    strict: bool = True
+    strict: bool = True  # never, if the op's spec is not
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "strict", self.strict and self.spec.strict)
 
     @cached_property
     def adapter(self) -> Adapter | None:
@@ -40,7 +43,7 @@ class Subject:
 
     @property
     def backend(self) -> str:
-        return FORMS[self.form].backend(self.device) if self.function is None else OUTSIDE
+        return FORMS[self.form].backend_of(self.spec.name, self.device) if self.function is None else OUTSIDE
 
     def steps(self, dtypes: Sequence[torch.dtype], shape: tuple[int, ...] | None = None) -> list[Step]:
         families = [family for dtype in dtypes for family in families_of(self.spec, dtype, shape)]
@@ -59,8 +62,8 @@ class Subject:
                 return reason
             if is_empty(case):
                 return "an outside function gets no empty tensors"
-            if case.scope == "house" and not self.strict:
-                return "it goes beyond the op's usual calls; --strict runs it"
+        if case.scope == "house" and not self.strict:
+            return "it goes beyond the op's usual calls" + "; --strict runs it" * self.spec.strict
         if INTERPRETING and self.backend in (TRITON, OUTSIDE) and family.dtype == torch.bfloat16:
             return "Triton's interpreter computes bf16 wrongly"
         return "needs a GPU" if case.needs_gpu and self.device.type != "cuda" else None
@@ -78,10 +81,10 @@ class Subject:
             verdict = self._confirmed(step.case, function, replace(terms, strict=self.strict))
         except torch.OutOfMemoryError:
             return self.unjudged(step, "ran out of GPU memory; try fewer --jobs")
-        return replace(verdict, backend=OUTSIDE if self.adapter else form.backend(self.device))
+        return replace(verdict, backend=OUTSIDE if self.adapter else form.backend_of(self.spec.name, self.device))
 
     def _confirmed(self, case: Case, function: Callable[..., Any], terms: Terms) -> Verdict:
-        """Rounding errors have long tails, so an outside function's narrow failure must recur on other inputs."""
+        """Rounding errors have long tails, so another library's narrow failure must recur on other inputs."""
         verdict = judge(self.spec, case, function, self.device, terms)
         if self.strict or not 1 < verdict.used < _NARROW:
             return verdict

@@ -1,6 +1,7 @@
 """Running a check's cases: shared among workers, with a crash or a hang as one more verdict."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack
@@ -38,7 +39,7 @@ class Sweep(ExitStack):
             self.callback(worker.close)
             self._idle.put(worker)
         self._longest_pass, self._has_hung = 0.0, False
-        self._wrong: set[str] = set()
+        self._wrong: dict[str, set[str]] = defaultdict(set)  # by op
 
     def run(self, steps: Sequence[Step], cuts: Cuts) -> Iterator[list[Verdict]]:
         """The verdicts of each family as it ends. Cases that need the GPU to themselves come last."""
@@ -65,9 +66,9 @@ class Sweep(ExitStack):
             for step in steps:
                 if not step.skip and any(verdict.symptom == HANG for verdict in verdicts):
                     step = replace(step, skip="an earlier case of its family hung")
-                verdicts.append(self._judge(worker, step, cuts, frozenset(self._wrong)))
+                verdicts.append(self._judge(worker, step, cuts, frozenset(self._wrong[step.family.op])))
                 if verdicts[-1].status == "fail" and not self.subjects[step.family.op].strict:
-                    self._wrong.add(verdicts[-1].symptom)
+                    self._wrong[step.family.op].add(verdicts[-1].symptom)
         finally:
             self._idle.put(worker)
         return verdicts

@@ -1,17 +1,20 @@
 """The definition of right: each op in plain PyTorch, with gradients from autograd.
 
-References compute in at least fp32, keep fp64, and ignore autocast.
+References ignore autocast and keep fp64. They compute in at least fp32, except that `shared_projections` leaves the
+accumulation to PyTorch's matmul.
 """
 
 from twinops.reference.add_rms_norm import add_rms_norm
 from twinops.reference.block_sparse_attention import block_sparse_attention
 from twinops.reference.causal_conv1d import causal_conv1d, causal_conv1d_step
+from twinops.reference.dense_attention import dense_attention
 from twinops.reference.frame_causal_attention import frame_causal_attention, frame_causal_mask
 from twinops.reference.gated_delta_rule import gated_delta_rule
 from twinops.reference.gated_rms_norm import gated_rms_norm
 from twinops.reference.linear_cross_entropy import linear_cross_entropy
 from twinops.reference.rms_norm import rms_norm
 from twinops.reference.rotary import rotary, rotary_tables, video_rotary_tables
+from twinops.reference.shared_projections import shared_projections
 from twinops.reference.sliding_tile_attention import sliding_tile_attention
 from twinops.reference.video_sparse_attention import select_tiles, video_sparse_attention
 
@@ -20,6 +23,7 @@ __all__ = [
     "block_sparse_attention",
     "causal_conv1d",
     "causal_conv1d_step",
+    "dense_attention",
     "frame_causal_attention",
     "frame_causal_mask",
     "gated_delta_rule",
@@ -29,6 +33,7 @@ __all__ = [
     "rotary",
     "rotary_tables",
     "select_tiles",
+    "shared_projections",
     "sliding_tile_attention",
     "video_rotary_tables",
     "video_sparse_attention",

@@ -125,6 +125,20 @@ def check_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor) -> None:
     expect("labels", labels, "of x without its last axis", *x.shape[:-1])
 
 
+def check_projections(x: Tensor, *weights: Tensor | None) -> list[Tensor]:
+    """Returns the weights that are given."""
+    given = [weight for weight in weights if weight is not None]
+    if len(given) < 2 or any(weight is None for weight in weights[: len(given)]):
+        raise ValueError("give two or more weights, from weight0 on and with no None between them")
+    named = {f"weight{number}": weight for number, weight in enumerate(given)}
+    floats(x=x, **named)
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise ValueError(f"x must have shape [..., D] with D >= 1, got {list(x.shape)}")
+    for name, weight in named.items():
+        expect(name, weight, "[outputs, D]", None, x.shape[-1])
+    return given
+
+
 def check_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None
 ) -> None:

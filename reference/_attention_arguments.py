@@ -46,6 +46,21 @@ def _check_by_head(name: str, x: Tensor, q: Tensor, layout: str, *sizes: int | N
         raise ValueError(f"{name} is on {x.device} and the other inputs on {q.device}: move it with .to()")
 
 
+def check_dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> None:
+    _check_heads(q, k, v, same_length=False)
+    queries, keys = q.shape[1], k.shape[1]
+    if keys == 0 and queries > 0:
+        raise ValueError("k must have a key for the queries to see, got none")
+    if causal and mask is not None:
+        raise ValueError("give mask or causal, not both: a mask can hide the later keys itself")
+    if causal and queries != keys:
+        raise ValueError(f"causal needs as many keys as queries, got {keys} and {queries}: give a mask instead")
+    if mask is not None:
+        if mask.dtype != torch.bool:
+            raise ValueError(f"mask must be bool, got {mask.dtype}")
+        _check_by_head("mask", mask, q, "T or 1, S", 1 if mask.ndim == 4 and mask.shape[2] == 1 else queries, keys)
+
+
 def check_block_sparse(
     q: Tensor,
     k: Tensor,

@@ -33,6 +33,8 @@ class Ops:
     video_sparse_attention: Callable[..., Tensor] = reference.video_sparse_attention
     sliding_tile_attention: Callable[..., Tensor] = reference.sliding_tile_attention
     frame_causal_attention: Callable[..., Tensor] = reference.frame_causal_attention
+    dense_attention: Callable[..., Tensor] = reference.dense_attention
+    shared_projections: Callable[..., tuple[Tensor, ...]] = reference.shared_projections
 
     @classmethod
     def parse(cls, choice: str) -> "Ops":
@@ -69,6 +71,6 @@ def with_pin(choice: str, op: str, form: str) -> str:
 
 
 def describe_choice(choice: str, device: torch.device) -> dict[str, str]:
-    """What runs for each op on `device`: triton, compiled, uncompiled or reference."""
-    backends = {"fast": fast.default.backend(device), "compiled": fast.compiled.backend(device)}
-    return {op: backends.get(form, form) for op, form in parse_choice(choice).items()}
+    """What runs for each op on `device`: triton, compiled, uncompiled, torch or reference."""
+    forms, chosen = {"fast": fast.default, "compiled": fast.compiled}, parse_choice(choice)
+    return {op: forms[form].backend_of(op, device) if form in forms else form for op, form in chosen.items()}

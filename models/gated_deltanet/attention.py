@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
 from twinops.models.gated_deltanet.config import AttentionConfig, GatedDeltaNetConfig
 from twinops.models.gated_deltanet.context import LayerCache, Layout, keys_kept
@@ -33,13 +32,11 @@ class SoftmaxMixer(nn.Module):
         if cache is not None:
             k, v = self._remember("keys", k, cache), self._remember("values", v, cache)
         if settings.key_heads != settings.num_heads:
-            # With a mask, enable_gqa can leave SDPA only the path that stores every score.
+            # With a mask, grouped heads can leave SDPA only the path that stores every score.
             k, v = (y.repeat_interleave(settings.num_heads // settings.key_heads, dim=2) for y in (k, v))
         q, k, v = (layout.sequence.to_heads(y, [layout.tokens]) for y in (q, k, v))
-        o = scaled_dot_product_attention(
-            q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), layout.mask, is_causal=layout.mask is None
-        )
-        return self.o_proj(layout.to_tokens(o.transpose(1, 2).flatten(2), settings.num_heads))
+        o = self.ops.dense_attention(q, k, v, layout.mask, causal=layout.mask is None)
+        return self.o_proj(layout.to_tokens(o.flatten(2), settings.num_heads))
 
     def _remember(self, name: str, new: Tensor, cache: LayerCache) -> Tensor:
         seen = torch.cat([cache[name], new], dim=1) if name in cache else new

@@ -25,7 +25,7 @@ class Layout(NamedTuple):
 
     cu_seqlens: Tensor | None = None  # [N + 1], over the B * T flattened tokens
     positions: Tensor | None = None  # [T] or [B, T]: integers, which no mixed-precision wrapper rounds
-    mask: Tensor | None = None  # [T, keys] or [B, 1, T, keys]; None means plain causal
+    mask: Tensor | None = None  # [B or 1, 1, T, keys]; None means plain causal
     sequence: Group = ALONE  # the ranks that share each row. A mixer has all of T, and a share of the heads
     tokens: int = 0  # T, where ranks share it
 
@@ -81,4 +81,4 @@ def _mask(positions: Tensor, past: int, window: int | None) -> Tensor:
     query = torch.arange(tokens, device=positions.device)
     reach = positions if window is None else positions.clamp(max=window - 1)
     mask = (key <= query[:, None]) & (key >= (query - reach)[..., None])
-    return mask if mask.ndim == 2 else mask[:, None]
+    return mask.view(-1, 1, *mask.shape[-2:])

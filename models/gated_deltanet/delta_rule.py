@@ -62,7 +62,7 @@ class DeltaRuleMixer(nn.Module):
         """[B, T, hidden] -> [B, T, hidden]."""
         config, cu_seqlens = self.config, layout.cu_seqlens
         layers = [self.q_proj, self.k_proj, self.v_proj, self.a_proj, self.b_proj]
-        q, k, v, a, b, *gate = project(x, *layers, *([self.g_proj] if config.use_gate else []))
+        q, k, v, a, b, *gate = project(self.ops, x, *layers, *([self.g_proj] if config.use_gate else []))
         q = self._convolve("q_conv1d", self._in_order(q, layout), layout, cache)
         k = self._convolve("k_conv1d", self._in_order(k, layout), layout, cache)
         v = self._convolve("v_conv1d", self._in_order(v, layout), layout, cache)

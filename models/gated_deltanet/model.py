@@ -18,15 +18,16 @@ _REFERENCE_OPS = Ops()
 
 
 class SwiGLU(nn.Module):
-    def __init__(self, config: GatedDeltaNetConfig) -> None:
+    def __init__(self, config: GatedDeltaNetConfig, ops: Ops) -> None:
         super().__init__()
+        self.ops = ops
         self.gate_proj = Linear(config.hidden_size, config.mlp_size, config.initializer_range)
         self.up_proj = Linear(config.hidden_size, config.mlp_size, config.initializer_range)
         self.down_proj = Linear(config.mlp_size, config.hidden_size, config.initializer_range)
 
     def forward(self, x: Tensor) -> Tensor:
         # The product is the block's largest activation, and backward reads both of its factors anyway.
-        return checkpoint(self._project, *project(x, self.gate_proj, self.up_proj), use_reentrant=False)
+        return checkpoint(self._project, *project(self.ops, x, self.gate_proj, self.up_proj), use_reentrant=False)
 
     def _project(self, gate: Tensor, up: Tensor) -> Tensor:
         return self.down_proj(silu(gate) * up)
@@ -42,7 +43,7 @@ class Block(nn.Module):
         self.attn_norm = NormWeight(config.hidden_size)
         self.attn = DeltaRuleMixer(config, ops) if softmax is None else SoftmaxMixer(config, softmax, ops)
         self.mlp_norm = NormWeight(config.hidden_size)
-        self.mlp = SwiGLU(config)
+        self.mlp = SwiGLU(config, ops)
 
     def forward(
         self, x: Tensor, residual: Tensor, layout: Layout, cache: LayerCache | None = None

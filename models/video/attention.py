@@ -1,4 +1,4 @@
-"""Which self-attention a video transformer uses, and the dense attention that all of them need."""
+"""Which self-attention a video transformer uses."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from twinops import errors
 from twinops.models._settings import require, require_known
@@ -120,23 +119,6 @@ def _attend_whole(
     if attention.kind == "sliding":
         return ops.sliding_tile_attention(q, k, v, grid=grid, window=window, tile=tile, text_lengths=lengths)
     if lengths is None:
-        return dense_attention(q, k, v)
-    return dense_attention(q, k, v, torch.arange(q.shape[1], device=q.device) < prod(grid) + lengths[:, None])
-
-
-class _ContiguousGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return x.view_as(x)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return gradient.contiguous()
-
-
-def dense_attention(q: Tensor, k: Tensor, v: Tensor, real_keys: Tensor | None = None) -> Tensor:
-    """PyTorch's attention, for [B, tokens, H, D]. `real_keys` is bool [B, tokens]."""
-    mask = None if real_keys is None else real_keys[:, None, None]
-    o = scaled_dot_product_attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask)
-    # With cuDNN, torch 2.11 reuses a backward plan for an upstream gradient of other strides, and dq is wrong.
-    return _ContiguousGradient.apply(o.transpose(1, 2))
+        return ops.dense_attention(q, k, v)
+    real = torch.arange(q.shape[1], device=q.device) < prod(grid) + lengths[:, None]
+    return ops.dense_attention(q, k, v, real[:, None, None])

@@ -10,7 +10,7 @@ from torch.nn.functional import gelu, pad, silu
 
 from twinops.models._settings import require, require_integer, require_positive
 from twinops.models.layers import NormWeight, widen
-from twinops.models.video.attention import Grid, Layout, VideoAttention, attend, dense_attention
+from twinops.models.video.attention import Grid, Layout, VideoAttention, attend
 from twinops.models.video.base import (
     FeedForward,
     PatchEmbedding,
@@ -94,9 +94,9 @@ def _added(x: Tensor, strength: Tensor, change: Tensor) -> Tensor:
 
 
 class _RefinerBlock(nn.Module):
-    def __init__(self, config: JointConfig) -> None:
+    def __init__(self, config: JointConfig, ops: Ops) -> None:
         super().__init__()
-        self.heads, width = config.num_attention_heads, config.width
+        self.ops, self.heads, width = ops, config.num_attention_heads, config.width
         self.norm1, self.norm2 = WideLayerNorm(width, _EPS), WideLayerNorm(width, _EPS)
         self.attn: Any = nn.ModuleDict({name: nn.Linear(width, width) for name in ("to_q", "to_k", "to_v")})
         self.attn["to_out"] = nn.ModuleList([nn.Linear(width, width)])
@@ -106,21 +106,22 @@ class _RefinerBlock(nn.Module):
     def forward(self, x: Tensor, time: Tensor, keys: Tensor) -> Tensor:
         (strength, ff_strength), h = self.norm_out(time), self.norm1(x).to(x.dtype)
         q, k, v = (self.attn[name](h).unflatten(-1, (self.heads, -1)) for name in ("to_q", "to_k", "to_v"))
-        x = _added(x, strength, self.attn.to_out[0](dense_attention(q, k, v, keys).flatten(2)))
+        o = self.ops.dense_attention(q, k, v, keys[:, None, None])
+        x = _added(x, strength, self.attn.to_out[0](o.flatten(2)))
         return _added(x, ff_strength, self.ff(self.norm2(x).to(x.dtype)))
 
 
 class TokenRefiner(nn.Module):
     """A few layers of attention over the text, which know the timestep. What it gives for padding means nothing."""
 
-    def __init__(self, config: JointConfig) -> None:
+    def __init__(self, config: JointConfig, ops: Ops) -> None:
         super().__init__()
         pooled = TwoLayers(config.text_embed_dim, config.width, nn.SiLU())
         self.time_text_embed: Any = nn.ModuleDict(
             {"timestep_embedder": TimeEmbedder(config.width), "text_embedder": pooled}
         )
         self.proj_in = nn.Linear(config.text_embed_dim, config.width)
-        blocks = nn.ModuleList(_RefinerBlock(config) for _ in range(config.num_refiner_layers))
+        blocks = nn.ModuleList(_RefinerBlock(config, ops) for _ in range(config.num_refiner_layers))
         self.token_refiner: Any = nn.ModuleDict({"refiner_blocks": blocks})
 
     def forward(self, text: Tensor, timestep: Tensor, real: Tensor) -> Tensor:
@@ -209,7 +210,7 @@ class JointTransformer(VideoTransformer):
         super().__init__(config, ops, attention)
         patch = config.patch_size_t * config.patch_size**2
         self.x_embedder: Any = nn.ModuleDict({"proj": PatchEmbedding(config.in_channels, config.width, config.patch)})
-        self.context_embedder = TokenRefiner(config)
+        self.context_embedder = TokenRefiner(config, ops)
         self.transformer_blocks = nn.ModuleList(
             DualBlock(config, ops, self.attention) for _ in range(config.num_layers)
         )

@@ -11,7 +11,7 @@ from torch.nn.functional import silu
 from twinops.models._settings import require, require_flag, require_integer, require_positive
 from twinops.models.groups import Group
 from twinops.models.layers import NormWeight, widen
-from twinops.models.video.attention import Grid, Layout, VideoAttention, attend, dense_attention
+from twinops.models.video.attention import Grid, Layout, VideoAttention, attend
 from twinops.models.video.base import (
     FeedForward,
     PatchEmbedding,
@@ -118,10 +118,11 @@ class _CrossAttention(_Attention):
 
     def forward(self, x: Tensor, text: Tensor, image: Tensor | None, tensor: Group) -> Tensor:
         q = self.normed(self.to_q(x), self.norm_q, tensor)
-        o = dense_attention(q, self.normed(self.to_k(text), self.norm_k, tensor), self.split(self.to_v(text)))
+        k, v = self.normed(self.to_k(text), self.norm_k, tensor), self.split(self.to_v(text))
+        o = self.ops.dense_attention(q, k, v)
         if image is not None:
             k, v = self.normed(self.add_k_proj(image), self.norm_added_k, tensor), self.split(self.add_v_proj(image))
-            o = o + dense_attention(q, k, v)
+            o = o + self.ops.dense_attention(q, k, v)
         return self.to_out[0](o.flatten(2))
 
 

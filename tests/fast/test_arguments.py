@@ -9,7 +9,7 @@ import torch
 from twinops import fast, reference
 from twinops.errors import UsageError
 from twinops.fast.forms import Form
-from twinops.ops import OP_NAMES, Ops, parse_choice
+from twinops.ops import OP_NAMES, Ops, describe_choice, parse_choice
 from twinops.parity import SPECS
 
 x3, x4, gate = torch.ones(1, 6, 4), torch.ones(1, 6, 2, 4), torch.ones(1, 6, 2)
@@ -26,6 +26,16 @@ BAD_CALLS = [
     ("causal_conv1d", (x3, torch.ones(4, 3)), {"cu_seqlens": torch.tensor([0, 7])}, "cu_seqlens must not"),
     ("causal_conv1d_step", (x3, torch.ones(1, 4, 1), torch.ones(4, 3)), {}, "state must hold"),
     ("linear_cross_entropy", (x3, torch.ones(3, 4), torch.full((1, 6), 3)), {}, "labels must be"),
+    ("shared_projections", (x3, x3[0], gate[0]), {}, "weight1 must have shape"),
+    ("shared_projections", (x3, x3[0], x3[0].long()), {}, "weight1 must be a floating-point"),
+    ("shared_projections", (x3, x3[0], None), {}, "two or more weights"),
+    ("shared_projections", (x3, x3[0], x3[0]), {"weight3": x3[0]}, "no None between"),
+    ("dense_attention", (x4, x4, x4.half()), {}, "cast them to one dtype"),
+    ("dense_attention", (x4, x4[:, :0], x4[:, :0]), {}, "k must have a key"),
+    ("dense_attention", (x4, x4, x4, torch.ones(1, 1, 6, 6)), {}, "mask must be bool"),
+    ("dense_attention", (x4, x4, x4, torch.ones(6, 6).bool()), {}, "mask must have shape"),
+    ("dense_attention", (x4, x4, x4, torch.ones(1, 1, 6, 6).bool()), {"causal": True}, "not both"),
+    ("dense_attention", (x4[:, :2], x4, x4), {"causal": True}, "as many keys as queries"),
     ("gated_delta_rule", (x4, x4, x4.half(), gate, gate), {}, "share one dtype"),
     ("gated_delta_rule", (x4, x4, x4[:, :, :1], gate, gate), {}, "multiple of the 2"),
     ("gated_delta_rule", scan, {"cu_seqlens": torch.tensor([0, 4, 2])}, "cu_seqlens must not"),
@@ -69,3 +79,11 @@ def test_a_choice_pins_single_ops():
     assert (ops.rotary, ops.rms_norm) == (reference.rotary, fast.compiled.rms_norm)
     with pytest.raises(UsageError, match="did you mean rotary"):
         parse_choice("fast,rotery=reference")
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(("choice", "backend"), [("fast", "torch"), ("compiled", "torch"), ("reference", "reference")])
+def test_ops_on_pytorchs_kernels_say_so(choice, backend, device):
+    backends = describe_choice(choice, torch.device(device))
+    assert [backends.pop("dense_attention"), backends.pop("shared_projections")] == [backend] * 2
+    assert "torch" not in backends.values()

@@ -20,6 +20,7 @@ from tests.fast.interpreter import patch_once_for_each_launch
 from twinops import fast
 from twinops.fast import chunks
 from twinops.fast.backends import INTERPRETING
+from twinops.fast.forms import TORCH_OPS
 from twinops.fast.kernels import segments, sparse
 from twinops.parity import SPECS, Case, Slot, judge
 from twinops.parity.plan import families
@@ -29,6 +30,7 @@ if INTERPRETING:
     patch_once_for_each_launch()
 
 DEVICE = torch.device("cpu" if INTERPRETING else "cuda")
+WITH_KERNELS = [op for op in SPECS if op not in TORCH_OPS]
 NORMS = r"fp32, (width 96: (?!compiled)|options: (?!a long)|widths: 1536)|fp16, width 96: rounded"
 # The interpreter copies whole storages, and takes milliseconds for each program.
 TOO_SLOW = "huge strides|65,535|20 repeats|recomputed|1100 tokens|1,100 rows|no options|offsets alone|one option"
@@ -70,7 +72,7 @@ def assert_passes(op, case):
 
 
 @on_kernels
-@pytest.mark.parametrize("op", SPECS)
+@pytest.mark.parametrize("op", WITH_KERNELS)
 def test_chosen_cases(op):
     assert fast.default.backend(DEVICE) == "triton" and len(chosen_cases(op)) > 1
     for case in chosen_cases(op):
@@ -144,7 +146,7 @@ def test_best_scores(values, data):
 @pytest.mark.parametrize(
     "test",
     [
-        *(f"chosen_cases[{op}]" for op in SPECS),
+        *(f"chosen_cases[{op}]" for op in WITH_KERNELS),
         "any_grid",
         "cut_sequences",
         "convolutions_across_programs",

@@ -30,7 +30,7 @@ def first_trial(op, form, device):
 
 
 @pytest.mark.parametrize(("form", "device"), PLACES)
-@pytest.mark.parametrize("op", SPECS)
+@pytest.mark.parametrize("op", [op for op in SPECS if op != "dense_attention"])  # which calls no op of ours
 def test_schemas_and_fakes_match_the_real_ops(op, form, device):
     trial = first_trial(op, form, device)
     with Recorder() as recorder:

@@ -1,4 +1,4 @@
-"""Compiled, layers that read one input share their products. That must not change what any of them computes."""
+"""Layers that read one input share their products. That must not change what any of them computes."""
 
 import peft
 import pytest
@@ -8,8 +8,12 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
 
+from twinops import fast
 from twinops.models.layers import Linear
 from twinops.models.projections import project
+from twinops.ops import Ops
+
+FAST = Ops.parse("fast")
 
 
 def layers_of(*widths):
@@ -27,7 +31,7 @@ def results(forward, x, layers, unused=()):
 
 def compiled_projection(layers):
     torch.compiler.reset()
-    return torch.compile(lambda x: project(x, *layers), fullgraph=True, backend="aot_eager")
+    return torch.compile(lambda x: project(FAST, x, *layers), fullgraph=True, backend="aot_eager")
 
 
 def compare(layers, x, unused=(), **tolerance):
@@ -35,6 +39,8 @@ def compare(layers, x, unused=(), **tolerance):
     compiled = compiled_projection(layers)
     expected = results(lambda x: [layer(x) for layer in layers], x, layers, unused)
     assert_close(results(compiled, x, layers, unused), expected, **tolerance)
+    for ops in (FAST, Ops()):
+        assert_close(results(lambda x, ops=ops: project(ops, x, *layers), x, layers, unused), expected, **tolerance)
     with torch.profiler.profile(acc_events=True) as profile:
         results(compiled, x, layers, unused)
     return [event.name for event in profile.events() if event.name in ("aten::mm", "aten::addmm_")]
@@ -75,6 +81,33 @@ def test_with_nothing_to_differentiate(widths, frozen):
     layers, x = layers_of(*widths).requires_grad_(not frozen), torch.randn(2, 3, 12)
     with torch.set_grad_enabled(frozen):
         assert_close(compiled_projection(layers)(x), [layer(x) for layer in layers])
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("learning", [False, True])
+def test_plain_layers_always_go_through_the_op(compiled, learning):
+    """The gate admits calls in an eager pass without gradients, and the other passes must make the same ones."""
+    layers, x = layers_of(80, 4), torch.randn(2, 3, 12)
+    ops = Ops(shared_projections=lambda x, *weights: tuple(-y for y in fast.shared_projections(x, *weights)))
+    torch.compiler.reset()
+    forward = torch.compile(lambda x: project(ops, x, *layers), fullgraph=True, backend="eager", disable=not compiled)
+    with torch.set_grad_enabled(learning), torch.autocast("cpu", torch.bfloat16):
+        assert_close(forward(x), [-layer(x) for layer in layers])
+
+
+def test_frozen_weights_cost_no_products():
+    layers, x = layers_of(80, 80).requires_grad_(False), torch.randn(2, 3, 12, requires_grad=True)
+    with torch.profiler.profile(acc_events=True) as profile:
+        results(lambda x: project(FAST, x, *layers), x, layers)
+    assert [event.name for event in profile.events()].count("aten::mm") == 2 + 1
+
+
+def test_a_compiled_call_ignores_autocast_in_both_passes():
+    layers, x = layers_of(80, 4), torch.randn(2, 3, 12, requires_grad=True)
+    expected = results(lambda x: [layer(x) for layer in layers], x, layers)
+    compiled = torch.compile(fast.shared_projections, fullgraph=True, backend="aot_eager")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert_close(results(lambda x: list(compiled(x, *layers.parameters())), x, layers), expected)
 
 
 def hook(layers):

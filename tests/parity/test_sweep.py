@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from twinops.fast import launch
+from twinops.fast.forms import TORCH_OPS
 from twinops.parity import SPECS
 from twinops.parity.plan import DTYPES, families
 from twinops.parity.subject import Subject
@@ -25,6 +26,8 @@ NO_SUCH_FAULT = {
     "gated_delta_rule": {4},
     "sliding_tile_attention": {4},
     "frame_causal_attention": {4},
+    "dense_attention": {4},
+    "shared_projections": {4},
 }
 
 
@@ -46,7 +49,7 @@ def check(tmp_path, *arguments):
 def test_on_a_cpu(op, tmp_path):
     report = check(tmp_path, op, "--device", "cpu", "--jobs", "1")
     passed = [verdict for verdict in report["verdicts"] if verdict["status"] == "pass"]
-    assert {verdict["backend"] for verdict in passed} == {"compiled", "uncompiled"}
+    assert {verdict["backend"] for verdict in passed} == ({"torch"} if op in TORCH_OPS else {"compiled", "uncompiled"})
     assert {verdict["case"][:4] for verdict in passed} == set(DTYPES)
 
 

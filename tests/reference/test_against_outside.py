@@ -114,3 +114,17 @@ def test_scan_matches_transformers(theirs, states_kept, monkeypatch):
     gates = -torch.rand(2, 70, 4) / 20, torch.rand(2, 70, 4)
     ours, state = called(reference.gated_delta_rule, 1), torch.randn(2, 4, 12, 20)
     assert_same_function(ours, called(theirs, 2), q, k, v, *gates, state, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("widths", [(3, 70), (70, 1, 5, 70, 64, 65)])
+def test_shared_projections_match_one_fused_layer(widths):
+    def fused(x, *weights):
+        return torch.einsum("btd,nd->btn", x, torch.cat(weights)).split(widths, -1)
+
+    assert_same_function(reference.shared_projections, fused, *doubles((2, 5, 9), *((width, 9) for width in widths)))
+
+
+def test_shared_projections_round_as_autocast_does():
+    x, weights = torch.randn(2, 5, 9).bfloat16(), torch.randn(2, 7, 9)
+    layers = torch.autocast("cpu", torch.bfloat16)(lambda x, *weights: tuple(F.linear(x, one) for one in weights))
+    assert_same_function(reference.shared_projections, layers, x, *weights, rtol=0, atol=0)

@@ -162,3 +162,26 @@ def test_each_frame_attends_to_the_video_so_far(ops, frames, frame):
     by_frame = torch.cat([sdpa(q[:, end - frame : end], k[:, :end], v[:, :end]) for end in ends], dim=1)
     assert_close(sdpa(q, k, v, reference.frame_causal_mask(frames * frame, frame)), by_frame)
     assert_same_function(ops.frame_causal_attention(q, k, v, tokens_per_frame=frame), by_frame, inputs)
+
+
+@both
+@given(st.integers(1, 70), st.integers(1, 70), st.none() | st.tuples(*[st.booleans()] * 3))
+@example(70, 70, (True, True, True))
+def test_dense_attention_under_any_broadcast_mask(ops, queries, keys, full_axes):
+    inputs, mask = draw(1, queries) + draw(2, keys), None
+    if full_axes is not None:
+        scores = torch.rand(*(size if full else 1 for size, full in zip((2, 3, queries), full_axes, strict=True)), keys)
+        mask = scores >= scores.median(-1, keepdim=True).values
+    assert_same_function(ops.dense_attention(*inputs, mask), sdpa(*inputs, mask), inputs)
+
+
+@both
+@pytest.mark.parametrize("tokens", [1, 70])
+def test_causal_dense_attention(ops, tokens):
+    inputs, mask = draw(3, tokens), torch.ones(tokens, tokens, dtype=torch.bool).tril()
+    assert_same_function(ops.dense_attention(*inputs, causal=True), sdpa(*inputs, mask), inputs)
+
+
+def test_the_dense_reference_refuses_a_query_with_no_key():
+    with pytest.raises(ValueError, match="every query see a key"):
+        reference.dense_attention(*draw(3, 4), torch.ones(1, 1, 4, 4, dtype=torch.bool).tril(-1))

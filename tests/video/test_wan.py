@@ -9,10 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from tests.video.helpers import assert_near, assert_same_model
 from tests.video.pipelines import WAN, WAN_I2V, perturbed, wan_transformer
-from twinops import models, reference
+from twinops import fast, models, reference
 from twinops.errors import UsageError
 from twinops.models import VideoAttention
-from twinops.models.video.attention import dense_attention
 from twinops.ops import Ops
 
 FILE = "diffusion_pytorch_model.safetensors"
@@ -162,12 +161,13 @@ def test_dense_attention_is_right_under_upstream_gradients_of_two_layouts(padded
     """torch 2.11's cuDNN attention gives a wrong dq on the second of these."""
     torch.manual_seed(0)
     q, k, v, upstream = torch.randn(4, 2, 1003, 4, 128, device="cuda", dtype=torch.bfloat16)
-    real = (torch.arange(1003) < torch.tensor([[700], [901]])).cuda() if padded else None
+    real = (torch.arange(1003) < torch.tensor([[700], [901]])).cuda()[:, None, None] if padded else None
     wide, narrow = (
         [x.double().requires_grad_() for x in (q, k, v)],
         [x.requires_grad_() for x in (q.clone(), k.clone(), v.clone())],
     )
-    truth = torch.autograd.grad(dense_attention(*wide, real), wide, upstream.double())
+    truth = torch.autograd.grad(reference.dense_attention(*wide, real), wide, upstream.double())
     for layout in (upstream, upstream.transpose(1, 2).contiguous().transpose(1, 2)):
-        for got, wanted in zip(torch.autograd.grad(dense_attention(*narrow, real), narrow, layout), truth, strict=True):
+        found = torch.autograd.grad(fast.dense_attention(*narrow, real), narrow, layout)
+        for got, wanted in zip(found, truth, strict=True):
             assert_near(got.double(), wanted, bound=0.01)

@@ -1,0 +1,42 @@
+"""PyTorch's SDPA, on one layout of its inputs.
+
+This is no library op, so that the compiler and the checkpoint policies see the aten op that SDPA chooses.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from twinops.reference._precision import without_autocast
+
+_ALIGNMENT = 16  # bytes, which SDPA's GPU kernels load at once
+
+
+def dense_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+    """q [B, T, H, D], k and v [B, S, H, D] -> [B, T, H, D]."""
+    if k.shape[1] == 1:  # dq and dk are zero, where SDPA would leave rounding errors that no check can bound
+        return v + 0 * q + 0 * k
+    # SDPA chooses its kernel by strides too, and a certificate holds for any.
+    q, k, v = (_packed(x).transpose(1, 2) for x in (q, k, v))
+    with without_autocast(q):
+        o = scaled_dot_product_attention(q, k, v, None if mask is None else mask.contiguous(), is_causal=causal)
+    # With cuDNN, torch 2.11 reuses a backward plan for an upstream gradient of other strides, and dq is wrong.
+    return _ContiguousGradient.apply(o.transpose(1, 2))
+
+
+def _packed(x: Tensor) -> Tensor:
+    """Contiguous and aligned. The compiler aligns a graph's tensors itself."""
+    x = x.contiguous()
+    return x if torch.compiler.is_compiling() or x.storage_offset() * x.element_size() % _ALIGNMENT == 0 else x.clone()
+
+
+class _ContiguousGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return _packed(gradient)

@@ -1,0 +1,153 @@
+from typing import Any
+
+import torch
+from numpy import s_
+from torch import Tensor
+
+from twinops import reference
+from twinops.parity import probes
+from twinops.parity.axes import Arguments, Axis, along
+from twinops.parity.cases import Case, OpSpec, Slot, Template, sizes_of, times
+from twinops.parity.specs.attention import (
+    attention_outputs,
+    flash_slack,
+    head_axes,
+    heads,
+    no_fills,
+    samples_apart,
+    value_cases,
+    width_axis,
+)
+from twinops.parity.specs.common import calling_cases, guarded, memory_case, race_case
+from twinops.parity.trial import Trial
+
+
+def _mask(batch: int, count: int, queries: int, keys: int) -> Tensor:
+    """One row for all queries is padding, and a row for each is a sliding window. Samples and heads differ."""
+    key, turn = torch.arange(keys), torch.arange(batch)[:, None] + 2 * torch.arange(count)
+    seen = (keys * (2 + turn % 5) // 7).clamp(min=2)[..., None, None]
+    if queries == 1:
+        return key < seen
+    last = ((torch.arange(1, queries + 1) * keys - 1) // max(1, queries))[:, None]
+    return (key <= last) & (key > last - seen)
+
+
+def resized(template: Template, batch: int, queries: int, keys: int, *, count: int | None = None) -> dict[str, Any]:
+    """The same kind of call at other sizes, with `count` heads if that is given. A causal call has a key a query.
+
+    The mask is a new one, which broadcasts along the axes that the template's does.
+    """
+    q, keys = template["q"], queries if template.get("causal") else keys
+    count = count or q.shape[2]
+    call = {**template, "q": q.leading(batch, queries, count)}
+    call |= {name: template[name].leading(batch, keys, count) for name in "kv"}
+    if (mask := template.get("mask")) is not None:
+        axes = zip(mask.shape[:3], (q.shape[0], q.shape[2], q.shape[1]), (batch, count, queries), strict=True)
+        samples, by_head, rows = (new if own == old else 1 for own, old, new in axes)
+        call["mask"] = _mask(samples, by_head, rows, keys)
+    return call
+
+
+def _settle(trial: Trial) -> None:
+    """Where no query has two keys, dq and dk are zero and can show nothing. A signature stands for any mask."""
+    mask = trial.options.get("mask")
+    if mask is not None and not trial.terms.live and not bool((mask.count_nonzero(-1) > 1).any()):
+        trial.options["mask"] = torch.ones_like(mask)
+
+
+def _slack(trial: Trial) -> dict[str, Tensor]:
+    """A call with one key has a dq and dk of zero, which any slack would swamp."""
+    return {} if trial.tensors["k"].shape[1] == 1 else flash_slack(trial)
+
+
+def _other_upstream_strides(trial: Trial) -> None:
+    """cuDNN keeps the plan of a shape's first backward pass, with the strides of that upstream gradient."""
+    heads_first = trial.tensors["do"].transpose(1, 2).contiguous().transpose(1, 2)
+    trial.require_right(trial.run(trial.tensors | {"do": heads_first}), "in a second backward with other strides")
+
+
+def _hostile(template: Template) -> list[Case]:
+    """All have one shape, since cuDNN builds a plan for each. It has the 2,048 rows that large logits need for a dq."""
+    small = resized(template, 4, 131, 131 if template["q"].shape[1] == template["k"].shape[1] else 77, count=4)
+    return [
+        Case("a second backward with other strides", "K6 K10", small, probes=(_other_upstream_strides,)),
+        *(Case(f"logits at scale {scale**2}", "K1 K13", small, dict.fromkeys("qk", times(scale)), exact=("q", "k"))
+          for scale in (4, 16)),
+        memory_case(small),
+    ]  # fmt: skip
+
+
+def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
+    def call(batch: int, queries: int, keys: int, count: int = 2, size: int = 32, **options: Any) -> Template:
+        others = heads(dtype, batch, keys, count, size, names="kv")
+        return {"q": Slot((batch, queries, count, size), dtype), **others, **options}
+
+    def masked(samples: int, by_head: int, rows: int) -> Template:
+        return call(2, 37, 45, 3, mask=_mask(samples, by_head, rows, 45))
+
+    causal, first, later, padding = call(2, 37, 37, causal=True), s_[:, :20], s_[:, 20:], s_[:, 30:]
+    future = probes.isolated("when later tokens changed", dict.fromkeys("qkv", later), {"o": first, "dq": first})
+    hidden = (
+        probes.isolated("when hidden keys changed", dict.fromkeys("kv", padding), {"o": ..., "dq": ...}),
+        probes.zero_at(padding, "dk", "dv"),
+    )
+    large = call(1, 4099, 4099, 4, 128), call(1, 29120, 512, 2, 128), call(2, 2048, 2048, 4, 64, causal=True)
+    return {
+        "no mask": [
+            *_hostile(call(1, 5, 5)),
+            *value_cases(call(1, 67, 67)),
+            *calling_cases(call(2, 7, 5), call(2, 9, 6), {}, "q", "k", "do"),
+            Case("a batch of 2", "K5 K14", call(2, 37, 45, 3), {}, (samples_apart(),)),
+            guarded("one query", "K3 K5", call(2, 1, 37)),
+            guarded("two keys", "K3 K16", call(2, 37, 2)),
+            guarded("1,100 keys", "K3 K11 K13", call(1, 67, 1100, 1)),
+            Case("no queries", "K4", call(2, 0, 5)),
+        ],
+        "causal": [*_hostile(causal), Case("the future", "K14", causal, {}, (future,))],
+        "padded keys": [*_hostile(masked(2, 1, 1)), Case("hidden keys", "K4 K14", masked(2, 1, 1), {}, hidden)],
+        "windows": [
+            *_hostile(masked(2, 1, 37)),
+            guarded("one mask for all samples", "K5", masked(1, 1, 37)),
+            Case("a mask for each head", "K5 K6", masked(2, 3, 37), {}, (probes.layouts,)),
+        ],
+        "other heads": [guarded(f"width {size}", "K3 K11", call(2, 67, 67, 2, size)) for size in (20, 64, 128, 256)],
+        "large": [
+            race_case(call(2, 2048, 2048, 8, 128)),
+            *(Case(f"{one['q'].shape[1]} queries", "K3 K11 K13", one, needs_gpu=True) for one in large),
+        ],
+    }  # fmt: skip
+
+
+def _axes(arguments: Arguments) -> dict[str, Axis]:
+    def with_a_key_each(cut: Arguments, start: int, stop: int) -> Arguments:
+        mask = cut.get("mask")
+        return {} if mask is None else {"mask": mask | ~mask.any(-1, keepdim=True)}
+
+    if arguments.get("causal"):
+        tokens = {"tokens": along(arguments, dict.fromkeys(("q", "k", "v", "do"), 1))}
+    else:
+        tokens = {
+            "queries": along(arguments, {"q": 1, "do": 1, "mask": 2}),
+            "keys": along(arguments, {"k": 1, "v": 1, "mask": 3}, with_a_key_each),
+        }
+    return head_axes(arguments, "mask") | tokens | width_axis(arguments)
+
+
+def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
+    return heads(dtype, *sizes_of(shape, "B", "T", "H", "D"))
+
+
+DENSE_ATTENTION = OpSpec(
+    "dense_attention",
+    reference.dense_attention,
+    attention_outputs,
+    no_fills,
+    _hostile,
+    _families,
+    ragged=("mask",),
+    settle=_settle,
+    axes=_axes,
+    shaped=_shaped,
+    slack=_slack,
+    strict=False,
+)

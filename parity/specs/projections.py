@@ -1,0 +1,113 @@
+from functools import partial
+from typing import Any
+
+import torch
+from numpy import s_
+
+from twinops import reference
+from twinops.fast.projections import NARROW
+from twinops.parity.axes import Arguments, Axis, along, leading
+from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, optional, slots, times
+from twinops.parity.probes import isolated
+from twinops.parity.specs.common import calling_cases, far_cases, guarded, many_rows_case, memory_case, race_case
+from twinops.parity.trial import Trial
+
+_WEIGHTS = tuple(f"weight{n}" for n in range(6))
+_OUTPUTS = tuple(f"y{n}" for n in range(6))
+_UPSTREAM = tuple(f"d{name}" for name in _OUTPUTS)
+
+
+def resized(template: Template, *leading: int) -> dict[str, Any]:
+    """The same weights, for x [*leading, D]."""
+    return {**template, "x": Slot((*leading, template["x"].shape[-1]), template["x"].dtype)}
+
+
+def _outputs(template: Template) -> dict[str, Slot]:
+    x, given = template["x"], slots(template)
+    pairs = zip(_OUTPUTS, _WEIGHTS, strict=True)
+    return {y: Slot((*x.shape[:-1], given[weight].shape[0]), x.dtype) for y, weight in pairs if weight in given}
+
+
+def _fills(template: Template) -> dict[str, Fill]:
+    return dict.fromkeys(_WEIGHTS, times(template["x"].shape[-1] ** -0.5))
+
+
+def _frozen(trial: Trial) -> None:
+    """A signature does not say which inputs learn, and the backward pass leaves out the work for the others."""
+
+    def call(frozen: list[str], **arguments: Any) -> Any:
+        return trial.function(**{name: x.detach() if name in frozen else x for name, x in arguments.items()})
+
+    weights = [name for name in trial.inputs if name != "x"]
+    for frozen in (["x"], weights, ["x", *weights[::2]], weights[1::2]):
+        results = trial.run(trial.tensors, partial(call, frozen))
+        wanted = {name: x for name, x in results.items() if name.removeprefix("d") not in frozen}
+        trial.require_right(wanted, f"with {', '.join(frozen)} frozen")
+    _, outputs = trial.forward(partial(call, list(trial.inputs)), trial.tensors)
+    trial.require_right(outputs, "with every input frozen")
+
+
+def _hostile(template: Template) -> list[Case]:
+    small = resized(template, 67)
+    return [
+        *(Case(f"scale {scale:g}", "K1 K3", small, {"x": times(scale)}) for scale in (1e-3, 32)),
+        Case("frozen inputs", "K16", small, probes=(_frozen,)),
+        memory_case(small),
+    ]
+
+
+def _call(dtype: torch.dtype, shape: tuple[int, ...], *widths: int, stored: torch.dtype | None = None) -> Template:
+    weights = (Slot((width, shape[-1]), stored or dtype) for width in widths)
+    return {"x": Slot(shape, dtype), **dict(zip(_WEIGHTS, weights, strict=False))}
+
+
+def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
+    call = partial(_call, dtype)
+    usual, mixer = call((2, 7, 40), 72, 5), (72, 72, 136, 3, 3, 136)
+    autocast = call((19, 40), *mixer, stored=torch.float32)
+    others = dict.fromkeys(("x", *_UPSTREAM), s_[1:])
+    apart = isolated("when other samples changed", others, dict.fromkeys((*_OUTPUTS, "dx"), s_[:1]))
+    shifted: Fill = lambda noise: noise + 2  # noqa: E731
+    return {
+        "two weights": [
+            *_hostile(usual),
+            *calling_cases(usual, resized(usual, 2, 11), {}, "x", "dy0"),
+            Case("a batch of 2", "K5 K14", usual, {}, (apart,)),
+            Case("a long sum", "K13", resized(usual, 3001), dict.fromkeys(("x", *_UPSTREAM), shifted)),
+            guarded("one row", "K3 K5", resized(usual, 1)),
+            *optional(Case("one vector", "K5", resized(usual))),
+            Case("no rows", "K4", resized(usual, 2, 0)),
+            *(guarded(f"widths of {a} and {b}", "K3 K11", call((19, 40), a, b))
+              for a, b in ((1, NARROW), (NARROW, NARROW + 1), (NARROW + 1, 259))),
+        ],
+        "six weights": _hostile(call((19, 40), *mixer)),
+        "fp32 weights": [] if dtype == torch.float32 else optional(*_hostile(autocast)),
+        "large": [
+            many_rows_case(call((3, 16), 72, 5), "x", *_OUTPUTS),
+            race_case(call((8192, 1024), 1024, 1024, 2048, 8, 8, 2048)),
+            *far_cases(call((64, 1024), 128, 8), 4, "x", *_OUTPUTS),
+        ],
+    }  # fmt: skip
+
+
+def _axes(arguments: Arguments) -> dict[str, Axis]:
+    return leading(arguments, "x", *_UPSTREAM) | {"width": along(arguments, dict.fromkeys(("x", *_WEIGHTS), -1))}
+
+
+def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
+    if not 4 <= len(shape) <= 2 + len(_WEIGHTS):
+        raise ValueError(f"it takes rows,D and the widths of 2 to {len(_WEIGHTS)} outputs")
+    return _call(dtype, shape[:2], *shape[2:])
+
+
+SHARED_PROJECTIONS = OpSpec(
+    "shared_projections",
+    reference.shared_projections,
+    _outputs,
+    _fills,
+    _hostile,
+    _families,
+    axes=_axes,
+    shaped=_shaped,
+    narrowed=_WEIGHTS,
+)
