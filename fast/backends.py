@@ -16,6 +16,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from twinops.fast.builds import current_ticket, swap_ticket
 from twinops.fast.plain.steps import compiling_steps
 
 TRITON, COMPILED, UNCOMPILED = "triton", "compiled", "uncompiled"
@@ -23,14 +24,21 @@ TRITON, COMPILED, UNCOMPILED = "triton", "compiled", "uncompiled"
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
 
+def _cpp_compiler_names() -> list[str]:
+    return [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+
+
+def cpp_compiler() -> str | None:
+    """The path of the compiler that Inductor uses on a CPU."""
+    return next(filter(None, map(shutil.which, _cpp_compiler_names())), None)
+
+
 @cache
 def _has_cpp_compiler() -> bool:
-    names = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
-    if any(shutil.which(name) for name in names):
+    if cpp_compiler() is not None:
         return True
-    warnings.warn(
-        f"no C++ compiler was found ({', '.join(names)}), so the fast ops run uncompiled on the CPU", stacklevel=1
-    )
+    names = ", ".join(_cpp_compiler_names())
+    warnings.warn(f"no C++ compiler was found ({names}), so the fast ops run uncompiled on the CPU", stacklevel=1)
     return False
 
 
@@ -66,10 +74,15 @@ class Dispatch:
         return self._choose(device.type)
 
     def _admit(self, op: str, x: Tensor, *others: Tensor | None, size: tuple[str, int, int] | None = None) -> str:
+        """The `backend` argument of the library ops: its name, and after an @ the ticket of any gate."""
         backend = self.backend(x.device)
         if backend == TRITON:
             check_triton_limits(op, x, *others, size=size)
-        return backend
+        return f"{backend}@{current_ticket()}"
+
+
+def backend_name(backend: str) -> str:
+    return backend.partition("@")[0]
 
 
 @cache
@@ -82,10 +95,14 @@ def _module(backend: str, family: str) -> ModuleType:
 @contextmanager
 def running(backend: str, family: str, x: Tensor) -> Iterator[ModuleType]:
     """The module that serves a family of ops, on the device of `x` and outside autocast."""
-    autocasting = torch.is_autocast_enabled(x.device.type)
-    with (
-        torch.cuda.device(x.device) if x.is_cuda else nullcontext(),
-        torch.autocast(x.device.type, enabled=False) if autocasting else nullcontext(),
-        nullcontext() if backend == TRITON else compiling_steps(backend == COMPILED),
-    ):
-        yield _module(backend, family)
+    name, _, ticket = backend.partition("@")
+    autocasting, before = torch.is_autocast_enabled(x.device.type), swap_ticket(ticket)
+    try:
+        with (
+            torch.cuda.device(x.device) if x.is_cuda else nullcontext(),
+            torch.autocast(x.device.type, enabled=False) if autocasting else nullcontext(),
+            nullcontext() if name == TRITON else compiling_steps(name == COMPILED),
+        ):
+            yield _module(name, family)
+    finally:
+        swap_ticket(before)

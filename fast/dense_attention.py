@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 
+from twinops.fast.builds import current_ticket, report_build
 from twinops.reference._precision import without_autocast
 
 _ALIGNMENT = 16  # bytes, which SDPA's GPU kernels load at once
@@ -20,8 +22,11 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal
         return v + 0 * q + 0 * k
     # SDPA chooses its kernel by strides too, and a certificate holds for any.
     q, k, v = (_packed(x).transpose(1, 2) for x in (q, k, v))
+    mask = None if mask is None else mask.contiguous()
+    if not torch.compiler.is_compiling() and current_ticket():  # a compiled graph holds its choice
+        report_build(f"sdpa {SDPBackend(torch._fused_sdp_choice(q, k, v, mask, is_causal=causal)).name.lower()}")
     with without_autocast(q):
-        o = scaled_dot_product_attention(q, k, v, None if mask is None else mask.contiguous(), is_causal=causal)
+        o = scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
     # With cuDNN, torch 2.11 reuses a backward plan for an upstream gradient of other strides, and dq is wrong.
     return _ContiguousGradient.apply(o.transpose(1, 2))
 

@@ -1,6 +1,6 @@
 """What is checked: an op's spec, and its cases as data. Tensors are drawn only when a case runs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -30,6 +30,21 @@ Template = Mapping[str, Any]
 Fill = Callable[[Tensor], Tensor]
 # A further check of a trial. It raises `Fault` if it finds one.
 Probe = Callable[["Trial"], None]
+
+
+# A longer call is checked at its own length: a fault that shows at one size alone has so far been at a large one.
+LONGEST_IN_A_RANGE = 4096
+
+
+class FreeSize(NamedTuple):
+    """A size that may differ between the calls that one certificate covers. `places` is its axis in each tensor.
+
+    A length has ranges up to `longest`. Any other size is covered from 1 to the one that was checked.
+    """
+
+    name: str
+    places: Mapping[str, int]
+    longest: int = 0
 
 
 @dataclass(frozen=True)
@@ -88,6 +103,15 @@ class OpSpec:
     unordered: tuple[str, ...] = ()
     # False where the fast op is another library's kernel, which is then judged as an outside function is.
     strict: bool = True
+    # The reference's values in fp64 by a quicker way. It can pass a function, and only the reference can fail one.
+    oracle: Callable[..., Any] | None = None
+    # The rest is for the gate. The sizes that have ranges, and how integer arguments follow once the slots are resized.
+    free: Callable[[Template], Sequence[FreeSize]] = lambda template: ()
+    refit: Callable[[Template], Template] = lambda template: template
+    # A call at its own length, with other values of its `ragged` arguments.
+    variations: Callable[[Template], list[Case]] = lambda template: []
+    # What a call's host-side `ragged` arguments ask for, such as a top-k. Each new one is checked when it comes.
+    setting: Callable[[Mapping[str, Any]], str] = lambda arguments: ""
 
 
 def optional(*cases: Case) -> list[Case]:
@@ -106,6 +130,26 @@ def sizes_of(shape: tuple[int, ...], *names: str) -> tuple[int, ...]:
 
 def slots(template: Template) -> dict[str, Slot]:
     return {name: value for name, value in template.items() if isinstance(value, Slot)}
+
+
+def batch_and_tokens(template: Template, *names: str) -> list[FreeSize]:
+    """The first two axes of those of these tensors that the call has."""
+    given = [name for name in names if template.get(name) is not None]
+    return [FreeSize("batch", dict.fromkeys(given, 0)), FreeSize("tokens", dict.fromkeys(given, 1), LONGEST_IN_A_RANGE)]
+
+
+def leading_sizes(template: Template, *names: str, most_rows: int = LONGEST_IN_A_RANGE) -> list[FreeSize]:
+    """Every axis but the last. The length is the longest of those after the batch: heads may come before tokens."""
+    given = [name for name in names if template.get(name) is not None]
+    *shape, _ = template[given[0]].shape
+    if len(shape) < 2:
+        return [FreeSize("rows", dict.fromkeys(given, 0), most_rows)] * len(shape)
+    labels = ["batch", *(["heads"] + [f"axis{axis}" for axis in range(3, len(shape))])[: len(shape) - 2]]
+    labels.insert(max(range(1, len(shape)), key=shape.__getitem__), "tokens")
+    return [
+        FreeSize(label, dict.fromkeys(given, axis), LONGEST_IN_A_RANGE * (label == "tokens"))
+        for axis, label in enumerate(labels)
+    ]
 
 
 def is_mask_or_index(value: Any) -> bool:

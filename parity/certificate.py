@@ -1,107 +1,250 @@
-"""The proof for one call: its verdicts at full shape and on the hostile cases, and the cache that keeps them."""
+"""The proof for a call, or for a range of them: its verdicts, the builds that they saw, and the cache that keeps it."""
 
 import hashlib
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from twinops.errors import RunError
+from twinops.fast.backends import TRITON
+from twinops.fast.builds import recording_builds
 from twinops.files import cache_folder, write_atomically
-from twinops.ops import with_pin
+from twinops.parity import probes
 from twinops.parity.cases import Case, OpSpec, Template, describe
+from twinops.parity.environment import describe_environment, describe_function
+from twinops.parity.ranges import Range, covers, describe_family, describe_range, edge_cases, free_sizes, ranges_around
 from twinops.parity.report import as_json
-from twinops.parity.trial import judge
-from twinops.parity.verdicts import Verdict
+from twinops.parity.trial import Trial, judge
 
 CERTIFICATE_FORMAT, CERTIFICATE_VERSION = "twinops-certificate", 1
+OWN_CASE = "the run's own shapes"
 
 Entry = dict[str, Any]
+Judged = dict[str, Any]  # a verdict as it is stored, with the builds that its case launched
+
+_FAMILY_KEYS = ("op", "family", "function", "environment")
+_CALL_KEYS = ("signature", "setting", "range")
 
 
 class ParityFailure(RunError):
     """A fast op could not be shown to agree with its reference."""
 
 
-def _refuse(verdict: Verdict, backend: str, choice: str, pin_as: str) -> ParityFailure:
-    forms = ("compiled", "reference") if backend == "triton" else ("reference",)
-    pins = " or ".join(pin_as.format(with_pin(choice, verdict.op, form)) for form in forms)
-    outcome = "failed its parity check" if verdict.status == "fail" else "could not be certified"
-    return ParityFailure(
-        f"{verdict.op} ({backend}) {outcome}: {verdict.reason}\n"
-        f"  case: {verdict.case}\n  call: {verdict.call}\n  To go on without it, pass {pins}"
-    )
+def proved_builds(entry: Entry) -> set[str]:
+    return {build for verdict in entry["verdicts"] if verdict["status"] == "pass" for build in verdict["builds"]}
+
+
+def describe_entry(entry: Entry) -> str:
+    scope = (entry["setting"], describe_range(entry["range"]))
+    return f"{entry['op']}({entry['signature']})" + "".join(f" for {part}" for part in scope if part)
+
+
+def has_seen(entry: Entry, build: str | None) -> bool:
+    return build is None or build in proved_builds(entry)
 
 
 def certificate_folder() -> Path:
     return cache_folder() / "certificates"
 
 
+def _hash(entry: Entry, keys: Sequence[str]) -> str:
+    return hashlib.sha256(json.dumps([entry[key] for key in keys]).encode()).hexdigest()[:32]
+
+
 def _path_for(entry: Entry) -> Path:
-    key = {name: entry[name] for name in ("op", "signature", "environment")}
-    return certificate_folder() / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()}.json"
+    kind = "range" if entry["range"] else "call"
+    return certificate_folder() / f"{_hash(entry, _FAMILY_KEYS)}-{kind}-{_hash(entry, _CALL_KEYS)}.json"
 
 
 def _read(path: Path) -> Entry | None:
     """A cached entry that is damaged, or is for anything else, is checked afresh."""
     try:
         entry = json.loads(path.read_text(encoding="utf-8"))
-        own, *hostile = (verdict["status"] for verdict in entry["verdicts"])
-        return entry if _path_for(entry) == path and own == "pass" and {*hostile} <= {"pass", "inconclusive"} else None
+        own, *others = (verdict["status"] for verdict in entry["verdicts"])
+        proved_builds(entry)
+        return entry if _path_for(entry) == path and own == "pass" and {*others} <= {"pass", "inconclusive"} else None
     except (OSError, ValueError, LookupError, TypeError, RecursionError):
         return None
 
 
 def cached_entries() -> list[Entry | None]:
     """None stands for a damaged one."""
-    return [_read(path) for path in sorted(certificate_folder().glob("*.json"))]
+    return [_read(path) for path in sorted(certificate_folder().glob("*-*.json"))]
 
 
-def certify(
-    spec: OpSpec,
-    template: Template,
-    function: Callable[..., Any],
-    device: torch.device,
-    environment: dict[str, str],
-    choice: str,
-    pin_as: str = "--ops {}",
-) -> tuple[Entry, bool]:
-    """(the certificate's entry for this call, whether it came from the cache). Raises `ParityFailure`."""
-    key = {"op": spec.name, "signature": describe(template, spec.ragged), "environment": environment}
-    if entry := _read(path := _path_for(key)):
-        return entry, True
+class Certifier:
+    """Finds or makes the entries for one op, as one function serves it on one device.
 
-    own = Case("the run's own shapes", "K11", template)
-    verdicts = []
-    for case in (own, *spec.hostile(template)):
-        try:
-            verdict = judge(spec, case, function, device)
-        except torch.OutOfMemoryError:
-            reason = "the fp64 reference does not fit in memory at this shape; try a smaller micro-batch"
-            verdict = Verdict(spec.name, case.name, case.kinds, describe(case.template), "inconclusive", reason)
-            raise _refuse(verdict, environment["backend"], choice, pin_as) from None
-        if verdict.status == "fail" or (case is own and verdict.status != "pass"):
-            raise _refuse(verdict, environment["backend"], choice, pin_as)
-        verdicts.append(verdict)
+    Calls that differ only in their free sizes are a family, and share the verdicts on its small hostile cases.
+    `way_out` ends a refusal.
+    """
 
-    entry = {**key, "verdicts": [as_json(verdict) for verdict in verdicts]}
+    def __init__(
+        self, spec: OpSpec, function: Callable[..., Any], device: torch.device, backend: str, way_out: str
+    ) -> None:
+        self.spec, self.function = spec, function
+        self._device, self._backend, self._way_out = device, backend, way_out
+        self._families: dict[str, list[Entry]] = {}
+
+    @cached_property
+    def _environment(self) -> dict[str, str]:
+        return describe_environment(self._device, self._backend)
+
+    def in_range(self, template: Template, build: str | None = None) -> Entry | None:
+        """An entry, made now or earlier, whose range holds the call, and which has seen any `build`."""
+        sizes, setting = free_sizes(self.spec, template), self.spec.setting(template)
+        for entry in self._family(template) if sizes else ():
+            if covers(entry["range"], sizes) and entry["setting"] == setting and has_seen(entry, build):
+                return entry
+        return None
+
+    def cached(self, template: Template, build: str | None = None) -> Entry | None:
+        """The entry for this very call, if it has seen any `build`."""
+        entry = _read(_path_for(self._key(template))) if self._is_our_own() else None
+        return entry if entry is not None and has_seen(entry, build) else None
+
+    def certify(self, template: Template, *, ranged: bool = False, build: str | None = None) -> Entry:
+        """Judge the call, and with `ranged` the edges of a range around it. Raises `ParityFailure`.
+
+        With a `build`, which the call was seen to launch, no earlier verdict counts, and a new one must see it.
+        """
+        known = {} if build else {(one["case"], one["call"]): one for one in self._relatives(template)}
+        # A new thread is free of the caller's modes: checkpointing would take the check's tensors for its own.
+        with ThreadPoolExecutor(1) as thread:
+            entry = thread.submit(self._prove, template, known, ranged, build is not None).result()
+        if not has_seen(entry, build):
+            reason = f"the call launches the build {build}, and its check at the same shapes does not"
+            raise self._refusal(Case(OWN_CASE, "K11", template), reason)
+        self._family(template).insert(0, entry)
+        if self._is_our_own():
+            _store(entry)
+        return entry
+
+    def _is_our_own(self) -> bool:
+        """Only then is the cache used: no hash can stand for all that somebody else's function reads."""
+        return describe_function(self.function)[1]
+
+    def _key(self, template: Template) -> Entry:
+        return {
+            "op": self.spec.name,
+            "signature": describe(template, self.spec.ragged),
+            "setting": self.spec.setting(template),
+            "family": describe_family(self.spec, template),
+            "range": {},
+            "function": describe_function(self.function)[0],
+            "environment": self._environment,
+        }
+
+    def _on_disk(self, template: Template, kind: str) -> Iterator[Entry]:
+        pattern = f"{_hash(self._key(template), _FAMILY_KEYS)}-{kind}-*.json"
+        paths = sorted(certificate_folder().glob(pattern)) if self._is_our_own() else []
+        return filter(None, map(_read, paths))
+
+    def _family(self, template: Template) -> list[Entry]:
+        """Its entries from this process, the latest first, and its ranges from the cache."""
+        if (family := describe_family(self.spec, template)) not in self._families:
+            self._families[family] = list(self._on_disk(template, "range"))
+        return self._families[family]
+
+    def _relatives(self, template: Template) -> Iterator[Judged]:
+        """The verdicts on this family so far, but those on the calls themselves."""
+        entries = self._family(template) or filter(None, [next(self._on_disk(template, "call"), None)])
+        return (verdict for entry in reversed(list(entries)) for verdict in entry["verdicts"][1:])
+
+    def _prove(self, template: Template, known: dict[tuple[str, str], Judged], ranged: bool, sliced: bool) -> Entry:
+        def judged(case: Case) -> Judged:
+            return known.get((case.name, describe(case.template))) or self._judge(case)
+
+        # The caller may be the GPU's autograd thread, which cannot then run this check's backward passes too.
+        with (
+            torch.autograd.set_multithreading_enabled(False),
+            torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext(),
+        ):
+            own = Case(OWN_CASE, "K11", template, {}, (probes.frozen_inputs, *[probes.fused_layout] * sliced))
+            cases, verdicts = [own, *self.spec.hostile(template), *self.spec.variations(template)], []
+            self._compile_ahead([case for case in cases if (case.name, describe(case.template)) not in known])
+            for case in cases:
+                try:
+                    verdicts.append(judged(case))
+                except torch.OutOfMemoryError:
+                    reason = "the fp64 reference does not fit in memory at this shape; try a smaller micro-batch"
+                    raise self._refusal(case, reason) from None
+                if verdicts[0]["status"] != "pass":
+                    raise self._refusal(own, verdicts[0]["reason"])
+            covered: Range = {}
+            for candidate in ranges_around(self.spec, template) if ranged else ():
+                with suppress(torch.OutOfMemoryError):  # the entry then states a narrower range, or none
+                    edges = [judged(case) for case in edge_cases(self.spec, template, candidate)]
+                    if all(edge["status"] == "pass" for edge in edges):
+                        covered, verdicts = candidate, verdicts + edges
+                        break
+        return json.loads(json.dumps({**self._key(template), "range": covered, "verdicts": verdicts}))
+
+    def _compile_ahead(self, cases: Sequence[Case]) -> None:
+        """One after the other, an op's kernels would take most of a cold start."""
+        if self._backend != TRITON or self._device.type != "cuda" or not self._is_our_own():
+            return
+        from twinops.fast.kernels.launching import compiling_ahead
+
+        spec = replace(self.spec, settle=None)
+        with compiling_ahead(self._device):
+            for case in {describe(case.template): case for case in cases}.values():
+                with suppress(Exception):  # its verdict will tell
+                    trial = Trial(spec, case, self.function, self._device)
+                    trial.run(trial.tensors)
+
+    def _judge(self, case: Case) -> Judged:
+        with recording_builds() as builds:
+            whole = replace(case, probes=(*case.probes, probes.without_gradients))
+            verdict = judge(self.spec, whole, self.function, self._device)
+        if verdict.status == "fail":
+            raise self._refusal(case, verdict.reason, "failed its parity check")
+        return as_json(verdict) | {"builds": sorted(builds)}
+
+    def _refusal(self, case: Case, reason: str, outcome: str = "could not be certified") -> ParityFailure:
+        return ParityFailure(
+            f"{self.spec.name} ({self._backend}) {outcome}: {reason}\n"
+            f"  case: {case.name}\n  call: {describe(case.template)}\n  {self._way_out}"
+        )
+
+
+def _store(entry: Entry) -> None:
+    path = _path_for(entry)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, json.dumps(entry))
     except OSError as error:
         warnings.warn(f"certificates cannot be cached ({error}): set TWINOPS_CACHE to another folder", stacklevel=1)
-    return entry, False
 
 
-def write_certificate(path: Path, entries: list[Entry], ops: dict[str, str]) -> None:
+def write_certificate(path: Path, ops: dict[str, str], calls: Iterable[Entry], blocks: Iterable[Entry] = ()) -> None:
     """A resumed run keeps the entries of its earlier steps, which may be for another machine."""
     try:
-        earlier = list(json.loads(path.read_text(encoding="utf-8"))["calls"])
+        stored = json.loads(path.read_text(encoding="utf-8"))
+        earlier = list(stored["calls"]), list(stored.get("blocks", ()))
     except (OSError, ValueError, LookupError, TypeError):
-        earlier = []
-    calls = earlier + [entry for entry in json.loads(json.dumps(entries)) if entry not in earlier]
-    certificate = {"format": CERTIFICATE_FORMAT, "version": CERTIFICATE_VERSION, "ops": ops, "calls": calls}
+        earlier = [], []
+    certificate: dict[str, Any] = {"format": CERTIFICATE_FORMAT, "version": CERTIFICATE_VERSION, "ops": ops}
+    for name, old, new in zip(("calls", "blocks"), earlier, (calls, blocks), strict=True):
+        by_claim: dict[str, Entry] = {}
+        for entry in (*old, *new):
+            by_claim.setdefault(_claim(entry), entry)
+        certificate[name] = list(by_claim.values())
     write_atomically(path, json.dumps(certificate, indent=1) + "\n")
+
+
+def _claim(entry: Any) -> str:
+    """What an entry says was proved. Ranks that checked the same thing differ only in their scores."""
+    try:
+        builds = [verdict.get("builds") for verdict in entry["verdicts"]]
+        return json.dumps([entry | {"verdicts": builds}])
+    except (LookupError, TypeError, AttributeError):
+        return json.dumps(entry)

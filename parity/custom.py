@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -30,7 +31,8 @@ def op_spec(
 
     sizes: a small usual size for each axis. Each one that is not `fixed` is also tried from 1 to 1,100.
     fp32: the tensors that stay in fp32 in every precision.
-    fills: for inputs that normal noise does not suit, a function from such noise to their values.
+    fills: for inputs that normal noise does not suit, a function from such noise to their values. The noise is
+        also tried at other scales.
     options: the call's other arguments.
     The reference must compute in at least fp32, and keep fp64.
     """
@@ -52,7 +54,14 @@ def op_spec(
     def hostile(template: Template) -> list[Case]:
         scaled = [tensor for tensor in inputs if tensor not in fills]
         cases = (Case(f"scale {n:g}", "K1 K13", template, dict.fromkeys(scaled, times(n))) for n in (1, 1e-3, 32, 16))
-        return [*cases, memory_case(template)]
+        # A fill gives an input its domain, so it is the fill's noise that is scaled.
+        filled = (
+            Case(f"{tensor} from noise at scale {n:g}", "K1 K2", template, {tensor: partial(_scaled, fill, n)})
+            for n in (32, 1e-3, 4)
+            for tensor, fill in fills.items()
+        )
+        first, *others = cases
+        return [first, *filled, *others, memory_case(template)]
 
     def families(dtype: torch.dtype) -> dict[str, list[Case]]:
         free, expanded = [axis for axis in sizes if axis not in fixed], (*inputs, *(f"d{x}" for x in outputs))
@@ -72,6 +81,10 @@ def op_spec(
 
     name = name or reference.__name__
     return OpSpec(name, reference, results, lambda template: fills, hostile, families, axes=cuts, shaped=shaped)
+
+
+def _scaled(fill: Fill, scale: float, noise: torch.Tensor) -> torch.Tensor:
+    return fill(noise * scale)
 
 
 def _require_consistent(

@@ -1,10 +1,11 @@
 """The only way from a trainer to a fast op."""
 
+import hashlib
 import inspect
+import itertools
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,17 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from twinops.ops import Ops, describe_choice
-from twinops.parity.cases import OpSpec, Slot, describe, is_mask_or_index, template_of
-from twinops.parity.certificate import Entry, ParityFailure, certify, write_certificate
-from twinops.parity.environment import describe_environment
+from twinops.fast.builds import LISTENERS, swap_ticket
+from twinops.ops import Ops, describe_choice, with_pin
+from twinops.parity.cases import Slot, Template, describe, is_mask_or_index, template_of
+from twinops.parity.certificate import Certifier, Entry, ParityFailure, describe_entry, proved_builds, write_certificate
 from twinops.parity.specs import SPECS
+from twinops.parity.specs.video_sparse import keeping
+
+Signature = tuple[Any, ...]
+
+# Numbered in order, so that a program's tickets, which its compiled graphs hold, are the same each time it runs.
+_gate_numbers = itertools.count()
 
 
 def _feature(value: Any, ragged: bool) -> Any:
@@ -27,14 +34,42 @@ def _feature(value: Any, ragged: bool) -> Any:
         return tuple(_feature(item, False) for item in value)
     if not isinstance(value, Tensor):
         return guard_scalar(value) if isinstance(value, int | float) else value
-    return (() if ragged else tuple(guard_scalar(size) for size in value.shape)), value.dtype, value.device.type
+    shape = tuple(guard_scalar(size) for size in value.shape) if not ragged else ()
+    return shape, value.dtype, value.device.type
+
+
+class _Admitted:
+    """A signature that may run. It listens to its calls, and has anything new checked before they return."""
+
+    def __init__(self, gate: "Gate", certifier: Certifier, template: Template, ticket: str) -> None:
+        self.gate, self.certifier, self.template, self.ticket = gate, certifier, template, ticket
+        self.ranged = False  # a certificate for a range of sizes will do
+        self.is_exact = False  # checked at these very sizes, and not only in a range
+        self.builds: set[str] = set()
+        self.settings: set[str] = set()
+        LISTENERS[ticket] = self
+
+    def add(self, entry: Entry) -> None:
+        self.is_exact |= not entry["range"]
+        self.builds |= proved_builds(entry)
+        self.settings.add(entry["setting"])
+
+    def launched(self, build: str) -> None:
+        if build not in self.builds:
+            self.gate._prove(self, self.template, build)
+
+    def kept(self, tiles: int) -> None:
+        spec = self.certifier.spec
+        if self.settings != {""} and spec.setting(template := keeping(self.template, tiles)) not in self.settings:
+            self.gate._prove(self, template)
 
 
 class Gate:
     """`ops` is the bundle for an `--ops` choice, in which a fast op refuses any call that has not been certified.
 
-    Calls made inside `admitting()` are certified as they come. `seconds` is the time that this has taken. With
-    `on_first_use`, all calls are.
+    Calls made inside `admitting()` are certified as they come, at their own shapes. With `on_first_use`, any other
+    call is certified too, with a range of sizes around it. `seconds` is the time that all this has taken. `pin_as` is
+    how a refusal writes another choice.
     """
 
     def __init__(
@@ -44,36 +79,45 @@ class Gate:
         *,
         log: Callable[[str], None] | None = None,
         on_first_use: bool = False,
+        pin_as: str | None = None,
     ) -> None:
-        self._choice, self._device, self._log = choice, torch.device(device), log
+        self._device, self._log, self._number = torch.device(device), log, next(_gate_numbers)
         self.backends = describe_choice(choice, self._device)
-        self.seconds, self._pin_as = 0.0, 'ops="{}"' if on_first_use else "--ops {}"
-        self._admitting = self._on_first_use = on_first_use
-        self._admitted: set[tuple[Any, ...]] = set()
-        self._entries: list[Entry] = []
+        self.seconds = 0.0
+        self._on_first_use, self._admitting, self._exact = on_first_use, False, False
+        self._admitted: dict[Signature, _Admitted] = {}
+        self._entries: dict[int, Entry] = {}  # by identity: one range serves many signatures
         self._cached = 0
         self._held_back: list[ParityFailure] | None = None
-        unguarded = Ops.parse(choice)
-        fast_ops = [op for op, backend in self.backends.items() if backend != "reference"]
-        self.ops = Ops(**{op: self._guard(SPECS[op], getattr(unguarded, op)) for op in fast_ops})
+        pin_as, unguarded, guarded = pin_as or ('ops="{}"' if on_first_use else "--ops {}"), Ops.parse(choice), {}
+        for op, backend in self.backends.items():
+            if backend != "reference":
+                forms = ("compiled", "reference") if backend == "triton" else ("reference",)
+                pins = " or ".join(pin_as.format(with_pin(choice, op, form)) for form in forms)
+                way_out = f"To go on without it, pass {pins}"
+                guarded[op] = self._guard(Certifier(SPECS[op], getattr(unguarded, op), self._device, backend, way_out))
+        self.ops = Ops(**guarded)
 
     @contextmanager
-    def admitting(self) -> Iterator[None]:
-        """Run a forward pass in here, between steps. It is not compiled and keeps no graph."""
+    def admitting(self, *, ranges: bool = False) -> Iterator[None]:
+        """Run a forward pass in here, between steps. It keeps no graph, and only the ops are compiled.
+
+        With `ranges`, as for decoding, a certificate also covers a range of sizes around its call.
+        """
         known, cached, seconds = len(self._entries), self._cached, self.seconds
-        before, self._admitting = self._admitting, True
+        before, self._admitting, self._exact = (self._admitting, self._exact), True, not ranges
         try:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 yield
         finally:
-            self._admitting = before
+            self._admitting, self._exact = before
         if len(self._entries) > known and self._log:
             calls, cached, seconds = len(self._entries) - known, self._cached - cached, self.seconds - seconds
             self._log(f"certified {calls} calls ({cached} from the cache) in {seconds:.2f} s")
 
     @contextmanager
     def holding_back(self) -> Iterator[list[ParityFailure]]:
-        """The first failure goes into the list, and the pass ends on the references: other ranks wait for it."""
+        """The first failure goes into the list, and the pass comes to its end: other ranks wait for it."""
         self._held_back = failures = list[ParityFailure]()
         try:
             yield failures
@@ -82,81 +126,93 @@ class Gate:
 
     @property
     def entries(self) -> list[Entry]:
-        return list(self._entries)
+        return list(self._entries.values())
 
     @property
     def certified_ops(self) -> list[str]:
-        return list(dict.fromkeys(entry["op"] for entry in self._entries))
+        return list(dict.fromkeys(entry["op"] for entry in self._entries.values()))
 
-    def write(self, path: Path, others: Iterable[Entry] = ()) -> None:
-        """`others` are the entries of other ranks. Those for the same call in the same environment stand once."""
-        entries: dict[str, Entry] = {}
-        for entry in (*self._entries, *others):
-            entries.setdefault(repr([entry[key] for key in ("op", "signature", "environment")]), entry)
-        write_certificate(path, list(entries.values()), self.backends)
+    def write(self, path: Path, others: Iterable[Entry] = (), blocks: Iterable[Entry] = ()) -> None:
+        """`others` are the entries of other ranks, and `blocks` those of compiled blocks. Each stands once."""
+        write_certificate(path, self.backends, (*self.entries, *others), blocks)
 
-    def _guard(self, spec: OpSpec, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _guard(self, certifier: Certifier) -> Callable[..., Any]:
+        spec, function = certifier.spec, certifier.function
         parameters = inspect.signature(spec.reference).parameters
         names, ragged, op = tuple(parameters), spec.ragged, spec.name
         defaults = {name: one.default for name, one in parameters.items() if one.default is not one.empty}
 
         @torch.compiler.assume_constant_result
-        def is_admitted(signature: tuple[Any, ...]) -> bool:
-            return signature in self._admitted
+        def ticket_of(signature: Signature) -> str:
+            admitted = self._admitted.get(signature)
+            return admitted.ticket if admitted and (admitted.is_exact or not self._exact) else ""
 
         def guarded(*args: Any, **kwargs: Any) -> Any:
             given = {**defaults, **dict(zip(names, args)), **kwargs}  # noqa: B905
             signature = (op, *(_feature(given.get(name), name in ragged) for name in names))
-            if self._on_first_use and not is_admitted(signature):
-                self._admit_apart(spec, function, {name: given[name] for name in names if name in given}, signature)
-            elif not is_admitted(signature):
-                if torch.compiler.is_dynamo_compiling():
+            if not (ticket := ticket_of(signature)):
+                if torch.compiler.is_dynamo_compiling() and not self._on_first_use:
                     raise ParityFailure(f"{op} has no certificate for this call: run it inside Gate.admitting() first")
-                try:
-                    if not self._held_back:
-                        self._admit(spec, function, {name: given[name] for name in names if name in given}, signature)
-                except ParityFailure as failure:
-                    if self._held_back is None:
-                        raise
-                    self._held_back.append(failure)
-                if self._held_back:
-                    return spec.reference(*args, **kwargs)
-            return function(*args, **kwargs)
+                if self._admit(certifier, signature, {name: given[name] for name in names if name in given}):
+                    return guarded(*args, **kwargs)
+                return spec.reference(*args, **kwargs)
+            if ragged and not torch.compiler.is_dynamo_compiling():
+                self._require_setting(self._admitted[signature], {name: given[name] for name in names if name in given})
+            before = swap_ticket(ticket)
+            try:
+                return function(*args, **kwargs)
+            finally:
+                swap_ticket(before)
 
         return guarded
 
-    @torch.compiler.disable
-    def _admit_apart(
-        self, spec: OpSpec, function: Callable[..., Any], arguments: dict[str, Any], signature: tuple[Any, ...]
-    ) -> None:
-        """On a new thread, free of the caller's modes: checkpointing would take the check's tensors for its own."""
-
-        def admit() -> None:
-            with torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext():
-                self._admit(spec, function, arguments, signature)
-
-        if signature in self._admitted:  # since the calling graph was compiled
-            return
-        seconds, cached = self.seconds, self._cached
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(admit).result()
-        if self._log and self._cached == cached:
-            self._log(f"certified {spec.name}({self._entries[-1]['signature']}) in {self.seconds - seconds:.1f} s")
-
-    def _admit(
-        self, spec: OpSpec, function: Callable[..., Any], arguments: dict[str, Any], signature: tuple[Any, ...]
-    ) -> None:
-        template = template_of(arguments, spec.ragged)
-        if not self._admitting:
+    @torch.compiler.disable(reason="a fast op has no certificate for this call: run it once uncompiled first")
+    def _admit(self, certifier: Certifier, signature: Signature, arguments: Mapping[str, Any]) -> bool:
+        """False if it failed, and the failure is held back."""
+        admitted, spec = self._admitted.get(signature), certifier.spec
+        if admitted and (admitted.is_exact or not self._exact):  # since the calling graph was compiled
+            return True
+        start, template = time.perf_counter(), template_of(arguments, spec.ragged)
+        if not (self._admitting or self._on_first_use):
             call = f"{spec.name}({describe(template, spec.ragged)})"
             raise ParityFailure(f"{call} has no certificate: run it inside Gate.admitting() first")
-        drawn = [x for name, x in arguments.items() if isinstance(template[name], Slot)]
-        if any(x.device.type != self._device.type for x in drawn):
+        if any(x.device.type != self._device.type for name, x in arguments.items() if isinstance(template[name], Slot)):
             raise ValueError(f"{spec.name} got a tensor that is not on {self._device}, the device of its gate")
-        start = time.perf_counter()
-        environment = describe_environment(self._device, self.backends[spec.name])
-        entry, cached = certify(spec, template, function, self._device, environment, self._choice, self._pin_as)
-        self._admitted.add(signature)
-        self._entries.append(entry)
-        self._cached += cached
+        ticket = f"{self._number}-{hashlib.sha256(repr(signature).encode()).hexdigest()[:16]}"
+        admitted = admitted or _Admitted(self, certifier, template, ticket)
+        admitted.ranged = not self._exact
         self.seconds += time.perf_counter() - start
+        if not self._prove(admitted, template):
+            return False
+        self._admitted[signature] = admitted
+        return True
+
+    def _require_setting(self, admitted: _Admitted, arguments: Mapping[str, Any]) -> None:
+        spec = admitted.certifier.spec
+        if spec.setting(arguments) not in admitted.settings:
+            self._prove(admitted, template_of(arguments, spec.ragged))
+
+    def _prove(self, admitted: _Admitted, template: Template, build: str | None = None) -> bool:
+        """Find or make an entry for the call. False if it failed, and the failure is held back."""
+        if self._held_back:
+            return False
+        certifier, start = admitted.certifier, time.perf_counter()
+        try:
+            found = certifier.in_range(template, build) if admitted.ranged else None
+            found = found or certifier.cached(template, build)
+            entry = found or certifier.certify(template, ranged=admitted.ranged, build=build)
+        except ParityFailure as failure:
+            if self._held_back is None:
+                raise
+            self._held_back.append(failure)
+            return False
+        finally:
+            self.seconds += (seconds := time.perf_counter() - start)
+        self._cached += found is not None and id(entry) not in self._entries
+        self._entries[id(entry)] = entry
+        admitted.add(entry)
+        if self._log and not (found or self._admitting):
+            self._log(
+                f"certified {describe_entry(entry)}{f', on the new build {build},' * bool(build)} in {seconds:.1f} s"
+            )
+        return True

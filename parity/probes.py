@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from twinops.parity.cases import Probe
-from twinops.parity.trial import Trial, largest_gap
+from twinops.parity.trial import Tensors, Trial, largest_gap
 from twinops.parity.verdicts import Fault, Unjudged
 
 _BAND = 1024
@@ -168,6 +168,33 @@ def repeats(times: int = 1) -> Probe:
             trial.require_same(gradients, condition)
 
     return probe
+
+
+def _require_as_right(trial: Trial, results: Tensors, condition: str) -> None:
+    """Results with the bits of the first call's have been scored already."""
+    for name, x in results.items():
+        if (x.shape, x.dtype) != trial.expected[name]:
+            raise Fault(f"{condition}, {name} has the shape {list(x.shape)} and the dtype {x.dtype}", name)
+    trial.require_right({name: x for name, x in results.items() if not x.equal(trial.results[name])}, condition)
+
+
+def without_gradients(trial: Trial) -> None:
+    """As validation, sampling and a teacher call it."""
+    _, outputs = trial.forward(torch.no_grad()(trial.function), trial.tensors)
+    _require_as_right(trial, outputs, "without gradients")
+
+
+def frozen_inputs(trial: Trial) -> None:
+    """In inference mode, in a frozen layer, and with each input as the only one that is frozen, or that is not."""
+    _, outputs = trial.forward(torch.inference_mode()(trial.function), trial.tensors, trial.inputs)
+    _require_as_right(trial, outputs, "in inference mode")
+    names = tuple(trial.inputs)
+    subsets = [names, *((name,) for name in names), *(names[:at] + names[at + 1 :] for at in range(len(names)))]
+    for frozen in filter(None, dict.fromkeys(subsets)):
+        leaves, outputs = trial.forward(trial.function, trial.tensors, frozen)
+        gradients = trial.backward(leaves, outputs, trial.tensors) if leaves else {}
+        results = {name: x.detach() for name, x in outputs.items()} | gradients
+        _require_as_right(trial, results, f"with {', '.join(frozen)} frozen")
 
 
 def _region(trial: Trial) -> Callable[..., Any]:

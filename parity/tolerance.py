@@ -13,6 +13,8 @@ BLOCK_MULTIPLE = 6.0
 # A model's activations have a hundred thousand blocks, with longer tails than noise has.
 LIVE_BLOCK_MULTIPLE = 18.0
 BLOCK = 256
+# Where one rounding error decides a whole block, a single draw of noise can be many times too small.
+DRAWS_IN_DOUBT = 16
 # If the allowance is more than this share of the truth, a wrong answer would fit in it too.
 SWAMPED = 0.25
 # A GPU's exp and rsqrt, and fp32 products on tensor cores, are good to about 20 bits.

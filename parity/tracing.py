@@ -81,6 +81,14 @@ class Taps:
     def is_tracing(self) -> bool:
         return self._tracer is not None
 
+    @contextmanager
+    def served_by(self, ops: Ops) -> Iterator[None]:
+        before, self.serving = self.serving, ops
+        try:
+            yield
+        finally:
+            self.serving = before
+
     def _tap(self, op: str) -> Callable[..., Any]:
         def tapped(*args: Any, **kwargs: Any) -> Any:
             function = getattr(self.serving, op)
@@ -90,7 +98,7 @@ class Taps:
 
     @contextmanager
     def tracing(self, layers: Mapping[str, nn.Module], observer: Observer) -> Iterator[None]:
-        """Whole passes go in here, forward and backward. Nothing in them is compiled."""
+        """Whole passes go in here, forward and backward. Only the ops in them are compiled."""
         self._tracer = tracer = _Tracer(observer)
         with ExitStack() as stack:
             stack.callback(setattr, self, "_tracer", None)

@@ -1,7 +1,7 @@
 """One case, drawn on a device: its inputs, its truth, what rounding costs on it, and a verdict on a function."""
 
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,13 +12,11 @@ from torch import Tensor
 from twinops.parity.axes import Arguments, Cuts, apply_cuts
 from twinops.parity.cases import Case, OpSpec, Slot, describe, slots
 from twinops.parity.heat import Heat, heat_of
-from twinops.parity.tolerance import Score, Status, block_energy, roundoff, score
+from twinops.parity.tolerance import DRAWS_IN_DOUBT, Score, Status, block_energy, roundoff, score
 from twinops.parity.verdicts import OVERFLOW, BrokenContract, Fault, Unjudged, Verdict
 
 Tensors = dict[str, Tensor]
 
-# Where one rounding error decides a whole block, a single draw of noise can be many times too small.
-_DRAWS_IN_DOUBT = 16
 _BEYOND_DOUBT = 1e4
 
 
@@ -100,7 +98,7 @@ class Trial:
         self._slack: Tensors = {}
         self._draws = 0
         self._judging = True
-        self.reference = spec.reference
+        self.reference = spec.oracle or spec.reference
         if spec.settle is not None:
             spec.settle(self)
 
@@ -118,11 +116,14 @@ class Trial:
         cut = apply_cuts(self.spec.axes, {**case.template, **drawn}, self.terms.cuts)
         return {name: cut[name] for name in drawn}
 
-    def forward(self, function: Callable[..., Any], tensors: Tensors, **options: Any) -> tuple[Tensors, Tensors]:
-        """(the leaves, the outputs)"""
-        leaves = {name: tensors[name].detach().requires_grad_() for name in self.inputs}
+    def forward(
+        self, function: Callable[..., Any], tensors: Tensors, frozen: Collection[str] = (), /, **options: Any
+    ) -> tuple[Tensors, Tensors]:
+        """(the leaves, the outputs). The `frozen` inputs need no gradient, and are no leaves."""
+        inputs = {name: tensors[name].detach().requires_grad_(name not in frozen) for name in self.inputs}
+        leaves = {name: x for name, x in inputs.items() if name not in frozen}
         with torch.enable_grad(), self._watched():
-            returned = function(**leaves, **{**self.options, **options})
+            returned = function(**inputs, **{**self.options, **options})
         outputs = [x for x in (returned if isinstance(returned, tuple | list) else [returned]) if x is not None]
         if not self.terms.strict:  # such as a final state that was not asked for
             outputs = outputs[: len(self.outputs)]
@@ -179,12 +180,20 @@ class Trial:
         self.truth = self.run_reference({name: x.double() for name, x in self.tensors.items()})
         if not self.differentiable:  # integers must match exactly
             self._cost_sums = {name: block_energy(torch.zeros_like(x)) for name, x in self.truth.items()}
-            self._draws = _DRAWS_IN_DOUBT
+            self._draws = DRAWS_IN_DOUBT
             return
+        self._cost_sums, self._draws = {}, 0
         self._estimate_cost(1)
+        if self.reference is self.spec.oracle and self.beyond_the_reference():
+            return self._leave_the_oracle()
         if not self.terms.strict and self.spec.slack is not None:
             slack = self.spec.slack(self)
             self._slack = {name: block_energy(error) for name, error in slack.items()}
+
+    def _leave_the_oracle(self) -> None:
+        """An oracle works in fp64, so it knows neither the reference's own rounding nor where that overflows."""
+        self.reference = self.spec.reference
+        self.consult_reference()
 
     def beyond_the_reference(self) -> list[str]:
         """The results that are not finite in the reference, at their own precision."""
@@ -225,16 +234,22 @@ class Trial:
         scores = tuple(
             score(name, x, self.truth[name], costs[name], self.unit, self.terms.live) for name, x in results.items()
         )
+        if self.reference is self.spec.oracle and any(one.status == "fail" for one in scores):
+            self._leave_the_oracle()
+            return () if self.beyond_the_reference() else self.scores(results)
         doubted = ("fail", "inconclusive") if self.terms.strict and not self.terms.live else ("fail",)
         in_doubt = any(one.status in doubted for one in scores) and all(one.used < _BEYOND_DOUBT for one in scores)
         in_doubt &= not any(one.status == "fail" and one.tensor in self.terms.known for one in scores)
-        if not in_doubt or self._draws >= _DRAWS_IN_DOUBT:
+        if not in_doubt or self._draws >= DRAWS_IN_DOUBT:
             return scores
-        self._estimate_cost(_DRAWS_IN_DOUBT)
+        self._estimate_cost(DRAWS_IN_DOUBT)
         return self.scores(results)
 
     def require_right(self, results: Tensors, condition: str = "") -> None:
-        for one in self.scores(results):
+        self.require_scores(self.scores(results), results, condition)
+
+    def require_scores(self, scores: tuple[Score, ...], results: Tensors, condition: str = "") -> None:
+        for one in scores:
             if one.status == "fail":
                 truth, prefix = self.truth[one.tensor], f"{condition}, " if condition else ""
                 allowed = one.allowed * truth.double().square().mean().sqrt().item()
@@ -292,19 +307,23 @@ def judge(
             return verdict("skipped", f"it need not take this call, and {reason}")
         return verdict("fail", reason, symptom=symptom)
 
+    def overflow() -> Verdict:
+        beyond = ", ".join(trial.beyond_the_reference())
+        return verdict("inconclusive", f"the reference's {beyond} is not finite", symptom=OVERFLOW)
+
     with plain_autograd(device):
         try:
             trial = Trial(spec, case, function, device, terms)
         except Unjudged as why:
             return verdict("skipped", str(why))
         trial.consult_reference()
-        if beyond := trial.beyond_the_reference():
-            return verdict("inconclusive", f"the reference's {', '.join(beyond)} is not finite", symptom=OVERFLOW)
+        if trial.beyond_the_reference():
+            return overflow()
         notes = trial.notes
         try:
             trial.first_call()
             scores = trial.scores(trial.results)
-            trial.require_right(trial.results)
+            trial.require_scores(scores, trial.results)
             for probe in trial.case.probes:
                 probe(trial)
         except Unjudged as why:
@@ -317,6 +336,8 @@ def judge(
             raise
         except (Exception, SystemExit) as error:
             return refusal(f"raised {type(error).__name__}: {error}", f"raised {type(error).__name__}")
+    if trial.beyond_the_reference():
+        return overflow()
     if unsure := [one.tensor for one in scores if one.status == "inconclusive"]:
         return verdict("inconclusive", f"rounding alone swamps {', '.join(unsure)}")
     return verdict("pass")

@@ -48,7 +48,6 @@ class Auditor:
         self._step_seconds, self._steps, self._audits = 0.0, 0, 0
         self._costs: dict[str, float] = {}
         self._failed: tuple[list[str], int] | None = None
-        self._works = True
 
     def count_step(self, seconds: float) -> None:
         self._step_seconds += seconds
@@ -66,20 +65,23 @@ class Auditor:
         except Exception as error:  # an audit is not worth the run
             if not self._trainer.ranks.all_raised(error):
                 raise
-            if isinstance(error, torch.OutOfMemoryError):
-                self._say("audits are off, since one does not fit in memory: lower --micro-batch-size to get them back")
-            else:
-                self._say(f"audits are off, since one raised {type(error).__name__}: {error}")
-            finding, self._works = None, False
+            self._say_unfinished(step, ", ".join(ops), error)
+            finding = None
         self._costs[ops[0]] = time.monotonic() - began
         self.seconds += self._costs[ops[0]]
         self._audits += 1
         self._failed = (ops, seed) if finding else None
         return finding
 
+    def _say_unfinished(self, step: int, ops: str, error: Exception) -> None:
+        why = f"raised {type(error).__name__}: {error}"
+        if isinstance(error, torch.OutOfMemoryError):
+            why = "does not fit in memory: lower --micro-batch-size"
+        self._say(f"step {step} is not audited, since the audit of {ops} {why}. The next is due as usual")
+
     def _due(self, step: int) -> list[str]:
         every, ops = self._trainer.config.guard.audit_every, self._trainer.gate.certified_ops
-        if not (ops and self._works) or every == 0:
+        if not ops or every == 0:
             return []
         if every is not None:
             return ops if step % every == 0 else []
@@ -99,7 +101,11 @@ class Auditor:
         trainer = self._trainer
         functions, shares = Ops.parse(trainer.config.ops), []
         for op, (_, capture) in sampler.kept.items():
-            verdict = capture.judge(getattr(functions, op), trainer.device)
+            try:
+                verdict = capture.judge(getattr(functions, op), trainer.device)
+            except Exception as error:  # one op's trouble must not hide another's fault
+                self._say_unfinished(step, op, error)
+                continue
             if verdict.status == "fail" and 1 < verdict.used < _NARROW:
                 place = f"{op} in {capture.facts['layer']}"
                 self._say(f"step {step} audited: {place}: {verdict.reason}; that is too narrow to stop for")

@@ -1,8 +1,9 @@
-"""The gate covers the ops. This covers the code that the compiler writes around them."""
+"""The gate covers the ops. This covers the graphs that the compiler writes around them."""
 
-import math
-from collections.abc import Hashable, Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,106 +11,152 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from twinops.parity import ParityFailure
+from twinops.fast.builds import build_name, generated_code, inductor_backend
+from twinops.ops import Ops
+from twinops.parity import ParityFailure, Verdict
+from twinops.parity.blocks import BlockTrial, BlockVerdict, Forward
+from twinops.parity.cases import describe
+from twinops.parity.certificate import OWN_CASE, Entry
+from twinops.parity.environment import describe_environment
+from twinops.parity.report import as_json
+from twinops.parity.tolerance import Status
+from twinops.train import recomputing
 from twinops.train.parallel.pieces import local
-from twinops.train.parallel.ranks import ALONE, Ranks
-from twinops.train.recomputing import Forward
 
-# Two roundings of one block differ by about 1%, and by more where VSA then picks other tiles. Miscompiles are far off.
-_BOUND = 0.25
-# A gradient that is zero but for rounding is measured against this share of the block's largest.
-_FLOOR = 1e-3
+_MOST_GRAPHS = 4096
+COMPILE_OPTIONS: dict[str, Any] = {
+    # With it, torch 2.11 leaves garbage in the gradient of a Wan block's modulation at 29,120 tokens.
+    "triton.mix_order_reduction": False,
+    # Dropout then draws what it draws uncompiled, so that the two can be compared.
+    "fallback_random": True,
+}
+
+
+@dataclass(eq=False)
+class _Graph:
+    keys: list[str]  # of its forward code, and of its backward code once that is compiled
+    is_judged: bool = False
+
+
+class _Unjudged(Exception):
+    """Stops a graph before it runs."""
+
+    def __init__(self, graph: _Graph) -> None:
+        self.graph = graph
 
 
 class CompileCheck:
-    """The first time that a kind of block runs compiled on some shapes, it is compared with its eager self."""
+    """Compiles blocks, and judges each graph that the compiler makes of them before its first use.
 
-    def __init__(self, ranks: Ranks = ALONE) -> None:
-        self.worst = 0.0  # the largest relative difference so far
-        self._shapes: Hashable | None = None
-        self._kinds: dict[nn.Module, int] = {}
-        self._passed: set[Hashable] = set()
-        # Blocks may exchange tensors, so with several ranks nothing is decided before `conclude`.
-        self._ranks, self._pending = ranks, dict[Hashable, bool]()
-        self._failure: ParityFailure | None = None
+    `serving` makes the blocks use other ops for a while, and `ops` returns the run's own, with no gate.
+    """
 
-    def conclude(self) -> None:
-        """On all ranks, after a step's passes."""
-        pending, failure, self._pending, self._failure = self._pending, self._failure, {}, None
-        unsure, failed = self._ranks.largest([not all(pending.values()), failure is not None])
-        if failed:
-            with self._ranks.together():
-                if failure is not None:
-                    raise failure
-        if not unsure:
-            self._passed |= pending.keys()
+    def __init__(
+        self,
+        serving: Callable[[Ops], Any],
+        ops: Callable[[], Ops],
+        *,
+        exchanges: bool = False,
+        log: Callable[[str], None] | None = None,
+    ) -> None:
+        self.entries: list[Entry] = []
+        self.worst = 0.0  # the largest share of its bound that a tensor has used
+        self.seconds = 0.0
+        self._trial = partial(BlockTrial, serving=serving, local=local, exchanges=exchanges)
+        self._ops, self._log = ops, log
+        self._on_trial: _Graph | None = None
+        self._held_back: list[ParityFailure] | None = None
+        self._recent: list[_Graph] = []
+        self.is_unsure = False  # a recent graph could not be judged, since its inputs gave no finite results
+
+    def compile(self, forward: Forward) -> Forward:
+        # Each model, shape and gradient mode has its own graph, and the compiler would give up after eight.
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MOST_GRAPHS
+        options = {key: x for key, x in COMPILE_OPTIONS.items() if key in torch._inductor.list_options()}
+        backend = inductor_backend(options, lambda keys: partial(self._stop_unless_judged, _Graph(keys)))
+        compiled = torch.compile(forward, fullgraph=True, dynamic=False, backend=backend)
+
+        def checked(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return compiled(block, *args, **kwargs)
+            except _Unjudged as stop:
+                graph = stop.graph
+            self._check(graph, self._trial(block, args, kwargs, ops=self._ops()), compiled)
+            return compiled(block, *args, **kwargs)
+
+        return checked
 
     @contextmanager
-    def watching(self, shapes: Hashable | None) -> Iterator[None]:
-        """For the passes of a batch of these shapes. With None, nothing is checked."""
-        self._shapes = shapes
+    def holding_back(self, failures: list[ParityFailure]) -> Iterator[None]:
+        """A failure goes into the list, and the pass comes to its end: other ranks wait for it."""
+        self._held_back = failures
         try:
             yield
         finally:
-            self._shapes = None
+            self._held_back = None
 
-    def around(self, compiled: Forward, eager: Forward) -> Forward:
-        def forward(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-            if self._shapes is not None:
-                learning = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
-                key = self._shapes, self._kind(block), compiled, torch.is_grad_enabled(), learning
-                if key not in self._passed and key not in self._pending:
-                    shown = self._compare(block, args, partial(compiled, **kwargs), partial(eager, **kwargs))
-                    if self._ranks.size > 1:
-                        self._pending[key] = shown
-                    elif self._failure is not None:
-                        self.conclude()
-                    elif shown:
-                        self._passed.add(key)
-            return compiled(block, *args, **kwargs)
+    def conclude(self, *, again: bool) -> None:
+        """End a step. With `again`, its new graphs are judged again: on all ranks or none, as blocks may exchange."""
+        for graph in self._recent:
+            graph.is_judged = not again
+        self._recent, self.is_unsure = [], False
 
-        return forward
+    def _stop_unless_judged(self, graph: _Graph) -> None:
+        if not (graph.is_judged if self._on_trial is None else graph is self._on_trial):
+            raise _Unjudged(graph)
 
-    def _kind(self, block: nn.Module) -> int:
-        if block not in self._kinds:
-            parameters = tuple((name, x.shape, x.dtype, x.requires_grad) for name, x in block.named_parameters())
-            self._kinds[block] = hash((type(block), parameters))
-        return self._kinds[block]
+    def _check(self, graph: _Graph, trial: BlockTrial, compiled: Forward) -> None:
+        name, began = type(trial.block).__name__.strip("_"), time.perf_counter()
+        self._on_trial = graph
+        try:
+            with generated_code() as backward:
+                outcome = trial.judge(compiled, recomputing.keeping_all)
+        except _Unjudged:
+            raise _refusal(f"a compiled {name} could not be checked: copies of its inputs get another graph") from None
+        finally:
+            self._on_trial = None
+        graph.keys += backward
+        if trial.device.type == "cuda":
+            torch.cuda.empty_cache()
+        self.seconds += (seconds := time.perf_counter() - began)
+        if (failure := _failure(name, outcome)) is not None and self._held_back is None:
+            raise failure
+        graph.is_judged = True
+        self._recent.append(graph)
+        self.is_unsure |= not outcome.scores
+        if failure is not None and self._held_back is not None:
+            self._held_back.append(failure)
+        elif outcome.scores:
+            self._record(name, graph, trial, outcome, seconds)
 
-    def _compare(self, block: nn.Module, args: tuple[Any, ...], compiled: Forward, eager: Forward) -> bool:
-        """False if the inputs can show nothing."""
-        wanted = _results(block, args, eager)
-        norms = {name: float(x.norm(dtype=torch.float32)) for name, x in wanted.items()}
-        found = _results(block, args, compiled)
-        if not torch.tensor(list(norms.values())).isfinite().all():
-            return False
-        largest = max((norm for name, norm in norms.items() if "gradient" in name), default=0.0)
-        for name, x in found.items():
-            scale = norms[name] + _FLOOR * largest * ("gradient" in name)
-            error = float((x - wanted.pop(name)).norm(dtype=torch.float32)) / (scale or 1.0)
-            if not error <= _BOUND:
-                how = f"off by {error:.3g} times its size" if math.isfinite(error) else "not finite"
-                self._failure = self._failure or ParityFailure(
-                    f"torch.compile made a wrong {type(block).__name__.strip('_')}: {name} is {how}, "
-                    f"unlike in the same block uncompiled (torch {torch.__version__})\n"
-                    "  To go on without it, pass --no-compile"
-                )
-                break
-            self.worst = max(self.worst, error)
-        return True
+    def _record(self, name: str, graph: _Graph, trial: BlockTrial, outcome: BlockVerdict, seconds: float) -> None:
+        inputs = enumerate(tree_leaves((trial.args, trial.kwargs)))
+        call = describe({f"input {number}": x for number, x in inputs if isinstance(x, Tensor)})
+        call += ", without gradients" * (not any("gradient" in one.tensor for one in outcome.scores))
+        unsure = [one.tensor for one in outcome.scores if one.status == "inconclusive"]
+        status: Status = "inconclusive" if unsure else "pass"
+        remarks = [f"rounding alone swamps {', '.join(unsure)}"] * bool(unsure)
+        remarks += [f"the uncompiled block stood for the truth, since {outcome.stand_in}"] * bool(outcome.stand_in)
+        verdict = replace(Verdict(name, OWN_CASE, "K11 K15", call, status, "; ".join(remarks)), scores=outcome.scores)
+        builds = sorted({build_name(name, key) for key in graph.keys})
+        facts = {"block": name, "signature": call, "environment": describe_environment(trial.device, "compiled")}
+        self.entries.append(facts | {"verdicts": [as_json(verdict) | {"builds": builds}]})
+        used = max((one.used for one in outcome.scores if one.status == "pass"), default=0.0)
+        self.worst = max(self.worst, used)
+        if self._log:
+            said = f"checked a compiled {name} in {seconds:.1f} s, share of the bound used: {used:.0%}"
+            self._log("; ".join([said, *remarks]))
 
 
-def _results(block: nn.Module, args: tuple[Any, ...], forward: Forward) -> dict[str, Tensor]:
-    """Outputs, and gradients under a seeded upstream. No `.grad` is touched."""
-    args = tuple(x.detach().requires_grad_() if isinstance(x, Tensor) and x.requires_grad else x for x in args)
-    outputs = [x for x in tree_leaves(forward(block, *args)) if isinstance(x, Tensor)]
-    results = {f"output {number}": x.detach() for number, x in enumerate(outputs)}
-    named = dict(block.named_parameters()) | {f"input {number}": x for number, x in enumerate(args)}
-    leaves = {f"the gradient of {name}": x for name, x in named.items() if isinstance(x, Tensor) and x.requires_grad}
-    if not (outputs := [x for x in outputs if x.requires_grad]):
-        return results
-    generator = torch.Generator(device := outputs[0].device).manual_seed(0)
-    upstream = [torch.randn(x.shape, dtype=x.dtype, device=device, generator=generator) for x in outputs]
-    with torch.autocast(device.type, enabled=False):
-        gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream, materialize_grads=True)
-    return results | dict(zip(leaves, map(local, gradients), strict=True))
+def _failure(name: str, outcome: BlockVerdict) -> ParityFailure | None:
+    for one in outcome.scores:
+        if one.status == "fail":
+            return _refusal(f"torch.compile made a wrong {name}: {one.explain()} (torch {torch.__version__})")
+    for one in outcome.scores:
+        if one.status == "inconclusive" and one.tensor.startswith("output"):
+            return _refusal(f"a compiled {name} could not be checked: rounding alone swamps its {one.tensor}")
+    return None
+
+
+def _refusal(reason: str) -> ParityFailure:
+    return ParityFailure(f"{reason}\n  To go on without it, pass --no-compile")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import MethodType
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,10 +15,6 @@ from twinops.train.compiled_blocks import CompileCheck
 from twinops.train.config import LoopConfig, TrainConfig
 from twinops.train.parallel.layout import Layout
 from twinops.train.recomputing import Forward
-
-_MOST_GRAPHS = 4096
-# With it, torch 2.11 leaves garbage in the gradient of a Wan block's modulation at 29,120 tokens.
-COMPILE_OPTIONS: dict[str, Any] = {"triton.mix_order_reduction": False}
 
 
 def compute_dtype(device_type: str) -> torch.dtype:
@@ -62,12 +57,12 @@ class Execution:
     def autocast(self) -> torch.autocast:
         return autocast_on(self.device)
 
-    def wrap(self, blocks: Sequence[nn.Module], check: CompileCheck | None = None) -> None:
+    def wrap(self, blocks: Sequence[nn.Module], check: CompileCheck) -> None:
         """Checkpoint, then compile. Only `forward` is replaced, so names, hooks and deep copies are as before."""
         if not (self.compile or self.activation_checkpointing or self.recompute_ops):
             return
         forwards = [self._forward_of(number) for number in range(len(blocks))]
-        wrapped = {forward: _compiled(forward, check) if self.compile else forward for forward in set(forwards)}
+        wrapped = {forward: check.compile(forward) if self.compile else forward for forward in set(forwards)}
         for block, forward in zip(blocks, forwards, strict=True):
             block.forward = MethodType(wrapped[forward], block)
 
@@ -86,14 +81,6 @@ class Execution:
         facts = [f"{torch.cuda.get_device_name(self.device)}, bf16 on fp32 weights" if on_gpu else "CPU, fp32"]
         facts += ["compiled blocks"] * self.compile + ["activation checkpointing"] * self.activation_checkpointing
         return ", ".join(facts + ["a CUDA graph"] * self.cuda_graphs)
-
-
-def _compiled(forward: Forward, check: CompileCheck | None) -> Forward:
-    # Each model, shape and gradient mode has its own graph, and the compiler would give up after eight.
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MOST_GRAPHS
-    options = {key: x for key, x in COMPILE_OPTIONS.items() if key in torch._inductor.list_options()}
-    compiled = torch.compile(forward, fullgraph=True, dynamic=False, options=options)
-    return compiled if check is None else check.around(compiled, recomputing.keeping_all)
 
 
 def _should_compile(config: LoopConfig, device: torch.device) -> bool:

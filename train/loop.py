@@ -6,6 +6,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -132,7 +133,7 @@ class _Loop:
         self.record = record
         self.first_step = trainer.steps_done + 1
         self.saved_step = trainer.steps_done
-        self.skipped = 0
+        self.skipped = self.proofs = 0
 
     def run(self) -> Outcome:
         trainer, steps = self.trainer, self.config.steps
@@ -204,6 +205,7 @@ class _Loop:
         """(the step's metrics, why it was not applied)"""
         audited = self.guard.auditor.seconds
         result, seconds = self.guard.step()
+        self._write_new_proofs()
         self.skipped += not result.applied
         if result.step == self.first_step:
             stop.listen()  # until now there was nothing to save, and a signal could end a long compile at once
@@ -231,6 +233,12 @@ class _Loop:
         if self.trainer.admit():
             self.trainer.write_certificate(self.folder.certificate)
 
+    def _write_new_proofs(self) -> None:
+        """A step can add some by itself: for a compiled block, a new build or a new top-k."""
+        proofs, self.proofs = self.proofs, self.trainer.proofs
+        if self.trainer.ranks.largest([self.proofs != proofs])[0]:
+            self.trainer.write_certificate(self.folder.certificate)
+
     def _save(self, metrics: NoMetrics) -> None:
         if self.trainer.steps_done > self.saved_step:
             metrics.flush_to_disk()
@@ -244,6 +252,9 @@ class _Loop:
             f"finished {self.config.steps:,} steps{skipped} in {seconds:.0f} s; saved in {self.folder.path}"
         )
         self.trainer.settle()
-        if with_sample and (sample := self.trainer.recipe.sample(self.trainer.checked)) is not None:
+        if (
+            with_sample
+            and (sample := self.trainer.recipe.sample(partial(self.trainer.checked, ranges=True))) is not None
+        ):
             self.trainer.write_certificate(self.folder.certificate)
             self.display.say(f"sample:\n{sample}")

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from twinops.models.layers import Linear
 from twinops.ops import Ops
 from twinops.train.config import OptimizerConfig
 from twinops.train.parallel.mesh import Mesh
@@ -55,14 +56,17 @@ class Parts:
     blocks: Sequence[nn.Module] = ()  # the units of activation checkpointing and compiling
     frozen: Mapping[str, nn.Module] = field(default_factory=dict)  # so that a fault in their layers can be named
     training_only: Collection[str] = ()  # those of `saved` that a snapshot leaves out
-    pure_blocks: bool = False  # they draw nothing and keep no state, so compiled ones can be checked against eager ones
+    pure_blocks: bool = False  # has no effect: every compiled block is checked
 
     @property
     def _saved_modules(self) -> dict[str, nn.Module]:
         return {name: module for name, module in self.saved.items() if isinstance(module, nn.Module)}
 
     def _layers(self) -> dict[str, nn.Module]:
-        """Every module by its name. With several models, that starts with the model's."""
+        """The modules by their names. With several models, those start with the model's.
+
+        Plain projections are left out, since a hook on one would keep it from `shared_projections`.
+        """
         models = (
             {objective.name: objective.module for objective in self.objectives}
             | self._saved_modules
@@ -72,7 +76,7 @@ class Parts:
         for prefix, model in models.items():
             for name, module in model.named_modules(prefix=prefix if len(set(models.values())) > 1 else ""):
                 layers.setdefault(module, name)
-        return {name: module for module, name in layers.items() if name}
+        return {name: module for module, name in layers.items() if name and type(module) is not Linear}
 
 
 @dataclass(frozen=True)

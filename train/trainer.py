@@ -6,13 +6,14 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from twinops.errors import UsageError
-from twinops.parity import Gate
+from twinops.ops import Ops, describe_choice
+from twinops.parity import Gate, ParityFailure
+from twinops.parity.first_use import Host, hosted_by
 from twinops.parity.tracing import HoldingBack, Observer, Taps
 from twinops.train.batches import Batches
 from twinops.train.compiled_blocks import CompileCheck
@@ -28,6 +29,8 @@ from twinops.train.recipe import Batch, Recipe
 from twinops.train.settings import to_table
 
 __all__ = ["StepResult", "Trainer"]
+
+_UNPROVED = "a compiled block could not be checked on its inputs"
 
 
 @dataclass(frozen=True)
@@ -91,13 +94,19 @@ class Trainer:
             torch.cuda.set_device(self.device)
         self.mesh = Mesh(layout, ranks, self.device.type)
         vars(recipe)["_mesh"] = self.mesh  # even on a frozen dataclass
-        self.gate, self._log = Gate(config.ops, self.device, log=log), log
-        self.taps = Taps(self.gate.ops)
+        self._log, self.taps = log, Taps(Ops())
+        self._left_out: set[str] = set()
+        self._open_gate(config.ops)
         seed_default_generators(self.device, config.seed, "build")
         with ranks.together(patient=True):
             self.parts = recipe.build(self.taps.ops, self.device, resuming=resuming)
-        self.compile_check = CompileCheck(ranks)
-        self.execution.wrap(self.parts.blocks, self.compile_check if self.parts.pure_blocks else None)
+        self.compile_check = CompileCheck(
+            self.taps.served_by,
+            lambda: Ops.parse(self.config.ops),
+            exchanges=layout.sequence * layout.tensor > 1,
+            log=log,
+        )
+        self.execution.wrap(self.parts.blocks, self.compile_check)
         self.optimizers = [
             Optimizer(objective, self.parts.blocks, self.mesh, self.device, config.parallel.overlap)
             for objective in self.parts.objectives
@@ -112,7 +121,7 @@ class Trainer:
         self.skipped_in_a_row = 0
         self.spikes = Spikes(config.guard.spike_factor)
         self._silence = Silence(math.lcm(*(objective.every for objective in self.parts.objectives)))
-        self._eager = False
+        self._eager = self._is_unproved = False
         self._admitted: set[Hashable] = set()
         self._batches = Batches(recipe, config.batch_size, self.execution, self.mesh)
 
@@ -124,10 +133,26 @@ class Trainer:
     def layers(self) -> dict[str, nn.Module]:
         return self.parts._layers()
 
+    def _open_gate(self, choice: str) -> None:
+        self.gate = Gate(choice, self.device, log=self._log, on_first_use=True, pin_as="--ops {}")
+        self.taps.serving = self.gate.ops
+        # A patched module that asks for `fast` follows --ops. One that was pinned to `compiled` stays there.
+        compiled = describe_choice("compiled", self.device)
+        forms = {
+            op: ("fast", "compiled") if backend in (compiled[op], "reference") else ("fast",)
+            for op, backend in self.gate.backends.items()
+        }
+        self._host = Host(self.taps.ops, self.device.type, forms, self._say_left_out)
+
+    def _say_left_out(self, op: str, form: str) -> None:
+        if self._log and op not in self._left_out:
+            self._left_out.add(op)
+            why = f"pinned to {form}, unlike --ops" if form not in self._host.forms[op] else "on another device"
+            self._log(f"{op} in a patched module is certified but not audited, since it is {why}")
+
     def use_ops(self, choice: str) -> None:
         """From the next step on. Its calls go through a new gate."""
-        self.gate = Gate(choice, self.device, log=self._log)
-        self.taps.serving = self.gate.ops
+        self._open_gate(choice)
         self._admitted.clear()
         self._eager = self.execution.compile and "reference" in self.gate.backends.values()
         self.config = replace(self.config, ops=choice, compile=False if self._eager else self.config.compile)
@@ -144,18 +169,44 @@ class Trainer:
         return len(self._admitted) > known
 
     def write_certificate(self, path: Path) -> None:
-        by_rank = self.ranks.to_lead(self.gate.entries)
+        by_rank = self.ranks.to_lead((self.gate.entries, self.compile_check.entries))
         if self.ranks.leads:
-            self.gate.write(path, (entry for entries in by_rank[1:] for entry in entries))
+            calls, blocks = ([entry for entries in kind for entry in entries] for kind in zip(*by_rank, strict=True))
+            self.gate.write(path, calls, blocks)
+
+    @property
+    def proofs(self) -> int:
+        """How many entries this rank has for the certificate."""
+        return len(self.gate.entries) + len(self.compile_check.entries)
 
     @contextmanager
-    def checked(self) -> Iterator[None]:
-        """Run eagerly and without gradients, certifying new op calls, and leave the models' buffers as they were."""
+    def checked(self, *, ranges: bool = False) -> Iterator[None]:
+        """Run eagerly and without gradients, certifying new op calls, and leave the models' buffers as they were.
+
+        With `ranges`, as for decoding, a certificate also covers a range of sizes around its call.
+        """
         self.settle()
         self._release_graph()
-        holding_back: Any = self.gate.holding_back() if self.ranks.size > 1 else nullcontext([])
-        with self._buffers_kept(), holding_back as failures, self.gate.admitting(), self.execution.autocast():
+        with (
+            self._buffers_kept(),
+            self._holding_back() as failures,
+            hosted_by(self._host),
+            self.gate.admitting(ranges=ranges),
+            self.execution.autocast(),
+        ):
             yield
+        self._raise_together(failures)
+
+    @contextmanager
+    def _holding_back(self) -> Iterator[list[ParityFailure]]:
+        """With several ranks, a failed check waits in the list for the end of the passes."""
+        if self.ranks.size == 1:
+            yield []
+            return
+        with self.gate.holding_back() as failures, self.compile_check.holding_back(failures):
+            yield failures
+
+    def _raise_together(self, failures: list[ParityFailure]) -> None:
         with self.ranks.together():
             for failure in failures:
                 raise failure
@@ -193,7 +244,7 @@ class Trainer:
             before_update(norms)
         spiked = [norm > self.spikes.limit(one.objective.name) for one, norm in zip(due, norms, strict=True)]
         is_bad = torch.stack([*losses, *norms]).isfinite().all().logical_not() | torch.stack(spiked).any()
-        skip = (is_bad | bool(withheld)).float()
+        skip = (is_bad | bool(withheld or self._is_unproved)).float()
         measured = _on_its_way(torch.stack([skip, *losses, *norms, *peaks.values()]))
         rates = [learning_rate(optimizer.objective.optimizer, step, self.config.steps) for optimizer in due]
         for optimizer, rate, norm in zip(due, rates, norms, strict=True):
@@ -206,7 +257,8 @@ class Trainer:
 
         applied = not next(values)
         loss_values, sizes = ([next(values) for _ in due] for _ in range(2))
-        problem = None if applied else withheld or self._problem(due, loss_values, sizes) or "its gradient spikes"
+        otherwise = _UNPROVED if self._is_unproved else "its gradient spikes"
+        problem = None if applied else withheld or self._problem(due, loss_values, sizes) or otherwise
         self.steps_done = step
         self.skipped_in_a_row = 0 if applied else self.skipped_in_a_row + 1
         scalars: dict[str, float] = {}
@@ -256,10 +308,16 @@ class Trainer:
     def accumulate_gradients(self) -> list[Tensor]:
         """Leave the next step's raw gradients in `.grad`, and return the mean loss of each objective that is due."""
         self.admit()
-        with torch.compiler.set_stance("force_eager") if self._eager else nullcontext():
+        with (
+            self._holding_back() as failures,
+            torch.compiler.set_stance("force_eager") if self._eager else nullcontext(),
+        ):
             losses = self._accumulate(self.steps_done + 1, None)
-        if self.execution.compile:
-            self.compile_check.conclude()
+        unsure, failed = self.ranks.largest([self.compile_check.is_unsure, bool(failures)])
+        self._is_unproved = bool(unsure)
+        self.compile_check.conclude(again=bool(unsure or failed))
+        if failed:
+            self._raise_together(failures)
         return losses
 
     def _accumulate(self, step: int, micro_batches: int | None) -> list[Tensor]:
@@ -321,25 +379,21 @@ class Trainer:
             compiled = not (self._eager or self.taps.is_tracing)
             passes = partial(self._passes, optimizer, index == len(taken) - 1)
             if self.graphs is not None and compiled and self.graphs.takes(batch, self.gate):
-                total += self.graphs.run(batch, weight, partial(passes, None))
+                total += self.graphs.run(batch, weight, passes)
             else:
                 # A graph divides by a tensor, which rounds otherwise than a number does.
                 divisor = weight if self.graphs is None else torch.full_like(total, weight)
-                total += passes(batch.shapes if compiled else None, self._batches.on_device(batch), divisor)
+                total += passes(self._batches.on_device(batch), divisor)
         return self.mesh.summed(total)
 
     def _passes(
-        self,
-        optimizer: Optimizer,
-        is_last: bool,
-        checked_shapes: Hashable | None,
-        tensors: Mapping[str, Tensor],
-        weight: float | Tensor,
+        self, optimizer: Optimizer, is_last: bool, tensors: Mapping[str, Tensor], weight: float | Tensor
     ) -> Tensor:
-        with self.execution.autocast(), self.compile_check.watching(checked_shapes):
-            loss = self.recipe.loss(optimizer.objective.name, tensors) / weight
-        with optimizer.reducer.backward(last=is_last):
-            loss.backward()
+        with hosted_by(self._host):
+            with self.execution.autocast():
+                loss = self.recipe.loss(optimizer.objective.name, tensors) / weight
+            with optimizer.reducer.backward(last=is_last):
+                loss.backward()
         return loss.detach()
 
     def _release_graph(self) -> None:

@@ -90,7 +90,7 @@ def ours(preset: str, steps: int = 5, assignments: Assignments = None):
         print(
             f"the mean step needs {flops / 1e12:.0f} TFLOP, and takes {seconds:.3f} s: {share:.0%} of the matmul rate"
         )
-    print(f"compiled blocks differ from eager ones by at most {trainer.compile_check.worst:.2%}")
+    print(f"compiled blocks use at most {trainer.compile_check.worst:.0%} of their bound")
 
 
 def diffusers_step(config, batch, trained):

@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from twinops.fast.kernels.launching import Kernel
 from twinops.fast.kernels.layout import as_rows, ceil_div, dense, optional, sigmoid, silu_slope, sum_partials
 from twinops.fast.kernels.segments import segment_positions
 from twinops.fast.launch import Tile, table_for
@@ -79,6 +80,7 @@ def _filter(window: tl.tuple, w: tl.tuple, z: tl.tensor, TAPS: tl.constexpr) -> 
     return z
 
 
+@Kernel
 @triton.jit(do_not_specialize=["rows", "tokens"])
 def _conv_forward(
     x: tl.tensor,
@@ -114,6 +116,7 @@ def _conv_forward(
         tl.store(y + i * CHANNELS, z.to(y.dtype.element_ty), mask=real & (count > i))
 
 
+@Kernel
 @triton.jit(do_not_specialize=["rows", "tokens"])
 def _conv_backward(
     dy: tl.tensor,

@@ -14,10 +14,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from twinops.fast.kernels.launching import Kernel
 from twinops.fast.kernels.layout import dense
 from twinops.fast.launch import table_for
 
 
+@Kernel
 @triton.jit
 def _row_losses(
     logits: tl.tensor,

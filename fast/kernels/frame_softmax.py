@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from twinops.fast.kernels.launching import Kernel
 from twinops.fast.kernels.layout import LOG2_E, ceil_div, dense
 from twinops.fast.launch import table_for
 
@@ -22,6 +23,7 @@ def _visible(scores: tl.tensor, column: tl.tensor, keys: tl.tensor, seen: tl.ten
     return tl.where(column < seen, tl.load(scores + column, mask=column < keys), float("-inf"))
 
 
+@Kernel
 @triton.jit(do_not_specialize=["queries", "first", "frame"])
 def _exponentiate(
     scores: tl.tensor,
@@ -50,6 +52,7 @@ def _exponentiate(
     tl.store(summary + 2 * row + 1, tl.sum(totals))
 
 
+@Kernel
 @triton.jit(do_not_specialize=["queries", "first", "frame"])
 def _score_gradients(
     scores: tl.tensor,

@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from twinops.fast.kernels.launching import Kernel
+
 # Kernels add a 64-bit base to 32-bit offsets within a tile of at most 128 rows.
 _LARGEST_ROW_STRIDE = 2**31 // 128
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -83,6 +85,7 @@ def silu_slope(x: tl.tensor) -> tl.tensor:
     return share * (1.0 + x * (1.0 - share))
 
 
+@Kernel
 @triton.jit(do_not_specialize=["rows"])
 def _sum_rows(
     partial: tl.tensor, total: tl.tensor, rows: tl.tensor, width: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr

@@ -18,6 +18,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from twinops.fast.kernels.launching import Kernel
 from twinops.fast.kernels.layout import (
     as_rows,
     ceil_div,
@@ -43,6 +44,7 @@ def _rstd(total: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     return tl.rsqrt(tl.sum(total * total, 1, keep_dims=True) * (1.0 / WIDTH) + eps)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["rows"])
 def _norm_forward(
     x: tl.tensor,
@@ -80,6 +82,7 @@ def _norm_forward(
     store_tile(y + row * WIDTH, WIDTH, count, WIDTH, result)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["rows"])
 def _norm_backward(
     dy: tl.tensor,

@@ -9,10 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from twinops.fast.kernels.launching import Kernel
 from twinops.fast.kernels.layout import as_rows, ceil_div, dense, power_of_two
 from twinops.fast.launch import table_for
 
 
+@Kernel
 @triton.jit(do_not_specialize=["rows", "table_rows"])
 def _rotate(
     x: tl.tensor,

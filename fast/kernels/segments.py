@@ -9,11 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from twinops.fast.kernels.launching import Kernel
 from twinops.fast.kernels.layout import ceil_div
 
 _BLOCK = 256
 
 
+@Kernel
 @triton.jit(debug=True, do_not_specialize=["segments", "tokens"])
 def _check_and_locate(
     offsets: tl.tensor,

@@ -3,7 +3,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinops.fast.backends import TRITON, running
+from twinops.fast.backends import TRITON, backend_name, running
 from twinops.fast.chunks import ScanCall, allocate_chunks, is_one_token
 from twinops.fast.library.outputs import blank, outputs, present
 from twinops.reference._arguments import check_offsets
@@ -40,7 +40,7 @@ def delta_rule(
 def _allocate(*arguments: Any) -> list[Tensor]:
     call, (want_final, backend) = ScanCall(*arguments[:-2]), arguments[-2:]
     final = call.v.new_empty(call.state_shape, dtype=call.state_dtype) if want_final else None
-    chunks = allocate_chunks(call) if backend == TRITON and not is_one_token(call) else []
+    chunks = allocate_chunks(call) if backend_name(backend) == TRITON and not is_one_token(call) else []
     return outputs(call.q, call.v.new_empty(call.v.shape), final, *chunks)
 
 

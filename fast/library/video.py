@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from twinops.fast.backends import running
 from twinops.fast.blocks import REST_DTYPE, Blocks, SparseCall, with_text
+from twinops.fast.builds import report_selection
 from twinops.fast.library.outputs import blank, outputs, present, wide_like
 from twinops.reference._attention import mask_from_indices
 from twinops.reference._attention_arguments import tiles_kept
@@ -32,6 +33,11 @@ def _scores(means: Tensor) -> Tensor:
     return ((q * means.shape[-1] ** -0.5) @ k.mT).to(means.dtype)
 
 
+def _select(module: ModuleType, scores: Tensor, kept: int) -> Tensor:
+    report_selection(mask := module.best(scores, kept), kept)
+    return mask
+
+
 def _for_every_block(by_tile: Tensor, slots: Tensor) -> Tensor:
     """Text has no part in the coarse branch."""
     text = slots.shape[1] - by_tile.shape[-2]
@@ -43,7 +49,7 @@ def select_tiles(q: Tensor, k: Tensor, slots: Tensor, tiles: int, kept: int, bac
     if q.numel() == 0:
         return _allocate_selection(q, k, slots, tiles, kept)
     with running(backend, "sparse", q) as module:
-        mask = module.best(_scores(_means(module, slots, tiles, q, k)), kept)
+        mask = _select(module, _scores(_means(module, slots, tiles, q, k)), kept)
     return mask.to(torch.uint8).argsort(dim=-1, descending=True, stable=True)[..., :kept].contiguous()
 
 
@@ -81,7 +87,7 @@ def video_attention(
         means = _means(module, slots, tiles, q, k, v)
         scores = _scores(means)
         if selection is None:
-            mask = module.best(scores, kept)
+            mask = _select(module, scores, kept)
         else:
             mask = mask_from_indices("selection", selection, tiles).expand(scores.shape).clone()
         mask, coarse = with_text(mask, slots.shape[1]), _for_every_block(scores.softmax(-1) @ means[2], slots)

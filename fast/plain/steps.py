@@ -3,17 +3,22 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+
+from twinops.fast.builds import build_name, inductor_backend, report_build
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 # Each width, dtype and option is a build of its own. Past its limit Dynamo would stop compiling.
 _BUILDS = 4096
+_LIMITS = {"recompile_limit": _BUILDS, "accumulated_recompile_limit": _BUILDS}
+# Inductor would otherwise drop a rounding that an op's definition asks for.
+_OPTIONS = {"emulate_precision_casts": True}
 
 
 class _Choice(threading.local):
@@ -34,9 +39,12 @@ def compiling_steps(enabled: bool) -> Iterator[None]:
 
 
 def _any_length(x: Any, axes: int) -> Any:
+    """`x` in the one layout that the builds know, so that only its shape and dtype choose among them."""
     if not isinstance(x, Tensor):
         return x
-    x = x.detach().contiguous()
+    if x.storage_offset() or x.is_inference():
+        x = x.clone(memory_format=torch.contiguous_format)
+    x = x.contiguous().flatten().view(x.shape).detach()  # an axis of 1 could still have any stride
     for axis in range(min(axes, x.ndim)):
         torch._dynamo.maybe_mark_dynamic(x, axis)
     return x
@@ -48,15 +56,21 @@ def step(varying: int, axes: int = 1) -> Callable[[Callable[Arguments, Result]],
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @cache
         def compiled() -> Callable[..., Result]:
-            # Inductor would otherwise drop a rounding that an op's definition asks for.
-            return torch.compile(function, fullgraph=True, dynamic=False, options={"emulate_precision_casts": True})
+            label = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+            backend = inductor_backend(_OPTIONS, lambda keys: partial(report_build, build_name(label, keys[0])))
+            return torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
 
         @wraps(function)
         def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             if not _choice.compile:
                 return function(*args, **kwargs)
-            limits = {"recompile_limit": _BUILDS, "accumulated_recompile_limit": _BUILDS}
-            with torch.no_grad(), torch._dynamo.config.patch(limits):
+            # A caller who runs a model eagerly must still get the backend that was asked for.
+            with (
+                torch.compiler.set_stance("default"),
+                torch.inference_mode(False),
+                torch.no_grad(),
+                torch._dynamo.config.patch(_LIMITS),
+            ):
                 marked = (_any_length(x, axes if place < varying else 0) for place, x in enumerate(args))
                 return compiled()(*marked, **kwargs)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from twinops.parity import probes
 from twinops.parity.axes import Arguments, Axis, along
-from twinops.parity.cases import Case, Fill, Probe, Slot, Template, sizes_of, slots, times
+from twinops.parity.cases import Case, Fill, FreeSize, Probe, Slot, Template, batch_and_tokens, sizes_of, slots, times
 from twinops.parity.specs.common import rms
 from twinops.parity.trial import Trial
 
@@ -38,6 +38,11 @@ def heads(dtype: torch.dtype, *shape: int, names: Sequence[str] = ("q", "k", "v"
 def resized(template: Template, batch: int, tokens: int, count: int, /, **options: Any) -> dict[str, Any]:
     """`count` is the number of heads."""
     return {**template, **{name: x.leading(batch, tokens, count) for name, x in slots(template).items()}, **options}
+
+
+def queries_and_keys(template: Template) -> list[FreeSize]:
+    (batch, _), (_, queries), (_, keys) = (batch_and_tokens(template, *names) for names in ("qkv", "q", "kv"))
+    return [batch, queries._replace(name="queries"), keys._replace(name="keys")]
 
 
 def _first_channel(value: float) -> Fill:

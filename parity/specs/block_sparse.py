@@ -17,6 +17,7 @@ from twinops.parity.specs.attention import (
     head_axes,
     heads,
     no_fills,
+    queries_and_keys,
     resized,
     samples_apart,
     value_cases,
@@ -84,6 +85,16 @@ def _hostile(template: Template) -> list[Case]:
         *value_cases(small),
         memory_case(small),
     ]
+
+
+def _at_own_size(template: Template, batch: int, count: int) -> Template:
+    return _sized(template, batch, count, template["q"].shape[1], template["k"].shape[1])
+
+
+def _variations(template: Template) -> list[Case]:
+    half, size = _at_own_size(template, 1, 1), template["block_size"]
+    one = _masked(half, _random_mask(1, 1, *(-(-template[name].shape[1] // size) for name in "qk"), kept=1))
+    return [Case("half of the blocks", "K11 K16", half), Case("one block in each row", "K11 K16", one)]
 
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
@@ -186,4 +197,7 @@ BLOCK_SPARSE_ATTENTION = OpSpec(
     axes=_axes,
     shaped=_shaped,
     slack=flash_slack,
+    free=queries_and_keys,
+    refit=lambda template: _at_own_size(template, template["q"].shape[0], template["q"].shape[2]),
+    variations=_variations,
 )

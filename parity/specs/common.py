@@ -93,6 +93,24 @@ def offsets(template: Template, *values: int) -> torch.Tensor:
     return torch.tensor(values, dtype=template["cu_seqlens"].dtype)
 
 
+def with_segments(template: Template, tokens: int, segments: int) -> Template:
+    """With `tokens` cut at random places. Where each segment has a state, their number stays."""
+    if template.get("cu_seqlens") is None:
+        return template
+    if template.get("initial_state") is not None:
+        segments = template["initial_state"].shape[0]
+    cuts = torch.randint(tokens + 1, (segments - 1,), generator=torch.Generator().manual_seed(0))
+    return {**template, "cu_seqlens": offsets(template, 0, *cuts.sort().values.tolist(), tokens)}
+
+
+def packing_variations(template: Template, tokens: int) -> list[Case]:
+    """A run's first row may be one document, and a later one hundreds."""
+    if template.get("cu_seqlens") is None:
+        return []
+    counts = {"one segment": 1, "many segments": tokens // 100 + 2}
+    return [Case(name, "K3 K14", with_segments(template, tokens, count)) for name, count in counts.items()]
+
+
 def cut_offsets(arguments: Arguments, start: int, stop: int) -> Arguments:
     """Segments that a cut empties go, unless they have states."""
     if (bounds := arguments.get("cu_seqlens")) is None:

@@ -4,7 +4,19 @@ from numpy import s_
 from twinops import reference
 from twinops.parity import probes
 from twinops.parity.axes import Arguments, Axis, along
-from twinops.parity.cases import Case, Fill, OpSpec, Probe, Slot, Template, optional, sizes_of, times
+from twinops.parity.cases import (
+    Case,
+    Fill,
+    FreeSize,
+    OpSpec,
+    Probe,
+    Slot,
+    Template,
+    batch_and_tokens,
+    optional,
+    sizes_of,
+    times,
+)
 from twinops.parity.specs.common import (
     PACKINGS,
     calling_cases,
@@ -15,9 +27,11 @@ from twinops.parity.specs.common import (
     many_rows_case,
     memory_case,
     offsets,
+    packing_variations,
     plain_calling_cases,
     race_case,
     stride_cases,
+    with_segments,
 )
 
 
@@ -123,6 +137,11 @@ def _step_hostile(template: Template) -> list[Case]:
     return [*_scaled(small), memory_case(small)]
 
 
+def _step_free(template: Template) -> list[FreeSize]:
+    tokens = batch_and_tokens(template, "x")[1:] if len(template["x"].shape) == 3 else []
+    return [FreeSize("batch", {"x": 0, "state": 0}), *tokens]
+
+
 def _step_families(dtype: torch.dtype) -> dict[str, list[Case]]:
     def call(*shape: int, kept: int = 4) -> Template:
         weights = {"weight": Slot((48, 4), dtype), "bias": Slot((48,), dtype)}
@@ -152,6 +171,9 @@ CAUSAL_CONV1D = OpSpec(
     ragged=("cu_seqlens",),
     axes=_axes,
     shaped=_shaped,
+    free=lambda template: batch_and_tokens(template, "x"),
+    refit=lambda template: with_segments(template, template["x"].shape[1], 3),
+    variations=lambda template: packing_variations(template, template["x"].shape[1]),
 )
 CAUSAL_CONV1D_STEP = OpSpec(
     "causal_conv1d_step",
@@ -162,4 +184,5 @@ CAUSAL_CONV1D_STEP = OpSpec(
     _step_families,
     axes=_axes,
     shaped=_step_shaped,
+    free=_step_free,
 )

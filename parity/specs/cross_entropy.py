@@ -5,7 +5,7 @@ from torch import Tensor
 from twinops import reference
 from twinops.parity import probes
 from twinops.parity.axes import Arguments, Axis, along, leading
-from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, optional, sizes_of, times
+from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, leading_sizes, optional, sizes_of, times
 from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
 
 
@@ -98,4 +98,6 @@ LINEAR_CROSS_ENTROPY = OpSpec(
     axes=_axes,
     shaped=_shaped,
     narrowed=("weight",),
+    free=lambda template: leading_sizes(template, "x"),
+    refit=lambda template: _with_rows(template, *template["x"].shape[:-1]),
 )

@@ -9,7 +9,22 @@ from torch.nn.functional import normalize
 from twinops import reference
 from twinops.parity import probes
 from twinops.parity.axes import Arguments, Axis, along
-from twinops.parity.cases import Case, Fill, OpSpec, Probe, Slot, Template, constant, house, optional, sizes_of, times
+from twinops.parity.cases import (
+    Case,
+    Fill,
+    FreeSize,
+    OpSpec,
+    Probe,
+    Slot,
+    Template,
+    batch_and_tokens,
+    constant,
+    house,
+    optional,
+    sizes_of,
+    times,
+)
+from twinops.parity.oracles import chunked_delta_rule
 from twinops.parity.specs.common import (
     GIB,
     PACKINGS,
@@ -20,10 +35,12 @@ from twinops.parity.specs.common import (
     guarded,
     memory_case,
     offsets,
+    packing_variations,
     plain_calling_cases,
     race_case,
     rms,
     stride_cases,
+    with_segments,
 )
 from twinops.parity.trial import Trial
 
@@ -151,6 +168,13 @@ def _axes(arguments: Arguments) -> dict[str, Axis]:
     }
 
 
+def _free(template: Template) -> list[FreeSize]:
+    batch, tokens = batch_and_tokens(template, *_PER_TOKEN)
+    if template.get("initial_state") is not None and template.get("cu_seqlens") is None:
+        batch = batch._replace(places={**batch.places, "initial_state": 0})
+    return [batch, tokens]
+
+
 def _slack(trial: Trial) -> dict[str, Tensor]:
     """What a chunked scan loses. Its decays are differences of running sums of g in fp32, and its dg is a sum of terms
     that cancel. It also rounds each chunk's inverse, which costs more the more alike the chunk's keys are.
@@ -276,4 +300,8 @@ GATED_DELTA_RULE = OpSpec(
     axes=_axes,
     shaped=_shaped,
     slack=_slack,
+    oracle=chunked_delta_rule,
+    free=_free,
+    refit=lambda template: with_segments(template, template["q"].shape[1], 3),
+    variations=lambda template: packing_variations(template, template["q"].shape[1]),
 )

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -7,19 +8,23 @@ from torch import Tensor
 from twinops import reference
 from twinops.parity import probes
 from twinops.parity.axes import Arguments, Axis, along
-from twinops.parity.cases import Case, OpSpec, Slot, Template, sizes_of, times
+from twinops.parity.cases import Case, FreeSize, OpSpec, Slot, Template, batch_and_tokens, sizes_of, times
 from twinops.parity.specs.attention import (
     attention_outputs,
     flash_slack,
     head_axes,
     heads,
     no_fills,
+    queries_and_keys,
     samples_apart,
     value_cases,
     width_axis,
 )
 from twinops.parity.specs.common import calling_cases, guarded, memory_case, race_case
 from twinops.parity.trial import Trial
+
+# Decoding has a new number of keys for each token.
+_MOST_CACHED_KEYS = 2**20
 
 
 def _mask(batch: int, count: int, queries: int, keys: int) -> Tensor:
@@ -32,20 +37,33 @@ def _mask(batch: int, count: int, queries: int, keys: int) -> Tensor:
     return (key <= last) & (key > last - seen)
 
 
-def resized(template: Template, batch: int, queries: int, keys: int, *, count: int | None = None) -> dict[str, Any]:
-    """The same kind of call at other sizes, with `count` heads if that is given. A causal call has a key a query.
+def _with_a_new_mask(template: Template) -> Template:
+    """One that fits the tensors, and broadcasts along the axes that the template's does."""
+    if (mask := template.get("mask")) is None:
+        return template
+    batch, queries, count, _ = template["q"].shape
+    samples, by_head, rows = (size if mask.shape[axis] > 1 else 1 for axis, size in enumerate((batch, count, queries)))
+    return {**template, "mask": _mask(samples, by_head, rows, template["k"].shape[1])}
 
-    The mask is a new one, which broadcasts along the axes that the template's does.
-    """
-    q, keys = template["q"], queries if template.get("causal") else keys
-    count = count or q.shape[2]
-    call = {**template, "q": q.leading(batch, queries, count)}
-    call |= {name: template[name].leading(batch, keys, count) for name in "kv"}
-    if (mask := template.get("mask")) is not None:
-        axes = zip(mask.shape[:3], (q.shape[0], q.shape[2], q.shape[1]), (batch, count, queries), strict=True)
-        samples, by_head, rows = (new if own == old else 1 for own, old, new in axes)
-        call["mask"] = _mask(samples, by_head, rows, keys)
-    return call
+
+def _resized(template: Template, batch: int, queries: int, keys: int, count: int) -> Template:
+    others = {name: template[name].leading(batch, keys, count) for name in "kv"}
+    return _with_a_new_mask({**template, "q": template["q"].leading(batch, queries, count), **others})
+
+
+def _free(template: Template) -> list[FreeSize]:
+    if template.get("causal"):
+        return batch_and_tokens(template, *"qkv")
+    batch, queries, keys = queries_and_keys(template)
+    return [batch, queries, keys._replace(longest=_MOST_CACHED_KEYS) if template["q"].shape[1] == 1 else keys]
+
+
+def _setting(arguments: Mapping[str, Any]) -> str:
+    """SDPA builds another plan for each way in which a mask broadcasts."""
+    if (mask := arguments.get("mask")) is None:
+        return ""
+    axes = [name for name, size in zip(("sample", "head", "query"), mask.shape, strict=False) if size > 1]
+    return f"a mask by {', '.join([*axes, 'key'])}"
 
 
 def _settle(trial: Trial) -> None:
@@ -68,7 +86,7 @@ def _other_upstream_strides(trial: Trial) -> None:
 
 def _hostile(template: Template) -> list[Case]:
     """All have one shape, since cuDNN builds a plan for each. It has the 2,048 rows that large logits need for a dq."""
-    small = resized(template, 4, 131, 131 if template["q"].shape[1] == template["k"].shape[1] else 77, count=4)
+    small = _resized(template, 4, 131, 131 if template["q"].shape[1] == template["k"].shape[1] else 77, 4)
     return [
         Case("a second backward with other strides", "K6 K10", small, probes=(_other_upstream_strides,)),
         *(Case(f"logits at scale {scale**2}", "K1 K13", small, dict.fromkeys("qk", times(scale)), exact=("q", "k"))
@@ -150,4 +168,7 @@ DENSE_ATTENTION = OpSpec(
     shaped=_shaped,
     slack=_slack,
     strict=False,
+    free=_free,
+    refit=_with_a_new_mask,
+    setting=_setting,
 )

@@ -6,7 +6,7 @@ from numpy import s_
 from twinops import reference
 from twinops.parity import probes
 from twinops.parity.axes import Arguments, Axis, along
-from twinops.parity.cases import Case, OpSpec, Template, house, sizes_of
+from twinops.parity.cases import Case, OpSpec, Template, batch_and_tokens, house, sizes_of
 from twinops.parity.specs.attention import (
     BATCHED,
     PER_TOKEN,
@@ -38,6 +38,11 @@ def _hostile(template: Template) -> list[Case]:
     frame = 21 if template["q"].shape[1] % 16 else 16
     small, pair = (resized(template, batch, 3 * frame, 1, tokens_per_frame=frame) for batch in (1, 2))
     return [_causal_case(pair), *value_cases(small), memory_case(small)]
+
+
+def _in_whole_frames(template: Template) -> Template:
+    (batch, tokens, count, _), frame = template["q"].shape, template["tokens_per_frame"]
+    return resized(template, batch, max(1, tokens // frame) * frame, count)
 
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
@@ -90,4 +95,6 @@ FRAME_CAUSAL_ATTENTION = OpSpec(
     axes=_axes,
     shaped=_shaped,
     slack=flash_slack,
+    free=lambda template: batch_and_tokens(template, *"qkv"),
+    refit=_in_whole_frames,
 )

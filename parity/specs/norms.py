@@ -8,11 +8,26 @@ import torch
 from twinops import reference
 from twinops.parity import probes
 from twinops.parity.axes import Arguments, Axis, along, leading
-from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, house, optional, slots, times
+from twinops.parity.cases import (
+    LONGEST_IN_A_RANGE,
+    Case,
+    Fill,
+    FreeSize,
+    OpSpec,
+    Slot,
+    Template,
+    house,
+    leading_sizes,
+    optional,
+    slots,
+    times,
+)
 from twinops.parity.specs.common import calling_cases, far_cases, many_rows_case, memory_case, race_case
 
 # Each entry of the launch table, with both sides of the first thresholds.
 _WIDTHS = (2, 128, 129, 1024, 1536, 4096, 5120, 20000)
+# transformers gives the gated norm one row for each head of each token.
+_MOST_HEAD_ROWS = 2**20
 
 
 def _outputs(template: Template) -> dict[str, Slot]:
@@ -84,12 +99,18 @@ def _axes(arguments: Arguments) -> dict[str, Axis]:
     return leading(arguments, *rowwise) | {"width": along(arguments, dict.fromkeys((*rowwise, "weight"), -1))}
 
 
+def _free(most_rows: int, template: Template) -> list[FreeSize]:
+    return leading_sizes(template, "x", "residual", "gate", most_rows=most_rows)
+
+
 def _spec(function: Callable[..., Any], second: str | None) -> OpSpec:
     def shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
         return dict.fromkeys(filter(None, ["x", second]), Slot(shape, dtype)) | {"weight": Slot(shape[-1:], dtype)}
 
     families = partial(_families, second)
-    return OpSpec(function.__name__, function, _outputs, _fills, _hostile, families, axes=_axes, shaped=shaped)
+    free = partial(_free, _MOST_HEAD_ROWS if second == "gate" else LONGEST_IN_A_RANGE)
+    name = function.__name__
+    return OpSpec(name, function, _outputs, _fills, _hostile, families, axes=_axes, shaped=shaped, free=free)
 
 
 RMS_NORM = _spec(reference.rms_norm, None)

@@ -7,7 +7,7 @@ from numpy import s_
 from twinops import reference
 from twinops.fast.projections import NARROW
 from twinops.parity.axes import Arguments, Axis, along, leading
-from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, optional, slots, times
+from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, leading_sizes, optional, slots, times
 from twinops.parity.probes import isolated
 from twinops.parity.specs.common import calling_cases, far_cases, guarded, many_rows_case, memory_case, race_case
 from twinops.parity.trial import Trial
@@ -110,4 +110,5 @@ SHARED_PROJECTIONS = OpSpec(
     axes=_axes,
     shaped=_shaped,
     narrowed=_WEIGHTS,
+    free=lambda template: leading_sizes(template, "x"),
 )

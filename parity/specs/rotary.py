@@ -3,7 +3,18 @@ import torch
 from twinops import reference
 from twinops.parity import probes
 from twinops.parity.axes import Arguments, Axis, along
-from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, optional, sizes_of, times
+from twinops.parity.cases import (
+    LONGEST_IN_A_RANGE,
+    Case,
+    Fill,
+    FreeSize,
+    OpSpec,
+    Slot,
+    Template,
+    optional,
+    sizes_of,
+    times,
+)
 from twinops.parity.specs.common import calling_cases, far_cases, many_rows_case, memory_case, race_case
 
 
@@ -67,6 +78,13 @@ def _axes(arguments: Arguments) -> dict[str, Axis]:
     }
 
 
+def _free(template: Template) -> list[FreeSize]:
+    shape, tables = template["cos"].shape, ("cos", "sin")
+    by_sample = dict.fromkeys(tables, 0) if len(shape) == 3 and shape[0] > 1 else {}
+    tokens = {"x": 1, **dict.fromkeys(tables, len(shape) - 2)}
+    return [FreeSize("batch", {"x": 0, **by_sample}), FreeSize("tokens", tokens, LONGEST_IN_A_RANGE)]
+
+
 def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
     _, tokens, _, size = sizes_of(shape, "B", "T", "H", "D")
     return {"x": Slot(shape, dtype), **dict.fromkeys(("cos", "sin"), Slot((tokens, size // 2), torch.float32))}
@@ -82,4 +100,5 @@ ROTARY = OpSpec(
     axes=_axes,
     shaped=_shaped,
     constants=("cos", "sin"),
+    free=_free,
 )

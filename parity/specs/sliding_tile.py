@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -38,6 +39,14 @@ def _hostile(template: Template) -> list[Case]:
         *text_cases(small),
         memory_case(small),
     ]
+
+
+def _variations(template: Template) -> list[Case]:
+    return [Case("a narrow window", "K11 K16", on_grid(template, 1, 1, template["grid"], window=_BY_HEAD[2]))]
+
+
+def _setting(arguments: Mapping[str, Any]) -> str:
+    return f"window {torch.as_tensor(arguments['window']).tolist()}"
 
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
@@ -83,4 +92,6 @@ SLIDING_TILE_ATTENTION = OpSpec(
     axes=grid_axes,
     shaped=lambda dtype, shape: on_shape(dtype, shape, "qkv", window=(3, 3, 3), tile=(4, 4, 4)),
     slack=flash_slack,
+    variations=_variations,
+    setting=_setting,
 )

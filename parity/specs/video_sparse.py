@@ -1,5 +1,6 @@
 """VSA and its selection. A near-tie in the top-k is no fault, so trials are moved away from ties."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from math import prod
 from typing import Any
@@ -112,13 +113,29 @@ def _random_selection(*shape: int, kept: int) -> Tensor:
     return torch.rand(shape, generator=torch.Generator().manual_seed(0)).argsort(-1)[..., :kept]
 
 
-def _small(template: Template, batch: int, count: int, kept: int = 2) -> dict[str, Any]:
-    small = on_grid(template, batch, count, small_grid(template))
-    choice = {name: None for name in _CHOICE if name in template}
+def keeping(template: Template, kept: int) -> dict[str, Any]:
+    """The call with so many tiles kept, said in the way that it has: a sparsity, a top-k or a selection."""
+    (batch, _, count, _), tiles = template["q"].shape, count_tiles(template["grid"], tile_size(template))
+    cleared = {**template, **{name: None for name in _CHOICE if name in template}}
     if (given := template.get("selection")) is None:
         by_count = template.get("top_k") is not None
-        return small | choice | ({"top_k": kept} if by_count else {"sparsity": 1 - (kept - 0.5) / 6})
-    return small | choice | {"selection": _random_selection(batch, count, 6, 6, kept=kept).to(given.dtype)}
+        return cleared | ({"top_k": kept} if by_count else {"sparsity": 1 - (kept - 0.5) / tiles})
+    return cleared | {"selection": _random_selection(batch, count, tiles, tiles, kept=kept).to(given.dtype)}
+
+
+def _small(template: Template, batch: int, count: int, kept: int = 2) -> dict[str, Any]:
+    return keeping(on_grid(template, batch, count, small_grid(template)), kept)
+
+
+def _variations(template: Template) -> list[Case]:
+    """At a sparsity of 0 any selection is right, so a ramp's first step shows nothing of its later ones."""
+    one_head, tiles = on_grid(template, 1, 1, template["grid"]), count_tiles(template["grid"], tile_size(template))
+    counts = sorted({1, tiles // 5 + 1, max(1, tiles - 1)})
+    return [Case(f"{kept} of {tiles} tiles kept", "K11 K16", keeping(one_head, kept)) for kept in counts]
+
+
+def _setting(arguments: Mapping[str, Any]) -> str:
+    return "" if arguments.get("selection") is not None else f"top-k {_kept(arguments)}"
 
 
 def _shared_cases(template: Template) -> list[Case]:
@@ -221,6 +238,8 @@ VIDEO_SPARSE_ATTENTION = OpSpec(
     axes=grid_axes,
     shaped=lambda dtype, shape: on_shape(dtype, shape, ("q", "k", "v", "gate"), sparsity=0.8),
     slack=_slack,
+    variations=_variations,
+    setting=_setting,
 )
 SELECT_TILES = OpSpec(
     "select_tiles",
@@ -234,4 +253,6 @@ SELECT_TILES = OpSpec(
     axes=grid_axes,
     shaped=lambda dtype, shape: on_shape(dtype, shape, "qk", sparsity=0.8),
     unordered=("selection",),
+    variations=_variations,
+    setting=_setting,
 )

@@ -12,7 +12,8 @@ from twinops import fast, reference
 from twinops.parity import SPECS, Case, Gate, Slot, judge
 from twinops.parity.capture import Capture
 from twinops.parity.cases import house, template_of
-from twinops.parity.specs import dense_attention, projections
+from twinops.parity.ranges import resized
+from twinops.parity.specs import projections
 from twinops.parity.subject import Subject
 from twinops.parity.trial import Trial
 
@@ -82,7 +83,8 @@ def test_a_fault_that_needs_a_frozen_weight_is_rejected():
 
 @given(st.sampled_from([None, "causal", *MASKS]), st.integers(1, 4), st.integers(1, 40), st.integers(1, 40))
 def test_a_resized_attention_call_is_valid_and_of_the_same_kind(kind, batch, queries, keys):
-    call = dense_attention.resized(attention_call(kind), batch, queries, keys)
+    sizes = {"batch": batch, "tokens": queries, "queries": queries, "keys": keys}
+    call = resized(ATTENTION, attention_call(kind), sizes)
     assert (call["q"].shape, call["v"].shape[1]) == ((batch, queries, 3, 16), queries if kind == "causal" else keys)
     if kind in MASKS:
         sizes = zip(MASKS[kind], (batch, 3, queries, keys), strict=True)

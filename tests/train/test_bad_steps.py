@@ -214,7 +214,7 @@ def test_trouble_in_tracing_is_told_and_does_not_end_the_run(tmp_path, monkeypat
     spoilt = Regression(spoil=lambda loss, x: loss / (x != 77).all())
     skipped, (incident,) = run(tmp_path, spoilt, audit_every=2)
     assert skipped == [8] and incident["cause"] == "unknown" and "ZeroDivisionError" in incident["detail"]
-    assert capsys.readouterr().out.count("audits are off, since one raised ZeroDivisionError") == 1
+    assert capsys.readouterr().out.count("raised ZeroDivisionError: division by zero. The next is due") == 5
 
 
 def test_a_resumed_run_remembers_the_usual_norm(tmp_path):
@@ -317,7 +317,7 @@ def test_a_step_waits_for_the_gpu_once_and_not_for_its_update(recwarn, monkeypat
 def test_compare_names_the_first_call_on_which_two_choices_part(twinops, config_file, monkeypatch):
     words = ["compare", config_file, "--ops", "fast", "--ops", "reference", "--steps", 2, "--set", "model.attn=none"]
     sound = twinops(*words)
-    assert sound.status == 0 and "they agree within rounding on 32 calls" in sound.out
+    assert sound.status == 0 and "they agree within rounding on 40 calls" in sound.out
 
     plant(monkeypatch, backward=lambda dx, odd: dx * 1.001)
     parted = twinops(*words, "--capture", "call.safetensors")

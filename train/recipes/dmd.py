@@ -92,7 +92,6 @@ class DistillationRecipe(VideoRecipe):
             blocks,
             {TEACHER: self.teacher},
             training_only=others.keys() - {BASE},
-            pure_blocks=True,
         )
 
     def after_update(self, step: int) -> None:

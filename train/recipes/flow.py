@@ -23,7 +23,7 @@ class FlowRecipe(VideoRecipe):
         networks = self.networks(ops, device)
         saved = self.build_model(networks)
         objective = Objective("model", self.model, self.config.optimizer, may_be_silent=self.model.idle)
-        return Parts([objective], saved | networks.passing, self.model.layers, pure_blocks=True)
+        return Parts([objective], saved | networks.passing, self.model.layers)
 
     def batch(self, step: int, samples: range) -> Batch:
         chance = self.config.flow.caption_dropout

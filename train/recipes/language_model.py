@@ -70,7 +70,7 @@ class LanguageModelRecipe(Recipe):
                 self.model.load_state_dict(models.load(start).state_dict())
         self.model.model.sequence = self._mesh.sequence
         objective = Objective("model", self.model, self.config.optimizer, self.model.no_weight_decay())
-        return Parts([objective], saved={"model": self.model}, blocks=list(self.model.blocks), pure_blocks=True)
+        return Parts([objective], saved={"model": self.model}, blocks=list(self.model.blocks))
 
     def _cut_model(self, build: Callable[[], GatedDeltaNet], start: Path | None, device: torch.device) -> GatedDeltaNet:
         from torch.distributed.fsdp import register_fsdp_forward_method

@@ -92,7 +92,7 @@ class VaeRecipe(Recipe):
         self.model, self._device = vae.train(), device
         key_biases = [name for name, _ in vae.named_parameters() if name.endswith("to_k.bias")]  # they move no softmax
         objective = Objective("model", vae, self.config.optimizer, may_be_silent=key_biases)
-        return Parts([objective], {"model": vae}, blocks, pure_blocks=True)
+        return Parts([objective], {"model": vae}, blocks)
 
     def _latent_shape(self, row: Row) -> tuple[int, ...]:
         return self._space.shape_of(self._codec.space.size_of(row.tensors[LATENT][0]), (1, 1, 1))

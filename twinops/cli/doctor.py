@@ -20,7 +20,7 @@ def doctor(
     from twinops.fast.backends import TRITON, UNCOMPILED
     from twinops.fast.launch import CONSERVATIVE, table_for
     from twinops.ops import describe_choice
-    from twinops.parity.certificate import Entry, cached_entries, certificate_folder
+    from twinops.parity.certificate import Entry, cached_entries, certificate_folder, describe_entry
     from twinops.parity.environment import describe_environment
     from twinops.parity.report import plain
 
@@ -32,7 +32,7 @@ def doctor(
     say(f"device: {facts['device']}")
     if where.type == "cuda":
         free, total = (size / 2**30 for size in torch.cuda.mem_get_info(where))
-        say(f"  {free:.0f} of {total:.0f} GiB free, CUDA {torch.version.cuda}")
+        say(f"  {free:.0f} of {total:.0f} GiB free, driver {facts['driver']}, CUDA {facts['cuda']}")
         say(f"  launch table: {'conservative' if table_for(where) is CONSERVATIVE else 'tuned'}")
     say(f"versions: twinops {facts['twinops']} (source {facts['source'][:12]}), Python {platform.python_version()}")
     say(f"  torch {facts['torch']}, triton {_version('triton')}")
@@ -52,7 +52,7 @@ def doctor(
         groups[f"for another {' and '.join(changed)}".replace("_", " ") if changed else ""].append(entry)
     valid = groups.pop("", [])
     say(f"certificates in {certificate_folder()}: {len(valid)} that hold here")
-    for line in sorted(f"  {entry['op']}({entry['signature']})" for entry in valid if entry):
+    for line in sorted(f"  {describe_entry(entry)}" for entry in valid if entry):
         say(line)
     for reason, entries in groups.items():
         say(f"  and {len(entries)} {reason}")

@@ -188,7 +188,7 @@ def _continue_text(
         raise UsageError("give --prompt, the text to continue")
     words = load_tokenizer(folder) if tokenizer is None else open_tokenizer(tokenizer)
     prompt_ids = words.encode(prompt)
-    with gate.admitting():
+    with gate.admitting(ranges=True):
         new_ids = models.generate(
             network,
             prompt_ids,

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from twinops.fast.kernels.delta_rule.chunk import FACTORS, HIGH, load_factor, load_gate, load_last
+from twinops.fast.kernels.launching import Kernel
 from twinops.fast.kernels.segments import chunk_span, clear_unowned
 
 # `terms` is [slots, HV, TERMS, CHUNK].
@@ -31,6 +32,7 @@ def _add_runs(
     return total + next_total, total + next_but_last
 
 
+@Kernel
 @triton.jit(do_not_specialize=["sequences", "tokens", "heads"])
 def gate_gradients(
     terms: tl.tensor,

@@ -33,6 +33,7 @@ from twinops.fast.kernels.delta_rule.chunk import (
 )
 from twinops.fast.kernels.delta_rule.gates import ARRIVING, CARRIED, KEPT, LEAVING, STAYING, TERMS
 from twinops.fast.kernels.delta_rule.tiles import load_rows, store_rows
+from twinops.fast.kernels.launching import Kernel
 from twinops.fast.kernels.layout import load_tile, product
 from twinops.fast.kernels.segments import chunk_span
 
@@ -75,6 +76,7 @@ def _keys_of(
     return load_rows(x_in, start, length, column + key, K - key, CHUNK, KEYS) if whole is None else whole
 
 
+@Kernel
 @triton.jit(do_not_specialize=["sequences", "tokens", "heads", "group", "first_head", "round_heads"])
 def chunk_gradients(
     q_in: tl.tensor_descriptor | tl.tuple,

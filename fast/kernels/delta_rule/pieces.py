@@ -11,6 +11,7 @@ apart in the whole batch, so the one at row r has the number r // piece - 1, and
 import triton
 import triton.language as tl
 
+from twinops.fast.kernels.launching import Kernel
 from twinops.fast.kernels.layout import load_tile, product, store_tile
 from twinops.fast.kernels.segments import sequence_at, sequence_span
 
@@ -56,6 +57,7 @@ def locate_piece(
     )
 
 
+@Kernel
 @triton.jit(do_not_specialize=["sequences", "tokens", "piece", "joints", "heads"])
 def join_pieces(
     at_joints: tl.tensor,

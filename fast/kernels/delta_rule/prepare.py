@@ -22,6 +22,7 @@ from twinops.fast.kernels.delta_rule.chunk import (
     skip_chunks,
     store_triangle,
 )
+from twinops.fast.kernels.launching import Kernel
 from twinops.fast.kernels.layout import LOG2_E, load_tile, product
 from twinops.fast.kernels.segments import chunk_span, clear_unowned
 
@@ -52,6 +53,7 @@ def _diagonal(square: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(token[:, None] == token[None, :], square, 0.0), 1)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["sequences", "tokens", "heads", "group"])
 def prepare_chunks(
     q_in: tl.tensor,

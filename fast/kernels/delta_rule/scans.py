@@ -25,6 +25,7 @@ from twinops.fast.kernels.delta_rule.chunk import (
 )
 from twinops.fast.kernels.delta_rule.pieces import locate_piece
 from twinops.fast.kernels.delta_rule.tiles import load_rows, store_rows
+from twinops.fast.kernels.launching import Kernel
 from twinops.fast.kernels.layout import load_tile, product, store_tile
 
 _SIZES = ["sequences", "tokens", "piece", "joints", "heads", "group", "first_head", "round_heads"]
@@ -55,6 +56,7 @@ def _first_state(
     return tl.trans(state)
 
 
+@Kernel
 @triton.jit(do_not_specialize=_SIZES)
 def scan_forward(
     q_in: tl.tensor_descriptor | tl.tuple,
@@ -143,6 +145,7 @@ def scan_forward(
         store_tile(at, V, tl.where(after < 0, K, 0), values, tl.trans(state))
 
 
+@Kernel
 @triton.jit(do_not_specialize=_SIZES)
 def scan_reverse(
     q_in: tl.tensor_descriptor | tl.tuple,

@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 
 from twinops.fast.kernels.delta_rule.chunk import reciprocal_norm
+from twinops.fast.kernels.launching import Kernel
 from twinops.fast.kernels.layout import load_tile, store_tile
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "group"])
 def one_token(
     q_in: tl.tensor,

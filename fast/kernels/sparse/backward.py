@@ -6,6 +6,7 @@ P and dS enter their products in bf16 for bf16 inputs, and in fp32 otherwise: am
 import triton
 import triton.language as tl
 
+from twinops.fast.kernels.launching import Kernel
 from twinops.fast.kernels.layout import LOG2_E, product
 from twinops.fast.kernels.sparse.lists import box_pattern
 from twinops.fast.kernels.sparse.rows import block_vector, gated_coarse, gather, head_of, in_registers, locate, scatter
@@ -15,6 +16,7 @@ from twinops.fast.kernels.sparse.walk import fetch, list_of, start_walk, take_st
 _UNMIXED = tl.constexpr(float("inf"))
 
 
+@Kernel
 @triton.jit(do_not_specialize=["tokens", "heads", "query_blocks", "key_blocks"])
 def query_gradients(
     q: tl.tuple,
@@ -93,6 +95,7 @@ def query_gradients(
     scatter(head_of(dq_out, sample, head), dq_out[2], query, dq, D)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["tokens", "frame_stride", "line_stride", "heads", "key_blocks", "query_blocks"])
 def key_gradients(
     q: tl.tuple,

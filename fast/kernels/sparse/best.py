@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from twinops.fast.kernels.launching import Kernel
+
 
 @triton.jit
 def _ranks(scores: tl.tensor, column: tl.tensor, columns: tl.tensor) -> tl.tensor:
@@ -20,6 +22,7 @@ def _count_above(scores: tl.tensor, columns: tl.tensor, rank: tl.tensor, AT_ONCE
     return count
 
 
+@Kernel
 @triton.jit(do_not_specialize=["columns", "kept"])
 def mark_best(scores: tl.tensor, mask: tl.tensor, columns: tl.tensor, kept: tl.tensor, AT_ONCE: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64) * columns

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from twinops.fast.kernels.launching import Kernel
 from twinops.fast.kernels.layout import LOG2_E, product
 from twinops.fast.kernels.sparse.rows import gated_coarse, gather, head_of, locate, scatter
 from twinops.fast.kernels.sparse.walk import fetch, list_of, start_walk, take_step
@@ -11,6 +12,7 @@ from twinops.fast.kernels.sparse.walk import fetch, list_of, start_walk, take_st
 _LOWEST = tl.constexpr(-3.0e38)
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "query_blocks", "key_blocks"])
 def attend(
     q: tl.tuple,

@@ -11,6 +11,8 @@ piece its number, with its count of tokens in the lowest byte.
 import triton
 import triton.language as tl
 
+from twinops.fast.kernels.launching import Kernel
+
 _WHOLE = tl.constexpr(-1)
 _SIZES = ["sample_stride", "head_stride", "row_stride", "column_stride", "heads", "rows", "runs", "length"]
 
@@ -22,6 +24,7 @@ def box_pattern(strides: tl.tuple, BOX: tl.constexpr) -> tl.tensor:
     return slot // (BOX[1] * BOX[2]) * strides[0] + slot // BOX[2] % BOX[1] * strides[1] + slot % BOX[2]
 
 
+@Kernel
 @triton.jit(do_not_specialize=["frame_stride", "line_stride"])
 def measure_runs(
     slots: tl.tensor,
@@ -52,6 +55,7 @@ def _chosen_fills(
     return tl.where(is_chosen, tl.load(fills + run, mask=run < runs, other=0), 0)
 
 
+@Kernel
 @triton.jit(do_not_specialize=_SIZES, do_not_specialize_on_alignment=["mask"])
 def list_work(
     mask: tl.tensor,

@@ -6,9 +6,11 @@ sums = sum(dO * gate)        dgate = dO * coarse
 import triton
 import triton.language as tl
 
+from twinops.fast.kernels.launching import Kernel
 from twinops.fast.kernels.sparse.rows import block_vector, gather, head_of, scatter
 
 
+@Kernel
 @triton.jit(do_not_specialize=["heads", "blocks"])
 def sum_blocks(
     x: tl.tuple,

@@ -1,0 +1,134 @@
+"""Report which builds a call launches, so that a gate can hold it to those that a verdict saw.
+
+A build is one compiled kernel or graph, named by its compiler's own key. A call's listener is found by a ticket, which
+rides in the `backend` argument of the library ops. So it reaches the backward pass, and the inside of a compiled model.
+"""
+
+import hashlib
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol
+from unittest.mock import patch
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+_KEY_DIGITS = 16
+# Comments hold paths and running numbers, and the script at the end holds the sizes that were first seen.
+_NOT_CODE = re.compile(r"^\s*# .*?$|^def (get_args|benchmark_compiled_module)\b.*", re.MULTILINE | re.DOTALL)
+
+
+class Listener(Protocol):
+    def launched(self, build: str) -> None:
+        """Called before the op returns. It may raise."""
+
+    def kept(self, tiles: int) -> None:
+        """Called with the top-k of video sparse attention, which a compiled model only learns as it runs."""
+
+
+class _Thread(threading.local):
+    ticket = ""
+    selections: list[Tensor] | None = None
+
+
+_thread = _Thread()
+LISTENERS: WeakValueDictionary[str, Listener] = WeakValueDictionary()
+
+
+@torch.compiler.assume_constant_result
+def current_ticket() -> str:
+    return _thread.ticket
+
+
+@torch.compiler.assume_constant_result
+def swap_ticket(ticket: str) -> str:
+    """Make `ticket` the current one, and return the one before. Under torch.compile this happens while tracing."""
+    before, _thread.ticket = _thread.ticket, ticket
+    return before
+
+
+def build_name(label: str, key: str) -> str:
+    return f"{label} {key[:_KEY_DIGITS]}"
+
+
+def report_build(build: str) -> None:
+    if _thread.ticket and (listener := LISTENERS.get(_thread.ticket)) is not None:
+        listener.launched(build)
+
+
+def report_selection(mask: Tensor, kept: int) -> None:
+    """`mask` is bool [B, H, tiles, tiles], with `kept` tiles in each row."""
+    if _thread.selections is not None:
+        _thread.selections.append(mask)
+    if _thread.ticket and (listener := LISTENERS.get(_thread.ticket)) is not None:
+        listener.kept(kept)
+
+
+class _Recorder(set[str]):
+    def launched(self, build: str) -> None:
+        self.add(build)
+
+    def kept(self, tiles: int) -> None:
+        pass
+
+
+@contextmanager
+def recording_builds() -> Iterator[set[str]]:
+    """Collect the builds of the fast ops that are called in here, and of their backward passes."""
+    recorder = _Recorder()
+    LISTENERS[ticket := f"recorder-{id(recorder)}"] = recorder
+    before = swap_ticket(ticket)
+    try:
+        yield recorder
+    finally:
+        swap_ticket(before)
+        del LISTENERS[ticket]
+
+
+@contextmanager
+def recording_selections() -> Iterator[list[Tensor]]:
+    """Collect the tile masks that are selected on this thread, in order."""
+    masks: list[Tensor] = []
+    before, _thread.selections = _thread.selections, masks
+    try:
+        yield masks
+    finally:
+        _thread.selections = before
+
+
+def code_key(source: str) -> str:
+    """Hash the code that Inductor wrote for a graph."""
+    return hashlib.sha256(_NOT_CODE.sub("", source).strip().encode()).hexdigest()
+
+
+@contextmanager
+def generated_code() -> Iterator[list[str]]:
+    """Collect the `code_key` of each graph that Inductor compiles in here, or loads from its cache."""
+    from torch._inductor.graph import GraphLowering
+
+    keys: list[str] = []
+    with patch.object(GraphLowering, "save_output_code", lambda source: keys.append(code_key(source))):
+        yield keys
+
+
+def inductor_backend(
+    options: Mapping[str, Any], announcer: Callable[[list[str]], Callable[[], None]]
+) -> Callable[..., Any]:
+    """Return a torch.compile backend. `announcer` gets a new graph's keys, and returns what to call before each run."""
+
+    def backend(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        traced = graph.code
+        with generated_code() as keys:
+            compiled = torch._inductor.compile(graph, list(inputs), dict(options))
+        announce = announcer(keys or [code_key(traced)])  # a graph of views alone has no code
+
+        def run(*args: Any) -> Any:
+            announce()
+            return compiled(*args)
+
+        return run
+
+    return backend

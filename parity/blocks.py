@@ -1,0 +1,262 @@
+"""Judge a compiled block of a model by the one tolerance rule.
+
+Truth is the block in fp64 on the references. The cost of rounding is the error of the block as it runs uncompiled, when
+its inputs and weights move by a roundoff. Both are given the tiles that the compiled block selected.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._pytree import tree_leaves, tree_map
+
+from twinops.fast.builds import recording_selections
+from twinops.ops import Ops
+from twinops.parity.tolerance import DRAWS_IN_DOUBT, Score, block_energy, roundoff, score
+from twinops.parity.trial import Tensors
+
+Forward = Callable[..., Any]
+
+# The weights are moved by this share of themselves, so that a vector of ones hides no missing factor.
+_WEIGHT_NOISE = 0.1
+# A tensor under this share of its usual size is given that size: behind a zero, gradients are zero and show nothing.
+_DORMANT = 0.1
+# A gradient this much smaller than its rounding errors is zero by the maths, as that of a bias on all keys is.
+_VANISHING = 1e-6
+
+
+@dataclass(frozen=True)
+class BlockVerdict:
+    """There are no scores if the truth is not finite. `stand_in` says why the eager block was the truth, if it was."""
+
+    scores: tuple[Score, ...]
+    stand_in: str = ""
+
+
+@dataclass(frozen=True)
+class BlockTrial:
+    """One call of a block. `serving` makes the block use other ops, and `ops` are the fast ones with no gate.
+
+    `local` gives this rank's shard of a tensor. A block that `exchanges` tensors with other ranks is run the same
+    number of times whatever it shows.
+    """
+
+    block: nn.Module
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    serving: Callable[[Ops], AbstractContextManager[None]]
+    ops: Ops
+    local: Callable[[Tensor], Tensor] = Tensor.detach
+    exchanges: bool = False
+
+    @property
+    def device(self) -> torch.device:
+        tensors = (*tree_leaves((self.args, self.kwargs)), *self.block.parameters())
+        return next(x.device for x in tensors if isinstance(x, Tensor) and x.ndim)
+
+    def judge(self, compiled: Forward, eager: Forward) -> BlockVerdict:
+        """It leaves the weights, buffers, gradients and random state as they were."""
+        generator = torch.Generator(self.device).manual_seed(0)
+        with self._changed_weights(partial(_awake, generator)), saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            trial = self._mapped(partial(_awake_input, generator))
+            with recording_selections() as masks:
+                found, draws = trial._run(compiled)
+
+            def run_eager(trial: BlockTrial, ops: Ops = self.ops) -> Tensors:
+                with self.serving(_with_selections(ops, masks)):
+                    return trial._run(eager)[0]
+
+            truth, stand_in = trial._truth(run_eager, draws)
+            is_finite = all(bool(x.isfinite().all()) for x in truth.values())
+            costs, count, unit = dict.fromkeys(truth, torch.zeros(())), 0, trial._unit()
+            for wanted in (DRAWS_IN_DOUBT,) if self.exchanges else (1, DRAWS_IN_DOUBT):
+                while count < wanted:
+                    with self._changed_weights(partial(_jittered, generator)):
+                        moved = run_eager(trial._with_inputs(partial(_jittered, generator)))
+                    costs = {name: costs[name] + block_energy(x.double() - truth[name]) for name, x in moved.items()}
+                    count += 1
+                if not (is_finite and all(bool(cost.isfinite().all()) for cost in costs.values())):
+                    return BlockVerdict(())
+                scores = tuple(_score(name, x, truth[name], costs[name] / count, unit) for name, x in found.items())
+                if all(one.status == "pass" for one in scores):
+                    break
+        return BlockVerdict(scores, stand_in)
+
+    def _truth(self, run_eager: Callable[..., Tensors], draws: bool) -> tuple[Tensors, str]:
+        why = "it draws random numbers, which differ with the dtype"
+        if not draws:
+            try:
+                with self._in_fp64(), torch.autocast(self.device.type, enabled=False), _spilling(self.device):
+                    return run_eager(self._with_inputs(Tensor.double), Ops()), ""
+            except Exception as error:
+                if self.exchanges:
+                    raise
+                why = f"it cannot run in fp64 ({type(error).__name__}: {str(error).partition(chr(10))[0][:120]})"
+        return {name: x.double() for name, x in run_eager(self).items()}, why
+
+    def _unit(self) -> float:
+        kind, tensors = self.device.type, (*tree_leaves((self.args, self.kwargs)), *self.block.parameters())
+        dtypes = [x.dtype for x in tensors if isinstance(x, Tensor) and x.is_floating_point()]
+        dtypes += [torch.get_autocast_dtype(kind)] * torch.is_autocast_enabled(kind)
+        return max(map(roundoff, dtypes), default=0.0)
+
+    def _mapped(self, change: Callable[[Tensor], Tensor]) -> "BlockTrial":
+        """With `change` of each floating-point input but a constant scalar. One given twice stays one tensor."""
+        changed: dict[int, Tensor] = {}
+
+        def one(x: Any) -> Any:
+            if not (isinstance(x, Tensor) and x.is_floating_point() and (x.ndim or x.requires_grad)):
+                return x
+            if id(x) not in changed:
+                changed[id(x)] = change(x)
+            return changed[id(x)]
+
+        args, kwargs = tree_map(one, (tuple(self.args), self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
+    def _with_inputs(self, change: Callable[[Tensor], Tensor]) -> "BlockTrial":
+        """The changed inputs are new leaves."""
+        return self._mapped(lambda x: change(x.detach()).requires_grad_(x.requires_grad))
+
+    def _run(self, forward: Forward) -> tuple[Tensors, bool]:
+        """Return the outputs and the gradients under a seeded upstream, and whether the block drew random numbers."""
+        device, inputs = self.device, tree_leaves((self.args, self.kwargs))
+        with torch.enable_grad():
+            trial = self._mapped(_copy)  # the block may write to its inputs
+        named = dict(self.block.named_parameters()) | {f"input {number}": x for number, x in enumerate(inputs)}
+        leaves = {f"the gradient of {name}": x for name, x in named.items() if getattr(x, "requires_grad", False)}
+        with _buffers_kept(self.block), torch.random.fork_rng([device] * (device.type == "cuda")):
+            before = _random_state(device)
+            outputs = [
+                x for x in tree_leaves(forward(self.block, *trial.args, **trial.kwargs)) if isinstance(x, Tensor)
+            ]
+            draws = not _random_state(device).equal(before)
+            results = {f"output {number}": self.local(x).clone() for number, x in enumerate(outputs)}
+            if outputs := [x for x in outputs if x.requires_grad]:
+                generator = torch.Generator(device).manual_seed(0)
+                # Exact in bf16, so that every dtype gets the same values.
+                noise = (torch.randn(x.shape, device=device, generator=generator).bfloat16() for x in outputs)
+                upstream = [one.to(x.dtype) for one, x in zip(noise, outputs, strict=True)]
+                with torch.autocast(device.type, enabled=False):
+                    gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream, materialize_grads=True)
+                results |= dict(zip(leaves, map(self.local, gradients), strict=True))
+        return results, draws
+
+    @contextmanager
+    def _changed_weights(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """In place, or the compiler would make another graph, and through `.data`, which autograd does not count."""
+        weights = [self.local(x).data for x in self.block.parameters() if x.is_floating_point()]
+        before = [x.clone() for x in weights]
+        try:
+            for x in weights:
+                x.copy_(change(x))
+            yield
+        finally:
+            for x, kept in zip(weights, before, strict=True):
+                x.copy_(kept)
+
+    @contextmanager
+    def _in_fp64(self) -> Iterator[None]:
+        tables: list[Any] = [table for layer in self.block.modules() for table in (layer._parameters, layer._buffers)]
+        before, wide = [dict(table) for table in tables], dict[Tensor, Tensor]()
+        try:
+            for table in tables:
+                for name, x in table.items():
+                    if x is not None and x.is_floating_point():
+                        table[name] = wide.setdefault(x, x.detach().double().requires_grad_(x.requires_grad))
+            yield
+        finally:
+            for table, kept in zip(tables, before, strict=True):
+                table.update(kept)
+
+
+def _score(name: str, result: Tensor, truth: Tensor, cost: Tensor, unit: float) -> Score:
+    found = score(name, result, truth, cost, unit, live=True)
+    return replace(found, status="pass") if found.status == "inconclusive" and found.allowed > 1 / _VANISHING else found
+
+
+def _copy(x: Tensor) -> Tensor:
+    """With its strides, which the compiled graph holds for. A view with gaps or repeats is left as it is."""
+    copy = x.clone()
+    return copy if copy.stride() == x.stride() else x
+
+
+def _noise(generator: torch.Generator, x: Tensor) -> Tensor:
+    return torch.randn(x.shape, device=generator.device, generator=generator).to(x.device)
+
+
+def _awake(generator: torch.Generator, weight: Tensor) -> Tensor:
+    """LoRA factors and gates start at zero."""
+    usual, noise = (
+        0.5 * (weight[0].numel() if weight.ndim > 1 and len(weight) else 100) ** -0.5,
+        _noise(generator, weight),
+    )
+    is_dormant = weight.float().square().mean().sqrt() < _DORMANT * usual
+    return torch.where(is_dormant, usual * noise, weight * (1 + _WEIGHT_NOISE * noise))
+
+
+def _awake_input(generator: torch.Generator, x: Tensor) -> Tensor:
+    """A new leaf. One that is all zeros and has no gradient may be a mask, and is left alone."""
+    leaf = _copy(detached := x.detach())
+    if x.requires_grad and leaf is not detached:
+        leaf.copy_(torch.where(leaf.any(), leaf, _noise(generator, leaf)))
+    return leaf.requires_grad_(x.requires_grad)
+
+
+def _jittered(generator: torch.Generator, x: Tensor) -> Tensor:
+    unit = roundoff(x.dtype)
+    factor = torch.empty(x.shape, device=generator.device).uniform_(1 - unit, 1 + unit, generator=generator)
+    return (x * factor.to(x.device)).to(x.dtype)
+
+
+def _random_state(device: torch.device) -> Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
+@contextmanager
+def _buffers_kept(block: nn.Module) -> Iterator[None]:
+    before = [
+        (layer, name, x, x.clone()) for layer in block.modules() for name, x in layer.named_buffers(recurse=False)
+    ]
+    try:
+        yield
+    finally:
+        for layer, name, x, values in before:
+            layer._buffers[name] = x
+            x.data.copy_(values)
+
+
+def _spilling(device: torch.device) -> AbstractContextManager[Any]:
+    """Keep what autograd saves on the host once it fills half of the free GPU memory, as fp64 soon does."""
+    limit = float("inf")
+    if device.type == "cuda":
+        spare = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        limit = (spare + torch.cuda.memory_allocated(device)) / 2
+
+    def pack(x: Tensor) -> tuple[torch.device, Tensor]:
+        spills = x.is_cuda and type(x) is Tensor and not x.is_leaf and torch.cuda.memory_allocated(device) > limit
+        return x.device, x.detach().cpu() if spills else x.detach()
+
+    return saved_tensors_hooks(pack, lambda packed: packed[1].to(packed[0]))
+
+
+def _with_selections(ops: Ops, masks: Sequence[Tensor]) -> Ops:
+    """`ops`, with these masks in turn in place of each top-k. Rounding would otherwise decide its near-ties."""
+    upcoming = cycle(masks)
+
+    def select_tiles(*_: Any, **__: Any) -> Tensor:
+        mask = next(upcoming)
+        return mask.nonzero()[:, -1].view(*mask.shape[:-1], -1)
+
+    def video_sparse_attention(*args: Any, selection: Tensor | None = None, **options: Any) -> Tensor:
+        return ops.video_sparse_attention(
+            *args, selection=select_tiles() if selection is None else selection, **options
+        )
+
+    return replace(ops, select_tiles=select_tiles, video_sparse_attention=video_sparse_attention) if masks else ops
