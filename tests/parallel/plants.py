@@ -1,6 +1,7 @@
 """What the tests change inside each rank before its command runs."""
 
 import ctypes
+import itertools
 import os
 import pkgutil
 import signal
@@ -14,9 +15,12 @@ from twinops.fast import backends
 from twinops.models.groups import Group
 from twinops.models.video import attention, wan
 from twinops.train import execution
-from twinops.train.parallel import owners, reducing
+from twinops.train.optimizer import Optimizer
+from twinops.train.parallel import differences, owners, reducing
 from twinops.train.parallel.owners import Gathering
+from twinops.train.parallel.pieces import local
 from twinops.train.recipes.video import VideoRecipe
+from twinops.train.trainer import Trainer
 
 
 def in_bf16():
@@ -68,18 +72,90 @@ def noise_by_rank():
 def grid_of_the_shard():
     """Tiles are laid over a rank's own frames."""
 
-    def local(ops, settings, layout, *tensors):
+    def on_own_frames(ops, settings, layout, *tensors):
         frames, *plane = layout.grid
         own = replace(layout, grid=(frames // layout.sequence.size, *plane), sequence=Group())
         return attention.attend(ops, settings, own, *tensors)
 
-    wan.attend = local
+    wan.attend = on_own_frames
 
 
 def lost_update():
     """One rank never takes in the other owners' weights."""
     if launcher.rank() == 1:
         Gathering._copy_out = lambda *_: None
+
+
+def in_bf16_with(fault, ending="", rank=None):
+    """`fault` changes the layout's summed gradients whose names end so, on one rank or all, and only under autocast."""
+    in_bf16()
+    accumulate = Trainer.accumulate_gradients
+
+    def faulty(self):
+        losses = accumulate(self)
+        with self.execution.autocast():
+            is_narrow = torch.is_autocast_enabled(self.device.type)
+        if is_narrow and self.ranks.size > 1 and rank in (None, self.ranks.rank):
+            named = self.optimizers[0].objective.module.named_parameters()
+            gradients = [local(x.grad) for name, x in named if name.endswith(ending) and x.grad is not None]
+            assert gradients, f"no gradient's name ends in {ending}"
+            for gradient in gradients:
+                fault(gradient)
+        return losses
+
+    Trainer.accumulate_gradients = faulty
+
+
+def scaled(gradient):
+    gradient *= 1.02
+
+
+def turned(gradient, seed=0):
+    """By 2% of its norm, at a right angle to it, which leaves the norm all but unchanged."""
+    error = torch.randn(gradient.shape, generator=torch.Generator().manual_seed(seed)).to(gradient.device)
+    error -= gradient * (error * gradient).sum() / gradient.square().sum()
+    gradient += error * (0.02 * gradient.norm() / error.norm())
+
+
+_calls = itertools.count()
+
+
+def turned_anew(gradient):
+    """As by a race: another way on each pass."""
+    turned(gradient, next(_calls))
+
+
+def turned_once(gradient):
+    """As by a stale buffer: on the real pass, and on none of its repeats."""
+    if not next(_calls):
+        turned(gradient)
+
+
+def turned_like_rounding(gradient):
+    """As by a sum in too few bits: the same for the same gradient, and new for any other."""
+    turned(gradient, int(gradient.view(torch.int32).sum()) % 2**31)
+
+
+def one_share_scaled_in_bf16():
+    """Before the sum over the ranks, so with two the whole is off by about 1%."""
+    in_bf16()
+    passes = Trainer._passes
+
+    def heavier(*args):
+        return passes(*args[:-1], args[-1] / 1.02)  # the last is what the loss is divided by
+
+    if launcher.rank() == 1:
+        Trainer._passes = heavier
+
+
+def norm_scaled_in_bf16():
+    in_bf16()
+    gradient_norm = Optimizer.gradient_norm
+    Optimizer.gradient_norm = lambda self: gradient_norm(self) * (1.02 if self._mesh.ranks.size > 1 else 1)
+
+
+def no_bound_tight_enough():
+    differences.FAULT = 1e-9
 
 
 def wrong_norm_on_rank_1():

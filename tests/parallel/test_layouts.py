@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -13,6 +14,7 @@ from tests.video.helpers import settings
 MUON, LORA, RECOMPUTE = "--optimizer muon", "--set lora.rank=3", "--set activation_checkpointing=true"
 DENSE, SIMULATED = "--set attention.kind=dense", "--set distill.timesteps=[1000,700,400] --set distill.guidance=2"
 WINDOWS = "--set attention.kind=sliding --set attention.window=[[1,1,1],[3,1,1],[1,3,1],[1,1,3],[3,3,1],[3,3,3]]"
+SEQUENCE, TENSOR = "--sequence-parallel 2", "--tensor-parallel 2"
 
 # Ranks, preset, heads, flags.
 LAYOUTS = [
@@ -78,6 +80,77 @@ def test_a_planted_fault_is_caught(small, plant, flags, found):
     words = [small("wan-tiny"), *settings("data.frames=7"), *flags.split()]
     ends = command(2, "compare", *words, plant=plant)
     assert [one.status for one in ends] == [1, 1] and found in ends[0].out, ends
+
+
+def in_bf16_with(*fault):
+    return partial(plants.in_bf16_with, *fault)
+
+
+def inconclusive(out):
+    return re.findall(r"^  (.+), on steps? \d", out, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("preset", "flags", "steps", "most_inconclusive"),
+    [
+        ("lm-tiny", f"{SEQUENCE} --shard 2 {MUON}", 2, 2),
+        ("wan-tiny", f"{TENSOR} {LORA}", 1, 9),
+        ("wan-dmd-tiny", SEQUENCE, 2, 4),
+    ],
+)
+def test_a_sound_layout_agrees_in_bf16(small, preset, flags, steps, most_inconclusive):
+    out = succeed(command(2, "compare", small(preset, 2), "--steps", steps, *flags.split(), plant=plants.in_bf16))
+    assert f"they agree over {steps} steps" in out and min(gradient_errors(out)) > 1e-5, out
+    assert 0.3 < float(re.search(r"a fault of (\S+)% in any of these", out)[1]) <= 2, out
+    assert len(inconclusive(out)) <= most_inconclusive, out
+
+
+MATRIX, VECTOR = "layers.1.attn.q_proj.weight", "layers.0.attn.dt_bias"
+SHARDED = f"{SEQUENCE} --shard 2"
+# Preset, flags, plant, and what the command says.
+SMALL_FAULTS = {
+    "all scaled": ("wan-tiny", TENSOR, in_bf16_with(plants.scaled), "at the gradient of scale_shift_table"),
+    "a matrix scaled": ("lm-tiny", SEQUENCE, in_bf16_with(plants.scaled, MATRIX), f"{MATRIX}\n"),
+    "two elements scaled": ("lm-tiny", SEQUENCE, in_bf16_with(plants.scaled, VECTOR), f"{VECTOR}\n"),
+    "a matrix turned": ("wan-tiny", TENSOR, in_bf16_with(plants.turned, "1.ffn.net.2.weight"), "1.ffn.net.2.weight\n"),
+    "a shard scaled": ("lm-tiny", SHARDED, in_bf16_with(plants.scaled, MATRIX, 1), "most on rank 1"),
+    "a replica scaled": ("lm-tiny", SEQUENCE, in_bf16_with(plants.scaled, VECTOR, 1), "whose replicas differ"),
+    "a share scaled": ("lm-tiny", SEQUENCE, plants.one_share_scaled_in_bf16, "at the gradient of"),
+    "a race": ("lm-tiny", SEQUENCE, in_bf16_with(plants.turned_anew, MATRIX), f"{MATRIX}, which changes"),
+    "one pass": ("lm-tiny", SEQUENCE, in_bf16_with(plants.turned_once, MATRIX), f"{MATRIX}, which changes"),
+    "noise": ("lm-tiny", SEQUENCE, in_bf16_with(plants.turned_like_rounding, "down_proj.weight"), "is too noisy"),
+    "the norm": ("lm-tiny", SEQUENCE, plants.norm_scaled_in_bf16, "at the gradient norm"),
+}
+
+
+@pytest.mark.parametrize("fault", SMALL_FAULTS)
+def test_a_fault_of_two_percent_is_caught_in_bf16(small, fault):
+    preset, flags, plant, found = SMALL_FAULTS[fault]
+    ends = command(2, "compare", small(preset, 2), "--steps", 1, *flags.split(), plant=plant)
+    out = ends[0].out
+    assert [one.status for one in ends] == [1, 1] and "they part on step 1" in out and found in out, ends
+
+
+def test_a_fault_that_could_be_rounding_is_inconclusive(small):
+    """New roundings move this gradient by about 1% in one process, so twice that is no proof of a fault."""
+    plant = in_bf16_with(plants.turned_like_rounding, MATRIX)
+    out = succeed(command(2, "compare", small("lm-tiny"), "--steps", 1, *SEQUENCE.split(), plant=plant))
+    assert inconclusive(out) == [f"model.{MATRIX}"], out
+
+
+def test_what_rounding_swamps_is_named_and_not_counted_as_agreeing(small):
+    """A key bias moves no softmax, so its gradient is all rounding, and a fault in it cannot show."""
+    plant = in_bf16_with(plants.scaled, "to_k.bias")
+    out = succeed(command(2, "compare", small("vae-tiny"), "--steps", 1, "--shard", 2, plant=plant))
+    agreeing, total = map(int, re.search(r"they agree over 1 steps on (\d+) of (\d+)", out).groups())
+    assert inconclusive(out) == [f"{half}.mid_block.attentions.0.to_k.bias" for half in ("encoder", "decoder")], out
+    assert total - agreeing == 2 and "2 are inconclusive" in out
+
+
+def test_with_every_gradient_inconclusive_they_do_not_agree(small):
+    ends = command(2, "compare", small("lm-tiny"), "--steps", 1, plant=plants.no_bound_tight_enough)
+    assert [one.status for one in ends] == [2, 2] and "no gradient could be judged" in ends[0].err, ends
+    assert "they agree" not in ends[0].out
 
 
 def test_without_torchrun_compare_starts_the_ranks(small):

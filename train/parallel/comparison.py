@@ -2,11 +2,10 @@
 
 Both take each step on the same weights and the same global batch, and their raw gradients are compared. The one
 process then updates with the layout's gradients, and the weights are compared. So rounding never builds up, and a late
-step is held to the same bound as the first.
+step is held to the same bound as the first. In bf16, a step's passes are repeated before its update: see `rounding`.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -20,34 +19,29 @@ from twinops.errors import RunError
 from twinops.models.shards import Box
 from twinops.train import execution
 from twinops.train.config import LoopConfig, ParallelConfig
+from twinops.train.optimizer import Optimizer
 from twinops.train.parallel.collecting import joined, pieces_on_lead
+from twinops.train.parallel.differences import (
+    TOLERANCE,
+    Difference,
+    Pieces,
+    by_model,
+    difference,
+    floored_norms,
+    norm,
+    relative,
+)
 from twinops.train.parallel.ranks import ALONE, Ranks
+from twinops.train.parallel.rounding import MOST_PASSES, SLACK, Losses, Repeats, nudged, weights_of
 from twinops.train.recipe import Recipe
 from twinops.train.trainer import StepResult, Trainer
 
-TOLERANCE = 1e-5
-# Beyond it, a gradient may be off by this many times what one ulp of noise on the weights does to the one process's.
+# In fp32, a gradient may be off by this many times what one ulp of noise on the weights does to the one process's.
 _ROUNDINGS = 4
-# Where that would allow this much, a pass shows nothing.
-_SWAMPED = 0.5
-# A gradient that is zero but for rounding, as a key bias's is, is measured against this share of its model's largest.
-_FLOOR = 1e-2
 # Two updates from the same gradient differ only where a vector unit rounds otherwise than a scalar one.
 _UPDATE_TOLERANCE, _ULPS = 1e-4, 2
 # A CPU may round an offloaded momentum otherwise than a GPU, and iterations in bf16 magnify one such bit.
 _MUON_TOLERANCE = 0.05
-
-Pieces = list[tuple[Box, Tensor]]  # by rank
-Collected = dict[str, tuple[Tensor, Pieces]]
-
-
-@dataclass(frozen=True, order=True)
-class Difference:
-    error: float  # relative to the one process's tensor, or for a weight to its update
-    what: str
-    allowed: float
-    rank: int = 0  # where it is largest
-    ratio: float = math.nan  # of the layout's norm to the one process's
 
 
 @dataclass(frozen=True)
@@ -55,15 +49,18 @@ class Compared:
     """A step's gradients, or with no `results` the weights after it. Step 0 has the first weights."""
 
     step: int
-    worst: Difference
-    parting: Difference | None  # the first tensor beyond its bound
-    swamped: int  # tensors that rounding alone moves too far to judge
-    results: tuple[StepResult, StepResult] | None  # the layout's, and the one process's
+    found: list[Difference]
+    results: tuple[StepResult, StepResult] | None = None  # the layout's, and the one process's
 
-    @classmethod
-    def of(cls, step: int, found: list[Difference], results: tuple[StepResult, StepResult] | None = None) -> "Compared":
-        parting = next((one for one in found if not one.error <= one.allowed), None)
-        return cls(step, max(found), parting, sum(one.allowed > _SWAMPED for one in found), results)
+    @property
+    def parting(self) -> Difference | None:
+        """The first tensor beyond its bound."""
+        return next((one for one in self.found if one.exceeds), None)
+
+    @property
+    def worst(self) -> Difference:
+        """Repeats measure against a tensor's own norm, so one that is all rounding would always be the worst."""
+        return max(self.found, key=lambda one: (one.passes == 1 or not one.is_inconclusive, one.error))
 
 
 class LayoutComparison:
@@ -72,11 +69,14 @@ class LayoutComparison:
             recipe = open_recipe()
         self.trainer, self._ranks = Trainer(config, recipe, ranks=ranks), ranks
         self._before: dict[str, Tensor] = {}
+        self._in_bf16 = execution.compute_dtype(self.trainer.device.type) == torch.bfloat16
+        self._was_repeated = False  # this step's passes
         # The same micro-batches, so that dropout is the same too.
         alone = replace(config, parallel=ParallelConfig(), micro_batch_size=self.trainer.execution.micro_batch_size)
         with ranks.together(patient=True):
             if ranks.leads:
                 self._alone = Trainer(alone, open_recipe(), ranks=ALONE)
+                self._alone.graphs = None  # a replay would miss a nudge, and a layout has none either
 
     def steps(self, count: int) -> Iterator[Compared]:
         """On all ranks, up to where they part."""
@@ -88,94 +88,145 @@ class LayoutComparison:
     def _every_step(self, count: int) -> Iterator[Compared]:
         for _ in range(count):
             # Weights are read only after the next step's passes, so that an overlapped gather does overlap them.
-            ours = self.trainer.step(before_update=self._collect_step)
-            yield self._ranks.on_lead(self._compare_weights)
+            ours = self.trainer.step(before_update=self._before_update)
+            yield self._weights_compared
             yield self._ranks.on_lead(partial(self._compare_gradients, ours))
-        self._collect_step([])
-        yield self._ranks.on_lead(self._compare_weights)
+        self._read_weights()
+        yield self._weights_compared
 
-    def _collect_step(self, norms: Sequence[Tensor]) -> None:
-        self.trainer.settle()
-        self._norms = [norm.to("cpu", copy=True) for norm in norms]
-        self._weights = self._collect(_trained(self.trainer))
+    def _before_update(self, norms: Sequence[Tensor]) -> None:
+        self._read_weights()
+        self._norms = [one.to("cpu", copy=True) for one in norms]
         self._gradients = self._collect(_gradients(self.trainer))
+        goes_on = self._in_bf16 and self._weights_compared.parting is None
+        self._was_repeated = goes_on and self._ranks.on_lead(self._needs_repeats)
+        if self._was_repeated:
+            gradients = [(x, x.grad) for x in _trained(self.trainer).values()]
+            self._repeat_passes()
+            for x, gradient in gradients:
+                x.grad = gradient
 
-    def _collect(self, tensors: Mapping[str, Tensor]) -> Collected:
-        """Each tensor whole, and its pieces. A replica that has the same bits takes no memory."""
+    def _read_weights(self) -> None:
+        self.trainer.settle()
+        weights = self._collect(_trained(self.trainer))
+        self._weights_compared = self._ranks.on_lead(partial(self._compare_weights, weights))
+
+    def _collect(self, tensors: Mapping[str, Tensor]) -> dict[str, Pieces]:
+        """On rank 0. A replica that has the same bits takes no memory."""
         collected = {}
         for name, pieces in pieces_on_lead(tensors, self._ranks):
-            whole = joined(pieces)
-            collected[name] = (
-                whole,
-                [(box, whole[box.slices] if whole[box.slices].equal(x) else x) for box, x in pieces],
-            )
+            first = dict(reversed(pieces))
+            collected[name] = [(box, first[box] if first[box].equal(x) else x) for box, x in pieces]
         return collected
 
-    def _compare_weights(self) -> Compared:
+    def _pass_alone(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """(the one process's gradients, its losses)"""
+        losses = _run_passes(self._alone)
+        gradients = {name: x.cpu() for name, x in _gradients(self._alone).items()}
+        _require_finite(list(gradients.values()), self._alone.steps_done + 1)
+        return gradients, losses
+
+    def _pass_in_layout(self) -> tuple[dict[str, Pieces], dict[str, Tensor]]:
+        losses = _run_passes(self.trainer)
+        return self._collect(_gradients(self.trainer)), losses
+
+    def _needs_repeats(self) -> bool:
+        """Return False if the real pass decides: it is as close as fp32 would be, or is not finite."""
+        self._own, self._own_losses = self._pass_alone()
+        self._verdicts = _within_tolerance(self._gradients, self._own)
+        return TOLERANCE < max(one.error for one in self._verdicts) < math.inf
+
+    def _repeat_passes(self) -> None:
+        """On all ranks, until rank 0 has its verdicts."""
+        if self._ranks.on_lead(partial(self._start_repeats, *self._pass_in_layout())):
+            return
+        for repeat in range(1, MOST_PASSES):
+            with nudged(self.trainer, repeat):
+                got, losses = self._pass_in_layout()
+            if self._ranks.on_lead(partial(self._add_repeat, repeat, got, losses)):
+                return
+
+    def _start_repeats(self, again: Mapping[str, Pieces], losses: Mapping[str, Tensor]) -> bool:
+        """Given the layout's real pass once more. Return True if the verdicts are in."""
+        self._verdicts, self._losses = _unmatched(again, self._own), losses
+        if not self._verdicts:
+            with nudged(self._alone, 1, forward=False) as scale:
+                rescaled, _ = self._pass_alone()
+            self._repeats = Repeats(self._gradients, self._own, _paired(losses, self._own_losses))
+            self._repeats.check_rerun({name: joined(pieces) for name, pieces in again.items()}, rescaled, scale)
+            self._verdicts = self._repeats.conclude() or []
+        return bool(self._verdicts)
+
+    def _add_repeat(self, repeat: int, got: Mapping[str, Pieces], losses: Mapping[str, Tensor]) -> bool:
+        """Return True if the verdicts are in."""
+        self._verdicts = _unmatched(got, self._own)
+        if not self._verdicts:
+            with nudged(self._alone, repeat) as scale:
+                own, own_losses = self._pass_alone()
+            self._repeats.add(got, own, _paired(losses, own_losses), scale)
+            self._verdicts = self._repeats.conclude() or []
+        return bool(self._verdicts)
+
+    def _compare_weights(self, weights: Mapping[str, Pieces]) -> Compared:
         found, on_two_devices = [], self.trainer.mesh.layout.offload and self.trainer.device.type != "cpu"
         magnified = {
             x for one in self._alone.optimizers if one.muon and on_two_devices for x in one.muon.matrices.values()
         }
         for name, x in _trained(self._alone).items():
             allowed = _MUON_TOLERANCE if x in magnified else _UPDATE_TOLERANCE
-            (whole, pieces), x = self._weights[name], x.detach()
+            whole, x = joined(weights[name]), x.detach()
             update = float((x.cpu() - self._before.get(name, x.cpu())).norm())
             rounding = _ULPS * torch.finfo(x.dtype).eps * float(x.norm()) / _UPDATE_TOLERANCE
-            found.append(_difference(name, pieces, x, update + rounding, allowed))
+            found.append(difference(name, weights[name], x, update + rounding, allowed))
             x.copy_(whole)
             self._before[name] = whole
-        return Compared.of(self._alone.steps_done, found)
+        return Compared(self._alone.steps_done, found)
 
     def _compare_gradients(self, ours: StepResult) -> Compared:
         found = list[Difference]()
 
         def exchange(norms: Sequence[Tensor]) -> None:
-            if not all(norm.isfinite() for norm in norms):
-                raise RunError(f"step {ours.step}'s gradient is not finite in one process, so it can show nothing")
-            found.extend(self._judge_gradients())
+            _require_finite(norms, ours.step)
+            found.extend(self._verdicts if self._in_bf16 else self._judge_in_fp32())
             for name, x in _gradients(self._alone).items():
-                x.copy_(self._gradients[name][0] if name in self._gradients else x)
-            for norm, theirs in zip(norms, self._norms, strict=True):
-                found.append(_scalar("the gradient norm", float(theirs), float(norm), found))
-                norm.copy_(theirs)
+                x.copy_(joined(self._gradients[name]) if name in self._gradients else x)
+            for optimizer, own, theirs in zip(_due(self._alone), norms, self._norms, strict=True):
+                # The norm of the layout's own gradients is free of the rounding that set the two apart.
+                wanted, allowed = (optimizer.gradient_norm(), SLACK) if self._was_repeated else (own, _loosest(found))
+                found.append(_scalar("the gradient norm", float(theirs), float(wanted), allowed))
+                own.copy_(theirs)
 
         alone = self._alone.step(before_update=exchange)
         for key in (key for key in alone.scalars if key.endswith("loss")):
-            found.append(_scalar(f"the {key}", ours.scalars[key], alone.scalars[key], found))
-        return Compared.of(ours.step, found, (ours, alone))
+            # The repeats have judged the loss of the layout's rerun, so the step need only have reported that one.
+            wanted, allowed = (
+                (self._losses[key], SLACK) if self._was_repeated else (alone.scalars[key], _loosest(found))
+            )
+            found.append(_scalar(f"the {key}", ours.scalars[key], float(wanted), allowed))
+        return Compared(ours.step, found, (ours, alone))
 
-    def _judge_gradients(self) -> list[Difference]:
+    def _judge_in_fp32(self) -> list[Difference]:
         own = {name: x.cpu() for name, x in _gradients(self._alone).items()}
-        if unmatched := sorted(own.keys() ^ self._gradients.keys()):
-            return [Difference(math.inf, f"the gradient of {unmatched[0]}, which only one of them has", TOLERANCE)]
-        sizes = {name: float(x.norm()) for name, x in own.items()}
-        floors = _by_model(sizes, max)
-        sizes = {name: max(size, _FLOOR * floors[name]) for name, size in sizes.items()}
-        found = [
-            _difference(f"the gradient of {name}", self._gradients[name][1], x, sizes[name], TOLERANCE)
-            for name, x in own.items()
-        ]
-        if all(one.error <= TOLERANCE for one in found):
+        found = _within_tolerance(self._gradients, own)
+        if not any(one.exceeds for one in found) or _unmatched(self._gradients, own):
             return found
         with _shaken(self._alone):
             self._alone.accumulate_gradients()
+        sizes = floored_norms(own)
         moved = {
             name: float((x.cpu() - own[name]).norm()) / (sizes[name] or 1.0)
             for name, x in _gradients(self._alone).items()
         }
-        usual = _by_model(moved, median)  # a tensor of few elements may move little by chance
-        return [
-            replace(one, allowed=max(TOLERANCE, _ROUNDINGS * max(moved[name], usual[name])))
-            for name, one in zip(own, found, strict=True)
-        ]
+        usual = by_model(moved, median)  # a tensor of few elements may move little by chance
+        bounds = {name: max(TOLERANCE, _ROUNDINGS * max(moved[name], usual[name])) for name in own}
+        return [_gradient(name, self._gradients[name], x, sizes[name], bounds[name]) for name, x in own.items()]
 
 
 @contextmanager
 def _shaken(trainer: Trainer) -> Iterator[None]:
-    """Every weight, frozen ones too, is off by up to one ulp of the dtype that the passes compute in."""
-    ulp, generator = torch.finfo(execution.compute_dtype(trainer.device.type)).eps, torch.Generator().manual_seed(0)
-    models = [*trainer.layers.values(), *(objective.module for objective in trainer.parts.objectives)]
-    weights = {x.data_ptr(): x.detach() for model in models for x in model.parameters(recurse=False)}.values()
+    """Every weight, frozen ones too, is off by up to one ulp of fp32."""
+    ulp, generator = torch.finfo(torch.float32).eps, torch.Generator().manual_seed(0)
+    weights = weights_of(trainer)
     before = [x.to("cpu", copy=True) for x in weights]
     for x, kept in zip(weights, before, strict=True):
         x.copy_(kept * (1 + ulp * (2 * torch.rand(x.shape, generator=generator) - 1)))
@@ -200,26 +251,47 @@ def _gradients(trainer: Trainer) -> dict[str, Tensor]:
     return {name: x.grad for name, x in _trained(trainer).items() if x.grad is not None}
 
 
-def _by_model(values: Mapping[str, float], summary: Callable[[list[float]], float]) -> dict[str, float]:
-    """For each name, the summary of its own model's values."""
-    models = defaultdict(list)
-    for name, value in values.items():
-        models[name.rpartition("/")[0]].append(value)
-    summaries = {model: summary(its) for model, its in models.items()}
-    return {name: summaries[name.rpartition("/")[0]] for name in values}
+def _due(trainer: Trainer) -> list[Optimizer]:
+    return [one for one in trainer.optimizers if (trainer.steps_done + 1) % one.objective.every == 0]
 
 
-def _scalar(what: str, got: float, wanted: float, gradients: list[Difference]) -> Difference:
-    """It may be as far off as any gradient."""
-    pieces, allowed = [(Box((), ()), torch.tensor(got))], max((one.allowed for one in gradients), default=TOLERANCE)
-    return _difference(what, pieces, torch.tensor(wanted), abs(wanted), allowed)
+def _run_passes(trainer: Trainer) -> dict[str, Tensor]:
+    """Return the losses, by their names in a step's scalars."""
+    names = [f"{one.objective.name}/" * (one is not trainer.optimizers[0]) + "loss" for one in _due(trainer)]
+    return {name: loss.cpu() for name, loss in zip(names, trainer.accumulate_gradients(), strict=True)}
 
 
-def _difference(what: str, pieces: Pieces, wanted: Tensor, size: float, allowed: float) -> Difference:
-    """Relative to `size`, with the worst of the replicas in each place."""
-    wanted, worst = wanted.cpu().double(), dict[Box, float]()
-    squares = [float((x - wanted[box.slices]).square().sum().nan_to_num(math.inf, math.inf)) for box, x in pieces]
-    for (box, _), square in zip(pieces, squares, strict=True):
-        worst[box] = max(worst.get(box, 0.0), square)
-    error, ratio = math.sqrt(sum(worst.values())), float(joined(pieces).double().norm() / wanted.norm())
-    return Difference(error and (error / size if size else math.inf), what, allowed, squares.index(max(squares)), ratio)
+def _paired(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> Losses:
+    return {name: (loss, theirs[name]) for name, loss in ours.items()}
+
+
+def _require_finite(tensors: Sequence[Tensor], step: int) -> None:
+    if not all(x.isfinite().all() for x in tensors):
+        raise RunError(f"step {step}'s gradient is not finite in one process, so it can show nothing")
+
+
+def _unmatched(first: Mapping[str, object], second: Mapping[str, object]) -> list[Difference]:
+    names = sorted(first.keys() ^ second.keys())
+    return [Difference(math.inf, f"the gradient of {name}, which only one of them has", TOLERANCE) for name in names]
+
+
+def _within_tolerance(got: Mapping[str, Pieces], own: Mapping[str, Tensor]) -> list[Difference]:
+    sizes = floored_norms(own)
+    return _unmatched(got, own) or [_gradient(name, got[name], x, sizes[name], TOLERANCE) for name, x in own.items()]
+
+
+def _gradient(name: str, pieces: Pieces, wanted: Tensor, size: float, allowed: float) -> Difference:
+    found = difference(f"the gradient of {name}", pieces, wanted, size, allowed)
+    # A shard that is exactly zero on both sides has no share for a fault to be.
+    shards = [norm(wanted[box.slices]) for box, x in dict(pieces).items() if x.any() or wanted[box.slices].any()]
+    return replace(found, resolution=relative((allowed + found.error) * size, min(shards, default=math.inf)))
+
+
+def _loosest(found: list[Difference]) -> float:
+    """A scalar may be as far off as any gradient."""
+    return max((one.allowed for one in found), default=TOLERANCE)
+
+
+def _scalar(what: str, got: float, wanted: float, allowed: float) -> Difference:
+    found = difference(what, [(Box((), ()), torch.tensor(got))], torch.tensor(wanted), abs(wanted), allowed)
+    return replace(found, resolution=allowed + found.error)

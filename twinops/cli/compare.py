@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from statistics import median
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -19,7 +20,10 @@ from twinops.errors import UsageError
 
 if TYPE_CHECKING:
     from twinops.train import LoopConfig, Recipe, StepResult
+    from twinops.train.parallel.comparison import Compared
     from twinops.train.parallel.ranks import Ranks
+
+_GRADIENT = "the gradient of "
 
 
 def compare(
@@ -73,19 +77,19 @@ def compare(
 
 def _compare_layout(settings: "LoopConfig", open_recipe: Callable[[], "Recipe"], ranks: "Ranks", steps: int) -> bool:
     from twinops.train.display import Display
-    from twinops.train.parallel.comparison import TOLERANCE, LayoutComparison
+    from twinops.train.parallel.comparison import LayoutComparison
+    from twinops.train.parallel.differences import TOLERANCE
     from twinops.train.parallel.layout import Layout
 
     say, layout = Display().say, Layout.of(settings, ranks.size)
-    comparison, gradients, weights, swamped = LayoutComparison(settings, open_recipe, ranks), 0.0, 0.0, 0
+    comparison, taken = LayoutComparison(settings, open_recipe, ranks), []
     say(f"{layout} | one process")
     for compared in comparison.steps(steps):
-        worst, parting, swamped = compared.worst, compared.parting, swamped + compared.swamped
-        if compared.results is None:
-            weights = max(weights, worst.error)
-        else:
-            gradients = max(gradients, worst.error)
+        worst, parting = compared.worst, compared.parting
+        taken.append(compared)
+        if compared.results is not None:
             why = f", where rounding explains {worst.allowed:.1e}" * (TOLERANCE < worst.error <= worst.allowed)
+            why += f", over {worst.passes} passes" * (worst.passes > 1)
             say(f"step {compared.step}  {_side_by_side(*compared.results)}  gradients within {worst.error:.1e}{why}")
         if parting is not None:
             when = f"{'on' if compared.results else 'after'} step {compared.step}" if compared.step else "at the start"
@@ -94,10 +98,37 @@ def _compare_layout(settings: "LoopConfig", open_recipe: Callable[[], "Recipe"],
             ratio = f"; its norm is {parting.ratio:.4g} times the one process's" * math.isfinite(parting.ratio)
             say(f"  it is off by {how}, where {parting.allowed:.2g} is allowed{ratio}")
             return False
-    say(f"they agree over {steps} steps: gradients within {gradients:.1e}, weights within {weights:.1e} of an update")
-    if swamped:
-        say(f"{swamped:,} of the comparisons are inconclusive, since rounding alone swamps their gradients")
+    with ranks.together():
+        _say_what_was_shown(say, taken, steps)
     return True
+
+
+def _say_what_was_shown(say: Callable[[str], None], taken: list["Compared"], steps: int) -> None:
+    """A tensor that is inconclusive on any step is not among those that agree."""
+    from twinops.train.parallel.differences import FAULT
+
+    found = [(compared.step, one) for compared in taken if compared.results for one in compared.found]
+    unsure: dict[str, dict[int, None]] = {}
+    for step, one in found:
+        if one.is_inconclusive:
+            unsure.setdefault(one.what, {})[step] = None
+    sure = [one for _, one in found if one.what not in unsure]
+    if unsure and not any(one.what.startswith(_GRADIENT) and one.resolution for one in sure):
+        raise UsageError(f"no gradient could be judged: rounding could hide a fault of {FAULT:.0%} in each")
+
+    count = len({one.what for one in sure})
+    weights = max(compared.worst.error for compared in taken if not compared.results)
+    within = f"gradients within {max(one.error for one in sure):.1e}, weights within {weights:.1e} of an update"
+    which = f" on {count} of {count + len(unsure)} tensors" * bool(unsure)
+    say(f"they agree over {steps} steps{which}: {within}")
+    smallest = [one.resolution for one in sure if one.resolution] or [0.0]
+    most, half = (f"{100 * size:.3g}%" for size in (max(smallest), median(smallest)))
+    say(f"  a fault of {most} in any of these would have shown, and of {half} in half of them")
+    if unsure:
+        verb = "is" if len(unsure) == 1 else "are"
+        say(f"{len(unsure)} {verb} inconclusive, since rounding could hide a fault of {FAULT:.0%}:")
+    for what, its in unsure.items():
+        say(f"  {what.removeprefix(_GRADIENT)}, on step{'s' * (len(its) > 1)} {', '.join(map(str, its))}")
 
 
 def _side_by_side(ours: "StepResult", theirs: "StepResult") -> str:
