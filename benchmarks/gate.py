@@ -2,6 +2,8 @@
 
 The patched stack of `benchmarks.patched` takes 200 steps at random lengths, in a process with empty caches and then in
 one with the caches that the first left. Each process takes the same steps twice.
+
+cuDNN's attention is off: under transformers' softmax layer it builds a plan for each length, patched or not.
 """
 
 import json
@@ -51,6 +53,7 @@ def measure(seed: int) -> dict[str, Any]:
     """Checks and compiles are the time in the gate, and what launches take in the first round beyond the second."""
     from triton.runtime.jit import JITFunction
 
+    torch.backends.cuda.enable_cudnn_sdp(False)
     with torch.device("cuda"):
         model = layer_stack()
     patched, draws, watch = twinops.patch(model, log=None), random.Random(seed), Stopwatch()

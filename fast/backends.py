@@ -7,7 +7,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -90,6 +90,11 @@ def _module(backend: str, family: str) -> ModuleType:
     if backend == TRITON and find_spec("triton") is None:
         raise ModuleNotFoundError("the kernels need Triton: run `pip install triton`, or pass --ops compiled")
     return import_module(f"twinops.fast.{'kernels' if backend == TRITON else 'plain'}.{family}")
+
+
+def compiling_ahead(device: torch.device) -> AbstractContextManager[None]:
+    """In here a kernel's launch runs nothing, so results are garbage. On leaving, all have compiled, side by side."""
+    return _module(TRITON, "launching").compiling_ahead(device)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from twinops.fast.builds import recording_selections
 from twinops.ops import Ops
+from twinops.parity.specs import SPECS
 from twinops.parity.tolerance import DRAWS_IN_DOUBT, Score, block_energy, roundoff, score
 from twinops.parity.trial import Tensors
 
@@ -29,6 +30,7 @@ _WEIGHT_NOISE = 0.1
 _DORMANT = 0.1
 # A gradient this much smaller than its rounding errors is zero by the maths, as that of a bias on all keys is.
 _VANISHING = 1e-6
+_EXACT_OPS = Ops(**{op: spec.oracle or spec.reference for op, spec in SPECS.items()})
 
 
 @dataclass(frozen=True)
@@ -93,7 +95,7 @@ class BlockTrial:
         if not draws:
             try:
                 with self._in_fp64(), torch.autocast(self.device.type, enabled=False), _spilling(self.device):
-                    return run_eager(self._with_inputs(Tensor.double), Ops()), ""
+                    return run_eager(self._with_inputs(Tensor.double), _EXACT_OPS), ""
             except Exception as error:
                 if self.exchanges:
                     raise

@@ -2,27 +2,29 @@
 
 import hashlib
 import json
+import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
+from contextvars import copy_context
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from twinops.errors import RunError
-from twinops.fast.backends import TRITON
+from twinops.fast.backends import TRITON, compiling_ahead
 from twinops.fast.builds import recording_builds
 from twinops.files import cache_folder, write_atomically
 from twinops.parity import probes
 from twinops.parity.cases import Case, OpSpec, Template, describe
-from twinops.parity.environment import describe_environment, describe_function
-from twinops.parity.ranges import Range, covers, describe_family, describe_range, edge_cases, free_sizes, ranges_around
+from twinops.parity.environment import describe_environment, function_name, is_our_own
+from twinops.parity.ranges import Range, covers, describe_range, edge_cases, family_of, ranges_around
 from twinops.parity.report import as_json
-from twinops.parity.trial import Trial, judge
+from twinops.parity.trial import Trial, judge, plain_autograd
 
 CERTIFICATE_FORMAT, CERTIFICATE_VERSION = "twinops-certificate", 1
 OWN_CASE = "the run's own shapes"
@@ -92,23 +94,29 @@ class Certifier:
     ) -> None:
         self.spec, self.function = spec, function
         self._device, self._backend, self._way_out = device, backend, way_out
+        self._rehearsed: set[str] = set()
         self._families: dict[str, list[Entry]] = {}
 
     @cached_property
     def _environment(self) -> dict[str, str]:
         return describe_environment(self._device, self._backend)
 
+    @property
+    def _is_our_own(self) -> bool:
+        """Only then is the cache used: no hash can stand for all that somebody else's function reads."""
+        return is_our_own(self.function)
+
     def in_range(self, template: Template, build: str | None = None) -> Entry | None:
         """An entry, made now or earlier, whose range holds the call, and which has seen any `build`."""
-        sizes, setting = free_sizes(self.spec, template), self.spec.setting(template)
-        for entry in self._family(template) if sizes else ():
+        (family, sizes), setting = family_of(self.spec, template), self.spec.setting(template)
+        for entry in self._family(template, family) if sizes else ():
             if covers(entry["range"], sizes) and entry["setting"] == setting and has_seen(entry, build):
                 return entry
         return None
 
     def cached(self, template: Template, build: str | None = None) -> Entry | None:
         """The entry for this very call, if it has seen any `build`."""
-        entry = _read(_path_for(self._key(template))) if self._is_our_own() else None
+        entry = _read(_path_for(self._key(template))) if self._is_our_own else None
         return entry if entry is not None and has_seen(entry, build) else None
 
     def certify(self, template: Template, *, ranged: bool = False, build: str | None = None) -> Entry:
@@ -117,40 +125,34 @@ class Certifier:
         With a `build`, which the call was seen to launch, no earlier verdict counts, and a new one must see it.
         """
         known = {} if build else {(one["case"], one["call"]): one for one in self._relatives(template)}
-        # A new thread is free of the caller's modes: checkpointing would take the check's tensors for its own.
-        with ThreadPoolExecutor(1) as thread:
-            entry = thread.submit(self._prove, template, known, ranged, build is not None).result()
+        entry = _apart(self._device, partial(self._prove, template, known, ranged, build is not None))
         if not has_seen(entry, build):
             reason = f"the call launches the build {build}, and its check at the same shapes does not"
             raise self._refusal(Case(OWN_CASE, "K11", template), reason)
         self._family(template).insert(0, entry)
-        if self._is_our_own():
+        if self._is_our_own:
             _store(entry)
         return entry
-
-    def _is_our_own(self) -> bool:
-        """Only then is the cache used: no hash can stand for all that somebody else's function reads."""
-        return describe_function(self.function)[1]
 
     def _key(self, template: Template) -> Entry:
         return {
             "op": self.spec.name,
             "signature": describe(template, self.spec.ragged),
             "setting": self.spec.setting(template),
-            "family": describe_family(self.spec, template),
+            "family": family_of(self.spec, template)[0],
             "range": {},
-            "function": describe_function(self.function)[0],
+            "function": function_name(self.function),
             "environment": self._environment,
         }
 
     def _on_disk(self, template: Template, kind: str) -> Iterator[Entry]:
         pattern = f"{_hash(self._key(template), _FAMILY_KEYS)}-{kind}-*.json"
-        paths = sorted(certificate_folder().glob(pattern)) if self._is_our_own() else []
+        paths = sorted(certificate_folder().glob(pattern)) if self._is_our_own else []
         return filter(None, map(_read, paths))
 
-    def _family(self, template: Template) -> list[Entry]:
+    def _family(self, template: Template, family: str = "") -> list[Entry]:
         """Its entries from this process, the latest first, and its ranges from the cache."""
-        if (family := describe_family(self.spec, template)) not in self._families:
+        if (family := family or family_of(self.spec, template)[0]) not in self._families:
             self._families[family] = list(self._on_disk(template, "range"))
         return self._families[family]
 
@@ -163,42 +165,45 @@ class Certifier:
         def judged(case: Case) -> Judged:
             return known.get((case.name, describe(case.template))) or self._judge(case)
 
-        # The caller may be the GPU's autograd thread, which cannot then run this check's backward passes too.
-        with (
-            torch.autograd.set_multithreading_enabled(False),
-            torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext(),
-        ):
-            own = Case(OWN_CASE, "K11", template, {}, (probes.frozen_inputs, *[probes.fused_layout] * sliced))
-            cases, verdicts = [own, *self.spec.hostile(template), *self.spec.variations(template)], []
-            self._compile_ahead([case for case in cases if (case.name, describe(case.template)) not in known])
-            for case in cases:
-                try:
-                    verdicts.append(judged(case))
-                except torch.OutOfMemoryError:
-                    reason = "the fp64 reference does not fit in memory at this shape; try a smaller micro-batch"
-                    raise self._refusal(case, reason) from None
-                if verdicts[0]["status"] != "pass":
-                    raise self._refusal(own, verdicts[0]["reason"])
-            covered: Range = {}
-            for candidate in ranges_around(self.spec, template) if ranged else ():
-                with suppress(torch.OutOfMemoryError):  # the entry then states a narrower range, or none
-                    edges = [judged(case) for case in edge_cases(self.spec, template, candidate)]
-                    if all(edge["status"] == "pass" for edge in edges):
-                        covered, verdicts = candidate, verdicts + edges
-                        break
+        own = Case(OWN_CASE, "K11", template, {}, (probes.frozen_inputs, *[probes.fused_layout] * sliced))
+        cases, verdicts = [own, *self.spec.hostile(template), *self.spec.variations(template)], []
+        if self._backend == TRITON and self._device.type == "cuda" and self._is_our_own:
+            with compiling_ahead(self._device):
+                self._rehearse([case for case in cases if (case.name, describe(case.template)) not in known])
+        for case in cases:
+            try:
+                verdicts.append(judged(case))
+            except torch.OutOfMemoryError:
+                reason = "the fp64 reference does not fit in memory at this shape; try a smaller micro-batch"
+                raise self._refusal(case, reason) from None
+            if verdicts[0]["status"] != "pass":
+                raise self._refusal(own, verdicts[0]["reason"])
+        covered: Range = {}
+        for candidate in ranges_around(self.spec, template) if ranged else ():
+            with suppress(torch.OutOfMemoryError):  # the entry then states a narrower range, or none
+                edges = [judged(case) for case in edge_cases(self.spec, template, candidate)]
+                if all(edge["status"] == "pass" for edge in edges):
+                    covered, verdicts = candidate, verdicts + edges
+                    break
         return json.loads(json.dumps({**self._key(template), "range": covered, "verdicts": verdicts}))
 
-    def _compile_ahead(self, cases: Sequence[Case]) -> None:
-        """One after the other, an op's kernels would take most of a cold start."""
-        if self._backend != TRITON or self._device.type != "cuda" or not self._is_our_own():
-            return
-        from twinops.fast.kernels.launching import compiling_ahead
+    def rehearse(self, template: Template) -> None:
+        """Inside `compiling_ahead`: launch what certifying this call would, if it is not cached."""
+        if self._backend == TRITON and describe(template) not in self._rehearsed and self.cached(template) is None:
+            self._rehearse([Case(OWN_CASE, "", template), *self.spec.hostile(template)])
+        self._rehearsed.add(describe(template))
 
-        spec = replace(self.spec, settle=None)
-        with compiling_ahead(self._device):
-            for case in {describe(case.template): case for case in cases}.values():
-                with suppress(Exception):  # its verdict will tell
-                    trial = Trial(spec, case, self.function, self._device)
+    def _rehearse(self, cases: Sequence[Case]) -> None:
+        for case in cases:
+            if (call := describe(case.template)) not in self._rehearsed:
+                self._rehearsed.add(call)
+                # If it raises, its verdict will tell.
+                with (
+                    suppress(Exception),
+                    plain_autograd(self._device),
+                    torch.autograd.set_multithreading_enabled(False),
+                ):
+                    trial = Trial(replace(self.spec, settle=None), case, self.function, self._device)
                     trial.run(trial.tensors)
 
     def _judge(self, case: Case) -> Judged:
@@ -214,6 +219,31 @@ class Certifier:
             f"{self.spec.name} ({self._backend}) {outcome}: {reason}\n"
             f"  case: {case.name}\n  call: {describe(case.template)}\n  {self._way_out}"
         )
+
+
+@cache
+def _threads(process: int) -> ThreadPoolExecutor:
+    """They stay: on a machine with no GPU, torch 2.11 crashes once a thread that has compiled something ends."""
+    return ThreadPoolExecutor(thread_name_prefix="twinops-check")
+
+
+def _apart(device: torch.device, work: Callable[[], Entry]) -> Entry:
+    """Run it on another thread, free of the caller's modes: checkpointing would take a check's tensors for its own.
+
+    It gets what the compiler reads from a thread: the context, which holds its settings, and the number of cores.
+    """
+    cores = torch.get_num_threads()
+
+    def run() -> Entry:
+        torch.set_num_threads(cores)
+        # The caller may be the GPU's autograd thread, which cannot then run this check's backward passes too.
+        with (
+            torch.autograd.set_multithreading_enabled(False),
+            torch.cuda.device(device) if device.type == "cuda" else nullcontext(),
+        ):
+            return work()
+
+    return _threads(os.getpid()).submit(copy_context().run, run).result()
 
 
 def _store(entry: Entry) -> None:

@@ -95,11 +95,14 @@ def _compiler_variables() -> str:
     return f"{', '.join(found)} ({hashlib.sha256(repr(found).encode()).hexdigest()[:16]})" if found else "none"
 
 
-def describe_function(function: Callable[..., Any]) -> tuple[str, bool]:
-    """Return its name, and whether it is twinops' own with nothing replaced, so that `source_hash` stands for it."""
-    name = f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', type(function).__name__)}"
+def function_name(function: Callable[..., Any]) -> str:
+    return f"{getattr(function, '__module__', '')}.{getattr(function, '__qualname__', type(function).__name__)}"
+
+
+def is_our_own(function: Callable[..., Any]) -> bool:
+    """Whether it is a fast op with nothing in it replaced, so that `source_hash` stands for it."""
     is_entry_point = inspect.ismethod(function) and type(function.__self__) is type(fast.default)
-    return name, is_entry_point and all(map(_is_ours_or_a_librarys, (function, *_parts_of_the_fast_ops())))
+    return is_entry_point and all(map(_is_ours_or_a_librarys, (function, *_parts_of_the_fast_ops())))
 
 
 def _parts_of_the_fast_ops() -> Iterator[Any]:

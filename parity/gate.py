@@ -6,6 +6,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from twinops.fast.backends import compiling_ahead
 from twinops.fast.builds import LISTENERS, swap_ticket
 from twinops.ops import Ops, describe_choice, with_pin
 from twinops.parity.cases import Slot, Template, describe, is_mask_or_index, template_of
@@ -89,14 +91,15 @@ class Gate:
         self._entries: dict[int, Entry] = {}  # by identity: one range serves many signatures
         self._cached = 0
         self._held_back: list[ParityFailure] | None = None
-        pin_as, unguarded, guarded = pin_as or ('ops="{}"' if on_first_use else "--ops {}"), Ops.parse(choice), {}
+        self._certifiers: dict[str, Certifier] = {}
+        pin_as, unguarded = pin_as or ('ops="{}"' if on_first_use else "--ops {}"), Ops.parse(choice)
         for op, backend in self.backends.items():
             if backend != "reference":
                 forms = ("compiled", "reference") if backend == "triton" else ("reference",)
                 pins = " or ".join(pin_as.format(with_pin(choice, op, form)) for form in forms)
                 way_out = f"To go on without it, pass {pins}"
-                guarded[op] = self._guard(Certifier(SPECS[op], getattr(unguarded, op), self._device, backend, way_out))
-        self.ops = Ops(**guarded)
+                self._certifiers[op] = Certifier(SPECS[op], getattr(unguarded, op), self._device, backend, way_out)
+        self.ops = Ops(**{op: self._guard(certifier) for op, certifier in self._certifiers.items()})
 
     @contextmanager
     def admitting(self, *, ranges: bool = False) -> Iterator[None]:
@@ -114,6 +117,21 @@ class Gate:
         if len(self._entries) > known and self._log:
             calls, cached, seconds = len(self._entries) - known, self._cached - cached, self.seconds - seconds
             self._log(f"certified {calls} calls ({cached} from the cache) in {seconds:.2f} s")
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[Ops]:
+        """Yield ops that give garbage, and meanwhile compile all that their calls' certificates will launch."""
+
+        def rehearsal(certifier: Certifier, *args: Any, **kwargs: Any) -> Any:
+            call = inspect.signature(certifier.spec.reference).bind(*args, **kwargs)
+            call.apply_defaults()
+            certifier.rehearse(template_of(call.arguments, certifier.spec.ragged))
+            return certifier.function(*args, **kwargs)
+
+        start = time.perf_counter()
+        with compiling_ahead(self._device), torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            yield Ops(**{op: partial(rehearsal, certifier) for op, certifier in self._certifiers.items()})
+        self.seconds += time.perf_counter() - start
 
     @contextmanager
     def holding_back(self) -> Iterator[list[ParityFailure]]:

@@ -1,11 +1,11 @@
 """The ranges of sizes that one certificate covers, and the cases at their edges."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 
 from torch import Tensor
 
-from twinops.parity.cases import Case, OpSpec, Slot, Template, describe, dtype_name, slots
+from twinops.parity.cases import Case, FreeSize, OpSpec, Slot, Template, describe, dtype_name, slots
 
 # The least and the most of each free size, by its name.
 Range = Mapping[str, tuple[int, int]]
@@ -15,10 +15,10 @@ _FIRST_TOP, _GROWTH = 256, 4
 _MOST_ELEMENTS = 2**26
 
 
-def free_sizes(spec: OpSpec, template: Template) -> dict[str, int]:
+def _free_sizes(free: Sequence[FreeSize], template: Template) -> dict[str, int]:
     """Empty if the call can have no range. Where the tensors disagree on a size, the call is left to fail."""
     sizes = {}
-    for size in spec.free(template):
+    for size in free:
         found = {template[name].shape[axis] for name, axis in size.places.items()}
         if len(found) != 1:
             return {}
@@ -26,11 +26,11 @@ def free_sizes(spec: OpSpec, template: Template) -> dict[str, int]:
     return sizes
 
 
-def describe_family(spec: OpSpec, template: Template) -> str:
-    """The call's signature with a name in place of each free size, as in `x=bf16[batch, tokens, 2048]`."""
-    if not free_sizes(spec, template):
-        return describe(template, spec.ragged)
-    names = {place: size.name for size in spec.free(template) for place in size.places.items()}
+def family_of(spec: OpSpec, template: Template) -> tuple[str, dict[str, int]]:
+    """Return the call's signature with names for its free sizes, as in `x=bf16[batch, tokens, 64]`, and those sizes."""
+    if not (sizes := _free_sizes(free := spec.free(template), template)):
+        return describe(template, spec.ragged), {}
+    names = {place: size.name for size in free for place in size.places.items()}
 
     def argument(name: str, value: object) -> str:
         if isinstance(value, Slot):
@@ -41,7 +41,7 @@ def describe_family(spec: OpSpec, template: Template) -> str:
             return describe({name: value}, spec.ragged)
         return f"{name}={dtype_name(value.dtype)}[{', '.join(shape)}]"
 
-    return ", ".join(argument(name, value) for name, value in template.items() if value is not None)
+    return ", ".join(argument(name, value) for name, value in template.items() if value is not None), sizes
 
 
 def describe_range(sizes: Range) -> str:
@@ -62,7 +62,7 @@ def resized(spec: OpSpec, template: Template, sizes: Mapping[str, int]) -> Templ
 
 def ranges_around(spec: OpSpec, template: Template) -> Iterator[Range]:
     """The range that a call would like, and then one that ends at the call itself, for where that does not fit."""
-    sizes, free = free_sizes(spec, template), spec.free(template)
+    sizes = _free_sizes(free := spec.free(template), template)
     lengths = [size for size in free if size.longest]
     if not sizes or not all(sizes.values()) or any(sizes[size.name] > size.longest for size in lengths):
         return

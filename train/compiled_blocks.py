@@ -32,6 +32,13 @@ COMPILE_OPTIONS: dict[str, Any] = {
 }
 
 
+def start_compile_workers() -> None:
+    """Inductor's workers take seconds to start, and until they have, it compiles one kernel after the other."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    AsyncCompile.wakeup()
+
+
 @dataclass(eq=False)
 class _Graph:
     keys: list[str]  # of its forward code, and of its backward code once that is compiled

@@ -1,10 +1,12 @@
 """One optimizer step of any recipe. No folder, no logging, no signals: those are the loop's."""
 
 import math
+import time
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -16,7 +18,7 @@ from twinops.parity import Gate, ParityFailure
 from twinops.parity.first_use import Host, hosted_by
 from twinops.parity.tracing import HoldingBack, Observer, Taps
 from twinops.train.batches import Batches
-from twinops.train.compiled_blocks import CompileCheck
+from twinops.train.compiled_blocks import CompileCheck, start_compile_workers
 from twinops.train.config import LoopConfig
 from twinops.train.execution import Execution
 from twinops.train.gradients import Silence, Spikes
@@ -160,6 +162,8 @@ class Trainer:
     def admit(self, step: int | None = None) -> bool:
         """Put the op calls of a step, by default the next, through the gate. True if any had new shapes."""
         known, step = len(self._admitted), step or self.steps_done + 1
+        if not known:
+            self._compile_ahead(step)
         for shapes, batch in zip(self._batches.totals(step).shapes, self.batches(step), strict=True):
             for objective in self.parts.objectives:
                 if not self._admitted.issuperset(keys := [(objective.name, *one) for one in enumerate(shapes)]):
@@ -167,6 +171,23 @@ class Trainer:
                         self.recipe.loss(objective.name, self._batches.on_device(batch))
                     self._admitted.update(keys)
         return len(self._admitted) > known
+
+    def _compile_ahead(self, step: int) -> None:
+        """Compile the kernels of all ops at once, in a pass that runs none. Somebody else's loss may not bear that."""
+        on_kernels = self.device.type == "cuda" and {*self.gate.backends.values()} == {"triton", "torch"}
+        if not (on_kernels and self.recipe._is_built_in):
+            return
+        self._batches.totals(step)  # all ranks meet bad data together
+        self.settle()
+        if self.execution.compile:
+            start_compile_workers()
+        began = time.perf_counter()
+        with self._buffers_kept(), self.gate.rehearsing() as ops, self.taps.served_by(ops), self.execution.autocast():
+            self.recipe.loss(self.parts.objectives[0].name, self._batches.on_device(self.batches(step)[0]))
+            if self.execution.compile:
+                import_module("torch._inductor.compile_fx")  # it takes seconds, and the host is only waiting
+        if self._log:
+            self._log(f"compiled the kernels in {time.perf_counter() - began:.1f} s")
 
     def write_certificate(self, path: Path) -> None:
         by_rank = self.ranks.to_lead((self.gate.entries, self.compile_check.entries))

@@ -39,10 +39,7 @@ class Kernel:
 
 @contextmanager
 def compiling_ahead(device: torch.device) -> Iterator[None]:
-    """In here a launch runs nothing, so results are garbage. On leaving, all builds have been compiled side by side.
-
-    A build that fails to compile raises when it is launched in earnest.
-    """
+    """A build that fails to compile raises when it is launched in earnest."""
 
     def load(compiled: Any) -> None:
         with torch.cuda.device(device):

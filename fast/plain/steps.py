@@ -38,6 +38,20 @@ def compiling_steps(enabled: bool) -> Iterator[None]:
         _choice.compile = before
 
 
+@contextmanager
+def _usual_modes() -> Iterator[None]:
+    """Dynamo keys its graphs on these modes, so with the caller's, a call would not run the graph that was checked."""
+    with (
+        torch.compiler.set_stance("default"),  # a model that runs eagerly still gets the backend that it asked for
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", torch.bfloat16, enabled=False, cache_enabled=True),
+        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
+        torch._dynamo.config.patch(_LIMITS),
+    ):
+        yield
+
+
 def _any_length(x: Any, axes: int) -> Any:
     """`x` in the one layout that the builds know, so that only its shape and dtype choose among them."""
     if not isinstance(x, Tensor):
@@ -64,13 +78,7 @@ def step(varying: int, axes: int = 1) -> Callable[[Callable[Arguments, Result]],
         def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
             if not _choice.compile:
                 return function(*args, **kwargs)
-            # A caller who runs a model eagerly must still get the backend that was asked for.
-            with (
-                torch.compiler.set_stance("default"),
-                torch.inference_mode(False),
-                torch.no_grad(),
-                torch._dynamo.config.patch(_LIMITS),
-            ):
+            with _usual_modes():
                 marked = (_any_length(x, axes if place < varying else 0) for place, x in enumerate(args))
                 return compiled()(*marked, **kwargs)
 

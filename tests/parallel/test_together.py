@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.gate.helpers import Stack, miscompiling
 from tests.parallel import plants
 from tests.parallel.ranks import command, on_ranks, succeed
 from tests.parallel.test_checkpoints import everything
@@ -32,9 +33,7 @@ from twinops.train import (
     run_recipe,
 )
 from twinops.train.checkpoints import Checkpoint
-from twinops.train.compiled_blocks import CompileCheck
 from twinops.train.guard import Guard
-from twinops.train.parallel.ranks import Ranks
 
 UPDATE = "twinops.train.optimizer.Optimizer.update"
 LOOP = LoopConfig(steps=10, batch_size=4, device="cpu", compile=False, logging=LoggingConfig(tensorboard=False))
@@ -155,14 +154,17 @@ def test_one_ranks_failed_certificate_stops_all(config_file, tmp_path):
 
 
 def miscompiled_on_rank_1():
-    block, check = torch.nn.Linear(8, 8), CompileCheck(Ranks.join())
-    forward = check.around(lambda block, x: (1 + launcher.rank()) * block(x), torch.nn.Linear.forward)
-    for x in (torch.full((2, 8), torch.nan if launcher.rank() else 1.0), torch.ones(2, 8)):
-        check.conclude()  # inputs that show nothing on one rank leave the block unchecked on all
-        with check.watching("shapes"):
-            forward(block, x)
-    with pytest.raises(ParityFailure, match=r"on rank 1: torch\.compile made a wrong Linear"):
-        check.conclude()
+    class NanFirstOnRank1(Stack):
+        def batch(self, step, samples):
+            batch = super().batch(step, samples)
+            batch.tensors["x"][0, 0, 0] = torch.nan if step == 1 and samples[0] % 2 else 0
+            return batch
+
+    trainer = Trainer(replace(LOOP, batch_size=2, compile=True), NanFirstOnRank1(lambda ops: [torch.nn.Linear(8, 8)]))
+    with miscompiling(torch.ops.aten.addmm.default, 1 + launcher.rank() / 100):
+        assert not trainer.step().applied  # inputs that show nothing on one rank leave the block unchecked on all
+        with pytest.raises(ParityFailure, match=r"on rank 1: torch\.compile made a wrong Linear"):
+            trainer.step()
 
 
 def test_one_ranks_miscompiled_block_stops_all():

@@ -13,9 +13,7 @@ from twinops import models
 from twinops.cli.train import settings_from
 from twinops.fast.plain import sparse
 from twinops.ops import Ops
-from twinops.parity import ParityFailure
 from twinops.train import Trainer
-from twinops.train.compiled_blocks import CompileCheck
 from twinops.train.launch import plan
 from twinops.train.video.config import FlowConfig, RampConfig
 from twinops.train.video.noise import draw_level, levels_of
@@ -196,31 +194,6 @@ def test_timestep_sampling(scheme, middle_share):
 def test_a_shift_moves_a_level_by_its_formula(shift, seed):
     plain, moved = (draw_level(FlowConfig(shift=one), torch.Generator().manual_seed(seed)) for one in (1.0, shift))
     assert 0 < plain <= 1 and moved == pytest.approx(shift * plain / (1 + (shift - 1) * plain))
-
-
-@pytest.mark.parametrize(
-    "fault, named",
-    [(1.0, None), (1.5, "the gradient of bias is off by 0.49"), (torch.nan, "the gradient of bias is not finite")],
-)
-def test_a_miscompiled_block_is_named(fault, named):
-    torch.manual_seed(0)
-    block, check, calls = torch.nn.Linear(8, 8), CompileCheck(), []
-
-    def compiled(block, x):
-        calls.append(None)
-        bias = block.bias + 0
-        bias.register_hook(lambda gradient: gradient * fault)
-        return x @ block.weight.T + bias
-
-    forward = check.around(compiled, torch.nn.Linear.forward)
-    with check.watching("shapes"):
-        if named:
-            with pytest.raises(ParityFailure, match=f"{named}.*\n.*--no-compile"):
-                forward(block, torch.randn(4, 8))
-            return
-        for _ in range(3):
-            forward(block, torch.randn(4, 8))
-    assert len(calls) == 4 and block.bias.grad is None
 
 
 @pytest.mark.usefixtures("uncompiled")

@@ -1,26 +1,15 @@
 import json
 import shutil
+import subprocess
 
 import pytest
 import torch
 
 from twinops import fast, reference
-from twinops.parity import Gate, ParityFailure, certificate, environment
+from twinops.parity import Gate, ParityFailure, environment
 
-pytestmark = pytest.mark.usefixtures("uncompiled")
+pytestmark = pytest.mark.usefixtures("uncompiled", "empty_cache")
 X, WEIGHT = torch.randn(5, 3, 16), torch.randn(16)
-
-
-@pytest.fixture(autouse=True)
-def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("TWINOPS_CACHE", str(tmp_path))
-
-
-@pytest.fixture
-def judged(monkeypatch):
-    cases, judge = [], certificate.judge
-    monkeypatch.setattr(certificate, "judge", lambda spec, case, *rest: cases.append(case) or judge(spec, case, *rest))
-    return cases
 
 
 def admitted(*args, choice="fast"):
@@ -94,6 +83,71 @@ def test_a_triton_version_is_part_of_a_kernels_environment(monkeypatch):
     assert environment.describe_environment(torch.device("cpu"), "triton") != before
 
 
+def program(path, version):
+    path.write_text(f"#!/bin/sh\necho {path.name} version {version}")
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.mark.parametrize(("backend", "variable"), [("compiled", "CXX"), ("triton", "TRITON_PTXAS_PATH")])
+def test_the_cpp_compiler_and_ptxas_are_part_of_the_environment(monkeypatch, tmp_path, backend, variable):
+    key, seen = "c++_compiler" if backend == "compiled" else "ptxas", []
+    for version in ("release 12.8, V12.8.61", "release 12.8, V12.8.93"):
+        monkeypatch.setenv(variable, program(tmp_path / f"tool-{len(seen)}", version))
+        seen.append(environment.describe_environment(torch.device("cpu"), backend)[key])
+    assert "12.8.61" in seen[0] and "12.8.93" in seen[1]
+
+
+@pytest.mark.parametrize(
+    ("variable", "matters"),
+    [
+        *((name, True) for name in ("TRITON_F32_DEFAULT", "DISABLE_LLVM_OPT", "PTXAS_OPTIONS", "TORCHDYNAMO_DISABLE")),
+        *((name, False) for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_COMPILE_THREADS", "EDITOR")),
+    ],
+)
+def test_the_compilers_variables_are_part_of_the_environment_but_not_their_values(monkeypatch, variable, matters):
+    seen = []
+    for value in ("secret-1", "secret-2"):
+        monkeypatch.setenv(variable, value)
+        seen.append(environment.describe_environment(torch.device("cpu"), "triton"))
+    assert (seen[0] != seen[1]) == matters and "secret" not in str(seen)
+
+
+@pytest.mark.gpu
+def test_the_driver_is_part_of_a_gpus_environment():
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    version = subprocess.run(query, capture_output=True, text=True, check=True).stdout.split()[0]
+    assert environment.describe_environment(torch.device("cuda"), "torch")["driver"] == version
+
+
+def test_a_new_window_or_kind_of_mask_is_checked_when_it_comes(judged):
+    gate, q = Gate("fast", "cpu"), torch.randn(2, 60, 2, 8)
+
+    def calls(window, rows):
+        gate.ops.sliding_tile_attention(q, q, q, grid=(3, 4, 5), tile=(1, 2, 2), window=window)
+        gate.ops.dense_attention(q, q, q, torch.ones(2, 1, rows, 60, dtype=torch.bool))
+
+    with gate.admitting():
+        calls((1, 1, 1), 1)
+    judged.clear()
+    for _ in range(2):
+        calls([3, 1, 3], 60)
+    assert [entry["setting"] for entry in gate.entries[2:]] == ["window [3, 1, 3]", "a mask by sample, query, key"]
+    assert judged[0].template["window"] == (3, 1, 3)
+
+
+def test_a_fault_in_packings_that_the_first_call_did_not_have_is_caught(monkeypatch):
+    def faulty(x, weight, *rest, cu_seqlens, **options):
+        return fast.uncompiled.causal_conv1d(
+            x, weight, cu_seqlens=cu_seqlens[[0, -1]] if len(cu_seqlens) > 9 else cu_seqlens
+        )
+
+    monkeypatch.setattr(fast, "causal_conv1d", faulty)
+    gate = Gate("fast", "cpu")
+    with pytest.raises(ParityFailure, match="case: many segments"), gate.admitting():
+        gate.ops.causal_conv1d(torch.randn(1, 2000, 4), torch.randn(4, 3), cu_seqlens=torch.tensor([0, 2000]))
+
+
 @pytest.mark.parametrize(
     "damage",
     [
@@ -107,7 +161,7 @@ def test_a_triton_version_is_part_of_a_kernels_environment(monkeypatch):
 )
 def test_a_damaged_certificate_is_a_miss(judged, tmp_path, damage, twinops):
     admitted(X, WEIGHT)
-    once, (path,) = len(judged), (tmp_path / "certificates").iterdir()
+    once, (path,) = len(judged), (tmp_path / "cache/certificates").iterdir()
     path.write_bytes(damage(path.read_bytes()))
     assert "0 that hold here\n  and 1 damaged" in twinops("doctor", "--device", "cpu").out
     admitted(X, WEIGHT)
