@@ -62,7 +62,7 @@ class BlockTrial:
         tensors = (*tree_leaves((self.args, self.kwargs)), *self.block.parameters())
         return next(x.device for x in tensors if isinstance(x, Tensor) and x.ndim)
 
-    def judge(self, compiled: Forward, eager: Forward) -> BlockVerdict:
+    def judge(self, compiled: Forward) -> BlockVerdict:
         """It leaves the weights, buffers, gradients and random state as they were."""
         generator = torch.Generator(self.device).manual_seed(0)
         with self._changed_weights(partial(_awake, generator)), saved_tensors_hooks(Tensor.detach, Tensor.detach):
@@ -72,14 +72,14 @@ class BlockTrial:
 
             def run_eager(trial: BlockTrial, ops: Ops = self.ops) -> Tensors:
                 with self.serving(_with_selections(ops, masks)):
-                    return trial._run(eager)[0]
+                    return trial._run(type(self.block).forward)[0]
 
             truth, stand_in = trial._truth(run_eager, draws)
             is_finite = all(bool(x.isfinite().all()) for x in truth.values())
             costs, count, unit = dict.fromkeys(truth, torch.zeros(())), 0, trial._unit()
             for wanted in (DRAWS_IN_DOUBT,) if self.exchanges else (1, DRAWS_IN_DOUBT):
                 while count < wanted:
-                    with self._changed_weights(partial(_jittered, generator)):
+                    with self._changed_weights(partial(_jittered_weight, generator, unit)):
                         moved = run_eager(trial._with_inputs(partial(_jittered, generator)))
                     costs = {name: costs[name] + block_energy(x.double() - truth[name]) for name, x in moved.items()}
                     count += 1
@@ -140,7 +140,7 @@ class BlockTrial:
             ]
             draws = not _random_state(device).equal(before)
             results = {f"output {number}": self.local(x).clone() for number, x in enumerate(outputs)}
-            if outputs := [x for x in outputs if x.requires_grad]:
+            if leaves and (outputs := [x for x in outputs if x.requires_grad]):
                 generator = torch.Generator(device).manual_seed(0)
                 # Exact in bf16, so that every dtype gets the same values.
                 noise = (torch.randn(x.shape, device=device, generator=generator).bfloat16() for x in outputs)
@@ -211,8 +211,13 @@ def _awake_input(generator: torch.Generator, x: Tensor) -> Tensor:
     return leaf.requires_grad_(x.requires_grad)
 
 
-def _jittered(generator: torch.Generator, x: Tensor) -> Tensor:
-    unit = roundoff(x.dtype)
+def _jittered_weight(generator: torch.Generator, unit: float, weight: Tensor) -> Tensor:
+    """Autocast would round away an fp32 matrix's roundoff, and every draw would then have the same rounding errors."""
+    return _jittered(generator, weight, unit / 4 * (weight.ndim > 1))
+
+
+def _jittered(generator: torch.Generator, x: Tensor, at_least: float = 0.0) -> Tensor:
+    unit = max(roundoff(x.dtype), at_least)
     factor = torch.empty(x.shape, device=generator.device).uniform_(1 - unit, 1 + unit, generator=generator)
     return (x * factor.to(x.device)).to(x.dtype)
 

@@ -264,10 +264,8 @@ def write_certificate(path: Path, ops: dict[str, str], calls: Iterable[Entry], b
         earlier = [], []
     certificate: dict[str, Any] = {"format": CERTIFICATE_FORMAT, "version": CERTIFICATE_VERSION, "ops": ops}
     for name, old, new in zip(("calls", "blocks"), earlier, (calls, blocks), strict=True):
-        by_claim: dict[str, Entry] = {}
-        for entry in (*old, *new):
-            by_claim.setdefault(_claim(entry), entry)
-        certificate[name] = list(by_claim.values())
+        known = set(map(_claim, old))
+        certificate[name] = old + [entry for claim, entry in {_claim(x): x for x in new}.items() if claim not in known]
     write_atomically(path, json.dumps(certificate, indent=1) + "\n")
 
 

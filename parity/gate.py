@@ -24,6 +24,7 @@ from twinops.parity.specs.video_sparse import keeping
 
 Signature = tuple[Any, ...]
 
+_MOST_KEPT = 2**16  # elements of an integer argument
 # Numbered in order, so that a program's tickets, which its compiled graphs hold, are the same each time it runs.
 _gate_numbers = itertools.count()
 
@@ -44,12 +45,20 @@ class _Admitted:
     """A signature that may run. It listens to its calls, and has anything new checked before they return."""
 
     def __init__(self, gate: "Gate", certifier: Certifier, template: Template, ticket: str) -> None:
-        self.gate, self.certifier, self.template, self.ticket = gate, certifier, template, ticket
+        self.gate, self.certifier, self.ticket = gate, certifier, ticket
+        # A mask for each of a thousand lengths would fill the GPU. With free sizes, the spec can make another.
+        large = {name: x for name, x in template.items() if isinstance(x, Tensor) and x.numel() > _MOST_KEPT}
+        self._is_outline = bool(large) and bool(certifier.spec.free(template))
+        self._template = {**template, **{name: x.to("meta") for name, x in large.items() if self._is_outline}}
         self.ranged = False  # a certificate for a range of sizes will do
         self.is_exact = False  # checked at these very sizes, and not only in a range
         self.builds: set[str] = set()
         self.settings: set[str] = set()
         LISTENERS[ticket] = self
+
+    @property
+    def template(self) -> Template:
+        return self.certifier.spec.refit(self._template) if self._is_outline else self._template
 
     def add(self, entry: Entry) -> None:
         self.is_exact |= not entry["range"]
@@ -83,7 +92,7 @@ class Gate:
         on_first_use: bool = False,
         pin_as: str | None = None,
     ) -> None:
-        self._device, self._log, self._number = torch.device(device), log, next(_gate_numbers)
+        self._device, self._log, self._name = torch.device(device), log, f"gate{next(_gate_numbers)}"
         self.backends = describe_choice(choice, self._device)
         self.seconds = 0.0
         self._on_first_use, self._admitting, self._exact = on_first_use, False, False
@@ -165,22 +174,30 @@ class Gate:
             admitted = self._admitted.get(signature)
             return admitted.ticket if admitted and (admitted.is_exact or not self._exact) else ""
 
-        def guarded(*args: Any, **kwargs: Any) -> Any:
+        def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Signature, dict[str, Any]]:
+            """A signature has the gate's name, so that no graph that was compiled for another gate serves this one."""
             given = {**defaults, **dict(zip(names, args)), **kwargs}  # noqa: B905
-            signature = (op, *(_feature(given.get(name), name in ragged) for name in names))
-            if not (ticket := ticket_of(signature)):
-                if torch.compiler.is_dynamo_compiling() and not self._on_first_use:
-                    raise ParityFailure(f"{op} has no certificate for this call: run it inside Gate.admitting() first")
-                if self._admit(certifier, signature, {name: given[name] for name in names if name in given}):
-                    return guarded(*args, **kwargs)
-                return spec.reference(*args, **kwargs)
+            signature = (self._name, op, *(_feature(given.get(name), name in ragged) for name in names))
+            return signature, {name: given[name] for name in names if name in given}
+
+        def run(signature: Signature, arguments: dict[str, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if ragged and not torch.compiler.is_dynamo_compiling():
-                self._require_setting(self._admitted[signature], {name: given[name] for name in names if name in given})
-            before = swap_ticket(ticket)
+                self._require_setting(self._admitted[signature], arguments)
+            before = swap_ticket(ticket_of(signature))
             try:
                 return function(*args, **kwargs)
             finally:
                 swap_ticket(before)
+
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            signature, arguments = bind(args, kwargs)
+            if ticket_of(signature):
+                return run(signature, arguments, args, kwargs)
+            if torch.compiler.is_dynamo_compiling() and not self._on_first_use:
+                raise ParityFailure(f"{op} has no certificate for this call: run it inside Gate.admitting() first")
+            if not self._admit(certifier, signature, arguments):
+                return spec.reference(*args, **kwargs)
+            return run(*bind(args, kwargs), args, kwargs)  # after a graph break, the sizes may be symbols again
 
         return guarded
 
@@ -196,7 +213,7 @@ class Gate:
             raise ParityFailure(f"{call} has no certificate: run it inside Gate.admitting() first")
         if any(x.device.type != self._device.type for name, x in arguments.items() if isinstance(template[name], Slot)):
             raise ValueError(f"{spec.name} got a tensor that is not on {self._device}, the device of its gate")
-        ticket = f"{self._number}-{hashlib.sha256(repr(signature).encode()).hexdigest()[:16]}"
+        ticket = hashlib.sha256(repr(signature).encode()).hexdigest()[:16]
         admitted = admitted or _Admitted(self, certifier, template, ticket)
         admitted.ranged = not self._exact
         self.seconds += time.perf_counter() - start
@@ -230,7 +247,6 @@ class Gate:
         self._entries[id(entry)] = entry
         admitted.add(entry)
         if self._log and not (found or self._admitting):
-            self._log(
-                f"certified {describe_entry(entry)}{f', on the new build {build},' * bool(build)} in {seconds:.1f} s"
-            )
+            cause = f", on the new build {build}," * bool(build)
+            self._log(f"certified {describe_entry(entry)}{cause} in {seconds:.1f} s")
         return True

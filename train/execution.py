@@ -10,8 +10,8 @@ from torch import nn
 from twinops.devices import pick_device
 from twinops.errors import UsageError
 from twinops.ops import describe_choice, parse_choice
+from twinops.parity.compiled_blocks import CompileCheck
 from twinops.train import recomputing
-from twinops.train.compiled_blocks import CompileCheck
 from twinops.train.config import LoopConfig, TrainConfig
 from twinops.train.parallel.layout import Layout
 from twinops.train.recomputing import Forward

@@ -15,16 +15,17 @@ from torch import Tensor, nn
 from twinops.errors import UsageError
 from twinops.ops import Ops, describe_choice
 from twinops.parity import Gate, ParityFailure
+from twinops.parity.compiled_blocks import CompileCheck, start_compile_workers
 from twinops.parity.first_use import Host, hosted_by
 from twinops.parity.tracing import HoldingBack, Observer, Taps
 from twinops.train.batches import Batches
-from twinops.train.compiled_blocks import CompileCheck, start_compile_workers
 from twinops.train.config import LoopConfig
 from twinops.train.execution import Execution
 from twinops.train.gradients import Silence, Spikes
 from twinops.train.graphs import GraphedPasses
 from twinops.train.optimizer import Optimizer, learning_rate
 from twinops.train.parallel.mesh import Mesh
+from twinops.train.parallel.pieces import local
 from twinops.train.parallel.ranks import Ranks
 from twinops.train.randomness import seed_default_generators
 from twinops.train.recipe import Batch, Recipe
@@ -105,6 +106,7 @@ class Trainer:
         self.compile_check = CompileCheck(
             self.taps.served_by,
             lambda: Ops.parse(self.config.ops),
+            local=local,
             exchanges=layout.sequence * layout.tensor > 1,
             log=log,
         )

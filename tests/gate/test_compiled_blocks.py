@@ -14,7 +14,6 @@ from twinops.parity import ParityFailure
 from twinops.parity.blocks import BlockTrial
 from twinops.parity.tracing import Taps
 from twinops.train import execution
-from twinops.train.recomputing import keeping_all
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -142,9 +141,7 @@ def test_near_ties_of_the_top_k_neither_fail_a_block_nor_excuse_one(fault, statu
     taps = Taps(ops := Ops.parse("fast"))
     trial = BlockTrial(Sparse(taps.ops), [torch.randn(2, 256, 16, requires_grad=True)], {}, taps.served_by, ops)
     with torch.autocast("cpu"):
-        verdict = trial.judge(
-            lambda block, x: block(x, lambda q: with_gradient(q, lambda dq: fault * dq) * fault), keeping_all
-        )
+        verdict = trial.judge(lambda block, x: block(x, lambda q: with_gradient(q, lambda dq: fault * dq) * fault))
     assert max(one.allowed for one in verdict.scores) < 0.04
     assert {one.status for one in verdict.scores} == {status} and not verdict.stand_in
 
@@ -157,7 +154,7 @@ def test_a_block_that_cannot_run_in_fp64_says_so_and_is_left_as_it_was():
     block, x = Narrow(), torch.randn(4, 8)
     before, state = copy.deepcopy(block.state_dict()), torch.get_rng_state()
     trial = BlockTrial(block, [x], {}, lambda ops: nullcontext(), Ops())
-    sound, wrong = (trial.judge(lambda block, x, n=n: n * block(x), keeping_all) for n in (1, 1.001))
+    sound, wrong = (trial.judge(lambda block, x, n=n: n * block(x)) for n in (1, 1.001))
     assert "cannot run in fp64 (RuntimeError" in sound.stand_in
     assert [{one.status for one in verdict.scores} for verdict in (sound, wrong)] == [{"pass"}, {"fail"}]
     assert_close(block.state_dict(), before, atol=0, rtol=0)

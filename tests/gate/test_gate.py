@@ -42,6 +42,14 @@ def test_a_compiled_graph_cannot_serve_an_unchecked_shape(dynamic):
     assert compiled(X[:4]).shape == (4, 3, 16)
 
 
+def test_a_graph_that_was_compiled_for_one_gate_does_not_serve_another():
+    torch.compiler.reset()
+    compiled = torch.compile(lambda ops: ops.rms_norm(X, WEIGHT), backend="eager", fullgraph=True)
+    compiled(admitted(X, WEIGHT).ops)
+    with pytest.raises(RuntimeError, match="no certificate"):
+        compiled(Gate("fast", "cpu").ops)
+
+
 def test_offsets_are_not_part_of_a_signature(judged):
     gate, x, weight = Gate("fast", "cpu"), torch.randn(1, 20, 4), torch.randn(4, 3)
     with gate.admitting():

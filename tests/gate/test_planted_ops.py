@@ -63,7 +63,10 @@ def test_a_cached_certificate_does_not_cover_other_code_from_the_compiler(tmp_pa
     assert judged == []
     fresh_norm()
     only_in_the_backward = lambda graph: sum(node.target is aten.sub.Tensor for node in graph.nodes)  # noqa: E731
-    with miscompiling(aten.rsqrt.default, 1.01, only_in_the_backward), pytest.raises(ParityFailure, match="failed its parity check: dx"):
+    with (
+        miscompiling(aten.rsqrt.default, 1.01, only_in_the_backward),
+        pytest.raises(ParityFailure, match="failed its parity check: dx"),
+    ):
         run(tmp_path / "miscompiled", recipe())
     assert not rows(tmp_path / "miscompiled/metrics.jsonl")
 

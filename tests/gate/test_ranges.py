@@ -1,5 +1,6 @@
 """One certificate covers a range of sizes, and what lies outside it or needs a new build is checked first."""
 
+import gc
 import json
 import random
 from collections import Counter
@@ -8,6 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import twinops
 from tests.adopting.test_patch import language_model
@@ -154,6 +156,30 @@ def test_decoding_needs_no_certificate_for_each_token():
             k = torch.randn(1, keys, 2, 8)
             gate.ops.dense_attention(k[:, :1], k, k, torch.ones(1, 1, 1, keys, dtype=torch.bool))
     assert [entry["range"]["keys"] for entry in gate.entries] == [[2, 256], [257, 1024]]
+
+
+@quick
+def test_no_large_mask_is_kept_and_another_backend_of_sdpa_is_checked_all_the_same():
+    gate, q = Gate("fast", "cpu", on_first_use=True), torch.randn(1, 300, 1, 8)
+    mask = torch.ones(1, 1, 300, 300, dtype=torch.bool).tril()
+    gate.ops.dense_attention(q, q, q, mask)
+    gc.collect()
+    alive = [x for x in gc.get_objects() if type(x) is torch.Tensor and x.shape == mask.shape and not x.is_meta]
+    assert len(alive) == 1
+    with sdpa_kernel(SDPBackend.MATH):
+        gate.ops.dense_attention(q, q, q, mask)
+    assert [certificate.proved_builds(entry) for entry in gate.entries] == [{"sdpa flash_attention"}, {"sdpa math"}]
+
+
+@quick
+def test_a_compiled_caller_takes_any_number_of_new_lengths():
+    gate = Gate("fast", "cpu", on_first_use=True)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x: gate.ops.rms_norm(2 * x, WEIGHT), backend="eager")
+    for tokens in (*range(5, 17), 5, 16, 300):
+        x = torch.randn(2, tokens, 8)
+        torch.testing.assert_close(compiled(x), reference.rms_norm(2 * x, WEIGHT))
+    assert [entry["range"]["tokens"] for entry in gate.entries] == [[2, 256], [257, 1024]]
 
 
 TEMPLATES = [

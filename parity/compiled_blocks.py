@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,15 +13,13 @@ from torch.utils._pytree import tree_leaves
 
 from twinops.fast.builds import build_name, generated_code, inductor_backend
 from twinops.ops import Ops
-from twinops.parity import ParityFailure, Verdict
 from twinops.parity.blocks import BlockTrial, BlockVerdict, Forward
 from twinops.parity.cases import describe
-from twinops.parity.certificate import OWN_CASE, Entry
+from twinops.parity.certificate import OWN_CASE, Entry, ParityFailure
 from twinops.parity.environment import describe_environment
 from twinops.parity.report import as_json
 from twinops.parity.tolerance import Status
-from twinops.train import recomputing
-from twinops.train.parallel.pieces import local
+from twinops.parity.verdicts import Verdict
 
 _MOST_GRAPHS = 4096
 COMPILE_OPTIONS: dict[str, Any] = {
@@ -55,7 +53,7 @@ class _Unjudged(Exception):
 class CompileCheck:
     """Compiles blocks, and judges each graph that the compiler makes of them before its first use.
 
-    `serving` makes the blocks use other ops for a while, and `ops` returns the run's own, with no gate.
+    `ops` returns the run's own ops, with no gate. `serving`, `local` and `exchanges` are as for `BlockTrial`.
     """
 
     def __init__(
@@ -63,6 +61,7 @@ class CompileCheck:
         serving: Callable[[Ops], Any],
         ops: Callable[[], Ops],
         *,
+        local: Callable[[Tensor], Tensor] = Tensor.detach,
         exchanges: bool = False,
         log: Callable[[str], None] | None = None,
     ) -> None:
@@ -117,7 +116,7 @@ class CompileCheck:
         self._on_trial = graph
         try:
             with generated_code() as backward:
-                outcome = trial.judge(compiled, recomputing.keeping_all)
+                outcome = trial.judge(compiled)
         except _Unjudged:
             raise _refusal(f"a compiled {name} could not be checked: copies of its inputs get another graph") from None
         finally:
@@ -144,7 +143,7 @@ class CompileCheck:
         status: Status = "inconclusive" if unsure else "pass"
         remarks = [f"rounding alone swamps {', '.join(unsure)}"] * bool(unsure)
         remarks += [f"the uncompiled block stood for the truth, since {outcome.stand_in}"] * bool(outcome.stand_in)
-        verdict = replace(Verdict(name, OWN_CASE, "K11 K15", call, status, "; ".join(remarks)), scores=outcome.scores)
+        verdict = Verdict(name, OWN_CASE, "K11 K15", call, status, "; ".join(remarks), outcome.scores)
         builds = sorted({build_name(name, key) for key in graph.keys})
         facts = {"block": name, "signature": call, "environment": describe_environment(trial.device, "compiled")}
         self.entries.append(facts | {"verdicts": [as_json(verdict) | {"builds": builds}]})
