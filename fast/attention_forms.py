@@ -109,7 +109,7 @@ class AttentionForm(Dispatch):
         windows = check_sliding_tile(q, k, v, grid, window, tile, text_lengths)
         backend = self._admit_sparse("sliding_tile_attention", q)
         slots = tile_slots(q.detach(), list(grid), list(tile), text_lengths)
-        mask = sliding_mask(slots, [size for one in windows for size in one], list(grid), list(tile))
+        mask = sliding_mask(slots, [size for one in windows for size in one], list(grid), list(tile), backend)
         geometry = text_lengths is not None, list(tile), list(grid)
         return sparse_attention(q, k, v, mask, slots, slots, *geometry, q.shape[-1] ** -0.5, backend)[0]
 

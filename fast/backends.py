@@ -98,16 +98,24 @@ def compiling_ahead(device: torch.device) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def running(backend: str, family: str, x: Tensor) -> Iterator[ModuleType]:
-    """The module that serves a family of ops, on the device of `x` and outside autocast."""
+def under_ticket(backend: str) -> Iterator[str]:
+    """Yield the backend's name. A graph that broke inside a gated call holds no ticket, and keeps its caller's."""
     name, _, ticket = backend.partition("@")
-    autocasting, before = torch.is_autocast_enabled(x.device.type), swap_ticket(ticket)
+    before = swap_ticket(ticket or current_ticket())
     try:
-        with (
-            torch.cuda.device(x.device) if x.is_cuda else nullcontext(),
-            torch.autocast(x.device.type, enabled=False) if autocasting else nullcontext(),
-            nullcontext() if name == TRITON else compiling_steps(name == COMPILED),
-        ):
-            yield _module(name, family)
+        yield name
     finally:
         swap_ticket(before)
+
+
+@contextmanager
+def running(backend: str, family: str, x: Tensor) -> Iterator[ModuleType]:
+    """The module that serves a family of ops, on the device of `x` and outside autocast."""
+    autocasting = torch.is_autocast_enabled(x.device.type)
+    with (
+        under_ticket(backend) as name,
+        torch.cuda.device(x.device) if x.is_cuda else nullcontext(),
+        torch.autocast(x.device.type, enabled=False) if autocasting else nullcontext(),
+        nullcontext() if name == TRITON else compiling_steps(name == COMPILED),
+    ):
+        yield _module(name, family)

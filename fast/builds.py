@@ -11,10 +11,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 from unittest.mock import patch
-from weakref import WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
+from torch._guards import TracingContext
 
 _KEY_DIGITS = 16
 # Comments hold paths and running numbers, and the script at the end holds the sizes that were first seen.
@@ -25,8 +26,8 @@ class Listener(Protocol):
     def launched(self, build: str) -> None:
         """Called before the op returns. It may raise."""
 
-    def kept(self, tiles: int) -> None:
-        """Called with the top-k of video sparse attention, which a compiled model only learns as it runs."""
+    def chose(self, arguments: Mapping[str, Any]) -> None:
+        """Called with a sparsity or a window, since in a compiled model the gate does not see the call's arguments."""
 
 
 class _Thread(threading.local):
@@ -35,18 +36,31 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+# While Dynamo traces, a ticket belongs to that trace, which may be given up before the ticket is handed back.
+_traced: WeakKeyDictionary[TracingContext, str] = WeakKeyDictionary()
 LISTENERS: WeakValueDictionary[str, Listener] = WeakValueDictionary()
 
 
-@torch.compiler.assume_constant_result
 def current_ticket() -> str:
-    return _thread.ticket
+    return _traced_ticket() if torch.compiler.is_dynamo_compiling() else _thread.ticket
+
+
+def swap_ticket(ticket: str) -> str:
+    """Make `ticket` the current one, and return the one before."""
+    if torch.compiler.is_dynamo_compiling():
+        return _swap_traced_ticket(ticket)
+    before, _thread.ticket = _thread.ticket, ticket
+    return before
 
 
 @torch.compiler.assume_constant_result
-def swap_ticket(ticket: str) -> str:
-    """Make `ticket` the current one, and return the one before. Under torch.compile this happens while tracing."""
-    before, _thread.ticket = _thread.ticket, ticket
+def _traced_ticket() -> str:
+    return _traced.get(TracingContext.get(), "")
+
+
+@torch.compiler.assume_constant_result
+def _swap_traced_ticket(ticket: str) -> str:
+    before, _traced[TracingContext.get()] = _traced_ticket(), ticket
     return before
 
 
@@ -59,19 +73,22 @@ def report_build(build: str) -> None:
         listener.launched(build)
 
 
-def report_selection(mask: Tensor, kept: int) -> None:
-    """`mask` is bool [B, H, tiles, tiles], with `kept` tiles in each row."""
+def report_setting(**arguments: Any) -> None:
+    if _thread.ticket and (listener := LISTENERS.get(_thread.ticket)) is not None:
+        listener.chose(arguments)
+
+
+def report_selection(mask: Tensor) -> None:
+    """`mask` is bool [B, H, tiles, tiles]."""
     if _thread.selections is not None:
         _thread.selections.append(mask)
-    if _thread.ticket and (listener := LISTENERS.get(_thread.ticket)) is not None:
-        listener.kept(kept)
 
 
 class _Recorder(set[str]):
     def launched(self, build: str) -> None:
         self.add(build)
 
-    def kept(self, tiles: int) -> None:
+    def chose(self, arguments: Mapping[str, Any]) -> None:
         pass
 
 

@@ -4,8 +4,8 @@ Truth is the block in fp64 on the references. The cost of rounding is the error 
 its inputs and weights move by a roundoff. Both are given the tiles that the compiled block selected.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from twinops.fast.builds import recording_selections
 from twinops.ops import Ops
+from twinops.parity.module_state import floats_in, in_fp64, state_kept, weights_changed
 from twinops.parity.specs import SPECS
 from twinops.parity.tolerance import DRAWS_IN_DOUBT, Score, block_energy, roundoff, score
 from twinops.parity.trial import Tensors
@@ -30,15 +31,22 @@ _WEIGHT_NOISE = 0.1
 _DORMANT = 0.1
 # A gradient this much smaller than its rounding errors is zero by the maths, as that of a bias on all keys is.
 _VANISHING = 1e-6
+# What is at most this stands for -inf in an additive mask, and is not moved.
+_MASKED = -1e4
 _EXACT_OPS = Ops(**{op: spec.oracle or spec.reference for op, spec in SPECS.items()})
 
 
 @dataclass(frozen=True)
 class BlockVerdict:
-    """There are no scores if the truth is not finite. `stand_in` says why the eager block was the truth, if it was."""
+    """`stand_in` says why the eager block was the truth, if it was. What is not finite has no scores."""
 
     scores: tuple[Score, ...]
     stand_in: str = ""
+    is_finite: bool = True
+
+    @property
+    def swamped_outputs(self) -> list[str]:
+        return [one.tensor for one in self.scores if one.status == "inconclusive" and one.tensor.startswith("output")]
 
 
 @dataclass(frozen=True)
@@ -63,44 +71,52 @@ class BlockTrial:
         return next(x.device for x in tensors if isinstance(x, Tensor) and x.ndim)
 
     def judge(self, compiled: Forward) -> BlockVerdict:
-        """It leaves the weights, buffers, gradients and random state as they were."""
+        """It leaves the block, its gradients and the random state as they were."""
         generator = torch.Generator(self.device).manual_seed(0)
-        with self._changed_weights(partial(_awake, generator)), saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        with (
+            weights_changed(self._weights, partial(_awake, generator)),
+            saved_tensors_hooks(Tensor.detach, Tensor.detach),
+        ):
             trial = self._mapped(partial(_awake_input, generator))
             with recording_selections() as masks:
                 found, draws = trial._run(compiled)
+            why = "it draws random numbers, which differ with the dtype"
+            if not draws:
+                try:
+                    with in_fp64(self.block), torch.autocast(self.device.type, enabled=False), _spilling(self.device):
+                        truth = trial._with_inputs(Tensor.double)._run_eager(_EXACT_OPS, masks)
+                except Exception as error:
+                    if self.exchanges:
+                        raise
+                    why = f"it cannot run in fp64 ({type(error).__name__}: {str(error).partition(chr(10))[0][:120]})"
+                else:
+                    verdict = trial._compare(found, truth, masks, generator)
+                    if self.exchanges or not verdict.swamped_outputs:
+                        return verdict
+                    why = "it computes something else in fp64"  # as where a large mask absorbs what is added to it
+            truth = {name: x.double() for name, x in trial._run_eager(self.ops, masks).items()}
+            return replace(trial._compare(found, truth, masks, generator), stand_in=why)
 
-            def run_eager(trial: BlockTrial, ops: Ops = self.ops) -> Tensors:
-                with self.serving(_with_selections(ops, masks)):
-                    return trial._run(type(self.block).forward)[0]
+    def _compare(
+        self, found: Tensors, truth: Tensors, masks: Sequence[Tensor], generator: torch.Generator
+    ) -> BlockVerdict:
+        costs, count, unit = dict.fromkeys(truth, torch.zeros(())), 0, self._unit()
+        for wanted in (DRAWS_IN_DOUBT,) if self.exchanges else (1, DRAWS_IN_DOUBT):
+            while count < wanted:
+                with weights_changed(self._weights, partial(_jittered_weight, generator, unit)):
+                    moved = self._with_inputs(partial(_jittered, generator))._run_eager(self.ops, masks)
+                costs = {name: costs[name] + block_energy(x.double() - truth[name]) for name, x in moved.items()}
+                count += 1
+            if not all(bool(cost.isfinite().all()) for cost in costs.values()):
+                return BlockVerdict((), is_finite=False)
+            scores = tuple(_score(name, found[name], x, costs[name] / count, unit) for name, x in truth.items())
+            if all(one.status == "pass" for one in scores):
+                break
+        return BlockVerdict(scores)
 
-            truth, stand_in = trial._truth(run_eager, draws)
-            is_finite = all(bool(x.isfinite().all()) for x in truth.values())
-            costs, count, unit = dict.fromkeys(truth, torch.zeros(())), 0, trial._unit()
-            for wanted in (DRAWS_IN_DOUBT,) if self.exchanges else (1, DRAWS_IN_DOUBT):
-                while count < wanted:
-                    with self._changed_weights(partial(_jittered_weight, generator, unit)):
-                        moved = run_eager(trial._with_inputs(partial(_jittered, generator)))
-                    costs = {name: costs[name] + block_energy(x.double() - truth[name]) for name, x in moved.items()}
-                    count += 1
-                if not (is_finite and all(bool(cost.isfinite().all()) for cost in costs.values())):
-                    return BlockVerdict(())
-                scores = tuple(_score(name, x, truth[name], costs[name] / count, unit) for name, x in found.items())
-                if all(one.status == "pass" for one in scores):
-                    break
-        return BlockVerdict(scores, stand_in)
-
-    def _truth(self, run_eager: Callable[..., Tensors], draws: bool) -> tuple[Tensors, str]:
-        why = "it draws random numbers, which differ with the dtype"
-        if not draws:
-            try:
-                with self._in_fp64(), torch.autocast(self.device.type, enabled=False), _spilling(self.device):
-                    return run_eager(self._with_inputs(Tensor.double), _EXACT_OPS), ""
-            except Exception as error:
-                if self.exchanges:
-                    raise
-                why = f"it cannot run in fp64 ({type(error).__name__}: {str(error).partition(chr(10))[0][:120]})"
-        return {name: x.double() for name, x in run_eager(self).items()}, why
+    @property
+    def _weights(self) -> list[Tensor]:
+        return [self.local(x) for x in self.block.parameters() if x.is_floating_point()]
 
     def _unit(self) -> float:
         kind, tensors = self.device.type, (*tree_leaves((self.args, self.kwargs)), *self.block.parameters())
@@ -133,14 +149,14 @@ class BlockTrial:
             trial = self._mapped(_copy)  # the block may write to its inputs
         named = dict(self.block.named_parameters()) | {f"input {number}": x for number, x in enumerate(inputs)}
         leaves = {f"the gradient of {name}": x for name, x in named.items() if getattr(x, "requires_grad", False)}
-        with _buffers_kept(self.block), torch.random.fork_rng([device] * (device.type == "cuda")):
+        with state_kept(self.block) as stored, torch.random.fork_rng([device] * (device.type == "cuda")):
             before = _random_state(device)
-            outputs = [
-                x for x in tree_leaves(forward(self.block, *trial.args, **trial.kwargs)) if isinstance(x, Tensor)
-            ]
+            returned = floats_in(forward(self.block, *trial.args, **trial.kwargs))
             draws = not _random_state(device).equal(before)
-            results = {f"output {number}": self.local(x).clone() for number, x in enumerate(outputs)}
-            if leaves and (outputs := [x for x in outputs if x.requires_grad]):
+            made = {f"output {number}": x for number, x in enumerate(returned)} | stored()
+            # An output may be a mask, of whose infinities only the places and signs count.
+            results = {name: self.local(x).nan_to_num(torch.nan, 1.0, -1.0) for name, x in made.items()}
+            if leaves and (outputs := [x for x in made.values() if x.requires_grad]):
                 generator = torch.Generator(device).manual_seed(0)
                 # Exact in bf16, so that every dtype gets the same values.
                 noise = (torch.randn(x.shape, device=device, generator=generator).bfloat16() for x in outputs)
@@ -150,32 +166,9 @@ class BlockTrial:
                 results |= dict(zip(leaves, map(self.local, gradients), strict=True))
         return results, draws
 
-    @contextmanager
-    def _changed_weights(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        """In place, or the compiler would make another graph, and through `.data`, which autograd does not count."""
-        weights = [self.local(x).data for x in self.block.parameters() if x.is_floating_point()]
-        before = [x.clone() for x in weights]
-        try:
-            for x in weights:
-                x.copy_(change(x))
-            yield
-        finally:
-            for x, kept in zip(weights, before, strict=True):
-                x.copy_(kept)
-
-    @contextmanager
-    def _in_fp64(self) -> Iterator[None]:
-        tables: list[Any] = [table for layer in self.block.modules() for table in (layer._parameters, layer._buffers)]
-        before, wide = [dict(table) for table in tables], dict[Tensor, Tensor]()
-        try:
-            for table in tables:
-                for name, x in table.items():
-                    if x is not None and x.is_floating_point():
-                        table[name] = wide.setdefault(x, x.detach().double().requires_grad_(x.requires_grad))
-            yield
-        finally:
-            for table, kept in zip(tables, before, strict=True):
-                table.update(kept)
+    def _run_eager(self, ops: Ops, masks: Sequence[Tensor]) -> Tensors:
+        with self.serving(_with_selections(ops, masks)):
+            return self._run(type(self.block).forward)[0]
 
 
 def _score(name: str, result: Tensor, truth: Tensor, cost: Tensor, unit: float) -> Score:
@@ -194,13 +187,12 @@ def _noise(generator: torch.Generator, x: Tensor) -> Tensor:
 
 
 def _awake(generator: torch.Generator, weight: Tensor) -> Tensor:
-    """LoRA factors and gates start at zero."""
-    usual, noise = (
-        0.5 * (weight[0].numel() if weight.ndim > 1 and len(weight) else 100) ** -0.5,
-        _noise(generator, weight),
-    )
+    """LoRA factors and gates start at zero. A weight that has a sign keeps it, since a root may be taken of it."""
+    inputs = weight[0].numel() if weight.ndim > 1 and len(weight) else 100
+    usual, noise = 0.5 * inputs**-0.5, _noise(generator, weight)
     is_dormant = weight.float().square().mean().sqrt() < _DORMANT * usual
-    return torch.where(is_dormant, usual * noise, weight * (1 + _WEIGHT_NOISE * noise))
+    awake = usual * torch.where(weight == 0, noise, weight.sign() * (1 + _WEIGHT_NOISE * noise))
+    return torch.where(is_dormant, awake, weight * (1 + _WEIGHT_NOISE * noise))
 
 
 def _awake_input(generator: torch.Generator, x: Tensor) -> Tensor:
@@ -219,24 +211,11 @@ def _jittered_weight(generator: torch.Generator, unit: float, weight: Tensor) ->
 def _jittered(generator: torch.Generator, x: Tensor, at_least: float = 0.0) -> Tensor:
     unit = max(roundoff(x.dtype), at_least)
     factor = torch.empty(x.shape, device=generator.device).uniform_(1 - unit, 1 + unit, generator=generator)
-    return (x * factor.to(x.device)).to(x.dtype)
+    return (x * factor.to(x.device)).to(x.dtype).where(x > _MASKED, x)
 
 
 def _random_state(device: torch.device) -> Tensor:
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
-
-
-@contextmanager
-def _buffers_kept(block: nn.Module) -> Iterator[None]:
-    before = [
-        (layer, name, x, x.clone()) for layer in block.modules() for name, x in layer.named_buffers(recurse=False)
-    ]
-    try:
-        yield
-    finally:
-        for layer, name, x, values in before:
-            layer._buffers[name] = x
-            x.data.copy_(values)
 
 
 def _spilling(device: torch.device) -> AbstractContextManager[Any]:

@@ -108,6 +108,8 @@ class OpSpec:
     # The rest is for the gate. The sizes that have ranges, and how integer arguments follow once the slots are resized.
     free: Callable[[Template], Sequence[FreeSize]] = lambda template: ()
     refit: Callable[[Template], Template] = lambda template: template
+    # What a check costs, in elements, where that outgrows its tensors. It limits how far a range reaches.
+    work: Callable[[Template], int] = lambda template: 0
     # A call at its own length, with other values of its `ragged` arguments.
     variations: Callable[[Template], list[Case]] = lambda template: []
     # What a call's host-side `ragged` arguments ask for, such as a top-k. Each new one is checked when it comes.

@@ -17,6 +17,7 @@ from twinops.parity.blocks import BlockTrial, BlockVerdict, Forward
 from twinops.parity.cases import describe
 from twinops.parity.certificate import OWN_CASE, Entry, ParityFailure
 from twinops.parity.environment import describe_environment
+from twinops.parity.gate import NO_CERTIFICATE
 from twinops.parity.report import as_json
 from twinops.parity.tolerance import Status
 from twinops.parity.verdicts import Verdict
@@ -87,8 +88,16 @@ class CompileCheck:
                 return compiled(block, *args, **kwargs)
             except _Unjudged as stop:
                 graph = stop.graph
-            self._check(graph, self._trial(block, args, kwargs, ops=self._ops()), compiled)
-            return compiled(block, *args, **kwargs)
+            except torch._dynamo.exc.Unsupported as error:
+                if NO_CERTIFICATE not in str(error):
+                    raise
+                reason = "calls a fast op at a size that follows the data: give each length a batch shape of its own"
+                raise _refusal(f"a compiled {_name(block)} {reason}") from None
+            try:
+                self._check(graph, self._trial(block, args, kwargs, ops=self._ops()), compiled)
+                return compiled(block, *args, **kwargs)
+            except _Unjudged:
+                raise _refusal(f"a compiled {_name(block)} could not be checked: each call gets a new graph") from None
 
         return checked
 
@@ -112,13 +121,11 @@ class CompileCheck:
             raise _Unjudged(graph)
 
     def _check(self, graph: _Graph, trial: BlockTrial, compiled: Forward) -> None:
-        name, began = type(trial.block).__name__.strip("_"), time.perf_counter()
+        name, began = _name(trial.block), time.perf_counter()
         self._on_trial = graph
         try:
             with generated_code() as backward:
                 outcome = trial.judge(compiled)
-        except _Unjudged:
-            raise _refusal(f"a compiled {name} could not be checked: copies of its inputs get another graph") from None
         finally:
             self._on_trial = None
         graph.keys += backward
@@ -129,7 +136,7 @@ class CompileCheck:
             raise failure
         graph.is_judged = True
         self._recent.append(graph)
-        self.is_unsure |= not outcome.scores
+        self.is_unsure |= not outcome.is_finite
         if failure is not None and self._held_back is not None:
             self._held_back.append(failure)
         elif outcome.scores:
@@ -154,13 +161,18 @@ class CompileCheck:
             self._log("; ".join([said, *remarks]))
 
 
+def _name(block: nn.Module) -> str:
+    return type(block).__name__.strip("_")
+
+
 def _failure(name: str, outcome: BlockVerdict) -> ParityFailure | None:
     for one in outcome.scores:
         if one.status == "fail":
             return _refusal(f"torch.compile made a wrong {name}: {one.explain()} (torch {torch.__version__})")
-    for one in outcome.scores:
-        if one.status == "inconclusive" and one.tensor.startswith("output"):
-            return _refusal(f"a compiled {name} could not be checked: rounding alone swamps its {one.tensor}")
+    if swamped := outcome.swamped_outputs:
+        return _refusal(f"a compiled {name} could not be checked: rounding alone swamps its {swamped[0]}")
+    if outcome.is_finite and not outcome.scores:
+        return _refusal(f"a compiled {name} could not be checked: no floating-point tensor was found in its result")
     return None
 
 

@@ -8,14 +8,16 @@ import platform
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from functools import cache, partial
+from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import Mock
 
 import torch
+from torch._library.custom_ops import CustomOpDef
 
 from twinops import __version__, fast
 from twinops.fast.backends import COMPILED, INTERPRETING, TRITON, cpp_compiler
@@ -24,6 +26,7 @@ from twinops.fast.launch import table_for
 _COMPILER_VARIABLE = re.compile(r"TRITON_|TORCHINDUCTOR_|TORCHDYNAMO_|TORCH_COMPILE_|.*(PTXAS|LLVM|MLIR|MMA)_")
 # These say where a compiler works, or with how many threads. torch sets some of them as it goes.
 _HOUSEKEEPING = re.compile(r"CACHE|HOME|DUMP|THREADS")
+_TRUSTED = {"twinops", "torch", "triton", *sys.stdlib_module_names}
 
 
 @cache
@@ -101,22 +104,34 @@ def function_name(function: Callable[..., Any]) -> str:
 
 def is_our_own(function: Callable[..., Any]) -> bool:
     """Whether it is a fast op with nothing in it replaced, so that `source_hash` stands for it."""
-    is_entry_point = inspect.ismethod(function) and type(function.__self__) is type(fast.default)
-    return is_entry_point and all(map(_is_ours_or_a_librarys, (function, *_parts_of_the_fast_ops())))
+    if not (inspect.ismethod(function) and type(function.__self__) is type(fast.default)):
+        return False
+    # `backends` only chooses among the others, and its choice is in the environment.
+    names = [name for name in list(sys.modules) if name.startswith("twinops.fast.") and not name.endswith(".backends")]
+    # Dynamo keeps its graphs among a module's globals, under names that start with two underscores.
+    waiting = [function, *(x for name in names for key, x in vars(sys.modules[name]).items() if key[:2] != "__")]
+    seen = dict[int, Any]()
+    while waiting:
+        if id(part := waiting.pop()) not in seen and callable(part):
+            seen[id(part)] = part
+            if (package := _package_of(part)) not in _TRUSTED or isinstance(part, Mock):
+                return False
+            waiting += _parts_of(part, package)
+    return True
 
 
-def _parts_of_the_fast_ops() -> Iterator[Any]:
-    for kind in type(fast.default).__mro__:
-        yield from vars(kind).values()
-    for name, module in list(sys.modules.items()):
-        if name.startswith("twinops.fast.") and name != "twinops.fast.backends":
-            yield from vars(module).values()
+def _package_of(part: Any) -> str:
+    """A function's is by its globals, which `functools.wraps` does not disguise."""
+    if inspect.isfunction(part):
+        return part.__globals__.get("__name__", "").partition(".")[0]
+    return (part if inspect.isclass(part) else type(part)).__module__.partition(".")[0]
 
 
-def _is_ours_or_a_librarys(part: Any) -> bool:
-    """By the globals that it was defined with, which `functools.wraps` does not disguise."""
-    part = part.func if isinstance(part, partial) else part
-    if not (inspect.isfunction(part) or inspect.ismethod(part)):
-        return True
-    package = getattr(part, "__globals__", {}).get("__name__", "").partition(".")[0]
-    return package in ("twinops", "torch", "triton") or package in sys.stdlib_module_names
+def _parts_of(part: Any, package: str) -> list[Any]:
+    """What it calls, as far as that is ours to replace: the functions in our classes, wrappers and library ops."""
+    if inspect.isclass(part):
+        return [x for name, x in vars(part).items() if name != "__new__"] if package == "twinops" else []
+    if isinstance(part, CustomOpDef):
+        return list(vars(part).values())
+    names = ("__wrapped__", "__func__", "func") if package not in ("torch", "triton") else ("__wrapped__",)
+    return [getattr(part, name, None) for name in names]

@@ -20,10 +20,10 @@ from twinops.ops import Ops, describe_choice, with_pin
 from twinops.parity.cases import Slot, Template, describe, is_mask_or_index, template_of
 from twinops.parity.certificate import Certifier, Entry, ParityFailure, describe_entry, proved_builds, write_certificate
 from twinops.parity.specs import SPECS
-from twinops.parity.specs.video_sparse import keeping
 
 Signature = tuple[Any, ...]
 
+NO_CERTIFICATE = "a fast op has no certificate for this call: run it once uncompiled first"
 _MOST_KEPT = 2**16  # elements of an integer argument
 # Numbered in order, so that a program's tickets, which its compiled graphs hold, are the same each time it runs.
 _gate_numbers = itertools.count()
@@ -69,10 +69,10 @@ class _Admitted:
         if build not in self.builds:
             self.gate._prove(self, self.template, build)
 
-    def kept(self, tiles: int) -> None:
+    def chose(self, arguments: Mapping[str, Any]) -> None:
         spec = self.certifier.spec
-        if self.settings != {""} and spec.setting(template := keeping(self.template, tiles)) not in self.settings:
-            self.gate._prove(self, template)
+        if arguments.keys() <= set(spec.ragged):  # not those of another op, which a foreign function may call
+            self.gate._require_setting(self, {**self.template, **arguments})
 
 
 class Gate:
@@ -201,7 +201,7 @@ class Gate:
 
         return guarded
 
-    @torch.compiler.disable(reason="a fast op has no certificate for this call: run it once uncompiled first")
+    @torch.compiler.disable(reason=NO_CERTIFICATE)
     def _admit(self, certifier: Certifier, signature: Signature, arguments: Mapping[str, Any]) -> bool:
         """False if it failed, and the failure is held back."""
         admitted, spec = self._admitted.get(signature), certifier.spec
@@ -222,6 +222,7 @@ class Gate:
         self._admitted[signature] = admitted
         return True
 
+    @torch.compiler.disable
     def _require_setting(self, admitted: _Admitted, arguments: Mapping[str, Any]) -> None:
         spec = admitted.certifier.spec
         if spec.setting(arguments) not in admitted.settings:

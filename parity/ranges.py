@@ -53,11 +53,15 @@ def covers(covered: Range, sizes: Mapping[str, int]) -> bool:
 
 
 def resized(spec: OpSpec, template: Template, sizes: Mapping[str, int]) -> Template:
+    return spec.refit(_with_sizes(spec, template, sizes))
+
+
+def _with_sizes(spec: OpSpec, template: Template, sizes: Mapping[str, int]) -> Template:
     shapes = {name: list(slot.shape) for name, slot in slots(template).items()}
     for size in spec.free(template):
         for name, axis in size.places.items():
             shapes[name][axis] = sizes[size.name]
-    return spec.refit({**template, **{name: Slot(tuple(x), template[name].dtype) for name, x in shapes.items()}})
+    return {**template, **{name: Slot(tuple(x), template[name].dtype) for name, x in shapes.items()}}
 
 
 def ranges_around(spec: OpSpec, template: Template) -> Iterator[Range]:
@@ -68,11 +72,10 @@ def ranges_around(spec: OpSpec, template: Template) -> Iterator[Range]:
         return
     wide = {name: (1, size) for name, size in sizes.items()}
     wide |= {size.name: _band(sizes[size.name]) for size in lengths}
-    for name in (size.name for size in lengths):
-        least, most = wide[name]
-        while most // 2 >= sizes[name] and _elements(spec, template, {**sizes, name: most}) > _MOST_ELEMENTS:
-            most //= 2
-        wide[name] = least, most
+    while _elements(spec, template, {name: most for name, (_, most) in wide.items()}) > _MOST_ELEMENTS:
+        if not (roomy := [size.name for size in lengths if wide[size.name][1] // 2 >= sizes[size.name]]):
+            break
+        wide |= {name: (wide[name][0], wide[name][1] // 2) for name in roomy}
     yield wide
     if (narrow := {name: (least, sizes[name]) for name, (least, _) in wide.items()}) != wide:
         yield narrow
@@ -89,7 +92,8 @@ def _band(length: int) -> tuple[int, int]:
 
 
 def _elements(spec: OpSpec, template: Template, sizes: Mapping[str, int]) -> int:
-    return max(prod(slot.shape) for slot in slots(resized(spec, template, sizes)).values())
+    template = _with_sizes(spec, template, sizes)
+    return max(spec.work(template), *(prod(slot.shape) for slot in slots(template).values()))
 
 
 def edge_cases(spec: OpSpec, template: Template, covered: Range) -> list[Case]:

@@ -39,6 +39,10 @@ class GraphedPasses:
         """Give the graph's memory back, for other work. The next batch records it again."""
         self._recording = None
 
+    def forget(self) -> None:
+        """The next batch runs as usual, and the one after it is recorded."""
+        self._recording = self._known = None
+
     def takes(self, batch: Batch, ops: Hashable) -> bool:
         """False if the batch has to run as usual: it compiles, or a hook has to be called."""
         lengths = {name: max(len(batch.tensors[name]), self._lengths.get(name, 0)) for name in batch.ragged}

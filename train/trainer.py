@@ -339,6 +339,8 @@ class Trainer:
         unsure, failed = self.ranks.largest([self.compile_check.is_unsure, bool(failures)])
         self._is_unproved = bool(unsure)
         self.compile_check.conclude(again=bool(unsure or failed))
+        if unsure and self.graphs is not None:  # a replay would not stop for the check
+            self.graphs.forget()
         if failed:
             self._raise_together(failures)
         return losses

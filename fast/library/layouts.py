@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from twinops.fast import blocks
+from twinops.fast.backends import under_ticket
+from twinops.fast.builds import report_setting
 from twinops.reference._attention import mask_from_indices
 from twinops.reference._attention_arguments import count_tiles, tiles_by_axis
 from twinops.reference.sliding_tile_attention import window_mask
@@ -44,11 +46,14 @@ def _allocate_listed(indices: Tensor, columns: int, counts: Tensor | None) -> Te
 
 
 @torch.library.custom_op("twinops::sliding_mask", mutates_args=())
-def sliding_mask(slots: Tensor, windows: list[int], grid: list[int], tile: list[int]) -> Tensor:
-    by_head = torch.tensor(windows).view(-1, 3).to(slots.device, non_blocking=True)
+def sliding_mask(slots: Tensor, windows: list[int], grid: list[int], tile: list[int], backend: str) -> Tensor:
+    by_head = torch.tensor(windows).view(-1, 3)
+    with under_ticket(backend):
+        report_setting(window=by_head.squeeze(0).tolist())
+    by_head = by_head.to(slots.device, non_blocking=True)
     return blocks.with_text(window_mask(by_head, tiles_by_axis(grid, tile)), slots.shape[1])
 
 
 @sliding_mask.register_fake
-def _allocate_sliding(slots: Tensor, windows: list[int], grid: list[int], tile: list[int]) -> Tensor:
+def _allocate_sliding(slots: Tensor, windows: list[int], grid: list[int], tile: list[int], backend: str) -> Tensor:
     return slots.new_empty(1, len(windows) // 3, slots.shape[1], slots.shape[1], dtype=torch.bool)

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 
 from twinops.fast.backends import running
 from twinops.fast.blocks import REST_DTYPE, Blocks, SparseCall, with_text
-from twinops.fast.builds import report_selection
+from twinops.fast.builds import report_selection, report_setting
 from twinops.fast.library.outputs import blank, outputs, present, wide_like
 from twinops.reference._attention import mask_from_indices
 from twinops.reference._attention_arguments import tiles_kept
@@ -33,8 +33,9 @@ def _scores(means: Tensor) -> Tensor:
     return ((q * means.shape[-1] ** -0.5) @ k.mT).to(means.dtype)
 
 
-def _select(module: ModuleType, scores: Tensor, kept: int) -> Tensor:
-    report_selection(mask := module.best(scores, kept), kept)
+def _select(module: ModuleType, scores: Tensor, kept: int, sparsity: float | Tensor | None = None) -> Tensor:
+    report_setting(sparsity=sparsity, top_k=kept if sparsity is None else None)
+    report_selection(mask := module.best(scores, kept))
     return mask
 
 
@@ -76,18 +77,15 @@ def video_attention(
     top_k: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """(o, rest, summary, means, mask). No shape depends on the sparsity, so a ramp compiles nothing."""
-    kept = (
-        0
-        if selection is not None
-        else tiles_kept(tiles, sparsity if ramped_sparsity is None else ramped_sparsity, top_k)
-    )
+    given = sparsity if ramped_sparsity is None else ramped_sparsity
+    kept = 0 if selection is not None else tiles_kept(tiles, given, top_k)
     if q.numel() == 0:
         return _allocate(q, k, v, gate, slots, tiles)
     with running(backend, "sparse", q) as module:
         means = _means(module, slots, tiles, q, k, v)
         scores = _scores(means)
         if selection is None:
-            mask = _select(module, scores, kept)
+            mask = _select(module, scores, kept, given)
         else:
             mask = mask_from_indices("selection", selection, tiles).expand(scores.shape).clone()
         mask, coarse = with_text(mask, slots.shape[1]), _for_every_block(scores.softmax(-1) @ means[2], slots)

@@ -45,6 +45,11 @@ def queries_and_keys(template: Template) -> list[FreeSize]:
     return [batch, queries._replace(name="queries"), keys._replace(name="keys")]
 
 
+def scores_work(template: Template) -> int:
+    """A score costs the reference about as much as eight elements of an input do."""
+    return 8 * prod(template["q"].shape[:3]) * template["k"].shape[1]
+
+
 def _first_channel(value: float) -> Fill:
     return lambda noise: torch.cat([torch.full_like(noise[..., :1], value), noise[..., 1:]], dim=-1)
 

@@ -20,6 +20,7 @@ from twinops.parity.specs.attention import (
     queries_and_keys,
     resized,
     samples_apart,
+    scores_work,
     value_cases,
     width_axis,
 )
@@ -198,6 +199,7 @@ BLOCK_SPARSE_ATTENTION = OpSpec(
     shaped=_shaped,
     slack=flash_slack,
     free=queries_and_keys,
+    work=scores_work,
     refit=lambda template: _at_own_size(template, template["q"].shape[0], template["q"].shape[2]),
     variations=_variations,
 )

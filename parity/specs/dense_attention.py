@@ -17,6 +17,7 @@ from twinops.parity.specs.attention import (
     no_fills,
     queries_and_keys,
     samples_apart,
+    scores_work,
     value_cases,
     width_axis,
 )
@@ -162,13 +163,13 @@ DENSE_ATTENTION = OpSpec(
     no_fills,
     _hostile,
     _families,
-    ragged=("mask",),
     settle=_settle,
     axes=_axes,
     shaped=_shaped,
     slack=_slack,
     strict=False,
     free=_free,
+    work=scores_work,
     refit=_with_a_new_mask,
     setting=_setting,
 )

@@ -17,6 +17,7 @@ from twinops.parity.specs.attention import (
     no_fills,
     resized,
     samples_apart,
+    scores_work,
     value_cases,
     width_axis,
 )
@@ -96,5 +97,6 @@ FRAME_CAUSAL_ATTENTION = OpSpec(
     shaped=_shaped,
     slack=flash_slack,
     free=lambda template: batch_and_tokens(template, *"qkv"),
+    work=scores_work,
     refit=_in_whole_frames,
 )

@@ -46,7 +46,7 @@ def _variations(template: Template) -> list[Case]:
 
 
 def _setting(arguments: Mapping[str, Any]) -> str:
-    return f"window {torch.as_tensor(arguments['window']).tolist()}"
+    return f"window {torch.as_tensor(arguments['window']).squeeze(0).tolist()}"
 
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:

@@ -113,7 +113,7 @@ def _random_selection(*shape: int, kept: int) -> Tensor:
     return torch.rand(shape, generator=torch.Generator().manual_seed(0)).argsort(-1)[..., :kept]
 
 
-def keeping(template: Template, kept: int) -> dict[str, Any]:
+def _keeping(template: Template, kept: int) -> dict[str, Any]:
     """The call with so many tiles kept, said in the way that it has: a sparsity, a top-k or a selection."""
     (batch, _, count, _), tiles = template["q"].shape, count_tiles(template["grid"], tile_size(template))
     cleared = {**template, **{name: None for name in _CHOICE if name in template}}
@@ -124,14 +124,14 @@ def keeping(template: Template, kept: int) -> dict[str, Any]:
 
 
 def _small(template: Template, batch: int, count: int, kept: int = 2) -> dict[str, Any]:
-    return keeping(on_grid(template, batch, count, small_grid(template)), kept)
+    return _keeping(on_grid(template, batch, count, small_grid(template)), kept)
 
 
 def _variations(template: Template) -> list[Case]:
     """At a sparsity of 0 any selection is right, so a ramp's first step shows nothing of its later ones."""
     one_head, tiles = on_grid(template, 1, 1, template["grid"]), count_tiles(template["grid"], tile_size(template))
     counts = sorted({1, tiles // 5 + 1, max(1, tiles - 1)})
-    return [Case(f"{kept} of {tiles} tiles kept", "K11 K16", keeping(one_head, kept)) for kept in counts]
+    return [Case(f"{kept} of {tiles} tiles kept", "K11 K16", _keeping(one_head, kept)) for kept in counts]
 
 
 def _setting(arguments: Mapping[str, Any]) -> str:

@@ -2,18 +2,20 @@
 
 import copy
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
+import twinops
 from tests.gate.helpers import Stack, aten, is_backward, miscompiling, rows, run, with_gradient
 from twinops.ops import Ops
 from twinops.parity import ParityFailure
 from twinops.parity.blocks import BlockTrial
 from twinops.parity.tracing import Taps
-from twinops.train import execution
+from twinops.train import Batch, execution
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -121,6 +123,54 @@ def test_a_step_on_a_graph_that_could_not_be_judged_is_not_applied(tmp_path):
     assert [one["problem"] for one in rows(tmp_path / "incidents.jsonl")] == [
         "a compiled block could not be checked on its inputs"
     ]
+
+
+@dataclass
+class Result:
+    x: torch.Tensor
+    mask: torch.Tensor
+    expert: torch.Tensor
+
+
+class Awkward(Layer):
+    """Sound, with much that users' blocks have and ours do not."""
+
+    def __init__(self, masked):
+        super().__init__()
+        self.masked, self.variance, self.losses = masked, nn.Parameter(torch.full((8,), 1e-3)), []
+
+    def forward(self, x, *, mask):
+        y = (super().forward(x) + mask).softmax(-1) * self.variance.sqrt()
+        self.losses.append(y.cos().mean())
+        return Result(y, torch.full((8, 8), -torch.inf).triu(1), y.argmax(-1))
+
+
+class AwkwardRecipe(Stack):
+    def loss(self, objective, tensors):
+        block, mask = self.model[0], torch.zeros(2, 5, 8)
+        mask[0, 0] = block.masked
+        result, auxiliary = block(tensors["x"], mask=mask), block.losses.pop()
+        assert not block.losses
+        return result.x.square().sum() + auxiliary
+
+
+@pytest.mark.parametrize("masked", [torch.finfo(torch.float32).min, -1e9])
+def test_dataclasses_masks_integers_and_stored_losses_are_judged_and_not_refused(tmp_path, masked):
+    (block,) = run(tmp_path / "sound", AwkwardRecipe(lambda ops: [Awkward(masked)]), compile=True, steps=1)["blocks"]
+    assert {"output 1", "the stored losses"} < {score["tensor"] for score in block["verdicts"][0]["scores"]}
+    assert block["verdicts"][0]["status"] == "pass" and not rows(tmp_path / "sound/incidents.jsonl")
+    with miscompiling(aten.cos.default, 1.01), pytest.raises(ParityFailure, match="Awkward: the stored losses"):
+        run(tmp_path / "wrong", AwkwardRecipe(lambda ops: [Awkward(masked)]), compile=True)
+
+
+def test_a_ragged_length_in_a_compiled_block_names_the_way_out(tmp_path):
+    class Ragged(Stack):
+        def batch(self, step, samples):
+            return Batch({"x": torch.randn(4 + step, 8)}, 1, 1, ragged=["x"])
+
+    assert len(run(tmp_path / "eager", Ragged(lambda ops: [twinops.nn.RMSNorm(8)]), steps=9)["calls"]) == 2
+    with pytest.raises(ParityFailure, match=r"at a size that follows the data.*\n.*--no-compile"):
+        run(tmp_path / "compiled", Ragged(lambda ops: [twinops.nn.RMSNorm(8)]), compile=True)
 
 
 class Sparse(nn.Module):

@@ -1,6 +1,9 @@
 import json
 import shutil
 import subprocess
+from functools import partial
+from importlib import import_module
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -128,20 +131,58 @@ def test_the_driver_is_part_of_a_gpus_environment():
     assert environment.describe_environment(torch.device("cuda"), "torch")["driver"] == version
 
 
-def test_a_new_window_or_kind_of_mask_is_checked_when_it_comes(judged):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_new_window_is_checked_when_it_comes(judged, compiled):
     gate, q = Gate("fast", "cpu"), torch.randn(2, 60, 2, 8)
 
-    def calls(window, rows):
-        gate.ops.sliding_tile_attention(q, q, q, grid=(3, 4, 5), tile=(1, 2, 2), window=window)
-        gate.ops.dense_attention(q, q, q, torch.ones(2, 1, rows, 60, dtype=torch.bool))
+    def call(window):
+        return gate.ops.sliding_tile_attention(q, q, q, grid=(3, 4, 5), tile=(1, 2, 2), window=window)
 
     with gate.admitting():
-        calls((1, 1, 1), 1)
+        call((1, 1, 1))
     judged.clear()
-    for _ in range(2):
-        calls([3, 1, 3], 60)
-    assert [entry["setting"] for entry in gate.entries[2:]] == ["window [3, 1, 3]", "a mask by sample, query, key"]
+    torch.compiler.reset()
+    for window in ([3, 1, 3], [[3, 1, 3]]):
+        (torch.compile(call, backend="eager", fullgraph=True) if compiled else call)(window)
+    assert [entry["setting"] for entry in gate.entries] == ["window [1, 1, 1]", "window [3, 1, 3]"]
     assert judged[0].template["window"] == (3, 1, 3)
+
+
+def test_another_kind_of_mask_is_another_call():
+    gate, q = Gate("fast", "cpu", on_first_use=True), torch.randn(2, 60, 2, 8)
+    for rows in (1, 60):
+        gate.ops.dense_attention(q, q, q, torch.ones(2, 1, rows, 60, dtype=torch.bool))
+    assert [entry["setting"] for entry in gate.entries] == ["a mask by sample, key", "a mask by sample, query, key"]
+
+
+def test_a_graph_break_inside_an_op_leaves_other_calls_ungated():
+    gate, q = Gate("fast", "cpu", on_first_use=True), torch.randn(1, 60, 2, 8)
+
+    def call(window):
+        return gate.ops.sliding_tile_attention(q, q, q, grid=(3, 4, 5), tile=(1, 2, 2), window=window)
+
+    wanted = call(torch.tensor([1, 1, 3]))
+    torch.compiler.reset()
+    assert torch.compile(call, backend="eager")(torch.tensor([1, 1, 3])).equal(wanted)
+    fast.dense_attention(q, q, q)
+    assert gate.certified_ops == ["sliding_tile_attention"] and len(gate.entries) == 1
+
+
+@pytest.mark.parametrize(
+    ("place", "replacement"),
+    [
+        ("twinops.fast.projections._Products.backward", staticmethod(lambda ctx, *upstream: None)),
+        ("twinops.fast.projections._products", torch.no_grad()(lambda *operands: None)),
+        ("twinops.fast.projections._summed_products._backward_fn", lambda ctx, upstream: None),
+        ("twinops.fast.plain.norm.silu_slope", partial(lambda x, slope: None, slope=1)),
+        ("twinops.fast.plain.conv.pad", Mock()),
+    ],
+)
+def test_a_replaced_part_keeps_an_op_from_the_cache(monkeypatch, place, replacement):
+    import_module("twinops.fast.kernels.delta_rule")
+    assert environment.is_our_own(fast.shared_projections)
+    monkeypatch.setattr(place, replacement)
+    assert not environment.is_our_own(fast.shared_projections)
 
 
 def test_a_fault_in_packings_that_the_first_call_did_not_have_is_caught(monkeypatch):
