@@ -17,6 +17,8 @@ import torch
 from torch import Tensor
 from torch._guards import TracingContext
 
+Graph = Callable[..., Any]
+
 _KEY_DIGITS = 16
 # Comments hold paths and running numbers, and the script at the end holds the sizes that were first seen.
 _NOT_CODE = re.compile(r"^\s*# .*?$|^def (get_args|benchmark_compiled_module)\b.*", re.MULTILINE | re.DOTALL)
@@ -131,21 +133,13 @@ def generated_code() -> Iterator[list[str]]:
         yield keys
 
 
-def inductor_backend(
-    options: Mapping[str, Any], announcer: Callable[[list[str]], Callable[[], None]]
-) -> Callable[..., Any]:
-    """Return a torch.compile backend. `announcer` gets a new graph's keys, and returns what to call before each run."""
+def inductor_backend(options: Mapping[str, Any], wrap: Callable[[list[str], Graph], Graph]) -> Callable[..., Graph]:
+    """Return a torch.compile backend. `wrap` gets each new graph with its keys, and returns what runs in its place."""
 
     def backend(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         traced = graph.code
         with generated_code() as keys:
             compiled = torch._inductor.compile(graph, list(inputs), dict(options))
-        announce = announcer(keys or [code_key(traced)])  # a graph of views alone has no code
-
-        def run(*args: Any) -> Any:
-            announce()
-            return compiled(*args)
-
-        return run
+        return wrap(keys or [code_key(traced)], compiled)  # a graph of views alone has no code
 
     return backend

@@ -5,7 +5,7 @@ its inputs and weights move by a roundoff. Both are given the tiles that the com
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle
@@ -14,17 +14,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils._pytree import tree_leaves, tree_map
 
 from twinops.fast.builds import recording_selections
 from twinops.ops import Ops
-from twinops.parity.module_state import floats_in, in_fp64, state_kept, weights_changed
+from twinops.parity.module_state import floats_in, in_fp64, map_floats, state_kept, weights_changed
 from twinops.parity.specs import SPECS
 from twinops.parity.tolerance import DRAWS_IN_DOUBT, Score, block_energy, roundoff, score
 from twinops.parity.trial import Tensors
 
 Forward = Callable[..., Any]
 
+DRAWS = "it draws random numbers, which differ with the dtype"
 # The weights are moved by this share of themselves, so that a vector of ones hides no missing factor.
 _WEIGHT_NOISE = 0.1
 # A tensor under this share of its usual size is given that size: behind a zero, gradients are zero and show nothing.
@@ -43,6 +43,10 @@ class BlockVerdict:
     scores: tuple[Score, ...]
     stand_in: str = ""
     is_finite: bool = True
+
+    @property
+    def failures(self) -> list[Score]:
+        return [one for one in self.scores if one.status == "fail"]
 
     @property
     def swamped_outputs(self) -> list[str]:
@@ -64,11 +68,12 @@ class BlockTrial:
     ops: Ops
     local: Callable[[Tensor], Tensor] = Tensor.detach
     exchanges: bool = False
+    eager_mode: Callable[[], AbstractContextManager[Any]] = nullcontext
 
     @property
     def device(self) -> torch.device:
-        tensors = (*tree_leaves((self.args, self.kwargs)), *self.block.parameters())
-        return next(x.device for x in tensors if isinstance(x, Tensor) and x.ndim)
+        tensors = (*floats_in((self.args, self.kwargs)), *self.block.parameters(), *self.block.buffers())
+        return next((x.device for x in tensors if x.ndim), torch.device("cpu"))
 
     def judge(self, compiled: Forward) -> BlockVerdict:
         """It leaves the block, its gradients and the random state as they were."""
@@ -80,7 +85,7 @@ class BlockTrial:
             trial = self._mapped(partial(_awake_input, generator))
             with recording_selections() as masks:
                 found, draws = trial._run(compiled)
-            why = "it draws random numbers, which differ with the dtype"
+            why = DRAWS
             if not draws:
                 try:
                     with in_fp64(self.block), torch.autocast(self.device.type, enabled=False), _spilling(self.device):
@@ -119,8 +124,8 @@ class BlockTrial:
         return [self.local(x) for x in self.block.parameters() if x.is_floating_point()]
 
     def _unit(self) -> float:
-        kind, tensors = self.device.type, (*tree_leaves((self.args, self.kwargs)), *self.block.parameters())
-        dtypes = [x.dtype for x in tensors if isinstance(x, Tensor) and x.is_floating_point()]
+        kind, tensors = self.device.type, (*floats_in((self.args, self.kwargs)), *self._weights)
+        dtypes = [x.dtype for x in tensors]
         dtypes += [torch.get_autocast_dtype(kind)] * torch.is_autocast_enabled(kind)
         return max(map(roundoff, dtypes), default=0.0)
 
@@ -128,14 +133,12 @@ class BlockTrial:
         """With `change` of each floating-point input but a constant scalar. One given twice stays one tensor."""
         changed: dict[int, Tensor] = {}
 
-        def one(x: Any) -> Any:
-            if not (isinstance(x, Tensor) and x.is_floating_point() and (x.ndim or x.requires_grad)):
-                return x
+        def one(x: Tensor) -> Tensor:
             if id(x) not in changed:
-                changed[id(x)] = change(x)
+                changed[id(x)] = change(x) if x.ndim or x.requires_grad else x
             return changed[id(x)]
 
-        args, kwargs = tree_map(one, (tuple(self.args), self.kwargs))
+        args, kwargs = map_floats(one, (tuple(self.args), self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
     def _with_inputs(self, change: Callable[[Tensor], Tensor]) -> "BlockTrial":
@@ -144,12 +147,15 @@ class BlockTrial:
 
     def _run(self, forward: Forward) -> tuple[Tensors, bool]:
         """Return the outputs and the gradients under a seeded upstream, and whether the block drew random numbers."""
-        device, inputs = self.device, tree_leaves((self.args, self.kwargs))
+        device, inputs = self.device, floats_in((self.args, self.kwargs))
         with torch.enable_grad():
             trial = self._mapped(_copy)  # the block may write to its inputs
         named = dict(self.block.named_parameters()) | {f"input {number}": x for number, x in enumerate(inputs)}
-        leaves = {f"the gradient of {name}": x for name, x in named.items() if getattr(x, "requires_grad", False)}
-        with state_kept(self.block) as stored, torch.random.fork_rng([device] * (device.type == "cuda")):
+        leaves = {f"the gradient of {name}": x for name, x in named.items() if x.requires_grad}
+        with (
+            state_kept(self.block, (trial.args, trial.kwargs)) as stored,
+            torch.random.fork_rng([device] * (device.type == "cuda")),
+        ):
             before = _random_state(device)
             returned = floats_in(forward(self.block, *trial.args, **trial.kwargs))
             draws = not _random_state(device).equal(before)
@@ -167,7 +173,7 @@ class BlockTrial:
         return results, draws
 
     def _run_eager(self, ops: Ops, masks: Sequence[Tensor]) -> Tensors:
-        with self.serving(_with_selections(ops, masks)):
+        with self.serving(_with_selections(ops, masks)), self.eager_mode():
             return self._run(type(self.block).forward)[0]
 
 

@@ -146,10 +146,10 @@ def leading_sizes(template: Template, *names: str, most_rows: int = LONGEST_IN_A
     *shape, _ = template[given[0]].shape
     if len(shape) < 2:
         return [FreeSize("rows", dict.fromkeys(given, 0), most_rows)] * len(shape)
-    labels = ["batch", *(["heads"] + [f"axis{axis}" for axis in range(3, len(shape))])[: len(shape) - 2]]
-    labels.insert(max(range(1, len(shape)), key=shape.__getitem__), "tokens")
+    labels = ["batch", *(["tokens"] if len(shape) == 2 else (f"axis{axis}" for axis in range(1, len(shape))))]
+    length = max(range(1, len(shape)), key=shape.__getitem__)
     return [
-        FreeSize(label, dict.fromkeys(given, axis), LONGEST_IN_A_RANGE * (label == "tokens"))
+        FreeSize(label, dict.fromkeys(given, axis), LONGEST_IN_A_RANGE * (axis == length))
         for axis, label in enumerate(labels)
     ]
 

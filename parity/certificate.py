@@ -165,7 +165,13 @@ class Certifier:
         def judged(case: Case) -> Judged:
             return known.get((case.name, describe(case.template))) or self._judge(case)
 
-        own = Case(OWN_CASE, "K11", template, {}, (probes.frozen_inputs, *[probes.fused_layout] * sliced))
+        own = Case(
+            OWN_CASE,
+            "K11",
+            template,
+            {},
+            (probes.frozen_inputs, probes.under_autocast, *[probes.fused_layout] * sliced),
+        )
         cases, verdicts = [own, *self.spec.hostile(template), *self.spec.variations(template)], []
         if self._backend == TRITON and self._device.type == "cuda" and self._is_our_own:
             with compiling_ahead(self._device):

@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from twinops.fast.builds import build_name, generated_code, inductor_backend
+from twinops.fast.builds import Graph, build_name, generated_code, inductor_backend
 from twinops.ops import Ops
-from twinops.parity.blocks import BlockTrial, BlockVerdict, Forward
+from twinops.parity.blocks import DRAWS, BlockTrial, BlockVerdict, Forward
 from twinops.parity.cases import describe
 from twinops.parity.certificate import OWN_CASE, Entry, ParityFailure
 from twinops.parity.environment import describe_environment
 from twinops.parity.gate import NO_CERTIFICATE
+from twinops.parity.module_state import DrawsInOrder
 from twinops.parity.report import as_json
 from twinops.parity.tolerance import Status
 from twinops.parity.verdicts import Verdict
@@ -72,6 +73,7 @@ class CompileCheck:
         self._trial = partial(BlockTrial, serving=serving, local=local, exchanges=exchanges)
         self._ops, self._log = ops, log
         self._on_trial: _Graph | None = None
+        self._mode: Callable[[], AbstractContextManager[Any]] = nullcontext
         self._held_back: list[ParityFailure] | None = None
         self._recent: list[_Graph] = []
         self.is_unsure = False  # a recent graph could not be judged, since its inputs gave no finite results
@@ -80,8 +82,7 @@ class CompileCheck:
         # Each model, shape and gradient mode has its own graph, and the compiler would give up after eight.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MOST_GRAPHS
         options = {key: x for key, x in COMPILE_OPTIONS.items() if key in torch._inductor.list_options()}
-        backend = inductor_backend(options, lambda keys: partial(self._stop_unless_judged, _Graph(keys)))
-        compiled = torch.compile(forward, fullgraph=True, dynamic=False, backend=backend)
+        compiled = torch.compile(forward, fullgraph=True, dynamic=False, backend=inductor_backend(options, self._held))
 
         def checked(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
             try:
@@ -91,7 +92,7 @@ class CompileCheck:
             except torch._dynamo.exc.Unsupported as error:
                 if NO_CERTIFICATE not in str(error):
                     raise
-                reason = "calls a fast op at a size that follows the data: give each length a batch shape of its own"
+                reason = "calls a fast op at a size that follows the data: take that tensor out of Batch.ragged"
                 raise _refusal(f"a compiled {_name(block)} {reason}") from None
             try:
                 self._check(graph, self._trial(block, args, kwargs, ops=self._ops()), compiled)
@@ -116,9 +117,16 @@ class CompileCheck:
             graph.is_judged = not again
         self._recent, self.is_unsure = [], False
 
-    def _stop_unless_judged(self, graph: _Graph) -> None:
-        if not (graph.is_judged if self._on_trial is None else graph is self._on_trial):
-            raise _Unjudged(graph)
+    def _held(self, keys: list[str], compiled: Graph) -> Graph:
+        graph = _Graph(keys)
+
+        def run(*args: Any) -> Any:
+            if not (graph.is_judged if self._on_trial is None else graph is self._on_trial):
+                raise _Unjudged(graph)
+            with self._mode():  # around the graph alone, since Dynamo compiles nothing under a mode
+                return compiled(*args)
+
+        return run
 
     def _check(self, graph: _Graph, trial: BlockTrial, compiled: Forward) -> None:
         name, began = _name(trial.block), time.perf_counter()
@@ -126,8 +134,11 @@ class CompileCheck:
         try:
             with generated_code() as backward:
                 outcome = trial.judge(compiled)
+            if outcome.failures and outcome.stand_in == DRAWS:
+                self._mode = DrawsInOrder
+                outcome = replace(trial, eager_mode=DrawsInOrder).judge(compiled)
         finally:
-            self._on_trial = None
+            self._on_trial, self._mode = None, nullcontext
         graph.keys += backward
         if trial.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -166,9 +177,10 @@ def _name(block: nn.Module) -> str:
 
 
 def _failure(name: str, outcome: BlockVerdict) -> ParityFailure | None:
-    for one in outcome.scores:
-        if one.status == "fail":
-            return _refusal(f"torch.compile made a wrong {name}: {one.explain()} (torch {torch.__version__})")
+    if outcome.failures:
+        doubt = ", or one that draws other random numbers" * (outcome.stand_in == DRAWS)
+        reason = f"{outcome.failures[0].explain()} (torch {torch.__version__})"
+        return _refusal(f"torch.compile made a wrong {name}{doubt}: {reason}")
     if swamped := outcome.swamped_outputs:
         return _refusal(f"a compiled {name} could not be checked: rounding alone swamps its {swamped[0]}")
     if outcome.is_finite and not outcome.scores:

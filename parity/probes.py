@@ -184,6 +184,12 @@ def without_gradients(trial: Trial) -> None:
     _require_as_right(trial, outputs, "without gradients")
 
 
+def under_autocast(trial: Trial) -> None:
+    """The fast ops ignore it."""
+    autocasting = torch.autocast(trial.device.type, dtype=torch.bfloat16)(trial.function)
+    _require_as_right(trial, trial.run(trial.tensors, autocasting), "under autocast")
+
+
 def frozen_inputs(trial: Trial) -> None:
     """In inference mode, in a frozen layer, and with each input as the only one that is frozen, or that is not."""
     _, outputs = trial.forward(torch.inference_mode()(trial.function), trial.tensors, trial.inputs)

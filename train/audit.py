@@ -44,7 +44,7 @@ class _Sampler:
 class Auditor:
     def __init__(self, trainer: Trainer, say: Callable[[str], None]) -> None:
         self._trainer, self._say = trainer, say
-        self.seconds = 0.0
+        self.seconds, self.unfinished = 0.0, 0
         self._step_seconds, self._steps, self._audits = 0.0, 0, 0
         self._costs: dict[str, float] = {}
         self._failed: tuple[list[str], int] | None = None
@@ -74,6 +74,7 @@ class Auditor:
         return finding
 
     def _say_unfinished(self, step: int, ops: str, error: Exception) -> None:
+        self.unfinished += 1
         why = f"raised {type(error).__name__}: {error}"
         if isinstance(error, torch.OutOfMemoryError):
             why = "does not fit in memory: lower --micro-batch-size"

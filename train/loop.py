@@ -247,6 +247,7 @@ class _Loop:
 
     def _conclude(self, *, with_sample: bool) -> None:
         skipped = f", {self.skipped} skipped" if self.skipped else ""
+        skipped += f", {count} audits unfinished" if (count := self.guard.auditor.unfinished) else ""
         seconds = time.monotonic() - self.started
         self.display.say(
             f"finished {self.config.steps:,} steps{skipped} in {seconds:.0f} s; saved in {self.folder.path}"

@@ -26,7 +26,7 @@ class Batch:
     tensors: Mapping[str, Tensor]
     weight: float
     tokens: int  # for the rate of work
-    ragged: Collection[str] = ()  # tensors whose length follows the data, and needs no new compile or certificate
+    ragged: Collection[str] = ()  # tensors whose length follows the data, and makes no new batch shape
     on_host: Collection[str] = ()  # tensors that stay on the CPU, such as a sparsity
     reaches_all: bool = True  # false where some parameters rightly get no gradient, as under a dropped caption
 

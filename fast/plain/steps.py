@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from twinops.fast.builds import build_name, inductor_backend, report_build
+from twinops.fast.builds import Graph, build_name, inductor_backend, report_build
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -64,6 +64,14 @@ def _any_length(x: Any, axes: int) -> Any:
     return x
 
 
+def _reporting(label: str, keys: list[str], graph: Graph) -> Graph:
+    def run(*args: Any) -> Any:
+        report_build(build_name(label, keys[0]))
+        return graph(*args)
+
+    return run
+
+
 def step(varying: int, axes: int = 1) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """One build serves every length of the first `axes` axes of the first `varying` arguments, and every layout."""
 
@@ -71,7 +79,7 @@ def step(varying: int, axes: int = 1) -> Callable[[Callable[Arguments, Result]],
         @cache
         def compiled() -> Callable[..., Result]:
             label = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
-            backend = inductor_backend(_OPTIONS, lambda keys: partial(report_build, build_name(label, keys[0])))
+            backend = inductor_backend(_OPTIONS, partial(_reporting, label))
             return torch.compile(function, fullgraph=True, dynamic=False, backend=backend)
 
         @wraps(function)

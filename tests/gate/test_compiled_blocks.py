@@ -157,10 +157,68 @@ class AwkwardRecipe(Stack):
 @pytest.mark.parametrize("masked", [torch.finfo(torch.float32).min, -1e9])
 def test_dataclasses_masks_integers_and_stored_losses_are_judged_and_not_refused(tmp_path, masked):
     (block,) = run(tmp_path / "sound", AwkwardRecipe(lambda ops: [Awkward(masked)]), compile=True, steps=1)["blocks"]
-    assert {"output 1", "the stored losses"} < {score["tensor"] for score in block["verdicts"][0]["scores"]}
+    assert {"output 1", "the stored losses.0"} < {score["tensor"] for score in block["verdicts"][0]["scores"]}
     assert block["verdicts"][0]["status"] == "pass" and not rows(tmp_path / "sound/incidents.jsonl")
-    with miscompiling(aten.cos.default, 1.01), pytest.raises(ParityFailure, match="Awkward: the stored losses"):
+    with miscompiling(aten.cos.default, 1.01), pytest.raises(ParityFailure, match=r"Awkward: the stored losses\.0"):
         run(tmp_path / "wrong", AwkwardRecipe(lambda ops: [Awkward(masked)]), compile=True)
+
+
+@dataclass
+class Stream:
+    x: torch.Tensor
+    total: torch.Tensor
+    cache: object
+
+
+class Cache:
+    def __init__(self):
+        self.keys, self.calls = [], torch.zeros((), dtype=torch.int64)
+
+
+class Writing(Layer):
+    def forward(self, stream):
+        stream.x = super().forward(stream.x.sin())
+        stream.total.add_(stream.x.detach())
+        stream.cache.keys.append(stream.x.square())
+        stream.cache.calls.add_(1)
+        return stream.x
+
+
+class WritingRecipe(Stack):
+    def loss(self, objective, tensors):
+        stream = Stream(self.model[0](tensors["x"]), torch.zeros(2, 5, 8), Cache())
+        return (self.model[1](stream) + stream.total * stream.cache.calls + sum(stream.cache.keys)).square().sum()
+
+
+class Transposing(Layer):
+    """The compiler lays out what it drops from otherwise than eager PyTorch does."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(8)
+
+    def forward(self, x):
+        return nn.functional.dropout(self.norm(super().forward(x).mT).mT, 0.2)
+
+
+def test_the_check_leaves_a_blocks_arguments_as_they_were_and_judges_their_gradients(tmp_path):
+    make = lambda ops: [nn.Linear(8, 8), Writing()]  # noqa: E731
+    for compile in (False, True):
+        run(tmp_path / str(compile), WritingRecipe(make), compile=compile)
+    assert_close(
+        *([row["loss"] for row in rows(tmp_path / name / "metrics.jsonl")] for name in ("False", "True")),
+        rtol=1e-5,
+        atol=0,
+    )
+    with miscompiling(aten.cos.default, 1.01), pytest.raises(ParityFailure, match="the gradient of input 0"):
+        run(tmp_path / "wrong", WritingRecipe(make), compile=True)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_dropout_on_another_layout_is_neither_refused_nor_an_excuse(tmp_path, device):
+    assert run(tmp_path / "sound", Stack(lambda ops: [Transposing()]), compile=True, device=device)["blocks"]
+    with miscompiling(aten.tanh.default, 1.2), pytest.raises(ParityFailure, match="made a wrong Transposing"):
+        run(tmp_path / "wrong", Stack(lambda ops: [Transposing()]), compile=True, device=device)
 
 
 def test_a_ragged_length_in_a_compiled_block_names_the_way_out(tmp_path):

@@ -108,6 +108,7 @@ def test_a_fault_in_the_build_for_validation_stops_the_run(twinops, config_file,
     [
         (lambda x, weight: not torch.is_grad_enabled() and not torch.is_inference_mode_enabled(), "without gradients"),
         (lambda x, weight: torch.is_inference_mode_enabled(), "in inference mode"),
+        (lambda x, weight: torch.is_autocast_enabled("cpu"), "under autocast"),
         (lambda x, weight: x.requires_grad and not weight.requires_grad, "with weight frozen"),
         (lambda x, weight: weight.requires_grad and not x.requires_grad, "with x frozen"),
     ],
@@ -172,7 +173,8 @@ def test_audits_go_on_after_one_has_raised(tmp_path, monkeypatch, capsys, raisin
     monkeypatch.setattr(fast, "rms_norm", wearing)
     monkeypatch.setattr(Trainer, "step", lambda self, **rest: steps_begun.append(None) or update(self, **rest))
     run(tmp_path, Stack(lambda ops: [Normed(ops)]), steps=4, audit_every=2)
-    assert "step 2 is not audited" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "step 2 is not audited" in said and "1 audits unfinished" in said
     assert [(one["step"], one["cause"]) for one in rows(tmp_path / "incidents.jsonl")] == [(4, "kernel")]
 
 
