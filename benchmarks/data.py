@@ -16,8 +16,8 @@ from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 
-from twinops.train import data as text
 from twinops.train import resolve
+from twinops.train.language import data as text
 from twinops.train.video.config import Size
 from twinops.train.video.inputs import Inputs
 from twinops.train.video.latents import LatentSet

@@ -12,7 +12,7 @@ import torch
 from twinops.models import VideoAttention, WanConfig, WanTransformer
 from twinops.ops import Ops
 from twinops.train.parallel.layout import Layout
-from twinops.train.parallel.placing import is_narrow
+from twinops.train.parallel.parallelize import is_narrow
 
 GIB, FP32 = 2**30, 4
 

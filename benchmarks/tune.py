@@ -1,4 +1,4 @@
-"""Time candidates for the entries of `fast/launch.py` on this GPU: `python -m benchmarks.tune [PART ...]`.
+"""Time candidates for the entries of `fast/common/configs.py` on this GPU: `python -m benchmarks.tune [PART ...]`.
 
 A candidate differs from the table in one field. All are compiled in parallel, then timed alone as CUDA graphs of
 forward plus backward, and compared with the conservative table. Copy the winners by hand, and run `twinops check`.
@@ -21,11 +21,17 @@ from torch import Tensor
 from triton.errors import TritonError
 from triton.runtime.jit import JITFunction
 
-from twinops.fast import launch
-from twinops.fast.blocks import Blocks, SparseCall, tile_slots
-from twinops.fast.chunks import ScanCall
-from twinops.fast.kernels import conv, cross_entropy, delta_rule, frame_softmax, norm, rotary, sparse
-from twinops.fast.launch import Table, Tile
+from twinops.fast.common import configs as launch
+from twinops.fast.common.configs import Table, Tile
+from twinops.fast.conv import triton as conv
+from twinops.fast.cross_entropy import triton as cross_entropy
+from twinops.fast.delta_rule import triton as delta_rule
+from twinops.fast.delta_rule._chunks import ScanCall
+from twinops.fast.frame_causal import triton as frame_softmax
+from twinops.fast.norm import triton as norm
+from twinops.fast.rotary import triton as rotary
+from twinops.fast.sparse_attention import triton as sparse
+from twinops.fast.sparse_attention._blocks import Blocks, SparseCall, tile_slots
 
 GPU = torch.device("cuda")
 NORM_WIDTHS = {128: 128, 512: 512, 1024: 1024, 2048: 1536, 4096: 4096, 8192: 5120}

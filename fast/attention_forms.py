@@ -5,12 +5,12 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
 from twinops.fast.backends import Dispatch
-from twinops.fast.dense_attention import dense_attention
-from twinops.fast.launch import CONSERVATIVE
-from twinops.fast.library.frame_causal import frame_causal
-from twinops.fast.library.layouts import listed_mask, run_slots, sliding_mask, tile_slots
-from twinops.fast.library.sparse import sparse_attention
-from twinops.fast.library.video import select_tiles, video_attention
+from twinops.fast.common.configs import CONSERVATIVE
+from twinops.fast.dense_attention.torch import dense_attention
+from twinops.fast.frame_causal.library import frame_causal
+from twinops.fast.sparse_attention._masks import listed_mask, run_slots, sliding_mask, tile_slots
+from twinops.fast.sparse_attention._video import select_tiles, video_attention
+from twinops.fast.sparse_attention.library import sparse_attention
 from twinops.reference._attention_arguments import (
     Sizes,
     Window,

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from twinops.fast.builds import current_ticket, swap_ticket
-from twinops.fast.plain.steps import compiling_steps
+from twinops.fast.common.steps import compiling_steps
 
 TRITON, COMPILED, UNCOMPILED = "triton", "compiled", "uncompiled"
 # Triton reads this when a kernel is defined, so a later change would have no effect.
@@ -89,12 +89,12 @@ def backend_name(backend: str) -> str:
 def _module(backend: str, family: str) -> ModuleType:
     if backend == TRITON and find_spec("triton") is None:
         raise ModuleNotFoundError("the kernels need Triton: run `pip install triton`, or pass --ops compiled")
-    return import_module(f"twinops.fast.{'kernels' if backend == TRITON else 'plain'}.{family}")
+    return import_module(f"twinops.fast.{family}.{'triton' if backend == TRITON else 'torch'}")
 
 
 def compiling_ahead(device: torch.device) -> AbstractContextManager[None]:
     """In here a kernel's launch runs nothing, so results are garbage. On leaving, all have compiled, side by side."""
-    return _module(TRITON, "launching").compiling_ahead(device)
+    return import_module("twinops.fast.common.launching").compiling_ahead(device)
 
 
 @contextmanager

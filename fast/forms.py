@@ -4,13 +4,13 @@ import torch
 from torch import Tensor
 
 from twinops.fast.attention_forms import AttentionForm
-from twinops.fast.launch import CONSERVATIVE
-from twinops.fast.library.conv import conv, locate_tokens
-from twinops.fast.library.cross_entropy import cross_entropy
-from twinops.fast.library.delta_rule import delta_rule
-from twinops.fast.library.norm import norm
-from twinops.fast.library.rotary import rotary
-from twinops.fast.projections import shared_projections
+from twinops.fast.common.configs import CONSERVATIVE
+from twinops.fast.conv.library import conv, locate_tokens
+from twinops.fast.cross_entropy.library import cross_entropy
+from twinops.fast.delta_rule.library import delta_rule
+from twinops.fast.norm.library import norm
+from twinops.fast.projections.torch import shared_projections
+from twinops.fast.rotary.library import rotary
 from twinops.reference._arguments import (
     check_conv,
     check_cross_entropy,

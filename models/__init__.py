@@ -1,9 +1,9 @@
 """Each model once, written against an `Ops` bundle."""
 
 from twinops.models.folders import load, save
-from twinops.models.gated_deltanet.config import AttentionConfig, GatedDeltaNetConfig
-from twinops.models.gated_deltanet.model import GatedDeltaNet
-from twinops.models.sampling import generate
+from twinops.models.language.gated_deltanet.config import AttentionConfig, GatedDeltaNetConfig
+from twinops.models.language.gated_deltanet.model import GatedDeltaNet
+from twinops.models.language.sampling import generate
 from twinops.models.video.attention import VideoAttention
 from twinops.models.video.hunyuan import HunyuanConfig, HunyuanTransformer
 from twinops.models.video.hunyuan15 import Hunyuan15Config, Hunyuan15Transformer

@@ -9,10 +9,10 @@ from safetensors import SafetensorError
 
 from twinops.errors import RunError, UsageError
 from twinops.files import write_atomically
-from twinops.models.gated_deltanet.config import GatedDeltaNetConfig
-from twinops.models.gated_deltanet.model import GatedDeltaNet
-from twinops.models.gated_deltanet.stored import to_state_dict
 from twinops.models.hub import PIPELINE_INDEX, locate
+from twinops.models.language.gated_deltanet.config import GatedDeltaNetConfig
+from twinops.models.language.gated_deltanet.model import GatedDeltaNet
+from twinops.models.language.gated_deltanet.stored import to_state_dict
 from twinops.models.video.attention import VideoAttention
 from twinops.models.video.base import VideoTransformer
 from twinops.models.video.folders import Description, is_diffusers_folder, load_transformer

@@ -1,15 +1,15 @@
 """Checks that a fast op agrees with its reference, forward and backward, and the gate that demands them."""
 
-from twinops.parity.cases import Case, OpSpec, Slot
-from twinops.parity.certificate import ParityFailure
-from twinops.parity.checking import assert_parity, check
-from twinops.parity.custom import op_spec
-from twinops.parity.gate import Gate
+from twinops.parity.check.api import assert_parity, check
+from twinops.parity.check.report import Report
+from twinops.parity.gate.admission import Gate
+from twinops.parity.gate.certificate import ParityFailure
+from twinops.parity.judge.cases import Case, OpSpec, Slot
+from twinops.parity.judge.trial import judge
+from twinops.parity.judge.verdicts import Verdict
 from twinops.parity.registry import register
-from twinops.parity.report import Report
 from twinops.parity.specs import SPECS
-from twinops.parity.trial import judge
-from twinops.parity.verdicts import Verdict
+from twinops.parity.specs.custom import op_spec
 
 __all__ = [
     "SPECS",

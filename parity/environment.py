@@ -21,7 +21,7 @@ from torch._library.custom_ops import CustomOpDef
 
 from twinops import __version__, fast
 from twinops.fast.backends import COMPILED, INTERPRETING, TRITON, cpp_compiler
-from twinops.fast.launch import table_for
+from twinops.fast.common.configs import table_for
 
 _COMPILER_VARIABLE = re.compile(r"TRITON_|TORCHINDUCTOR_|TORCHDYNAMO_|TORCH_COMPILE_|.*(PTXAS|LLVM|MLIR|MMA)_")
 # These say where a compiler works, or with how many threads. torch sets some of them as it goes.

@@ -1,7 +1,7 @@
 """The ops that can be checked: twinops' own, and those that users have registered."""
 
 from twinops.errors import UsageError, require_known
-from twinops.parity.cases import OpSpec
+from twinops.parity.judge.cases import OpSpec
 from twinops.parity.specs import SPECS
 
 _REGISTERED: dict[str, OpSpec] = {}

@@ -13,10 +13,10 @@ import pytest
 import torch
 
 from tests.test_docs import PAGES, ROOT
-from tests.video.helpers import write_clips
-from tests.video.pipelines import hunyuan_pipeline, wan_pipeline
+from tests.train.video.helpers import write_clips
+from tests.train.video.pipelines import hunyuan_pipeline, wan_pipeline
 from twinops.train import TrainConfig, VaeConfig, train
-from twinops.train.data import open_tokenizer, prepare
+from twinops.train.language.data import open_tokenizer, prepare
 from twinops.train.parallel.layout import Layout
 from twinops.train.presets import PRESETS
 from twinops.train.settings import override
@@ -71,7 +71,7 @@ STAND_INS = {
 
 
 def check_the_layout(words, twinops, monkeypatch):
-    """At full size. tests/parallel runs such layouts."""
+    """At full size. tests/train/parallel runs such layouts."""
     nodes = 8 if "--nnodes" in words else 1
     world = nodes * int(words[words.index("--nproc-per-node") + 1])
     done = SimpleNamespace(stopped_by=None)

@@ -1,5 +1,6 @@
 """One training loop, and the recipes that plug into it."""
 
+from twinops.train._released_paths import alias_moved_modules
 from twinops.train.config import (
     CheckpointConfig,
     GuardConfig,
@@ -12,18 +13,18 @@ from twinops.train.config import (
     TrainConfig,
     ValidationConfig,
 )
+from twinops.train.language.loading import load_trained
+from twinops.train.language.recipe import LanguageModelRecipe
 from twinops.train.launch import train
 from twinops.train.loop import Outcome, run_recipe
 from twinops.train.presets import resolve
 from twinops.train.randomness import sample_generator
 from twinops.train.recipe import Batch, Objective, Parts, Preview, Recipe
-from twinops.train.recipes.dmd import DistillationRecipe
-from twinops.train.recipes.flow import FlowRecipe
-from twinops.train.recipes.language_model import LanguageModelRecipe
-from twinops.train.recipes.vae import VaeRecipe
-from twinops.train.runs import load_trained
 from twinops.train.trainer import StepResult, Trainer
 from twinops.train.video.config import VideoConfig
+from twinops.train.video.recipes.dmd import DistillationRecipe
+from twinops.train.video.recipes.flow import FlowRecipe
+from twinops.train.video.recipes.vae import VaeRecipe
 from twinops.train.video.vae_config import VaeConfig
 
 __all__ = [
@@ -57,3 +58,5 @@ __all__ = [
     "sample_generator",
     "train",
 ]
+
+alias_moved_modules()

@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 
 from twinops.ops import Ops
-from twinops.parity.capture import Capture
-from twinops.parity.tracing import Call
+from twinops.parity.guard.capture import Capture
+from twinops.parity.guard.tracing import Call
 from twinops.train.investigation import Finding, clearest
 from twinops.train.trainer import Trainer
 

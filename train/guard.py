@@ -11,10 +11,10 @@ from typing import Any, TypeVar, cast
 from twinops.ops import Ops, with_pin
 from twinops.parity.environment import describe_environment
 from twinops.train.audit import Auditor
+from twinops.train.checkpoint.run_folder import RunFolder, RunRecord
+from twinops.train.checkpoint.storage import FORMAT_VERSION
 from twinops.train.investigation import Finding, investigate
-from twinops.train.run_folder import RunFolder, RunRecord
 from twinops.train.settings import to_table
-from twinops.train.storage import FORMAT_VERSION
 from twinops.train.trainer import StepResult, Trainer
 
 _NAMES_SHOWN = 8

@@ -11,9 +11,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from twinops.ops import Ops
-from twinops.parity.capture import IN_THE_RUN, Capture
-from twinops.parity.tracing import Call, is_recomputing
-from twinops.parity.verdicts import OVERFLOW
+from twinops.parity.guard.capture import IN_THE_RUN, Capture
+from twinops.parity.guard.tracing import Call, is_recomputing
+from twinops.parity.judge.verdicts import OVERFLOW
 from twinops.train.parallel.ranks import Ranks
 from twinops.train.trainer import Rerun, Trainer
 

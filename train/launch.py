@@ -8,22 +8,22 @@ from pathlib import Path
 from twinops.errors import UsageError
 from twinops.models.folders import read_config
 from twinops.models.hub import absolute
-from twinops.train.checkpoints import list_checkpoints
+from twinops.train.checkpoint.checkpoints import list_checkpoints
+from twinops.train.checkpoint.run_folder import RunFolder
 from twinops.train.config import TrainConfig
-from twinops.train.data.byte_tokenizer import TOKENIZER
+from twinops.train.language.data.byte_tokenizer import TOKENIZER
+from twinops.train.language.loading import model_folder
+from twinops.train.language.recipe import LanguageModelRecipe
 from twinops.train.loop import Outcome, run_recipe
 from twinops.train.parallel.ranks import Ranks
 from twinops.train.presets import Config, blank_config
 from twinops.train.recipe import Recipe
-from twinops.train.recipes.dmd import DistillationRecipe
-from twinops.train.recipes.flow import FlowRecipe
-from twinops.train.recipes.language_model import LanguageModelRecipe
-from twinops.train.recipes.vae import VaeRecipe
-from twinops.train.run_folder import RunFolder
-from twinops.train.runs import model_folder
 from twinops.train.settings import override
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.inputs import with_absolute_places
+from twinops.train.video.recipes.dmd import DistillationRecipe
+from twinops.train.video.recipes.flow import FlowRecipe
+from twinops.train.video.recipes.vae import VaeRecipe
 from twinops.train.video.stored import StoredModel
 from twinops.train.video.vae_config import VaeConfig
 

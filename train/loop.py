@@ -15,18 +15,18 @@ import torch
 from twinops.errors import RunError, UsageError
 from twinops.ops import describe_choice
 from twinops.parity import ParityFailure
-from twinops.train.checkpoints import remove_partial_checkpoints, save_checkpoint, save_snapshot
+from twinops.train.checkpoint.checkpoints import remove_partial_checkpoints, save_checkpoint, save_snapshot
+from twinops.train.checkpoint.resume import allowed_changes
+from twinops.train.checkpoint.run_folder import RunFolder, RunRecord, claim
 from twinops.train.config import LoopConfig
-from twinops.train.display import Display
-from twinops.train.execution import Execution
 from twinops.train.guard import Guard
-from twinops.train.metrics import Metrics, NoMetrics, Row, drop_rows_after, import_wandb
 from twinops.train.parallel.ranks import Ranks
 from twinops.train.recipe import Recipe
-from twinops.train.resume import allowed_changes
-from twinops.train.run_folder import RunFolder, RunRecord, claim
+from twinops.train.reporting.display import Display
+from twinops.train.reporting.metrics import Metrics, NoMetrics, Row, drop_rows_after, import_wandb
 from twinops.train.settings import to_table
 from twinops.train.signals import StopRequest
+from twinops.train.step.execution import Execution
 from twinops.train.trainer import Trainer
 
 __all__ = ["Outcome", "run_recipe"]

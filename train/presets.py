@@ -7,6 +7,7 @@ from typing import Any
 from twinops.errors import UsageError, require_known
 from twinops.files import find_path
 from twinops.models import GatedDeltaNetConfig
+from twinops.train.checkpoint.storage import FORMAT_VERSION, require_known_format
 from twinops.train.config import (
     CheckpointConfig,
     OptimizerConfig,
@@ -16,7 +17,6 @@ from twinops.train.config import (
     ValidationConfig,
 )
 from twinops.train.settings import override, read_toml
-from twinops.train.storage import FORMAT_VERSION, require_known_format
 from twinops.train.video import presets as video
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.families import FAMILIES

@@ -15,21 +15,21 @@ from torch import Tensor, nn
 from twinops.errors import UsageError
 from twinops.ops import Ops, describe_choice
 from twinops.parity import Gate, ParityFailure
-from twinops.parity.compiled_blocks import CompileCheck, start_compile_workers
-from twinops.parity.first_use import Host, hosted_by
-from twinops.parity.tracing import HoldingBack, Observer, Taps
-from twinops.train.batches import Batches
+from twinops.parity.gate.compiled_blocks import CompileCheck, start_compile_workers
+from twinops.parity.gate.first_use import Host, hosted_by
+from twinops.parity.guard.tracing import HoldingBack, Observer, Taps
 from twinops.train.config import LoopConfig
-from twinops.train.execution import Execution
 from twinops.train.gradients import Silence, Spikes
-from twinops.train.graphs import GraphedPasses
-from twinops.train.optimizer import Optimizer, learning_rate
+from twinops.train.optim.optimizer import Optimizer, learning_rate
 from twinops.train.parallel.mesh import Mesh
-from twinops.train.parallel.pieces import local
 from twinops.train.parallel.ranks import Ranks
+from twinops.train.parallel.shards import local
 from twinops.train.randomness import seed_default_generators
 from twinops.train.recipe import Batch, Recipe
 from twinops.train.settings import to_table
+from twinops.train.step.batches import Batches
+from twinops.train.step.execution import Execution
+from twinops.train.step.graphs import GraphedPasses
 
 __all__ = ["StepResult", "Trainer"]
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from twinops.ops import Ops, rotary_tables
-from twinops.parity.first_use import certified
+from twinops.parity.gate.first_use import certified
 
 __all__ = [
     "AddRMSNorm",

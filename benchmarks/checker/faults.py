@@ -9,9 +9,9 @@ from torch.nn.functional import logsigmoid, normalize
 from benchmarks.checker import attention_faults, row_faults, scan_faults  # noqa: F401
 from benchmarks.checker.planting import PLANTED, Op, Planted, good
 from twinops.parity import SPECS, Case, Verdict
-from twinops.parity.checking import Options, choose_steps, subject_for
-from twinops.parity.outside import Adapter
-from twinops.parity.trial import Terms, Trial
+from twinops.parity.check.api import Options, choose_steps, subject_for
+from twinops.parity.judge.outside import Adapter
+from twinops.parity.judge.trial import Terms, Trial
 
 CPU = torch.device("cpu")
 FAULTS = sorted(PLANTED, key=lambda fault: int(fault.kind[1:]))

@@ -19,9 +19,9 @@ import triton
 from benchmarks.checker.peers import skip_autotuning
 from twinops.bench.peers import fla_delta_rule, import_fla
 from twinops.parity import SPECS
-from twinops.parity.probes import repeats
-from twinops.parity.subject import Subject
-from twinops.parity.trial import Terms
+from twinops.parity.check.subject import Subject
+from twinops.parity.judge.probes import repeats
+from twinops.parity.judge.trial import Terms
 
 # A race may show only on a full GPU.
 BATCH = (48, 139, 3)

@@ -19,9 +19,9 @@ from torch import Tensor
 from benchmarks.checker import peers, sound
 from twinops.devices import pick_device
 from twinops.parity import SPECS, Verdict
-from twinops.parity.plan import DTYPES, Step, is_compiled
-from twinops.parity.subject import Subject
-from twinops.parity.trial import Terms
+from twinops.parity.check.plan import DTYPES, Step, is_compiled
+from twinops.parity.check.subject import Subject
+from twinops.parity.judge.trial import Terms
 
 _CASES_IN_A_TASK = 4
 

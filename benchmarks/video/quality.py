@@ -17,7 +17,7 @@ from skimage.metrics import structural_similarity
 from twinops import models
 from twinops.parity import Gate
 from twinops.train import resolve
-from twinops.train.runs import model_folder
+from twinops.train.language.loading import model_folder
 from twinops.train.video.config import Size
 from twinops.train.video.generating import generate_clips, sampling_for
 from twinops.train.video.media import read_clip, to_pixels

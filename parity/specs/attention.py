@@ -9,11 +9,22 @@ import torch
 from numpy import s_
 from torch import Tensor
 
-from twinops.parity import probes
-from twinops.parity.axes import Arguments, Axis, along
-from twinops.parity.cases import Case, Fill, FreeSize, Probe, Slot, Template, batch_and_tokens, sizes_of, slots, times
+from twinops.parity.judge import probes
+from twinops.parity.judge.axes import Arguments, Axis, along
+from twinops.parity.judge.cases import (
+    Case,
+    Fill,
+    FreeSize,
+    Probe,
+    Slot,
+    Template,
+    batch_and_tokens,
+    sizes_of,
+    slots,
+    times,
+)
+from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.common import rms
-from twinops.parity.trial import Trial
 
 PER_TOKEN = ("q", "k", "v", "gate", "do")
 RESULTS = ("o", "dq", "dk", "dv", "dgate")

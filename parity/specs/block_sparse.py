@@ -6,9 +6,9 @@ from numpy import s_
 from torch import Tensor
 
 from twinops import reference
-from twinops.parity import probes
-from twinops.parity.axes import Arguments, Axis, along, narrowed
-from twinops.parity.cases import Case, OpSpec, Template, house, optional, sizes_of
+from twinops.parity.judge import probes
+from twinops.parity.judge.axes import Arguments, Axis, along, narrowed
+from twinops.parity.judge.cases import Case, OpSpec, Template, house, optional, sizes_of
 from twinops.parity.specs.attention import (
     BATCHED,
     RESULTS,

@@ -6,9 +6,9 @@ from typing import Literal
 
 import torch
 
-from twinops.parity import probes
-from twinops.parity.axes import Arguments
-from twinops.parity.cases import Case, Fill, Template, repeated, slots
+from twinops.parity.judge import probes
+from twinops.parity.judge.axes import Arguments
+from twinops.parity.judge.cases import Case, Fill, Template, repeated, slots
 
 GIB = 2**30
 

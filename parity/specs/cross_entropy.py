@@ -3,9 +3,9 @@ from numpy import s_
 from torch import Tensor
 
 from twinops import reference
-from twinops.parity import probes
-from twinops.parity.axes import Arguments, Axis, along, leading
-from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, leading_sizes, optional, sizes_of, times
+from twinops.parity.judge import probes
+from twinops.parity.judge.axes import Arguments, Axis, along, leading
+from twinops.parity.judge.cases import Case, Fill, OpSpec, Slot, Template, leading_sizes, optional, sizes_of, times
 from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
 
 

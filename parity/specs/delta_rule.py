@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from twinops import reference
-from twinops.parity import probes
-from twinops.parity.axes import Arguments, Axis, along
-from twinops.parity.cases import (
+from twinops.parity.judge import probes
+from twinops.parity.judge.axes import Arguments, Axis, along
+from twinops.parity.judge.cases import (
     Case,
     Fill,
     FreeSize,
@@ -24,7 +24,7 @@ from twinops.parity.cases import (
     sizes_of,
     times,
 )
-from twinops.parity.oracles import chunked_delta_rule
+from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.common import (
     GIB,
     PACKINGS,
@@ -42,7 +42,7 @@ from twinops.parity.specs.common import (
     stride_cases,
     with_segments,
 )
-from twinops.parity.trial import Trial
+from twinops.parity.specs.oracles import chunked_delta_rule
 
 _PER_TOKEN = ("q", "k", "v", "g", "beta")
 _PER_TOKEN_RESULTS = ("o", *(f"d{name}" for name in _PER_TOKEN))

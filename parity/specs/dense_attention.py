@@ -6,9 +6,10 @@ from numpy import s_
 from torch import Tensor
 
 from twinops import reference
-from twinops.parity import probes
-from twinops.parity.axes import Arguments, Axis, along
-from twinops.parity.cases import Case, FreeSize, OpSpec, Slot, Template, batch_and_tokens, sizes_of, times
+from twinops.parity.judge import probes
+from twinops.parity.judge.axes import Arguments, Axis, along
+from twinops.parity.judge.cases import Case, FreeSize, OpSpec, Slot, Template, batch_and_tokens, sizes_of, times
+from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.attention import (
     attention_outputs,
     flash_slack,
@@ -22,7 +23,6 @@ from twinops.parity.specs.attention import (
     width_axis,
 )
 from twinops.parity.specs.common import calling_cases, guarded, memory_case, race_case
-from twinops.parity.trial import Trial
 
 # Decoding has a new number of keys for each token.
 _MOST_CACHED_KEYS = 2**20

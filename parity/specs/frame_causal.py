@@ -4,9 +4,9 @@ import torch
 from numpy import s_
 
 from twinops import reference
-from twinops.parity import probes
-from twinops.parity.axes import Arguments, Axis, along
-from twinops.parity.cases import Case, OpSpec, Template, batch_and_tokens, house, sizes_of
+from twinops.parity.judge import probes
+from twinops.parity.judge.axes import Arguments, Axis, along
+from twinops.parity.judge.cases import Case, OpSpec, Template, batch_and_tokens, house, sizes_of
 from twinops.parity.specs.attention import (
     BATCHED,
     PER_TOKEN,

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from twinops import reference
-from twinops.parity import probes
-from twinops.parity.axes import Arguments, Axis, along, leading
-from twinops.parity.cases import (
+from twinops.parity.judge import probes
+from twinops.parity.judge.axes import Arguments, Axis, along, leading
+from twinops.parity.judge.cases import (
     LONGEST_IN_A_RANGE,
     Case,
     Fill,

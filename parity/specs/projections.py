@@ -5,12 +5,12 @@ import torch
 from numpy import s_
 
 from twinops import reference
-from twinops.fast.projections import NARROW
-from twinops.parity.axes import Arguments, Axis, along, leading
-from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, leading_sizes, optional, slots, times
-from twinops.parity.probes import isolated
+from twinops.fast.projections.torch import NARROW
+from twinops.parity.judge.axes import Arguments, Axis, along, leading
+from twinops.parity.judge.cases import Case, Fill, OpSpec, Slot, Template, leading_sizes, optional, slots, times
+from twinops.parity.judge.probes import isolated
+from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.common import calling_cases, far_cases, guarded, many_rows_case, memory_case, race_case
-from twinops.parity.trial import Trial
 
 _WEIGHTS = tuple(f"weight{n}" for n in range(6))
 _OUTPUTS = tuple(f"y{n}" for n in range(6))

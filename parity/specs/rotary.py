@@ -1,9 +1,9 @@
 import torch
 
 from twinops import reference
-from twinops.parity import probes
-from twinops.parity.axes import Arguments, Axis, along
-from twinops.parity.cases import (
+from twinops.parity.judge import probes
+from twinops.parity.judge.axes import Arguments, Axis, along
+from twinops.parity.judge.cases import (
     LONGEST_IN_A_RANGE,
     Case,
     Fill,

@@ -5,8 +5,8 @@ import torch
 from numpy import s_
 
 from twinops import reference
-from twinops.parity import probes
-from twinops.parity.cases import Case, OpSpec, Template, optional
+from twinops.parity.judge import probes
+from twinops.parity.judge.cases import Case, OpSpec, Template, optional
 from twinops.parity.specs.attention import (
     BATCHED,
     PER_TOKEN,

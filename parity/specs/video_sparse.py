@@ -10,7 +10,10 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from twinops import reference
-from twinops.parity.cases import Case, Fill, OpSpec, Slot, Template, constant, house
+from twinops.parity.judge.cases import Case, Fill, OpSpec, Slot, Template, constant, house
+from twinops.parity.judge.tolerance import roundoff
+from twinops.parity.judge.trial import Trial
+from twinops.parity.judge.verdicts import Unjudged
 from twinops.parity.specs.attention import (
     BATCHED,
     PER_TOKEN,
@@ -38,9 +41,6 @@ from twinops.parity.specs.common import (
     rms,
     stride_cases,
 )
-from twinops.parity.tolerance import roundoff
-from twinops.parity.trial import Trial
-from twinops.parity.verdicts import Unjudged
 from twinops.reference._attention_arguments import count_tiles, tiles_kept
 from twinops.reference._tiles import tile_of_each_token
 from twinops.reference.video_sparse_attention import tile_means, tile_scores

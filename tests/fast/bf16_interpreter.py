@@ -17,9 +17,10 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from tests.fast.interpreter import patch_once_for_each_launch
 from twinops import fast
-from twinops.fast import backends, launch
+from twinops.fast import backends
+from twinops.fast.common import configs as launch
 from twinops.parity import SPECS, judge
-from twinops.parity.plan import families
+from twinops.parity.check.plan import families
 
 original_cast = InterpreterBuilder.cast_impl
 

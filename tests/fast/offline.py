@@ -12,10 +12,14 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from twinops.fast import launch
-from twinops.fast.chunks import ScanCall
+from twinops.fast.common import configs as launch
+from twinops.fast.conv import triton as conv
+from twinops.fast.cross_entropy import triton as cross_entropy
+from twinops.fast.delta_rule import triton as delta_rule
+from twinops.fast.delta_rule._chunks import ScanCall
 from twinops.fast.forms import Form
-from twinops.fast.kernels import conv, cross_entropy, delta_rule, norm, rotary
+from twinops.fast.norm import triton as norm
+from twinops.fast.rotary import triton as rotary
 
 KERNELS = Form(lambda device_type: "triton")
 

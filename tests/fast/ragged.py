@@ -8,8 +8,8 @@ from twinops import fast
 from twinops.devices import pick_device
 from twinops.fast.forms import TORCH_OPS
 from twinops.parity import SPECS
-from twinops.parity.plan import families
-from twinops.parity.trial import Trial
+from twinops.parity.check.plan import families
+from twinops.parity.judge.trial import Trial
 
 RAGGED = "(tokens in no segment|text of every length|64 and 16 keys|blocks of 100|short tiles|in two slices"
 RAGGED += "|packed heads of 128: long|ragged grids: several|one token: no decay|(96|halves|decoding|words): memory)"

@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from twinops import fast, reference
-from twinops.fast.library import frame_causal
+from twinops.fast.frame_causal import library as frame_causal
 from twinops.parity import Gate, ParityFailure
 
 GRID = (5, 9, 10)

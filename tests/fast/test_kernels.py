@@ -18,12 +18,13 @@ from hypothesis import strategies as st
 
 from tests.fast.interpreter import patch_once_for_each_launch
 from twinops import fast
-from twinops.fast import chunks
 from twinops.fast.backends import INTERPRETING
+from twinops.fast.common import segments
+from twinops.fast.delta_rule import _chunks as chunks
 from twinops.fast.forms import TORCH_OPS
-from twinops.fast.kernels import segments, sparse
+from twinops.fast.sparse_attention import triton as sparse
 from twinops.parity import SPECS, Case, Slot, judge
-from twinops.parity.plan import families
+from twinops.parity.check.plan import families
 from twinops.reference._segments import segment_positions
 
 if INTERPRETING:

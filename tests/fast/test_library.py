@@ -3,10 +3,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from twinops import fast, reference
-from twinops.fast.library import cross_entropy
+from twinops.fast.cross_entropy import library as cross_entropy
 from twinops.parity import SPECS, judge
-from twinops.parity.plan import families
-from twinops.parity.trial import Trial
+from twinops.parity.check.plan import families
+from twinops.parity.judge.trial import Trial
 
 PLACES = [
     pytest.param(fast.uncompiled, torch.device("cpu"), id="cpu"),

@@ -11,8 +11,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from torch.testing import assert_close
 
 from twinops import fast, reference
-from twinops.fast.library import frame_causal
-from twinops.fast.plain import sparse
+from twinops.fast.frame_causal import library as frame_causal
+from twinops.fast.sparse_attention import torch as sparse
 from twinops.reference import _attention
 from twinops.reference._attention_arguments import count_tiles, tiles_kept
 

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from twinops import models
-from twinops.parity.capture import Capture
+from twinops.parity.guard.capture import Capture
 from twinops.train import load_trained, resolve, train
-from twinops.train.data import open_corpus
+from twinops.train.language.data import open_corpus
 from twinops.train.launch import stored_config
 
 V1 = Path(__file__).parent / "v1"

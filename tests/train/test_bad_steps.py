@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from twinops import fast
 from twinops.errors import RunError
-from twinops.parity.capture import Capture
+from twinops.parity.guard.capture import Capture
 from twinops.train import (
     Batch,
     GuardConfig,

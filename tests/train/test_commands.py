@@ -7,7 +7,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from twinops import fast, models, reference
-from twinops.parity import certificate
+from twinops.parity.gate import certificate
 from twinops.train import resolve
 
 

@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from twinops.errors import RunError, UsageError
-from twinops.train import LanguageModelRecipe, checkpoints, train
+from twinops.train import LanguageModelRecipe, train
+from twinops.train.checkpoint import checkpoints
 
 # Runs the command, and sends itself a signal just before the n-th call of a function.
 INTERRUPTED = """
@@ -55,11 +56,11 @@ def interrupt(config_file, out, target, call, number):
 @pytest.mark.parametrize(
     ("target", "call"),
     [
-        ("twinops.train.run_folder.write_atomically", 1),  # between run.json and config.toml
-        ("twinops.train.optimizer.Optimizer.update", 2),  # before any checkpoint
-        ("twinops.train.checkpoints.save_file", 4),  # inside the second checkpoint
-        ("twinops.train.optimizer.Optimizer.update", 6),  # with a row past the last checkpoint
-        ("twinops.train.checkpoints.remove_partial_checkpoints", 3),  # while an old checkpoint is deleted
+        ("twinops.train.checkpoint.run_folder.write_atomically", 1),  # between run.json and config.toml
+        ("twinops.train.optim.optimizer.Optimizer.update", 2),  # before any checkpoint
+        ("twinops.train.checkpoint.checkpoints.save_file", 4),  # inside the second checkpoint
+        ("twinops.train.optim.optimizer.Optimizer.update", 6),  # with a row past the last checkpoint
+        ("twinops.train.checkpoint.checkpoints.remove_partial_checkpoints", 3),  # while an old checkpoint is deleted
     ],
 )
 def test_a_killed_run_resumes_to_the_same_bits(config, config_file, tmp_path, target, call):
@@ -74,7 +75,7 @@ def test_a_killed_run_resumes_to_the_same_bits(config, config_file, tmp_path, ta
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize("step", [1, 3])
 def test_a_signal_saves_first(config, config_file, tmp_path, number, step):
-    result = interrupt(config_file, tmp_path / "run", "twinops.train.metrics.Metrics.write", step, number)
+    result = interrupt(config_file, tmp_path / "run", "twinops.train.reporting.metrics.Metrics.write", step, number)
     assert result.returncode == 128 + number and f"saved step {step}" in result.stdout
     train(config, tmp_path / "run", resume=True)
     assert_same_run(tmp_path / "run", train(config, tmp_path / "unbroken").folder)

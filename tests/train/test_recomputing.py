@@ -9,8 +9,10 @@ import torch
 from torch.testing import assert_close
 
 from twinops.errors import UsageError
-from twinops.fast.plain import delta_rule, norm
-from twinops.train import LanguageModelRecipe, Trainer, execution
+from twinops.fast.delta_rule import torch as delta_rule
+from twinops.fast.norm import torch as norm
+from twinops.train import LanguageModelRecipe, Trainer
+from twinops.train.step import execution
 
 BLOCKS = 2
 

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from twinops.models.shards import Box, StoredTensor
-from twinops.train.parallel.pieces import box_of, local
 from twinops.train.parallel.ranks import Ranks
+from twinops.train.parallel.shards import box_of, local
 
 _BUCKET_ELEMENTS = 2**23
 

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from twinops.models.shards import Box
-from twinops.train.parallel.pieces import box_of
 from twinops.train.parallel.ranks import Ranks
+from twinops.train.parallel.shards import box_of
 
 # What one owner puts into one exchange, unless a single matrix is larger.
 BUCKET_ELEMENTS = 2**24

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from twinops.train.parallel.mesh import SHARD, TENSOR, Mesh
-from twinops.train.parallel.pieces import is_cut_along, local
+from twinops.train.parallel.shards import is_cut_along, local
 
 BUCKET_BYTES = 2**26
 

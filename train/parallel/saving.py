@@ -12,8 +12,8 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from twinops.train.parallel.pieces import box_of, local
 from twinops.train.parallel.ranks import Ranks
+from twinops.train.parallel.shards import box_of, local
 
 
 class _Planner(DefaultSavePlanner):

@@ -14,7 +14,7 @@ from twinops.models.video.folders import Description, assemble
 from twinops.models.video.vae import load_vae
 from twinops.models.weights import CONFIG, DIFFUSERS_WEIGHTS, naming, write_weights
 from twinops.ops import Ops
-from twinops.train.data.staging import require_unused, staged_folder
+from twinops.train.language.data.staging import require_unused, staged_folder
 from twinops.train.video.encoders import EncoderOptions
 from twinops.train.video.families import family_of
 from twinops.train.video.pipeline import PipelineEncoders

@@ -12,8 +12,8 @@ from twinops.models.groups import ALONE, Group
 from twinops.models.video.folders import assemble
 from twinops.models.weights import naming
 from twinops.parity import Gate
-from twinops.train.execution import autocast_on
 from twinops.train.settings import override
+from twinops.train.step.execution import autocast_on
 from twinops.train.video.encoders import EncoderOptions, Encoders
 from twinops.train.video.families import family_of
 from twinops.train.video.inputs import require_fit

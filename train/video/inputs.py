@@ -17,8 +17,8 @@ from twinops.models import VideoAttention
 from twinops.models.hub import absolute
 from twinops.models.video.base import TransformerConfig
 from twinops.models.video.folders import Description
-from twinops.train.display import Display
 from twinops.train.parallel.ranks import ALONE, Ranks
+from twinops.train.reporting.display import Display
 from twinops.train.video.clips import Clip, files_under, find_clips
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.encoders import TINY, EncoderOptions, Encoders, LatentSpace

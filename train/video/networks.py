@@ -17,10 +17,10 @@ from twinops.models.video.base import GATE, TransformerConfig, VideoTransformer,
 from twinops.models.video.folders import assemble, build
 from twinops.models.weights import naming
 from twinops.ops import Ops
-from twinops.train import execution
+from twinops.train.checkpoint.storage import read_record
 from twinops.train.parallel.mesh import Mesh
-from twinops.train.parallel.pieces import local
-from twinops.train.storage import read_record
+from twinops.train.parallel.shards import local
+from twinops.train.step import execution
 from twinops.train.video.config import EmaConfig, LoraConfig
 from twinops.train.video.families import FAMILIES
 from twinops.train.video.stored import StoredModel

@@ -16,7 +16,7 @@ from twinops.models.hub import PIPELINE_INDEX, locate
 from twinops.models.video.vae import build_vae, use_ops
 from twinops.models.weights import read_json_object
 from twinops.parity import Gate
-from twinops.train.display import Display
+from twinops.train.reporting.display import Display
 from twinops.train.video.encoders import EncoderOptions, Encoders
 
 _CPU = torch.device("cpu")

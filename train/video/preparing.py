@@ -17,9 +17,9 @@ from twinops.errors import RunError, UsageError
 from twinops.files import LOCK, holding, replacing
 from twinops.models.video.base import TransformerConfig
 from twinops.models.weights import reading_safetensors
-from twinops.train.display import Display
+from twinops.train.checkpoint.storage import read_record, write_record
 from twinops.train.parallel.ranks import ALONE, Ranks
-from twinops.train.storage import read_record, write_record
+from twinops.train.reporting.display import Display
 from twinops.train.video import table
 from twinops.train.video.clips import Clip
 from twinops.train.video.config import ClipConfig

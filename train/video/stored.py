@@ -12,8 +12,8 @@ from twinops.files import fingerprint_files
 from twinops.models.hub import PIPELINE_INDEX, absolute, locate
 from twinops.models.video.folders import Description, is_diffusers_folder, transformer_folder
 from twinops.models.weights import open_tensors, open_weights, read_json_object, tensor_files, weight_files
-from twinops.train.checkpoints import MANIFEST
-from twinops.train.runs import model_folder
+from twinops.train.checkpoint.checkpoints import MANIFEST
+from twinops.train.language.loading import model_folder
 from twinops.train.video.families import family_of
 
 # What a checkpoint calls its files.

@@ -16,8 +16,8 @@ from twinops.bench import attention_peers, peers
 from twinops.bench.measure import Run, ceilings, measure, release_memory
 from twinops.errors import RunError
 from twinops.parity import SPECS, Case, Gate, Slot
-from twinops.parity.cases import Fill, Template
-from twinops.parity.trial import Trial
+from twinops.parity.judge.cases import Fill, Template
+from twinops.parity.judge.trial import Trial
 from twinops.train import LanguageModelRecipe, Trainer, resolve
 
 OURS = "twinops"

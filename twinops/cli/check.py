@@ -34,12 +34,12 @@ def check(
 ) -> None:
     """Compare the fast ops, or your own function, with the references: forward and backward, on hard cases."""
     from twinops.parity import SPECS
-    from twinops.parity.axes import parse_cuts
-    from twinops.parity.checking import Options, run_check, subject_for
-    from twinops.parity.outside import load_function
-    from twinops.parity.plan import DTYPES
-    from twinops.parity.report import plain
-    from twinops.parity.subject import FORMS
+    from twinops.parity.check.api import Options, run_check, subject_for
+    from twinops.parity.check.plan import DTYPES
+    from twinops.parity.check.report import plain
+    from twinops.parity.check.subject import FORMS
+    from twinops.parity.judge.axes import parse_cuts
+    from twinops.parity.judge.outside import load_function
 
     chosen("form", [form], FORMS)
     names = list(dict.fromkeys(ops or SPECS))

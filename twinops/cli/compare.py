@@ -20,7 +20,7 @@ from twinops.errors import UsageError
 
 if TYPE_CHECKING:
     from twinops.train import LoopConfig, Recipe, StepResult
-    from twinops.train.parallel.comparison import Compared
+    from twinops.train.compare.layouts import Compared
     from twinops.train.parallel.ranks import Ranks
 
 _GRADIENT = "the gradient of "
@@ -76,10 +76,10 @@ def compare(
 
 
 def _compare_layout(settings: "LoopConfig", open_recipe: Callable[[], "Recipe"], ranks: "Ranks", steps: int) -> bool:
-    from twinops.train.display import Display
-    from twinops.train.parallel.comparison import LayoutComparison
-    from twinops.train.parallel.differences import TOLERANCE
+    from twinops.train.compare.differences import TOLERANCE
+    from twinops.train.compare.layouts import LayoutComparison
     from twinops.train.parallel.layout import Layout
+    from twinops.train.reporting.display import Display
 
     say, layout = Display().say, Layout.of(settings, ranks.size)
     comparison, taken = LayoutComparison(settings, open_recipe, ranks), []
@@ -105,7 +105,7 @@ def _compare_layout(settings: "LoopConfig", open_recipe: Callable[[], "Recipe"],
 
 def _say_what_was_shown(say: Callable[[str], None], taken: list["Compared"], steps: int) -> None:
     """A tensor that is inconclusive on any step is not among those that agree."""
-    from twinops.train.parallel.differences import FAULT
+    from twinops.train.compare.differences import FAULT
 
     found = [(compared.step, one) for compared in taken if compared.results for one in compared.found]
     unsure: dict[str, dict[int, None]] = {}
@@ -141,8 +141,8 @@ def _compare_ops(
     from twinops.devices import pick_device
     from twinops.ops import describe_choice
     from twinops.parity.environment import describe_environment
-    from twinops.train.comparison import Comparison
-    from twinops.train.display import Display
+    from twinops.train.compare.ops import Comparison
+    from twinops.train.reporting.display import Display
 
     first, second, *rest = [*(ops or [settings.ops]), "reference"]
     where = pick_device(settings.device)

@@ -18,11 +18,11 @@ def doctor(
 
     from twinops.devices import pick_device
     from twinops.fast.backends import TRITON, UNCOMPILED
-    from twinops.fast.launch import CONSERVATIVE, table_for
+    from twinops.fast.common.configs import CONSERVATIVE, table_for
     from twinops.ops import describe_choice
-    from twinops.parity.certificate import Entry, cached_entries, certificate_folder, describe_entry
+    from twinops.parity.check.report import plain
     from twinops.parity.environment import describe_environment
-    from twinops.parity.report import plain
+    from twinops.parity.gate.certificate import Entry, cached_entries, certificate_folder, describe_entry
 
     def say(text: str) -> None:
         Console().print(plain(text), soft_wrap=True)

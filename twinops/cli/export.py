@@ -23,8 +23,8 @@ def export(
     from twinops.models.hub import locate
     from twinops.models.video.folders import is_diffusers_folder
     from twinops.models.video.vae import is_vae_folder
-    from twinops.parity.plan import DTYPES
-    from twinops.train.runs import model_folder
+    from twinops.parity.check.plan import DTYPES
+    from twinops.train.language.loading import model_folder
     from twinops.train.video.exporting import export_model, export_vae
     from twinops.train.video.stored import StoredModel
 
@@ -47,10 +47,10 @@ def export(
 def _export_language_model(folder: Path, out: Path, dtype: str | None, video_flags: dict[str, Any]) -> None:
     from twinops import models
     from twinops.models.weights import CONFIG
-    from twinops.parity.plan import DTYPES
-    from twinops.train.data import load_tokenizer
-    from twinops.train.data.byte_tokenizer import TOKENIZER
-    from twinops.train.data.staging import staged_folder
+    from twinops.parity.check.plan import DTYPES
+    from twinops.train.language.data import load_tokenizer
+    from twinops.train.language.data.byte_tokenizer import TOKENIZER
+    from twinops.train.language.data.staging import staged_folder
 
     network = models.load(folder)
     video.refuse(video_flags, "a video model")

@@ -60,10 +60,10 @@ def generate(
     from twinops.models.hub import locate
     from twinops.models.video.folders import is_diffusers_folder
     from twinops.parity import Gate
-    from twinops.train.display import Display
+    from twinops.train.language.loading import model_folder
     from twinops.train.parallel.mesh import sampling_mesh
     from twinops.train.parallel.ranks import Ranks
-    from twinops.train.runs import model_folder
+    from twinops.train.reporting.display import Display
     from twinops.train.video.encoders import EncoderOptions
     from twinops.train.video.generating import encoders_for, generate_clips, sampling_for
     from twinops.train.video.media import write_mp4
@@ -179,8 +179,8 @@ def _continue_text(
     tokenizer: str | None = None,
 ) -> None:
     from twinops import models
-    from twinops.train.data import load_tokenizer, open_tokenizer
-    from twinops.train.display import Display
+    from twinops.train.language.data import load_tokenizer, open_tokenizer
+    from twinops.train.reporting.display import Display
 
     network = models.load(folder, gate.ops).to(device)
     video.refuse(video_flags, "a video model")

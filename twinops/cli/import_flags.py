@@ -20,9 +20,9 @@ def import_flags(
 ) -> None:
     """Turn a FastVideo launch script, or its flags, into a config for train. The script is never run."""
     from twinops.files import write_atomically
-    from twinops.train.fastvideo.conversion import convert
-    from twinops.train.fastvideo.script import read_command
     from twinops.train.settings import to_toml
+    from twinops.train.video.fastvideo.conversion import convert
+    from twinops.train.video.fastvideo.script import read_command
 
     if not (words := context.args):
         raise UsageError("give a launch script, or FastVideo's flags")

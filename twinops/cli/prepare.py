@@ -34,10 +34,10 @@ def prepare(
 ) -> None:
     """Tokenise text, or encode clips, once, into a folder for `train --data`."""
     from twinops.train import TrainConfig, VaeConfig
-    from twinops.train.display import Display
     from twinops.train.parallel.ranks import Ranks
-    from twinops.train.recipes.vae import pixel_inputs
+    from twinops.train.reporting.display import Display
     from twinops.train.video.inputs import Inputs
+    from twinops.train.video.recipes.vae import pixel_inputs
 
     flags = video.data_flags(encoders, frames, height, width, fps) | {
         "start_from": model,
@@ -62,7 +62,7 @@ def prepare(
 
 
 def _prepare_text(settings: "TrainConfig", name: str | None, data: Path, out: Path, ranks: "Ranks") -> None:
-    from twinops.train import data as text
+    from twinops.train.language import data as text
     from twinops.train.parallel.helping import helped
 
     tokenizer = text.open_tokenizer(settings.data.tokenizer or "bytes")

@@ -23,13 +23,13 @@ def replay(
     html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write the verdict as one page.")] = None,
 ) -> None:
     """Run a captured call again on the fast op and on its reference, and shrink it."""
-    from twinops.parity.capture import Capture
-    from twinops.parity.checking import subject_for
+    from twinops.parity.check.api import subject_for
+    from twinops.parity.check.report import Report, plain
+    from twinops.parity.check.subject import FORMS
     from twinops.parity.environment import describe_environment
-    from twinops.parity.outside import load_function
-    from twinops.parity.replay import Replay
-    from twinops.parity.report import Report, plain
-    from twinops.parity.subject import FORMS
+    from twinops.parity.guard.capture import Capture
+    from twinops.parity.guard.replay import Replay
+    from twinops.parity.judge.outside import load_function
 
     def say(text: str) -> None:
         Console().print(plain(text), soft_wrap=True)

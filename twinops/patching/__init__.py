@@ -10,7 +10,7 @@ from torch import nn
 from twinops.errors import UsageError, require_known
 from twinops.models.video.attention import VideoAttention
 from twinops.ops import OP_NAMES
-from twinops.parity.first_use import FirstUse
+from twinops.parity.gate.first_use import FirstUse
 from twinops.patching import language, norms, video
 from twinops.patching.changes import Change, Declined
 

@@ -1,0 +1,1 @@
+"""What the ops' folders share."""

@@ -1,0 +1,62 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinops.fast.backends import running
+from twinops.fast.common.outputs import blank, outputs, present
+
+
+@torch.library.custom_op("twinops::locate_tokens", mutates_args=())
+def locate_tokens(cu_seqlens: Tensor, tokens: int, backend: str) -> Tensor:
+    """The place of each token in its segment, or -1 for a token in none."""
+    with running(backend, "conv", cu_seqlens) as module:
+        return module.locate(cu_seqlens, tokens)
+
+
+@locate_tokens.register_fake
+def _allocate_positions(cu_seqlens: Tensor, tokens: int, backend: str) -> Tensor:
+    return cu_seqlens.new_empty(tokens, dtype=torch.int32)
+
+
+@torch.library.custom_op("twinops::conv", mutates_args=())
+def conv(x: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor | None, silu: bool, backend: str) -> Tensor:
+    if x.numel() == 0:
+        return _allocate(x)
+    with running(backend, "conv", x) as module:
+        return module.forward(x, weight, bias, positions, silu).contiguous()
+
+
+@conv.register_fake
+def _allocate(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@torch.library.custom_op("twinops::conv_backward", mutates_args=())
+def conv_backward(
+    dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor | None, silu: bool, backend: str
+) -> list[Tensor]:
+    """[dx, dweight, dbias]"""
+    if x.numel() == 0:
+        return _zero_gradients(dy, x, weight, bias)
+    with running(backend, "conv", x) as module:
+        return outputs(x, *module.backward(dy, x, weight, bias, positions, silu))
+
+
+@conv_backward.register_fake
+def _zero_gradients(dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> list[Tensor]:
+    return blank(x, x, weight, bias)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.silu, ctx.backend = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, bias, positions = ctx.saved_tensors
+    gradients = conv_backward(dy, x, weight, bias, positions, ctx.silu, ctx.backend)
+    return *present(gradients, x, weight, bias), None, None, None
+
+
+conv.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,71 @@
+"""The loss of x @ weight.T, a slice of rows at a time.
+
+The loss is a scalar, so its gradients are known up to a factor. They are made while a slice's logits are at hand, and
+the backward only scales them. Products take operands in the dtype of x, as a linear layer under autocast does.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinops.fast.backends import running
+from twinops.fast.common.matmul import add_product, product
+from twinops.reference._arguments import check_labels
+from twinops.reference._precision import widen
+
+_LOGITS_AT_ONCE = 2**27
+
+
+@torch.library.custom_op("twinops::cross_entropy", mutates_args=())
+def cross_entropy(
+    x: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, want_dx: bool, want_dweight: bool, backend: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """(the summed loss, dx, dweight), each in at least fp32."""
+    check_labels(labels, weight.shape[0], ignore_index)
+    loss, dx, dweight = _allocate(x, weight, labels, ignore_index, want_dx, want_dweight)
+    with running(backend, "cross_entropy", x) as module:
+        # Ignored rows become zeros with the label -1, so that whatever they held reaches nothing.
+        counted = labels != ignore_index
+        x, labels = torch.where(counted[:, None], x, 0), torch.where(counted, labels.long(), -1)
+        operand = weight.to(x.dtype)
+        # A row of dlogits sums to zero until it is rounded, so what all words share would add only error to dx.
+        centred = (widen(weight) - widen(weight).mean(0)).to(x.dtype) if want_dx else operand
+        narrow = x.dtype if want_dx or want_dweight else None
+        size = max(128, _LOGITS_AT_ONCE // weight.shape[0] // 128 * 128)
+        for rows in (slice(start, start + size) for start in range(0, x.shape[0], size)):
+            losses, dlogits = module.losses(product(x[rows], operand.T), labels[rows], narrow)
+            loss += losses.sum()
+            if want_dx:
+                dx[rows] = product(dlogits, centred)
+            if want_dweight:
+                add_product(dweight, dlogits.T, x[rows])
+            del dlogits
+    return loss, dx, dweight
+
+
+@cross_entropy.register_fake
+def _allocate(
+    x: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, want_dx: bool, want_dweight: bool, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    loss = x.new_zeros((), dtype=torch.promote_types(x.dtype, torch.float32))
+    return loss, loss.new_empty(x.shape if want_dx else 0), loss.new_zeros(weight.shape if want_dweight else 0)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    ctx.dtypes = inputs[0].dtype, inputs[1].dtype
+    ctx.save_for_backward(*output[1:])
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, dloss: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    # Scaled before they are rounded: a mean's 1 / tokens must not meet fp16's range any earlier.
+    dx, dweight = (
+        (gradient * dloss).to(dtype) if wanted and dloss is not None else None
+        for gradient, dtype, wanted in zip(ctx.saved_tensors, ctx.dtypes, ctx.needs_input_grad[:2], strict=True)
+    )
+    return dx, dweight, None, None, None, None, None
+
+
+cross_entropy.register_autograd(_differentiate, setup_context=_save)

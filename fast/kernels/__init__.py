@@ -1,1 +1,0 @@
-"""Triton kernels. Each op's module has the `forward` and `backward` of its namesake in `fast.plain`."""

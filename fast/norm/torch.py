@@ -1,0 +1,65 @@
+"""RMSNorm on rows [R, D]. `kernels/norm.py` gives the equations."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from twinops.fast.common.steps import step
+from twinops.reference._precision import widen
+
+
+def silu_slope(x: Tensor) -> Tensor:
+    sigmoid = x.sigmoid()
+    return sigmoid * (1 + x * (1 - sigmoid))
+
+
+def _rstd(total: Tensor, eps: float) -> Tensor:
+    return torch.rsqrt(total.square().mean(-1, keepdim=True) + eps)
+
+
+@step(varying=3)
+def forward(
+    x: Tensor,
+    residual: Tensor | None,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    offset: float,
+    round_first: bool,
+) -> tuple[Tensor, Tensor | None]:
+    total = widen(x) if residual is None else widen(x) + widen(residual)
+    y = total * _rstd(total, eps)
+    if weight is not None:
+        y = (widen(y.to(x.dtype)) if round_first else y) * (offset + widen(weight))
+    if gate is not None:
+        y = y * silu(widen(gate))
+    return y.to(x.dtype), None if residual is None else total.to(torch.promote_types(x.dtype, residual.dtype))
+
+
+@step(varying=4)
+def backward(
+    dy: Tensor,
+    dtotal: Tensor | None,
+    total: Tensor,
+    gate: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    offset: float,
+    round_first: bool,
+    dresidual_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    total, dnormed = widen(total), widen(dy)
+    rstd = _rstd(total, eps)
+    normed = total * rstd
+    gain = 1.0 if weight is None else offset + widen(weight)
+    dgate = dweight = None
+    if gate is not None:
+        dgate = (dnormed * normed * gain * silu_slope(widen(gate))).to(gate.dtype)
+        dnormed = dnormed * silu(widen(gate))
+    if weight is not None:
+        dweight = (dnormed * (widen(normed.to(dy.dtype)) if round_first else normed)).sum(0).to(weight.dtype)
+    dnormed = dnormed * gain
+    dx = rstd * (dnormed - normed * (dnormed * normed).mean(-1, keepdim=True))
+    if dtotal is not None:
+        dx = dx + dtotal
+    return dx.to(dy.dtype), None if dresidual_dtype is None else dx.to(dresidual_dtype), dgate, dweight

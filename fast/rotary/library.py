@@ -1,0 +1,39 @@
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from twinops.fast.backends import running
+from twinops.fast.rotary.torch import pairs_of
+
+
+@torch.library.custom_op("twinops::rotary", mutates_args=())
+def rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, sign: float, backend: str) -> Tensor:
+    if x.numel() == 0:
+        return _allocate(x)
+    with running(backend, "rotary", x) as module:
+        return module.forward(x, cos, sin, interleaved, sign).contiguous()
+
+
+@rotary.register_fake
+def _allocate(x: Tensor, *_: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, cos, sin, ctx.interleaved, ctx.sign, ctx.backend = inputs
+    ctx.save_for_backward(x if cos.requires_grad or sin.requires_grad else None, cos, sin)
+
+
+def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    x, cos, sin = ctx.saved_tensors
+    dcos = dsin = None
+    if x is not None:
+        # Learned tables are rare, so their gradients have no kernel.
+        (a, b), (da, db) = (pairs_of(tensor, cos.shape[-1], ctx.interleaved) for tensor in (x, dy))
+        dcos = (da * a + db * b).sum(2).sum_to_size(cos.shape).to(cos.dtype)
+        dsin = (ctx.sign * (db * a - da * b).sum(2).sum_to_size(sin.shape)).to(sin.dtype)
+    return rotary(dy, cos, sin, ctx.interleaved, -ctx.sign, ctx.backend), dcos, dsin, None, None, None
+
+
+rotary.register_autograd(_differentiate, setup_context=_save)

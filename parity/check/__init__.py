@@ -1,0 +1,1 @@
+"""The sweep behind `twinops check`: its plan, workers, shrinking and reports."""

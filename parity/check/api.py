@@ -1,0 +1,203 @@
+"""`check`: the sweep of an op, with each failure shrunk and given the command that reproduces it."""
+
+import os
+import shlex
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from twinops.devices import pick_device
+from twinops.errors import UsageError
+from twinops.fast.forms import TORCH
+from twinops.parity.check import plan
+from twinops.parity.check.plan import DTYPES, Step
+from twinops.parity.check.report import Report
+from twinops.parity.check.shrink import shrink
+from twinops.parity.check.subject import Subject
+from twinops.parity.check.sweep import Sweep
+from twinops.parity.environment import describe_environment
+from twinops.parity.judge.axes import Cuts, format_cuts, parse_cuts
+from twinops.parity.judge.cases import OpSpec, dtype_name
+from twinops.parity.judge.outside import load_function, source_of
+from twinops.parity.judge.trial import cut_case, outline
+from twinops.parity.judge.verdicts import Verdict
+from twinops.parity.registry import find_spec
+from twinops.parity.specs import SPECS
+
+_SECONDS_TO_SHRINK = 12.0
+_SHRUNK_FOR_AN_OP = 3
+_MOST_JOBS_ON_A_CPU = 8
+
+
+@dataclass(frozen=True)
+class Options:
+    dtypes: Sequence[torch.dtype] = ()
+    quick: bool = False
+    shape: tuple[int, ...] | None = None
+    seed: int = 0
+    case: str | None = None
+    cuts: Cuts = field(default_factory=dict)
+    timeout: float | None = None
+    jobs: int | None = None  # 0 runs the cases in this process
+
+
+def check(
+    op: str | OpSpec,
+    function: Callable[..., Any] | str | None = None,
+    *,
+    dtypes: Sequence[torch.dtype | str] = (),
+    device: torch.device | str = "auto",
+    quick: bool = False,
+    shape: Sequence[int] | None = None,
+    seed: int = 0,
+    case: str | None = None,
+    cut: str | None = None,
+    strict: bool = False,
+    timeout: float | None = None,
+    jobs: int | None = None,
+    isolate: bool = True,
+) -> Report:
+    """Judge `function`, or else twinops' fast form, as the op `op`. The keywords are the flags of `twinops check`.
+
+    Without `isolate`, cases run in this process: a debugger works, and a crash or a hang is no longer a verdict.
+    """
+    source = function if isinstance(function, str) else None
+    subject = subject_for(
+        op, load_function(function) if isinstance(function, str) else function, source, device, strict
+    )
+    options = Options(
+        [_dtype(one) for one in ([dtypes] if isinstance(dtypes, str | torch.dtype) else dtypes)],
+        quick, None if shape is None else tuple(shape), seed, case, parse_cuts(cut) if cut else {}, timeout,
+        jobs if isolate else 0,
+    )  # fmt: skip
+    return run_check([subject], options)
+
+
+def assert_parity(op: str | OpSpec, function: Callable[..., Any] | str | None = None, **options: Any) -> Report:
+    """`check` for a test. It raises AssertionError with the report, unless something passed and nothing failed."""
+    __tracebackhide__ = True
+    report = check(op, function, **options)
+    if not report.passed:
+        raise AssertionError(f"{'parity failed' if report.failures else 'no case could be judged'}\n{report}")
+    return report
+
+
+def _dtype(dtype: torch.dtype | str) -> torch.dtype:
+    if (name := dtype if isinstance(dtype, str) else dtype_name(dtype)) not in DTYPES:
+        raise UsageError(f"unknown dtype {name!r}; choose from {', '.join(DTYPES)}")
+    return DTYPES[name]
+
+
+def subject_for(
+    op: str | OpSpec,
+    function: Callable[..., Any] | None,
+    source: str | None,
+    device: torch.device | str,
+    strict: bool,
+    form: str = "fast",
+) -> Subject:
+    spec = find_spec(op) if isinstance(op, str) else op
+    if function is None and spec.name not in SPECS:
+        raise UsageError(f"twinops has no {spec.name} of its own: give the function to check, with --impl")
+    if function is not None and not callable(function):
+        raise UsageError(f"the function to check is a {type(function).__name__}, which cannot be called")
+    return Subject(spec, pick_device(str(device)), function, source, form, strict or function is None)
+
+
+def choose_steps(subject: Subject, options: Options) -> list[Step]:
+    dtypes = options.dtypes or list(DTYPES.values())[: 2 if options.quick and not options.case else 3]
+    steps = subject.steps(dtypes, options.shape)
+    if options.case is not None:
+        steps = plan.named(steps, options.case)
+    elif options.quick:
+        steps = plan.quick(steps)
+    else:
+        is_default_on_a_cpu = subject.device.type == "cpu" and not options.dtypes
+        steps = subject.spare_the_compiler(plan.spare_a_cpu(steps) if is_default_on_a_cpu else steps)
+    if options.cuts:
+        if len(steps) != 1:
+            raise UsageError("--cut needs --case with the whole name of one case")
+        cut_case(subject.spec, steps[0].case, options.cuts)
+    return steps
+
+
+def run_check(
+    subjects: Sequence[Subject], options: Options, progress: Callable[[int, int], None] = lambda done, total: None
+) -> Report:
+    if options.timeout is not None and not 0 < options.timeout < 10**6:
+        raise UsageError(f"--timeout must be above 0 and below a million seconds, got {options.timeout}")
+    device = subjects[0].device
+    steps = {(step.family.op, step.case.name): step for one in subjects for step in choose_steps(one, options)}
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    jobs = options.jobs if options.jobs is not None else min(cores, _MOST_JOBS_ON_A_CPU) if device.type == "cpu" else 1
+    verdicts: dict[tuple[str, str], Verdict] = {}
+    with Sweep(subjects, options.shape, options.seed, jobs, options.timeout) as sweep:
+        for batch in sweep.run(list(steps.values()), options.cuts):
+            verdicts |= {(verdict.op, verdict.case): verdict for verdict in batch}
+            progress(len(verdicts), len(steps))
+        for subject in subjects:
+            failed = [key for key in steps if key[0] == subject.spec.name and verdicts[key].status == "fail"]
+            explained = _explain(sweep, subject, options, [(steps[key], verdicts[key]) for key in failed])
+            verdicts |= dict(zip(failed, explained, strict=True))
+    environment = describe_environment(device, next((one.backend for one in subjects if one.backend != TORCH), TORCH))
+    if subjects[0].function is not None:
+        environment["function"] = subjects[0].source or getattr(subjects[0].function, "__qualname__", "a callable")
+    return Report(tuple(verdicts[key] for key in steps), environment | {"seed": str(options.seed)})
+
+
+def _explain(sweep: Sweep, subject: Subject, options: Options, failures: list[tuple[Step, Verdict]]) -> list[Verdict]:
+    """The first failure of each of a few symptoms is shrunk, within one budget of time."""
+    explained, symptoms, deadline = [], set[str](), time.monotonic() + _SECONDS_TO_SHRINK
+    for step, verdict in failures:
+        verdict = replace(verdict, command=_command(subject, options, step, options.cuts))
+        seconds = deadline - time.monotonic()
+        is_new = verdict.symptom not in symptoms and len(symptoms) < _SHRUNK_FOR_AN_OP
+        if not options.cuts and is_new and seconds > 0:
+            symptoms.add(verdict.symptom)
+            verdict = _shrunk(sweep, subject, options, step, verdict, seconds)
+        explained.append(verdict)
+    return explained
+
+
+def _shrunk(sweep: Sweep, subject: Subject, options: Options, step: Step, verdict: Verdict, seconds: float) -> Verdict:
+    def fails(cuts: Cuts) -> bool:
+        try:
+            return sweep.judge(step, cuts).symptom == verdict.symptom
+        except ValueError:  # the cut call is not a valid one
+            return False
+
+    found = shrink(subject.spec.axes, outline(subject.spec, step.case), fails, seconds)
+    for cuts in (found, {}) if found else ({},):
+        if (again := sweep.judge(step, cuts, afresh=True)).status == "fail":
+            shrunk = f"{again.call}: {again.reason}" if cuts else ""
+            return replace(verdict, shrunk=shrunk, command=_command(subject, options, step, cuts))
+    reason = f"{verdict.reason} (it passes by itself, so it depends on chance or on earlier calls)"
+    return replace(verdict, reason=reason, command=_command(subject, options, None, {}))
+
+
+def _command(subject: Subject, options: Options, step: Step | None, cuts: Cuts) -> str:
+    """With no step, for the whole check."""
+    settings: dict[str, Any] = {
+        "case": options.case if step is None else step.case.name,
+        "cut": format_cuts(cuts),
+        "shape": options.shape,
+        "seed": options.seed,
+        "device": subject.device.type,
+        "timeout": options.timeout,
+        "strict": subject.strict and subject.function is not None,
+        "quick": options.quick and step is None,
+    }
+    settings = {key: value for key, value in settings.items() if value}
+    source = subject.source or (subject.function and source_of(subject.function))
+    if subject.function is not None and source is None:
+        keywords = "".join(f", {key}={value!r}" for key, value in settings.items())
+        return f"twinops.parity.check({subject.spec.name!r}, function{keywords})"
+    words = ["twinops", "check", subject.spec.name]
+    words += ["--impl", str(source)] if source else ["--form", subject.form] * (subject.form != "fast")
+    for key, value in settings.items():
+        text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        words += [f"--{key}"] if value is True else [f"--{key}", text]
+    return shlex.join(words)

@@ -1,0 +1,113 @@
+"""Which cases a check runs."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from typing import NamedTuple
+
+import torch
+
+from twinops.errors import UsageError
+from twinops.parity.judge import probes
+from twinops.parity.judge.cases import Case, OpSpec, dtype_name, slots
+from twinops.parity.specs import SPECS
+from twinops.parity.specs.common import memory_case
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_QUICK_CASES_OF_A_KIND = 3
+_KINDS_OF_NUMBER = {"K1", "K4", "K13"}
+
+
+class Family(NamedTuple):
+    """Cases that share their builds, and so belong in one process."""
+
+    op: str
+    dtype: torch.dtype
+    name: str
+    cases: tuple[Case, ...]
+
+    @property
+    def label(self) -> str:
+        return f"{dtype_name(self.dtype)}, {self.name}"
+
+
+def families_of(spec: OpSpec, dtype: torch.dtype, shape: tuple[int, ...] | None = None) -> Iterator[Family]:
+    groups = spec.families(dtype) if shape is None else {"x".join(map(str, shape)): _at_shape(spec, dtype, shape)}
+    for name, cases in groups.items():
+        if cases:
+            yield Family(spec.name, dtype, name, tuple(case.renamed(f"{dtype_name(dtype)}, {name}") for case in cases))
+
+
+def families(ops: Sequence[str], dtypes: Sequence[torch.dtype]) -> list[Family]:
+    return [family for op in ops for dtype in dtypes for family in families_of(SPECS[op], dtype)]
+
+
+def _at_shape(spec: OpSpec, dtype: torch.dtype, shape: tuple[int, ...]) -> list[Case]:
+    """Usual values, each hostile case's values, and the checks of memory and layouts."""
+    if spec.shaped is None:
+        raise UsageError(f"--shape cannot be used with {spec.name}, whose spec has no `shaped`")
+    try:
+        if not shape or min(shape) < 1:
+            raise ValueError("every size must be at least 1")
+        template = spec.shaped(dtype, shape)
+    except ValueError as error:
+        raise UsageError(f"--shape {','.join(map(str, shape))} does not fit {spec.name}: {error}") from error
+    values = [case for case in spec.hostile(template) if case.fills]
+    return [
+        Case("usual values", "K3 K11", template),
+        *(Case(case.name, case.kinds, template, case.fills, exact=case.exact, scope=case.scope) for case in values),
+        memory_case(template),
+        Case("layouts", "K6 K7", template, probes=(probes.layouts,)),
+    ]
+
+
+def is_empty(case: Case) -> bool:
+    return any(0 in slot.shape for slot in slots(case.template).values())
+
+
+def is_compiled(case: Case) -> bool:
+    return probes.compiled in case.probes
+
+
+@dataclass(frozen=True)
+class Step:
+    """One case of a check. It is run unless there is a reason to skip it."""
+
+    family: Family
+    case: Case
+    skip: str | None = None
+
+
+def quick(steps: Sequence[Step]) -> list[Step]:
+    """In each precision, the first few cases of each kind of fault that can run and need no compiling."""
+    seen: Counter[tuple[str, torch.dtype, str]] = Counter()
+    kept = []
+    for step in steps:
+        kinds = [(step.family.op, step.family.dtype, kind) for kind in step.case.kinds.split()]
+        is_slow = is_compiled(step.case) or step.case.needs_gpu
+        if not (step.skip or is_slow) and any(seen[kind] < _QUICK_CASES_OF_A_KIND for kind in kinds):
+            seen.update(kinds)
+            kept.append(step)
+    return kept
+
+
+def spare_a_cpu(steps: Sequence[Step]) -> list[Step]:
+    """fp16 differs from bf16 only in its numbers, and tracing is alike in every precision."""
+
+    def is_spared(step: Step) -> bool:
+        if step.family.dtype == torch.float16:
+            return is_compiled(step.case) or not _KINDS_OF_NUMBER & set(step.case.kinds.split())
+        return step.family.dtype == torch.bfloat16 and is_compiled(step.case)
+
+    reason = "another precision covers it; on a CPU, --dtype runs it"
+    return [replace(step, skip=reason) if not step.skip and is_spared(step) else step for step in steps]
+
+
+def named(steps: Sequence[Step], text: str) -> list[Step]:
+    """The case of this name, or else those whose names hold it."""
+    found = [step for step in steps if step.case.name == text] or [step for step in steps if text in step.case.name]
+    if not found:
+        nearest = get_close_matches(text, [step.case.name for step in steps], n=1)
+        raise UsageError(f"no case is named {text!r}" + "".join(f" (did you mean {name!r}?)" for name in nearest))
+    return found

@@ -1,0 +1,122 @@
+"""Verdicts as a table for people and as JSON for programs."""
+
+import io
+import json
+import math
+import unicodedata
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from twinops.files import write_atomically
+from twinops.parity.check.page import render_page
+from twinops.parity.judge.verdicts import Verdict
+
+REPORT_VERSION = 1
+_STATUSES = ("pass", "fail", "inconclusive", "skipped")
+_SHOWN_FOR_AN_OP = 5
+
+
+def as_json(verdict: Verdict) -> dict[str, Any]:
+    """JSON has no infinity, so an error that is not finite is null."""
+    fields = asdict(verdict)
+    fields["scores"] = [
+        {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in score.items()}
+        for score in fields["scores"]
+    ]
+    del fields["heat"], fields["symptom"], fields["used"]
+    return {key: value for key, value in fields.items() if value or key not in ("notes", "shrunk", "command")}
+
+
+def count(verdicts: Sequence[Verdict]) -> dict[str, int]:
+    counts: Counter[str] = Counter(verdict.status for verdict in verdicts)
+    return {status: counts[status] for status in _STATUSES}
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Users' text, with neither markup nor control characters."""
+    return Text("".join("?" if unicodedata.category(c) in ("Cc", "Cs") and c != "\n" else c for c in text), style)
+
+
+@dataclass(frozen=True)
+class Report:
+    verdicts: tuple[Verdict, ...]
+    environment: dict[str, str]
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return count(self.verdicts)
+
+    @property
+    def failures(self) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts if verdict.status == "fail"]
+
+    @property
+    def passed(self) -> bool:
+        """Something passed, and nothing failed."""
+        return self.counts["pass"] > 0 and not self.failures
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        self.show(Console(file=(text := io.StringIO()), width=120))
+        return text.getvalue()
+
+    def write_json(self, path: Path | str) -> None:
+        header = {"format": "twinops-check", "version": REPORT_VERSION, "environment": self.environment}
+        body = {"counts": self.counts, "verdicts": [as_json(verdict) for verdict in self.verdicts]}
+        write_atomically(Path(path), json.dumps(header | body, indent=1) + "\n")
+
+    def write_html(self, path: Path | str) -> None:
+        write_atomically(Path(path), render_page(self.verdicts, self.environment, self.counts))
+
+    def show(self, console: Console) -> None:
+        def say(text: str, style: str = "") -> None:
+            console.print(plain(text, style), soft_wrap=True)
+
+        console.print(self._table())
+        for reason, times in Counter(one.reason for one in self.verdicts if one.status == "skipped").most_common(12):
+            say(f"skipped {times}: {reason}")
+        for (op, note), times in Counter((one.op, note) for one in self.verdicts for note in one.notes).most_common(8):
+            say(f"note on {op}, in {times} of its cases: {note}")
+        unsure = defaultdict(list)
+        for verdict in (one for one in self.verdicts if one.status == "inconclusive"):
+            unsure[verdict.op, verdict.reason].append(verdict.case)
+        for (op, reason), (case, *others) in unsure.items():
+            say(f"inconclusive: {op} ({case}{f', and {len(others)} more' * bool(others)}): {reason}", "yellow")
+        for op in dict.fromkeys(verdict.op for verdict in self.failures):
+            failures = sorted((one for one in self.failures if one.op == op), key=lambda one: not one.shrunk)
+            for verdict in failures[:_SHOWN_FOR_AN_OP]:
+                say(f"fail: {op} ({verdict.case}): {verdict.reason}", "red")
+                say(f"  call: {verdict.call}" + (f"\n  shrunk: {verdict.shrunk}" if verdict.shrunk else ""))
+                say(f"  reproduce: {verdict.command}")
+            if rest := failures[_SHOWN_FOR_AN_OP:]:
+                say(f"and {len(rest)} more failures of {op}, which --json and --html list", "red")
+        totals = ", ".join(f"{number} {status}" for status, number in self.counts.items())
+        backends = Counter(one.backend for one in self.verdicts if one.backend and one.status != "skipped")
+        say(totals + f" ({', '.join(f'{number} {name}' for name, number in backends.items())})" * bool(backends))
+
+    def _table(self) -> Table:
+        rows = defaultdict(list)
+        for verdict in self.verdicts:
+            rows[verdict.op, verdict.case.partition(",")[0]].append(verdict)
+        table = Table("op", "dtype", "pass", "fail", "inconcl.", "skipped", "allowance used", box=None)
+        for (op, dtype), group in rows.items():
+            counts = count(group)
+            judged = [score for verdict in group for score in verdict.scores if score.status != "inconclusive"]
+            closest = max(judged, key=lambda score: score.used, default=None)
+            cells = (
+                op,
+                dtype,
+                *map(str, counts.values()),
+                "" if closest is None else f"{closest.share} {closest.tensor}",
+            )
+            table.add_row(*map(plain, cells), style="red" if counts["fail"] else None)
+        return table

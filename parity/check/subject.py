@@ -1,0 +1,110 @@
+"""What a check judges: one of twinops' forms or an outside function, as an op on a device."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from twinops import fast
+from twinops.fast.backends import COMPILED, INTERPRETING, TRITON
+from twinops.fast.forms import Form
+from twinops.parity.check.plan import Family, Step, families_of, is_compiled, is_empty
+from twinops.parity.judge.cases import Case, OpSpec, describe
+from twinops.parity.judge.outside import Adapter
+from twinops.parity.judge.trial import Terms, judge
+from twinops.parity.judge.verdicts import Verdict
+
+FORMS = {"fast": fast.default, "compiled": fast.compiled, "uncompiled": fast.uncompiled}
+OUTSIDE = "outside"
+# Each takes a CPU many seconds to compile.
+_CASES_THROUGH_INDUCTOR = 2
+_TRACED_OUTSIDE_CASES = 2
+_NARROW = 3.0
+_OTHER_DRAWS = (1, 2)
+
+
+@dataclass(frozen=True)
+class Subject:
+    spec: OpSpec
+    device: torch.device
+    function: Callable[..., Any] | None = None  # an outside one, in place of `form`
+    source: str | None = None  # what `--impl` finds it by
+    form: str = "fast"
+    strict: bool = True  # never, if the op's spec is not
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "strict", self.strict and self.spec.strict)
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        return None if self.function is None else Adapter(self.spec, self.function)
+
+    @property
+    def backend(self) -> str:
+        return FORMS[self.form].backend_of(self.spec.name, self.device) if self.function is None else OUTSIDE
+
+    def steps(self, dtypes: Sequence[torch.dtype], shape: tuple[int, ...] | None = None) -> list[Step]:
+        families = [family for dtype in dtypes for family in families_of(self.spec, dtype, shape)]
+        return [Step(family, case, self._reason_to_skip(family, case)) for family in families for case in family.cases]
+
+    def spare_the_compiler(self, steps: Sequence[Step]) -> list[Step]:
+        """Tracing a Python loop is slow, and precision makes no difference to it."""
+        traced = [step for step in steps if is_compiled(step.case) and not step.skip and self.function is not None]
+        spared = {step.case.name for step in traced[_TRACED_OUTSIDE_CASES:]}
+        reason = f"only {_TRACED_OUTSIDE_CASES} cases are compiled; --case runs any other"
+        return [replace(step, skip=reason) if step.case.name in spared else step for step in steps]
+
+    def _reason_to_skip(self, family: Family, case: Case) -> str | None:
+        if self.adapter is not None:
+            if reason := self.adapter.cannot_take(case.template):
+                return reason
+            if is_empty(case):
+                return "an outside function gets no empty tensors"
+        if case.scope == "house" and not self.strict:
+            return "it goes beyond the op's usual calls" + "; --strict runs it" * self.spec.strict
+        if INTERPRETING and self.backend in (TRITON, OUTSIDE) and family.dtype == torch.bfloat16:
+            return "Triton's interpreter computes bf16 wrongly"
+        return "needs a GPU" if case.needs_gpu and self.device.type != "cuda" else None
+
+    def unjudged(self, step: Step, reason: str) -> Verdict:
+        return Verdict(self.spec.name, step.case.name, step.case.kinds, describe(step.case.template), "skipped", reason)
+
+    def judge(self, step: Step, terms: Terms) -> Verdict:
+        needed = step.case.gpu_bytes * (self.device.type == "cuda")
+        if needed and torch.cuda.mem_get_info(self.device)[0] < needed:
+            return self.unjudged(step, f"needs {needed / 2**30:.0f} GiB of free GPU memory")
+        form = self._serving(step)
+        function = self.adapter or getattr(form, self.spec.name)
+        try:
+            verdict = self._confirmed(step.case, function, replace(terms, strict=self.strict))
+        except torch.OutOfMemoryError:
+            return self.unjudged(step, "ran out of GPU memory; try fewer --jobs")
+        return replace(verdict, backend=OUTSIDE if self.adapter else form.backend_of(self.spec.name, self.device))
+
+    def _confirmed(self, case: Case, function: Callable[..., Any], terms: Terms) -> Verdict:
+        """Rounding errors have long tails, so another library's narrow failure must recur on other inputs."""
+        verdict = judge(self.spec, case, function, self.device, terms)
+        if self.strict or not 1 < verdict.used < _NARROW:
+            return verdict
+        if terms.known & {score.tensor for score in verdict.scores if score.status == "fail"}:
+            reason = "it is over its bound, as in a case that failed, but too narrowly to count unexamined"
+        elif any(
+            judge(self.spec, case, function, self.device, replace(terms, draw=n)).status != "fail" for n in _OTHER_DRAWS
+        ):
+            reason = "it is just over its bound on these inputs, and not on others like them"
+        else:
+            return verdict
+        return replace(verdict, status="inconclusive", reason=reason, heat=None, symptom="")
+
+    def _serving(self, step: Step) -> Form:
+        """Compiling every case would take a CPU most of an hour, so `fast` compiles only the first few of each op."""
+        if self.form != "fast" or self.backend != COMPILED:
+            return FORMS[self.form]
+        first = self._first_family.cases[:_CASES_THROUGH_INDUCTOR]
+        return fast.compiled if any(case.name == step.case.name for case in first) else fast.uncompiled
+
+    @cached_property
+    def _first_family(self) -> Family:
+        return next(families_of(self.spec, torch.float32))

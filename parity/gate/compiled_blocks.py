@@ -1,0 +1,192 @@
+"""The gate covers the ops. This covers the graphs that the compiler writes around them."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from twinops.fast.builds import Graph, build_name, generated_code, inductor_backend
+from twinops.ops import Ops
+from twinops.parity.check.report import as_json
+from twinops.parity.environment import describe_environment
+from twinops.parity.gate.admission import NO_CERTIFICATE
+from twinops.parity.gate.block_trial import DRAWS, BlockTrial, BlockVerdict, Forward
+from twinops.parity.gate.certificate import OWN_CASE, Entry, ParityFailure
+from twinops.parity.gate.module_state import DrawsInOrder
+from twinops.parity.judge.cases import describe
+from twinops.parity.judge.tolerance import Status
+from twinops.parity.judge.verdicts import Verdict
+
+_MOST_GRAPHS = 4096
+COMPILE_OPTIONS: dict[str, Any] = {
+    # With it, torch 2.11 leaves garbage in the gradient of a Wan block's modulation at 29,120 tokens.
+    "triton.mix_order_reduction": False,
+    # Dropout then draws what it draws uncompiled, so that the two can be compared.
+    "fallback_random": True,
+}
+
+
+def start_compile_workers() -> None:
+    """Inductor's workers take seconds to start, and until they have, it compiles one kernel after the other."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    AsyncCompile.wakeup()
+
+
+@dataclass(eq=False)
+class _Graph:
+    keys: list[str]  # of its forward code, and of its backward code once that is compiled
+    is_judged: bool = False
+
+
+class _Unjudged(Exception):
+    """Stops a graph before it runs."""
+
+    def __init__(self, graph: _Graph) -> None:
+        self.graph = graph
+
+
+class CompileCheck:
+    """Compiles blocks, and judges each graph that the compiler makes of them before its first use.
+
+    `ops` returns the run's own ops, with no gate. `serving`, `local` and `exchanges` are as for `BlockTrial`.
+    """
+
+    def __init__(
+        self,
+        serving: Callable[[Ops], Any],
+        ops: Callable[[], Ops],
+        *,
+        local: Callable[[Tensor], Tensor] = Tensor.detach,
+        exchanges: bool = False,
+        log: Callable[[str], None] | None = None,
+    ) -> None:
+        self.entries: list[Entry] = []
+        self.worst = 0.0  # the largest share of its bound that a tensor has used
+        self.seconds = 0.0
+        self._trial = partial(BlockTrial, serving=serving, local=local, exchanges=exchanges)
+        self._ops, self._log = ops, log
+        self._on_trial: _Graph | None = None
+        self._mode: Callable[[], AbstractContextManager[Any]] = nullcontext
+        self._held_back: list[ParityFailure] | None = None
+        self._recent: list[_Graph] = []
+        self.is_unsure = False  # a recent graph could not be judged, since its inputs gave no finite results
+
+    def compile(self, forward: Forward) -> Forward:
+        # Each model, shape and gradient mode has its own graph, and the compiler would give up after eight.
+        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MOST_GRAPHS
+        options = {key: x for key, x in COMPILE_OPTIONS.items() if key in torch._inductor.list_options()}
+        compiled = torch.compile(forward, fullgraph=True, dynamic=False, backend=inductor_backend(options, self._held))
+
+        def checked(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            try:
+                return compiled(block, *args, **kwargs)
+            except _Unjudged as stop:
+                graph = stop.graph
+            except torch._dynamo.exc.Unsupported as error:
+                if NO_CERTIFICATE not in str(error):
+                    raise
+                reason = "calls a fast op at a size that follows the data: take that tensor out of Batch.ragged"
+                raise _refusal(f"a compiled {_name(block)} {reason}") from None
+            try:
+                self._check(graph, self._trial(block, args, kwargs, ops=self._ops()), compiled)
+                return compiled(block, *args, **kwargs)
+            except _Unjudged:
+                raise _refusal(f"a compiled {_name(block)} could not be checked: each call gets a new graph") from None
+
+        return checked
+
+    @contextmanager
+    def holding_back(self, failures: list[ParityFailure]) -> Iterator[None]:
+        """A failure goes into the list, and the pass comes to its end: other ranks wait for it."""
+        self._held_back = failures
+        try:
+            yield
+        finally:
+            self._held_back = None
+
+    def conclude(self, *, again: bool) -> None:
+        """End a step. With `again`, its new graphs are judged again: on all ranks or none, as blocks may exchange."""
+        for graph in self._recent:
+            graph.is_judged = not again
+        self._recent, self.is_unsure = [], False
+
+    def _held(self, keys: list[str], compiled: Graph) -> Graph:
+        graph = _Graph(keys)
+
+        def run(*args: Any) -> Any:
+            if not (graph.is_judged if self._on_trial is None else graph is self._on_trial):
+                raise _Unjudged(graph)
+            with self._mode():  # around the graph alone, since Dynamo compiles nothing under a mode
+                return compiled(*args)
+
+        return run
+
+    def _check(self, graph: _Graph, trial: BlockTrial, compiled: Forward) -> None:
+        name, began = _name(trial.block), time.perf_counter()
+        self._on_trial = graph
+        try:
+            with generated_code() as backward:
+                outcome = trial.judge(compiled)
+            if outcome.failures and outcome.stand_in == DRAWS:
+                self._mode = DrawsInOrder
+                outcome = replace(trial, eager_mode=DrawsInOrder).judge(compiled)
+        finally:
+            self._on_trial, self._mode = None, nullcontext
+        graph.keys += backward
+        if trial.device.type == "cuda":
+            torch.cuda.empty_cache()
+        self.seconds += (seconds := time.perf_counter() - began)
+        if (failure := _failure(name, outcome)) is not None and self._held_back is None:
+            raise failure
+        graph.is_judged = True
+        self._recent.append(graph)
+        self.is_unsure |= not outcome.is_finite
+        if failure is not None and self._held_back is not None:
+            self._held_back.append(failure)
+        elif outcome.scores:
+            self._record(name, graph, trial, outcome, seconds)
+
+    def _record(self, name: str, graph: _Graph, trial: BlockTrial, outcome: BlockVerdict, seconds: float) -> None:
+        inputs = enumerate(tree_leaves((trial.args, trial.kwargs)))
+        call = describe({f"input {number}": x for number, x in inputs if isinstance(x, Tensor)})
+        call += ", without gradients" * (not any("gradient" in one.tensor for one in outcome.scores))
+        unsure = [one.tensor for one in outcome.scores if one.status == "inconclusive"]
+        status: Status = "inconclusive" if unsure else "pass"
+        remarks = [f"rounding alone swamps {', '.join(unsure)}"] * bool(unsure)
+        remarks += [f"the uncompiled block stood for the truth, since {outcome.stand_in}"] * bool(outcome.stand_in)
+        verdict = Verdict(name, OWN_CASE, "K11 K15", call, status, "; ".join(remarks), outcome.scores)
+        builds = sorted({build_name(name, key) for key in graph.keys})
+        facts = {"block": name, "signature": call, "environment": describe_environment(trial.device, "compiled")}
+        self.entries.append(facts | {"verdicts": [as_json(verdict) | {"builds": builds}]})
+        used = max((one.used for one in outcome.scores if one.status == "pass"), default=0.0)
+        self.worst = max(self.worst, used)
+        if self._log:
+            said = f"checked a compiled {name} in {seconds:.1f} s, share of the bound used: {used:.0%}"
+            self._log("; ".join([said, *remarks]))
+
+
+def _name(block: nn.Module) -> str:
+    return type(block).__name__.strip("_")
+
+
+def _failure(name: str, outcome: BlockVerdict) -> ParityFailure | None:
+    if outcome.failures:
+        doubt = ", or one that draws other random numbers" * (outcome.stand_in == DRAWS)
+        reason = f"{outcome.failures[0].explain()} (torch {torch.__version__})"
+        return _refusal(f"torch.compile made a wrong {name}{doubt}: {reason}")
+    if swamped := outcome.swamped_outputs:
+        return _refusal(f"a compiled {name} could not be checked: rounding alone swamps its {swamped[0]}")
+    if outcome.is_finite and not outcome.scores:
+        return _refusal(f"a compiled {name} could not be checked: no floating-point tensor was found in its result")
+    return None
+
+
+def _refusal(reason: str) -> ParityFailure:
+    return ParityFailure(f"{reason}\n  To go on without it, pass --no-compile")

@@ -1,0 +1,1 @@
+"""Watch a run: tracing, audits, bad steps, captures and replay."""

@@ -1,0 +1,166 @@
+"""One real call of an op, as a safetensors file that any machine can judge again."""
+
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from twinops import __version__
+from twinops.errors import UsageError
+from twinops.files import replacing
+from twinops.parity.judge.axes import Arguments, Cuts, apply_cuts
+from twinops.parity.judge.cases import Case, OpSpec, slots, template_of
+from twinops.parity.judge.trial import Tensors, Terms, Trial, judge, upstream_slots
+from twinops.parity.judge.verdicts import Verdict
+from twinops.parity.registry import find_spec
+
+CAPTURE_FORMAT, CAPTURE_VERSION = "twinops-capture", 1
+IN_THE_RUN = "in the run itself"
+# A view whose strides span more than this many times its elements is read back contiguous.
+_WIDEST_SPAN = 16
+
+
+@dataclass(frozen=True)
+class Capture:
+    op: str
+    arguments: Arguments
+    upstream: Tensors  # "d" + each output's name. One that is absent is drawn
+    results: Tensors = field(default_factory=dict)  # the outputs and gradients that the run got, if they were kept
+    facts: dict[str, Any] = field(default_factory=dict)  # layer, pass, step, environment and so on
+
+    @property
+    def spec(self) -> OpSpec:
+        return find_spec(self.op)
+
+    @property
+    def case(self) -> Case:
+        return Case("the captured call", "", template_of(self.arguments, self.spec.ragged))
+
+    def to(self, device: torch.device) -> "Capture":
+        """A copy, with each tensor's strides."""
+
+        def moved(values: dict[str, Any]) -> dict[str, Any]:
+            return {
+                name: _laid_out(x, x.stride(), device) if isinstance(x, Tensor) else x for name, x in values.items()
+            }
+
+        return Capture(self.op, moved(self.arguments), moved(self.upstream), moved(self.results), self.facts)
+
+    def with_upstream(self) -> "Capture":
+        """With the gradients that `judge` would draw in place of absent ones."""
+        if not (absent := upstream_slots(self.spec, self.case).keys() - self.upstream.keys()):
+            return self
+        given, cpu = self.to(torch.device("cpu")), torch.device("cpu")
+        drawn = Trial(replace(self.spec, settle=None), self.case, self.spec.reference, cpu, given.terms()).tensors
+        upstream = self.upstream | {name: drawn[name] for name in absent}
+        return replace(self, upstream=upstream, facts=self.facts | {"upstream": "drawn"})
+
+    def inputs_only(self) -> "Capture":
+        return replace(self, results={})
+
+    def cut(self, cuts: Cuts) -> "Capture":
+        cut = apply_cuts(self.spec.axes, self.arguments | self.upstream, cuts)
+        arguments, upstream = ({name: cut[name] for name in names} for names in (self.arguments, self.upstream))
+        return Capture(self.op, arguments, upstream, {}, self.facts)
+
+    def terms(self, *, strict: bool = True) -> Terms:
+        return Terms(
+            strict=strict,
+            live=True,
+            given={name: self.arguments[name] for name in slots(self.case.template)} | self.upstream,
+        )
+
+    def judge(self, function: Callable[..., Any], device: torch.device, *, strict: bool = True) -> Verdict:
+        """`function` on these inputs, and then the results that the run got."""
+        here = self.to(device)
+        terms = here.terms(strict=strict)
+
+        def as_in_the_run(trial: Trial) -> None:
+            if all(trial.tensors[name] is x for name, x in terms.given.items()):  # no near-tie was drawn again
+                trial.require_right(here.results, IN_THE_RUN)
+
+        return judge(self.spec, replace(self.case, probes=(as_in_the_run,)), function, device, terms)
+
+    def save(self, path: Path) -> None:
+        whole = self.with_upstream()
+        groups = {"argument": whole.arguments, "upstream": whole.upstream, "result": whole.results}
+        tensors = {
+            f"{group}.{name}": x for group, xs in groups.items() for name, x in xs.items() if isinstance(x, Tensor)
+        }
+        header = {
+            "format": CAPTURE_FORMAT,
+            "version": CAPTURE_VERSION,
+            "op": self.op,
+            "options": {name: x for name, x in self.arguments.items() if not isinstance(x, Tensor)},
+            "strides": {key: x.stride() for key, x in tensors.items() if not x.is_contiguous()},
+            "facts": whole.facts,
+        }
+        stored = {key: x.detach().cpu().clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
+        try:
+            with replacing(path) as partial:
+                save_file(stored, partial, {"twinops": json.dumps(header)})
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+
+    @classmethod
+    def load(cls, path: Path) -> "Capture":
+        if not path.is_file():
+            raise UsageError(
+                f"{path} is a folder: give one capture in it" if path.is_dir() else f"{path} does not exist"
+            )
+        try:
+            with safe_open(path, "pt") as file:
+                header = json.loads((file.metadata() or {}).get("twinops", "{}"))
+                _require_a_capture(path, header)
+                groups: dict[str, Tensors] = {"argument": {}, "upstream": {}, "result": {}}
+                for key in file.keys():  # noqa: SIM118
+                    x, (group, _, name) = file.get_tensor(key), key.partition(".")
+                    groups[group][name] = _laid_out(x, header["strides"].get(key, x.stride()), x.device)
+            arguments = groups["argument"] | {name: _tupled(value) for name, value in header["options"].items()}
+            capture = cls(header["op"], arguments, groups["upstream"], groups["result"], dict(header["facts"]))
+            bound = inspect.signature(capture.spec.reference).bind(**arguments)
+            capture = replace(capture, arguments=dict(bound.arguments))  # in the op's order
+            capture._require_whole()
+        except UsageError:
+            raise
+        except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
+            raise UsageError(f"{path} is damaged or cut short: {type(error).__name__}: {error}") from error
+        return capture
+
+    def _require_whole(self) -> None:
+        outputs, inputs = self.spec.outputs(self.case.template), slots(self.case.template)
+        expected = outputs | {f"d{name}": slot for name, slot in (outputs | inputs).items()}
+        for name, x in (self.upstream | self.results).items():
+            if x.shape != expected[name].shape:
+                raise ValueError(f"{name} has the shape {list(x.shape)}, which does not fit the call")
+
+
+def _require_a_capture(path: Path, header: Any) -> None:
+    if header.get("format") != CAPTURE_FORMAT:
+        raise UsageError(f"{path} is a safetensors file, but not a capture: a run keeps those in its captures folder")
+    if header["version"] > CAPTURE_VERSION:
+        raise UsageError(
+            f"{path} has format version {header['version']}, and twinops {__version__} reads up to {CAPTURE_VERSION}: "
+            "upgrade twinops"
+        )
+
+
+def _tupled(value: Any) -> Any:
+    return tuple(map(_tupled, value)) if isinstance(value, list) else value
+
+
+def _laid_out(x: Tensor, strides: tuple[int, ...], device: torch.device) -> Tensor:
+    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, strides, strict=True))
+    if not 0 < span <= _WIDEST_SPAN * x.numel():
+        return x.detach().to(device, copy=True).contiguous()
+    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
+    laid_out = torch.zeros(span, dtype=x.dtype, device=device).as_strided(x.shape, strides)
+    laid_out[once] = x.detach()[once]
+    return laid_out

@@ -1,0 +1,87 @@
+"""A capture on this machine: does it still go wrong, on which path, and on how small a part of it?"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from twinops import fast
+from twinops.errors import UsageError
+from twinops.fast.backends import COMPILED
+from twinops.parity.check.shrink import shrink
+from twinops.parity.check.subject import FORMS, Subject
+from twinops.parity.guard.capture import IN_THE_RUN, Capture
+from twinops.parity.judge.axes import Cuts, format_cuts
+from twinops.parity.judge.verdicts import OVERFLOW, Verdict
+
+_SECONDS_TO_SHRINK = 60.0
+_FACTS = ("backend", "device", "twinops", "torch", "triton")
+
+
+class Shrunk(NamedTuple):
+    capture: Capture
+    cuts: str
+    verdict: Verdict
+
+
+class Replay:
+    def __init__(self, capture: Capture, subject: Subject) -> None:
+        self._subject = subject
+        self._function: Callable[..., Any] = subject.adapter or getattr(FORMS[subject.form], capture.op)
+        if subject.adapter is not None and (reason := subject.adapter.cannot_take(capture.case.template)):
+            raise UsageError(f"the capture cannot be put to --impl: {reason}")
+        try:
+            self.capture = capture.with_upstream()
+            verdict = self._judge(self.capture, self._function)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise UsageError(f"the capture is no valid call of {capture.op}: {error}") from error
+        dtype = verdict.call.partition("=")[2].partition("[")[0]
+        self.verdict = replace(verdict, case=f"{dtype}, {verdict.case}")
+
+    @property
+    def goes_wrong(self) -> bool:
+        """Here and now, on either path."""
+        failed = self.verdict.status == "fail" and not self.verdict.reason.startswith(IN_THE_RUN)
+        return failed or self.verdict.symptom == OVERFLOW
+
+    def account(self, here: dict[str, str]) -> Iterator[str]:
+        facts, verdict = self.capture.facts, self.verdict
+        then = environment if isinstance(environment := facts.get("environment"), dict) else {}
+        place = [f"{key} {facts[key]}" for key in ("step", "layer", "pass") if key in facts]
+        yield ", ".join([self.capture.op, *place])
+        yield f"call: {verdict.call}"
+        for label, machine in (("captured on", then), ("replayed on", here)):
+            yield f"{label}: {', '.join(f'{key} {machine[key]}' for key in _FACTS if key in machine)}"
+        if then.get("source") != here["source"]:
+            yield "the source of twinops is not the one that it was captured with"
+        if verdict.symptom == OVERFLOW:
+            yield f"reproduced, the maths: {verdict.reason}"
+        elif self.goes_wrong:
+            yield f"reproduced, the kernel: {verdict.reason}, and the reference is fine on the same inputs"
+        elif verdict.status == "fail":
+            yield f"not reproduced: both paths agree here, but {verdict.reason}"
+        elif verdict.status == "pass":
+            yield "not reproduced: both paths agree, within rounding"
+        else:
+            yield f"{verdict.status}: {verdict.reason}"
+
+    def shrunk(self) -> Shrunk | None:
+        if not self.goes_wrong:
+            return None
+        function, capture = self._function, self.capture
+
+        def fails(cuts: Cuts) -> bool:
+            try:
+                return self._judge(capture.cut(cuts), function).symptom == self.verdict.symptom
+            except ValueError:  # the cut call is not a valid one
+                return False
+
+        if self._subject.backend == COMPILED:  # which would compile again for each try
+            function = getattr(fast.uncompiled, capture.op)
+            function = function if fails({}) else self._function
+        if not (cuts := shrink(capture.spec.axes, capture.arguments | capture.upstream, fails, _SECONDS_TO_SHRINK)):
+            return None
+        small = capture.cut(cuts)
+        return Shrunk(small, format_cuts(cuts), self._judge(small, function))
+
+    def _judge(self, capture: Capture, function: Callable[..., Any]) -> Verdict:
+        return capture.judge(function, self._subject.device, strict=self._subject.strict)

@@ -1,0 +1,181 @@
+"""Watching each op call of a model, forward and backward."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
+
+from twinops.ops import OP_NAMES, Ops
+from twinops.parity.guard.capture import Capture
+from twinops.parity.judge.axes import Arguments
+from twinops.parity.judge.cases import template_of
+from twinops.parity.judge.trial import Tensors
+from twinops.parity.specs import SPECS
+
+
+@dataclass
+class Call:
+    """Its tensors are there only while an observer is told of it, so that checkpointing still saves memory."""
+
+    op: str
+    layer: str
+    number: int  # in the order of the forward pass
+    arguments: Arguments
+    upstream: Tensors = field(default_factory=dict)
+    results: Tensors = field(default_factory=dict)  # the outputs in the forward pass, and the gradients in the backward
+    has_backward: bool = False
+
+    @property
+    def inputs(self) -> Tensors:
+        return {name: x for name, x in self.arguments.items() if isinstance(x, Tensor) and x.is_floating_point()}
+
+    def capture(self, device: torch.device) -> Capture:
+        """An upstream gradient that is not finite could show nothing, so it is left out, with what came of it."""
+        sound = all(bool(x.isfinite().all()) for x in self.upstream.values())
+        upstream, results = (self.upstream, self.results) if sound else ({}, {})
+        return Capture(self.op, self.arguments, upstream, results, {"layer": self.layer}).to(device)
+
+
+class Observer(Protocol):
+    def forward(self, call: Call) -> None: ...
+
+    def backward(self, call: Call) -> None: ...
+
+
+class HoldingBack:
+    """An observer whose first error is kept, so that a pass for which other ranks wait comes to its end."""
+
+    def __init__(self, observer: Observer) -> None:
+        self.error: Exception | None = None
+        self._observer = observer
+
+    def forward(self, call: Call) -> None:
+        self._tell(self._observer.forward, call)
+
+    def backward(self, call: Call) -> None:
+        self._tell(self._observer.backward, call)
+
+    def _tell(self, method: Callable[[Call], None], call: Call) -> None:
+        try:
+            if self.error is None:
+                method(call)
+        except Exception as error:
+            self.error = error
+
+
+class Taps:
+    """`ops` passes each call on to `serving`, which can be replaced between steps."""
+
+    def __init__(self, serving: Ops) -> None:
+        self.serving = serving
+        self._tracer: _Tracer | None = None
+        self.ops = Ops(**{op: self._tap(op) for op in OP_NAMES})
+
+    @property
+    def is_tracing(self) -> bool:
+        return self._tracer is not None
+
+    @contextmanager
+    def served_by(self, ops: Ops) -> Iterator[None]:
+        before, self.serving = self.serving, ops
+        try:
+            yield
+        finally:
+            self.serving = before
+
+    def _tap(self, op: str) -> Callable[..., Any]:
+        def tapped(*args: Any, **kwargs: Any) -> Any:
+            function = getattr(self.serving, op)
+            return function(*args, **kwargs) if self._tracer is None else self._tracer.call(op, function, args, kwargs)
+
+        return tapped
+
+    @contextmanager
+    def tracing(self, layers: Mapping[str, nn.Module], observer: Observer) -> Iterator[None]:
+        """Whole passes go in here, forward and backward. Only the ops in them are compiled."""
+        self._tracer = tracer = _Tracer(observer)
+        with ExitStack() as stack:
+            stack.callback(setattr, self, "_tracer", None)
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for name, layer in layers.items():
+                stack.enter_context(layer.register_forward_pre_hook(partial(tracer.enter, name)))
+                stack.enter_context(layer.register_forward_hook(tracer.leave, always_call=True))
+            yield
+
+
+def is_recomputing() -> bool:
+    return ModuleTracker().is_bw
+
+
+class _Tracer:
+    def __init__(self, observer: Observer) -> None:
+        self._observer, self._calls, self._layers = observer, 0, ["the top level"]
+
+    def enter(self, name: str, *_: Any) -> None:
+        self._layers.append(name)
+
+    def leave(self, *_: Any) -> None:
+        self._layers.pop()
+
+    def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        spec = SPECS[op]
+        given = inspect.signature(spec.reference).bind(*args, **kwargs).arguments
+        call = Call(op, self._layers[-1], self._calls, dict(given))
+        learning = [name for name, x in call.inputs.items() if x.requires_grad and torch.is_grad_enabled()]
+        entered = _Enter.apply(call, self._observer, learning, *map(given.get, learning)) if learning else ()
+        returned = function(**given | dict(zip(learning, entered, strict=True)))
+
+        outputs = [x for x in (returned if isinstance(returned, tuple) else [returned]) if x is not None]
+        names = list(spec.outputs(template_of(given, spec.ragged)))
+        call.has_backward = any(x.requires_grad for x in outputs)
+        if not is_recomputing():
+            self._calls += 1
+            call.results = dict(zip(names, outputs, strict=True))
+            with torch.no_grad():
+                self._observer.forward(call)
+        if not call.has_backward:
+            return returned
+        inputs, call.results = call.inputs, {}
+        call.arguments |= dict.fromkeys(inputs)
+        left = iter(_Leave.apply(call, names, list(inputs), *outputs, *(x.detach() for x in inputs.values())))
+        return tuple(None if x is None else next(left) for x in returned) if isinstance(returned, tuple) else next(left)
+
+
+class _Enter(torch.autograd.Function):
+    """Before the op, so its backward comes after the op's."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, observer: Observer, names: list[str], *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, ctx.observer, ctx.names = call, observer, names
+        ctx.set_materialize_grads(False)
+        return tuple(x.detach() for x in inputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        call = ctx.call
+        call.results = {f"d{name}": x for name, x in zip(ctx.names, gradients, strict=True) if x is not None}
+        ctx.observer.backward(call)
+        call.arguments, call.upstream, call.results = {}, {}, {}
+        return None, None, None, *gradients
+
+
+class _Leave(torch.autograd.Function):
+    """After the op. It saves the op's inputs as autograd saves anything, so checkpointing can drop and remake them."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, outputs: list[str], inputs: list[str], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.call, ctx.outputs, ctx.inputs = call, outputs, inputs
+        ctx.save_for_backward(*tensors[len(outputs) :])
+        return tuple(x.detach() for x in tensors[: len(outputs)])
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.call.arguments |= dict(zip(ctx.inputs, ctx.saved_tensors, strict=True))
+        ctx.call.upstream = {f"d{name}": x for name, x in zip(ctx.outputs, upstream, strict=True)}
+        return None, None, None, *upstream, *[None] * len(ctx.inputs)

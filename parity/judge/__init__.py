@@ -1,0 +1,1 @@
+"""Judge a function on one case: trials, the tolerance rule and verdicts."""

@@ -1,0 +1,333 @@
+"""Checks that one call cannot make. Each reruns a trial's function under another condition."""
+
+import mmap
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from math import nan
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+from twinops.parity.judge.cases import Probe
+from twinops.parity.judge.trial import Tensors, Trial, largest_gap
+from twinops.parity.judge.verdicts import Fault, Unjudged
+
+_BAND = 1024
+_MARKER = 7777.0
+# Two fp32 results a few ulps apart round to different 16-bit values about once in a thousand.
+_LEAST_AGREEMENT = 0.97
+
+
+def _in_band(x: Tensor, before: int = _BAND) -> Tensor:
+    return x.new_full((before + x.numel() + _BAND,), nan)[before : before + x.numel()].view(x.shape).copy_(x)
+
+
+def _transposed(x: Tensor) -> Tensor:
+    axes = tuple(reversed(range(x.ndim)))
+    return x.permute(axes).contiguous().permute(axes)
+
+
+def _columns_of_wider(x: Tensor, axes: int = 1) -> Tensor:
+    """As when one projection's output is split. Heads may be split off after the columns."""
+    rows = x.flatten(-min(axes, x.ndim))
+    nothing = torch.full_like(rows, nan)
+    return torch.cat([nothing, rows, nothing], -1).chunk(3, -1)[1].view(x.shape)
+
+
+_LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "transposed": _transposed,
+    "a slice of a wider buffer": _columns_of_wider,
+    "a slice of a fused projection": partial(_columns_of_wider, axes=2),
+    "at an odd address": partial(_in_band, before=1),
+}
+
+
+def layouts(trial: Trial) -> None:
+    """The same values with other strides, one tensor at a time."""
+    for name, x in trial.tensors.items():
+        for layout, arrange in _LAYOUTS.items() if x.ndim else ():
+            try:
+                results = trial.run(trial.tensors | {name: arrange(x)})
+            except RuntimeError as error:
+                if "align" not in str(error) or "CUDA error" in str(error):
+                    raise
+                trial.house_rule(f"it refuses {name} {layout}")
+            else:
+                trial.require_right(results, f"with {name} {layout}")
+    for name, x in trial.options.items():
+        if isinstance(x, Tensor):
+            spread = torch.stack([x, torch.zeros_like(x)], -1)[..., 0]
+            trial.require_right(trial.run(trial.tensors, **{name: spread}), f"with {name} strided")
+
+
+def _untouched(elements: int, like: Tensor) -> Tensor:
+    """On a CPU, only the pages that are written take memory."""
+    if like.device.type != "cpu":
+        return like.new_empty(elements)
+    no_reserve = 0x4000 * (sys.platform == "linux")
+    try:
+        pages = mmap.mmap(-1, elements * like.element_size(), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+    except OSError as error:
+        raise Unjudged(f"needs more address space ({error.strerror})") from error
+    return torch.frombuffer(pages, dtype=like.dtype)
+
+
+def huge_strides(trial: Trial) -> None:
+    """One tensor at a time, with the end of one of its first axes more than 2^31 elements from its start."""
+    for name, x in trial.tensors.items():
+        for axis in (axis for axis in range(min(2, x.ndim - 1)) if x.shape[axis] > 1):
+            first = x.movedim(axis, 0).contiguous()
+            stride = (2**31 // (len(first) - 1) // 256 + 1) * 256
+            backing = _untouched(stride * (len(first) - 1) + first[0].numel(), x)
+            spread = backing.as_strided(first.shape, (stride, *first.stride()[1:])).copy_(first).movedim(0, axis)
+            trial.require_right(trial.run(trial.tensors | {name: spread}), f"with {name} spread over 2^31 elements")
+            del backing, spread
+
+
+def fused_layout(trial: Trial) -> None:
+    """All tensors at once as slices of wider buffers, which is how models pass them."""
+    tensors = {name: _columns_of_wider(x, max(1, x.ndim - 2)) if x.ndim else x for name, x in trial.tensors.items()}
+    trial.require_right(trial.run(tensors), "on slices of wider buffers")
+
+
+@contextmanager
+def _marked_allocations(marker: float) -> Iterator[list[Tensor]]:
+    """Fill each new floating-point tensor with `marker`, and collect the bands that follow them in memory."""
+    bands = []
+
+    def marking(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        def marked(*args: Any, **kwargs: Any) -> Tensor:
+            x = allocate(*args, **kwargs)
+            if type(x) is not Tensor or not x.is_floating_point() or x.requires_grad or x.is_meta or "out" in kwargs:
+                return x
+            buffer = x.new_full((x.numel() + _BAND,), marker)
+            bands.append(buffer[x.numel() :].fill_(1.0))
+            return x.set_(buffer.untyped_storage(), 0, x.shape, x.stride())
+
+        return marked
+
+    with ExitStack() as stack:
+        for owner, name in ((torch, "empty"), (torch, "empty_like"), (Tensor, "new_empty")):
+            stack.enter_context(patch.object(owner, name, marking(getattr(owner, name))))
+        yield bands
+
+
+def guard_bands(trial: Trial) -> None:
+    """Nothing outside the inputs is read, every element of the results is written, and nothing beyond them."""
+    banded = {name: _in_band(x) for name, x in trial.tensors.items()}
+    runs = []
+    for marker in (nan, _MARKER):
+        with _marked_allocations(marker) as bands:
+            runs.append(trial.run(banded))
+        if not all(bool((band == 1).all()) for band in bands):
+            raise Fault("memory beyond the end of a buffer was written")
+        trial.require_right(runs[-1], f"with NaN around the inputs and {marker} in fresh memory")
+    trial.require_same(runs[1], "with other values in fresh memory", runs[0])
+
+
+def _other_integers(name: str, x: Tensor) -> Tensor:
+    """As valid as `x`, and no emptier."""
+    if x.dtype == torch.bool:
+        return torch.ones_like(x)
+    if name == "cu_seqlens":
+        return x[0] + x[-1] - x.flip(0)
+    return x.roll(1, -2 if x.ndim > 1 else -1) if x.ndim else x.clone()
+
+
+def repeats(times: int = 1) -> Probe:
+    """Other inputs in between, arguments changed in place and a second backward change no bit."""
+
+    def probe(trial: Trial) -> None:
+        integers = {
+            name: torch.zeros_like(x) if trial.terms.strict else _other_integers(name, x)
+            for name, x in trial.options.items()
+            if isinstance(x, Tensor)
+        }
+        buffers = {name: x.clone() for name, x in trial.draw().items()}
+        trial.run(buffers, **integers)
+        for name, x in (buffers | integers).items():
+            x.copy_((trial.tensors | trial.options)[name])
+        for _ in range(times):
+            trial.require_same(trial.run(buffers, **integers), "when the call was repeated")
+        leaves, outputs = trial.forward(trial.function, trial.tensors)
+        trial.forward(trial.function, trial.draw())
+        try:
+            passes = (trial.backward(leaves, outputs, trial.tensors, retain=True) for _ in range(2))
+            again = [{name: x.clone() for name, x in gradients.items()} for gradients in passes]
+        except RuntimeError as error:
+            if "retain_graph=False" not in str(error):  # torch.compile reuses the buffers of a backward pass
+                raise
+            trial.house_rule("its backward pass cannot run twice")
+            again = [trial.backward(leaves, outputs, trial.tensors)]
+        for condition, gradients in zip(("in a delayed backward", "in a second backward"), again, strict=False):
+            trial.require_same(gradients, condition)
+
+    return probe
+
+
+def _require_as_right(trial: Trial, results: Tensors, condition: str) -> None:
+    """Results with the bits of the first call's have been scored already."""
+    for name, x in results.items():
+        if (x.shape, x.dtype) != trial.expected[name]:
+            raise Fault(f"{condition}, {name} has the shape {list(x.shape)} and the dtype {x.dtype}", name)
+    trial.require_right({name: x for name, x in results.items() if not x.equal(trial.results[name])}, condition)
+
+
+def without_gradients(trial: Trial) -> None:
+    """As validation, sampling and a teacher call it."""
+    _, outputs = trial.forward(torch.no_grad()(trial.function), trial.tensors)
+    _require_as_right(trial, outputs, "without gradients")
+
+
+def under_autocast(trial: Trial) -> None:
+    """The fast ops ignore it."""
+    autocasting = torch.autocast(trial.device.type, dtype=torch.bfloat16)(trial.function)
+    _require_as_right(trial, trial.run(trial.tensors, autocasting), "under autocast")
+
+
+def frozen_inputs(trial: Trial) -> None:
+    """In inference mode, in a frozen layer, and with each input as the only one that is frozen, or that is not."""
+    _, outputs = trial.forward(torch.inference_mode()(trial.function), trial.tensors, trial.inputs)
+    _require_as_right(trial, outputs, "in inference mode")
+    names = tuple(trial.inputs)
+    subsets = [names, *((name,) for name in names), *(names[:at] + names[at + 1 :] for at in range(len(names)))]
+    for frozen in filter(None, dict.fromkeys(subsets)):
+        leaves, outputs = trial.forward(trial.function, trial.tensors, frozen)
+        gradients = trial.backward(leaves, outputs, trial.tensors) if leaves else {}
+        results = {name: x.detach() for name, x in outputs.items()} | gradients
+        _require_as_right(trial, results, f"with {', '.join(frozen)} frozen")
+
+
+def _region(trial: Trial) -> Callable[..., Any]:
+    """The op, with its inputs produced inside what is transformed."""
+
+    def region(**arguments: Any) -> Any:
+        return trial.function(**{name: x * 1 if name in trial.inputs else x for name, x in arguments.items()})
+
+    return region
+
+
+def recomputed(trial: Trial) -> None:
+    """Under checkpointing, where the ops that follow see the recomputed outputs too, and under autocast."""
+    region, returned = _region(trial), []
+
+    def recording(**arguments: Any) -> Any:
+        returned.append(region(**arguments))
+        return returned[-1]
+
+    with set_checkpoint_early_stop(False):
+        results = trial.run(trial.tensors, partial(checkpoint, recording, use_reentrant=False))
+    trial.require_right(results, "under checkpointing")
+    _, again = trial.forward(lambda **_: returned[-1], trial.tensors)
+    trial.require_right({name: x.detach() for name, x in again.items()}, "when recomputed")
+    # Plain PyTorch follows autocast, and is then only as good as bf16.
+    if trial.terms.strict or next(iter(trial.inputs.values())).dtype == torch.bfloat16:
+        autocasting = torch.autocast(trial.device.type, dtype=torch.bfloat16)(region)
+        trial.require_right(trial.run(trial.tensors, autocasting), "under autocast")
+
+
+def compiled(trial: Trial) -> None:
+    """Under torch.compile, alone and around checkpointing. An outside function may break the graph."""
+    region, strict = _region(trial), trial.terms.strict
+
+    def both(**arguments: Any) -> Any:
+        return checkpoint(region, use_reentrant=False, **arguments)
+
+    # Tracing is what an op can get wrong. On a CPU, Inductor would add a minute of C++ for `x * 1`.
+    backend = "inductor" if trial.device.type == "cuda" and strict else "aot_eager"
+    with torch._dynamo.config.patch(recompile_limit=4096, accumulated_recompile_limit=4096):
+        for condition, function in (("under torch.compile", region), ("under both", both))[: 1 + strict]:
+            traced = torch.compile(function, backend=backend, fullgraph=strict, dynamic=strict and function is region)
+            try:
+                results = trial.run(trial.tensors, traced)
+            except torch._dynamo.exc.TorchDynamoException as error:
+                if strict:
+                    raise
+                raise Unjudged(f"torch.compile cannot trace it ({type(error).__name__})") from error
+            trial.require_right(results, condition)
+
+
+def no_fallback(trial: Trial) -> None:
+    """A function that calls the reference would pass everything else."""
+    called = set()
+    before = sys.getprofile()
+    sys.setprofile(lambda frame, event, argument: called.add(frame.f_code))
+    try:
+        trial.forward(trial.function, trial.tensors)
+    finally:
+        sys.setprofile(before)
+    if getattr(trial.spec.reference, "__code__", None) in called and trial.function is not trial.spec.reference:
+        trial.house_rule(f"{', '.join(trial.outputs)} came from the reference itself")
+
+
+def rounds_like_reference(trial: Trial) -> None:
+    """An extra or a missing rounding is within any tolerance, but changes the last bit of many outputs."""
+    _, expected = trial.forward(trial.spec.reference, trial.tensors)
+    for name, x in expected.items():
+        slack = 0 if x.element_size() == 2 else 2.0**-14 * x.abs().mean()
+        agreement = ((trial.results[name] - x).abs() <= slack).double().mean().item()
+        if agreement < _LEAST_AGREEMENT:
+            share = f"in only {agreement:.0%}" if trial.terms.strict else f"in under {_LEAST_AGREEMENT:.0%}"
+            trial.house_rule(f"{name} is rounded as in the reference {share} of elements")
+
+
+def isolated(condition: str, changed: Mapping[str, Any], kept: Mapping[str, Any]) -> Probe:
+    """Large values at the indices `changed` of some inputs change no bit at the indices `kept` of some results."""
+
+    def probe(trial: Trial) -> None:
+        tensors, other = {name: x.clone() for name, x in trial.tensors.items()}, trial.draw()
+        for name in changed.keys() & tensors.keys():
+            tensors[name][changed[name]] = other[name][changed[name]] * (100 if name in _ANY_SIZE else 1)
+        results = trial.run(tensors)
+        for name in (name for name in kept if name in results):
+            if gap := largest_gap(results[name][kept[name]], trial.results[name][kept[name]]):
+                patched = trial.results[name].clone()
+                patched[kept[name]] = results[name][kept[name]]
+                trial.require_right({name: patched}, condition)
+                size = f"by up to {gap:.2e}" if trial.terms.strict else "within rounding"
+                trial.house_rule(f"{condition}, {name} changed {size}")
+
+    return _placed(probe)
+
+
+def _placed(probe: Probe) -> Probe:
+    """Marks a probe that names places in the tensors, and so does not outlast a cut."""
+    probe.placed = True  # type: ignore[attr-defined]
+    return probe
+
+
+# Large keys or gates would make the scan overflow, and 0 * inf is no leak.
+_ANY_SIZE = ("x", "v", "dy", "do")
+
+
+def zero_at(index: Any, *names: str) -> Probe:
+    def probe(trial: Trial) -> None:
+        for name in names:
+            if name in trial.results and bool(trial.results[name][index].any()):
+                raise Fault(f"{name} {list(trial.results[name].shape)} is not zero at tokens that do not count")
+
+    return _placed(probe)
+
+
+def far_from_the_start(copies: int, *batched: str) -> Probe:
+    """The last of many copies of the batch is right too. `batched` names the arguments and outputs that grow."""
+
+    def probe(trial: Trial) -> None:
+        def grow(name: str, x: Any) -> Any:
+            grows = isinstance(x, Tensor) and (name in batched or name.removeprefix("d") in batched)
+            return x.repeat(copies, *[1] * (x.ndim - 1)) if grows else x
+
+        results = trial.run(
+            {name: grow(name, x) for name, x in trial.tensors.items()},
+            **{name: grow(name, x) for name, x in trial.options.items()},
+        )
+        names = [name for name in results if name in batched or name.removeprefix("d") in batched]
+        last = {name: results[name][-trial.truth[name].shape[0] :] for name in names}
+        trial.require_right(last, f"in the last of {copies} copies of the batch")
+
+    return _placed(probe)

@@ -1,0 +1,173 @@
+import json
+
+import diffusers
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+from tests.train.video.helpers import assert_near, assert_same_model
+from tests.train.video.pipelines import WAN, WAN_I2V, perturbed, wan_transformer
+from twinops import fast, models, reference
+from twinops.errors import UsageError
+from twinops.models import VideoAttention
+from twinops.ops import Ops
+
+FILE = "diffusion_pytorch_model.safetensors"
+
+
+def inputs_for(settings, grid=(3, 6, 10)):
+    generator = torch.Generator().manual_seed(3)
+    inputs = {
+        "hidden_states": torch.randn(2, settings["in_channels"], *grid, generator=generator),
+        "timestep": torch.tensor([522.0, 999.0]),
+        "encoder_hidden_states": torch.randn(2, 512 if "image_dim" in settings else 7, 16, generator=generator),
+    }
+    if "image_dim" in settings:
+        inputs["encoder_hidden_states_image"] = torch.randn(2, 5, 8, generator=generator)
+    return inputs
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    wan_transformer().save_pretrained(folder := tmp_path_factory.mktemp("wan"))
+    return folder
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("ops", ["reference", "fast"])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        WAN,
+        WAN_I2V,
+        WAN_I2V | {"added_kv_proj_dim": None},
+        WAN | {"cross_attn_norm": False, "patch_size": (3, 1, 2), "attention_head_dim": 14, "out_channels": 3},
+    ],
+    ids=["t2v", "i2v", "joint-image", "odd"],
+)
+def test_outputs_and_gradients_match_diffusers(settings, ops, tmp_path):
+    theirs = wan_transformer(settings)
+    theirs.save_pretrained(tmp_path, max_shard_size="40KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    ours, inputs = models.load(tmp_path, Ops.parse(ops)), inputs_for(settings)
+    got, wanted = ours(**inputs), theirs(**inputs).sample
+    assert_same_model(ours, got, theirs, wanted)
+
+
+@given(st.tuples(st.integers(1, 6), st.integers(1, 6), st.integers(1, 9)))
+def test_sparse_attention_that_leaves_nothing_out_is_dense(folder, grid):
+    inputs = inputs_for(WAN, (grid[0], 2 * grid[1], 2 * grid[2]))
+    with torch.no_grad():
+        dense = models.load(folder)(**inputs)
+        for attention in (VideoAttention(kind="vsa"), VideoAttention(kind="sliding", window=(5, 5, 5))):
+            assert_near(models.load(folder, attention=attention)(**inputs), dense)
+
+
+def test_a_sparsity_and_a_window_take_effect(folder):
+    inputs = inputs_for(WAN, (5, 16, 16))
+    dense, vsa = models.load(folder)(**inputs), models.load(folder, attention=VideoAttention(kind="vsa", sparsity=0.7))
+    sliding = models.load(folder, attention=VideoAttention(kind="sliding", window=[[1, 1, 1], [3, 3, 3]]))
+    for sparse in (vsa(**inputs), sliding(**inputs)):
+        assert (sparse - dense).norm() > 1e-3 * dense.norm()
+    assert_near(vsa(**inputs, sparsity=0.0), dense)
+
+
+def test_fastwans_gates_are_loaded_and_feed_on_the_modulated_input(tmp_path):
+    theirs = wan_transformer()
+    theirs.save_pretrained(tmp_path)
+    weights = load_file(tmp_path / FILE)
+    for number in range(2):
+        weights[f"blocks.{number}.to_gate_compress.weight"] = torch.randn(32, 32)
+        weights[f"blocks.{number}.to_gate_compress.bias"] = torch.randn(32)
+    save_file(weights | {"blocks.0.attn2.norm_added_q.weight": torch.ones(16)}, tmp_path / FILE)
+    gates, modulated, inputs = [], [], inputs_for(WAN)
+
+    def noting(q, k, v, gate, **settings):
+        gates.append(gate)
+        return reference.video_sparse_attention(q, k, v, gate, **settings)
+
+    models.load(tmp_path, Ops(video_sparse_attention=noting))(**inputs)
+    theirs.blocks[0].attn1.register_forward_pre_hook(lambda _, arguments: modulated.append(arguments[0]))
+    theirs(**inputs)
+    wanted = modulated[0] @ weights["blocks.0.to_gate_compress.weight"].T + weights["blocks.0.to_gate_compress.bias"]
+    assert_near(gates[0].flatten(2), wanted)
+
+
+def test_diffusers_opens_what_is_saved_and_twinops_finds_its_attention(folder, tmp_path):
+    attention, inputs = VideoAttention(kind="vsa", sparsity=0.5), inputs_for(WAN)
+    ours = perturbed(models.load(folder, attention=attention), seed=5)
+    models.save(ours, tmp_path)
+    again = models.load(tmp_path)
+    assert again.attention == attention and torch.equal(again(**inputs), ours(**inputs))
+    dense = models.load(tmp_path, attention=VideoAttention())
+    assert_near(dense(**inputs), diffusers.WanTransformer3DModel.from_pretrained(tmp_path)(**inputs).sample)
+
+
+def test_timesteps_and_tables_stay_in_fp32(folder, tmp_path):
+    diffusers.WanTransformer3DModel.from_pretrained(folder, torch_dtype=torch.bfloat16).save_pretrained(tmp_path)
+    seen = []
+
+    def noting(x, cos, sin, **settings):
+        seen.append((x.dtype, cos.dtype, sin.dtype))
+        return reference.rotary(x, cos, sin, **settings)
+
+    for model in (models.load(tmp_path, Ops(rotary=noting)), models.load(folder, Ops(rotary=noting)).bfloat16()):
+        times = []
+        model.condition_embedder.time_proj.register_forward_hook(lambda *call, times=times: times.append(call[2]))
+        for autocast in (False, True):
+            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                assert model(**inputs_for(WAN) | {"timestep": torch.tensor([522.0, 520.0])}).dtype == torch.bfloat16
+        assert times[0].dtype == torch.float32 and torch.equal(*times) and not torch.equal(*times[0])
+    assert set(seen) == {(torch.bfloat16, torch.float32, torch.float32)}
+
+
+def test_a_hub_name_is_read_from_the_hubs_cache(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--someone--wan", "0" * 40
+    wan_transformer().save_pretrained(repository / "snapshots" / commit / "transformer")
+    (repository / "snapshots" / commit / "model_index.json").write_text("{}")
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert models.load("someone/wan").config.ffn_dim == 48
+    with pytest.raises(UsageError, match="someone/other does not exist here, and could not be fetched"):
+        models.load("someone/other")
+
+
+@pytest.mark.parametrize(
+    "change, message",
+    [
+        ({"_class_name": "FluxTransformer2DModel"}, "'FluxTransformer2DModel' is not supported"),
+        ({"num_layers": 3}, "the weights lack blocks.2"),
+        ({"ffn_dim": 64}, r"config.json calls for \[64"),
+        ({"ffn_din": 64}, "did you mean ffn_dim"),
+        ({"patch_size": 2}, "patch_size must be three"),
+        ({"pos_embed_seq_len": 514}, "first-and-last-frame"),
+        ({"_twinops": {"format": 2, "attention": {}}}, "format 2 is unknown"),
+    ],
+)
+def test_a_bad_folder_is_refused_by_name(change, message, tmp_path):
+    wan_transformer().save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((tmp_path / "config.json").read_text()) | change))
+    with pytest.raises(UsageError, match=message):
+        models.load(tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("padded", [False, True])
+def test_dense_attention_is_right_under_upstream_gradients_of_two_layouts(padded):
+    """torch 2.11's cuDNN attention gives a wrong dq on the second of these."""
+    torch.manual_seed(0)
+    q, k, v, upstream = torch.randn(4, 2, 1003, 4, 128, device="cuda", dtype=torch.bfloat16)
+    real = (torch.arange(1003) < torch.tensor([[700], [901]])).cuda()[:, None, None] if padded else None
+    wide, narrow = (
+        [x.double().requires_grad_() for x in (q, k, v)],
+        [x.requires_grad_() for x in (q.clone(), k.clone(), v.clone())],
+    )
+    truth = torch.autograd.grad(reference.dense_attention(*wide, real), wide, upstream.double())
+    for layout in (upstream, upstream.transpose(1, 2).contiguous().transpose(1, 2)):
+        found = torch.autograd.grad(fast.dense_attention(*narrow, real), narrow, layout)
+        for got, wanted in zip(found, truth, strict=True):
+            assert_near(got.double(), wanted, bound=0.01)

@@ -1,0 +1,152 @@
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.train.video.helpers import metrics
+from twinops.train import ParallelConfig, resolve
+from twinops.train.video.fastvideo.script import read_command
+
+MODEL = "--model_path Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+SCRIPT = r"""#!/bin/bash
+#SBATCH --nodes=2
+set -e
+touch was-run; $(touch was-run)
+export WANDB_API_KEY=not-for-copying HF_TOKEN='not-for-copying'
+export FASTVIDEO_ATTENTION_BACKEND=VIDEO_SPARSE_ATTN
+hosts=( $(scontrol show hostnames) )
+GPUS=8
+export BASE="Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+DATA="${DATA:-$HOME/clips é}"
+sizes=(
+  --num_latent_t 20 --num_height 448 --num-width=832 --num_frames 77  # as prepared
+  # --lora_training True
+)
+sizes+=(--train_batch_size 2 --gradient_accumulation_steps 3)
+layout=(--num_gpus $((GPUS * SLURM_JOB_NUM_NODES)) --sp_size 4 --tp_size 4
+  --hsdp_replicate_dim 2 --hsdp_shard_dim $GPUS)
+echo "starting with --model_path $BASE"
+srun torchrun --nnodes $SLURM_JOB_NUM_NODES --nproc_per_node $GPUS --rdzv_endpoint="${hosts[0]}:29500" \
+  fastvideo/training/wan_distillation_pipeline.py "${sizes[@]}" "${layout[@]}" \
+  --model_path $BASE --pretrained_model_name_or_path "$BASE" --data_path "$DATA/latents" \
+  --dmd_denoising_steps '1000,757,522' --real_score_guidance_scale 3.5 --VSA_sparsity 0.8 --flow_shift 8 \
+  --log_validation --validation_dataset_file "$(dirname "$0")/prompts.json" --validation_steps 200.0 \
+  --wandb_run_name "$(date)-$HF_TOKEN" --checkpoints_total_limit 3 --inference_mode False \
+  --output_dir "runs/it's one" --learning_rate 2e-6 --max_train_steps 4000 "$@" 2>&1 | tee log
+"""
+
+
+@pytest.mark.parametrize(
+    "saved", [lambda text: text.encode(), lambda text: text.replace("\n", "\r\n").encode("utf-16")]
+)
+def test_a_script_is_read_and_never_run(twinops, tmp_path, saved):
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "scripts/go.sh").write_bytes(saved(SCRIPT))
+    result = twinops("import-flags", "scripts/go.sh", "--out", "go.toml")
+    config = resolve("go.toml")
+    assert (config.recipe, config.batch_size, config.micro_batch_size, config.lora.rank) == ("dmd", 24, 2, 0)
+    assert config.parallel == ParallelConfig(replicate=2, shard=8, sequence=4)
+    assert (config.distill.guidance, config.distill.min_noise, config.distill.simulate) == (4.5, 0.2, False)
+    assert (config.attention.sparsity, config.ramp.rate, config.flow.shift, config.validation.every) == (0.8, 0, 8, 200)
+    assert (config.data.path, config.data.width, config.data.latent_frames) == (
+        Path.home() / "clips é/latents",
+        832,
+        20,
+    )
+    assert config.sample.prompts == tmp_path / "scripts/prompts.json" and not (tmp_path / "was-run").exists()
+    assert all(
+        f"--{name}:" in result.err.partition("no effect:")[2]
+        for name in ("tp_size", "wandb_run_name", "checkpoints_total_limit")
+    )
+    command = shlex.split(result.err.rpartition("to train: ")[2])
+    assert command[:5] == ["torchrun", "--nnodes", "2", "--nproc-per-node", "8"] and command[-1] == "runs/it's one"
+    assert "not-for-copying" not in result.out + result.err + Path("go.toml").read_text()
+    assert "is never overwritten" in twinops("import-flags", "scripts/go.sh", "--out", "go.toml").err
+
+
+def test_fine_tuning_keeps_its_meaning_with_either_spelling(twinops):
+    flags = f"{MODEL} --flow_shift 5 --training_cfg_rate 0.1 --VSA_sparsity 0.9 --VSA_decay_rate 0.03 --lora_training"
+    flags += " --VSA_decay_interval_steps 30 --lr_scheduler cosine --lr_warmup_steps 50 --max_train_steps 1000"
+    flags += " --use_ema True"
+    result = twinops("import-flags", *flags.split())
+    assert twinops("import-flags", *(word.replace("_", "-") for word in flags.split())).out == result.out
+    Path("run.toml").write_text(result.out)
+    config = resolve("run.toml")
+    assert (config.recipe, config.flow.shift, config.sample.shift, config.flow.caption_dropout) == ("flow", 1, 5, 0.1)
+    assert (config.attention.sparsity, config.ramp.rate, config.ramp.every, config.lora.rank) == (0.9, 0.03, 30, 32)
+    assert (config.optimizer.warmup_share, config.optimizer.final_lr_share, config.ema.decay) == (0.05, 0, 0)
+    dense = twinops("import-flags", "FASTVIDEO_ATTENTION_BACKEND=FLASH_ATTN", *flags.split())
+    assert 'kind = "dense"' in dense.out and "--vsa_sparsity: attention is dense" in dense.err
+
+
+def test_an_imported_command_trains(twinops):
+    small = ["--frames", 3, "--height", 8, "--width", 8]
+    assert (
+        twinops(
+            "train", "wan-tiny", *small, "--steps", 1, "--ops", "reference", "--validate-every", 0, "--out", "a"
+        ).status
+        == 0
+    )
+    assert twinops("export", "--model", "a", "--out", "base").status == 0
+    flags = "--model_path base --num_frames 3 --num_height 8 --num_width 8 --max_train_steps 2 --output_dir b"
+    result = twinops("import-flags", *flags.split(), "--gradient_accumulation_steps", 2, "--out", "b.toml")
+    assert twinops(*shlex.split(result.err.rpartition("to train: twinops ")[2]), "--ops", "reference").status == 0
+    assert [row["tokens"] for row in metrics(Path("b"))] == [16, 16]
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        (f"python train.py {MODEL} --mixed_precision fp16 --lr_scheduler linear", "--mixed_precision: on a GPU"),
+        (f"python train.py {MODEL} --resume_from_checkpoint old", "optimizer state cannot be read"),
+        (f"python train.py {MODEL} --learning_rat 1", "did you mean --learning_rate?"),
+        (f"python train.py {MODEL} --validation_sampling_steps 4,8 --log_validation", "must be one number"),
+        (f"python train.py {MODEL} --num_gpus 4 --sp_size 3", "This would work"),
+        (
+            f"python train.py {MODEL} --data_path $NOWHERE",
+            "--data_path: its value is not known, since $NOWHERE is not set",
+        ),
+        (f"export MY_KEY=hush\nB=$MY_KEY\npython train.py {MODEL} --data_path s3://$B", "$MY_KEY may be a secret"),
+        (f"LR=1\nif true; then LR=2; fi\npython train.py {MODEL} --learning_rate $LR", "$LR is set on line 2"),
+        (f"python train.py {MODEL} $MORE", "words that are not known, since $MORE is not set"),
+        (f"FASTVIDEO_ATTENTION_BACKEND=VMOBA_ATTN python train.py {MODEL}", "and not VMOBA_ATTN"),
+        (f"python wan_self_forcing_distillation_pipeline.py {MODEL}", "neither fine-tuning nor DMD"),
+        ("python train.py --model_path Wan-AI/Wan2.2-TI2V-5B-Diffusers", "is not Wan 2.1"),
+        (f"python a.py {MODEL}\npython b.py {MODEL}", "training commands on lines 1 and 2"),
+        ("ls\nflags=(\n", "is not valid shell"),
+        ("A=xx\n" + "A=$A$A\n" * 60, "over the limit"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(twinops, command, message):
+    Path("go.sh").write_text(command + "\n")
+    result = twinops("import-flags", "go.sh", "--out", "go.toml")
+    assert result.status == 2 and message in result.err and "hush" not in result.err and not Path("go.toml").exists()
+
+
+PARTS = [
+    "-x",
+    "é/y",
+    "'a  b'",
+    '"$A"',
+    "$A",
+    "${A}z",
+    '"p $N q"',
+    '" $A "',
+    '"${L[@]}"',
+    "${L[@]}",
+    '"${L[*]}"',
+    "${L[1]}",
+]
+PARTS += ['""', "$E", '"$E"', "$((N * 2 + 1))", '"${U:-d e}"', "${N:-4}", r"\ ", r'"\$A \" \n"', ".3", "="]
+
+
+@given(st.lists(st.lists(st.sampled_from(PARTS), min_size=1, max_size=3).map("".join), min_size=1, max_size=4))
+def test_words_are_those_that_bash_makes(tmp_path_factory, words):
+    script = tmp_path_factory.getbasetemp() / "words.sh"
+    start = "A='one two'; N=7; E=\nL=(u 'v w')\nshow() { printf '%s\\0' \"$@\"; }\n"
+    script.write_text(f"{start}show --model_path {' '.join(words)} end\n")
+    wanted = subprocess.run(["bash", script], capture_output=True, text=True, check=True).stdout.split("\0")[:-1]
+    assert read_command(script)[1:] == wanted

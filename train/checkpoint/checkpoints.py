@@ -1,0 +1,223 @@
+"""Checkpoints: folders of safetensors and JSON that appear whole or not at all.
+
+A set of tensors is NAME.safetensors where rank 0 holds all of it, and otherwise a folder NAME of each rank's shards.
+"""
+
+import re
+import shutil
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from twinops.errors import RunError, UsageError
+from twinops.models.shards import StoredTensor
+from twinops.models.weights import naming, open_tensors
+from twinops.train.checkpoint.storage import FORMAT_VERSION, flush_to_disk, read_record, write_record
+from twinops.train.parallel.ranks import ALONE, Ranks
+from twinops.train.parallel.shards import box_of, local, pieces_of
+from twinops.train.recipe import Weights
+from twinops.train.trainer import Trainer
+
+MANIFEST = "checkpoint.json"
+SHARDED_VERSION = 2  # of a checkpoint with any folder of shards
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    step: int
+    skipped_in_a_row: int
+    files: dict[str, int]  # the CRC-32 of each
+    recent_norms: dict[str, list[float]]
+
+    @classmethod
+    def open(cls, folder: Path, *, optimizers: bool = True, ranks: Ranks = ALONE) -> "Checkpoint":
+        """Read the manifest and check the files against it. Without `optimizers`, their files may be absent.
+
+        Each of the `ranks` checks its share of the files.
+        """
+        kinds = {"step": int, "skipped_in_a_row": int, "files": dict, "recent_norms": dict}
+        checkpoint = cls(folder, **read_record(folder / MANIFEST, kinds, {"recent_norms": {}}, SHARDED_VERSION))
+        norms = checkpoint.recent_norms.values()
+        if not all(isinstance(one, list) and all(isinstance(norm, int | float) for norm in one) for one in norms):
+            raise UsageError(f"{folder / MANIFEST} is damaged: it has no valid 'recent_norms'")
+        for name, checksum in list(checkpoint.files.items())[ranks.rank :: ranks.size]:
+            if name.startswith("optimizer-") and not optimizers:
+                continue
+            if not (folder / name).is_file():
+                raise UsageError(f"{folder} is damaged: {name} is missing")
+            if _checksum(folder / name) != checksum:
+                raise UsageError(f"{folder} is damaged: {name} does not match its checksum")
+        return checkpoint
+
+    def load_weights(self, name: str, module: Weights) -> None:
+        stored, wanted = self._tensors(name), _weights(module)
+        for key in sorted(stored.keys() | wanted.keys()):
+            found, needed = _describe(stored.get(key)), _describe(wanted.get(key))
+            # Frozen tensors are bf16 on a GPU and fp32 on a CPU, and a run may move between them.
+            if found != needed and (isinstance(module, nn.Module) or found.split()[1:] != needed.split()[1:]):
+                raise UsageError(f"{self.folder} does not fit the model: {key} is {found} there, and {needed} here")
+        for key, tensor in wanted.items():
+            local(tensor).copy_(stored[key].read(box_of(tensor)))
+
+    def restore(self, trainer: Trainer) -> None:
+        for name, module in trainer.parts.saved.items():
+            self.load_weights(name, module)
+        for optimizer in trainer.optimizers:
+            state = self._tensors(f"optimizer-{optimizer.objective.name}")
+            with naming(self.folder):
+                optimizer.load_state(state)
+        trainer.steps_done, trainer.skipped_in_a_row = self.step, self.skipped_in_a_row
+        trainer.spikes.recent = dict(self.recent_norms)
+
+    def _tensors(self, name: str) -> dict[str, StoredTensor]:
+        if not any(file == f"{name}.safetensors" or file.startswith(f"{name}/") for file in self.files):
+            raise UsageError(f"{self.folder} holds no {name}.safetensors")
+        return open_tensors(self.folder, name)
+
+
+def list_checkpoints(parent: Path) -> list[Path]:
+    """Oldest first."""
+    folders = [path for path in parent.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
+    return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")))
+
+
+def save_snapshot(trainer: Trainer, parent: Path) -> Path:
+    """A checkpoint without what only training needs. None is ever dropped."""
+    return _save(trainer, parent, weights_only=True)
+
+
+def _save(trainer: Trainer, parent: Path, *, weights_only: bool) -> Path:
+    """On all ranks. Rank 0 brings the folder into sight once every rank's files are on disk."""
+    folder, ranks = parent / f"step-{trainer.steps_done:08d}", trainer.ranks
+    partial = _hidden(folder)
+    trainer.settle()
+    try:
+        with _writing(folder, ranks):
+            if ranks.leads:
+                partial.mkdir(parents=True)
+        expected = _write_tensors(trainer, partial, folder, weights_only)
+        with _writing(folder, ranks):
+            if ranks.leads:
+                trainer.recipe.save_extras(partial)
+        # Each rank reads back and flushes a share, since a large model's files take minutes.
+        paths = ranks.as_on(0, sorted(partial.rglob("*")))
+        with _writing(folder, ranks):
+            checksums = _sealed(paths[ranks.rank :: ranks.size], partial)
+        files = dict(sorted(item for own in ranks.to_lead(checksums) for item in own.items()))
+        with _writing(folder, ranks):
+            if ranks.leads:
+                _write_manifest(trainer, partial, files, expected)
+                if weights_only and folder.exists():  # from before a kill, after which the step was taken again
+                    shutil.rmtree(folder)
+                partial.rename(folder)
+                flush_to_disk(parent)
+                flush_to_disk(parent.parent)
+    finally:
+        if ranks.leads:
+            shutil.rmtree(partial, ignore_errors=True)
+    return folder
+
+
+@contextmanager
+def _writing(folder: Path, ranks: Ranks) -> Iterator[None]:
+    with ranks.together(patient=True):
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise RunError(f"could not write {folder}: {error}; earlier checkpoints are whole") from error
+
+
+def save_checkpoint(trainer: Trainer, parent: Path) -> Path:
+    """Write the trainer's state under `parent`, and only then drop the checkpoints that are no longer kept."""
+    folder = _save(trainer, parent, weights_only=False)
+    trainer.ranks.on_lead(lambda: _drop_old(parent, trainer.config.checkpoint.keep))
+    return folder
+
+
+def _drop_old(parent: Path, keep: int) -> None:
+    for old in list_checkpoints(parent)[:-keep]:
+        old.rename(_hidden(old))  # a kill during the deletion must not leave half a checkpoint in sight
+    remove_partial_checkpoints(parent)
+
+
+def remove_partial_checkpoints(parent: Path) -> None:
+    for partial in parent.glob(".step-*.partial"):
+        if partial.is_symlink():
+            partial.unlink()
+        else:
+            shutil.rmtree(partial)
+
+
+def _hidden(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.partial")
+
+
+def _write_tensors(trainer: Trainer, partial: Path, folder: Path, weights_only: bool) -> dict[str, Shapes]:
+    """The result is the shapes that each folder of shards should add up to."""
+    ranks, left_out = trainer.ranks, trainer.parts.training_only if weights_only else ()
+    groups = {name: _weights(module) for name, module in trainer.parts.saved.items() if name not in left_out}
+    if not weights_only:
+        groups |= {f"optimizer-{optimizer.objective.name}": optimizer.state() for optimizer in trainer.optimizers}
+    expected = {}
+    for name, tensors in groups.items():
+        shapes = {key: shape for own in ranks.gather(_shapes(tensors)) for key, shape in own.items()}
+        is_whole = ranks.as_on(0, shapes.keys() == tensors.keys() and all(pieces_of(x) == 1 for x in tensors.values()))
+        with _writing(folder, ranks):
+            if not is_whole:
+                from twinops.train.parallel.saving import save_shards
+
+                save_shards(tensors, partial / name, ranks)
+                expected[name] = shapes
+            elif ranks.leads:
+                on_host = {key: local(tensor).cpu().contiguous() for key, tensor in tensors.items()}
+                save_file(on_host, partial / f"{name}.safetensors", metadata={"format": "pt"})
+    return expected
+
+
+def _shapes(tensors: Mapping[str, Tensor] | Mapping[str, StoredTensor]) -> Shapes:
+    return {key: tuple(x.shape) for key, x in tensors.items()}
+
+
+def _sealed(paths: list[Path], folder: Path) -> dict[str, int]:
+    for path in paths:
+        flush_to_disk(path)
+    return {path.relative_to(folder).as_posix(): _checksum(path) for path in paths if path.is_file()}
+
+
+def _write_manifest(trainer: Trainer, folder: Path, files: dict[str, int], sharded: Mapping[str, Shapes]) -> None:
+    for name, shapes in sharded.items():
+        if _shapes(open_tensors(folder, name)) != shapes:
+            raise OSError(f"rank 0 does not see all the shards of {name}")
+    state = {"format_version": SHARDED_VERSION if sharded else FORMAT_VERSION, "step": trainer.steps_done}
+    rest = {"skipped_in_a_row": trainer.skipped_in_a_row, "files": files, "recent_norms": trainer.spikes.recent}
+    write_record(folder / MANIFEST, state | rest)
+    flush_to_disk(folder)
+
+
+def _weights(module: Weights) -> dict[str, Tensor]:
+    """The state dict, with a tied weight under its first name only."""
+    first: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in (module.state_dict(keep_vars=True) if isinstance(module, nn.Module) else module).items():
+        first.setdefault(id(tensor), (name, tensor))
+    return {name: tensor.detach() for name, tensor in first.values()}
+
+
+def _describe(tensor: Tensor | StoredTensor | None) -> str:
+    return "absent" if tensor is None else f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while piece := file.read(2**22):
+            checksum = zlib.crc32(piece, checksum)
+    return checksum

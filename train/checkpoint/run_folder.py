@@ -1,0 +1,104 @@
+"""The folder of one run: its files, its lock, and the record that `--resume` is held to."""
+
+import itertools
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from twinops.errors import UsageError
+from twinops.files import LOCK, holding, write_atomically
+from twinops.train.checkpoint.checkpoints import Checkpoint, list_checkpoints
+from twinops.train.checkpoint.storage import FORMAT_VERSION, flush_to_disk, read_record, write_record
+from twinops.train.parallel.ranks import ALONE, Ranks
+from twinops.train.settings import to_toml
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    run_id: str
+    data_fingerprint: str
+    config: dict[str, Any]
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.record = path / "run.json"
+        self.config = path / "config.toml"
+        self.certificate = path / "certificate.json"
+        self.metrics = path / "metrics.jsonl"
+        self.checkpoints = path / "checkpoints"
+        self.snapshots = path / "snapshots"
+        self.clips = path / "clips"
+        self.incidents = path / "incidents.jsonl"
+        self.captures = path / "captures"
+        self.tensorboard = path / "tensorboard"
+
+    def has_steps(self) -> bool:
+        """Whether there is work to lose. A start that failed before its first step leaves the folder free."""
+        return bool(list_checkpoints(self.checkpoints)) or (self.metrics.is_file() and self.metrics.stat().st_size > 0)
+
+    def require_no_foreign_files(self) -> None:
+        if self.record.exists():
+            return
+        for path in (self.config, self.certificate, self.metrics, self.checkpoints, self.tensorboard, self.incidents):
+            if path.exists():
+                raise UsageError(f"{self.path} holds {path.name} but no {self.record.name}: choose another --out")
+
+    def read_record(self) -> RunRecord | None:
+        if not self.record.is_file():
+            return None
+        return RunRecord(**read_record(self.record, {"run_id": str, "data_fingerprint": str, "config": dict}))
+
+    def write_record(self, record: RunRecord) -> None:
+        write_record(self.record, asdict(record))
+        header = "# The settings of this run. `twinops train` takes this file as input.\n"
+        write_atomically(self.config, header + to_toml({"format_version": FORMAT_VERSION, **record.config}))
+        flush_to_disk(self.path)
+
+    def latest_checkpoint(self, *, optimizers: bool = True, ranks: Ranks = ALONE) -> Checkpoint | None:
+        folders = list_checkpoints(self.checkpoints)
+        if not folders:
+            return None
+        try:
+            return Checkpoint.open(folders[-1], optimizers=optimizers, ranks=ranks)
+        except UsageError as error:
+            earlier = folders[-2].name if len(folders) > 1 else "the start"
+            raise UsageError(f"{error} (or move {folders[-1].name} away to go back to {earlier})") from error
+
+
+@contextmanager
+def claim(out: Path | None, ranks: Ranks = ALONE) -> Iterator[RunFolder]:
+    """Rank 0 holds `out`, or a fresh folder under runs/, for all ranks. If no run is recorded, nothing is left."""
+    with ExitStack() as held:
+
+        def hold() -> Path:
+            path = out or held.enter_context(_fresh_folder(Path("runs")))
+            held.enter_context(holding(path, RunFolder(path).record.name))
+            return path
+
+        path = ranks.on_lead(hold)
+        ranks.require_shared(path / LOCK)
+        yield RunFolder(path)
+
+
+@contextmanager
+def _fresh_folder(parent: Path) -> Iterator[Path]:
+    """It goes again if it stays empty."""
+    stamp, made = time.strftime("%Y%m%d-%H%M%S"), [parent] * (not parent.exists())
+    for number in itertools.count(1):
+        try:
+            (folder := parent / (stamp + f"-{number}" * (number > 1))).mkdir(parents=True)
+            break
+        except OSError as error:
+            if not folder.exists():
+                raise UsageError(f"cannot use {parent} as the output folder: {error.strerror}") from error
+    try:
+        yield folder
+    finally:
+        with suppress(OSError):
+            for empty in (folder, *made):
+                empty.rmdir()

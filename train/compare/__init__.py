@@ -1,0 +1,1 @@
+"""`twinops compare`: the same steps under two choices of ops, or two layouts."""

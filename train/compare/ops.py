@@ -1,0 +1,91 @@
+"""The same steps under two choices of ops, and the first call on which they part."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import torch
+
+from twinops.ops import Ops, describe_choice
+from twinops.parity.guard.capture import Capture
+from twinops.parity.guard.tracing import Call
+from twinops.train.config import LoopConfig
+from twinops.train.recipe import Recipe
+from twinops.train.trainer import StepResult, Trainer
+
+_CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Parting:
+    step: int
+    choice: str  # the one that is off
+    reason: str
+    capture: Capture  # its facts name the layer and the pass
+
+
+class _Judge:
+    """Each call of the first choice is put to both, on the same inputs, so no difference can build up over layers."""
+
+    def __init__(self, choices: tuple[str, str], device: torch.device) -> None:
+        first, second = (describe_choice(choice, device) for choice in choices)
+        self._sides = {
+            op: [
+                (choice, getattr(Ops.parse(choice), op))
+                for choice, its in zip(choices, (first, second), strict=True)
+                if its[op] != "reference"
+            ]
+            for op in first
+            if first[op] != second[op]
+        }
+        self._device, self.calls, self.unsure = device, 0, 0
+        self._forward_only: list[tuple[int, Capture]] = []
+        self._first: tuple[tuple[int, int], str, str, Capture] | None = None
+
+    def forward(self, call: Call) -> None:
+        if call.op in self._sides and not call.has_backward:
+            self._forward_only.append((call.number, call.capture(_CPU)))
+
+    def backward(self, call: Call) -> None:
+        if call.op in self._sides:
+            self._judge(call.number, call.capture(self._device))
+
+    def parting(self, step: int) -> Parting | None:
+        while self._forward_only:
+            self._judge(*self._forward_only.pop())
+        return None if self._first is None else Parting(step, *self._first[1:])
+
+    def _judge(self, number: int, capture: Capture) -> None:
+        self.calls += 1
+        outputs, capture = capture.spec.outputs(capture.case.template), capture.inputs_only()
+        verdicts = [(choice, capture.judge(function, self._device)) for choice, function in self._sides[capture.op]]
+        self.unsure += any(verdict.status == "inconclusive" for _, verdict in verdicts)
+        for choice, verdict in verdicts:
+            # Any forward pass comes before every backward pass, and those come in the order in which they are seen.
+            order = (0, number) if verdict.symptom in outputs else (1, self.calls)
+            if verdict.status == "fail" and (self._first is None or order < self._first[0]):
+                facts = capture.facts | {"pass": "backward" if order[0] else "forward"}
+                self._first = order, choice, verdict.reason, replace(capture.to(_CPU), facts=facts)
+
+
+class Comparison:
+    """No op goes through the gate here: a wrong one is what is sought, and no weights are kept."""
+
+    def __init__(self, config: LoopConfig, open_recipe: Callable[[], Recipe], choices: tuple[str, str]) -> None:
+        self._trainers = []
+        for choice in choices:
+            trainer = Trainer(replace(config, ops=choice, compile=False), open_recipe())
+            trainer.taps.serving = Ops.parse(choice)
+            self._trainers.append(trainer)
+        self.judge = _Judge(choices, self._trainers[0].device)
+
+    def steps(self, count: int) -> Iterator[tuple[StepResult, StepResult, Parting | None]]:
+        """Up to the step on which they part."""
+        first, second = self._trainers
+        for step in range(1, count + 1):
+            first.admit()
+            with first.taps.tracing(first.layers, self.judge):
+                result = first.step()
+            parting = self.judge.parting(step)
+            yield result, second.step(), parting
+            if parting is not None:
+                return

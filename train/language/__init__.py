@@ -1,0 +1,1 @@
+"""Language models: text in, a trained model and samples out."""

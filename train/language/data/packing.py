@@ -1,0 +1,76 @@
+"""Cut a corpus into rows, and rows into batches that keep documents apart."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from twinops.errors import UsageError
+from twinops.train.language.data.corpus import Corpus
+from twinops.train.language.data.shuffle import shuffled
+
+IGNORED = -100
+MIN_SEGMENTS = 64
+
+
+@dataclass(frozen=True)
+class TextBatch:
+    input_ids: Tensor  # [B, T] int64
+    labels: Tensor  # [B, T] int64: the next token, or -100 where that lies in another document or in padding
+    cu_seqlens: Tensor  # [2^n + 1] int32: where rows and documents start among the B * T tokens, then B * T repeated
+    tokens: int  # the labels that count
+
+
+class PackedText:
+    """Row r is tokens r * sequence_length onwards of the corpus. The last rows are held out for validation."""
+
+    def __init__(self, corpus: Corpus, *, sequence_length: int, seed: int, validation_share: float) -> None:
+        if sequence_length < 1:
+            raise UsageError(f"sequence_length must be at least 1, got {sequence_length}")
+        if not 0 <= validation_share < 1:
+            raise UsageError(f"validation_share must be at least 0 and below 1, got {validation_share}")
+        self.corpus, self.sequence_length, self.seed = corpus, sequence_length, seed
+        # The very last token predicts nothing, so it earns no row of its own.
+        rows = max(1, -(-(corpus.tokens - 1) // sequence_length))
+        self.validation_rows = min(int(rows * validation_share), rows - 1)
+        self.training_rows = rows - self.validation_rows
+
+    def batch(self, samples: Sequence[int]) -> TextBatch:
+        """The rows of these sample numbers, which count up through the whole run. Each epoch has a new order."""
+        rows = []
+        for sample in samples:
+            if sample < 0:
+                raise IndexError(f"sample numbers start at 0, got {sample}")
+            epoch, place = divmod(int(sample), self.training_rows)
+            rows.append(shuffled(place, self.training_rows, f"{self.seed} {epoch}"))
+        return self._pack(rows, len(rows))
+
+    def validation_batch(self, rows: Sequence[int], pad_to: int) -> TextBatch:
+        """These validation rows, then rows with no labels up to `pad_to`, so that the shape never changes."""
+        if not all(0 <= row < self.validation_rows for row in rows):
+            raise IndexError(f"there are {self.validation_rows} validation rows, got {list(rows)}")
+        if len(rows) > pad_to:
+            raise ValueError(f"{len(rows)} rows do not fit in pad_to = {pad_to}")
+        return self._pack([self.training_rows + row for row in rows], pad_to)
+
+    def _pack(self, rows: list[int], height: int) -> TextBatch:
+        length = self.sequence_length
+        input_ids = np.full((height, length), self.corpus.tokenizer.eos_id, np.int64)
+        labels = np.full((height, length), IGNORED, np.int64)
+        is_start = np.zeros((height, length), bool)
+        is_start[:, 0] = True
+        for place, row in enumerate(rows):
+            # One token more than the row, which is the label of its last.
+            ids, is_last = self.corpus.read(row * length, min((row + 1) * length + 1, self.corpus.tokens))
+            input_ids[place, : len(ids)] = ids[:length]
+            labels[place, : len(ids) - 1] = np.where(is_last[:-1], IGNORED, ids[1:])
+            is_start[place, 1 : len(ids) + 1] = is_last[: length - 1]
+
+        starts = np.flatnonzero(is_start)
+        segments = max(MIN_SEGMENTS, 1 << (len(starts) - 1).bit_length())
+        cu_seqlens = np.full(segments + 1, height * length, np.int32)
+        cu_seqlens[: len(starts)] = starts
+        counted = int((labels != IGNORED).sum())
+        return TextBatch(torch.from_numpy(input_ids), torch.from_numpy(labels), torch.from_numpy(cu_seqlens), counted)

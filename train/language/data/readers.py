@@ -1,0 +1,151 @@
+"""Documents from text, JSON Lines and parquet files, a piece at a time."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, TextIO
+
+from twinops.errors import UsageError
+from twinops.extras import import_extra
+from twinops.train.language.data.sources import Source
+
+PIECE_CHARS = 2**18
+MAX_LINE_CHARS = 2**28
+
+# Undecodable bytes become a lone surrogate, which valid text never holds, so the error can name their line.
+codecs.register_error("twinops.mark", lambda error: ("\udc80", error.end))  # type: ignore[attr-defined]
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_THROUGH_LAST_WORD = re.compile(r".*\S(?= \S)", re.DOTALL)
+
+
+class Piece(NamedTuple):
+    text: str
+    ends_document: bool
+
+
+def read_pieces(source: Source, file: BinaryIO) -> Iterator[Piece]:
+    """A text file is one document, and so is each record or row. Blank documents are left out."""
+    try:
+        if source.kind == "parquet":
+            yield from split_documents(_parquet_texts(source.path, file))
+        elif source.kind == "records":
+            with _decoded(file) as text:
+                yield from split_documents(_record_texts(source.path, text))
+        else:
+            with _decoded(file) as text:
+                yield from _split(_text_blocks(source.path, text))
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise UsageError(f"{source.path} is cut short or damaged: {error}") from error
+    except OSError as error:
+        raise UsageError(f"cannot read {source.path}: {error.strerror or error}") from error
+
+
+def split_documents(texts: Iterable[str]) -> Iterator[Piece]:
+    for text in texts:
+        yield from _split(text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))
+
+
+def _split(blocks: Iterable[str]) -> Iterator[Piece]:
+    """One document. A long one is cut before a space between words, where tokenizers would cut it anyway."""
+    held, started = "", False
+    for block in blocks:
+        if held:
+            word = _THROUGH_LAST_WORD.match(held)
+            cut = word.end() if word else len(held)
+            yield Piece(held[:cut], False)
+            held, started = held[cut:], True
+        held += block
+    if started or held.strip():
+        yield Piece(held, True)
+
+
+def _decoded(file: BinaryIO) -> TextIO:
+    """Undo gzip, find the encoding from the first bytes, drop a byte-order mark, and read CRLF and CR as LF."""
+    stream: Any = gzip.GzipFile(fileobj=file) if _first_bytes(file).startswith(b"\x1f\x8b") else file
+    return io.TextIOWrapper(stream, encoding=json.detect_encoding(_first_bytes(stream)), errors="twinops.mark")
+
+
+def _first_bytes(file: BinaryIO) -> bytes:
+    start = file.read(4)
+    file.seek(0)
+    return start
+
+
+def _require_text(path: Path, line: int, text: str, encoding: str) -> None:
+    if bad := _NOT_TEXT.search(text):
+        line += text.count("\n", 0, bad.start())
+        if bad.group() == "\0":
+            raise UsageError(f"{path}, line {line}: a zero byte, so this is binary data and not text")
+        name = encoding.removesuffix("-sig").upper()
+        raise UsageError(f"{path}, line {line}: bytes that are not {name}; if this is text, save it as UTF-8")
+
+
+def _text_blocks(path: Path, file: TextIO) -> Iterator[str]:
+    line = 1
+    while block := file.read(PIECE_CHARS):
+        _require_text(path, line, block, file.encoding)
+        if line == 1 and block.startswith("version https://git-lfs"):
+            raise UsageError(f"{path} is a Git LFS pointer, not the data: run git lfs pull")
+        line += block.count("\n")
+        yield block
+
+
+def _record_texts(path: Path, file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS), ""), start=1):
+        where = f"{path}, line {number}"
+        if len(line) == MAX_LINE_CHARS:
+            raise UsageError(f"{where}: over the limit of {MAX_LINE_CHARS} characters for one record")
+        _require_text(path, number, line, file.encoding)
+        # Files joined with cat keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
+        if line := line.lstrip("\ufeff").rstrip("\x1a").strip():
+            yield _text_of_record(line, where)
+
+
+def _text_of_record(line: str, where: str) -> str:
+    form = 'JSON Lines has one object on each line, such as {"text": "..."}'
+    try:
+        record = json.loads(line, strict=False)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{where}: not valid JSON ({getattr(error, 'msg', error)}); {form}") from error
+    if not isinstance(record, dict):
+        raise UsageError(f"{where}: not a JSON object; {form}")
+    text = record[_text_key(record, where, "key")]
+    if not isinstance(text, str | None):
+        raise UsageError(f"{where}: text must be a string, got {json.dumps(text):.40}")
+    if half := _SURROGATE.search(text or ""):
+        raise UsageError(f"{where}: {half.group()!a} is half of a surrogate pair, and not a character")
+    return text or ""
+
+
+def _text_key(names: Collection[str], where: str, noun: str) -> str:
+    if "text" in names:
+        return "text"
+    matches = [name for name in names if name.strip().lower() == "text"]
+    if len(matches) != 1:
+        raise UsageError(f"{where}: needs one {noun} called text, and has {list(names)!r:.200}")
+    return matches[0]
+
+
+def _parquet_texts(path: Path, file: BinaryIO) -> Iterator[str]:
+    arrow, parquet = (import_extra(module, f"reading {path}") for module in ("pyarrow", "pyarrow.parquet"))
+    try:
+        # Without a buffer size and with pre-buffering, a whole row group's column is read at once.
+        table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        column = _text_key(table.schema_arrow.names, str(path), "column")
+        row = 0
+        for batch in table.iter_batches(batch_size=256, columns=[column], use_threads=False):
+            for text in batch.column(0).to_pylist():
+                row += 1
+                if not isinstance(text, str | bytes | None):
+                    raise UsageError(f"{path}, row {row}: text must be a string, got {text!r:.40}")
+                yield text.decode() if isinstance(text, bytes) else text or ""
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path}, near row {max(row, 1)}: bytes that are not UTF-8") from error
+    except (arrow.ArrowException, OSError) as error:
+        raise UsageError(f"{path} is cut short or is not parquet: {' '.join(str(error).split())}") from error

@@ -1,0 +1,36 @@
+"""Opening what a run has trained. A checkpoint holds its model's config and tokenizer, and needs nothing else."""
+
+from pathlib import Path
+
+from twinops.errors import UsageError
+from twinops.models import GatedDeltaNet
+from twinops.models.folders import load_language_model
+from twinops.ops import Ops
+from twinops.train.checkpoint.checkpoints import MANIFEST, Checkpoint
+from twinops.train.checkpoint.run_folder import RunFolder
+from twinops.train.language.data import Tokenizer, load_tokenizer
+
+__all__ = ["is_run_or_checkpoint", "load_trained"]
+
+
+def is_run_or_checkpoint(path: str | Path) -> bool:
+    return RunFolder(Path(path)).record.is_file() or (Path(path) / MANIFEST).is_file()
+
+
+def load_trained(path: str | Path, ops: Ops | None = None) -> tuple[GatedDeltaNet, Tokenizer]:
+    """The model of a checkpoint, or of a run's latest one: on the CPU, by default on the reference ops."""
+    if not is_run_or_checkpoint(path):
+        raise UsageError(f"{path} is neither a run nor a checkpoint")
+    folder = model_folder(Path(path))
+    return load_language_model(folder, ops), load_tokenizer(folder)
+
+
+def model_folder(path: Path) -> Path:
+    """The checked checkpoint that `path` is, or that is the latest of its run. Any other path is returned as it is."""
+    if (path / MANIFEST).is_file():
+        return Checkpoint.open(path, optimizers=False).folder
+    if not is_run_or_checkpoint(path):
+        return path
+    if (checkpoint := RunFolder(path).latest_checkpoint(optimizers=False)) is None:
+        raise UsageError(f"the run in {path} has no checkpoint yet")
+    return checkpoint.folder

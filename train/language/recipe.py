@@ -1,0 +1,144 @@
+"""Next-token prediction on packed text."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from twinops import models
+from twinops.errors import UsageError
+from twinops.models import GatedDeltaNet
+from twinops.models.weights import open_weights
+from twinops.ops import Ops
+from twinops.train.checkpoint.checkpoints import MANIFEST
+from twinops.train.config import TrainConfig
+from twinops.train.language.data import PackedText, TextBatch, open_corpus
+from twinops.train.language.loading import model_folder
+from twinops.train.parallel.collecting import wholes_on_lead
+from twinops.train.parallel.layout import Layout
+from twinops.train.parallel.parallelize import Filling, cut, draw_in_turn
+from twinops.train.recipe import Batch, Objective, Parts, Recipe
+
+__all__ = ["LanguageModelRecipe"]
+
+
+class LanguageModelRecipe(Recipe):
+    model: GatedDeltaNet
+
+    def __init__(self, config: TrainConfig) -> None:
+        self.config = config
+        self.corpus = open_corpus(config.data.path, config.data.tokenizer)
+        self.corpus.require_vocabulary(config.model.vocab_size)
+        self.text = PackedText(
+            self.corpus,
+            sequence_length=config.data.sequence_length,
+            seed=config.seed,
+            validation_share=config.data.validation_share,
+        )
+        self._prompt_ids = self.corpus.tokenizer.encode(config.sample.prompt)
+        if config.sample.tokens and not self._prompt_ids:
+            raise UsageError("sample.prompt is empty: give some text, or set sample.tokens to 0")
+        if config.sample.tokens and max(self._prompt_ids) >= config.model.vocab_size:
+            raise UsageError(
+                f"sample.prompt has token id {max(self._prompt_ids)}, "
+                f"beyond the model's vocabulary of {config.model.vocab_size}"
+            )
+
+    @property
+    def fingerprint(self) -> str:
+        return self.corpus.fingerprint
+
+    def describe(self) -> str:
+        source = self.config.data.path or "Python's reference manual"
+        return (
+            f"{source}, {self.corpus.tokens:,} tokens from a vocabulary of {self.corpus.tokenizer.vocab_size:,}, "
+            f"in rows of {self.config.data.sequence_length:,} ({self.text.validation_rows:,} held out)"
+        )
+
+    def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
+        start = None if self.config.start_from is None or resuming else model_folder(self.config.start_from)
+        if self._mesh.layout.cuts_weights:
+            self.model = self._cut_model(partial(GatedDeltaNet, self.config.model, ops), start, device)
+        else:
+            with device:  # a CPU takes seconds to draw a large model's weights
+                self.model = GatedDeltaNet(self.config.model, ops)
+            if start is not None:
+                self.model.load_state_dict(models.load(start).state_dict())
+        self.model.model.sequence = self._mesh.sequence
+        objective = Objective("model", self.model, self.config.optimizer, self.model.no_weight_decay())
+        return Parts([objective], saved={"model": self.model}, blocks=list(self.model.blocks))
+
+    def _cut_model(self, build: Callable[[], GatedDeltaNet], start: Path | None, device: torch.device) -> GatedDeltaNet:
+        from torch.distributed.fsdp import register_fsdp_forward_method
+
+        with torch.device("meta"):
+            model = build()
+        cut(model, self._mesh, list(model.blocks))
+        register_fsdp_forward_method(model, "loss")
+        with Filling(model, self._mesh, device) as filling:
+            if start is None:
+                draw_in_turn(build, device, filling.take)
+            elif (start / MANIFEST).is_file():  # its shards are joined a tensor at a time
+                for name, stored in open_weights(start).items():
+                    filling.take(name, stored.read())
+            else:
+                for name, x in models.load(start).state_dict().items():
+                    filling.take(name, x)
+        return model
+
+    def batch(self, step: int, samples: range) -> Batch:
+        return _as_batch(self.text.batch(samples))
+
+    def loss(self, objective: str, tensors: Mapping[str, Tensor]) -> Tensor:
+        return self.model.loss(tensors["input_ids"], tensors["labels"], cu_seqlens=tensors["cu_seqlens"])
+
+    def validation_batches(self, samples: int, batch_size: int) -> Iterator[Batch]:
+        rows = range(min(samples, self.text.validation_rows))
+        for first in rows[::batch_size]:
+            yield _as_batch(self.text.validation_batch(rows[first : first + batch_size], batch_size))
+
+    def save_extras(self, folder: Path) -> None:
+        """With these beside model.safetensors, a checkpoint is also a model folder."""
+        settings = self.config.model.to_dict() | {"dtype": "float32"}
+        (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+        self.corpus.tokenizer.save(folder)
+
+    def sample(self, checked: Callable[[], AbstractContextManager[None]]) -> str | None:
+        if not self.config.sample.tokens:
+            return None
+        on_gpu = self.model.model.norm.weight.is_cuda
+        if on_gpu and self._mesh.layout == Layout():
+            with checked():
+                return self._continue_prompt(self.model)
+        # On a CPU, compiling the ops for the shapes of decoding takes longer than sampling on the references.
+        # With a layout, rank 0 samples alone and on the CPU, since a token that differed would part the ranks.
+        weights = dict(wholes_on_lead(self.model.state_dict(), self._mesh.ranks))
+        if not self._mesh.ranks.leads:
+            return ""
+        with torch.device("meta"):
+            twin = GatedDeltaNet(self.config.model, Ops())
+        twin.load_state_dict(weights, assign=True)
+        return self._continue_prompt(twin)
+
+    def _continue_prompt(self, model: GatedDeltaNet) -> str:
+        settings, tokenizer = self.config.sample, self.corpus.tokenizer
+        new_ids = models.generate(
+            model,
+            self._prompt_ids,
+            max_new_tokens=settings.tokens,
+            temperature=settings.temperature,
+            top_k=settings.top_k,
+            seed=self.config.seed,
+            eos_id=tokenizer.eos_id,
+            vocab_size=tokenizer.vocab_size,
+        )
+        return tokenizer.decode(self._prompt_ids + new_ids)
+
+
+def _as_batch(text: TextBatch) -> Batch:
+    tensors = {"input_ids": text.input_ids, "labels": text.labels, "cu_seqlens": text.cu_seqlens}
+    return Batch(tensors, weight=text.tokens, tokens=text.tokens, ragged=("cu_seqlens",))

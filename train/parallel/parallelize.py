@@ -1,0 +1,135 @@
+"""Cutting a model that is on the meta device over the ranks, and then filling in each rank's pieces."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
+
+from twinops.models.video.base import WideLinear
+from twinops.train.parallel.mesh import REPLICATE, SHARD, TENSOR, Mesh
+from twinops.train.parallel.shards import box_of, is_cut_along, local
+from twinops.train.step import execution
+
+Take = Callable[[str, Tensor], None]
+
+
+def cut(model: nn.Module, mesh: Mesh, blocks: Sequence[nn.Module], roots: Sequence[nn.Module] | None = None) -> None:
+    """`roots` are the modules that the loss calls, if that is not `model` itself."""
+    if mesh.layout.tensor > 1:
+        from twinops.train.parallel.tensor_plans import cut_block
+
+        for block in blocks:
+            cut_block(block, mesh.devices[TENSOR])
+    if mesh.layout.fsdp:
+        _shard(mesh, blocks, roots or [model])
+
+
+def _shard(mesh: Mesh, blocks: Sequence[nn.Module], roots: Sequence[nn.Module]) -> None:
+    """A block's matrices travel in the dtype to which autocast would round them anyway, and the rest in fp32.
+
+    FSDP gives a unit one dtype, which would round norm weights and decay rates. So small tensors are left whole.
+    """
+    from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+
+    # No model here changes a block's output in place, which is what this warns against.
+    warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+    layout = mesh.layout
+    devices = mesh.devices[REPLICATE, SHARD] if layout.replicate > 1 else mesh.devices[SHARD]
+    offload = CPUOffloadPolicy(pin_memory=devices.device_type == "cuda") if layout.offload else OffloadPolicy()
+    narrow = MixedPrecisionPolicy(
+        execution.compute_dtype(devices.device_type), torch.float32, cast_forward_inputs=False
+    )
+    rounded = {layer.weight for block in blocks for layer in block.modules() if is_narrow(layer)}
+    whole = {x for block in blocks for x in block.parameters()} - rounded
+    whole |= {x for root in roots for x in root.parameters() if x.ndim < 2}
+    for unit in (*blocks, *roots):
+        # FSDP would keep a root's weights gathered, and so stale, after a pass without gradients.
+        sharded = fully_shard(
+            unit,
+            mesh=devices,
+            reshard_after_forward=True,
+            mp_policy=MixedPrecisionPolicy(cast_forward_inputs=False) if unit in roots else narrow,
+            offload_policy=offload,
+            ignored_params=whole,
+        )
+        # Each rank's loss is already its share of the step's, so gradients are summed and not averaged.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+    for root in roots:
+        root.register_forward_pre_hook(_hide_host_scalars, with_kwargs=True, prepend=True)
+        root.register_forward_pre_hook(_show_host_scalars, with_kwargs=True)
+
+
+class _Hidden:
+    """FSDP moves every tensor among a root's arguments to the GPU, but VSA reads its sparsity on the host."""
+
+    def __init__(self, scalar: Tensor) -> None:
+        self.scalar = scalar
+
+
+def _hide_host_scalars(root: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    hidden = {name: _Hidden(x) for name, x in kwargs.items() if isinstance(x, Tensor) and x.is_cpu and not x.ndim}
+    return args, kwargs | hidden
+
+
+def _show_host_scalars(root: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return args, {name: x.scalar if isinstance(x, _Hidden) else x for name, x in kwargs.items()}
+
+
+def is_narrow(layer: nn.Module) -> bool:
+    """A layer that autocast runs in bf16."""
+    return isinstance(layer, nn.Linear | nn.Conv3d) and not isinstance(layer, WideLinear)
+
+
+class Filling:
+    """Gives a cut model its memory. On leaving, every parameter must have been given its value."""
+
+    def __init__(self, model: nn.Module, mesh: Mesh, device: torch.device) -> None:
+        assert not any(True for _ in model.buffers()), "a buffer would lose its value"
+        model.to_empty(device="cpu" if mesh.layout.offload else device)
+        for layer in model.modules() if mesh.layout.offload else ():
+            for name, x in layer.named_parameters(recurse=False):
+                if not is_cut_along(x, SHARD):
+                    setattr(layer, name, nn.Parameter(x.detach().to(device), x.requires_grad))
+        self.parameters = dict(model.named_parameters())
+        self._empty = set(self.parameters)
+
+    def __enter__(self) -> "Filling":
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        assert kind is not None or not self._empty, f"{min(self._empty)} was given no value"
+
+    def take(self, name: str, whole: Tensor) -> None:
+        """Of a tensor that is mapped from a file, only this rank's piece is read."""
+        parameter = self.parameters[name]
+        local(parameter).copy_(whole.detach()[box_of(parameter).slices])
+        self._empty.discard(name)
+
+
+def draw_in_turn(build: Callable[[], nn.Module], device: torch.device, take: Take) -> None:
+    """Draw the very weights that `build` gives on `device`, but hand on and free each layer's once it is made."""
+    made: list[nn.Parameter] = []
+
+    def hand_on(layer: nn.Module | None) -> None:
+        for x in () if layer is None else layer.parameters():
+            if (name := waiting.pop(x, None)) is not None:
+                take(name, x)
+                x.data = x.new_empty(0)
+
+    with torch.device("meta"), register_module_parameter_registration_hook(lambda _, __, x: made.append(x)):
+        names = {x: name for name, x in build().named_parameters()}
+    upcoming, waiting = (names[x] for x in made), dict[nn.Parameter, str]()
+    with device, ExitStack() as hooks:
+        hooks.enter_context(
+            register_module_parameter_registration_hook(lambda _, __, x: waiting.update({x: next(upcoming)}))
+        )
+        hooks.enter_context(register_module_module_registration_hook(lambda _, __, layer: hand_on(layer)))
+        hand_on(build())

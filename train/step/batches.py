@@ -1,0 +1,93 @@
+"""A step's micro-batches: this rank's own, and what those of all ranks add up to."""
+
+from collections.abc import Hashable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from twinops.errors import UsageError
+from twinops.train.parallel.mesh import Mesh
+from twinops.train.recipe import Batch, Recipe
+from twinops.train.step.execution import Execution
+
+
+class _Summary(NamedTuple):
+    weight: float
+    tokens: int
+    reaches_all: bool
+    shapes: Hashable
+
+
+class Totals(NamedTuple):
+    weight: float
+    tokens: int
+    reaches_all: bool
+    shapes: list[list[Hashable]]  # [micro-batch][data group]
+
+
+class Batches:
+    """A data group has consecutive samples of each step. All of its ranks assemble the same ones."""
+
+    def __init__(self, recipe: Recipe, batch_size: int, execution: Execution, mesh: Mesh) -> None:
+        self._recipe, self._batch_size, self._execution, self._mesh = recipe, batch_size, execution, mesh
+        self._own: tuple[int, list[Batch]] = (0, [])
+        self._totals: tuple[int, Totals] = (0, Totals(0, 0, False, []))
+
+    def own(self, step: int) -> list[Batch]:
+        if self._own[0] != step:
+            samples, size = self._batch_size // self._mesh.layout.data_groups, self._execution.micro_batch_size
+            first = (step - 1) * self._batch_size + self._mesh.data_group * samples
+            starts = range(first, first + samples, size)
+            self._own = step, [self._pinned(self._recipe.batch(step, range(at, at + size))) for at in starts]
+        return self._own[1]
+
+    def totals(self, step: int) -> Totals:
+        """On all ranks."""
+        if self._totals[0] != step:
+            ranks, layout = self._mesh.ranks, self._mesh.layout
+            with ranks.together():
+                own = [
+                    _Summary(batch.weight, batch.tokens, batch.reaches_all, batch.shapes) for batch in self.own(step)
+                ]
+            groups = ranks.gather(own)[:: layout.sequence * layout.tensor]
+            batches = [one for group in groups for one in group]
+            weight, tokens = sum(one.weight for one in batches), sum(one.tokens for one in batches)
+            shapes = [[one.shapes for one in at_once] for at_once in zip(*groups, strict=True)]
+            self._totals = (
+                step,
+                Totals(weight, tokens, bool(weight) and any(one.reaches_all for one in batches), shapes),
+            )
+        return self._totals[1]
+
+    def prefetch(self, step: int) -> None:
+        with suppress(UsageError):  # bad data is met again at the start of its own step, when this one can be saved
+            self.totals(step)
+
+    def held_out(self, samples: int) -> Iterator[tuple[Batch, bool]]:
+        """(a batch, whether it counts). A group with none left repeats another's, since FSDP needs all ranks."""
+        mesh, batches = self._mesh, None
+        while True:
+            with mesh.ranks.together():
+                batches = batches or iter(self._recipe.validation_batches(samples, self._execution.micro_batch_size))
+                at_once = list(islice(batches, mesh.layout.data_groups))
+            if not at_once:
+                return
+            yield at_once[mesh.data_group % len(at_once)], mesh.data_group < len(at_once)
+
+    def on_device(self, batch: Batch) -> dict[str, Tensor]:
+        device = self._execution.device
+        moved = {key: x.to(device, non_blocking=True) for key, x in batch.tensors.items() if key not in batch.on_host}
+        tensors = dict(batch.tensors) | moved
+        if self._execution.compile:
+            for key in batch.ragged:
+                torch._dynamo.maybe_mark_dynamic(tensors[key], 0)
+        return tensors
+
+    def _pinned(self, batch: Batch) -> Batch:
+        if self._execution.device.type != "cuda":
+            return batch
+        return replace(batch, tensors={key: x.pin_memory() for key, x in batch.tensors.items()})

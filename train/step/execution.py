@@ -1,0 +1,95 @@
+"""How a run executes: device, precision, micro-batch size, and what is wrapped around the model's blocks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import MethodType
+
+import torch
+from torch import nn
+
+from twinops.devices import pick_device
+from twinops.errors import UsageError
+from twinops.ops import describe_choice, parse_choice
+from twinops.parity.gate.compiled_blocks import CompileCheck
+from twinops.train.config import LoopConfig, TrainConfig
+from twinops.train.parallel.layout import Layout
+from twinops.train.step import recomputing
+from twinops.train.step.recomputing import Forward
+
+
+def compute_dtype(device_type: str) -> torch.dtype:
+    return torch.bfloat16 if device_type == "cuda" else torch.float32
+
+
+def autocast_on(device: torch.device) -> torch.autocast:
+    narrow = compute_dtype(device.type) == torch.bfloat16
+    # A cached cast from a pass without gradients would cut its weight out of a later pass with them.
+    return torch.autocast(device.type, torch.bfloat16, enabled=narrow, cache_enabled=False)
+
+
+@dataclass(frozen=True)
+class Execution:
+    device: torch.device
+    micro_batch_size: int
+    compile: bool
+    activation_checkpointing: bool
+    layout: Layout
+    keep_attention: float = 0.0
+    recompute_ops: bool = False
+    cuda_graphs: bool = False
+    keep_scans: float = 0.0
+
+    @classmethod
+    def plan(cls, config: LoopConfig, world: int = 1) -> "Execution":
+        layout, device = Layout.of(config, world), pick_device(config.device)
+        # A divisor of a data group's samples gives every micro-batch one shape, and so one compile and one certificate.
+        samples = config.batch_size // layout.data_groups
+        size = next(
+            size for size in range(min(config.micro_batch_size or samples, samples), 0, -1) if samples % size == 0
+        )
+        compiled = _should_compile(config, device)
+        wanted = isinstance(config, TrainConfig) and config.cuda_graphs
+        graphs = wanted and compiled and device.type == "cuda" and layout == Layout()
+        kept = config.keep_attention, config.recompute_ops
+        scans = config.keep_scans if isinstance(config, TrainConfig) else 0.0
+        return cls(device, size, compiled, config.activation_checkpointing, layout, *kept, graphs, scans)
+
+    def autocast(self) -> torch.autocast:
+        return autocast_on(self.device)
+
+    def wrap(self, blocks: Sequence[nn.Module], check: CompileCheck) -> None:
+        """Checkpoint, then compile. Only `forward` is replaced, so names, hooks and deep copies are as before."""
+        if not (self.compile or self.activation_checkpointing or self.recompute_ops):
+            return
+        forwards = [self._forward_of(number) for number in range(len(blocks))]
+        wrapped = {forward: check.compile(forward) if self.compile else forward for forward in set(forwards)}
+        for block, forward in zip(blocks, forwards, strict=True):
+            block.forward = MethodType(wrapped[forward], block)
+
+    def _forward_of(self, number: int) -> Forward:
+        # Spread evenly, what the blocks keep is freed about as fast as their gradients take its place.
+        share = self.keep_attention if self.activation_checkpointing else self.keep_scans
+        keeps = int((number + 1) * share) > int(number * share)
+        if self.activation_checkpointing:
+            return recomputing.keeping_attention if keeps else recomputing.keeping_inputs
+        if self.recompute_ops:
+            return recomputing.keeping_products_and_scans if keeps else recomputing.keeping_products
+        return recomputing.keeping_all
+
+    def describe(self) -> str:
+        on_gpu = self.device.type == "cuda"
+        facts = [f"{torch.cuda.get_device_name(self.device)}, bf16 on fp32 weights" if on_gpu else "CPU, fp32"]
+        facts += ["compiled blocks"] * self.compile + ["activation checkpointing"] * self.activation_checkpointing
+        return ", ".join(facts + ["a CUDA graph"] * self.cuda_graphs)
+
+
+def _should_compile(config: LoopConfig, device: torch.device) -> bool:
+    # References loop in Python and read offsets on the host, which a whole graph cannot hold.
+    references = [op for op, form in parse_choice(config.ops).items() if form == "reference"]
+    if config.compile is None:
+        return device.type == "cuda" and not references
+    if config.compile and references:
+        raise UsageError(f"compile is on, but {references[0]} runs as its reference: add --no-compile")
+    if config.compile and "uncompiled" in describe_choice(config.ops, device).values():
+        raise UsageError("compile is on, but no C++ compiler was found: install one, or add --no-compile")
+    return config.compile

@@ -1,0 +1,178 @@
+"""What the video recipes share: the data's order, the trained model, its average, previews and checkpoints."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from math import prod
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from twinops.errors import UsageError
+from twinops.models.video.base import VideoTransformer
+from twinops.models.video.folders import Description
+from twinops.ops import Ops
+from twinops.train.checkpoint.storage import write_record
+from twinops.train.randomness import sample_generator
+from twinops.train.recipe import Batch, Preview, Recipe, Weights
+from twinops.train.settings import to_table
+from twinops.train.video.config import VideoConfig
+from twinops.train.video.encoders import padded
+from twinops.train.video.families import GUIDANCE
+from twinops.train.video.inputs import Inputs
+from twinops.train.video.latents import Row
+from twinops.train.video.networks import ORIGINS, Average, Networks, trained_weights
+from twinops.train.video.order import BatchOrder, split_rows
+from twinops.train.video.previews import preview_requests
+from twinops.train.video.sampling import Sampling, decode, sample_latent
+from twinops.train.video.sharded_networks import CutNetworks
+from twinops.train.video.stored import BASE, EMA, LORA, MODEL
+from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, Shape
+
+SPARSITY = "sparsity"
+
+
+class VideoRecipe(Recipe):
+    """`resumed` is the checkpoint that the run goes on from."""
+
+    model: VideoTransformer
+    average: Average | None = None
+    needs_latents = True
+    needs_negative = False
+
+    def __init__(self, config: VideoConfig, resumed: Path | None = None) -> None:
+        self.inputs = inputs = Inputs(config, resumed)
+        self._resumed = resumed
+        self.config, self.family, self.origins = inputs.config, inputs.family, {"model": inputs.start}
+        self.open_origins()
+        config.attention.require_heads(inputs.start.config.num_attention_heads)
+        if inputs.start.attention.gated and not config.attention.gated and resumed is None:
+            inputs.say(f"the starting model's VSA gates are left out, since attention.kind is {config.attention.kind}")
+        inputs.require_readable(inputs.data, needs_latents=self.needs_latents)
+        self.rows, self.held_out = split_rows(inputs.data.rows, config.data.validation_share)
+        self._shapes = Counter(map(self.shape_of, inputs.data.rows))
+        self.order = BatchOrder(self.rows, self.bucket_of, config.batch_size, config.seed)
+        self.sparsity = config.attention.sparsity if resumed is None else Description.read(resumed).attention.sparsity
+
+        self._requests = preview_requests(inputs, self.sampling())
+        guided = any(request.sampling.guided for request in self._requests)
+        self.negative = inputs.negative if guided or self.needs_negative else {}
+        if inputs.encoders is not None:
+            inputs.encoders.release()
+
+    def open_origins(self) -> None:
+        """Add the other networks' to `origins`."""
+
+    @property
+    def fingerprint(self) -> str:
+        return self.inputs.fingerprint
+
+    @property
+    def _data_as_read(self) -> str:
+        """Nodes that each prepare raw clips into a cache of their own may order or round them differently."""
+        return self.inputs.data.fingerprint
+
+    @property
+    def _reads_weights_after_update(self) -> bool:
+        return self.average is not None or not self._is_built_in
+
+    def describe(self) -> str:
+        sizes = [f"{count:,} of {self.inputs.space.size_of(shape)}" for shape, count in self._shapes.most_common()]
+        shown = ", ".join(sizes[:4]) + f", and {len(sizes) - 4} more sizes" * (len(sizes) > 4)
+        return f"{self.config.data.path or 'built-in moving shapes'}, {shown} ({len(self.held_out):,} held out)"
+
+    def shape_of(self, row: Row) -> Shape:
+        """Of its latent. A row of text alone has the size in the settings."""
+        patch, columns = self.inputs.start.config.patch, self.family.widths(self.inputs.start.config)
+        stored = [shape for column in (LATENT, FIRST_FRAME) if column in columns and (shape := row.shape(column))]
+        if not stored:
+            return self.inputs.space.shape_of(self.config.data.sizes[0], patch)
+        first, *others = [(c, min(t, self.config.data.latent_frames or t), h, w) for c, t, h, w in stored]
+        if any(length % size for length, size in zip(first[1:], patch, strict=True)):
+            raise UsageError(f"{row}: its latent is {list(first)}, which patches of {list(patch)} do not divide")
+        if others not in ([], [first]):
+            raise UsageError(f"{row}: {LATENT} is {list(first)}, but {FIRST_FRAME} is {list(others[0])}")
+        return first
+
+    def bucket_of(self, row: Row) -> tuple[Shape, Shape | None]:
+        return self.shape_of(row), row.shape(IMAGE)
+
+    def read(self, row: Row) -> dict[str, Tensor]:
+        """Text is padded, and the latent normalised."""
+        tensors = padded(self.inputs.read(self.inputs.data, row), self.inputs.space.tokens)
+        if (latent := tensors.pop(LATENT, None)) is not None and self.needs_latents:
+            tensors[LATENT] = self.inputs.space.normalise(latent)
+        return tensors
+
+    def generator(self, step: int, sample: int, purpose: str) -> torch.Generator:
+        return sample_generator(self.config.seed, step, sample, purpose)
+
+    def collate(self, samples: Sequence[Mapping[str, Tensor]], shape: Shape, sparsity: float) -> Batch:
+        tensors = {name: torch.stack([sample[name] for sample in samples]) for name in samples[0]}
+        tensors[GUIDANCE] = torch.full((len(samples),), self.config.flow.embedded_guidance)
+        tensors[SPARSITY] = torch.tensor(sparsity, dtype=torch.float64)
+        tokens = len(samples) * prod(shape[1:]) // prod(self.inputs.start.config.patch)
+        return Batch(tensors, weight=len(samples), tokens=tokens, on_host=(SPARSITY,))
+
+    def sparsity_at(self, step: int) -> float:
+        return self.config.ramp.sparsity(step, self.config.attention.sparsity)
+
+    def networks(self, ops: Ops, device: torch.device) -> Networks:
+        if self._mesh.layout.cuts_weights:
+            return CutNetworks(ops, device, self.config.lora, self._mesh, self._resumed)
+        return Networks(ops, device, self.config.lora, self._mesh)
+
+    def build_model(self, networks: Networks) -> dict[str, Weights]:
+        """Makes `model` and its average, and returns what a checkpoint holds of them."""
+        self.model = networks.trainable(BASE, self.inputs.start, self.config.attention)
+        saved: dict[str, Weights] = (
+            {LORA: trained_weights(self.model)} if self.config.lora.rank else {MODEL: self.model}
+        )
+        if self.config.ema.decay:
+            self.average = Average(self.model, self.config.ema)
+            saved[EMA] = self.average.weights
+        return saved
+
+    def after_update(self, step: int) -> None:
+        self.sparsity = self.sparsity_at(step)
+        if self.average is not None:
+            self.average.update(step)
+
+    def sampling(self) -> Sampling:
+        """How the trained model is sampled, unless told otherwise."""
+        config, size = self.config, self.inputs.space.size_of(self._shapes.most_common(1)[0][0])
+        embedded = config.sample.embedded_guidance
+        return Sampling(
+            **size._asdict(),
+            fps=self.inputs.fps,
+            steps=config.sample.steps,
+            guidance=config.sample.guidance,
+            embedded_guidance=config.flow.embedded_guidance if embedded is None else embedded,
+            negative_prompt=config.negative_prompt,
+            shift=config.sample.shift or config.flow.shift,
+        )
+
+    def previews(self, checked: Callable[[], AbstractContextManager[None]]) -> Iterator[Preview]:
+        if (encoders := self.inputs.encoders) is None:
+            return
+        sparsity, ranks = torch.tensor(self.sparsity, dtype=torch.float64), self._mesh.ranks
+        try:
+            for request in self._requests:
+                with checked(), self.average.in_use() if self.average and self.config.sample.ema else nullcontext():
+                    latent = sample_latent(self.model, encoders, request, self.negative, self.config.seed, sparsity)
+                with ranks.together(patient=True):  # all ranks sample, since they share the model
+                    frames = decode(encoders, latent) if ranks.leads else torch.empty(0)
+                yield Preview(request.caption, frames, request.sampling.fps)
+        finally:
+            encoders.release()
+
+    def save_extras(self, folder: Path) -> None:
+        start, encoders, lora = self.inputs.start, self.inputs.encoders, self.config.lora
+        notes: dict[str, object] = {"encoders": encoders and encoders.place, "sampling": to_table(self.sampling())}
+        if lora.rank:
+            base = {"place": start.place, "fingerprint": start.fingerprint} if start.lasts else None
+            notes[LORA] = {"scale": (lora.alpha or lora.rank) / lora.rank, "base": base}
+        Description(start.config, replace(self.config.attention, sparsity=self.sparsity), notes).write(folder)
+        write_record(folder / ORIGINS, {role: origin.record() for role, origin in self.origins.items()})
