@@ -22,24 +22,24 @@ class Group:
         """What each rank holds of `length` tokens or heads, padding included."""
         return -(-length // self.size)
 
-    def own(self, x: Tensor, dim: int, padding: float = 0) -> Tensor:
+    def shard(self, x: Tensor, dim: int, padding: float = 0) -> Tensor:
         """This rank's share of what all ranks hold."""
         if self.size == 1:
             return x
         share = self.share(x.shape[dim])
         return self._padded(x, dim, padding).narrow(dim, self.rank * share, share).contiguous()
 
-    def joined(self, x: Tensor, dim: int, length: int | None = None) -> Tensor:
+    def all_gather(self, x: Tensor, dim: int, length: int | None = None) -> Tensor:
         """All shares, for work that every rank then repeats. So each takes only its own share's gradient."""
         if self.size == 1:
             return x
         return _Joined.apply(x, self, dim).narrow(dim, 0, length or self.size * x.shape[dim])
 
-    def total(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """The sum over the ranks, for work that every rank then repeats."""
         return x if self.size == 1 else _Total.apply(x, self)
 
-    def shared(self, x: Tensor) -> Tensor:
+    def all_reduce_gradient(self, x: Tensor) -> Tensor:
         """What all ranks hold, for work that differs between them. So their gradients add up."""
         return x if self.size == 1 else _Shared.apply(x, self)
 
@@ -103,7 +103,7 @@ class _Joined(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.group.own(gradient, ctx.dim), None, None
+        return ctx.group.shard(gradient, ctx.dim), None, None
 
 
 class _Total(torch.autograd.Function):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 
-def widen(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     """`x` in fp32, or in fp64 if it already is."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 

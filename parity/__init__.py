@@ -4,12 +4,14 @@ from twinops.parity.check.api import assert_parity, check
 from twinops.parity.check.report import Report
 from twinops.parity.gate.admission import Gate
 from twinops.parity.gate.certificate import ParityFailure
-from twinops.parity.judge.cases import Case, OpSpec, Slot
+from twinops.parity.judge.cases import Case, OpSpec, TensorSpec
 from twinops.parity.judge.trial import judge
 from twinops.parity.judge.verdicts import Verdict
 from twinops.parity.registry import register
 from twinops.parity.specs import SPECS
 from twinops.parity.specs.custom import op_spec
+
+Slot = TensorSpec  # its released name
 
 __all__ = [
     "SPECS",
@@ -19,6 +21,7 @@ __all__ = [
     "ParityFailure",
     "Report",
     "Slot",
+    "TensorSpec",
     "Verdict",
     "assert_parity",
     "check",

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from twinops.reference._attention_arguments import check_range
-from twinops.reference._precision import widen, without_autocast
+from twinops.reference._precision import upcast, without_autocast
 from twinops.reference._streaming import map_over_rows
 
 _SCORES_AT_ONCE = 2**24
@@ -21,7 +21,7 @@ def masked_attention(
     The result is [B, T, H, D] in at least fp32. A query that sees no key gives zeros.
     """
     scale = q.shape[-1] ** -0.5 if scale is None else scale
-    k, v = widen(k).transpose(1, 2), widen(v).transpose(1, 2)
+    k, v = upcast(k).transpose(1, 2), upcast(v).transpose(1, 2)
 
     def attend(q: Tensor, queries: Tensor) -> Tensor:
         mask = visible(queries)
@@ -32,7 +32,7 @@ def masked_attention(
 
     rows = max(1, (_SCORES_AT_ONCE_ON_A_GPU if q.is_cuda else _SCORES_AT_ONCE) // max(1, k.shape[:3].numel()))
     queries = torch.arange(q.shape[1], device=q.device)
-    return map_over_rows(attend, rows, widen(q).transpose(0, 1), queries).transpose(0, 1).contiguous()
+    return map_over_rows(attend, rows, upcast(q).transpose(0, 1), queries).transpose(0, 1).contiguous()
 
 
 def mask_from_indices(name: str, indices: Tensor, blocks: int, counts: Tensor | None = None) -> Tensor:

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from twinops.reference._arguments import check_norm
-from twinops.reference._precision import widen
+from twinops.reference._precision import upcast
 from twinops.reference.rms_norm import rms_norm
 
 
@@ -13,5 +13,5 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None = None, eps:
     fp32 residual stream stays fp32.
     """
     check_norm(x, weight, eps, residual=residual)
-    total = widen(x) + widen(residual)
+    total = upcast(x) + upcast(residual)
     return rms_norm(total, weight, eps).to(x.dtype), total.to(torch.promote_types(x.dtype, residual.dtype))

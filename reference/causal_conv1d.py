@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from twinops.reference._arguments import check_conv, check_conv_step
-from twinops.reference._precision import widen, without_autocast
+from twinops.reference._precision import upcast, without_autocast
 from twinops.reference._segments import segment_positions
 
 
@@ -25,11 +25,11 @@ def causal_conv1d(
     check_conv(x, weight, bias, activation, cu_seqlens)
     tokens, taps = x.shape[1], weight.shape[1]
     position = torch.arange(tokens, device=x.device) if cu_seqlens is None else segment_positions(cu_seqlens, tokens)
-    wide = widen(x)
-    y = torch.zeros_like(wide) if bias is None else widen(bias)
+    wide = upcast(x)
+    y = torch.zeros_like(wide) if bias is None else upcast(bias)
     for back in range(taps):
         earlier = pad(wide, (0, 0, back, 0))[:, :tokens]
-        y = y + widen(weight[:, taps - 1 - back]) * torch.where(position[:, None] >= back, earlier, 0)
+        y = y + upcast(weight[:, taps - 1 - back]) * torch.where(position[:, None] >= back, earlier, 0)
     if activation is not None:
         y = silu(y)
     return torch.where(position[:, None] >= 0, y, 0).to(x.dtype)

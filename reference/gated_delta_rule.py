@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from twinops.reference._arguments import check_delta_rule
-from twinops.reference._precision import widen, without_autocast
+from twinops.reference._precision import upcast, without_autocast
 from twinops.reference._streaming import scan_in_pieces, scan_segments
 
 L2_NORM_EPS = 1e-6
@@ -45,7 +45,7 @@ def gated_delta_rule(
     """
     check_delta_rule(q, k, v, g, beta, initial_state, cu_seqlens)
     output_dtype, key_size = v.dtype, q.shape[-1]
-    q, k, v = widen(q), widen(k), widen(v)
+    q, k, v = upcast(q), upcast(k), upcast(v)
     if use_qk_l2norm_in_kernel:
         q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_NORM_EPS) for x in (q, k))
     q = q * (key_size**-0.5 if scale is None else scale)

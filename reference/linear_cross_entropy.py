@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from twinops.reference._arguments import check_cross_entropy, check_labels
-from twinops.reference._precision import widen, without_autocast
+from twinops.reference._precision import upcast, without_autocast
 from twinops.reference._streaming import sum_over_rows
 
 _LOGITS_AT_ONCE = 2**26
@@ -15,7 +15,7 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor, *, ignore_in
     """
     check_cross_entropy(x, weight, labels)
     check_labels(labels, weight.shape[0], ignore_index)
-    x = widen(x)
+    x = upcast(x)
     weight = weight.to(x.dtype)
 
     def loss(x: Tensor, labels: Tensor) -> Tensor:

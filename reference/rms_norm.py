@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from twinops.reference._arguments import check_norm
-from twinops.reference._precision import widen
+from twinops.reference._precision import upcast
 
 
 def rms_norm(
@@ -19,10 +19,10 @@ def rms_norm(
     once. `round_before_weight` also rounds the normalised value to that dtype, as Llama does.
     """
     check_norm(x, weight, eps)
-    wide = widen(x)
+    wide = upcast(x)
     normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
     if weight is None:
         return normed.to(x.dtype)
     if round_before_weight:
         normed = normed.to(x.dtype).to(wide.dtype)
-    return (normed * (weight_offset + widen(weight))).to(x.dtype)
+    return (normed * (weight_offset + upcast(weight))).to(x.dtype)

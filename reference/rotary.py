@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from twinops.reference._arguments import check_rotary
-from twinops.reference._precision import widen
+from twinops.reference._precision import upcast
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
@@ -15,8 +15,8 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) ->
     """
     check_rotary(x, cos, sin)
     width = 2 * cos.shape[-1]
-    cos, sin = widen(cos).unsqueeze(-2), widen(sin).unsqueeze(-2)
-    head = widen(x[..., :width])
+    cos, sin = upcast(cos).unsqueeze(-2), upcast(sin).unsqueeze(-2)
+    head = upcast(x[..., :width])
     a, b = (head[..., 0::2], head[..., 1::2]) if interleaved else head.chunk(2, dim=-1)
     pair = (a * cos - b * sin, b * cos + a * sin)
     rotated = torch.stack(pair, dim=-1).flatten(-2) if interleaved else torch.cat(pair, dim=-1)

@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from twinops.reference._attention import mask_from_indices
 from twinops.reference._attention_arguments import Sizes, check_video_sparse, count_tiles, tiles_by_axis, tiles_kept
-from twinops.reference._precision import widen, without_autocast
+from twinops.reference._precision import upcast, without_autocast
 from twinops.reference._tiles import tile_attention, tile_of_each_token
 
 
@@ -19,7 +19,7 @@ def tile_means(x: Tensor, grid: Sizes, tile: Sizes) -> Tensor:
             x = pad(x.movedim(3, -1), (0, count * size - length)).unflatten(-1, (count, size)).sum(-1)
         return x.flatten(3).mT
 
-    video = widen(x[:, : prod(grid)])
+    video = upcast(x[:, : prod(grid)])
     return sums(video) / sums(video.new_ones(1, prod(grid), 1, 1))
 
 
@@ -78,5 +78,5 @@ def video_sparse_attention(
         by_tile = tile_scores(q, k, grid, tile).softmax(-1) @ tile_means(v, grid, tile)
     coarse = by_tile.transpose(1, 2)[:, tile_of_each_token(grid, tile, q.device)]
     if gate is not None:
-        coarse = widen(gate[:, : prod(grid)]) * coarse
+        coarse = upcast(gate[:, : prod(grid)]) * coarse
     return torch.cat([fine[:, : prod(grid)] + coarse, fine[:, prod(grid) :]], dim=1).to(q.dtype)

@@ -55,7 +55,7 @@ class Auditor:
 
     def audit(self, step: int) -> Finding | None:
         """Before `step`, if one is due. After a failure the same call is audited on each step, until it passes."""
-        ops, seed = self._failed or (self._trainer.ranks.as_on(0, self._due(step)), step)  # ranks' clocks differ
+        ops, seed = self._failed or (self._trainer.ranks.broadcast(0, self._due(step)), step)  # ranks' clocks differ
         self._failed = None
         if not (ops := [op for op in ops if self._trainer.gate.backends[op] != "reference"]):
             return None

@@ -6,7 +6,7 @@ from statistics import median
 _NORMS_KEPT, _NORMS_NEEDED = 32, 5
 
 
-class Spikes:
+class SpikeDetector:
     """`recent` holds each objective's gradient norms on its latest applied steps."""
 
     def __init__(self, factor: float) -> None:
@@ -25,7 +25,7 @@ class Spikes:
         self.recent[objective] = [*self.recent.get(objective, []), norm][-_NORMS_KEPT:]
 
 
-class Silence:
+class ZeroGradients:
     """Finds parameters whose gradient is missing or all zero, each once.
 
     Behind a gate or a LoRA factor that starts at zero, gradients are zero until that has moved. So a parameter that has

@@ -81,7 +81,7 @@ class Guard:
     def _on_finder(self, finding: Finding, work: Callable[[], Result]) -> Result:
         """Only the rank that has the capture can do it, and all get the result."""
         ranks = self._trainer.ranks
-        return cast(Result, ranks.as_on(finding.rank, work() if ranks.rank == finding.rank else None))
+        return cast(Result, ranks.broadcast(finding.rank, work() if ranks.rank == finding.rank else None))
 
     def _pin_for(self, finding: Finding) -> str | None:
         return self._on_finder(finding, lambda: self._choose_pin(finding))

@@ -51,7 +51,7 @@ def clearest(own: Finding | None, ranks: Ranks) -> Finding | None:
         return own
     own = own and replace(own, detail=f"{own.detail} (on rank {ranks.rank})", rank=ranks.rank)
     bare = own and replace(own, capture=own.capture and replace(own.capture, arguments={}, upstream={}, results={}))
-    found = [one for one in ranks.gather(bare, patient=True) if one is not None]
+    found = [one for one in ranks.all_gather(bare, patient=True) if one is not None]
     best = min(
         found, key=lambda one: (one.cause != "kernel", one.capture is None, _CAUSES.index(one.cause)), default=None
     )

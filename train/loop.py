@@ -236,7 +236,7 @@ class _Loop:
     def _write_new_proofs(self) -> None:
         """A step can add some by itself: for a compiled block, a new build or a new top-k."""
         proofs, self.proofs = self.proofs, self.trainer.proofs
-        if self.trainer.ranks.largest([self.proofs != proofs])[0]:
+        if self.trainer.ranks.all_reduce_max([self.proofs != proofs])[0]:
             self.trainer.write_certificate(self.folder.certificate)
 
     def _save(self, metrics: NoMetrics) -> None:

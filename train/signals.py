@@ -21,7 +21,7 @@ class StopRequest(ExitStack):
 
     def received(self) -> signal.Signals | None:
         """By any rank. All of them ask together."""
-        [number] = self._ranks.largest([self._received])
+        [number] = self._ranks.all_reduce_max([self._received])
         return signal.Signals(number) if number else None
 
     def listen(self) -> None:

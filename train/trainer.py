@@ -19,7 +19,7 @@ from twinops.parity.gate.compiled_blocks import CompileCheck, start_compile_work
 from twinops.parity.gate.first_use import Host, hosted_by
 from twinops.parity.guard.tracing import HoldingBack, Observer, Taps
 from twinops.train.config import LoopConfig
-from twinops.train.gradients import Silence, Spikes
+from twinops.train.gradients import SpikeDetector, ZeroGradients
 from twinops.train.optim.optimizer import Optimizer, learning_rate
 from twinops.train.parallel.mesh import Mesh
 from twinops.train.parallel.ranks import Ranks
@@ -88,7 +88,7 @@ class Trainer:
             if not recipe._is_built_in:  # its loss may depend on the host, which a graph would not ask again
                 self.execution = replace(self.execution, cuda_graphs=False)
             self.device, layout = self.execution.device, self.execution.layout
-            if (layout.cuts_weights or layout.sequence > 1) and not recipe._is_built_in:
+            if (layout.shards_weights or layout.sequence > 1) and not recipe._is_built_in:
                 raise UsageError(f"{type(recipe).__name__} is only data parallel: leave the layout out")
         if ranks.size > 1:
             ranks.require_same("settings", to_table(config))
@@ -123,8 +123,8 @@ class Trainer:
             self.graphs = GraphedPasses(optimizer.objective.module, optimizer.parameters, self.device)
         self.steps_done = 0
         self.skipped_in_a_row = 0
-        self.spikes = Spikes(config.guard.spike_factor)
-        self._silence = Silence(math.lcm(*(objective.every for objective in self.parts.objectives)))
+        self.spikes = SpikeDetector(config.guard.spike_factor)
+        self._silence = ZeroGradients(math.lcm(*(objective.every for objective in self.parts.objectives)))
         self._eager = self._is_unproved = False
         self._admitted: set[Hashable] = set()
         self._batches = Batches(recipe, config.batch_size, self.execution, self.mesh)
@@ -192,7 +192,7 @@ class Trainer:
             self._log(f"compiled the kernels in {time.perf_counter() - began:.1f} s")
 
     def write_certificate(self, path: Path) -> None:
-        by_rank = self.ranks.to_lead((self.gate.entries, self.compile_check.entries))
+        by_rank = self.ranks.gather((self.gate.entries, self.compile_check.entries))
         if self.ranks.leads:
             calls, blocks = ([entry for entries in kind for entry in entries] for kind in zip(*by_rank, strict=True))
             self.gate.write(path, calls, blocks)
@@ -336,7 +336,7 @@ class Trainer:
             torch.compiler.set_stance("force_eager") if self._eager else nullcontext(),
         ):
             losses = self._accumulate(self.steps_done + 1, None)
-        unsure, failed = self.ranks.largest([self.compile_check.is_unsure, bool(failures)])
+        unsure, failed = self.ranks.all_reduce_max([self.compile_check.is_unsure, bool(failures)])
         self._is_unproved = bool(unsure)
         self.compile_check.conclude(again=bool(unsure or failed))
         if unsure and self.graphs is not None:  # a replay would not stop for the check
@@ -392,7 +392,7 @@ class Trainer:
         finally:
             for module, training in modes.items():
                 module.training = training
-        loss_sum, weight = self.mesh.summed(total).tolist()
+        loss_sum, weight = self.mesh.all_reduce(total).tolist()
         return loss_sum / weight if weight else None
 
     def _backward(self, optimizer: Optimizer, step: int, micro_batches: int | None) -> Tensor:
@@ -409,7 +409,7 @@ class Trainer:
                 # A graph divides by a tensor, which rounds otherwise than a number does.
                 divisor = weight if self.graphs is None else torch.full_like(total, weight)
                 total += passes(self._batches.on_device(batch), divisor)
-        return self.mesh.summed(total)
+        return self.mesh.all_reduce(total)
 
     def _passes(
         self, optimizer: Optimizer, is_last: bool, tensors: Mapping[str, Tensor], weight: float | Tensor

@@ -11,7 +11,7 @@ from benchmarks.checker.planting import PLANTED, Op, Planted, good
 from twinops.parity import SPECS, Case, Verdict
 from twinops.parity.check.api import Options, choose_steps, subject_for
 from twinops.parity.judge.outside import Adapter
-from twinops.parity.judge.trial import Terms, Trial
+from twinops.parity.judge.trial import Trial, TrialOptions
 
 CPU = torch.device("cpu")
 FAULTS = sorted(PLANTED, key=lambda fault: int(fault.kind[1:]))
@@ -53,7 +53,9 @@ def failures(fault: Planted, kind: str = "", seed: int = 0) -> Iterator[Verdict]
     """Of the default check, in its order. `kind` keeps only the cases that aim at it."""
     subject = subject_for(fault.op, fault.function, None, CPU, False)
     steps = (step for step in choose_steps(subject, Options()) if not step.skip)
-    verdicts = (subject.judge(step, Terms(seed)) for step in steps if not kind or kind in step.case.kinds.split())
+    verdicts = (
+        subject.judge(step, TrialOptions(seed)) for step in steps if not kind or kind in step.case.kinds.split()
+    )
     return (verdict for verdict in verdicts if verdict.status == "fail")
 
 

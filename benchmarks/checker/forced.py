@@ -21,7 +21,7 @@ from twinops.bench.peers import fla_delta_rule, import_fla
 from twinops.parity import SPECS
 from twinops.parity.check.subject import Subject
 from twinops.parity.judge.probes import repeats
-from twinops.parity.judge.trial import Terms
+from twinops.parity.judge.trial import TrialOptions
 
 # A race may show only on a full GPU.
 BATCH = (48, 139, 3)
@@ -70,7 +70,7 @@ def check(forced: Forced) -> str:
     for size in forced.sizes:
         step = subject.steps([torch.bfloat16], (*BATCH, size))[0]
         try:
-            verdict = subject.judge(replace(step, case=replace(step.case, probes=(repeats(10),))), Terms())
+            verdict = subject.judge(replace(step, case=replace(step.case, probes=(repeats(10),))), TrialOptions())
         except RuntimeError:  # the size before has lost the GPU
             break
         found.append(" ".join([f"{size}: {verdict.status}", verdict.reason[:130], *verdict.notes]).strip())

@@ -21,7 +21,7 @@ from twinops.devices import pick_device
 from twinops.parity import SPECS, Verdict
 from twinops.parity.check.plan import DTYPES, Step, is_compiled
 from twinops.parity.check.subject import Subject
-from twinops.parity.judge.trial import Terms
+from twinops.parity.judge.trial import TrialOptions
 
 _CASES_IN_A_TASK = 4
 
@@ -62,7 +62,7 @@ def _judge(name: str, device: torch.device, dtype: str, first: int, seed: int, d
     if time.time() > deadline:
         return None
     steps = _steps(name, device, dtype)[first : first + _CASES_IN_A_TASK]
-    verdicts = [_subject(name, device).judge(step, Terms(seed)) for step in steps]
+    verdicts = [_subject(name, device).judge(step, TrialOptions(seed)) for step in steps]
     if any(step.case.gpu_bytes for step in steps):
         torch.cuda.empty_cache()
     return verdicts

@@ -5,24 +5,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinops.reference._precision import widen
+from twinops.reference._precision import upcast
 
 
 def _on_tensor_cores(a: Tensor) -> bool:
     return a.is_cuda and a.element_size() == 2
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor) -> Tensor:
     """Of two matrices, or of two batches of them."""
     if _on_tensor_cores(a):
         return (torch.mm if a.ndim == 2 else torch.bmm)(a, b, out_dtype=torch.float32)
-    return widen(a) @ widen(b)
+    return upcast(a) @ upcast(b)
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
+def add_matmul(total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
     """total += scale * a @ b."""
     add: Any = torch.addmm if a.ndim == 2 else torch.baddbmm
     if _on_tensor_cores(a):
         add(total, a, b, out_dtype=torch.float32, alpha=scale, out=total)
     else:
-        add(total, widen(a), widen(b), alpha=scale, out=total)
+        add(total, upcast(a), upcast(b), alpha=scale, out=total)

@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 from twinops.fast.common.steps import step
 from twinops.fast.norm.torch import silu_slope
-from twinops.reference._precision import widen
+from twinops.reference._precision import upcast
 from twinops.reference._segments import segment_positions
 
 
@@ -22,13 +22,13 @@ def _positions(x: Tensor, positions: Tensor | None) -> Tensor:
 
 def _earlier(x: Tensor, position: Tensor, taps: int) -> list[Tensor]:
     """What each tap reads, in the order of the weight's columns."""
-    padded, rows = pad(widen(x), (0, 0, taps - 1, 0)), x.shape[0]
+    padded, rows = pad(upcast(x), (0, 0, taps - 1, 0)), x.shape[0]
     return [torch.where(position >= taps - 1 - tap, padded[tap : tap + rows], 0) for tap in range(taps)]
 
 
 def _filter(earlier: list[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
-    z = torch.zeros_like(earlier[0]) if bias is None else widen(bias)
-    for x, w in zip(earlier, widen(weight).unbind(1), strict=True):
+    z = torch.zeros_like(earlier[0]) if bias is None else upcast(bias)
+    for x, w in zip(earlier, upcast(weight).unbind(1), strict=True):
         z = z + w * x
     return z
 
@@ -45,7 +45,7 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     rows, taps = x.shape[0], weight.shape[1]
     earlier = _earlier(x, position, taps)
-    dz = torch.where(position >= 0, widen(dy), 0)
+    dz = torch.where(position >= 0, upcast(dy), 0)
     if silu:
         dz = dz * silu_slope(_filter(earlier, weight, bias))
     later = [pad(torch.where(position >= s, dz, 0), (0, 0, 0, s))[s : s + rows] for s in reversed(range(taps))]

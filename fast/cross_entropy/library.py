@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
-from twinops.fast.common.matmul import add_product, product
+from twinops.fast.common.matmul import add_matmul, matmul
 from twinops.reference._arguments import check_labels
-from twinops.reference._precision import widen
+from twinops.reference._precision import upcast
 
 _LOGITS_AT_ONCE = 2**27
 
@@ -30,16 +30,16 @@ def cross_entropy(
         x, labels = torch.where(counted[:, None], x, 0), torch.where(counted, labels.long(), -1)
         operand = weight.to(x.dtype)
         # A row of dlogits sums to zero until it is rounded, so what all words share would add only error to dx.
-        centred = (widen(weight) - widen(weight).mean(0)).to(x.dtype) if want_dx else operand
+        centred = (upcast(weight) - upcast(weight).mean(0)).to(x.dtype) if want_dx else operand
         narrow = x.dtype if want_dx or want_dweight else None
         size = max(128, _LOGITS_AT_ONCE // weight.shape[0] // 128 * 128)
         for rows in (slice(start, start + size) for start in range(0, x.shape[0], size)):
-            losses, dlogits = module.losses(product(x[rows], operand.T), labels[rows], narrow)
+            losses, dlogits = module.losses(matmul(x[rows], operand.T), labels[rows], narrow)
             loss += losses.sum()
             if want_dx:
-                dx[rows] = product(dlogits, centred)
+                dx[rows] = matmul(dlogits, centred)
             if want_dweight:
-                add_product(dweight, dlogits.T, x[rows])
+                add_matmul(dweight, dlogits.T, x[rows])
             del dlogits
     return loss, dx, dweight
 

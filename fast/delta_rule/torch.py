@@ -17,7 +17,7 @@ from twinops.reference.gated_delta_rule import L2_NORM_EPS
 _CHUNK = 32
 
 
-class _Layout:
+class _ChunkIndex:
     """Where each token sits in [slots, heads, CHUNK, ...]. Unused places hold zeros, which leave the state alone."""
 
     def __init__(self, call: ScanCall) -> None:
@@ -156,7 +156,7 @@ def _gradients(
 
 
 def forward(call: ScanCall, want_final: bool) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-    layout = _Layout(call)
+    layout = _ChunkIndex(call)
     q, k, v, g, beta = map(layout.gather, call[:5])
     maps, shifts, readout, local, _, _ = _maps(q, k, v, g, beta, call.scale, call.normalise)
     states, final = layout.carry(maps, shifts, call.initial, reverse=False)
@@ -166,7 +166,7 @@ def forward(call: ScanCall, want_final: bool) -> tuple[Tensor, Tensor | None, li
 def backward(
     call: ScanCall, chunks: list[Tensor], do: Tensor, dfinal: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
-    layout = _Layout(call)
+    layout = _ChunkIndex(call)
     q, k, v, g, beta, do = map(layout.gather, (*call[:5], do))
     maps, shifts, readout, _, a, p = _maps(q, k, v, g, beta, call.scale, call.normalise)
     states, _ = layout.carry(maps, shifts, call.initial, reverse=False)

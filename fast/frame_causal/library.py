@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
-from twinops.fast.common.matmul import add_product, product
+from twinops.fast.common.matmul import add_matmul, matmul
 from twinops.fast.common.outputs import blank, wide_like
-from twinops.reference._precision import widen
+from twinops.reference._precision import upcast
 
 _SCORES_AT_ONCE = 2**24
 _SCORES_AT_ONCE_ON_A_GPU = 2**26
@@ -57,9 +57,9 @@ def frame_causal(
         queries, keys, values = map(_by_head, (q, k, v))
         exact, summary = wide_like(q, *queries.shape).zero_(), wide_like(q, *queries.shape[:2], 2)
         for rows, seen in _slices(queries, frame):
-            scores = product(queries[rows], keys[seen].mT)
+            scores = matmul(queries[rows], keys[seen].mT)
             exponentials, summary[rows] = module.forward(scores, rows[1].start, frame, scale, q.dtype)
-            add_product(exact[rows], exponentials, values[seen])
+            add_matmul(exact[rows], exponentials, values[seen])
             del scores, exponentials
         exact /= summary[..., 1:]
     return _by_token(exact, q), exact, summary
@@ -82,14 +82,14 @@ def frame_causal_backward(
         queries, keys, values, do = map(_by_head, (q, k, v, do))
         summary = torch.cat([summary, (exact * do).sum(-1, keepdim=True)], dim=-1)
         # Among many keys, P and dS would underflow in fp16.
-        wide_q, wide_k, wide_do = (widen(x) if q.dtype == torch.float16 else x for x in (queries, keys, do))
+        wide_q, wide_k, wide_do = (upcast(x) if q.dtype == torch.float16 else x for x in (queries, keys, do))
         dq, dk, dv = (torch.zeros_like(exact) for _ in range(3))
         for rows, seen in _slices(queries, frame):
-            scores, dp = product(queries[rows], keys[seen].mT), product(do[rows], values[seen].mT)
+            scores, dp = matmul(queries[rows], keys[seen].mT), matmul(do[rows], values[seen].mT)
             p, ds = module.backward(scores, dp, summary[rows], rows[1].start, frame, scale, wide_q.dtype)
-            add_product(dv[seen], p.mT, wide_do[rows])
-            add_product(dq[rows], ds, wide_k[seen], scale)
-            add_product(dk[seen], ds.mT, wide_q[rows], scale)
+            add_matmul(dv[seen], p.mT, wide_do[rows])
+            add_matmul(dq[rows], ds, wide_k[seen], scale)
+            add_matmul(dk[seen], ds.mT, wide_q[rows], scale)
             del scores, dp, p, ds
     return [_by_token(gradient, q) for gradient in (dq, dk, dv)]
 

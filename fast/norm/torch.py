@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from twinops.fast.common.steps import step
-from twinops.reference._precision import widen
+from twinops.reference._precision import upcast
 
 
 def silu_slope(x: Tensor) -> Tensor:
@@ -27,12 +27,12 @@ def forward(
     offset: float,
     round_first: bool,
 ) -> tuple[Tensor, Tensor | None]:
-    total = widen(x) if residual is None else widen(x) + widen(residual)
+    total = upcast(x) if residual is None else upcast(x) + upcast(residual)
     y = total * _rstd(total, eps)
     if weight is not None:
-        y = (widen(y.to(x.dtype)) if round_first else y) * (offset + widen(weight))
+        y = (upcast(y.to(x.dtype)) if round_first else y) * (offset + upcast(weight))
     if gate is not None:
-        y = y * silu(widen(gate))
+        y = y * silu(upcast(gate))
     return y.to(x.dtype), None if residual is None else total.to(torch.promote_types(x.dtype, residual.dtype))
 
 
@@ -48,16 +48,16 @@ def backward(
     round_first: bool,
     dresidual_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-    total, dnormed = widen(total), widen(dy)
+    total, dnormed = upcast(total), upcast(dy)
     rstd = _rstd(total, eps)
     normed = total * rstd
-    gain = 1.0 if weight is None else offset + widen(weight)
+    gain = 1.0 if weight is None else offset + upcast(weight)
     dgate = dweight = None
     if gate is not None:
-        dgate = (dnormed * normed * gain * silu_slope(widen(gate))).to(gate.dtype)
-        dnormed = dnormed * silu(widen(gate))
+        dgate = (dnormed * normed * gain * silu_slope(upcast(gate))).to(gate.dtype)
+        dnormed = dnormed * silu(upcast(gate))
     if weight is not None:
-        dweight = (dnormed * (widen(normed.to(dy.dtype)) if round_first else normed)).sum(0).to(weight.dtype)
+        dweight = (dnormed * (upcast(normed.to(dy.dtype)) if round_first else normed)).sum(0).to(weight.dtype)
     dnormed = dnormed * gain
     dx = rstd * (dnormed - normed * (dnormed * normed).mean(-1, keepdim=True))
     if dtotal is not None:

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from twinops.fast.common.steps import step
-from twinops.reference._precision import widen
+from twinops.reference._precision import upcast
 
 
 def pairs_of(x: Tensor, pairs: int, interleaved: bool) -> tuple[Tensor, Tensor]:
-    head = widen(x[..., : 2 * pairs])
+    head = upcast(x[..., : 2 * pairs])
     return (head[..., 0::2], head[..., 1::2]) if interleaved else (head[..., :pairs], head[..., pairs:])
 
 
@@ -16,7 +16,7 @@ def pairs_of(x: Tensor, pairs: int, interleaved: bool) -> tuple[Tensor, Tensor]:
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
     pairs = cos.shape[-1]
     a, b = pairs_of(x, pairs, interleaved)
-    cos, sin = widen(cos)[:, None], widen(sin)[:, None]
+    cos, sin = upcast(cos)[:, None], upcast(sin)[:, None]
     rotated = torch.stack([a * cos - b * sin, b * cos + a * sin], dim=-1 if interleaved else -2).flatten(-2)
     return torch.cat([rotated.to(x.dtype), x[..., 2 * pairs :]], dim=-1)
 

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from twinops.fast.common.steps import step
 from twinops.fast.sparse_attention._blocks import REST_DTYPE, Blocks, SparseCall
-from twinops.reference._precision import widen
+from twinops.reference._precision import upcast
 
 _SLOTS_IN_A_STEP = 256
 _SCORES_AT_ONCE = 2**20
@@ -21,7 +21,7 @@ _SCORES_AT_ONCE_ON_A_GPU = 2**25
 def _gathered(x: Tensor, slots: Tensor) -> Tensor:
     """[B, T, H, D] -> [B * H * blocks, slots, D] in at least fp32, with zeros in empty slots."""
     samples = torch.arange(x.shape[0], device=x.device)[:, None, None]
-    blocks = widen(x[samples, slots.long()]).masked_fill_((slots < 0)[..., None, None], 0)
+    blocks = upcast(x[samples, slots.long()]).masked_fill_((slots < 0)[..., None, None], 0)
     return blocks.permute(0, 3, 1, 2, 4).flatten(0, 2)
 
 
@@ -147,7 +147,7 @@ def backward(
 ) -> list[Tensor]:
     blocks, key_side = call.blocks, _key_side(call)
     q, do = _gathered(call.q, blocks.queries), _gathered(do, blocks.queries)
-    delta = (do * (_gathered(widen(o) + rest, blocks.queries) - _gated_coarse(call))).sum(2)
+    delta = (do * (_gathered(upcast(o) + rest, blocks.queries) - _gated_coarse(call))).sum(2)
     query_side = [_with_spare(x) for x in (q, do, torch.stack([*summary.flatten(1, 3), delta], dim=2))]
 
     dq, both = torch.zeros_like(q), q.new_zeros(len(key_side[0]) - 1, 2, *q.shape[1:])

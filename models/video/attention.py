@@ -61,7 +61,7 @@ class VideoAttention:
 
 
 @dataclass(frozen=True)
-class Layout:
+class VideoLayout:
     """What one forward pass tells its self-attention layers."""
 
     grid: Grid  # all of it, whichever tokens this rank holds
@@ -79,7 +79,7 @@ class Layout:
 
 
 def attend(
-    ops: Ops, attention: VideoAttention, layout: Layout, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None
+    ops: Ops, attention: VideoAttention, layout: VideoLayout, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None
 ) -> Tensor:
     """Self-attention for [B, tokens, H, D]: this rank's share of the grid in raster order, and then of any text."""
     group, heads = layout.sequence, q.shape[2]
@@ -92,7 +92,7 @@ def attend(
     return group.to_tokens(o, layout.streams, heads)
 
 
-def _own_windows(window: Any, layout: Layout, heads: int) -> Any:
+def _own_windows(window: Any, layout: VideoLayout, heads: int) -> Any:
     """Where each head has a window: those of the heads that this rank attends with."""
     if not isinstance(window[0], tuple) or len(window) != heads * layout.tensor.size:
         return window
@@ -104,7 +104,7 @@ def _own_windows(window: Any, layout: Layout, heads: int) -> Any:
 def _attend_whole(
     ops: Ops,
     attention: VideoAttention,
-    layout: Layout,
+    layout: VideoLayout,
     window: Any,
     q: Tensor,
     k: Tensor,

@@ -11,7 +11,7 @@ from torch.nn.functional import linear
 
 from twinops.models._settings import MAX_LAYERS, require, require_integer, require_known
 from twinops.models.groups import ALONE, Group
-from twinops.models.layers import widen
+from twinops.models.layers import upcast
 from twinops.models.video.attention import Grid, VideoAttention
 from twinops.ops import Ops
 
@@ -112,7 +112,7 @@ class PatchEmbedding(nn.Conv3d):
         (batch, channels, frames, height, width), (t, h, w) = x.shape, self.kernel_size
         cut = x.reshape(batch, channels, frames // t, t, height // h, h, width // w, w)
         patches = cut.permute(0, 2, 4, 6, 1, 3, 5, 7).reshape(batch, -1, channels * prod(self.kernel_size))
-        return linear(sequence.own(patches, 1).to(self.weight.dtype), self.weight.flatten(1), self.bias)
+        return linear(sequence.shard(patches, 1).to(self.weight.dtype), self.weight.flatten(1), self.bias)
 
 
 class WideLinear(nn.Linear):
@@ -120,7 +120,7 @@ class WideLinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
-            weight = widen(self.weight)
+            weight = upcast(self.weight)
             return linear(x.to(weight.dtype), weight, self.bias.to(weight.dtype))
 
 
@@ -153,7 +153,7 @@ class WideLayerNorm(nn.LayerNorm):
     """The result is in fp32, so that a modulation after it rounds only once."""
 
     def forward(self, x: Tensor) -> Tensor:
-        x = widen(x)
+        x = upcast(x)
         weight, bias = (self.weight.to(x.dtype), self.bias.to(x.dtype)) if self.elementwise_affine else (None, None)
         return nn.functional.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
 

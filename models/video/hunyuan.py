@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from twinops.models._settings import require, require_flag, require_integer
-from twinops.models.video.attention import Layout, VideoAttention
+from twinops.models.video.attention import VideoAttention, VideoLayout
 from twinops.models.video.base import TwoLayers
 from twinops.models.video.joint import JointConfig, JointTransformer, SingleBlock, TimeEmbedder
 from twinops.ops import Ops
@@ -82,7 +82,7 @@ class HunyuanTransformer(JointTransformer):
         text = self.context_embedder(encoder_hidden_states.to(self.input_dtype), timestep, real)
         return self.denoise(hidden_states, text, real, time, sparsity)
 
-    def last_blocks(self, x: Tensor, text: Tensor, time: Tensor, layout: Layout) -> Tensor:
+    def last_blocks(self, x: Tensor, text: Tensor, time: Tensor, layout: VideoLayout) -> Tensor:
         both = torch.cat([x, text], 1)
         for block in self.single_transformer_blocks:
             both = block(both, time, layout)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, pad, silu
 
 from twinops.models._settings import require, require_integer, require_positive
-from twinops.models.layers import NormWeight, widen
-from twinops.models.video.attention import Grid, Layout, VideoAttention, attend
+from twinops.models.layers import NormWeight, upcast
+from twinops.models.video.attention import Grid, VideoAttention, VideoLayout, attend
 from twinops.models.video.base import (
     FeedForward,
     PatchEmbedding,
@@ -82,11 +82,11 @@ class Modulation(nn.Module):
         self.count, self.linear = count, nn.Linear(width, count * width)
 
     def forward(self, time: Tensor) -> tuple[Tensor, ...]:
-        return widen(self.linear(silu(time).to(self.linear.weight.dtype)))[:, None].chunk(self.count, -1)
+        return upcast(self.linear(silu(time).to(self.linear.weight.dtype)))[:, None].chunk(self.count, -1)
 
 
 def _modulated(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    return (nn.functional.layer_norm(widen(x), x.shape[-1:], eps=_EPS) * (1 + scale) + shift).to(x.dtype)
+    return (nn.functional.layer_norm(upcast(x), x.shape[-1:], eps=_EPS) * (1 + scale) + shift).to(x.dtype)
 
 
 def _added(x: Tensor, strength: Tensor, change: Tensor) -> Tensor:
@@ -126,7 +126,7 @@ class TokenRefiner(nn.Module):
 
     def forward(self, text: Tensor, timestep: Tensor, real: Tensor) -> Tensor:
         text, count = text.where(real[..., None], 0), real.sum(1, keepdim=True)
-        mean = (widen(text).sum(1) / count.clamp(min=1)).to(text.dtype)
+        mean = (upcast(text).sum(1) / count.clamp(min=1)).to(text.dtype)
         time = self.time_text_embed.timestep_embedder(timestep) + self.time_text_embed.text_embedder(mean)
         x = self.proj_in(text)
         for block in self.token_refiner.refiner_blocks:
@@ -147,10 +147,10 @@ class _JointAttention(nn.Module):
             self.norm_added_q, self.norm_added_k = (NormWeight(config.attention_head_dim) for _ in range(2))
             self.to_out, self.to_add_out = nn.ModuleList([nn.Linear(width, width)]), nn.Linear(width, width)
 
-    def forward(self, x: Tensor, text: Tensor | None, gate: Tensor | None, layout: Layout) -> Tensor:
+    def forward(self, x: Tensor, text: Tensor | None, gate: Tensor | None, layout: VideoLayout) -> Tensor:
         def split(x: Tensor, norm: NormWeight | None = None) -> Tensor:
             x = x.unflatten(-1, (-1, self.head_size))
-            return x if norm is None else self.ops.rms_norm(x, layout.tensor.shared(norm.weight), _EPS)
+            return x if norm is None else self.ops.rms_norm(x, layout.tensor.all_reduce_gradient(norm.weight), _EPS)
 
         q, k, v = split(self.to_q(x), self.norm_q), split(self.to_k(x), self.norm_k), split(self.to_v(x))
         if text is not None:
@@ -174,7 +174,7 @@ class DualBlock(nn.Module):
         self.to_gate_compress = ZeroLinear(width, width) if attention.gated else None
         self.ff, self.ff_context = (FeedForward(width, inner, width, nn.GELU("tanh")) for _ in range(2))
 
-    def forward(self, x: Tensor, text: Tensor, time: Tensor, layout: Layout) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, text: Tensor, time: Tensor, layout: VideoLayout) -> tuple[Tensor, Tensor]:
         for_x, for_text = self.norm1(time), self.norm1_context(time)  # shift, scale and strength, twice
         h = _modulated(x, *for_x[:2])
         gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
@@ -195,12 +195,12 @@ class SingleBlock(nn.Module):
         self.to_gate_compress = ZeroLinear(width, width) if attention.gated else None
         self.proj_mlp, self.proj_out = nn.Linear(width, inner), nn.Linear(width + inner, width)
 
-    def forward(self, x: Tensor, time: Tensor, layout: Layout) -> Tensor:
+    def forward(self, x: Tensor, time: Tensor, layout: VideoLayout) -> Tensor:
         shift, scale, strength = self.norm(time)
         h = _modulated(x, shift, scale)
         gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
         both = self.attn(h, None, gate, layout), gelu(self.proj_mlp(h), approximate="tanh")
-        return _added(x, strength, self.proj_out(torch.cat([layout.tensor.joined(one, -1) for one in both], -1)))
+        return _added(x, strength, self.proj_out(torch.cat([layout.tensor.all_gather(one, -1) for one in both], -1)))
 
 
 class JointTransformer(VideoTransformer):
@@ -233,12 +233,12 @@ class JointTransformer(VideoTransformer):
         order = real.logical_not().byte().argsort(dim=1, stable=True)
         text = text.where(real[..., None], 0).take_along_dim(order[..., None], 1)
         sequence, text_tokens = self.sequence, text.shape[1]
-        text = sequence.own(text, 1)
+        text = sequence.shard(text, 1)
         tables = video_rotary_tables(grid, config.rope_axes_dim, config.rope_theta, device=latents.device)
-        cos, sin = (sequence.own(table, 0) for table in tables)
+        cos, sin = (sequence.shard(table, 0) for table in tables)
         cos, sin = pad(cos, (0, 0, 0, text.shape[1]), value=1.0), pad(sin, (0, 0, 0, text.shape[1]))
         sparsity = self.attention.sparsity if sparsity is None else sparsity
-        layout = Layout(grid, cos, sin, sparsity, real.sum(1), text_tokens, sequence, self.tensor)
+        layout = VideoLayout(grid, cos, sin, sparsity, real.sum(1), text_tokens, sequence, self.tensor)
 
         x = self.x_embedder.proj(latents, sequence)
         text = text.to(x.dtype)
@@ -248,11 +248,11 @@ class JointTransformer(VideoTransformer):
             x, text = block(x, text, time, layout)
         scale, shift = self.norm_out(time)
         patches = self.proj_out(_modulated(self.last_blocks(x, text, time, layout), shift, scale))
-        patches = sequence.joined(patches, 1, prod(grid))
+        patches = sequence.all_gather(patches, 1, prod(grid))
         cut = patches.reshape(len(x), *grid, -1, *config.patch).permute(0, 4, 1, 5, 2, 6, 3, 7)
         return cut.reshape(len(x), -1, *latents.shape[2:])
 
-    def last_blocks(self, x: Tensor, text: Tensor, time: Tensor, layout: Layout) -> Tensor:
+    def last_blocks(self, x: Tensor, text: Tensor, time: Tensor, layout: VideoLayout) -> Tensor:
         return x
 
     @property

@@ -13,7 +13,7 @@ from torch.nn.functional import interpolate, linear, pad
 from twinops.errors import UsageError
 from twinops.extras import import_extra
 from twinops.models._settings import require, require_integer
-from twinops.models.layers import widen
+from twinops.models.layers import upcast
 from twinops.models.weights import CONFIG, check_weights, naming, read_json_object, read_weights
 from twinops.ops import Ops
 
@@ -117,7 +117,7 @@ class _GroupNorm(nn.GroupNorm):
         if not statistics:
             statistics.append(torch.std_mean(x.reshape(len(x), self.num_groups, -1), -1, correction=0, keepdim=True))
         spread, mean = statistics[0]
-        scale = self.weight.view(self.num_groups, -1) * (widen(spread).square() + self.eps).rsqrt()
+        scale = self.weight.view(self.num_groups, -1) * (upcast(spread).square() + self.eps).rsqrt()
         shift = self.bias.view(self.num_groups, -1) - mean * scale
         shift, scale = (one.to(x.dtype).view(len(x), -1, 1, 1, 1) for one in (shift, scale))
         return torch.addcmul(shift, x, scale)

@@ -10,8 +10,8 @@ from torch.nn.functional import silu
 
 from twinops.models._settings import require, require_flag, require_integer, require_positive
 from twinops.models.groups import Group
-from twinops.models.layers import NormWeight, widen
-from twinops.models.video.attention import Grid, Layout, VideoAttention, attend
+from twinops.models.layers import NormWeight, upcast
+from twinops.models.video.attention import Grid, VideoAttention, VideoLayout, attend
 from twinops.models.video.base import (
     FeedForward,
     PatchEmbedding,
@@ -95,13 +95,13 @@ class _Attention(nn.Module):
         if tensor.size == 1:
             return self.split(self.ops.rms_norm(x, norm.weight, self.eps))
         # Other ranks hold the other heads, and only the mean square has to travel.
-        square = tensor.shared(tensor.total(widen(x).square().mean(-1, keepdim=True))) / tensor.size
-        weight = tensor.own(tensor.shared(norm.weight), 0)
-        return self.split((widen(x) * (square + self.eps).rsqrt() * weight).to(x.dtype))
+        square = tensor.all_reduce_gradient(tensor.all_reduce(upcast(x).square().mean(-1, keepdim=True))) / tensor.size
+        weight = tensor.shard(tensor.all_reduce_gradient(norm.weight), 0)
+        return self.split((upcast(x) * (square + self.eps).rsqrt() * weight).to(x.dtype))
 
 
 class _SelfAttention(_Attention):
-    def forward(self, x: Tensor, gate: Tensor | None, attention: VideoAttention, layout: Layout) -> Tensor:
+    def forward(self, x: Tensor, gate: Tensor | None, attention: VideoAttention, layout: VideoLayout) -> Tensor:
         cos, sin, tensor = layout.cos, layout.sin, layout.tensor
         q = self.ops.rotary(self.normed(self.to_q(x), self.norm_q, tensor), cos, sin, interleaved=True)
         k = self.ops.rotary(self.normed(self.to_k(x), self.norm_k, tensor), cos, sin, interleaved=True)
@@ -138,7 +138,7 @@ class _Block(nn.Module):
         self.ffn = FeedForward(width, config.ffn_dim, width, nn.GELU("tanh"))
         self.scale_shift_table = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
 
-    def forward(self, x: Tensor, text: Tensor, image: Tensor | None, modulation: Tensor, layout: Layout) -> Tensor:
+    def forward(self, x: Tensor, text: Tensor, image: Tensor | None, modulation: Tensor, layout: VideoLayout) -> Tensor:
         shift, scale, strength, ffn_shift, ffn_scale, ffn_strength = (self.scale_shift_table + modulation).chunk(6, 1)
         h = (self.norm(x) * (1 + scale) + shift).to(x.dtype)
         gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
@@ -199,9 +199,9 @@ class WanTransformer(VideoTransformer):
         config, conditions, grid = self.config, self.condition_embedder, self.grid_of(hidden_states)
         band = 2 * (config.attention_head_dim // 6)
         bands = config.attention_head_dim - 2 * band, band, band
-        cos, sin = (self.sequence.own(x, 0) for x in video_rotary_tables(grid, bands, device=hidden_states.device))
+        cos, sin = (self.sequence.shard(x, 0) for x in video_rotary_tables(grid, bands, device=hidden_states.device))
         sparsity = self.attention.sparsity if sparsity is None else sparsity
-        layout = Layout(grid, cos, sin, sparsity, sequence=self.sequence, tensor=self.tensor)
+        layout = VideoLayout(grid, cos, sin, sparsity, sequence=self.sequence, tensor=self.tensor)
 
         time = conditions.time_embedder(timestep_features(timestep, config.freq_dim))
         modulation = conditions.time_proj(silu(time)).unflatten(1, (6, -1))
@@ -210,9 +210,9 @@ class WanTransformer(VideoTransformer):
         for block in self.blocks:
             x = block(x, text, image, modulation, layout)
 
-        shift, scale = (widen(self.scale_shift_table) + time[:, None]).chunk(2, 1)
+        shift, scale = (upcast(self.scale_shift_table) + time[:, None]).chunk(2, 1)
         patches = self.proj_out((self.norm_out(x) * (1 + scale) + shift).to(x.dtype))
-        patches = self.sequence.joined(patches, 1, prod(grid))
+        patches = self.sequence.all_gather(patches, 1, prod(grid))
         cut = patches.reshape(len(x), *grid, *config.patch, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
         return cut.reshape(len(x), -1, *hidden_states.shape[2:])
 

@@ -10,7 +10,7 @@ import torch
 
 from twinops.errors import UsageError
 from twinops.parity.judge import probes
-from twinops.parity.judge.cases import Case, OpSpec, dtype_name, slots
+from twinops.parity.judge.cases import Case, OpSpec, dtype_name, tensor_specs
 from twinops.parity.specs import SPECS
 from twinops.parity.specs.common import memory_case
 
@@ -63,7 +63,7 @@ def _at_shape(spec: OpSpec, dtype: torch.dtype, shape: tuple[int, ...]) -> list[
 
 
 def is_empty(case: Case) -> bool:
-    return any(0 in slot.shape for slot in slots(case.template).values())
+    return any(0 in slot.shape for slot in tensor_specs(case.template).values())
 
 
 def is_compiled(case: Case) -> bool:

@@ -13,7 +13,7 @@ from twinops.fast.forms import Form
 from twinops.parity.check.plan import Family, Step, families_of, is_compiled, is_empty
 from twinops.parity.judge.cases import Case, OpSpec, describe
 from twinops.parity.judge.outside import Adapter
-from twinops.parity.judge.trial import Terms, judge
+from twinops.parity.judge.trial import TrialOptions, judge
 from twinops.parity.judge.verdicts import Verdict
 
 FORMS = {"fast": fast.default, "compiled": fast.compiled, "uncompiled": fast.uncompiled}
@@ -71,7 +71,7 @@ class Subject:
     def unjudged(self, step: Step, reason: str) -> Verdict:
         return Verdict(self.spec.name, step.case.name, step.case.kinds, describe(step.case.template), "skipped", reason)
 
-    def judge(self, step: Step, terms: Terms) -> Verdict:
+    def judge(self, step: Step, terms: TrialOptions) -> Verdict:
         needed = step.case.gpu_bytes * (self.device.type == "cuda")
         if needed and torch.cuda.mem_get_info(self.device)[0] < needed:
             return self.unjudged(step, f"needs {needed / 2**30:.0f} GiB of free GPU memory")
@@ -83,7 +83,7 @@ class Subject:
             return self.unjudged(step, "ran out of GPU memory; try fewer --jobs")
         return replace(verdict, backend=OUTSIDE if self.adapter else form.backend_of(self.spec.name, self.device))
 
-    def _confirmed(self, case: Case, function: Callable[..., Any], terms: Terms) -> Verdict:
+    def _confirmed(self, case: Case, function: Callable[..., Any], terms: TrialOptions) -> Verdict:
         """Rounding errors have long tails, so another library's narrow failure must recur on other inputs."""
         verdict = judge(self.spec, case, function, self.device, terms)
         if self.strict or not 1 < verdict.used < _NARROW:

@@ -14,7 +14,7 @@ from twinops.parity.check.subject import Subject
 from twinops.parity.check.worker import Death, Job, Worker
 from twinops.parity.judge.axes import Cuts
 from twinops.parity.judge.cases import describe
-from twinops.parity.judge.trial import Terms, cut_case
+from twinops.parity.judge.trial import TrialOptions, cut_case
 from twinops.parity.judge.verdicts import Verdict
 
 HANG = "hang"
@@ -78,7 +78,7 @@ class Sweep(ExitStack):
         if step.skip:
             return subject.unjudged(step, step.skip)
         if worker is None:
-            return subject.judge(step, Terms(self._seed, cuts=cuts))
+            return subject.judge(step, TrialOptions(self._seed, cuts=cuts))
         tracing = is_compiled(step.case) and subject.function is not None
         seconds = self._seconds(subject, tracing)
         job = Job(step.family.op, step.family.dtype, step.case.name, self._shape, self._seed, seconds, cuts, known)

@@ -25,7 +25,7 @@ from twinops.parity.check.plan import Step
 from twinops.parity.check.subject import Subject
 from twinops.parity.judge.axes import Cuts
 from twinops.parity.judge.outside import load_function
-from twinops.parity.judge.trial import Terms
+from twinops.parity.judge.trial import TrialOptions
 from twinops.parity.judge.verdicts import Verdict
 from twinops.parity.registry import find_spec
 from twinops.parity.specs import SPECS
@@ -213,7 +213,7 @@ def _judge(subject: Subject, step: Step, job: Job, stacks: IO[bytes]) -> Judged:
         finally:
             longest = max(longest, time.monotonic() - start)
 
-    return Judged(subject.judge(step, Terms(job.seed, cuts=job.cuts, known=job.known, watch=watch)), longest)
+    return Judged(subject.judge(step, TrialOptions(job.seed, cuts=job.cuts, known=job.known, watch=watch)), longest)
 
 
 def _serve(connection: Connection, subjects: dict[str, Subject], stacks: IO[bytes]) -> None:

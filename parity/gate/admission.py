@@ -25,7 +25,7 @@ from twinops.parity.gate.certificate import (
     proved_builds,
     write_certificate,
 )
-from twinops.parity.judge.cases import Slot, Template, describe, is_mask_or_index, template_of
+from twinops.parity.judge.cases import Template, TensorSpec, describe, is_mask_or_index, template_of
 from twinops.parity.specs import SPECS
 
 Signature = tuple[Any, ...]
@@ -218,7 +218,11 @@ class Gate:
         if not (self._admitting or self._on_first_use):
             call = f"{spec.name}({describe(template, spec.ragged)})"
             raise ParityFailure(f"{call} has no certificate: run it inside Gate.admitting() first")
-        if any(x.device.type != self._device.type for name, x in arguments.items() if isinstance(template[name], Slot)):
+        if any(
+            x.device.type != self._device.type
+            for name, x in arguments.items()
+            if isinstance(template[name], TensorSpec)
+        ):
             raise ValueError(f"{spec.name} got a tensor that is not on {self._device}, the device of its gate")
         ticket = hashlib.sha256(repr(signature).encode()).hexdigest()[:16]
         admitted = admitted or _Admitted(self, certifier, template, ticket)

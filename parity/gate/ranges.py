@@ -5,7 +5,7 @@ from math import prod
 
 from torch import Tensor
 
-from twinops.parity.judge.cases import Case, FreeSize, OpSpec, Slot, Template, describe, dtype_name, slots
+from twinops.parity.judge.cases import Case, FreeSize, OpSpec, Template, TensorSpec, describe, dtype_name, tensor_specs
 
 # The least and the most of each free size, by its name.
 Range = Mapping[str, tuple[int, int]]
@@ -33,7 +33,7 @@ def family_of(spec: OpSpec, template: Template) -> tuple[str, dict[str, int]]:
     names = {place: size.name for size in free for place in size.places.items()}
 
     def argument(name: str, value: object) -> str:
-        if isinstance(value, Slot):
+        if isinstance(value, TensorSpec):
             shape = [names.get((name, axis), str(size)) for axis, size in enumerate(value.shape)]
         elif isinstance(value, Tensor) and name not in spec.ragged:
             shape = ["*"] * value.ndim  # it follows the other tensors' sizes
@@ -57,11 +57,11 @@ def resized(spec: OpSpec, template: Template, sizes: Mapping[str, int]) -> Templ
 
 
 def _with_sizes(spec: OpSpec, template: Template, sizes: Mapping[str, int]) -> Template:
-    shapes = {name: list(slot.shape) for name, slot in slots(template).items()}
+    shapes = {name: list(slot.shape) for name, slot in tensor_specs(template).items()}
     for size in spec.free(template):
         for name, axis in size.places.items():
             shapes[name][axis] = sizes[size.name]
-    return {**template, **{name: Slot(tuple(x), template[name].dtype) for name, x in shapes.items()}}
+    return {**template, **{name: TensorSpec(tuple(x), template[name].dtype) for name, x in shapes.items()}}
 
 
 def ranges_around(spec: OpSpec, template: Template) -> Iterator[Range]:
@@ -93,7 +93,7 @@ def _band(length: int) -> tuple[int, int]:
 
 def _elements(spec: OpSpec, template: Template, sizes: Mapping[str, int]) -> int:
     template = _with_sizes(spec, template, sizes)
-    return max(spec.work(template), *(prod(slot.shape) for slot in slots(template).values()))
+    return max(spec.work(template), *(prod(slot.shape) for slot in tensor_specs(template).values()))
 
 
 def edge_cases(spec: OpSpec, template: Template, covered: Range) -> list[Case]:

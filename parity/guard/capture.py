@@ -16,8 +16,8 @@ from twinops import __version__
 from twinops.errors import UsageError
 from twinops.files import replacing
 from twinops.parity.judge.axes import Arguments, Cuts, apply_cuts
-from twinops.parity.judge.cases import Case, OpSpec, slots, template_of
-from twinops.parity.judge.trial import Tensors, Terms, Trial, judge, upstream_slots
+from twinops.parity.judge.cases import Case, OpSpec, template_of, tensor_specs
+from twinops.parity.judge.trial import Tensors, Trial, TrialOptions, judge, upstream_specs
 from twinops.parity.judge.verdicts import Verdict
 from twinops.parity.registry import find_spec
 
@@ -55,7 +55,7 @@ class Capture:
 
     def with_upstream(self) -> "Capture":
         """With the gradients that `judge` would draw in place of absent ones."""
-        if not (absent := upstream_slots(self.spec, self.case).keys() - self.upstream.keys()):
+        if not (absent := upstream_specs(self.spec, self.case).keys() - self.upstream.keys()):
             return self
         given, cpu = self.to(torch.device("cpu")), torch.device("cpu")
         drawn = Trial(replace(self.spec, settle=None), self.case, self.spec.reference, cpu, given.terms()).tensors
@@ -70,11 +70,11 @@ class Capture:
         arguments, upstream = ({name: cut[name] for name in names} for names in (self.arguments, self.upstream))
         return Capture(self.op, arguments, upstream, {}, self.facts)
 
-    def terms(self, *, strict: bool = True) -> Terms:
-        return Terms(
+    def terms(self, *, strict: bool = True) -> TrialOptions:
+        return TrialOptions(
             strict=strict,
             live=True,
-            given={name: self.arguments[name] for name in slots(self.case.template)} | self.upstream,
+            given={name: self.arguments[name] for name in tensor_specs(self.case.template)} | self.upstream,
         )
 
     def judge(self, function: Callable[..., Any], device: torch.device, *, strict: bool = True) -> Verdict:
@@ -135,7 +135,7 @@ class Capture:
         return capture
 
     def _require_whole(self) -> None:
-        outputs, inputs = self.spec.outputs(self.case.template), slots(self.case.template)
+        outputs, inputs = self.spec.outputs(self.case.template), tensor_specs(self.case.template)
         expected = outputs | {f"d{name}": slot for name, slot in (outputs | inputs).items()}
         for name, x in (self.upstream | self.results).items():
             if x.shape != expected[name].shape:

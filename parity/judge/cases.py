@@ -13,21 +13,21 @@ if TYPE_CHECKING:
     from twinops.parity.judge.trial import Trial
 
 
-class Slot(NamedTuple):
+class TensorSpec(NamedTuple):
     """A floating-point tensor that is yet to be drawn."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
-    def leading(self, *sizes: int) -> "Slot":
+    def leading(self, *sizes: int) -> "TensorSpec":
         """The same, with other sizes on the first axes."""
-        return Slot((*sizes, *self.shape[len(sizes) :]), self.dtype)
+        return TensorSpec((*sizes, *self.shape[len(sizes) :]), self.dtype)
 
 
 # A call's arguments by name: slots, integer tensors and plain options.
 Template = Mapping[str, Any]
 # Turns standard normal noise into an argument's values. A smaller result is expanded with a stride of 0.
-Fill = Callable[[Tensor], Tensor]
+Initializer = Callable[[Tensor], Tensor]
 # A further check of a trial. It raises `Fault` if it finds one.
 Probe = Callable[["Trial"], None]
 
@@ -58,7 +58,7 @@ class Case:
     name: str
     kinds: str
     template: Template
-    fills: Mapping[str, Fill] = field(default_factory=dict)
+    fills: Mapping[str, Initializer] = field(default_factory=dict)
     probes: tuple[Probe, ...] = ()
     needs_gpu: bool = False
     gpu_bytes: int = 0
@@ -79,9 +79,9 @@ class OpSpec:
     name: str
     reference: Callable[..., Any]
     # The name, shape and dtype of each output that is not None, in order.
-    outputs: Callable[[Template], dict[str, Slot]]
+    outputs: Callable[[Template], dict[str, TensorSpec]]
     # Values like those in training, for the arguments that normal noise does not suit.
-    fills: Callable[[Template], Mapping[str, Fill]]
+    fills: Callable[[Template], Mapping[str, Initializer]]
     # Small, hard cases that keep a call's widths, dtypes and options, and so run the same builds of its kernels.
     hostile: Callable[[Template], list[Case]]
     # The sweep in one precision. The cases of a family share their builds.
@@ -130,8 +130,8 @@ def sizes_of(shape: tuple[int, ...], *names: str) -> tuple[int, ...]:
     return shape
 
 
-def slots(template: Template) -> dict[str, Slot]:
-    return {name: value for name, value in template.items() if isinstance(value, Slot)}
+def tensor_specs(template: Template) -> dict[str, TensorSpec]:
+    return {name: value for name, value in template.items() if isinstance(value, TensorSpec)}
 
 
 def batch_and_tokens(template: Template, *names: str) -> list[FreeSize]:
@@ -163,7 +163,7 @@ def template_of(arguments: Mapping[str, Any], ragged: tuple[str, ...]) -> Templa
         if is_mask_or_index(value):
             return value.detach().clone()
         if isinstance(value, Tensor):
-            return value.item() if name in ragged else Slot(tuple(value.shape), value.dtype)
+            return value.item() if name in ragged else TensorSpec(tuple(value.shape), value.dtype)
         return tuple(value) if isinstance(value, list) else value
 
     return {name: entry(name, value) for name, value in arguments.items()}
@@ -178,7 +178,7 @@ def describe(template: Template, ragged: tuple[str, ...] = ()) -> str:
     """A call on one line. With an op's `ragged` arguments, this is the call's signature."""
     parts = []
     for name, value in template.items():
-        if isinstance(value, Slot | Tensor):
+        if isinstance(value, TensorSpec | Tensor):
             shape = "*" if name in ragged else ", ".join(map(str, value.shape))
             parts.append(f"{name}={dtype_name(value.dtype)}[{shape}]")
         elif value is not None:
@@ -186,14 +186,14 @@ def describe(template: Template, ragged: tuple[str, ...] = ()) -> str:
     return ", ".join(parts)
 
 
-def times(factor: float) -> Fill:
+def times(factor: float) -> Initializer:
     return lambda noise: noise * factor
 
 
-def constant(value: float) -> Fill:
+def constant(value: float) -> Initializer:
     return lambda noise: torch.full_like(noise, value)
 
 
-def repeated(fill: Fill = lambda noise: noise, axis: int = 0) -> Fill:
+def repeated(fill: Initializer = lambda noise: noise, axis: int = 0) -> Initializer:
     """The same values all along an axis, as a view with a stride of 0."""
     return lambda noise: fill(noise).narrow(axis, 0, 1)

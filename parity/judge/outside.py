@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from twinops.errors import UsageError
-from twinops.parity.judge.cases import OpSpec, Slot, Template
+from twinops.parity.judge.cases import OpSpec, Template, TensorSpec
 from twinops.parity.judge.verdicts import Unjudged
 
 _BY_PLACE = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -65,7 +65,7 @@ def _never_read(function: Callable[..., Any], name: str) -> bool:
 
 
 def _differs(value: Any, default: Any) -> bool:
-    return isinstance(value, Slot | Tensor) or value != default
+    return isinstance(value, TensorSpec | Tensor) or value != default
 
 
 class Adapter:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from twinops.parity.judge.axes import Arguments, Cuts, apply_cuts
-from twinops.parity.judge.cases import Case, OpSpec, Slot, describe, slots
+from twinops.parity.judge.cases import Case, OpSpec, TensorSpec, describe, tensor_specs
 from twinops.parity.judge.heat import Heat, heat_of
 from twinops.parity.judge.tolerance import DRAWS_IN_DOUBT, Score, Status, block_energy, roundoff, score
 from twinops.parity.judge.verdicts import OVERFLOW, BrokenContract, Fault, Unjudged, Verdict
@@ -21,7 +21,7 @@ _BEYOND_DOUBT = 1e4
 
 
 @dataclass(frozen=True)
-class Terms:
+class TrialOptions:
     """How a case is put to a function."""
 
     seed: int = 0
@@ -34,7 +34,7 @@ class Terms:
     draw: int = 0  # other inputs under the same seed
 
 
-HOUSE_TERMS = Terms()
+STRICT_OPTIONS = TrialOptions()
 
 
 @contextmanager
@@ -52,13 +52,13 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     return torch.equal(*(x.reshape(-1).contiguous().view(torch.uint8) for x in (a, b)))
 
 
-def upstream_slots(spec: OpSpec, case: Case) -> dict[str, Slot]:
+def upstream_specs(spec: OpSpec, case: Case) -> dict[str, TensorSpec]:
     return {f"d{name}": slot for name, slot in spec.outputs(case.template).items() if slot.dtype.is_floating_point}
 
 
 def outline(spec: OpSpec, case: Case) -> Arguments:
     """A case's arguments, with tensors that have only shapes."""
-    drawn = slots(case.template) | upstream_slots(spec, case)
+    drawn = tensor_specs(case.template) | upstream_specs(spec, case)
     return {**case.template, **{name: torch.empty(x.shape, dtype=x.dtype, device="meta") for name, x in drawn.items()}}
 
 
@@ -66,8 +66,8 @@ def cut_case(spec: OpSpec, case: Case, cuts: Cuts) -> Case:
     """Probes that name places in the tensors would name the wrong ones, so they are dropped."""
     if not cuts:
         return case
-    cut, drawn = apply_cuts(spec.axes, outline(spec, case), cuts), slots(case.template)
-    template = {x: Slot(tuple(cut[x].shape), cut[x].dtype) if x in drawn else cut[x] for x in case.template}
+    cut, drawn = apply_cuts(spec.axes, outline(spec, case), cuts), tensor_specs(case.template)
+    template = {x: TensorSpec(tuple(cut[x].shape), cut[x].dtype) if x in drawn else cut[x] for x in case.template}
     return replace(case, template=template, probes=tuple(one for one in case.probes if not hasattr(one, "placed")))
 
 
@@ -75,11 +75,16 @@ class Trial:
     """`tensors` holds the floating-point arguments by name, and each output's upstream gradient as "d" + its name."""
 
     def __init__(
-        self, spec: OpSpec, case: Case, function: Callable[..., Any], device: torch.device, terms: Terms = HOUSE_TERMS
+        self,
+        spec: OpSpec,
+        case: Case,
+        function: Callable[..., Any],
+        device: torch.device,
+        terms: TrialOptions = STRICT_OPTIONS,
     ) -> None:
         self.spec, self.function, self.device, self.terms = spec, function, device, terms
         self._whole, self.case = case, cut_case(spec, case, terms.cuts)
-        self.inputs, self.outputs = slots(self.case.template), spec.outputs(self.case.template)
+        self.inputs, self.outputs = tensor_specs(self.case.template), spec.outputs(self.case.template)
         self.differentiable = all(slot.dtype.is_floating_point for slot in self.outputs.values())
         self.expected = self.outputs | {f"d{name}": slot for name, slot in self.inputs.items() if self.differentiable}
         self.options: dict[str, Any] = {
@@ -106,13 +111,15 @@ class Trial:
         case = self._whole
         fills = {**self.spec.fills(case.template), **case.fills}
 
-        def one(name: str, slot: Slot) -> Tensor:
+        def one(name: str, slot: TensorSpec) -> Tensor:
             if given and name in given:
                 return given[name]
             noise = torch.randn(slot.shape, generator=self.generator, device=self.device)
             return (fills[name](noise) if name in fills else noise).to(slot.dtype).expand(slot.shape)
 
-        drawn = {name: one(name, x) for name, x in (slots(case.template) | upstream_slots(self.spec, case)).items()}
+        drawn = {
+            name: one(name, x) for name, x in (tensor_specs(case.template) | upstream_specs(self.spec, case)).items()
+        }
         cut = apply_cuts(self.spec.axes, {**case.template, **drawn}, self.terms.cuts)
         return {name: cut[name] for name in drawn}
 
@@ -291,7 +298,7 @@ def plain_autograd(device: torch.device) -> Iterator[None]:
 
 
 def judge(
-    spec: OpSpec, case: Case, function: Callable[..., Any], device: torch.device, terms: Terms = HOUSE_TERMS
+    spec: OpSpec, case: Case, function: Callable[..., Any], device: torch.device, terms: TrialOptions = STRICT_OPTIONS
 ) -> Verdict:
     """Check `function` on one case. An exception from it is a failure; running out of memory is no verdict."""
     scores: tuple[Score, ...] = ()

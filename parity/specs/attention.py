@@ -13,14 +13,14 @@ from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import (
     Case,
-    Fill,
     FreeSize,
+    Initializer,
     Probe,
-    Slot,
     Template,
+    TensorSpec,
     batch_and_tokens,
     sizes_of,
-    slots,
+    tensor_specs,
     times,
 )
 from twinops.parity.judge.trial import Trial
@@ -34,21 +34,25 @@ WAN_GRIDS = ((16, 28, 52), (20, 28, 52), (21, 30, 52), (21, 45, 80))
 _ROWS_FOR_A_GRADIENT = 2048
 
 
-def attention_outputs(template: Template) -> dict[str, Slot]:
+def attention_outputs(template: Template) -> dict[str, TensorSpec]:
     return {"o": template["q"]}
 
 
-def no_fills(template: Template) -> dict[str, Fill]:
+def no_fills(template: Template) -> dict[str, Initializer]:
     return {}
 
 
 def heads(dtype: torch.dtype, *shape: int, names: Sequence[str] = ("q", "k", "v")) -> dict[str, Any]:
-    return dict.fromkeys(names, Slot(shape, dtype))
+    return dict.fromkeys(names, TensorSpec(shape, dtype))
 
 
 def resized(template: Template, batch: int, tokens: int, count: int, /, **options: Any) -> dict[str, Any]:
     """`count` is the number of heads."""
-    return {**template, **{name: x.leading(batch, tokens, count) for name, x in slots(template).items()}, **options}
+    return {
+        **template,
+        **{name: x.leading(batch, tokens, count) for name, x in tensor_specs(template).items()},
+        **options,
+    }
 
 
 def queries_and_keys(template: Template) -> list[FreeSize]:
@@ -61,7 +65,7 @@ def scores_work(template: Template) -> int:
     return 8 * prod(template["q"].shape[:3]) * template["k"].shape[1]
 
 
-def _first_channel(value: float) -> Fill:
+def _first_channel(value: float) -> Initializer:
     return lambda noise: torch.cat([torch.full_like(noise[..., :1], value), noise[..., 1:]], dim=-1)
 
 
@@ -70,7 +74,7 @@ def value_cases(template: Template) -> list[Case]:
     _, tokens, count, size = template["q"].shape
     # At scale 32, only one row in a hundred has two keys that matter, and so any dq.
     copies = -(-_ROWS_FOR_A_GRADIENT // (tokens * count))
-    many = {**template, **{name: x.leading(copies) for name, x in slots(template).items()}}
+    many = {**template, **{name: x.leading(copies) for name, x in tensor_specs(template).items()}}
     if template.get("text_lengths") is not None:
         many["text_lengths"] = template["text_lengths"].repeat(copies)
     # An empty slot's logit of 0 would outweigh these by more than fp32 can hold.

@@ -8,14 +8,14 @@ import torch
 
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments
-from twinops.parity.judge.cases import Case, Fill, Template, repeated, slots
+from twinops.parity.judge.cases import Case, Initializer, Template, repeated, tensor_specs
 
 GIB = 2**30
 
 
 def plain_calling_cases(template: Template) -> list[Case]:
     """The ways of calling an op that take no time to compile."""
-    widest = max(slot.dtype.itemsize for slot in slots(template).values())
+    widest = max(slot.dtype.itemsize for slot in tensor_specs(template).values())
     return [
         Case("layouts", "K6 K7", template, probes=(probes.layouts,)),
         Case("huge strides", "K9", template, probes=(probes.huge_strides,), gpu_bytes=(2 * widest + 1) * GIB),
@@ -29,7 +29,9 @@ def compiled_case(template: Template, name: str = "compiled") -> Case:
     return Case(name, "K15", template, probes=(probes.compiled,))
 
 
-def calling_cases(template: Template, other_length: Template, fills: Mapping[str, Fill], *expand: str) -> list[Case]:
+def calling_cases(
+    template: Template, other_length: Template, fills: Mapping[str, Initializer], *expand: str
+) -> list[Case]:
     """The ways of calling an op. `expand` names the tensors that are tried with a stride of 0."""
     return [
         *plain_calling_cases(template),
@@ -39,7 +41,7 @@ def calling_cases(template: Template, other_length: Template, fills: Mapping[str
     ]
 
 
-def stride_cases(template: Template, fills: Mapping[str, Fill], *names: str) -> list[Case]:
+def stride_cases(template: Template, fills: Mapping[str, Initializer], *names: str) -> list[Case]:
     return [
         Case(f"{name} with stride 0", "K6", template, {name: repeated(fills[name]) if name in fills else repeated()})
         for name in names
@@ -80,9 +82,9 @@ def far_cases(template: Template, tensors: int, *batched: str, elements: int = 2
 
     Offsets are computed alike in every precision, so only the smallest runs.
     """
-    if all(slot.dtype != torch.bfloat16 for slot in slots(template).values()):
+    if all(slot.dtype != torch.bfloat16 for slot in tensor_specs(template).values()):
         return []
-    copies = elements // max(prod(slot.shape) for name, slot in slots(template).items() if name in batched) + 2
+    copies = elements // max(prod(slot.shape) for name, slot in tensor_specs(template).items() if name in batched) + 2
     probe = probes.far_from_the_start(copies, *batched)
     name = f"over 2^{elements.bit_length() - 1} elements"
     return [Case(name, "K9", template, probes=(probe,), needs_gpu=True, gpu_bytes=tensors * elements * 2 + GIB)]

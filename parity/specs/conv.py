@@ -6,12 +6,12 @@ from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import (
     Case,
-    Fill,
     FreeSize,
+    Initializer,
     OpSpec,
     Probe,
-    Slot,
     Template,
+    TensorSpec,
     batch_and_tokens,
     optional,
     sizes_of,
@@ -35,7 +35,7 @@ from twinops.parity.specs.common import (
 )
 
 
-def _fills(template: Template) -> dict[str, Fill]:
+def _fills(template: Template) -> dict[str, Initializer]:
     return {"weight": times(0.5)}
 
 
@@ -70,12 +70,16 @@ def _hostile(template: Template) -> list[Case]:
 
 
 def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
-    return {"x": Slot(shape, dtype), "weight": Slot((sizes_of(shape, "B", "T", "C")[2], 4), dtype)}
+    return {"x": TensorSpec(shape, dtype), "weight": TensorSpec((sizes_of(shape, "B", "T", "C")[2], 4), dtype)}
 
 
 def _step_shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
     channels = sizes_of(shape, "B", "C")[1]
-    return {"x": Slot(shape, dtype), "state": Slot((*shape, 4), dtype), "weight": Slot((channels, 4), dtype)}
+    return {
+        "x": TensorSpec(shape, dtype),
+        "state": TensorSpec((*shape, 4), dtype),
+        "weight": TensorSpec((channels, 4), dtype),
+    }
 
 
 def _axes(arguments: Arguments) -> dict[str, Axis]:
@@ -91,9 +95,9 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         *shape: int, taps: int = 4, bias: bool = True, silu: bool = True, weights: torch.dtype = dtype, cu: tuple = ()
     ) -> Template:
         return {
-            "x": Slot(shape, dtype),
-            "weight": Slot((shape[2], taps), weights),
-            "bias": Slot(shape[2:], weights) if bias else None,
+            "x": TensorSpec(shape, dtype),
+            "weight": TensorSpec((shape[2], taps), weights),
+            "bias": TensorSpec(shape[2:], weights) if bias else None,
             "activation": "silu" if silu else None,
             "cu_seqlens": torch.tensor(cu, dtype=torch.int32) if cu else None,
         }
@@ -144,8 +148,13 @@ def _step_free(template: Template) -> list[FreeSize]:
 
 def _step_families(dtype: torch.dtype) -> dict[str, list[Case]]:
     def call(*shape: int, kept: int = 4) -> Template:
-        weights = {"weight": Slot((48, 4), dtype), "bias": Slot((48,), dtype)}
-        return {"x": Slot(shape, dtype), "state": Slot((shape[0], 48, kept), dtype), **weights, "activation": "silu"}
+        weights = {"weight": TensorSpec((48, 4), dtype), "bias": TensorSpec((48,), dtype)}
+        return {
+            "x": TensorSpec(shape, dtype),
+            "state": TensorSpec((shape[0], 48, kept), dtype),
+            **weights,
+            "activation": "silu",
+        }
 
     usual = call(2, 48)
     cases = [

@@ -5,15 +5,25 @@ from torch import Tensor
 from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along, leading
-from twinops.parity.judge.cases import Case, Fill, OpSpec, Slot, Template, leading_sizes, optional, sizes_of, times
+from twinops.parity.judge.cases import (
+    Case,
+    Initializer,
+    OpSpec,
+    Template,
+    TensorSpec,
+    leading_sizes,
+    optional,
+    sizes_of,
+    times,
+)
 from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
 
 
-def _outputs(template: Template) -> dict[str, Slot]:
-    return {"loss": Slot((), torch.promote_types(template["x"].dtype, torch.float32))}
+def _outputs(template: Template) -> dict[str, TensorSpec]:
+    return {"loss": TensorSpec((), torch.promote_types(template["x"].dtype, torch.float32))}
 
 
-def _fills(template: Template) -> dict[str, Fill]:
+def _fills(template: Template) -> dict[str, Initializer]:
     return {"weight": times(template["x"].shape[-1] ** -0.5), "dloss": lambda noise: -0.3 - noise.sigmoid() / 2}
 
 
@@ -21,11 +31,11 @@ def _with_rows(template: Template, *rows: int, ignored: slice = s_[3::5]) -> Tem
     vocabulary, width = template["weight"].shape
     labels = torch.randint(vocabulary, (torch.Size(rows).numel(),), generator=torch.Generator().manual_seed(0))
     labels[:1], labels[1:2], labels[ignored] = vocabulary - 1, 0, template.get("ignore_index", -100)
-    x = Slot((*rows, width), template["x"].dtype)
+    x = TensorSpec((*rows, width), template["x"].dtype)
     return {**template, "x": x, "labels": labels.view(rows).to(template["labels"].dtype)}
 
 
-def _first_channel(value: float, fill: Fill) -> Fill:
+def _first_channel(value: float, fill: Initializer) -> Initializer:
     def filled(noise: Tensor) -> Tensor:
         values = fill(noise).clone()
         values[..., 0] = value
@@ -52,7 +62,11 @@ def _hostile(template: Template) -> list[Case]:
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     def call(vocabulary: int, width: int, *rows: int, weight: torch.dtype = dtype, **options: int) -> Template:
-        tensors = {"x": Slot((width,), dtype), "weight": Slot((vocabulary, width), weight), "labels": torch.tensor(0)}
+        tensors = {
+            "x": TensorSpec((width,), dtype),
+            "weight": TensorSpec((vocabulary, width), weight),
+            "labels": torch.tensor(0),
+        }
         return _with_rows({**tensors, **options}, *rows)
 
     usual = call(259, 40, 2, 7)
@@ -84,7 +98,7 @@ def _axes(arguments: Arguments) -> dict[str, Axis]:
 
 def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
     rows, width, words = sizes_of(shape, "rows", "D", "vocabulary")
-    tensors = {"x": Slot((width,), dtype), "weight": Slot((words, width), dtype), "labels": torch.tensor(0)}
+    tensors = {"x": TensorSpec((width,), dtype), "weight": TensorSpec((words, width), dtype), "labels": torch.tensor(0)}
     return _with_rows(tensors, rows)
 
 

@@ -9,7 +9,7 @@ import torch
 
 from twinops.errors import UsageError
 from twinops.parity.judge.axes import Arguments, Axis, along
-from twinops.parity.judge.cases import Case, Fill, OpSpec, Slot, Template, sizes_of, times
+from twinops.parity.judge.cases import Case, Initializer, OpSpec, Template, TensorSpec, sizes_of, times
 from twinops.parity.specs.common import calling_cases, guarded, memory_case
 
 _AROUND_BLOCKS = (1, 2, 63, 64, 65, 139, 1100)
@@ -24,7 +24,7 @@ def op_spec(
     name: str | None = None,
     fixed: Collection[str] = (),
     fp32: Collection[str] = (),
-    fills: Mapping[str, Fill] | None = None,
+    fills: Mapping[str, Initializer] | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> OpSpec:
     """`inputs` and `outputs` give each floating-point tensor's axes, as in "batch tokens width".
@@ -40,13 +40,13 @@ def op_spec(
     fills, options = dict(fills or {}), dict(options or {})
     _require_consistent(reference, inputs, outputs, axes, sizes, {*fp32, *fills}, {*fixed}, options)
 
-    def slot(tensor: str, dtype: torch.dtype, sizes: Mapping[str, int]) -> Slot:
-        return Slot(tuple(sizes[axis] for axis in axes[tensor]), torch.float32 if tensor in fp32 else dtype)
+    def slot(tensor: str, dtype: torch.dtype, sizes: Mapping[str, int]) -> TensorSpec:
+        return TensorSpec(tuple(sizes[axis] for axis in axes[tensor]), torch.float32 if tensor in fp32 else dtype)
 
     def call(dtype: torch.dtype, **changed: int) -> Template:
         return {**{tensor: slot(tensor, dtype, {**sizes, **changed}) for tensor in inputs}, **options}
 
-    def results(template: Template) -> dict[str, Slot]:
+    def results(template: Template) -> dict[str, TensorSpec]:
         given = {axis: size for x in inputs for axis, size in zip(axes[x], template[x].shape, strict=True)}
         dtype = next((template[tensor].dtype for tensor in inputs if tensor not in fp32), torch.float32)
         return {tensor: slot(tensor, dtype, {**sizes, **given}) for tensor in outputs}
@@ -83,7 +83,7 @@ def op_spec(
     return OpSpec(name, reference, results, lambda template: fills, hostile, families, axes=cuts, shaped=shaped)
 
 
-def _scaled(fill: Fill, scale: float, noise: torch.Tensor) -> torch.Tensor:
+def _scaled(fill: Initializer, scale: float, noise: torch.Tensor) -> torch.Tensor:
     return fill(noise * scale)
 
 

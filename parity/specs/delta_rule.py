@@ -11,12 +11,12 @@ from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import (
     Case,
-    Fill,
     FreeSize,
+    Initializer,
     OpSpec,
     Probe,
-    Slot,
     Template,
+    TensorSpec,
     batch_and_tokens,
     constant,
     house,
@@ -51,21 +51,21 @@ _CHUNK = 64
 _TOKENS = 203  # three chunks of 64 and a ragged one
 
 
-def _outputs(template: Template) -> dict[str, Slot]:
+def _outputs(template: Template) -> dict[str, TensorSpec]:
     q, v, cu_seqlens = template["q"], template["v"], template.get("cu_seqlens")
     shape = (q.shape[0] if cu_seqlens is None else len(cu_seqlens) - 1, v.shape[2], q.shape[3], v.shape[3])
-    final = Slot(shape, torch.promote_types(v.dtype, torch.float32))
+    final = TensorSpec(shape, torch.promote_types(v.dtype, torch.float32))
     return {"o": v, "final_state": final} if template.get("output_final_state") else {"o": v}
 
 
-def _decay_by_head(slowest: float, fastest: float) -> Fill:
+def _decay_by_head(slowest: float, fastest: float) -> Initializer:
     """Head 0 decays at about 10^slowest a token, and the last at about 10^fastest."""
     return lambda noise: -torch.logspace(slowest, fastest, noise.shape[-1], device=noise.device) * (noise / 2).exp()
 
 
-def _fills(template: Template) -> dict[str, Fill]:
+def _fills(template: Template) -> dict[str, Initializer]:
     # Slow decay, or a lost state would not show.
-    fills: dict[str, Fill] = {"g": _decay_by_head(-2.5, -1), "beta": torch.sigmoid}
+    fills: dict[str, Initializer] = {"g": _decay_by_head(-2.5, -1), "beta": torch.sigmoid}
     if not template.get("use_qk_l2norm_in_kernel"):
         fills["k"] = lambda noise: normalize(noise, dim=-1)
     return fills
@@ -95,7 +95,7 @@ def _resets(noise: Tensor) -> Tensor:
 
 def _value_cases(template: Template) -> list[Case]:
     scaled = ("q", "k", "v") if template.get("use_qk_l2norm_in_kernel") else ("q", "v")
-    fills: list[tuple[str, str, dict[str, Fill]]] = [
+    fills: list[tuple[str, str, dict[str, Initializer]]] = [
         ("no decay", "K2 K14", {"g": constant(0)}),
         ("zeros among the gates", "K2", {"g": lambda noise: noise.clamp(max=0) / 8, "beta": lambda n: n.clamp(0, 1)}),
         ("fast and slow heads", "K2 K5", {"g": _decay_by_head(-2, 1)}),
@@ -153,8 +153,8 @@ def _hostile(template: Template) -> list[Case]:
 
 
 def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
-    gates = Slot(sizes_of(shape, "B", "T", "H", "D")[:3], torch.float32)
-    return {**dict.fromkeys("qkv", Slot(shape, dtype)), "g": gates, "beta": gates}
+    gates = TensorSpec(sizes_of(shape, "B", "T", "H", "D")[:3], torch.float32)
+    return {**dict.fromkeys("qkv", TensorSpec(shape, dtype)), "g": gates, "beta": gates}
 
 
 def _axes(arguments: Arguments) -> dict[str, Axis]:
@@ -200,12 +200,12 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         gates: torch.dtype = torch.float32,
         scale: float | None = None,
     ) -> Template:
-        key, gate = Slot((batch, tokens, heads[0], sizes[0]), dtype), Slot((batch, tokens, heads[1]), gates)
-        state = Slot((len(cu) - 1 if cu else batch, heads[1], *sizes), torch.float32)
+        key, gate = TensorSpec((batch, tokens, heads[0], sizes[0]), dtype), TensorSpec((batch, tokens, heads[1]), gates)
+        state = TensorSpec((len(cu) - 1 if cu else batch, heads[1], *sizes), torch.float32)
         return {
             "q": key,
             "k": key,
-            "v": Slot((batch, tokens, heads[1], sizes[1]), dtype),
+            "v": TensorSpec((batch, tokens, heads[1], sizes[1]), dtype),
             "g": gate,
             "beta": gate,
             "scale": scale,

@@ -8,7 +8,7 @@ from torch import Tensor
 from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
-from twinops.parity.judge.cases import Case, FreeSize, OpSpec, Slot, Template, batch_and_tokens, sizes_of, times
+from twinops.parity.judge.cases import Case, FreeSize, OpSpec, Template, TensorSpec, batch_and_tokens, sizes_of, times
 from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.attention import (
     attention_outputs,
@@ -99,7 +99,7 @@ def _hostile(template: Template) -> list[Case]:
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     def call(batch: int, queries: int, keys: int, count: int = 2, size: int = 32, **options: Any) -> Template:
         others = heads(dtype, batch, keys, count, size, names="kv")
-        return {"q": Slot((batch, queries, count, size), dtype), **others, **options}
+        return {"q": TensorSpec((batch, queries, count, size), dtype), **others, **options}
 
     def masked(samples: int, by_head: int, rows: int) -> Template:
         return call(2, 37, 45, 3, mask=_mask(samples, by_head, rows, 45))

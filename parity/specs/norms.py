@@ -11,15 +11,15 @@ from twinops.parity.judge.axes import Arguments, Axis, along, leading
 from twinops.parity.judge.cases import (
     LONGEST_IN_A_RANGE,
     Case,
-    Fill,
     FreeSize,
+    Initializer,
     OpSpec,
-    Slot,
     Template,
+    TensorSpec,
     house,
     leading_sizes,
     optional,
-    slots,
+    tensor_specs,
     times,
 )
 from twinops.parity.specs.common import calling_cases, far_cases, many_rows_case, memory_case, race_case
@@ -30,20 +30,20 @@ _WIDTHS = (2, 128, 129, 1024, 1536, 4096, 5120, 20000)
 _MOST_HEAD_ROWS = 2**20
 
 
-def _outputs(template: Template) -> dict[str, Slot]:
+def _outputs(template: Template) -> dict[str, TensorSpec]:
     x, residual = template["x"], template.get("residual")
     if residual is None:
         return {"y": x}
-    return {"y": x, "total": Slot(x.shape, torch.promote_types(x.dtype, residual.dtype))}
+    return {"y": x, "total": TensorSpec(x.shape, torch.promote_types(x.dtype, residual.dtype))}
 
 
-def _fills(template: Template) -> dict[str, Fill]:
+def _fills(template: Template) -> dict[str, Initializer]:
     return {"weight": lambda noise: 1 - template.get("weight_offset", 0.0) + noise / 4}
 
 
 def _with_rows(template: Template, rows: int) -> Template:
-    rowwise = {name: slot for name, slot in slots(template).items() if name != "weight"}
-    return {**template, **{name: Slot((rows, slot.shape[-1]), slot.dtype) for name, slot in rowwise.items()}}
+    rowwise = {name: slot for name, slot in tensor_specs(template).items() if name != "weight"}
+    return {**template, **{name: TensorSpec((rows, slot.shape[-1]), slot.dtype) for name, slot in rowwise.items()}}
 
 
 def _hostile(template: Template) -> list[Case]:
@@ -59,11 +59,11 @@ def _hostile(template: Template) -> list[Case]:
 
 def _families(second: str | None, dtype: torch.dtype) -> dict[str, list[Case]]:
     def call(*shape: int, weight: torch.dtype | None = dtype, other: torch.dtype = dtype, **options: Any) -> Template:
-        tensors = {"x": Slot(shape, dtype)} | ({second: Slot(shape, other)} if second else {})
-        return {**tensors, "weight": None if weight is None else Slot(shape[-1:], weight), **options}
+        tensors = {"x": TensorSpec(shape, dtype)} | ({second: TensorSpec(shape, other)} if second else {})
+        return {**tensors, "weight": None if weight is None else TensorSpec(shape[-1:], weight), **options}
 
     usual, rounding = call(3, 23, 96), (probes.rounds_like_reference,)
-    zero_rows: Fill = lambda noise: noise * (noise[..., :1] > 0)  # noqa: E731
+    zero_rows: Initializer = lambda noise: noise * (noise[..., :1] > 0)  # noqa: E731
     mixed = call(67, 96, weight=torch.float32, other=torch.float32)
     options = [
         Case("no weight", "K16", call(67, 96, weight=None)),
@@ -105,7 +105,9 @@ def _free(most_rows: int, template: Template) -> list[FreeSize]:
 
 def _spec(function: Callable[..., Any], second: str | None) -> OpSpec:
     def shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
-        return dict.fromkeys(filter(None, ["x", second]), Slot(shape, dtype)) | {"weight": Slot(shape[-1:], dtype)}
+        return dict.fromkeys(filter(None, ["x", second]), TensorSpec(shape, dtype)) | {
+            "weight": TensorSpec(shape[-1:], dtype)
+        }
 
     families = partial(_families, second)
     free = partial(_free, _MOST_HEAD_ROWS if second == "gate" else LONGEST_IN_A_RANGE)

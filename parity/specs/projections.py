@@ -7,7 +7,17 @@ from numpy import s_
 from twinops import reference
 from twinops.fast.projections.torch import NARROW
 from twinops.parity.judge.axes import Arguments, Axis, along, leading
-from twinops.parity.judge.cases import Case, Fill, OpSpec, Slot, Template, leading_sizes, optional, slots, times
+from twinops.parity.judge.cases import (
+    Case,
+    Initializer,
+    OpSpec,
+    Template,
+    TensorSpec,
+    leading_sizes,
+    optional,
+    tensor_specs,
+    times,
+)
 from twinops.parity.judge.probes import isolated
 from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.common import calling_cases, far_cases, guarded, many_rows_case, memory_case, race_case
@@ -19,16 +29,16 @@ _UPSTREAM = tuple(f"d{name}" for name in _OUTPUTS)
 
 def resized(template: Template, *leading: int) -> dict[str, Any]:
     """The same weights, for x [*leading, D]."""
-    return {**template, "x": Slot((*leading, template["x"].shape[-1]), template["x"].dtype)}
+    return {**template, "x": TensorSpec((*leading, template["x"].shape[-1]), template["x"].dtype)}
 
 
-def _outputs(template: Template) -> dict[str, Slot]:
-    x, given = template["x"], slots(template)
+def _outputs(template: Template) -> dict[str, TensorSpec]:
+    x, given = template["x"], tensor_specs(template)
     pairs = zip(_OUTPUTS, _WEIGHTS, strict=True)
-    return {y: Slot((*x.shape[:-1], given[weight].shape[0]), x.dtype) for y, weight in pairs if weight in given}
+    return {y: TensorSpec((*x.shape[:-1], given[weight].shape[0]), x.dtype) for y, weight in pairs if weight in given}
 
 
-def _fills(template: Template) -> dict[str, Fill]:
+def _fills(template: Template) -> dict[str, Initializer]:
     return dict.fromkeys(_WEIGHTS, times(template["x"].shape[-1] ** -0.5))
 
 
@@ -57,8 +67,8 @@ def _hostile(template: Template) -> list[Case]:
 
 
 def _call(dtype: torch.dtype, shape: tuple[int, ...], *widths: int, stored: torch.dtype | None = None) -> Template:
-    weights = (Slot((width, shape[-1]), stored or dtype) for width in widths)
-    return {"x": Slot(shape, dtype), **dict(zip(_WEIGHTS, weights, strict=False))}
+    weights = (TensorSpec((width, shape[-1]), stored or dtype) for width in widths)
+    return {"x": TensorSpec(shape, dtype), **dict(zip(_WEIGHTS, weights, strict=False))}
 
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
@@ -67,7 +77,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     autocast = call((19, 40), *mixer, stored=torch.float32)
     others = dict.fromkeys(("x", *_UPSTREAM), s_[1:])
     apart = isolated("when other samples changed", others, dict.fromkeys((*_OUTPUTS, "dx"), s_[:1]))
-    shifted: Fill = lambda noise: noise + 2  # noqa: E731
+    shifted: Initializer = lambda noise: noise + 2  # noqa: E731
     return {
         "two weights": [
             *_hostile(usual),

@@ -6,11 +6,11 @@ from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import (
     LONGEST_IN_A_RANGE,
     Case,
-    Fill,
     FreeSize,
+    Initializer,
     OpSpec,
-    Slot,
     Template,
+    TensorSpec,
     optional,
     sizes_of,
     times,
@@ -18,7 +18,7 @@ from twinops.parity.judge.cases import (
 from twinops.parity.specs.common import calling_cases, far_cases, many_rows_case, memory_case, race_case
 
 
-def _fills(template: Template) -> dict[str, Fill]:
+def _fills(template: Template) -> dict[str, Initializer]:
     return {"cos": lambda noise: (3 * noise).cos(), "sin": lambda noise: (3 * noise).sin()}
 
 
@@ -30,7 +30,7 @@ def _hostile(template: Template) -> list[Case]:
     return [*scaled, memory_case(small)]
 
 
-def _tables(cos: torch.Tensor, sin: torch.Tensor) -> dict[str, Fill]:
+def _tables(cos: torch.Tensor, sin: torch.Tensor) -> dict[str, Initializer]:
     return {"cos": lambda noise: cos.to(noise.device), "sin": lambda noise: sin.to(noise.device)}
 
 
@@ -41,8 +41,8 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         def call(
             shape: tuple[int, ...], *table: int, tables: torch.dtype = torch.float32, interleaved: bool = interleaved
         ) -> Template:
-            angles = Slot(table or (shape[1], shape[3] // 2), tables)
-            return {"x": Slot(shape, dtype), "cos": angles, "sin": angles, "interleaved": interleaved}
+            angles = TensorSpec(table or (shape[1], shape[3] // 2), tables)
+            return {"x": TensorSpec(shape, dtype), "cos": angles, "sin": angles, "interleaved": interleaved}
 
         usual = call((2, 13, 3, 64))
         video = _tables(*reference.video_rotary_tables((3, 4, 5), (44, 42, 42)))
@@ -87,7 +87,10 @@ def _free(template: Template) -> list[FreeSize]:
 
 def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
     _, tokens, _, size = sizes_of(shape, "B", "T", "H", "D")
-    return {"x": Slot(shape, dtype), **dict.fromkeys(("cos", "sin"), Slot((tokens, size // 2), torch.float32))}
+    return {
+        "x": TensorSpec(shape, dtype),
+        **dict.fromkeys(("cos", "sin"), TensorSpec((tokens, size // 2), torch.float32)),
+    }
 
 
 ROTARY = OpSpec(

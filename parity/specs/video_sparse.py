@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from twinops import reference
-from twinops.parity.judge.cases import Case, Fill, OpSpec, Slot, Template, constant, house
+from twinops.parity.judge.cases import Case, Initializer, OpSpec, Template, TensorSpec, constant, house
 from twinops.parity.judge.tolerance import roundoff
 from twinops.parity.judge.trial import Trial
 from twinops.parity.judge.verdicts import Unjudged
@@ -51,7 +51,7 @@ _MOST_DRAWS = 200
 _CHOICE = ("sparsity", "top_k", "selection")
 
 
-def _fills(template: Template) -> dict[str, Fill]:
+def _fills(template: Template) -> dict[str, Initializer]:
     """Tokens of a tile resemble each other, as in a video. On plain noise, the coarse dq and dk vanish in rounding."""
     grid, tile = template["grid"], tile_size(template)
 
@@ -220,10 +220,10 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
     return families
 
 
-def _selection(template: Template) -> dict[str, Slot]:
+def _selection(template: Template) -> dict[str, TensorSpec]:
     batch, _, count, _ = template["q"].shape
     tiles = count_tiles(template["grid"], tile_size(template))
-    return {"selection": Slot((batch, count, tiles, _kept(template)), torch.int64)}
+    return {"selection": TensorSpec((batch, count, tiles, _kept(template)), torch.int64)}
 
 
 VIDEO_SPARSE_ATTENTION = OpSpec(

@@ -23,7 +23,7 @@ from twinops.fast.common import segments
 from twinops.fast.delta_rule import _chunks as chunks
 from twinops.fast.forms import TORCH_OPS
 from twinops.fast.sparse_attention import triton as sparse
-from twinops.parity import SPECS, Case, Slot, judge
+from twinops.parity import SPECS, Case, TensorSpec, judge
 from twinops.parity.check.plan import families
 from twinops.reference._segments import segment_positions
 
@@ -84,7 +84,7 @@ def test_chosen_cases(op):
 @settings(max_examples=10 if INTERPRETING else 40)
 @given(st.tuples(*[st.integers(1, 9)] * 3), st.sampled_from([(4, 4, 4), (2, 3, 5)]))
 def test_any_grid(grid, tile):
-    heads = dict.fromkeys("qkv", Slot((1, prod(grid), 1, 16), torch.float32)) | {"grid": grid, "tile": tile}
+    heads = dict.fromkeys("qkv", TensorSpec((1, prod(grid), 1, 16), torch.float32)) | {"grid": grid, "tile": tile}
     assert_passes("video_sparse_attention", Case(str(grid), "K3", heads | {"gate": heads["q"], "top_k": 2}))
     assert_passes("sliding_tile_attention", Case(str(grid), "K3", heads | {"window": (1, 1, 3)}))
 
@@ -97,8 +97,8 @@ def test_any_grid(grid, tile):
 def test_cut_sequences(bounds, packed):
     """Pieces of one chunk, so that segments of over two are cut."""
     batch, tokens = (1, 230) if packed else (2, bounds[-1] // 2 + 50)
-    heads, gates = Slot((batch, tokens, 1, 16), torch.float32), Slot((batch, tokens, 1), torch.float32)
-    state = Slot((len(bounds) - 1 if packed else batch, 1, 16, 16), torch.float32)
+    heads, gates = TensorSpec((batch, tokens, 1, 16), torch.float32), TensorSpec((batch, tokens, 1), torch.float32)
+    state = TensorSpec((len(bounds) - 1 if packed else batch, 1, 16, 16), torch.float32)
     call = {
         **dict.fromkeys("qkv", heads),
         "g": gates,
@@ -119,7 +119,7 @@ def test_convolutions_across_programs(bounds, packed, taps):
     """Sequences begin anywhere among a program's rows, and ten taps reach back over a whole program's."""
     shape = (1, 70, 5) if packed else (3, bounds[-1] // 3 + 1, 5)
     call = {"x": shape, "weight": (5, taps), "bias": (5,)}
-    call = {name: Slot(shape, torch.float32) for name, shape in call.items()} | {"activation": "silu"}
+    call = {name: TensorSpec(shape, torch.float32) for name, shape in call.items()} | {"activation": "silu"}
     call |= {"cu_seqlens": torch.tensor(bounds, dtype=torch.int32)} if packed else {}
     assert_passes("causal_conv1d", Case(str(bounds), "K14", call))
 

@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from twinops.models import GatedDeltaNet, generate
-from twinops.models.language.gated_deltanet.context import Layout
+from twinops.models.language.gated_deltanet.context import TokenLayout
 from twinops.train import resolve
 
 IDS = torch.randint(50, (2, 20), generator=torch.Generator().manual_seed(0))
@@ -39,7 +39,7 @@ def test_the_delta_rule_layer_matches_transformers(build):
         | {"conv1d.weight": torch.cat([state[f"{x}_conv1d.weight"] for x in "qkv"])}
     )
     x = torch.randn(2, 70, 32)
-    assert_close(ours(x, Layout()), theirs(x), atol=1e-4, rtol=1e-4)
+    assert_close(ours(x, TokenLayout()), theirs(x), atol=1e-4, rtol=1e-4)
 
 
 def test_a_model_of_softmax_layers_is_llama(build):

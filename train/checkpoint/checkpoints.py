@@ -20,7 +20,7 @@ from twinops.models.shards import StoredTensor
 from twinops.models.weights import naming, open_tensors
 from twinops.train.checkpoint.storage import FORMAT_VERSION, flush_to_disk, read_record, write_record
 from twinops.train.parallel.ranks import ALONE, Ranks
-from twinops.train.parallel.shards import box_of, local, pieces_of
+from twinops.train.parallel.shards import box_of, count_shards, local
 from twinops.train.recipe import Weights
 from twinops.train.trainer import Trainer
 
@@ -109,10 +109,10 @@ def _save(trainer: Trainer, parent: Path, *, weights_only: bool) -> Path:
             if ranks.leads:
                 trainer.recipe.save_extras(partial)
         # Each rank reads back and flushes a share, since a large model's files take minutes.
-        paths = ranks.as_on(0, sorted(partial.rglob("*")))
+        paths = ranks.broadcast(0, sorted(partial.rglob("*")))
         with _writing(folder, ranks):
             checksums = _sealed(paths[ranks.rank :: ranks.size], partial)
-        files = dict(sorted(item for own in ranks.to_lead(checksums) for item in own.items()))
+        files = dict(sorted(item for own in ranks.gather(checksums) for item in own.items()))
         with _writing(folder, ranks):
             if ranks.leads:
                 _write_manifest(trainer, partial, files, expected)
@@ -169,8 +169,10 @@ def _write_tensors(trainer: Trainer, partial: Path, folder: Path, weights_only: 
         groups |= {f"optimizer-{optimizer.objective.name}": optimizer.state() for optimizer in trainer.optimizers}
     expected = {}
     for name, tensors in groups.items():
-        shapes = {key: shape for own in ranks.gather(_shapes(tensors)) for key, shape in own.items()}
-        is_whole = ranks.as_on(0, shapes.keys() == tensors.keys() and all(pieces_of(x) == 1 for x in tensors.values()))
+        shapes = {key: shape for own in ranks.all_gather(_shapes(tensors)) for key, shape in own.items()}
+        is_whole = ranks.broadcast(
+            0, shapes.keys() == tensors.keys() and all(count_shards(x) == 1 for x in tensors.values())
+        )
         with _writing(folder, ranks):
             if not is_whole:
                 from twinops.train.parallel.saving import save_shards

@@ -30,7 +30,7 @@ from twinops.train.compare.differences import (
 from twinops.train.compare.rounding import MOST_PASSES, SLACK, Losses, Repeats, nudged, weights_of
 from twinops.train.config import LoopConfig, ParallelConfig
 from twinops.train.optim.optimizer import Optimizer
-from twinops.train.parallel.collecting import joined, pieces_on_lead
+from twinops.train.parallel.collecting import gather_shards, joined
 from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.recipe import Recipe
 from twinops.train.step import execution
@@ -53,7 +53,7 @@ class Compared:
     results: tuple[StepResult, StepResult] | None = None  # the layout's, and the one process's
 
     @property
-    def parting(self) -> Difference | None:
+    def divergence(self) -> Difference | None:
         """The first tensor beyond its bound."""
         return next((one for one in self.found if one.exceeds), None)
 
@@ -82,7 +82,7 @@ class LayoutComparison:
         """On all ranks, up to where they part."""
         for compared in self._every_step(count):
             yield compared
-            if compared.parting is not None:
+            if compared.divergence is not None:
                 return
 
     def _every_step(self, count: int) -> Iterator[Compared]:
@@ -98,7 +98,7 @@ class LayoutComparison:
         self._read_weights()
         self._norms = [one.to("cpu", copy=True) for one in norms]
         self._gradients = self._collect(_gradients(self.trainer))
-        goes_on = self._in_bf16 and self._weights_compared.parting is None
+        goes_on = self._in_bf16 and self._weights_compared.divergence is None
         self._was_repeated = goes_on and self._ranks.on_lead(self._needs_repeats)
         if self._was_repeated:
             gradients = [(x, x.grad) for x in _trained(self.trainer).values()]
@@ -114,7 +114,7 @@ class LayoutComparison:
     def _collect(self, tensors: Mapping[str, Tensor]) -> dict[str, Pieces]:
         """On rank 0. A replica that has the same bits takes no memory."""
         collected = {}
-        for name, pieces in pieces_on_lead(tensors, self._ranks):
+        for name, pieces in gather_shards(tensors, self._ranks):
             first = dict(reversed(pieces))
             collected[name] = [(box, first[box] if first[box].equal(x) else x) for box, x in pieces]
         return collected

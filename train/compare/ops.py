@@ -16,7 +16,7 @@ _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     step: int
     choice: str  # the one that is off
     reason: str
@@ -49,10 +49,10 @@ class _Judge:
         if call.op in self._sides:
             self._judge(call.number, call.capture(self._device))
 
-    def parting(self, step: int) -> Parting | None:
+    def divergence(self, step: int) -> Divergence | None:
         while self._forward_only:
             self._judge(*self._forward_only.pop())
-        return None if self._first is None else Parting(step, *self._first[1:])
+        return None if self._first is None else Divergence(step, *self._first[1:])
 
     def _judge(self, number: int, capture: Capture) -> None:
         self.calls += 1
@@ -78,14 +78,14 @@ class Comparison:
             self._trainers.append(trainer)
         self.judge = _Judge(choices, self._trainers[0].device)
 
-    def steps(self, count: int) -> Iterator[tuple[StepResult, StepResult, Parting | None]]:
+    def steps(self, count: int) -> Iterator[tuple[StepResult, StepResult, Divergence | None]]:
         """Up to the step on which they part."""
         first, second = self._trainers
         for step in range(1, count + 1):
             first.admit()
             with first.taps.tracing(first.layers, self.judge):
                 result = first.step()
-            parting = self.judge.parting(step)
-            yield result, second.step(), parting
-            if parting is not None:
+            divergence = self.judge.divergence(step)
+            yield result, second.step(), divergence
+            if divergence is not None:
                 return

@@ -18,9 +18,9 @@ from twinops.train.checkpoint.checkpoints import MANIFEST
 from twinops.train.config import TrainConfig
 from twinops.train.language.data import PackedText, TextBatch, open_corpus
 from twinops.train.language.loading import model_folder
-from twinops.train.parallel.collecting import wholes_on_lead
+from twinops.train.parallel.collecting import gather_tensors
 from twinops.train.parallel.layout import Layout
-from twinops.train.parallel.parallelize import Filling, cut, draw_in_turn
+from twinops.train.parallel.parallelize import Materializer, draw_in_turn, parallelize
 from twinops.train.recipe import Batch, Objective, Parts, Recipe
 
 __all__ = ["LanguageModelRecipe"]
@@ -61,7 +61,7 @@ class LanguageModelRecipe(Recipe):
 
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
         start = None if self.config.start_from is None or resuming else model_folder(self.config.start_from)
-        if self._mesh.layout.cuts_weights:
+        if self._mesh.layout.shards_weights:
             self.model = self._cut_model(partial(GatedDeltaNet, self.config.model, ops), start, device)
         else:
             with device:  # a CPU takes seconds to draw a large model's weights
@@ -77,9 +77,9 @@ class LanguageModelRecipe(Recipe):
 
         with torch.device("meta"):
             model = build()
-        cut(model, self._mesh, list(model.blocks))
+        parallelize(model, self._mesh, list(model.blocks))
         register_fsdp_forward_method(model, "loss")
-        with Filling(model, self._mesh, device) as filling:
+        with Materializer(model, self._mesh, device) as filling:
             if start is None:
                 draw_in_turn(build, device, filling.take)
             elif (start / MANIFEST).is_file():  # its shards are joined a tensor at a time
@@ -116,7 +116,7 @@ class LanguageModelRecipe(Recipe):
                 return self._continue_prompt(self.model)
         # On a CPU, compiling the ops for the shapes of decoding takes longer than sampling on the references.
         # With a layout, rank 0 samples alone and on the CPU, since a token that differed would part the ranks.
-        weights = dict(wholes_on_lead(self.model.state_dict(), self._mesh.ranks))
+        weights = dict(gather_tensors(self.model.state_dict(), self._mesh.ranks))
         if not self._mesh.ranks.leads:
             return ""
         with torch.device("meta"):

@@ -42,8 +42,8 @@ class Muon:
     ) -> None:
         self.matrices, self._decayed, self._config = matrices, decayed, config
         self.state: dict[str, dict[str, Tensor]] = {}
-        replicated = mesh.ranks.size > 1 and not mesh.layout.cuts_weights
-        self._assembly = Assembly(matrices, mesh.ranks, device) if mesh.layout.cuts_weights else None
+        replicated = mesh.ranks.size > 1 and not mesh.layout.shards_weights
+        self._assembly = Assembly(matrices, mesh.ranks, device) if mesh.layout.shards_weights else None
         self._gathering = Gathering(matrices, mesh.ranks, waiting_blocks) if replicated else None
         self.kept = set(matrices) if self._gathering is None else self._gathering.own  # whose state is on this rank
 

@@ -15,7 +15,7 @@ from twinops.train.config import OptimizerConfig
 from twinops.train.optim.muon import Muon
 from twinops.train.parallel.mesh import Mesh
 from twinops.train.parallel.reducing import Reducer
-from twinops.train.parallel.shards import box_of, local, pieces_of
+from twinops.train.parallel.shards import box_of, count_shards, local
 from twinops.train.recipe import Objective
 
 _MOMENTS, _COUNT = ("exp_avg", "exp_avg_sq"), "step"
@@ -65,7 +65,7 @@ class Optimizer:
         gradients = self._gradients()
         if self._mesh.ranks.size == 1 or not gradients:
             return get_total_norm(list(gradients.values())).to(self._device)
-        shares = torch.tensor([pieces_of(self._trained[name]) / self._mesh.ranks.size for name in gradients])
+        shares = torch.tensor([count_shards(self._trained[name]) / self._mesh.ranks.size for name in gradients])
         squares = (self._norms(gradients, 2).square() * shares.to(self._device, non_blocking=True)).sum()
         dist.all_reduce(squares)
         return squares.sqrt()

@@ -12,13 +12,13 @@ from twinops.train.parallel.shards import box_of, local
 _BUCKET_ELEMENTS = 2**23
 
 
-def pieces_on_lead(tensors: Mapping[str, Tensor], ranks: Ranks) -> Iterator[tuple[str, list[tuple[Box, Tensor]]]]:
+def gather_shards(tensors: Mapping[str, Tensor], ranks: Ranks) -> Iterator[tuple[str, list[tuple[Box, Tensor]]]]:
     """Rank 0 gets copies of each rank's piece, on the CPU. All ranks give the same names, and run it to its end."""
     bucket, elements = {}, 0
     for number, (name, x) in enumerate(tensors.items(), 1):
         bucket[name], elements = (box_of(x), local(x).to("cpu", copy=True)), elements + x.numel()
         if elements >= _BUCKET_ELEMENTS or number == len(tensors):
-            if by_rank := ranks.to_lead(bucket):
+            if by_rank := ranks.gather(bucket):
                 yield from ((name, [held[name] for held in by_rank]) for name in bucket)
             bucket, elements = {}, 0
 
@@ -29,5 +29,5 @@ def joined(pieces: list[tuple[Box, Tensor]]) -> Tensor:
     return StoredTensor(pieces[0][1].dtype, held).read() if held else torch.empty_like(pieces[0][1])
 
 
-def wholes_on_lead(tensors: Mapping[str, Tensor], ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
-    return ((name, joined(pieces)) for name, pieces in pieces_on_lead(tensors, ranks))
+def gather_tensors(tensors: Mapping[str, Tensor], ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
+    return ((name, joined(pieces)) for name, pieces in gather_shards(tensors, ranks))

@@ -24,16 +24,16 @@ def helped(work: Callable[[Item], Result], ranks: Ranks) -> Iterator[Callable[[I
     def mapped(items: Iterable[Item]) -> Iterator[Result]:
         items = iter(items)
         while at_once := list(islice(items, ranks.size)):
-            own = ranks.dealt([at_once[rank : rank + 1] for rank in range(ranks.size)])
-            for result in (one for results in ranks.to_lead(attempt(own)) for one in results):
+            own = ranks.scatter([at_once[rank : rank + 1] for rank in range(ranks.size)])
+            for result in (one for results in ranks.gather(attempt(own)) for one in results):
                 if isinstance(result, Exception):
                     raise result
                 yield result
 
-    while not ranks.leads and (held := ranks.dealt([])) is not None:
-        ranks.to_lead(attempt(held))
+    while not ranks.leads and (held := ranks.scatter([])) is not None:
+        ranks.gather(attempt(held))
     try:
         yield mapped
     finally:
         if ranks.leads:
-            ranks.dealt([None] * ranks.size)
+            ranks.scatter([None] * ranks.size)

@@ -43,7 +43,7 @@ class Layout:
         return self.replicate * self.shard // self.sequence
 
     @property
-    def cuts_weights(self) -> bool:
+    def shards_weights(self) -> bool:
         return self.fsdp or self.tensor > 1
 
     def __str__(self) -> str:

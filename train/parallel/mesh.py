@@ -22,7 +22,7 @@ class Mesh:
         self.layout = layout = layout or Layout()
         self.ranks, self.data_group = ranks, ranks.rank // (layout.tensor * layout.sequence)
         self.sequence, self.tensor = self._group(layout.tensor, layout.sequence), self._group(1, layout.tensor)
-        if layout.cuts_weights:
+        if layout.shards_weights:
             start_process_group(ranks.timeout.total_seconds())
             self.devices = _device_mesh(device_type, (layout.replicate, layout.shard, layout.tensor), ranks.timeout)
 
@@ -38,7 +38,7 @@ class Mesh:
         size = (holders if data else 1) * (parts if tensor else 1)
         return _process_group("gradients", 1 if tensor else parts, size, self.ranks.timeout)
 
-    def summed(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         """Over the data groups, of something that all ranks of a group hold."""
         if self.ranks.size > 1:
             dist.all_reduce(x := x / (self.layout.sequence * self.layout.tensor))

@@ -54,7 +54,7 @@ class Assembly:
         self._matrices, self._rank, self._everyone, self._device = matrices, ranks.rank, range(ranks.size), device
         owners = deal({name: x.shape for name, x in matrices.items()}, ranks.size)
         self._buckets = buckets_of(matrices, owners, ranks.size)
-        self._boxes = ranks.gather({name: box_of(x) for name, x in matrices.items()})
+        self._boxes = ranks.all_gather({name: box_of(x) for name, x in matrices.items()})
         self._senders: dict[str, set[int]] = {}
         for name, owner in owners.items():
             # Replicas hold the same piece, and the one nearest to the owner sends it.

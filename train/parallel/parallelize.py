@@ -14,19 +14,21 @@ from torch.nn.modules.module import (
 
 from twinops.models.video.base import WideLinear
 from twinops.train.parallel.mesh import REPLICATE, SHARD, TENSOR, Mesh
-from twinops.train.parallel.shards import box_of, is_cut_along, local
+from twinops.train.parallel.shards import box_of, is_sharded_along, local
 from twinops.train.step import execution
 
 Take = Callable[[str, Tensor], None]
 
 
-def cut(model: nn.Module, mesh: Mesh, blocks: Sequence[nn.Module], roots: Sequence[nn.Module] | None = None) -> None:
+def parallelize(
+    model: nn.Module, mesh: Mesh, blocks: Sequence[nn.Module], roots: Sequence[nn.Module] | None = None
+) -> None:
     """`roots` are the modules that the loss calls, if that is not `model` itself."""
     if mesh.layout.tensor > 1:
-        from twinops.train.parallel.tensor_plans import cut_block
+        from twinops.train.parallel.tensor_plans import parallelize_block
 
         for block in blocks:
-            cut_block(block, mesh.devices[TENSOR])
+            parallelize_block(block, mesh.devices[TENSOR])
     if mesh.layout.fsdp:
         _shard(mesh, blocks, roots or [model])
 
@@ -88,7 +90,7 @@ def is_narrow(layer: nn.Module) -> bool:
     return isinstance(layer, nn.Linear | nn.Conv3d) and not isinstance(layer, WideLinear)
 
 
-class Filling:
+class Materializer:
     """Gives a cut model its memory. On leaving, every parameter must have been given its value."""
 
     def __init__(self, model: nn.Module, mesh: Mesh, device: torch.device) -> None:
@@ -96,7 +98,7 @@ class Filling:
         model.to_empty(device="cpu" if mesh.layout.offload else device)
         for layer in model.modules() if mesh.layout.offload else ():
             for name, x in layer.named_parameters(recurse=False):
-                if not is_cut_along(x, SHARD):
+                if not is_sharded_along(x, SHARD):
                     setattr(layer, name, nn.Parameter(x.detach().to(device), x.requires_grad))
         self.parameters = dict(model.named_parameters())
         self._empty = set(self.parameters)

@@ -60,34 +60,34 @@ class Ranks:
     def leads(self) -> bool:
         return self.rank == 0
 
-    def gather(self, value: Value, *, patient: bool = False) -> list[Value]:
+    def all_gather(self, value: Value, *, patient: bool = False) -> list[Value]:
         """Each rank's value, on all ranks."""
         values = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value, self._patient if patient else self.host_group)
         return values
 
-    def to_lead(self, value: Value) -> list[Value]:
+    def gather(self, value: Value) -> list[Value]:
         """Each rank's value on rank 0, and none on the others."""
         values = [value] * self.size * self.leads
         if self.size > 1:
             dist.gather_object(value, values or None, dst=0, group=self._patient)
         return values
 
-    def as_on(self, rank: int, value: Value) -> Value:
+    def broadcast(self, rank: int, value: Value) -> Value:
         held = [value]
         if self.size > 1:
             dist.broadcast_object_list(held, rank, self.host_group)
         return held[0]
 
-    def dealt(self, values: list[Any]) -> Any:
+    def scatter(self, values: list[Any]) -> Any:
         """Rank 0 gives a value for each rank, and the others give none."""
         own = values[:1] or [None]
         if self.size > 1:
             dist.scatter_object_list(own, values or None, 0, self._patient)
         return own[0]
 
-    def largest(self, numbers: list[int]) -> list[int]:
+    def all_reduce_max(self, numbers: list[int]) -> list[int]:
         """Place by place."""
         if self.size == 1:
             return numbers
@@ -111,10 +111,10 @@ class Ranks:
         """Rank 0 does it, however long it takes, and all get its result or its error."""
         with self.together(patient=True):
             result = work() if self.leads else None
-        return cast(Value, self.as_on(0, result))
+        return cast(Value, self.broadcast(0, result))
 
     def require_same(self, what: str, value: object) -> None:
-        values = self.gather(value)
+        values = self.all_gather(value)
         if other := next((rank for rank, one in enumerate(values) if one != values[0]), 0):
             raise UsageError(f"ranks 0 and {other} differ in their {what}: all nodes need the same command and files")
 
@@ -136,7 +136,7 @@ class Ranks:
         if error is not None and kind is None:
             traceback.print_exception(error)
         text = str(error) if kind else f"{type(error).__name__}: {error}"
-        outcomes = self.gather(None if error is None else (kind or RunError, text), patient=patient)
+        outcomes = self.all_gather(None if error is None else (kind or RunError, text), patient=patient)
         for rank, outcome in enumerate(outcomes):
             if outcome is not None:
                 place = "" if outcomes.count(outcome) == self.size else f"on rank {rank}: "

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from twinops.train.parallel.mesh import SHARD, TENSOR, Mesh
-from twinops.train.parallel.shards import is_cut_along, local
+from twinops.train.parallel.shards import is_sharded_along, local
 
 BUCKET_BYTES = 2**26
 
@@ -32,9 +32,9 @@ class Reducer:
         self._module, self._mesh, self._overlap = module, mesh, overlap
         layout, kinds = mesh.layout, defaultdict[Any, list[_Bucket]](list)
         for x in parameters:
-            sharded = is_cut_along(x, SHARD)
+            sharded = is_sharded_along(x, SHARD)
             data = layout.world > layout.tensor and not sharded
-            tensor = layout.tensor > 1 and not is_cut_along(x, TENSOR)
+            tensor = layout.tensor > 1 and not is_sharded_along(x, TENSOR)
             if data or tensor:
                 buckets = kinds[sharded, data, tensor, x.dtype, local(x).device]
                 if not buckets or buckets[-1].bytes >= BUCKET_BYTES:
@@ -87,7 +87,7 @@ class Reducer:
         while len(self._sent) < len(self._buckets):
             self._send()
         # A parameter that no rank's loss reached keeps no gradient, as in one process.
-        reached = iter(self._mesh.ranks.largest([int(one) for _, _, had in self._sent for one in had]))
+        reached = iter(self._mesh.ranks.all_reduce_max([int(one) for _, _, had in self._sent for one in had]))
         for bucket, (work, flat, _) in zip(self._buckets, self._sent, strict=True):
             work.wait()
             if bucket.copies > 1:

@@ -41,12 +41,12 @@ def box_of(x: Tensor) -> Box:
     return Box(tuple(offsets), tuple(sizes))
 
 
-def pieces_of(x: Tensor) -> int:
+def count_shards(x: Tensor) -> int:
     """How many different ones the ranks hold."""
     return prod(parts for _, parts, _ in _cuts(x))
 
 
-def is_cut_along(x: Any, axis: str) -> bool:
+def is_sharded_along(x: Any, axis: str) -> bool:
     if not _is_distributed(x) or axis not in (names := x.device_mesh.mesh_dim_names):
         return False
     return hasattr(x.placements[names.index(axis)], "dim")

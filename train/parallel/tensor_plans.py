@@ -20,7 +20,7 @@ _PLAN: dict[tuple[str, ...], Callable[[], ParallelStyle]] = {
 }
 
 
-def cut_block(block: nn.Module, devices: DeviceMesh) -> None:
+def parallelize_block(block: nn.Module, devices: DeviceMesh) -> None:
     plan = {}
     for name, layer in block.named_modules():
         for style in (style for ends, style in _PLAN.items() if name.endswith(ends)):

@@ -53,7 +53,7 @@ class Batches:
                 own = [
                     _Summary(batch.weight, batch.tokens, batch.reaches_all, batch.shapes) for batch in self.own(step)
                 ]
-            groups = ranks.gather(own)[:: layout.sequence * layout.tensor]
+            groups = ranks.all_gather(own)[:: layout.sequence * layout.tensor]
             batches = [one for group in groups for one in group]
             weight, tokens = sum(one.weight for one in batches), sum(one.tokens for one in batches)
             shapes = [[one.shapes for one in at_once] for at_once in zip(*groups, strict=True)]

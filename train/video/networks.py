@@ -150,7 +150,7 @@ def trained_weights(model: nn.Module) -> dict[str, Tensor]:
     return {name.replace(".default.", "."): x for name, x in model.named_parameters() if x.requires_grad}
 
 
-class Average:
+class EMA:
     """An exponential moving average of the trained weights, which follows them exactly before `start_step`."""
 
     def __init__(self, model: nn.Module, config: EmaConfig) -> None:

@@ -105,7 +105,7 @@ class Preparer:
             chunks = _Chunks(out, number + first, ranks)
             with ranks.together(patient=True), _writing(out), chunks:
                 own = self._encode(waiting[first:end], chunks, "preparing" + " rank 0's share" * (ranks.size > 1))
-            skipped = [problem for problems in ranks.gather(own) for problem in problems]
+            skipped = [problem for problems in ranks.all_gather(own) for problem in problems]
             for problem in skipped[len(own) :]:
                 Display().say(f"skipped: {problem}")
             ranks.on_lead(finish)

@@ -13,12 +13,12 @@ from twinops.models.video.folders import build
 from twinops.models.weights import open_tensors
 from twinops.ops import Ops
 from twinops.train.parallel.mesh import Mesh
-from twinops.train.parallel.parallelize import Filling, Take, cut, draw_in_turn
+from twinops.train.parallel.parallelize import Materializer, Take, draw_in_turn, parallelize
 from twinops.train.video.config import LoraConfig
 from twinops.train.video.networks import Networks, Origin, inference_dtypes
 
 
-class CutNetworks(Networks):
+class ShardedNetworks(Networks):
     """They have the same values as `Networks` gives. FSDP owns a network's memory, so frozen ones share none."""
 
     def __init__(self, ops: Ops, device: torch.device, lora: LoraConfig, mesh: Mesh, resumed: Path | None) -> None:
@@ -54,9 +54,9 @@ class CutNetworks(Networks):
         if lora:
             self._with_lora(model)
         factors = {key: x.detach() for key, x in model.named_parameters() if lora and x.requires_grad}
-        cut(model.to("meta"), self._mesh, model.layers)
+        parallelize(model.to("meta"), self._mesh, model.layers)
 
-        with Filling(model, self._mesh, self._device) as filling:
+        with Materializer(model, self._mesh, self._device) as filling:
             names = {key.replace(".base_layer.", "."): key for key in filling.parameters}
             # A checkpoint keeps all of an origin, even gates that this network leaves out.
             kept = {

@@ -15,8 +15,8 @@ from twinops import fast
 from twinops.bench import attention_peers, peers
 from twinops.bench.measure import Run, ceilings, measure, release_memory
 from twinops.errors import RunError
-from twinops.parity import SPECS, Case, Gate, Slot
-from twinops.parity.judge.cases import Fill, Template
+from twinops.parity import SPECS, Case, Gate, TensorSpec
+from twinops.parity.judge.cases import Initializer, Template
 from twinops.parity.judge.trial import Trial
 from twinops.train import LanguageModelRecipe, Trainer, resolve
 
@@ -34,7 +34,7 @@ class OpWorkload:
     constants: tuple[str, ...] = ()
     calls: int = 40
     times_its_certificate: bool = False
-    fills: Mapping[str, Fill] = field(default_factory=dict)
+    fills: Mapping[str, Initializer] = field(default_factory=dict)
     least: Mapping[str, float] = field(default_factory=dict)  # the bytes or flops that no implementation can avoid
     in_a_row = 1
     metric = "kernel_ms"
@@ -114,15 +114,15 @@ def _fla_step(recipe: LanguageModelRecipe) -> Run:
     return step
 
 
-def _bf16(*shape: int) -> Slot:
-    return Slot(shape, torch.bfloat16)
+def _bf16(*shape: int) -> TensorSpec:
+    return TensorSpec(shape, torch.bfloat16)
 
 
 def _scan(
     batch: int, tokens: int, heads: tuple[int, int] = (8, 8), sizes: tuple[int, int] = (128, 128), **options: Any
 ) -> OpWorkload:
     keys, values = (_bf16(batch, tokens, count, size) for count, size in zip(heads, sizes, strict=True))
-    gates = Slot((batch, tokens, heads[1]), torch.float32)
+    gates = TensorSpec((batch, tokens, heads[1]), torch.float32)
     template = {"q": keys, "k": keys, "v": values, "g": gates, "beta": gates, "use_qk_l2norm_in_kernel": True}
     least = {"bytes": 2 * (6 * prod(keys.shape) + 5 * prod(values.shape))}
     return OpWorkload("gated_delta_rule", template | options, {"fla": peers.fla_delta_rule}, least=least)
@@ -143,7 +143,7 @@ def _norm(rows: int, width: int) -> OpWorkload:
 
 
 def _rotary(tokens: int, heads: int, width: int) -> OpWorkload:
-    table = Slot((tokens, width // 2), torch.float32)
+    table = TensorSpec((tokens, width // 2), torch.float32)
     template = {"x": _bf16(1, tokens, heads, width), "cos": table, "sin": table, "interleaved": True}
     others = {"torch": peers.torch_rotary, "torch.compile": peers.compiled_rotary}
     return OpWorkload("rotary", template, others, constants=("cos", "sin"), least={"bytes": 8 * tokens * heads * width})

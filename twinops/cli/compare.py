@@ -85,17 +85,17 @@ def _compare_layout(settings: "LoopConfig", open_recipe: Callable[[], "Recipe"],
     comparison, taken = LayoutComparison(settings, open_recipe, ranks), []
     say(f"{layout} | one process")
     for compared in comparison.steps(steps):
-        worst, parting = compared.worst, compared.parting
+        worst, divergence = compared.worst, compared.divergence
         taken.append(compared)
         if compared.results is not None:
             why = f", where rounding explains {worst.allowed:.1e}" * (TOLERANCE < worst.error <= worst.allowed)
             why += f", over {worst.passes} passes" * (worst.passes > 1)
             say(f"step {compared.step}  {_side_by_side(*compared.results)}  gradients within {worst.error:.1e}{why}")
-        if parting is not None:
+        if divergence is not None:
             when = f"{'on' if compared.results else 'after'} step {compared.step}" if compared.step else "at the start"
             say(f"they part {when}, at {parting.what}")
             how = f"{parting.error:.3g} of its {'size' if compared.results else 'update'}, most on rank {parting.rank}"
-            ratio = f"; its norm is {parting.ratio:.4g} times the one process's" * math.isfinite(parting.ratio)
+            ratio = f"; its norm is {parting.ratio:.4g} times the one process's" * math.isfinite(divergence.ratio)
             say(f"  it is off by {how}, where {parting.allowed:.2g} is allowed{ratio}")
             return False
     with ranks.together():
@@ -154,15 +154,17 @@ def _compare_ops(
 
     say, comparison = Display().say, Comparison(settings, open_recipe, (first, second))
     say(f"--ops {first} | --ops {second}")
-    for ours, theirs, parting in comparison.steps(steps):
+    for ours, theirs, divergence in comparison.steps(steps):
         say(f"step {ours.step}  {_side_by_side(ours, theirs)}")
-        if parting is not None:
-            op, facts = parting.capture.op, parting.capture.facts
+        if divergence is not None:
+            op, facts = divergence.capture.op, divergence.capture.facts
             say(f"they part on step {parting.step}, at {op} in {facts['layer']}, {facts['pass']}")
             say(f"  under --ops {parting.choice}, {parting.reason}")
             if capture is not None:
-                environment = describe_environment(where, describe_choice(parting.choice, where)[op])
-                replace(parting.capture, facts=facts | {"step": parting.step, "environment": environment}).save(capture)
+                environment = describe_environment(where, describe_choice(divergence.choice, where)[op])
+                replace(divergence.capture, facts=facts | {"step": divergence.step, "environment": environment}).save(
+                    capture
+                )
                 say(f"  to reproduce it: twinops replay {shlex.quote(str(capture))}")
             raise typer.Exit(1)
     calls, unsure = comparison.judge.calls, comparison.judge.unsure

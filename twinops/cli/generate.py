@@ -120,7 +120,7 @@ def generate(
         for first in range(0, len(paths), groups):
             if first + own < len(paths) and (clip := next(clips)) is not None:
                 write_mp4(paths[first + own], clip, settings.fps)
-            ranks.gather(None, patient=True)
+            ranks.all_gather(None, patient=True)
             for path in paths[first : first + groups]:
                 say(f"wrote {path}")
 

@@ -6,7 +6,7 @@
     delta = rowsum(dO * fine)           dS = P * (dO V^T - delta)                       backward.py
     dQ    = scale dS K                  dK = scale dS^T Q                 dV = P^T dO
 
-Rows come through slot tables (`fast/sparse_attention/_blocks.py`) or descriptors (lists.py), so a video's tiles are never rearranged.
+Rows come through slot tables (`_blocks.py`) or descriptors (lists.py), so a video's tiles are never rearranged.
 The forward keeps a summary of each row: its peak score, and the base-2 log of its sum. With c = scale log2(e) and
 level = peak + log_sum / c, the backward makes P = 2^(c (Q K^T - level)) twice, for dQ along the mask's rows and for dK
 and dV along its columns, so it needs no atomics and repeats bit for bit.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from twinops.models.language.gated_deltanet.config import AttentionConfig, GatedDeltaNetConfig
-from twinops.models.language.gated_deltanet.context import LayerCache, Layout, keys_kept
+from twinops.models.language.gated_deltanet.context import LayerCache, TokenLayout, keys_kept
 from twinops.models.layers import Linear
 from twinops.ops import Ops, rotary_tables
 
@@ -22,10 +22,10 @@ class SoftmaxMixer(nn.Module):
         self.v_proj = Linear(width, settings.key_heads * self.head_size, std, bias=settings.qkv_bias)
         self.o_proj = Linear(width, width, std, bias=settings.o_bias)
 
-    def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None = None) -> Tensor:
+    def forward(self, x: Tensor, layout: TokenLayout, cache: LayerCache | None = None) -> Tensor:
         """[B, T, hidden] -> [B, T, hidden]."""
         assert layout.positions is not None
-        settings, positions = self.settings, layout.sequence.own(layout.positions, -1)
+        settings, positions = self.settings, layout.sequence.shard(layout.positions, -1)
         q, k, v = (proj(x).unflatten(-1, (-1, self.head_size)) for proj in (self.q_proj, self.k_proj, self.v_proj))
         cos, sin = rotary_tables(positions, settings.rotary_dim or self.head_size, settings.rope_theta)
         q, k = self.ops.rotary(q, cos, sin), self.ops.rotary(k, cos, sin)

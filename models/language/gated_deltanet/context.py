@@ -20,7 +20,7 @@ class Cache:
     layers: list[LayerCache] = field(default_factory=list)
 
 
-class Layout(NamedTuple):
+class TokenLayout(NamedTuple):
     """Delta-rule layers read `cu_seqlens`, and softmax layers `positions` and `mask`."""
 
     cu_seqlens: Tensor | None = None  # [N + 1], over the B * T flattened tokens
@@ -45,9 +45,9 @@ class Layout(NamedTuple):
 
 def layer_layouts(
     config: GatedDeltaNetConfig, input_ids: Tensor, cu_seqlens: Tensor | None, past: int, sequence: Group = ALONE
-) -> list[Layout]:
+) -> list[TokenLayout]:
     """One layout for each layer, after `past` cached tokens. Softmax layers with the same window share a mask."""
-    blank = Layout(sequence=sequence, tokens=input_ids.shape[1]) if sequence.size > 1 else Layout()
+    blank = TokenLayout(sequence=sequence, tokens=input_ids.shape[1]) if sequence.size > 1 else TokenLayout()
     packed = blank._replace(cu_seqlens=cu_seqlens)
     if config.attn is None:
         return [packed] * config.num_hidden_layers

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
 from twinops.models.language.gated_deltanet.config import GatedDeltaNetConfig
-from twinops.models.language.gated_deltanet.context import LayerCache, Layout
-from twinops.models.layers import Linear, NormWeight, widen
+from twinops.models.language.gated_deltanet.context import LayerCache, TokenLayout
+from twinops.models.layers import Linear, NormWeight, upcast
 from twinops.models.projections import project
 from twinops.ops import Ops
 
@@ -58,7 +58,7 @@ class DeltaRuleMixer(nn.Module):
         self.A_log.uniform_(0, 16).clamp_(min=1e-6).log_()  # the draw can be exactly 0
         self.dt_bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()
 
-    def forward(self, x: Tensor, layout: Layout, cache: LayerCache | None = None) -> Tensor:
+    def forward(self, x: Tensor, layout: TokenLayout, cache: LayerCache | None = None) -> Tensor:
         """[B, T, hidden] -> [B, T, hidden]."""
         config, cu_seqlens = self.config, layout.cu_seqlens
         layers = [self.q_proj, self.k_proj, self.v_proj, self.a_proj, self.b_proj]
@@ -66,8 +66,8 @@ class DeltaRuleMixer(nn.Module):
         q = self._convolve("q_conv1d", self._in_order(q, layout), layout, cache)
         k = self._convolve("k_conv1d", self._in_order(k, layout), layout, cache)
         v = self._convolve("v_conv1d", self._in_order(v, layout), layout, cache)
-        log_decay = -widen(self.A_log).exp() * softplus(widen(a) + widen(self.dt_bias))
-        log_decay, beta = (self._in_order(one, layout) for one in (log_decay, widen(b).sigmoid()))
+        log_decay = -upcast(self.A_log).exp() * softplus(upcast(a) + upcast(self.dt_bias))
+        log_decay, beta = (self._in_order(one, layout) for one in (log_decay, upcast(b).sigmoid()))
         o, state = self.ops.gated_delta_rule(
             q.unflatten(-1, (-1, config.head_dim)),
             k.unflatten(-1, (-1, config.head_dim)),
@@ -85,16 +85,16 @@ class DeltaRuleMixer(nn.Module):
         o = o.reshape(len(v), -1, config.value_heads, config.value_size)
         return self.o_proj(self._normalize(o, *gate).reshape(*x.shape[:2], -1))
 
-    def _in_order(self, x: Tensor, layout: Layout) -> Tensor:
+    def _in_order(self, x: Tensor, layout: TokenLayout) -> Tensor:
         """Whole rows of this rank's key heads, each with its value heads. Packed rows become one."""
         x = layout.to_heads(x, self.config.num_heads)
         return x if layout.cu_seqlens is None else x.reshape(1, -1, x.shape[-1])
 
-    def _convolve(self, name: str, x: Tensor, layout: Layout, cache: LayerCache | None) -> Tensor:
+    def _convolve(self, name: str, x: Tensor, layout: TokenLayout, cache: LayerCache | None) -> Tensor:
         if not self.config.use_short_conv:
             return silu(x)
         by_head = getattr(self, name).weight.squeeze(1).unflatten(0, (self.config.num_heads, -1))
-        weight = layout.sequence.own(by_head, 0).flatten(0, 1)
+        weight = layout.sequence.shard(by_head, 0).flatten(0, 1)
         if cache is None:
             return self.ops.causal_conv1d(x, weight, activation="silu", cu_seqlens=layout.cu_seqlens)
         state = cache[name] if name in cache else x.new_zeros(x.shape[0], *weight.shape)
@@ -107,5 +107,5 @@ class DeltaRuleMixer(nn.Module):
             return self.ops.rms_norm(o, weight, eps)
         gate = gate.reshape(o.shape)
         if self.config.output_gate_activation == "sigmoid":
-            return (self.ops.rms_norm(widen(o), weight, eps) * widen(gate).sigmoid()).to(o.dtype)
+            return (self.ops.rms_norm(upcast(o), weight, eps) * upcast(gate).sigmoid()).to(o.dtype)
         return self.ops.gated_rms_norm(o, gate, weight, eps)

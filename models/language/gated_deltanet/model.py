@@ -8,9 +8,9 @@ from torch.utils.checkpoint import checkpoint
 from twinops.models.groups import ALONE
 from twinops.models.language.gated_deltanet.attention import SoftmaxMixer
 from twinops.models.language.gated_deltanet.config import GatedDeltaNetConfig
-from twinops.models.language.gated_deltanet.context import Cache, LayerCache, Layout, layer_layouts
+from twinops.models.language.gated_deltanet.context import Cache, LayerCache, TokenLayout, layer_layouts
 from twinops.models.language.gated_deltanet.delta_rule import DeltaRuleMixer
-from twinops.models.layers import Embedding, Linear, NormWeight, widen
+from twinops.models.layers import Embedding, Linear, NormWeight, upcast
 from twinops.models.projections import compute_dtype, project
 from twinops.ops import Ops
 
@@ -46,7 +46,7 @@ class Block(nn.Module):
         self.mlp = SwiGLU(config, ops)
 
     def forward(
-        self, x: Tensor, residual: Tensor, layout: Layout, cache: LayerCache | None = None
+        self, x: Tensor, residual: Tensor, layout: TokenLayout, cache: LayerCache | None = None
     ) -> tuple[Tensor, Tensor]:
         """x is [B, T, hidden] in the compute dtype, and residual the same in fp32."""
         x, residual = self.ops.add_rms_norm(x, residual, self.attn_norm.weight, self.eps)
@@ -71,8 +71,8 @@ class Backbone(nn.Module):
         """Ids [B, T] -> the normed last hidden state [B, this rank's share of T, hidden]."""
         if input_ids.ndim != 2 or input_ids.numel() == 0:
             raise ValueError(f"input_ids must have shape [B, T] and hold a token, got {list(input_ids.shape)}")
-        embedded = self.embeddings(self.sequence.own(input_ids, 1))
-        residual = widen(embedded)
+        embedded = self.embeddings(self.sequence.shard(input_ids, 1))
+        residual = upcast(embedded)
         x = torch.zeros_like(embedded, dtype=compute_dtype(embedded))
         if not torch.compiler.is_compiling():
             x.requires_grad_(residual.requires_grad)  # so the first block can share the others' compiled graph
@@ -107,12 +107,12 @@ class GatedDeltaNet(nn.Module):
     def forward(self, input_ids: Tensor, *, cu_seqlens: Tensor | None = None) -> Tensor:
         """Ids [B, T] -> logits [B, T, vocabulary]."""
         logits = linear(self.model(input_ids, cu_seqlens), self._head())
-        return self.model.sequence.joined(logits, 1, input_ids.shape[1])
+        return self.model.sequence.all_gather(logits, 1, input_ids.shape[1])
 
     def loss(self, input_ids: Tensor, labels: Tensor, *, cu_seqlens: Tensor | None = None) -> Tensor:
         """The summed cross-entropy. labels [B, T] are already shifted, and -100 is ignored."""
         hidden, sequence = self.model(input_ids, cu_seqlens), self.model.sequence
-        return sequence.total(self.ops.linear_cross_entropy(hidden, self._head(), sequence.own(labels, 1, -100)))
+        return sequence.all_reduce(self.ops.linear_cross_entropy(hidden, self._head(), sequence.shard(labels, 1, -100)))
 
     def new_cache(self) -> Cache:
         return Cache(layers=[{} for _ in self.blocks])

@@ -18,7 +18,7 @@ from twinops.parity import SPECS, assert_parity, check, op_spec, register
 from twinops.parity.check.plan import families
 from twinops.parity.check.shrink import shrink
 from twinops.parity.judge.outside import Adapter
-from twinops.parity.judge.trial import Terms, Trial, outline
+from twinops.parity.judge.trial import Trial, TrialOptions, outline
 
 KERNELS = """
 import ctypes, os, torch
@@ -188,7 +188,7 @@ def test_any_cut_of_a_case_is_a_call_that_the_reference_takes(chosen, data):
     for name, axis in SPECS[op].axes(outline(SPECS[op], case)).items():
         start = data.draw(st.integers(0, axis.size - 1)) // axis.step * axis.step
         cuts[name] = start, data.draw(st.integers(start + 1, axis.size))
-    trial = Trial(SPECS[op], case, getattr(reference, op), torch.device("cpu"), Terms(cuts=cuts))
+    trial = Trial(SPECS[op], case, getattr(reference, op), torch.device("cpu"), TrialOptions(cuts=cuts))
     trial.first_call()
     assert all(x.isfinite().all() for x in trial.results.values())
 

@@ -14,7 +14,7 @@ from twinops.fast.forms import TORCH_OPS
 from twinops.parity import SPECS
 from twinops.parity.check.plan import DTYPES, families
 from twinops.parity.check.subject import Subject
-from twinops.parity.judge.trial import Terms
+from twinops.parity.judge.trial import TrialOptions
 
 FAMILIES = families(list(SPECS), list(DTYPES.values()))
 # With no optional keyword, these have nothing that can be empty (4), one build (11), or no boundary (14).
@@ -34,7 +34,7 @@ NO_SUCH_FAULT = {
 def failures(family, huge=True):
     subject = Subject(SPECS[family.op], torch.device("cuda"))
     steps = [step for step in subject.steps([family.dtype]) if step.family.name == family.name]
-    verdicts = (subject.judge(step, Terms()) for step in steps if huge or not step.case.gpu_bytes)
+    verdicts = (subject.judge(step, TrialOptions()) for step in steps if huge or not step.case.gpu_bytes)
     return [f"{verdict.case}: {verdict.reason}" for verdict in verdicts if verdict.status == "fail"]
 
 

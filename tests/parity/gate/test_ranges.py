@@ -20,7 +20,7 @@ from twinops.fast.norm import torch as norm
 from twinops.parity import SPECS, Case, Gate, ParityFailure
 from twinops.parity.gate import certificate
 from twinops.parity.gate.ranges import covers, edge_cases, family_of, ranges_around
-from twinops.parity.judge.cases import slots
+from twinops.parity.judge.cases import tensor_specs
 from twinops.parity.judge.trial import Trial
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -188,7 +188,7 @@ TEMPLATES = [
     for op, spec in SPECS.items()
     for cases in spec.families(torch.float32).values()
     for case in cases
-    if not case.needs_gpu and max(torch.Size(x.shape).numel() for x in slots(case.template).values()) < 20_000
+    if not case.needs_gpu and max(torch.Size(x.shape).numel() for x in tensor_specs(case.template).values()) < 20_000
     if next(ranges_around(spec, case.template), None)
 ]
 

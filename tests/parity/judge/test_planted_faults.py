@@ -10,7 +10,7 @@ from benchmarks.checker.attention_faults import flash
 from benchmarks.checker.faults import FAULTS, allclose_rejects, failures
 from benchmarks.checker.sound import ANYWHERE
 from twinops import fast, reference
-from twinops.parity import SPECS, Case, Slot, check, judge
+from twinops.parity import SPECS, Case, TensorSpec, check, judge
 from twinops.parity.check.plan import families
 
 CPU, good = torch.device("cpu"), fast.uncompiled
@@ -103,6 +103,6 @@ def test_twinops_own_selection_must_settle_ties_as_the_reference_does():
     ],
 )
 def test_a_broken_contract_fails(faulty, reason):
-    template = {"x": Slot((8, 32), torch.float32), "weight": Slot((32,), torch.float32)}
+    template = {"x": TensorSpec((8, 32), torch.float32), "weight": TensorSpec((32,), torch.float32)}
     verdict = judge(SPECS["rms_norm"], Case("small", "", template), faulty, CPU)
     assert verdict.status == "fail" and reason in verdict.reason

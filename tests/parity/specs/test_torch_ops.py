@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from twinops import fast, reference
-from twinops.parity import SPECS, Case, Gate, Slot, judge
+from twinops.parity import SPECS, Case, Gate, TensorSpec, judge
 from twinops.parity.check.subject import Subject
 from twinops.parity.gate.ranges import resized
 from twinops.parity.guard.capture import Capture
@@ -23,13 +23,13 @@ MASKS = {"padding": (2, 1, 1, 9), "window": (1, 1, 9, 9), "packed": (2, 1, 9, 9)
 
 
 def attention_call(kind=None):
-    call = dict.fromkeys("qkv", Slot((2, 9, 3, 16), torch.bfloat16))
+    call = dict.fromkeys("qkv", TensorSpec((2, 9, 3, 16), torch.bfloat16))
     return call | ({"mask": torch.ones(MASKS[kind], dtype=torch.bool)} if kind in MASKS else {"causal": bool(kind)})
 
 
 def projections_call():
-    weights = {f"weight{n}": Slot((width, 24), torch.float32) for n, width in enumerate((72, 72, 136, 3, 3, 136))}
-    return {"x": Slot((2, 9, 24), torch.bfloat16), **weights}
+    weights = {f"weight{n}": TensorSpec((width, 24), torch.float32) for n, width in enumerate((72, 72, 136, 3, 3, 136))}
+    return {"x": TensorSpec((2, 9, 24), torch.bfloat16), **weights}
 
 
 def hostile_failures(spec, template, function):

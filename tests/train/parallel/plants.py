@@ -53,12 +53,12 @@ def dirty_gather_buffer():
 
 def gradient_scaled_by_the_group():
     """The gather's backward sums over ranks that all have the whole loss."""
-    joined = Group.joined
+    joined = Group.all_gather
 
     def summing(self, x, *rest):
-        return self.shared(joined(self, x, *rest))
+        return self.all_reduce_gradient(joined(self, x, *rest))
 
-    Group.joined = summing
+    Group.all_gather = summing
 
 
 def noise_by_rank():

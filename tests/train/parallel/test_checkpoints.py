@@ -25,7 +25,7 @@ from twinops.train.checkpoint.checkpoints import Checkpoint, save_checkpoint
 from twinops.train.launch import plan
 from twinops.train.parallel import parallelize as placing
 from twinops.train.parallel.layout import FLAGS
-from twinops.train.parallel.shards import local, pieces_of
+from twinops.train.parallel.shards import count_shards, local
 
 CONSTANT = settings("optimizer.final_lr_share=1", "optimizer.warmup_share=0")
 
@@ -108,13 +108,15 @@ def test_a_sharded_run_previews_exports_and_starts_another(twinops, small):
 
 
 def holding_little(config_file):
-    made, held, take = [], [], placing.Filling.take
+    made, held, take = [], [], placing.Materializer.take
 
     def measuring(self, name, whole):
-        held.append(sum(x.numel() for x in made if x.ndim == 2 and not x.is_meta and x.stride(0) and pieces_of(x) == 1))
+        held.append(
+            sum(x.numel() for x in made if x.ndim == 2 and not x.is_meta and x.stride(0) and count_shards(x) == 1)
+        )
         take(self, name, whole)
 
-    placing.Filling.take = measuring
+    placing.Materializer.take = measuring
     register_module_parameter_registration_hook(lambda _, __, x: made.append(x))
     config, open_recipe = plan(replace(resolve(str(config_file)), parallel=ParallelConfig(shard=2)))
     recipe = Trainer(config, open_recipe()).recipe

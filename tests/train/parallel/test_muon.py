@@ -80,7 +80,7 @@ def overlapped_and_not(config):
             assert bool(trainer.optimizers[0].muon._gathering._in_flight) == overlap
         weights.append(trainer.recipe.model.state_dict())
     assert_close(*weights, atol=0, rtol=0)
-    for other in trainer.ranks.gather(weights[0]):
+    for other in trainer.ranks.all_gather(weights[0]):
         assert_close(other, weights[0], atol=0, rtol=0)
 
 
@@ -99,9 +99,9 @@ def counting(config, layout, exchanges):
         counted(owner, name)
     trainer.step()
     trainer.settle()
-    optimizer, by_rank = trainer.optimizers[0].muon, trainer.ranks.gather(calls.pop("orthogonalised"))
+    optimizer, by_rank = trainer.optimizers[0].muon, trainer.ranks.all_gather(calls.pop("orthogonalised"))
     assert sum(by_rank) == len(optimizer.matrices) and min(by_rank) > 0 and calls == exchanges
-    kept = sum(trainer.ranks.gather(sum(local(one["momentum_buffer"]).numel() for one in optimizer.state.values())))
+    kept = sum(trainer.ranks.all_gather(sum(local(one["momentum_buffer"]).numel() for one in optimizer.state.values())))
     assert kept == (layout.replicate or 1) * sum(x.numel() for x in optimizer.matrices.values())
 
 

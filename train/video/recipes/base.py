@@ -23,11 +23,11 @@ from twinops.train.video.encoders import padded
 from twinops.train.video.families import GUIDANCE
 from twinops.train.video.inputs import Inputs
 from twinops.train.video.latents import Row
-from twinops.train.video.networks import ORIGINS, Average, Networks, trained_weights
+from twinops.train.video.networks import EMA, ORIGINS, Networks, trained_weights
 from twinops.train.video.order import BatchOrder, split_rows
 from twinops.train.video.previews import preview_requests
 from twinops.train.video.sampling import Sampling, decode, sample_latent
-from twinops.train.video.sharded_networks import CutNetworks
+from twinops.train.video.sharded_networks import ShardedNetworks
 from twinops.train.video.stored import BASE, EMA, LORA, MODEL
 from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, Shape
 
@@ -38,7 +38,7 @@ class VideoRecipe(Recipe):
     """`resumed` is the checkpoint that the run goes on from."""
 
     model: VideoTransformer
-    average: Average | None = None
+    average: EMA | None = None
     needs_latents = True
     needs_negative = False
 
@@ -120,8 +120,8 @@ class VideoRecipe(Recipe):
         return self.config.ramp.sparsity(step, self.config.attention.sparsity)
 
     def networks(self, ops: Ops, device: torch.device) -> Networks:
-        if self._mesh.layout.cuts_weights:
-            return CutNetworks(ops, device, self.config.lora, self._mesh, self._resumed)
+        if self._mesh.layout.shards_weights:
+            return ShardedNetworks(ops, device, self.config.lora, self._mesh, self._resumed)
         return Networks(ops, device, self.config.lora, self._mesh)
 
     def build_model(self, networks: Networks) -> dict[str, Weights]:
@@ -131,7 +131,7 @@ class VideoRecipe(Recipe):
             {LORA: trained_weights(self.model)} if self.config.lora.rank else {MODEL: self.model}
         )
         if self.config.ema.decay:
-            self.average = Average(self.model, self.config.ema)
+            self.average = EMA(self.model, self.config.ema)
             saved[EMA] = self.average.weights
         return saved
 

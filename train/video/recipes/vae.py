@@ -17,7 +17,7 @@ from twinops.models.video.vae import HUNYUAN, HUNYUAN15, build_vae, load_vae
 from twinops.models.weights import CONFIG, read_json_object
 from twinops.ops import Ops
 from twinops.train.language.loading import model_folder
-from twinops.train.parallel.parallelize import Filling, cut
+from twinops.train.parallel.parallelize import Materializer, parallelize
 from twinops.train.randomness import sample_generator
 from twinops.train.recipe import Batch, Objective, Parts, Preview, Recipe
 from twinops.train.video.config import VideoConfig
@@ -81,10 +81,10 @@ class VaeRecipe(Recipe):
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
         vae = build_vae(self._settings, ops) if self._start is None else load_vae(self._start, ops)
         blocks = [*vae.encoder.down_blocks, vae.encoder.mid_block, vae.decoder.mid_block, *vae.decoder.up_blocks]
-        if self._mesh.layout.cuts_weights:
+        if self._mesh.layout.shards_weights:
             weights = vae.state_dict()
-            cut(torch.nn.Module.to(vae, "meta", torch.float32), self._mesh, blocks, [vae.encoder, vae.decoder])
-            with Filling(vae, self._mesh, device) as filling:
+            parallelize(torch.nn.Module.to(vae, "meta", torch.float32), self._mesh, blocks, [vae.encoder, vae.decoder])
+            with Materializer(vae, self._mesh, device) as filling:
                 for name in list(weights):
                     filling.take(name, weights.pop(name))
         else:
