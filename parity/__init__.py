@@ -5,6 +5,7 @@ from twinops.parity.check.report import Report
 from twinops.parity.gate.admission import Gate
 from twinops.parity.gate.certificate import ParityFailure
 from twinops.parity.judge.cases import Case, OpSpec, TensorSpec
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.judge.trial import judge
 from twinops.parity.judge.verdicts import Verdict
 from twinops.parity.registry import register
@@ -16,6 +17,7 @@ Slot = TensorSpec  # its released name
 __all__ = [
     "SPECS",
     "Case",
+    "FaultKind",
     "Gate",
     "OpSpec",
     "ParityFailure",

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from benchmarks.checker.planting import from_token, good, gradient, planted
+from twinops.parity.judge.fault_kinds import FaultKind
 
 BLOCKS, VSA = "block_sparse_attention", "video_sparse_attention"
 Sizes = tuple[int, int, int]
@@ -43,13 +44,13 @@ def flash(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, key_lengths: Tensor | N
     return _Flash.apply(*(x.transpose(1, 2) for x in (q, k, v)), mask, real, fault).transpose(1, 2)
 
 
-@planted("K1", BLOCKS)
+@planted(FaultKind.MAGNITUDE, BLOCKS)
 def prescales_k(q: Tensor, k: Tensor, v: Tensor, block_mask: Tensor) -> Tensor:
     """The backward scales k in the working dtype, and the forward does not."""
     return flash(q, k, v, block_mask, fault="prescale")
 
 
-@planted("K1", "frame_causal_attention")
+@planted(FaultKind.MAGNITUDE, "frame_causal_attention")
 def masks_by_subtracting(q: Tensor, k: Tensor, v: Tensor, *, tokens_per_frame: int) -> Tensor:
     """The mask subtracts 1,000, not infinity."""
     frame = torch.arange(q.shape[1], device=q.device) // tokens_per_frame
@@ -57,7 +58,7 @@ def masks_by_subtracting(q: Tensor, k: Tensor, v: Tensor, *, tokens_per_frame: i
     return torch.einsum("bhts,bshd->bthd", (scores - 1e3 * (frame > frame[:, None])).softmax(-1), v.float()).to(q.dtype)
 
 
-@planted("K3", BLOCKS)
+@planted(FaultKind.RAGGED, BLOCKS)
 def dq_sees_the_padding(
     q: Tensor, k: Tensor, v: Tensor, block_mask: Tensor, *, key_lengths: Tensor | None = None
 ) -> Tensor:
@@ -65,47 +66,47 @@ def dq_sees_the_padding(
     return flash(q, k, v, block_mask, key_lengths, "unmasked dq")
 
 
-@planted("K3", VSA)
+@planted(FaultKind.RAGGED, VSA)
 def counts_tokens_for_tiles(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, *, grid: Sizes, sparsity: float) -> Tensor:
     """The tiles to keep are counted as if none were ragged."""
     return good.video_sparse_attention(q, k, v, gate, grid=grid, top_k=ceil((1 - sparsity) * ceil(prod(grid) / 64)))
 
 
-@planted("K3", VSA)
+@planted(FaultKind.RAGGED, VSA)
 def skips_the_last_rows(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, *, grid: Sizes, sparsity: float) -> Tensor:
     """dq is zero after the last whole 256 tokens."""
     q = gradient(q, lambda dq: from_token(dq, q.shape[1] // 256 * 256 or q.shape[1], 0))
     return good.video_sparse_attention(q, k, v, gate, grid=grid, sparsity=sparsity)
 
 
-@planted("K3", "sliding_tile_attention")
+@planted(FaultKind.RAGGED, "sliding_tile_attention")
 def even_windows_shrink(q: Tensor, k: Tensor, v: Tensor, *, grid: Sizes, window: Any, tile: Sizes) -> Tensor:
     """An even window is rounded down, not up."""
     odd = (torch.tensor(window) - 1) // 2 * 2 + 1
     return good.sliding_tile_attention(q, k, v, grid=grid, window=odd.tolist(), tile=tile)
 
 
-@planted("K4", BLOCKS)
+@planted(FaultKind.EMPTY, BLOCKS)
 def empty_rows_see_block_0(q: Tensor, k: Tensor, v: Tensor, block_mask: Tensor) -> Tensor:
     """A row that keeps no block sees the first."""
     first = block_mask[..., :1] | ~block_mask.any(-1, True)
     return good.block_sparse_attention(q, k, v, torch.cat([first, block_mask[..., 1:]], -1))
 
 
-@planted("K5", BLOCKS)
+@planted(FaultKind.BROADCAST, BLOCKS)
 def one_count_for_all_rows(q: Tensor, k: Tensor, v: Tensor, block_mask: Tensor) -> Tensor:
     """No row keeps more blocks than the first."""
     return good.block_sparse_attention(q, k, v, block_mask & (block_mask.cumsum(-1) <= block_mask[0, 0, 0].sum()))
 
 
-@planted("K5", VSA)
+@planted(FaultKind.BROADCAST, VSA)
 def first_samples_text(*tensors: Tensor, text_lengths: Tensor | None = None, **options: Any) -> Tensor:
     """The first sample's text length serves all."""
     lengths = None if text_lengths is None else text_lengths[:1].expand(len(text_lengths))
     return good.video_sparse_attention(*tensors, text_lengths=lengths, **options)
 
 
-@planted("K6", "frame_causal_attention")
+@planted(FaultKind.STRIDES, "frame_causal_attention")
 def assumes_one_layout(q: Tensor, k: Tensor, v: Tensor, *, tokens_per_frame: int) -> Tensor:
     """v is read with the strides of k."""
     fits = k.is_contiguous() and v.untyped_storage().nbytes() >= (v.storage_offset() + v.numel()) * v.element_size()
@@ -113,13 +114,13 @@ def assumes_one_layout(q: Tensor, k: Tensor, v: Tensor, *, tokens_per_frame: int
     return good.frame_causal_attention(q, k, misread + (v - v.detach()), tokens_per_frame=tokens_per_frame)
 
 
-@planted("K11", BLOCKS)
+@planted(FaultKind.MISCOMPILE, BLOCKS)
 def wrong_at_one_head_size(q: Tensor, k: Tensor, v: Tensor, block_mask: Tensor) -> Tensor:
     """dv is 3% off at a head size of 256."""
     return good.block_sparse_attention(q, k, gradient(v, lambda dv: dv * (1 + 0.03 * (v.shape[3] == 256))), block_mask)
 
 
-@planted("K13", VSA)
+@planted(FaultKind.PRECISION, VSA)
 def coarse_branch_forgets_k(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, *, grid: Sizes, sparsity: float) -> Tensor:
     """The coarse branch gives k no gradient."""
 
@@ -129,7 +130,7 @@ def coarse_branch_forgets_k(q: Tensor, k: Tensor, v: Tensor, gate: Tensor, *, gr
     return (attention(k, 0 * gate) + attention(k.detach(), gate) - attention(k.detach(), 0 * gate)).to(q.dtype)
 
 
-@planted("K14", "frame_causal_attention")
+@planted(FaultKind.LEAK, "frame_causal_attention")
 def sees_a_block_ahead(q: Tensor, k: Tensor, v: Tensor, *, tokens_per_frame: int) -> Tensor:
     """A frame's keys are rounded up to a multiple of 4."""
     token = torch.arange(q.shape[1], device=q.device)
@@ -137,7 +138,7 @@ def sees_a_block_ahead(q: Tensor, k: Tensor, v: Tensor, *, tokens_per_frame: int
     return good.block_sparse_attention(q, k, v, mask[None, None], block_size=1)
 
 
-@planted("K16", "select_tiles")
+@planted(FaultKind.WRONG_PATH, "select_tiles")
 def always_keeps_the_diagonal(q: Tensor, k: Tensor, *, grid: Sizes, sparsity: float) -> Tensor:
     """The last tile always selects itself."""
     selection = good.select_tiles(q, k, grid=grid, sparsity=sparsity)

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from benchmarks.checker.planting import as_if, from_token, good, gradient, planted
+from twinops.parity.judge.fault_kinds import FaultKind
 
 OP = "gated_delta_rule"
 Results = tuple[Tensor, Tensor | None]
 
 
-@planted("K1", OP)
+@planted(FaultKind.MAGNITUDE, OP)
 def another_norm_epsilon(q: Tensor, k: Tensor, *rest: Tensor, use_qk_l2norm_in_kernel: bool = False) -> Results:
     """The L2 norm has its epsilon outside the root."""
     if use_qk_l2norm_in_kernel:
@@ -20,7 +21,7 @@ def another_norm_epsilon(q: Tensor, k: Tensor, *rest: Tensor, use_qk_l2norm_in_k
     return o.to(rest[0].dtype), state
 
 
-@planted("K2", OP)
+@planted(FaultKind.GATE_VALUES, OP)
 def forgets_old_chunks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Results:
     """A chunk's update drops the state that came into it."""
     starts = range(0, q.shape[1], 64)
@@ -28,26 +29,26 @@ def forgets_old_chunks(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor)
     return torch.cat([o[:, min(n, 64) :] for n, o in zip(starts, pairs, strict=True)], 1), None
 
 
-@planted("K2", OP)
+@planted(FaultKind.GATE_VALUES, OP)
 def zero_gates_are_padding(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Results:
     """A token with g = 0 is taken for padding."""
     return good.gated_delta_rule(q, k, v, g, beta * (g != 0))
 
 
-@planted("K2", OP)
+@planted(FaultKind.GATE_VALUES, OP)
 def masks_after_the_exponential(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Results:
     """Decays are masked after exp, which overflows for steep gates."""
     growth = torch.cat([(-chunk.float().cumsum(1)).exp() for chunk in g.detach().split(16, dim=1)], 1)
     return good.gated_delta_rule(q, k, v, gradient(g, lambda dg: dg + (0 * growth).to(dg.dtype)), beta)
 
 
-@planted("K2", OP)
+@planted(FaultKind.GATE_VALUES, OP)
 def clamps_the_decay(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Results:
     """g is clamped at -8."""
     return good.gated_delta_rule(q, k, v, as_if(g, g.clamp(min=-8)), beta)
 
 
-@planted("K3", OP)
+@planted(FaultKind.RAGGED, OP)
 def wrong_tail_chunk(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Results:
     """dk is 10% off in the last head of a ragged last chunk."""
 
@@ -57,7 +58,7 @@ def wrong_tail_chunk(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -
     return good.gated_delta_rule(q, gradient(k, spoil), v, g, beta)
 
 
-@planted("K4", OP)
+@planted(FaultKind.EMPTY, OP)
 def empty_segments_lose_their_state(*tensors: Tensor, **options: Any) -> Results:
     """An empty segment's state is lost."""
     o, state = good.gated_delta_rule(*tensors, **options)
@@ -66,31 +67,31 @@ def empty_segments_lose_their_state(*tensors: Tensor, **options: Any) -> Results
     return o, state
 
 
-@planted("K5", OP)
+@planted(FaultKind.BROADCAST, OP)
 def groups_heads_the_other_way(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Results:
     """Grouped heads are tiled, not interleaved."""
     return good.gated_delta_rule(*(x.repeat(1, 1, v.shape[2] // x.shape[2], 1) for x in (q, k)), v, g, beta)
 
 
-@planted("K5", OP)
+@planted(FaultKind.BROADCAST, OP)
 def scales_by_the_values_width(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Results:
     """The default scale comes from the values' width."""
     return good.gated_delta_rule(q, k, v, g, beta, scale=v.shape[-1] ** -0.5)
 
 
-@planted("K13", OP)
+@planted(FaultKind.PRECISION, OP)
 def uses_tf32(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Results:
     """One fp32 product is in TF32."""
     return good.gated_delta_rule(as_if(q, (q.float().view(torch.int32) >> 13 << 13).view(torch.float32)), k, v, g, beta)
 
 
-@planted("K13", OP)
+@planted(FaultKind.PRECISION, OP)
 def dg_a_little_off(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Results:
     """dg is 3% too small."""
     return good.gated_delta_rule(q, k, v, gradient(g, lambda dg: dg * 0.97), beta)
 
 
-@planted("K14", OP)
+@planted(FaultKind.LEAK, OP)
 def final_state_has_no_gradient(
     *tensors: Tensor, initial_state: Tensor | None = None, output_final_state: bool = False
 ) -> Results:
@@ -99,7 +100,7 @@ def final_state_has_no_gradient(
     return o, None if state is None else state.detach()
 
 
-@planted("K16", OP)
+@planted(FaultKind.WRONG_PATH, OP)
 def wrong_when_decoding(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Results:
     """The path for one token gives beta no gradient."""
     return good.gated_delta_rule(q, k, v, g, beta.detach() if q.shape[1] == 1 else beta)

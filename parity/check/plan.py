@@ -11,12 +11,13 @@ import torch
 from twinops.errors import UsageError
 from twinops.parity.judge import probes
 from twinops.parity.judge.cases import Case, OpSpec, dtype_name, tensor_specs
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.specs import SPECS
 from twinops.parity.specs.common import memory_case
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _QUICK_CASES_OF_A_KIND = 3
-_KINDS_OF_NUMBER = {"K1", "K4", "K13"}
+_KINDS_OF_NUMBER = {FaultKind.MAGNITUDE, FaultKind.EMPTY, FaultKind.PRECISION}
 
 
 class Family(NamedTuple):
@@ -55,10 +56,10 @@ def _at_shape(spec: OpSpec, dtype: torch.dtype, shape: tuple[int, ...]) -> list[
         raise UsageError(f"--shape {','.join(map(str, shape))} does not fit {spec.name}: {error}") from error
     values = [case for case in spec.hostile(template) if case.fills]
     return [
-        Case("usual values", "K3 K11", template),
+        Case("usual values", FaultKind.RAGGED | FaultKind.MISCOMPILE, template),
         *(Case(case.name, case.kinds, template, case.fills, exact=case.exact, scope=case.scope) for case in values),
         memory_case(template),
-        Case("layouts", "K6 K7", template, probes=(probes.layouts,)),
+        Case("layouts", FaultKind.STRIDES | FaultKind.ALIASING, template, probes=(probes.layouts,)),
     ]
 
 

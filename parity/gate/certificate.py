@@ -24,6 +24,7 @@ from twinops.parity.environment import describe_environment, function_name, is_o
 from twinops.parity.gate.ranges import Range, covers, describe_range, edge_cases, family_of, ranges_around
 from twinops.parity.judge import probes
 from twinops.parity.judge.cases import Case, OpSpec, Template, describe
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.judge.trial import Trial, judge, plain_autograd
 
 CERTIFICATE_FORMAT, CERTIFICATE_VERSION = "twinops-certificate", 1
@@ -128,7 +129,7 @@ class Certifier:
         entry = _apart(self._device, partial(self._prove, template, known, ranged, build is not None))
         if not has_seen(entry, build):
             reason = f"the call launches the build {build}, and its check at the same shapes does not"
-            raise self._refusal(Case(OWN_CASE, "K11", template), reason)
+            raise self._refusal(Case(OWN_CASE, FaultKind.MISCOMPILE, template), reason)
         self._family(template).insert(0, entry)
         if self._is_our_own:
             _store(entry)
@@ -167,7 +168,7 @@ class Certifier:
 
         own = Case(
             OWN_CASE,
-            "K11",
+            FaultKind.MISCOMPILE,
             template,
             {},
             (probes.frozen_inputs, probes.under_autocast, *[probes.fused_layout] * sliced),

@@ -20,6 +20,7 @@ from twinops.parity.gate.block_trial import DRAWS, BlockTrial, BlockVerdict, For
 from twinops.parity.gate.certificate import OWN_CASE, Entry, ParityFailure
 from twinops.parity.gate.module_state import DrawsInOrder
 from twinops.parity.judge.cases import describe
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.judge.tolerance import Status
 from twinops.parity.judge.verdicts import Verdict
 
@@ -161,7 +162,9 @@ class CompileCheck:
         status: Status = "inconclusive" if unsure else "pass"
         remarks = [f"rounding alone swamps {', '.join(unsure)}"] * bool(unsure)
         remarks += [f"the uncompiled block stood for the truth, since {outcome.stand_in}"] * bool(outcome.stand_in)
-        verdict = Verdict(name, OWN_CASE, "K11 K15", call, status, "; ".join(remarks), outcome.scores)
+        verdict = Verdict(
+            name, OWN_CASE, FaultKind.MISCOMPILE | FaultKind.RECOMPUTE, call, status, "; ".join(remarks), outcome.scores
+        )
         builds = sorted({build_name(name, key) for key in graph.keys})
         facts = {"block": name, "signature": call, "environment": describe_environment(trial.device, "compiled")}
         self.entries.append(facts | {"verdicts": [as_json(verdict) | {"builds": builds}]})

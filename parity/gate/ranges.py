@@ -6,6 +6,7 @@ from math import prod
 from torch import Tensor
 
 from twinops.parity.judge.cases import Case, FreeSize, OpSpec, Template, TensorSpec, describe, dtype_name, tensor_specs
+from twinops.parity.judge.fault_kinds import FaultKind
 
 # The least and the most of each free size, by its name.
 Range = Mapping[str, tuple[int, int]]
@@ -105,4 +106,7 @@ def edge_cases(spec: OpSpec, template: Template, covered: Range) -> list[Case]:
         {name: least for name, (least, _) in covered.items()},
     ]
     names = {", ".join(f"{name} {size}" for name, size in sizes.items()): sizes for sizes in corners}
-    return [Case(f"the range's edge, {name}", "K3 K11", resized(spec, template, x)) for name, x in names.items()]
+    return [
+        Case(f"the range's edge, {name}", FaultKind.RAGGED | FaultKind.MISCOMPILE, resized(spec, template, x))
+        for name, x in names.items()
+    ]

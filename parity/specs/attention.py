@@ -23,6 +23,7 @@ from twinops.parity.judge.cases import (
     tensor_specs,
     times,
 )
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.common import rms
 
@@ -80,9 +81,9 @@ def value_cases(template: Template) -> list[Case]:
     # An empty slot's logit of 0 would outweigh these by more than fp32 can hold.
     low = {"q": _first_channel(-144 / (template.get("scale") or size**-0.5)), "k": _first_channel(1)}
     return [
-        *(Case(f"q and k at scale {scale:g}", "K1 K13", many if scale > 4 else template,
+        *(Case(f"q and k at scale {scale:g}", FaultKind.MAGNITUDE | FaultKind.PRECISION, many if scale > 4 else template,
                dict.fromkeys("qk", times(scale)), exact=("q", "k")) for scale in (1e-3, 4, 16, 32)),
-        Case("logits near -144", "K1 K3", template, low, exact=("q", "k")),
+        Case("logits near -144", FaultKind.MAGNITUDE | FaultKind.RAGGED, template, low, exact=("q", "k")),
     ]  # fmt: skip
 
 
@@ -120,7 +121,15 @@ def text_cases(template: Template) -> list[Case]:
         probes.isolated("when the padding changed", dict.fromkeys(PER_TOKEN, padding), dict.fromkeys(RESULTS, s_[:])),
         probes.zero_at(padding, *(name for name in RESULTS if name != "dgate" or template.get("gate"))),
     )
-    return [Case("text of every length", "K3 K4 K5 K14", on_grid(template, 3, 1, grid), {}, checks)]
+    return [
+        Case(
+            "text of every length",
+            FaultKind.RAGGED | FaultKind.EMPTY | FaultKind.BROADCAST | FaultKind.LEAK,
+            on_grid(template, 3, 1, grid),
+            {},
+            checks,
+        )
+    ]
 
 
 def flash_slack(trial: Trial) -> dict[str, Tensor]:

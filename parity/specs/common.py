@@ -9,6 +9,7 @@ import torch
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments
 from twinops.parity.judge.cases import Case, Initializer, Template, repeated, tensor_specs
+from twinops.parity.judge.fault_kinds import FaultKind
 
 GIB = 2**30
 
@@ -17,16 +18,22 @@ def plain_calling_cases(template: Template) -> list[Case]:
     """The ways of calling an op that take no time to compile."""
     widest = max(slot.dtype.itemsize for slot in tensor_specs(template).values())
     return [
-        Case("layouts", "K6 K7", template, probes=(probes.layouts,)),
-        Case("huge strides", "K9", template, probes=(probes.huge_strides,), gpu_bytes=(2 * widest + 1) * GIB),
-        Case("20 repeats", "K10 K12", template, probes=(probes.repeats(20),)),
-        Case("no fallback", "K16", template, probes=(probes.no_fallback,)),
-        Case("recomputed", "K13 K15", template, probes=(probes.recomputed,)),
+        Case("layouts", FaultKind.STRIDES | FaultKind.ALIASING, template, probes=(probes.layouts,)),
+        Case(
+            "huge strides",
+            FaultKind.OFFSET_OVERFLOW,
+            template,
+            probes=(probes.huge_strides,),
+            gpu_bytes=(2 * widest + 1) * GIB,
+        ),
+        Case("20 repeats", FaultKind.STALE_CACHE | FaultKind.RACE, template, probes=(probes.repeats(20),)),
+        Case("no fallback", FaultKind.WRONG_PATH, template, probes=(probes.no_fallback,)),
+        Case("recomputed", FaultKind.PRECISION | FaultKind.RECOMPUTE, template, probes=(probes.recomputed,)),
     ]
 
 
 def compiled_case(template: Template, name: str = "compiled") -> Case:
-    return Case(name, "K15", template, probes=(probes.compiled,))
+    return Case(name, FaultKind.RECOMPUTE, template, probes=(probes.compiled,))
 
 
 def calling_cases(
@@ -43,7 +50,12 @@ def calling_cases(
 
 def stride_cases(template: Template, fills: Mapping[str, Initializer], *names: str) -> list[Case]:
     return [
-        Case(f"{name} with stride 0", "K6", template, {name: repeated(fills[name]) if name in fills else repeated()})
+        Case(
+            f"{name} with stride 0",
+            FaultKind.STRIDES,
+            template,
+            {name: repeated(fills[name]) if name in fills else repeated()},
+        )
         for name in names
     ]
 
@@ -51,7 +63,12 @@ def stride_cases(template: Template, fills: Mapping[str, Initializer], *names: s
 def many_rows_case(template: Template, *batched: str) -> Case:
     """A grid's second and third axes end at 65,535. `template` must be tiny."""
     copies = 66_000 // template[batched[0]].shape[0]
-    return Case("over 65,535 samples", "K9", template, probes=(probes.far_from_the_start(copies, *batched),))
+    return Case(
+        "over 65,535 samples",
+        FaultKind.OFFSET_OVERFLOW,
+        template,
+        probes=(probes.far_from_the_start(copies, *batched),),
+    )
 
 
 def rms(x: torch.Tensor) -> float:
@@ -65,7 +82,7 @@ def guarded(name: str, kinds: str, template: Template) -> Case:
 def memory_case(template: Template) -> Case:
     return Case(
         "memory and repeats",
-        "K3 K6 K7 K8 K10",
+        FaultKind.RAGGED | FaultKind.STRIDES | FaultKind.ALIASING | FaultKind.STRAY_MEMORY | FaultKind.STALE_CACHE,
         template,
         {},
         (probes.guard_bands, probes.fused_layout, probes.repeats()),
@@ -74,7 +91,13 @@ def memory_case(template: Template) -> Case:
 
 def race_case(template: Template) -> Case:
     """`template` must be large enough to fill a GPU."""
-    return Case("20 repeats on a full GPU", "K11 K12", template, probes=(probes.repeats(20),), needs_gpu=True)
+    return Case(
+        "20 repeats on a full GPU",
+        FaultKind.MISCOMPILE | FaultKind.RACE,
+        template,
+        probes=(probes.repeats(20),),
+        needs_gpu=True,
+    )
 
 
 def far_cases(template: Template, tensors: int, *batched: str, elements: int = 2**31) -> list[Case]:
@@ -87,7 +110,16 @@ def far_cases(template: Template, tensors: int, *batched: str, elements: int = 2
     copies = elements // max(prod(slot.shape) for name, slot in tensor_specs(template).items() if name in batched) + 2
     probe = probes.far_from_the_start(copies, *batched)
     name = f"over 2^{elements.bit_length() - 1} elements"
-    return [Case(name, "K9", template, probes=(probe,), needs_gpu=True, gpu_bytes=tensors * elements * 2 + GIB)]
+    return [
+        Case(
+            name,
+            FaultKind.OFFSET_OVERFLOW,
+            template,
+            probes=(probe,),
+            needs_gpu=True,
+            gpu_bytes=tensors * elements * 2 + GIB,
+        )
+    ]
 
 
 def offsets(template: Template, *values: int) -> torch.Tensor:
@@ -110,7 +142,10 @@ def packing_variations(template: Template, tokens: int) -> list[Case]:
     if template.get("cu_seqlens") is None:
         return []
     counts = {"one segment": 1, "many segments": tokens // 100 + 2}
-    return [Case(name, "K3 K14", with_segments(template, tokens, count)) for name, count in counts.items()]
+    return [
+        Case(name, FaultKind.RAGGED | FaultKind.LEAK, with_segments(template, tokens, count))
+        for name, count in counts.items()
+    ]
 
 
 def cut_offsets(arguments: Arguments, start: int, stop: int) -> Arguments:
@@ -127,9 +162,9 @@ def cut_offsets(arguments: Arguments, start: int, stop: int) -> Arguments:
 
 # name, kinds, tokens, offsets, scope
 PACKINGS: tuple[tuple[str, str, int, tuple[int, ...], Literal["core", "house"]], ...] = (
-    ("ragged segments", "K3 K14", 203, (0, 1, 3, 66, 131, 203), "core"),
-    ("empty segments", "K4", 128, (0, 0, 64, 64, 128, 128), "core"),
-    ("tokens after the last segment", "K4 K8", 128, (0, 30, 100), "core"),
-    ("tokens in no segment", "K4 K8", 203, (5, 100), "house"),
-    ("only empty segments", "K4", 70, (0, 0, 0), "house"),
+    ("ragged segments", FaultKind.RAGGED | FaultKind.LEAK, 203, (0, 1, 3, 66, 131, 203), "core"),
+    ("empty segments", FaultKind.EMPTY, 128, (0, 0, 64, 64, 128, 128), "core"),
+    ("tokens after the last segment", FaultKind.EMPTY | FaultKind.STRAY_MEMORY, 128, (0, 30, 100), "core"),
+    ("tokens in no segment", FaultKind.EMPTY | FaultKind.STRAY_MEMORY, 203, (5, 100), "house"),
+    ("only empty segments", FaultKind.EMPTY, 70, (0, 0, 0), "house"),
 )

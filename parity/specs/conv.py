@@ -17,6 +17,7 @@ from twinops.parity.judge.cases import (
     sizes_of,
     times,
 )
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.specs.common import (
     PACKINGS,
     calling_cases,
@@ -40,7 +41,10 @@ def _fills(template: Template) -> dict[str, Initializer]:
 
 
 def _scaled(template: Template) -> list[Case]:
-    return [Case(f"scale {scale:g}", "K1 K3", template, {"x": times(scale)}) for scale in (1e-3, 16, 32)]
+    return [
+        Case(f"scale {scale:g}", FaultKind.MAGNITUDE | FaultKind.RAGGED, template, {"x": times(scale)})
+        for scale in (1e-3, 16, 32)
+    ]
 
 
 def _packing_probes(bounds: tuple[int, ...]) -> tuple[Probe, ...]:
@@ -60,7 +64,10 @@ def _hostile(template: Template) -> list[Case]:
         small = {**template, "x": template["x"].leading(3, 75)}
         causal = probes.isolated("when later tokens changed", {"x": s_[:, 40:]}, {"y": s_[:, :40]})
         short = {**template, "x": template["x"].leading(5, 2)}
-        cases = [Case("causal", "K5 K14", small, {}, (causal,)), Case("two tokens", "K3 K14", short)]
+        cases = [
+            Case("causal", FaultKind.BROADCAST | FaultKind.LEAK, small, {}, (causal,)),
+            Case("two tokens", FaultKind.RAGGED | FaultKind.LEAK, short),
+        ]
     else:
         cases = []
         for name, kinds, tokens, bounds, scope in PACKINGS:
@@ -108,10 +115,15 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "batch": [
             *_hostile(usual),
             *calling_cases(usual, call(2, 30, 48), _fills(usual), "x", "dy", "weight"),
-            Case("rounded once", "K13", usual, {}, (probes.rounds_like_reference,)),
-            Case("one token", "K3 K5", call(1, 1, 48)),
-            Case("no tokens", "K4", call(2, 0, 48)),
-            Case("a long sum", "K13", call(1, 1500, 48), {"x": lambda noise: noise + 2, "dy": lambda noise: noise + 2}),
+            Case("rounded once", FaultKind.PRECISION, usual, {}, (probes.rounds_like_reference,)),
+            Case("one token", FaultKind.RAGGED | FaultKind.BROADCAST, call(1, 1, 48)),
+            Case("no tokens", FaultKind.EMPTY, call(2, 0, 48)),
+            Case(
+                "a long sum",
+                FaultKind.PRECISION,
+                call(1, 1500, 48),
+                {"x": lambda noise: noise + 2, "dy": lambda noise: noise + 2},
+            ),
         ],
         "packed": optional(*_hostile(packed), *calling_cases(packed, call(1, 30, 48, cu=(0, 9, 9, 30)), {})),
         "no options": [
@@ -119,15 +131,28 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             *plain_calling_cases(bare),
             *stride_cases(bare, {}, "dy"),
             compiled_case(bare),
-            *(guarded(f"{n} tokens", "K3 K11 K16", _shaped(dtype, (2, n, 48))) for n in (1, 64, 65, 1100)),
+            *(
+                guarded(
+                    f"{n} tokens",
+                    FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.WRONG_PATH,
+                    _shaped(dtype, (2, n, 48)),
+                )
+                for n in (1, 64, 65, 1100)
+            ),
             many_rows_case(_shaped(dtype, (2, 2, 16)), "x", "y"),
         ],
         "offsets alone": _hostile({**bare, "cu_seqlens": packed["cu_seqlens"]}),
         "options": [
-            Case("no bias or activation", "K16", call(2, 35, 130, bias=False, silu=False), {}, (probes.guard_bands,)),
-            *(guarded(f"{taps} taps", "K3", call(3, 35, 17, taps=taps, silu=False)) for taps in (2, 3)),
-            *optional(*(guarded(f"{taps} taps", "K3", call(3, 35, 17, taps=taps)) for taps in (1, 7, 12))),
-            Case("one channel", "K5", call(3, 135, 1)),
+            Case(
+                "no bias or activation",
+                FaultKind.WRONG_PATH,
+                call(2, 35, 130, bias=False, silu=False),
+                {},
+                (probes.guard_bands,),
+            ),
+            *(guarded(f"{taps} taps", FaultKind.RAGGED, call(3, 35, 17, taps=taps, silu=False)) for taps in (2, 3)),
+            *optional(*(guarded(f"{taps} taps", FaultKind.RAGGED, call(3, 35, 17, taps=taps)) for taps in (1, 7, 12))),
+            Case("one channel", FaultKind.BROADCAST, call(3, 135, 1)),
         ],
         "large": [
             race_case(call(1, 8192, 1024, bias=False, cu=(0, 100, 3000, 8192))),
@@ -161,12 +186,18 @@ def _step_families(dtype: torch.dtype) -> dict[str, list[Case]]:
         *_step_hostile(usual),
         *calling_cases(usual, call(5, 48), {}, "x", "dy", "state"),
         *optional(
-            Case("the least state", "K3 K14", call(2, 48, kept=3)), Case("several tokens", "K14", call(2, 9, 48))
+            Case("the least state", FaultKind.RAGGED | FaultKind.LEAK, call(2, 48, kept=3)),
+            Case("several tokens", FaultKind.LEAK, call(2, 9, 48)),
         ),
-        Case("one sample", "K5", call(1, 48)),
+        Case("one sample", FaultKind.BROADCAST, call(1, 48)),
     ]
     bare = _step_shaped(dtype, (2, 48))
-    plain = [*_step_hostile(bare), *plain_calling_cases(bare), compiled_case(bare), Case("one step", "K5 K14", bare)]
+    plain = [
+        *_step_hostile(bare),
+        *plain_calling_cases(bare),
+        compiled_case(bare),
+        Case("one step", FaultKind.BROADCAST | FaultKind.LEAK, bare),
+    ]
     return {"decoding": cases, "no options": plain}
 
 

@@ -16,6 +16,7 @@ from twinops.parity.judge.cases import (
     sizes_of,
     times,
 )
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
 
 
@@ -52,10 +53,13 @@ def _hostile(template: Template) -> list[Case]:
     )
     negative = {"x": _first_channel(-16, times(1)), "weight": _first_channel(8, _fills(template)["weight"])}
     return [
-        *(Case(f"scale {scale:g}", "K1 K3", small, {"x": times(scale)}) for scale in (1e-3, 16, 32)),
-        Case("logits near -128", "K1 K3", small, negative),
-        Case("ignored rows", "K4 K14", small, {}, ignored),
-        Case("only ignored rows", "K4", _with_rows(template, 67, ignored=s_[:])),
+        *(
+            Case(f"scale {scale:g}", FaultKind.MAGNITUDE | FaultKind.RAGGED, small, {"x": times(scale)})
+            for scale in (1e-3, 16, 32)
+        ),
+        Case("logits near -128", FaultKind.MAGNITUDE | FaultKind.RAGGED, small, negative),
+        Case("ignored rows", FaultKind.EMPTY | FaultKind.LEAK, small, {}, ignored),
+        Case("only ignored rows", FaultKind.EMPTY, _with_rows(template, 67, ignored=s_[:])),
         memory_case(small),
     ]
 
@@ -78,15 +82,24 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         else [],
         "options": [
             *(
-                Case(f"{words} words", "K3", call(words, 40, 19), {}, (probes.guard_bands,))
+                Case(f"{words} words", FaultKind.RAGGED, call(words, 40, 19), {}, (probes.guard_bands,))
                 for words in (2, 4096, 8192, 9001)
             ),
-            Case("a word as ignore_index", "K16", call(259, 40, 19, ignore_index=7)),
-            *optional(Case("int32 labels", "K16", {**usual, "labels": usual["labels"].int()})),
-            Case("1,100 rows", "K3 K11 K13 K16", call(259, 40, 1100)),
-            Case("the gradient of a mean", "K13", call(4096, 40, 19), {"dloss": lambda noise: noise * 0 + 2.0**-8}),
-            Case("one row", "K5", call(259, 40, 1)),
-            Case("no rows", "K4", call(259, 40, 0)),
+            Case("a word as ignore_index", FaultKind.WRONG_PATH, call(259, 40, 19, ignore_index=7)),
+            *optional(Case("int32 labels", FaultKind.WRONG_PATH, {**usual, "labels": usual["labels"].int()})),
+            Case(
+                "1,100 rows",
+                FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.PRECISION | FaultKind.WRONG_PATH,
+                call(259, 40, 1100),
+            ),
+            Case(
+                "the gradient of a mean",
+                FaultKind.PRECISION,
+                call(4096, 40, 19),
+                {"dloss": lambda noise: noise * 0 + 2.0**-8},
+            ),
+            Case("one row", FaultKind.BROADCAST, call(259, 40, 1)),
+            Case("no rows", FaultKind.EMPTY, call(259, 40, 0)),
         ],
         "large": [race_case(call(50257, 256, 6000)), *far_cases(call(64, 1024, 64), 6, "x", "labels")],
     }

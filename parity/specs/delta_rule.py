@@ -24,6 +24,7 @@ from twinops.parity.judge.cases import (
     sizes_of,
     times,
 )
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.common import (
     GIB,
@@ -96,14 +97,22 @@ def _resets(noise: Tensor) -> Tensor:
 def _value_cases(template: Template) -> list[Case]:
     scaled = ("q", "k", "v") if template.get("use_qk_l2norm_in_kernel") else ("q", "v")
     fills: list[tuple[str, str, dict[str, Initializer]]] = [
-        ("no decay", "K2 K14", {"g": constant(0)}),
-        ("zeros among the gates", "K2", {"g": lambda noise: noise.clamp(max=0) / 8, "beta": lambda n: n.clamp(0, 1)}),
-        ("fast and slow heads", "K2 K5", {"g": _decay_by_head(-2, 1)}),
-        ("g = -5", "K2", {"g": constant(-5)}),
-        ("g near -50", "K2", {"g": lambda noise: noise - 50}),
-        ("bursts of decay", "K2 K13", {"g": _burst_then_slow}),
-        ("one key repeated", "K2 K13", {"k": _one_key, "beta": constant(0.9), "g": constant(0)}),
-        *((f"scale {scale:g}", "K1", dict.fromkeys(scaled, times(scale))) for scale in (1e-3, 16, 32)),
+        ("no decay", FaultKind.GATE_VALUES | FaultKind.LEAK, {"g": constant(0)}),
+        (
+            "zeros among the gates",
+            FaultKind.GATE_VALUES,
+            {"g": lambda noise: noise.clamp(max=0) / 8, "beta": lambda n: n.clamp(0, 1)},
+        ),
+        ("fast and slow heads", FaultKind.GATE_VALUES | FaultKind.BROADCAST, {"g": _decay_by_head(-2, 1)}),
+        ("g = -5", FaultKind.GATE_VALUES, {"g": constant(-5)}),
+        ("g near -50", FaultKind.GATE_VALUES, {"g": lambda noise: noise - 50}),
+        ("bursts of decay", FaultKind.GATE_VALUES | FaultKind.PRECISION, {"g": _burst_then_slow}),
+        (
+            "one key repeated",
+            FaultKind.GATE_VALUES | FaultKind.PRECISION,
+            {"k": _one_key, "beta": constant(0.9), "g": constant(0)},
+        ),
+        *((f"scale {scale:g}", FaultKind.MAGNITUDE, dict.fromkeys(scaled, times(scale))) for scale in (1e-3, 16, 32)),
     ]
     return [Case(name, kinds, template, fill) for name, kinds, fill in fills]
 
@@ -131,7 +140,9 @@ def _packing_cases(template: Template) -> list[Case]:
 def _long_case(template: Template, batch: int, tokens: int, bounds: tuple[int, ...] = ()) -> Case:
     """The kernels cut such sequences along time. The decay is slow enough for every piece to reach the last."""
     name, fills = "long segments" if bounds else "cut along time", {"g": _decay_by_head(-3.5, -2.5)}
-    return Case(name, "K13 K14", _resized(template, batch, tokens, bounds), fills, needs_gpu=True)
+    return Case(
+        name, FaultKind.PRECISION | FaultKind.LEAK, _resized(template, batch, tokens, bounds), fills, needs_gpu=True
+    )
 
 
 def _hostile(template: Template) -> list[Case]:
@@ -149,7 +160,12 @@ def _hostile(template: Template) -> list[Case]:
         probes.isolated("when earlier upstream gradients changed", {"do": s_[:, :41]}, {"dv": s_[:, 41:]}),
     )
     short, long = _resized(template, 2, 75), _long_case(template, 1, 1105)
-    return [Case("causal", "K5 K14", short, {}, causal), *_value_cases(small), memory_case(short), long]
+    return [
+        Case("causal", FaultKind.BROADCAST | FaultKind.LEAK, short, {}, causal),
+        *_value_cases(small),
+        memory_case(short),
+        long,
+    ]
 
 
 def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
@@ -225,27 +241,27 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "heads of 64": [
             *_hostile(call(1, 2, (2, 2), (64, 64))),
             *calling_cases(usual, call(2, 40, (1, 1), (64, 64)), _fills(usual), *_PER_TOKEN, "do", "initial_state"),
-            *(Case(f"{tokens} tokens", "K3 K16", _resized(usual, 2, tokens)) for tokens in (2, 31, 63, 64, 65, 139)),
-            Case("no tokens", "K4", _resized(usual, 2, 0)),
-            Case("beta up to 2", "K2", _resized(usual, 1, 139), {"beta": lambda noise: 2 * noise.sigmoid()}),
-            *house(Case("g = -inf", "K2", _resized(usual, 1, 139), {"g": _resets})),
-            Case("a long sequence", "K13", _resized(usual, 1, 1100), {"g": constant(-1e-4)}),
+            *(Case(f"{tokens} tokens", FaultKind.RAGGED | FaultKind.WRONG_PATH, _resized(usual, 2, tokens)) for tokens in (2, 31, 63, 64, 65, 139)),
+            Case("no tokens", FaultKind.EMPTY, _resized(usual, 2, 0)),
+            Case("beta up to 2", FaultKind.GATE_VALUES, _resized(usual, 1, 139), {"beta": lambda noise: 2 * noise.sigmoid()}),
+            *house(Case("g = -inf", FaultKind.GATE_VALUES, _resized(usual, 1, 139), {"g": _resets})),
+            Case("a long sequence", FaultKind.PRECISION, _resized(usual, 1, 1100), {"g": constant(-1e-4)}),
         ],
         "no options": [
             *_hostile(_shaped(dtype, (1, 2, 3, 32))),
             *plain_calling_cases(bare),
             *stride_cases(bare, {}, "do"),
             compiled_case(_resized(bare, 2, 5)),
-            *(guarded(f"{tokens} tokens", "K3 K16", _resized(bare, 1, tokens)) for tokens in (1, 64, 65)),
-            Case("a long sequence", "K11 K13", _resized(bare, 1, 530), {"g": constant(-1e-4)}),
-            Case("wider values", "K5", call(2, 70, (3, 3), (16, 32), **plain)),
-            *optional(Case("grouped heads", "K5", call(2, 70, (2, 4), (32, 32), **plain))),
+            *(guarded(f"{tokens} tokens", FaultKind.RAGGED | FaultKind.WRONG_PATH, _resized(bare, 1, tokens)) for tokens in (1, 64, 65)),
+            Case("a long sequence", FaultKind.MISCOMPILE | FaultKind.PRECISION, _resized(bare, 1, 530), {"g": constant(-1e-4)}),
+            Case("wider values", FaultKind.BROADCAST, call(2, 70, (3, 3), (16, 32), **plain)),
+            *optional(Case("grouped heads", FaultKind.BROADCAST, call(2, 70, (2, 4), (32, 32), **plain))),
         ],
         "one option": [
-            guarded("a scale", "K16", call(2, 70, (3, 3), (32, 32), scale=0.3, **plain)),
-            *(guarded(f"states and {tokens} tokens", "K3 K14", call(2, tokens, (3, 3), (32, 32), normalise=False))
+            guarded("a scale", FaultKind.WRONG_PATH, call(2, 70, (3, 3), (32, 32), scale=0.3, **plain)),
+            *(guarded(f"states and {tokens} tokens", FaultKind.RAGGED | FaultKind.LEAK, call(2, tokens, (3, 3), (32, 32), normalise=False))
               for tokens in (1, 64, 139)),
-            *(Case(f"the norm at scale {scale:g}", "K1", call(1, 70, (3, 3), (32, 32), states=False),
+            *(Case(f"the norm at scale {scale:g}", FaultKind.MAGNITUDE, call(1, 70, (3, 3), (32, 32), states=False),
                    dict.fromkeys("qk", times(scale))) for scale in (1e-4, 16)),
             *_packing_cases(call(1, 139, (1, 1), (32, 32), cu=ragged, **plain))[:3],
             *(case.renamed("states") for case in
@@ -257,7 +273,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             race_case(call(1, 4096, (16, 16), (128, 128), states=False, cu=(0, 300, 301, *range(512, 4097, 256)))),
         ],
         "heads of 128": [
-            guarded("with states", "K11 K14", call(1, 139, (1, 1), (128, 128))),
+            guarded("with states", FaultKind.MISCOMPILE | FaultKind.LEAK, call(1, 139, (1, 1), (128, 128))),
             race_case(call(16, 300, (8, 8), (128, 128))),
             _long_case(call(1, 2, (2, 2), (128, 128)), 2, 800),
             *(replace(case, needs_gpu=True) for case in stride_cases(call(2, 70, (2, 2), (128, 128)), {}, *"qv", "do")),
@@ -266,23 +282,23 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "packed and grouped": optional(
             *_packing_cases(grouped),
             _long_case(grouped, 1, 1500, (7, 600, 600, 650, 1490)),
-            Case("300 short segments", "K4 K9",
+            Case("300 short segments", FaultKind.EMPTY | FaultKind.OFFSET_OVERFLOW,
                  _resized(grouped, 1, 650, tuple(n * n // 140 for n in range(301))), needs_gpu=True),
             *calling_cases(_resized(grouped, 1, 11, (0, 4, 10)), _resized(grouped, 1, 19, (0, 2, 9, 19)), {}),
         ),
-        "no norm": optional(guarded("gates in the working dtype", "K13 K16", call(
+        "no norm": optional(guarded("gates in the working dtype", FaultKind.PRECISION | FaultKind.WRONG_PATH, call(
             3, 75, (2, 4), (32, 16), states=False, normalise=False, gates=dtype, scale=0.3
         ))),
-        "keys of 129": optional(guarded("values of 7", "K3 K11 K16", call(1, 75, (1, 1), (129, 7)))),
-        "keys of 128": optional(guarded("values of 64", "K11", call(1, 139, (1, 2), (128, 64), cu=ragged))),
-        "heads of 256": [guarded("with states", "K11", call(1, 139, (1, 1), (256, 256)))],
+        "keys of 129": optional(guarded("values of 7", FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.WRONG_PATH, call(1, 75, (1, 1), (129, 7)))),
+        "keys of 128": optional(guarded("values of 64", FaultKind.MISCOMPILE, call(1, 139, (1, 2), (128, 64), cu=ragged))),
+        "heads of 256": [guarded("with states", FaultKind.MISCOMPILE, call(1, 139, (1, 1), (256, 256)))],
         "keys of 256": [
             _long_case(call(1, 2, (2, 2), (256, 512), states=False), 1, 800),
             race_case(call(16, 300, (6, 6), (256, 512), states=False)),
         ],
-        "keys of 96": [guarded("values of 192", "K3 K11", call(1, 139, (1, 1), (96, 192), states=False, cu=ragged))],
+        "keys of 96": [guarded("values of 192", FaultKind.RAGGED | FaultKind.MISCOMPILE, call(1, 139, (1, 1), (96, 192), states=False, cu=ragged))],
         "heads of 16": [
-            Case("over 65,535 heads", "K9", call(3, 5, (2, 2), (16, 16)), {}, (many,), True, 4 * GIB),
+            Case("over 65,535 heads", FaultKind.OFFSET_OVERFLOW, call(3, 5, (2, 2), (16, 16)), {}, (many,), True, 4 * GIB),
         ],
         "wide values": far_cases(call(2, 192, (8, 8), (16, 128), states=False), 9, *_BATCHED),
         "wide keys": far_cases(call(2, 192, (8, 8), (128, 16), states=False), 9, *_BATCHED),

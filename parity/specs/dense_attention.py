@@ -9,6 +9,7 @@ from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import Case, FreeSize, OpSpec, Template, TensorSpec, batch_and_tokens, sizes_of, times
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.attention import (
     attention_outputs,
@@ -89,8 +90,8 @@ def _hostile(template: Template) -> list[Case]:
     """All have one shape, since cuDNN builds a plan for each. It has the 2,048 rows that large logits need for a dq."""
     small = _resized(template, 4, 131, 131 if template["q"].shape[1] == template["k"].shape[1] else 77, 4)
     return [
-        Case("a second backward with other strides", "K6 K10", small, probes=(_other_upstream_strides,)),
-        *(Case(f"logits at scale {scale**2}", "K1 K13", small, dict.fromkeys("qk", times(scale)), exact=("q", "k"))
+        Case("a second backward with other strides", FaultKind.STRIDES | FaultKind.STALE_CACHE, small, probes=(_other_upstream_strides,)),
+        *(Case(f"logits at scale {scale**2}", FaultKind.MAGNITUDE | FaultKind.PRECISION, small, dict.fromkeys("qk", times(scale)), exact=("q", "k"))
           for scale in (4, 16)),
         memory_case(small),
     ]  # fmt: skip
@@ -116,23 +117,23 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             *_hostile(call(1, 5, 5)),
             *value_cases(call(1, 67, 67)),
             *calling_cases(call(2, 7, 5), call(2, 9, 6), {}, "q", "k", "do"),
-            Case("a batch of 2", "K5 K14", call(2, 37, 45, 3), {}, (samples_apart(),)),
-            guarded("one query", "K3 K5", call(2, 1, 37)),
-            guarded("two keys", "K3 K16", call(2, 37, 2)),
-            guarded("1,100 keys", "K3 K11 K13", call(1, 67, 1100, 1)),
-            Case("no queries", "K4", call(2, 0, 5)),
+            Case("a batch of 2", FaultKind.BROADCAST | FaultKind.LEAK, call(2, 37, 45, 3), {}, (samples_apart(),)),
+            guarded("one query", FaultKind.RAGGED | FaultKind.BROADCAST, call(2, 1, 37)),
+            guarded("two keys", FaultKind.RAGGED | FaultKind.WRONG_PATH, call(2, 37, 2)),
+            guarded("1,100 keys", FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.PRECISION, call(1, 67, 1100, 1)),
+            Case("no queries", FaultKind.EMPTY, call(2, 0, 5)),
         ],
-        "causal": [*_hostile(causal), Case("the future", "K14", causal, {}, (future,))],
-        "padded keys": [*_hostile(masked(2, 1, 1)), Case("hidden keys", "K4 K14", masked(2, 1, 1), {}, hidden)],
+        "causal": [*_hostile(causal), Case("the future", FaultKind.LEAK, causal, {}, (future,))],
+        "padded keys": [*_hostile(masked(2, 1, 1)), Case("hidden keys", FaultKind.EMPTY | FaultKind.LEAK, masked(2, 1, 1), {}, hidden)],
         "windows": [
             *_hostile(masked(2, 1, 37)),
-            guarded("one mask for all samples", "K5", masked(1, 1, 37)),
-            Case("a mask for each head", "K5 K6", masked(2, 3, 37), {}, (probes.layouts,)),
+            guarded("one mask for all samples", FaultKind.BROADCAST, masked(1, 1, 37)),
+            Case("a mask for each head", FaultKind.BROADCAST | FaultKind.STRIDES, masked(2, 3, 37), {}, (probes.layouts,)),
         ],
-        "other heads": [guarded(f"width {size}", "K3 K11", call(2, 67, 67, 2, size)) for size in (20, 64, 128, 256)],
+        "other heads": [guarded(f"width {size}", FaultKind.RAGGED | FaultKind.MISCOMPILE, call(2, 67, 67, 2, size)) for size in (20, 64, 128, 256)],
         "large": [
             race_case(call(2, 2048, 2048, 8, 128)),
-            *(Case(f"{one['q'].shape[1]} queries", "K3 K11 K13", one, needs_gpu=True) for one in large),
+            *(Case(f"{one['q'].shape[1]} queries", FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.PRECISION, one, needs_gpu=True) for one in large),
         ],
     }  # fmt: skip
 

@@ -7,6 +7,7 @@ from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import Case, OpSpec, Template, batch_and_tokens, house, sizes_of
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.specs.attention import (
     BATCHED,
     PER_TOKEN,
@@ -32,7 +33,7 @@ def _causal_case(template: Template) -> Case:
         probes.isolated("when earlier upstream gradients changed", {"do": first}, {"dk": later, "dv": later}),
         samples_apart(),
     )
-    return Case("causal, at a batch of 2", "K5 K14", template, {}, checks)
+    return Case("causal, at a batch of 2", FaultKind.BROADCAST | FaultKind.LEAK, template, {}, checks)
 
 
 def _hostile(template: Template) -> list[Case]:
@@ -55,21 +56,21 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "heads of 32": [
             *_hostile(call(1, 3, 7)),
             *calling_cases(call(2, 2, 3, 2), call(2, 3, 3, 2), {}, "q", "k", "do"),
-            guarded("several heads", "K5", call(2, 3, 5, 3)),
-            guarded("one frame", "K3 K16", call(2, 1, 37)),
-            guarded("frames of one token", "K3", call(1, 37, 1)),
-            guarded("one token", "K3", call(2, 1, 1)),
-            Case("no tokens", "K4", call(2, 0, 5)),
-            Case("a scale", "K1", call(1, 3, 7, scale=0.3)),
-            *house(*(Case(f"a scale of {scale:g}", "K1", call(1, 3, 7, scale=scale)) for scale in (-0.3, 0.0))),
-            guarded("small frames in two slices", "K3 K14 K16", call(1, 6, 101)),
-            guarded("a slice for each frame", "K3 K11 K14 K16", call(1, 2, 515)),
+            guarded("several heads", FaultKind.BROADCAST, call(2, 3, 5, 3)),
+            guarded("one frame", FaultKind.RAGGED | FaultKind.WRONG_PATH, call(2, 1, 37)),
+            guarded("frames of one token", FaultKind.RAGGED, call(1, 37, 1)),
+            guarded("one token", FaultKind.RAGGED, call(2, 1, 1)),
+            Case("no tokens", FaultKind.EMPTY, call(2, 0, 5)),
+            Case("a scale", FaultKind.MAGNITUDE, call(1, 3, 7, scale=0.3)),
+            *house(*(Case(f"a scale of {scale:g}", FaultKind.MAGNITUDE, call(1, 3, 7, scale=scale)) for scale in (-0.3, 0.0))),
+            guarded("small frames in two slices", FaultKind.RAGGED | FaultKind.LEAK | FaultKind.WRONG_PATH, call(1, 6, 101)),
+            guarded("a slice for each frame", FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.LEAK | FaultKind.WRONG_PATH, call(1, 2, 515)),
         ],
         "wide heads": [
             *(case.renamed(f"width {size}")
               for size in (384, 512, 1024) for case in _hostile(call(1, 1, 16, 1, size))[:5:2]),
             race_case(call(2, 4, 1024, 1, 512)),
-            *(Case("x".join(map(str, sizes)), "K3 K11 K13", call(*sizes), needs_gpu=True) for sizes in large),
+            *(Case("x".join(map(str, sizes)), FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.PRECISION, call(*sizes), needs_gpu=True) for sizes in large),
             *far_cases(call(2, 2, 64, 1, 512), 24, *BATCHED),
         ],
     }  # fmt: skip

@@ -22,6 +22,7 @@ from twinops.parity.judge.cases import (
     tensor_specs,
     times,
 )
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.specs.common import calling_cases, far_cases, many_rows_case, memory_case, race_case
 
 # Each entry of the launch table, with both sides of the first thresholds.
@@ -49,11 +50,20 @@ def _with_rows(template: Template, rows: int) -> Template:
 def _hostile(template: Template) -> list[Case]:
     small = _with_rows(template, 67)
     cases = [
-        Case(f"scale {scale:g}", "K1 K3", small, dict.fromkeys(("x", "residual", "gate"), times(scale)))
+        Case(
+            f"scale {scale:g}",
+            FaultKind.MAGNITUDE | FaultKind.RAGGED,
+            small,
+            dict.fromkeys(("x", "residual", "gate"), times(scale)),
+        )
         for scale in (1e-3, 16, 32)
     ]
     # 300^2 is beyond fp16.
-    cases.append(Case("squares beyond fp16", "K1 K13", small, {"x": times(300), "dy": times(16)}))
+    cases.append(
+        Case(
+            "squares beyond fp16", FaultKind.MAGNITUDE | FaultKind.PRECISION, small, {"x": times(300), "dy": times(16)}
+        )
+    )
     return [*cases, memory_case(small)]
 
 
@@ -66,25 +76,38 @@ def _families(second: str | None, dtype: torch.dtype) -> dict[str, list[Case]]:
     zero_rows: Initializer = lambda noise: noise * (noise[..., :1] > 0)  # noqa: E731
     mixed = call(67, 96, weight=torch.float32, other=torch.float32)
     options = [
-        Case("no weight", "K16", call(67, 96, weight=None)),
-        *optional(Case("fp32 weight and second input", "K13", mixed, {}, rounding), Case("one vector", "K5", call(96))),
-        Case("rounded once", "K13", usual, {}, rounding),
-        Case("large eps", "K1", call(67, 96, eps=0.5)),
-        *house(Case("no eps", "K1 K3", call(67, 96, eps=0.0))),
-        Case("rows of zeros", "K4", usual, {"x": zero_rows, "residual": lambda noise: noise * 0}),
-        Case("one row", "K3 K5", call(1, 96)),
-        Case("four axes", "K5", call(2, 5, 3, 96)),
-        Case("no rows", "K4", call(2, 0, 96)),
-        Case("a long sum", "K13", call(3001, 96), {"x": lambda noise: noise + 2, "dy": lambda noise: noise + 2}),
+        Case("no weight", FaultKind.WRONG_PATH, call(67, 96, weight=None)),
+        *optional(
+            Case("fp32 weight and second input", FaultKind.PRECISION, mixed, {}, rounding),
+            Case("one vector", FaultKind.BROADCAST, call(96)),
+        ),
+        Case("rounded once", FaultKind.PRECISION, usual, {}, rounding),
+        Case("large eps", FaultKind.MAGNITUDE, call(67, 96, eps=0.5)),
+        *house(Case("no eps", FaultKind.MAGNITUDE | FaultKind.RAGGED, call(67, 96, eps=0.0))),
+        Case("rows of zeros", FaultKind.EMPTY, usual, {"x": zero_rows, "residual": lambda noise: noise * 0}),
+        Case("one row", FaultKind.RAGGED | FaultKind.BROADCAST, call(1, 96)),
+        Case("four axes", FaultKind.BROADCAST, call(2, 5, 3, 96)),
+        Case("no rows", FaultKind.EMPTY, call(2, 0, 96)),
+        Case(
+            "a long sum",
+            FaultKind.PRECISION,
+            call(3001, 96),
+            {"x": lambda noise: noise + 2, "dy": lambda noise: noise + 2},
+        ),
     ]
     if second is None:
-        options.append(Case("weight offset", "K16", call(67, 96, weight_offset=1.0), {}, rounding))
-        options.append(Case("rounded before the weight", "K13", call(67, 96, round_before_weight=True), {}, rounding))
+        options.append(Case("weight offset", FaultKind.WRONG_PATH, call(67, 96, weight_offset=1.0), {}, rounding))
+        options.append(
+            Case("rounded before the weight", FaultKind.PRECISION, call(67, 96, round_before_weight=True), {}, rounding)
+        )
     batched = ("x", "y", "residual", "total", "gate")
     return {
         "width 96": [*_hostile(usual), *calling_cases(usual, call(3, 40, 96), {}, "x", "dy", *filter(None, [second]))],
         "options": options,
-        "widths": [Case(str(width), "K3 K11", call(19, width), {}, (probes.guard_bands,)) for width in _WIDTHS],
+        "widths": [
+            Case(str(width), FaultKind.RAGGED | FaultKind.MISCOMPILE, call(19, width), {}, (probes.guard_bands,))
+            for width in _WIDTHS
+        ],
         "large": [
             many_rows_case(call(3, 16), *batched),
             race_case(call(8192, 1024)),

@@ -18,6 +18,7 @@ from twinops.parity.judge.cases import (
     tensor_specs,
     times,
 )
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.judge.probes import isolated
 from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.common import calling_cases, far_cases, guarded, many_rows_case, memory_case, race_case
@@ -60,8 +61,11 @@ def _frozen(trial: Trial) -> None:
 def _hostile(template: Template) -> list[Case]:
     small = resized(template, 67)
     return [
-        *(Case(f"scale {scale:g}", "K1 K3", small, {"x": times(scale)}) for scale in (1e-3, 32)),
-        Case("frozen inputs", "K16", small, probes=(_frozen,)),
+        *(
+            Case(f"scale {scale:g}", FaultKind.MAGNITUDE | FaultKind.RAGGED, small, {"x": times(scale)})
+            for scale in (1e-3, 32)
+        ),
+        Case("frozen inputs", FaultKind.WRONG_PATH, small, probes=(_frozen,)),
         memory_case(small),
     ]
 
@@ -82,12 +86,12 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "two weights": [
             *_hostile(usual),
             *calling_cases(usual, resized(usual, 2, 11), {}, "x", "dy0"),
-            Case("a batch of 2", "K5 K14", usual, {}, (apart,)),
-            Case("a long sum", "K13", resized(usual, 3001), dict.fromkeys(("x", *_UPSTREAM), shifted)),
-            guarded("one row", "K3 K5", resized(usual, 1)),
-            *optional(Case("one vector", "K5", resized(usual))),
-            Case("no rows", "K4", resized(usual, 2, 0)),
-            *(guarded(f"widths of {a} and {b}", "K3 K11", call((19, 40), a, b))
+            Case("a batch of 2", FaultKind.BROADCAST | FaultKind.LEAK, usual, {}, (apart,)),
+            Case("a long sum", FaultKind.PRECISION, resized(usual, 3001), dict.fromkeys(("x", *_UPSTREAM), shifted)),
+            guarded("one row", FaultKind.RAGGED | FaultKind.BROADCAST, resized(usual, 1)),
+            *optional(Case("one vector", FaultKind.BROADCAST, resized(usual))),
+            Case("no rows", FaultKind.EMPTY, resized(usual, 2, 0)),
+            *(guarded(f"widths of {a} and {b}", FaultKind.RAGGED | FaultKind.MISCOMPILE, call((19, 40), a, b))
               for a, b in ((1, NARROW), (NARROW, NARROW + 1), (NARROW + 1, 259))),
         ],
         "six weights": _hostile(call((19, 40), *mixer)),

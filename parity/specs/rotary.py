@@ -15,6 +15,7 @@ from twinops.parity.judge.cases import (
     sizes_of,
     times,
 )
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.specs.common import calling_cases, far_cases, many_rows_case, memory_case, race_case
 
 
@@ -26,7 +27,12 @@ def _hostile(template: Template) -> list[Case]:
     leading = (37,) if len(template["cos"].shape) == 2 else (1 if template["cos"].shape[0] == 1 else 3, 37)
     tables = {name: template[name].leading(*leading) for name in ("cos", "sin")}
     small = {**template, "x": template["x"].leading(3, 37), **tables}
-    scaled = [Case(f"scale {scale:g}", "K1 K3 K5", small, {"x": times(scale)}) for scale in (1e-3, 32)]
+    scaled = [
+        Case(
+            f"scale {scale:g}", FaultKind.MAGNITUDE | FaultKind.RAGGED | FaultKind.BROADCAST, small, {"x": times(scale)}
+        )
+        for scale in (1e-3, 32)
+    ]
     return [*scaled, memory_case(small)]
 
 
@@ -50,19 +56,32 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         families[pairing] = [
             *_hostile(usual),
             *calling_cases(usual, call((2, 20, 3, 64)), _fills(usual), "x", "dy", "cos"),
-            Case("rounded once", "K13", usual, {}, (probes.rounds_like_reference,)),
-            Case("tables for each sample", "K5", call((2, 13, 3, 64), 2, 13, 32)),
-            *optional(Case("one table with a batch axis", "K5", call((2, 13, 3, 64), 1, 13, 32))),
-            Case("tables in the working dtype", "K13", call((2, 13, 3, 64), tables=dtype)),
-            Case("positions past a million", "K13", usual, far),
-            Case("partial", "K3 K8", call((2, 13, 3, 80), 13, 10), {}, (probes.guard_bands,)),
-            *optional(Case("an odd width", "K3", call((2, 13, 3, 7), 13, 3), {}, (probes.guard_bands,))),
-            *(Case(f"{tokens} tokens", "K3 K11 K16", call((1, tokens, 2, 64))) for tokens in (64, 65, 1100)),
+            Case("rounded once", FaultKind.PRECISION, usual, {}, (probes.rounds_like_reference,)),
+            Case("tables for each sample", FaultKind.BROADCAST, call((2, 13, 3, 64), 2, 13, 32)),
+            *optional(Case("one table with a batch axis", FaultKind.BROADCAST, call((2, 13, 3, 64), 1, 13, 32))),
+            Case("tables in the working dtype", FaultKind.PRECISION, call((2, 13, 3, 64), tables=dtype)),
+            Case("positions past a million", FaultKind.PRECISION, usual, far),
+            Case(
+                "partial",
+                FaultKind.RAGGED | FaultKind.STRAY_MEMORY,
+                call((2, 13, 3, 80), 13, 10),
+                {},
+                (probes.guard_bands,),
+            ),
+            *optional(Case("an odd width", FaultKind.RAGGED, call((2, 13, 3, 7), 13, 3), {}, (probes.guard_bands,))),
+            *(
+                Case(
+                    f"{tokens} tokens",
+                    FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.WRONG_PATH,
+                    call((1, tokens, 2, 64)),
+                )
+                for tokens in (64, 65, 1100)
+            ),
             many_rows_case(call((2, 1, 1, 16)), "x", "y"),
-            Case("one head", "K5 K7", call((2, 13, 1, 64))),
-            Case("one token", "K3 K5", call((1, 1, 3, 64))),
-            Case("no tokens", "K4", call((2, 0, 3, 64))),
-            Case("video tables", "K5", call((1, 60, 12, 128)), video),
+            Case("one head", FaultKind.BROADCAST | FaultKind.ALIASING, call((2, 13, 1, 64))),
+            Case("one token", FaultKind.RAGGED | FaultKind.BROADCAST, call((1, 1, 3, 64))),
+            Case("no tokens", FaultKind.EMPTY, call((2, 0, 3, 64))),
+            Case("video tables", FaultKind.BROADCAST, call((1, 60, 12, 128)), video),
             race_case(call((2, 4096, 12, 128))),
             *far_cases(call((2, 60, 12, 128)), 18, "x", "y"),
         ]

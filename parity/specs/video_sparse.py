@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from twinops import reference
 from twinops.parity.judge.cases import Case, Initializer, OpSpec, Template, TensorSpec, constant, house
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.judge.tolerance import roundoff
 from twinops.parity.judge.trial import Trial
 from twinops.parity.judge.verdicts import Unjudged
@@ -131,7 +132,10 @@ def _variations(template: Template) -> list[Case]:
     """At a sparsity of 0 any selection is right, so a ramp's first step shows nothing of its later ones."""
     one_head, tiles = on_grid(template, 1, 1, template["grid"]), count_tiles(template["grid"], tile_size(template))
     counts = sorted({1, tiles // 5 + 1, max(1, tiles - 1)})
-    return [Case(f"{kept} of {tiles} tiles kept", "K11 K16", _keeping(one_head, kept)) for kept in counts]
+    return [
+        Case(f"{kept} of {tiles} tiles kept", FaultKind.MISCOMPILE | FaultKind.WRONG_PATH, _keeping(one_head, kept))
+        for kept in counts
+    ]
 
 
 def _setting(arguments: Mapping[str, Any]) -> str:
@@ -141,10 +145,16 @@ def _setting(arguments: Mapping[str, Any]) -> str:
 def _shared_cases(template: Template) -> list[Case]:
     small = _small(template, 1, 1)
     return [
-        Case("several samples and heads", "K5 K14", _small(template, 2, 3), {}, (samples_apart(),)),
-        Case("one tile kept", "K4", _small(template, 1, 1, 1)),
-        Case("every tile kept", "K16", _small(template, 1, 1, 6)),
-        *house(Case("all scores tied", "K4 K16", small, {"q": constant(0)})),
+        Case(
+            "several samples and heads",
+            FaultKind.BROADCAST | FaultKind.LEAK,
+            _small(template, 2, 3),
+            {},
+            (samples_apart(),),
+        ),
+        Case("one tile kept", FaultKind.EMPTY, _small(template, 1, 1, 1)),
+        Case("every tile kept", FaultKind.WRONG_PATH, _small(template, 1, 1, 6)),
+        *house(Case("all scores tied", FaultKind.EMPTY | FaultKind.WRONG_PATH, small, {"q": constant(0)})),
         memory_case(small),
     ]
 
@@ -168,7 +178,12 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
 
     def wan(grid: tuple[int, ...], count: int, sparsity: float) -> Case:
         name = f"{'x'.join(map(str, grid))} at sparsity {sparsity}"
-        return Case(name, "K3 K11 K13", call(1, count, grid, 128, sparsity=sparsity), needs_gpu=True)
+        return Case(
+            name,
+            FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.PRECISION,
+            call(1, count, grid, 128, sparsity=sparsity),
+            needs_gpu=True,
+        )
 
     hostile, tiny = _hostile_selections if selecting else _hostile, call(2, 2, (1, 3, 5), tile=(1, 2, 4))
     bare, expanded = call(2, 2, (1, 5, 6)), ("k",) if selecting else ("k", "gate", "do")
@@ -177,9 +192,9 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
     families = {
         "ragged grids": [
             *hostile(call(1, 1, (5, 6, 7), 128)),
-            *(guarded("x".join(map(str, grid)), "K3", call(1, 1, grid, 128))
+            *(guarded("x".join(map(str, grid)), FaultKind.RAGGED, call(1, 1, grid, 128))
               for grid in ((1, 1, 1), (1, 6, 9), (5, 4, 8), (4, 5, 8), (4, 8, 5), (5, 5, 5))),
-            Case("no samples", "K4", call(0, 2, (5, 5, 5), 128)),
+            Case("no samples", FaultKind.EMPTY, call(0, 2, (5, 5, 5), 128)),
             race_case(call(1, 12, (9, 22, 22), 128)),
             wan(WAN_GRIDS[2], 12, 0.8),
             wan(WAN_GRIDS[3], 2, 0.9),
@@ -187,7 +202,7 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
         ],
         "whole grids": [
             *hostile(call(1, 1, (4, 8, 8), 128, sparsity=None, top_k=2)),
-            Case("by sparsity", "K16", call(1, 2, (8, 8, 12), 128)),
+            Case("by sparsity", FaultKind.WRONG_PATH, call(1, 2, (8, 8, 12), 128)),
             race_case(call(1, 12, (12, 20, 20), 128)),
             *(replace(case, needs_gpu=True) for case in stride_cases(boxed, _fills(boxed), *expanded)),
             wan(WAN_GRIDS[0], 2, 0.8),
@@ -198,16 +213,16 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
             *plain_calling_cases(bare),
             *stride_cases(bare, _fills(bare), expanded[-1]),
             compiled_case(bare),
-            Case("35 tiles", "K3 K11 K13 K16", call(1, 1, (2, 18, 27), sparsity=0.8)),
+            Case("35 tiles", FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.PRECISION | FaultKind.WRONG_PATH, call(1, 1, (2, 18, 27), sparsity=0.8)),
         ],
         "small tiles": [
             *calling_cases(tiny, call(2, 2, (2, 3, 6), tile=(1, 2, 4)), {}, *expanded),
-            guarded("tiles of one token", "K3", call(1, 1, (2, 2, 3), tile=(1, 1, 1))),
+            guarded("tiles of one token", FaultKind.RAGGED, call(1, 1, (2, 2, 3), tile=(1, 1, 1))),
         ],
         "other sizes": [
-            Case("5x32x32 keeps 32 tiles", "K3 K16", call(1, 1, (5, 32, 32), sparsity=0.75), needs_gpu=not selecting),
-            guarded("tiles of 4x8x8", "K3 K11", call(1, 1, (5, 9, 4), tile=(4, 8, 8))),
-            *(guarded(f"heads of {size}", "K3 K11", call(1, 2, (2, 5, 6), size)) for size in (40, 256)),
+            Case("5x32x32 keeps 32 tiles", FaultKind.RAGGED | FaultKind.WRONG_PATH, call(1, 1, (5, 32, 32), sparsity=0.75), needs_gpu=not selecting),
+            guarded("tiles of 4x8x8", FaultKind.RAGGED | FaultKind.MISCOMPILE, call(1, 1, (5, 9, 4), tile=(4, 8, 8))),
+            *(guarded(f"heads of {size}", FaultKind.RAGGED | FaultKind.MISCOMPILE, call(1, 2, (2, 5, 6), size)) for size in (40, 256)),
         ],
     }  # fmt: skip
     if not selecting:
@@ -215,7 +230,13 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
         padded = torch.tensor([[[[1, -1, 1], [-1, -1, -1], [0, 3, 1], [-1, 3, -1]]]], dtype=torch.int32)
         families["a given selection and no gate"] = [
             *_hostile(given),
-            *house(guarded("padded and repeated entries", "K4 K5", on_grid(given, 2, 2, (2, 5, 6), selection=padded))),
+            *house(
+                guarded(
+                    "padded and repeated entries",
+                    FaultKind.EMPTY | FaultKind.BROADCAST,
+                    on_grid(given, 2, 2, (2, 5, 6), selection=padded),
+                )
+            ),
         ]
     return families
 

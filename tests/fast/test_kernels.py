@@ -25,6 +25,7 @@ from twinops.fast.forms import TORCH_OPS
 from twinops.fast.sparse_attention import triton as sparse
 from twinops.parity import SPECS, Case, TensorSpec, judge
 from twinops.parity.check.plan import families
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.reference._segments import segment_positions
 
 if INTERPRETING:
@@ -85,8 +86,8 @@ def test_chosen_cases(op):
 @given(st.tuples(*[st.integers(1, 9)] * 3), st.sampled_from([(4, 4, 4), (2, 3, 5)]))
 def test_any_grid(grid, tile):
     heads = dict.fromkeys("qkv", TensorSpec((1, prod(grid), 1, 16), torch.float32)) | {"grid": grid, "tile": tile}
-    assert_passes("video_sparse_attention", Case(str(grid), "K3", heads | {"gate": heads["q"], "top_k": 2}))
-    assert_passes("sliding_tile_attention", Case(str(grid), "K3", heads | {"window": (1, 1, 3)}))
+    assert_passes("video_sparse_attention", Case(str(grid), FaultKind.RAGGED, heads | {"gate": heads["q"], "top_k": 2}))
+    assert_passes("sliding_tile_attention", Case(str(grid), FaultKind.RAGGED, heads | {"window": (1, 1, 3)}))
 
 
 @on_kernels
@@ -108,7 +109,7 @@ def test_cut_sequences(bounds, packed):
     }
     call |= {"cu_seqlens": torch.tensor(bounds, dtype=torch.int32)} if packed else {}
     with patch.object(chunks, "_SHORTEST_PIECE", 32):
-        assert_passes("gated_delta_rule", Case(str(bounds), "K14", call))
+        assert_passes("gated_delta_rule", Case(str(bounds), FaultKind.LEAK, call))
 
 
 @on_kernels
@@ -121,7 +122,7 @@ def test_convolutions_across_programs(bounds, packed, taps):
     call = {"x": shape, "weight": (5, taps), "bias": (5,)}
     call = {name: TensorSpec(shape, torch.float32) for name, shape in call.items()} | {"activation": "silu"}
     call |= {"cu_seqlens": torch.tensor(bounds, dtype=torch.int32)} if packed else {}
-    assert_passes("causal_conv1d", Case(str(bounds), "K14", call))
+    assert_passes("causal_conv1d", Case(str(bounds), FaultKind.LEAK, call))
 
 
 @on_kernels

@@ -6,6 +6,7 @@ from twinops import fast, reference
 from twinops.fast.cross_entropy import library as cross_entropy
 from twinops.parity import SPECS, judge
 from twinops.parity.check.plan import families
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.judge.trial import Trial
 
 PLACES = [
@@ -46,7 +47,7 @@ def test_the_loss_is_right_across_slices(monkeypatch):
     spec = SPECS["linear_cross_entropy"]
     case = families([spec.name], [torch.float32])[0].cases[0]
     rows = {"x": case.template["x"].leading(300), "labels": torch.arange(300) % 259}
-    longer = type(case)("three slices", "K3", {**case.template, **rows})
+    longer = type(case)("three slices", FaultKind.RAGGED, {**case.template, **rows})
     assert judge(spec, longer, fast.uncompiled.linear_cross_entropy, torch.device("cpu")).status == "pass"
 
 

@@ -14,6 +14,7 @@ from twinops.parity.check.subject import Subject
 from twinops.parity.gate.ranges import resized
 from twinops.parity.guard.capture import Capture
 from twinops.parity.judge.cases import house, template_of
+from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.judge.trial import Trial
 from twinops.parity.specs import projections
 
@@ -119,7 +120,9 @@ def test_attention_is_one_graph_around_sdpa_and_ignores_autocast(kind):
 
 
 def test_a_spec_that_is_not_strict_gets_no_house_cases():
-    spec = replace(ATTENTION, families=lambda dtype: {"all": house(Case("beyond", "K1", attention_call()))})
+    spec = replace(
+        ATTENTION, families=lambda dtype: {"all": house(Case("beyond", FaultKind.MAGNITUDE, attention_call()))}
+    )
     subject = Subject(spec, CPU)
     assert not subject.strict and [step.skip for step in subject.steps([torch.float32])] == [
         "it goes beyond the op's usual calls"

@@ -1,0 +1,30 @@
+"""The kinds of silent fault that cases aim at."""
+
+from enum import StrEnum
+
+
+class FaultKind(StrEnum):
+    """A value is the code that reports store. `RAGGED | EMPTY` gives the text of `Case.kinds`."""
+
+    MAGNITUDE = "K1"  # error that grows with the inputs
+    GATE_VALUES = "K2"  # gates that hide or break a term
+    RAGGED = "K3"  # ragged tails and padded lanes
+    EMPTY = "K4"  # empty segments and fully masked rows
+    BROADCAST = "K5"  # sizes or values assumed to be uniform
+    STRIDES = "K6"  # a layout that is assumed
+    ALIASING = "K7"  # overwritten or shared inputs
+    STRAY_MEMORY = "K8"  # unwritten outputs and stray accesses
+    OFFSET_OVERFLOW = "K9"  # 32-bit offsets and launch limits
+    STALE_CACHE = "K10"  # first-call effects and stale caches
+    MISCOMPILE = "K11"  # one launch configuration, GPU or version
+    RACE = "K12"  # results that do not repeat
+    PRECISION = "K13"  # lost in sums and casts
+    LEAK = "K14"  # information that crosses a boundary
+    RECOMPUTE = "K15"  # under torch.compile or checkpointing
+    WRONG_PATH = "K16"  # the wrong path runs, or both share a mistake
+
+    def __or__(self, other: str) -> str:
+        return f"{self} {other}"
+
+    def __ror__(self, other: str) -> str:
+        return f"{other} {self}"
