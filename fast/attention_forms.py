@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar, has_static_value
 
+from twinops._compat import guard_scalar, has_static_value
 from twinops.fast.backends import Dispatch
 from twinops.fast.common.configs import CONSERVATIVE
 from twinops.fast.dense_attention.torch import dense_attention

@@ -15,7 +15,9 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch._guards import TracingContext
+
+from twinops import _compat
+from twinops._compat import TracingContext
 
 Graph = Callable[..., Any]
 
@@ -39,7 +41,7 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 # While Dynamo traces, a ticket belongs to that trace, which may be given up before the ticket is handed back.
-_traced: WeakKeyDictionary[TracingContext, str] = WeakKeyDictionary()
+_traced: WeakKeyDictionary[Any, str] = WeakKeyDictionary()
 LISTENERS: WeakValueDictionary[str, Listener] = WeakValueDictionary()
 
 
@@ -126,10 +128,8 @@ def code_key(source: str) -> str:
 @contextmanager
 def generated_code() -> Iterator[list[str]]:
     """Collect the `code_key` of each graph that Inductor compiles in here, or loads from its cache."""
-    from torch._inductor.graph import GraphLowering
-
     keys: list[str] = []
-    with patch.object(GraphLowering, "save_output_code", lambda source: keys.append(code_key(source))):
+    with patch.object(_compat.GraphLowering, "save_output_code", lambda source: keys.append(code_key(source))):
         yield keys
 
 
@@ -139,7 +139,7 @@ def inductor_backend(options: Mapping[str, Any], wrap: Callable[[list[str], Grap
     def backend(graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         traced = graph.code
         with generated_code() as keys:
-            compiled = torch._inductor.compile(graph, list(inputs), dict(options))
+            compiled = _compat.inductor_compile(graph, list(inputs), dict(options))
         return wrap(keys or [code_key(traced)], compiled)  # a graph of views alone has no code
 
     return backend

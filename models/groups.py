@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from twinops._compat import functional_collectives as _collectives
+
 
 @dataclass(frozen=True)
 class Group:
@@ -69,8 +71,6 @@ class Group:
 
 
 ALONE = Group()
-
-_collectives = torch.ops._c10d_functional
 
 
 def _sum(x: Tensor, group: Group) -> Tensor:

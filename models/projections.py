@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
 
+from twinops._compat import has_any_global_hook, has_hooks
 from twinops.models.layers import Linear
 from twinops.ops import Ops
 
@@ -31,9 +31,8 @@ def _plain_weights(layers: Sequence[nn.Module]) -> list[Tensor]:
     for layer in layers:
         if type(layer) is not Linear or layer.bias is not None or "forward" in layer.__dict__:
             return []
-        hooks = layer._forward_pre_hooks, layer._forward_hooks, layer._backward_pre_hooks, layer._backward_hooks
         is_shared = any(layer.weight is other for other in weights)
-        if any(hooks) or _has_any_global_hook() or is_shared or type(layer.weight) not in (nn.Parameter, Tensor):
+        if has_hooks(layer) or has_any_global_hook() or is_shared or type(layer.weight) not in (nn.Parameter, Tensor):
             return []
         weights.append(layer.weight)
     return weights

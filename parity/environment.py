@@ -17,9 +17,8 @@ from typing import Any
 from unittest.mock import Mock
 
 import torch
-from torch._library.custom_ops import CustomOpDef
 
-from twinops import __version__, fast
+from twinops import __version__, _compat, fast
 from twinops.fast.backends import COMPILED, INTERPRETING, TRITON, cpp_compiler
 from twinops.fast.common.configs import table_for
 
@@ -31,7 +30,7 @@ _TRUSTED = {"twinops", "torch", "triton", *sys.stdlib_module_names}
 
 @cache
 def source_hash() -> str:
-    digest = hashlib.sha256()
+    digest = hashlib.sha256(Path(_compat.__file__).read_bytes())
     for package in ("reference", "fast", "parity"):
         folder = Path(import_module(f"twinops.{package}").__path__[0])
         for path in sorted(folder.rglob("*.py")):
@@ -62,7 +61,7 @@ def describe_environment(device: torch.device, backend: str) -> dict[str, str]:
         triton = import_module("triton")
         facts["triton"] = triton.__version__ + (", interpreted" if INTERPRETING else "")
         if not INTERPRETING:
-            facts["ptxas"] = _version_of(triton.knobs.nvidia.ptxas.path)
+            facts["ptxas"] = _version_of(_compat.nvidia_knobs.ptxas.path)
     if backend == TRITON:
         facts["launch_table"] = hashlib.sha256(repr(table_for(device)).encode()).hexdigest()
     if backend in (TRITON, COMPILED):
@@ -131,7 +130,7 @@ def _parts_of(part: Any, package: str) -> list[Any]:
     """What it calls, as far as that is ours to replace: the functions in our classes, wrappers and library ops."""
     if inspect.isclass(part):
         return [x for name, x in vars(part).items() if name != "__new__"] if package == "twinops" else []
-    if isinstance(part, CustomOpDef):
+    if isinstance(part, _compat.CustomOpDef):
         return list(vars(part).values())
     names = ("__wrapped__", "__func__", "func") if package not in ("torch", "triton") else ("__wrapped__",)
     return [getattr(part, name, None) for name in names]

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from twinops._compat import assert_async
+
 ACTIVATIONS = (None, "silu", "swish")
 
 
@@ -48,7 +50,7 @@ def _check_packing(cu_seqlens: Tensor | None, x: Tensor) -> None:
 def require(holds: Tensor, message: str) -> None:
     """Check a fact about values. On a GPU this is a device-side assertion, so the host does not wait."""
     if holds.device.type != "cpu" or torch.compiler.is_compiling():
-        torch._assert_async(holds, message)
+        assert_async(holds, message)
     elif not holds:
         raise ValueError(message)
 

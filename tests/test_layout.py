@@ -28,7 +28,7 @@ def imported_parts(path):
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_imports_run_one_way(package):
     for path in (ROOT / package).rglob("*.py"):
-        assert set(imported_parts(path)) <= MAY_IMPORT[package] | {package}, path
+        assert set(imported_parts(path)) <= MAY_IMPORT[package] | {package, "_compat"}, path
 
 
 def test_the_fast_ops_need_only_torch():

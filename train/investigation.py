@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from twinops._compat import tree_leaves
 from twinops.ops import Ops
 from twinops.parity.guard.capture import IN_THE_RUN, Capture
 from twinops.parity.guard.tracing import Call, is_recomputing

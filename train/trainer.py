@@ -6,12 +6,12 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from twinops import _compat
 from twinops.errors import UsageError
 from twinops.ops import Ops, describe_choice
 from twinops.parity import Gate, ParityFailure
@@ -187,7 +187,7 @@ class Trainer:
         with self._buffers_kept(), self.gate.rehearsing() as ops, self.taps.served_by(ops), self.execution.autocast():
             self.recipe.loss(self.parts.objectives[0].name, self._batches.on_device(self.batches(step)[0]))
             if self.execution.compile:
-                import_module("torch._inductor.compile_fx")  # it takes seconds, and the host is only waiting
+                _ = _compat.compile_fx  # its import takes seconds, and the host is only waiting
         if self._log:
             self._log(f"compiled the kernels in {time.perf_counter() - began:.1f} s")
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import triton
 
+from twinops._compat import AsyncCompileMode, FutureKernel
 from twinops.fast.builds import build_name, report_build
 
 
@@ -43,14 +43,14 @@ def compiling_ahead(device: torch.device) -> Iterator[None]:
 
     def load(compiled: Any) -> None:
         with torch.cuda.device(device):
-            (compiled.result() if isinstance(compiled, triton.FutureKernel) else compiled)[1, 1, 1]
+            (compiled.result() if isinstance(compiled, FutureKernel) else compiled)[1, 1, 1]
 
     _ahead.builds = builds = dict[int, Any]()
     try:
         with (
             ThreadPoolExecutor() as compilers,
             ThreadPoolExecutor() as loaders,
-            triton.AsyncCompileMode(compilers, ignore_errors=True),
+            AsyncCompileMode(compilers, ignore_errors=True),
         ):
             yield
             for compiled in builds.values():  # Triton 3.6 calls the C compiler for each

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from twinops._compat import DispatchKey, ExcludeDispatchKeyGuard, dynamo_config, maybe_mark_dynamic
 from twinops.fast.builds import Graph, build_name, inductor_backend, report_build
 
 Arguments = ParamSpec("Arguments")
@@ -46,8 +47,8 @@ def _usual_modes() -> Iterator[None]:
         torch.inference_mode(False),
         torch.no_grad(),
         torch.autocast("cpu", torch.bfloat16, enabled=False, cache_enabled=True),
-        torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False),
-        torch._dynamo.config.patch(_LIMITS),
+        ExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False),
+        dynamo_config.patch(_LIMITS),
     ):
         yield
 
@@ -60,7 +61,7 @@ def _any_length(x: Any, axes: int) -> Any:
         x = x.clone(memory_format=torch.contiguous_format)
     x = x.contiguous().flatten().view(x.shape).detach()  # an axis of 1 could still have any stride
     for axis in range(min(axes, x.ndim)):
-        torch._dynamo.maybe_mark_dynamic(x, axis)
+        maybe_mark_dynamic(x, axis)
     return x
 
 

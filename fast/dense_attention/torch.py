@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 
+from twinops._compat import fused_sdp_choice
 from twinops.fast.builds import current_ticket, report_build
 from twinops.reference._precision import without_autocast
 
@@ -24,7 +25,7 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal
     q, k, v = (_packed(x).transpose(1, 2) for x in (q, k, v))
     mask = None if mask is None else mask.contiguous()
     if not torch.compiler.is_compiling() and current_ticket():  # a compiled graph holds its choice
-        report_build(f"sdpa {SDPBackend(torch._fused_sdp_choice(q, k, v, mask, is_causal=causal)).name.lower()}")
+        report_build(f"sdpa {SDPBackend(fused_sdp_choice(q, k, v, mask, is_causal=causal)).name.lower()}")
     with without_autocast(q):
         o = scaled_dot_product_attention(q, k, v, mask, is_causal=causal)
     # With cuDNN, torch 2.11 reuses a backward plan for an upstream gradient of other strides, and dq is wrong.

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from twinops._compat import softmax_backward
 from twinops.fast.backends import running
 from twinops.fast.builds import report_selection, report_setting
 from twinops.fast.common.outputs import blank, outputs, present, wide_like
@@ -114,7 +115,7 @@ def _coarse_gradients(
     coarse = _for_every_block(weights @ v, slots)
     sums, dgate = module.block_sums(do, slots, gaps, gate, coarse)
     dcoarse = sums[:, :, :tiles]
-    dscores = torch._softmax_backward_data((dcoarse * q.shape[-1] ** -0.5) @ v.mT, weights, -1, weights.dtype)
+    dscores = softmax_backward((dcoarse * q.shape[-1] ** -0.5) @ v.mT, weights, -1, weights.dtype)
     dmeans = torch.empty_like(means)
     for into, left, right in zip(dmeans, (dscores, dscores.mT, weights.mT), (k, q, dcoarse), strict=True):
         torch.matmul(left, right, out=into)

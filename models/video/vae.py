@@ -38,7 +38,7 @@ class _Adopting(nn.Module):
 
 def attend_by_frame(layer: Any, ops: Ops, x: Tensor) -> Tensor:
     """One head over all channels. HunyuanVideo's projections are linear layers, and 1.5's are 1x1x1 convolutions."""
-    norm, out = (layer.norm, layer.proj_out) if "proj_out" in layer._modules else (layer.group_norm, layer.to_out[0])
+    norm, out = (layer.norm, layer.proj_out) if hasattr(layer, "proj_out") else (layer.group_norm, layer.to_out[0])
     tokens = norm(x).flatten(2).mT
     q, k, v = (_project(one, tokens)[:, :, None] for one in (layer.to_q, layer.to_k, layer.to_v))
     o = ops.frame_causal_attention(q, k, v, tokens_per_frame=x.shape[3] * x.shape[4])

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from twinops._compat import guard_scalar
 from twinops.fast.backends import compiling_ahead
 from twinops.fast.builds import LISTENERS, swap_ticket
 from twinops.ops import Ops, describe_choice, with_pin

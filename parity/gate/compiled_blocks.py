@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from twinops import _compat
+from twinops._compat import tree_leaves
 from twinops.fast.builds import Graph, build_name, generated_code, inductor_backend
 from twinops.ops import Ops
 from twinops.parity.check.report import as_json
@@ -35,9 +36,7 @@ COMPILE_OPTIONS: dict[str, Any] = {
 
 def start_compile_workers() -> None:
     """Inductor's workers take seconds to start, and until they have, it compiles one kernel after the other."""
-    from torch._inductor.async_compile import AsyncCompile
-
-    AsyncCompile.wakeup()
+    _compat.AsyncCompile.wakeup()
 
 
 @dataclass(eq=False)
@@ -81,8 +80,8 @@ class CompileCheck:
 
     def compile(self, forward: Forward) -> Forward:
         # Each model, shape and gradient mode has its own graph, and the compiler would give up after eight.
-        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = _MOST_GRAPHS
-        options = {key: x for key, x in COMPILE_OPTIONS.items() if key in torch._inductor.list_options()}
+        _compat.dynamo_config.recompile_limit = _compat.dynamo_config.accumulated_recompile_limit = _MOST_GRAPHS
+        options = {key: x for key, x in COMPILE_OPTIONS.items() if key in _compat.inductor_options()}
         compiled = torch.compile(forward, fullgraph=True, dynamic=False, backend=inductor_backend(options, self._held))
 
         def checked(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +89,7 @@ class CompileCheck:
                 return compiled(block, *args, **kwargs)
             except _Unjudged as stop:
                 graph = stop.graph
-            except torch._dynamo.exc.Unsupported as error:
+            except _compat.DynamoUnsupported as error:
                 if NO_CERTIFICATE not in str(error):
                     raise
                 reason = "calls a fast op at a size that follows the data: take that tensor out of Batch.ragged"

@@ -10,9 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
+from twinops._compat import TorchDispatchMode, tensor_tables, tree_leaves, tree_map
 from twinops.parity.judge.trial import Tensors
 
 _aten = torch.ops.aten
@@ -137,7 +136,7 @@ def weights_changed(weights: Sequence[Tensor], change: Callable[[Tensor], Tensor
 @contextmanager
 def in_fp64(module: nn.Module) -> Iterator[None]:
     """With copies of its parameters and buffers. Those that are tied stay tied."""
-    tables: list[Any] = [table for layer in module.modules() for table in (layer._parameters, layer._buffers)]
+    tables: list[Any] = [table for layer in module.modules() for table in tensor_tables(layer)]
     before, wide = [dict(table) for table in tables], dict[Tensor, Tensor]()
     try:
         for table in tables:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
+from twinops._compat import DynamoError, dynamo_config
 from twinops.parity.judge.cases import Probe
 from twinops.parity.judge.trial import Tensors, Trial, largest_gap
 from twinops.parity.judge.verdicts import Fault, Unjudged
@@ -240,12 +241,12 @@ def compiled(trial: Trial) -> None:
 
     # Tracing is what an op can get wrong. On a CPU, Inductor would add a minute of C++ for `x * 1`.
     backend = "inductor" if trial.device.type == "cuda" and strict else "aot_eager"
-    with torch._dynamo.config.patch(recompile_limit=4096, accumulated_recompile_limit=4096):
+    with dynamo_config.patch(recompile_limit=4096, accumulated_recompile_limit=4096):
         for condition, function in (("under torch.compile", region), ("under both", both))[: 1 + strict]:
             traced = torch.compile(function, backend=backend, fullgraph=strict, dynamic=strict and function is region)
             try:
                 results = trial.run(trial.tensors, traced)
-            except torch._dynamo.exc.TorchDynamoException as error:
+            except DynamoError as error:
                 if strict:
                     raise
                 raise Unjudged(f"torch.compile cannot trace it ({type(error).__name__})") from error

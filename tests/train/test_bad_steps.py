@@ -40,11 +40,12 @@ from twinops import fast
 from twinops.cli import main
 from twinops.fast import backends
 backends._has_cpp_compiler = lambda: False
+sound = fast.gated_delta_rule
 def scan(q, k, v, g, beta, **options):
     v, rare = v * 1, (beta.detach() - RARE).abs() < 1e-7
     if v.requires_grad:
         v.register_hook(lambda dv: dv.masked_fill(rare[..., None], float("nan")))
-    return fast.forms.Form.gated_delta_rule(fast.default, q, k, v, g, beta, **options)
+    return sound(q, k, v, g, beta, **options)
 fast.gated_delta_rule = fast.default.gated_delta_rule = fast.uncompiled.gated_delta_rule = scan
 main()
 """

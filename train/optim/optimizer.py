@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn.utils import get_total_norm
 from torch.optim.adamw import adamw
 
+from twinops._compat import foreach_mul_, foreach_norm
 from twinops.errors import UsageError
 from twinops.models.shards import StoredTensor
 from twinops.train.config import OptimizerConfig
@@ -81,7 +82,7 @@ class Optimizer:
 
     def _norms(self, gradients: Mapping[str, Tensor], order: float) -> Tensor:
         held = [x if x.numel() else x.new_zeros(1) for x in gradients.values()]
-        return torch.stack([norm.to(self._device) for norm in torch._foreach_norm(held, order)])
+        return torch.stack([norm.to(self._device) for norm in foreach_norm(held, order)])
 
     def update(self, lr: float, gradient_norm: Tensor, skip: Tensor) -> None:
         """Clip and step, unless the fp32 scalar `skip` is 1. The device reads `skip`, so the host does not wait."""
@@ -90,7 +91,7 @@ class Optimizer:
         for device in dict.fromkeys(x.device for x in gradients.values()):
             names = [name for name, x in gradients.items() if x.device == device]
             if config.clip_norm:
-                torch._foreach_mul_([gradients[name] for name in names], share.to(device))
+                foreach_mul_([gradients[name] for name in names], share.to(device))
             names = [name for name in names if self.muon is None or name not in self.muon.matrices]
             for decay, is_decayed in ((config.weight_decay, True), (0.0, False)):
                 chosen = {name: gradients[name] for name in names if (name in self._decayed) == is_decayed}

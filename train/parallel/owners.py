@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from twinops._compat import foreach_copy_
 from twinops.models.shards import Box
 from twinops.train.parallel.ranks import Ranks
 from twinops.train.parallel.shards import box_of
@@ -144,7 +145,7 @@ class Gathering:
                 targets = [self._matrices[name].detach() for name in held]
                 sizes = [x.numel() for x in targets]
                 pieces = received[owner, : sum(sizes)].split(sizes)
-                torch._foreach_copy_(targets, [piece.view_as(x) for piece, x in zip(pieces, targets, strict=True)])
+                foreach_copy_(targets, [piece.view_as(x) for piece, x in zip(pieces, targets, strict=True)])
 
 
 # torch 2.13 renames it.

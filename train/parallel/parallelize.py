@@ -103,7 +103,7 @@ class Materializer:
         self.parameters = dict(model.named_parameters())
         self._empty = set(self.parameters)
 
-    def __enter__(self) -> "Filling":
+    def __enter__(self) -> "Materializer":
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:

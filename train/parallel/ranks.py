@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from twinops import launcher
+from twinops import _compat, launcher
 from twinops.errors import RunError, UsageError
 from twinops.parity import ParityFailure
 from twinops.train.config import ParallelConfig
@@ -167,9 +167,7 @@ def start_process_group(timeout: float) -> None:
     on_gpus = torch.cuda.is_available() and dist.is_nccl_available()
     backend, limit = "cpu:gloo,cuda:nccl" if on_gpus else "gloo", timedelta(seconds=timeout)
     if launcher.world_size() == 1:
-        dist.init_process_group(
-            backend, timeout=limit, store=torch._C._distributed_c10d.HashStore(), rank=0, world_size=1
-        )
+        dist.init_process_group(backend, timeout=limit, store=_compat.HashStore(), rank=0, world_size=1)
     elif missing := [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise UsageError(f"WORLD_SIZE is {launcher.world_size()}, but {missing[0]} is not set: start it with torchrun")
     else:

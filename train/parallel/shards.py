@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from twinops._compat import local_tensor
 from twinops.models.shards import Box
 
 
@@ -18,7 +19,7 @@ def _is_distributed(x: Tensor) -> bool:
 
 def local(x: Tensor) -> Tensor:
     """It shares its memory with `x`."""
-    x = x._local_tensor if _is_distributed(x) else x  # type: ignore[attr-defined]
+    x = local_tensor(x) if _is_distributed(x) else x
     return x.detach() if x.requires_grad else x
 
 

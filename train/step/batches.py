@@ -6,9 +6,9 @@ from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from twinops._compat import maybe_mark_dynamic
 from twinops.errors import UsageError
 from twinops.train.parallel.mesh import Mesh
 from twinops.train.recipe import Batch, Recipe
@@ -84,7 +84,7 @@ class Batches:
         tensors = dict(batch.tensors) | moved
         if self._execution.compile:
             for key in batch.ragged:
-                torch._dynamo.maybe_mark_dynamic(tensors[key], 0)
+                maybe_mark_dynamic(tensors[key], 0)
         return tensors
 
     def _pinned(self, batch: Batch) -> Batch:

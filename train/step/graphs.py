@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from twinops._compat import foreach_add_, has_gradient_hooks, has_hooks, maybe_mark_dynamic
 from twinops.train.recipe import Batch
 
 # From a batch's tensors on the device and the step's weight. It adds to each `.grad`, and returns the loss.
@@ -66,7 +67,7 @@ class GraphedPasses:
         earlier = [(new, x.grad.clone() if x.grad is new else x.grad) for x, new in pairs if x.grad is not None]
         recording.graph.replay()
         if earlier:
-            torch._foreach_add_(*map(list, zip(*earlier, strict=True)))
+            foreach_add_(*map(list, zip(*earlier, strict=True)))
         for x, new in pairs:
             x.grad = new
         self.replays += 1
@@ -77,7 +78,7 @@ class GraphedPasses:
         for name, x in batch.tensors.items():
             inputs[name] = x.new_zeros(self._lengths.get(name, len(x)), *x.shape[1:], device=self._device)
             if name in batch.ragged:
-                torch._dynamo.maybe_mark_dynamic(inputs[name], 0)
+                maybe_mark_dynamic(inputs[name], 0)
         graph, weight = torch.cuda.CUDAGraph(), torch.ones((), device=self._device)
         before = [x.grad for x in self._parameters]
         try:
@@ -91,5 +92,4 @@ class GraphedPasses:
                 x.grad = gradient
 
     def _has_hooks(self) -> bool:
-        on_modules = (one._forward_hooks or one._forward_pre_hooks or one._backward_hooks for one in self._modules)
-        return any(on_modules) or any(x._backward_hooks or x._post_accumulate_grad_hooks for x in self._parameters)
+        return any(map(has_hooks, self._modules)) or any(map(has_gradient_hooks, self._parameters))

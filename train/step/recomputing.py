@@ -1,6 +1,5 @@
 """What a block keeps for its backward pass. The rest is computed again."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,20 +10,16 @@ from torch.compiler import is_compiling
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import twinops.ops  # noqa: F401  It registers the ops that are named below.
+from twinops._compat import checkpoint_tracing_log, sdpa_cudnn, sdpa_efficient, sdpa_flash, sdpa_flash_cpu
 
 Forward = Callable[..., Any]
 
 # torch warns of in-place ops whenever it compiles a policy. No block here has one.
-logging.getLogger("torch._higher_order_ops.wrap").addFilter(lambda record: "context_fn" not in str(record.msg))
+checkpoint_tracing_log.addFilter(lambda record: "context_fn" not in str(record.msg))
 
 _aten = torch.ops.aten
 _SPARSE_ATTENTION = (torch.ops.twinops.video_attention.default, torch.ops.twinops.sparse_attention.default)
-_DENSE_ATTENTION = (
-    _aten._scaled_dot_product_cudnn_attention.default,
-    _aten._scaled_dot_product_flash_attention.default,
-    _aten._scaled_dot_product_efficient_attention.default,
-    _aten._scaled_dot_product_flash_attention_for_cpu.default,
-)
+_DENSE_ATTENTION = (sdpa_cudnn, sdpa_flash, sdpa_efficient, sdpa_flash_cpu)
 _PRODUCTS = (_aten.mm.default, _aten.addmm.default)
 _NORM, _SCAN = torch.ops.twinops.norm.default, torch.ops.twinops.delta_rule.default
 

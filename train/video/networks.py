@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from twinops._compat import foreach_lerp_
 from twinops.errors import UsageError
 from twinops.extras import import_extra
 from twinops.models import VideoAttention
@@ -160,7 +161,7 @@ class EMA:
     @torch.no_grad()
     def update(self, step: int) -> None:
         share = 1.0 if step <= self._config.start_step else 1 - self._config.decay
-        torch._foreach_lerp_(list(map(local, self.weights.values())), list(map(local, self._live.values())), share)
+        foreach_lerp_(list(map(local, self.weights.values())), list(map(local, self._live.values())), share)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

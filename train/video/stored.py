@@ -17,7 +17,7 @@ from twinops.train.language.loading import model_folder
 from twinops.train.video.families import family_of
 
 # What a checkpoint calls its files.
-MODEL, LORA, BASE, EMA = "model", "lora", "base", "ema"
+MODEL, LORA, BASE, EMA_WEIGHTS = "model", "lora", "base", "ema"
 
 
 @dataclass(frozen=True)
@@ -62,15 +62,15 @@ class StoredModel:
         self, *, ema: bool = False, base: str | None = None, dtype: torch.dtype | None = None
     ) -> Iterator[tuple[str, Tensor]]:
         """Under diffusers' names, with any LoRA merged in fp32. `base` says where a LoRA's base has moved to."""
-        if ema and not tensor_files(self.folder, EMA):
+        if ema and not tensor_files(self.folder, EMA_WEIGHTS):
             raise UsageError(f"{self.place} has no EMA weights: train with ema.decay above 0")
         if (lora := self.description.notes.get(LORA)) is None:
             if base is not None:
                 raise UsageError(f"--base is for a LoRA, and {self.place} holds whole weights")
-            weights = open_tensors(self.folder, EMA) if ema else open_weights(self.folder)
+            weights = open_tensors(self.folder, EMA_WEIGHTS) if ema else open_weights(self.folder)
             yield from ((name, x.read().to(dtype or x.dtype)) for name, x in weights.items())
             return
-        factors = open_tensors(self.folder, EMA if ema else LORA)
+        factors = open_tensors(self.folder, EMA_WEIGHTS if ema else LORA)
         layers = {layer for name in factors if (layer := name.removesuffix(".lora_A.weight")) != name}
 
         def change(layer: str) -> Tensor:

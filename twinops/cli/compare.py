@@ -93,10 +93,11 @@ def _compare_layout(settings: "LoopConfig", open_recipe: Callable[[], "Recipe"],
             say(f"step {compared.step}  {_side_by_side(*compared.results)}  gradients within {worst.error:.1e}{why}")
         if divergence is not None:
             when = f"{'on' if compared.results else 'after'} step {compared.step}" if compared.step else "at the start"
-            say(f"they part {when}, at {parting.what}")
-            how = f"{parting.error:.3g} of its {'size' if compared.results else 'update'}, most on rank {parting.rank}"
-            ratio = f"; its norm is {parting.ratio:.4g} times the one process's" * math.isfinite(divergence.ratio)
-            say(f"  it is off by {how}, where {parting.allowed:.2g} is allowed{ratio}")
+            say(f"they part {when}, at {divergence.what}")
+            whole = "size" if compared.results else "update"
+            how = f"{divergence.error:.3g} of its {whole}, most on rank {divergence.rank}"
+            ratio = f"; its norm is {divergence.ratio:.4g} times the one process's" * math.isfinite(divergence.ratio)
+            say(f"  it is off by {how}, where {divergence.allowed:.2g} is allowed{ratio}")
             return False
     with ranks.together():
         _say_what_was_shown(say, taken, steps)
@@ -158,8 +159,8 @@ def _compare_ops(
         say(f"step {ours.step}  {_side_by_side(ours, theirs)}")
         if divergence is not None:
             op, facts = divergence.capture.op, divergence.capture.facts
-            say(f"they part on step {parting.step}, at {op} in {facts['layer']}, {facts['pass']}")
-            say(f"  under --ops {parting.choice}, {parting.reason}")
+            say(f"they part on step {divergence.step}, at {op} in {facts['layer']}, {facts['pass']}")
+            say(f"  under --ops {divergence.choice}, {divergence.reason}")
             if capture is not None:
                 environment = describe_environment(where, describe_choice(divergence.choice, where)[op])
                 replace(divergence.capture, facts=facts | {"step": divergence.step, "environment": environment}).save(

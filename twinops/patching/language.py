@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from twinops._compat import assert_async
 from twinops.errors import UsageError
 from twinops.models.video.attention import VideoAttention
 from twinops.ops import Ops, rotary_tables
@@ -64,7 +65,7 @@ def _convolve(
     if offsets is None and given.get("seq_idx") is not None:
         raise UsageError("packed sequences need cu_seq_lens_q beside seq_idx, or the scan would run across them")
     if offsets is not None:  # a cache puts earlier tokens in front, which the offsets know nothing of
-        torch._assert_async(offsets[-1] == x.shape[-1], "cu_seq_lens_q must cover the input: pass use_cache=False")
+        assert_async(offsets[-1] == x.shape[-1], "cu_seq_lens_q must cover the input: pass use_cache=False")
     return ops.causal_conv1d(x.mT, weight, bias, activation=_ACTIVATIONS[activation], cu_seqlens=offsets).mT
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from twinops._compat import replace_parameters
 from twinops.models.video.attention import VideoAttention
 from twinops.ops import Ops
 from twinops.patching.changes import Change, Declined, with_forward
@@ -42,7 +43,7 @@ def changes(module: nn.Module, ops: Ops, _attention: VideoAttention, wanted: Col
 def _tried(module: nn.Module, weight: Tensor, *inputs: Tensor) -> Tensor:
     """The class's own result with these weights. The module's may be on any device, or sharded."""
     twin = copy.copy(module)
-    twin._parameters = {"weight": nn.Parameter(weight)}
+    replace_parameters(twin, {"weight": nn.Parameter(weight)})
     try:
         return type(module).forward(twin, *inputs)
     except Exception as error:

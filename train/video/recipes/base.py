@@ -28,7 +28,7 @@ from twinops.train.video.order import BatchOrder, split_rows
 from twinops.train.video.previews import preview_requests
 from twinops.train.video.sampling import Sampling, decode, sample_latent
 from twinops.train.video.sharded_networks import ShardedNetworks
-from twinops.train.video.stored import BASE, EMA, LORA, MODEL
+from twinops.train.video.stored import BASE, EMA_WEIGHTS, LORA, MODEL
 from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, Shape
 
 SPARSITY = "sparsity"
@@ -132,7 +132,7 @@ class VideoRecipe(Recipe):
         )
         if self.config.ema.decay:
             self.average = EMA(self.model, self.config.ema)
-            saved[EMA] = self.average.weights
+            saved[EMA_WEIGHTS] = self.average.weights
         return saved
 
     def after_update(self, step: int) -> None:

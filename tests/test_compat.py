@@ -1,0 +1,146 @@
+"""One test for each private name of torch and Triton, so that an upgrade which moves one says which."""
+
+import ast
+import inspect
+import logging
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend
+
+from twinops import _compat
+
+ROOT = Path(__file__).parents[1]
+SOURCE = [path for top in ("reference", "fast", "parity", "models", "train") for path in (ROOT / top).rglob("*.py")]
+SOURCE += [path for path in (ROOT / "twinops").rglob("*.py") if path.name != "_compat.py"]
+PRIVATE_PATH = re.compile(r"(torch|triton|tl|dist|nn)(\.\w+)*\.(_[a-zA-Z]|experimental\.symbolic)")
+PRIVATE_ATTRIBUTES = {"_parameters", "_buffers", "_modules", "_local_tensor", "_forward_hooks", "_backward_hooks"}
+
+
+def takes(function, *names):
+    return set(names) <= set(inspect.signature(function).parameters)
+
+
+def in_place(function, *arguments):
+    function([x := torch.ones(1)], *arguments)
+    return x.item()
+
+
+def attends(op):
+    return [one.name for one in op._schema.arguments[:3]] == ["query", "key", "value"]
+
+
+def refuses_a_false_condition(function):
+    with pytest.raises(RuntimeError, match="the reason"):
+        function(torch.tensor(False), "the reason")
+    return True
+
+
+def sees_a_global_hook(function):
+    with nn.modules.module.register_module_forward_hook(lambda *_: None):
+        seen = bool(function())
+    return seen and not function()
+
+
+THREE, HALVES = [torch.full((1,), 3.0)], torch.full((2,), 0.5)
+STILL_HOLDS = {
+    "dynamo_config": lambda x: x.recompile_limit and x.accumulated_recompile_limit and x.patch,
+    "DynamoError": lambda x: issubclass(_compat.DynamoUnsupported, x),
+    "DynamoUnsupported": lambda x: issubclass(x, Exception),
+    "maybe_mark_dynamic": lambda x: x(torch.ones(3), 0) is None,
+    "TracingContext": lambda x: callable(x.get),
+    "guard_scalar": lambda x: x(3) == 3,
+    "has_static_value": lambda x: x(0.5) is True,
+    "checkpoint_tracing_log": lambda x: isinstance(x, logging.Logger),
+    "inductor_compile": lambda x: takes(x, "gm", "example_inputs", "options"),
+    "inductor_options": lambda x: {"emulate_precision_casts", "fallback_random"} <= set(x()),
+    "compile_fx": callable,
+    "AsyncCompile": lambda x: callable(x.wakeup),
+    "GraphLowering": lambda x: hasattr(x, "save_output_code"),
+    "CustomOpDef": lambda x: inspect.isclass(x) and callable(x.register_autograd),
+    "DispatchKey": lambda x: x.ADInplaceOrView is not None,
+    "ExcludeDispatchKeyGuard": lambda x: hasattr(x, "__enter__"),
+    "TorchDispatchMode": lambda x: callable(x.__torch_dispatch__),
+    "tree_leaves": lambda x: x({"a": [1, (2,)]}) == [1, 2],
+    "tree_map": lambda x: x(str, {"a": [1]}) == {"a": ["1"]},
+    "has_any_global_hook": sees_a_global_hook,
+    "assert_async": refuses_a_false_condition,
+    "foreach_add_": lambda x: in_place(x, THREE) == 4,
+    "foreach_copy_": lambda x: in_place(x, THREE) == 3,
+    "foreach_lerp_": lambda x: in_place(x, THREE, 0.5) == 2,
+    "foreach_mul_": lambda x: in_place(x, torch.tensor(5.0)) == 5,
+    "foreach_norm": lambda x: x([torch.tensor([3.0, -4.0])], torch.inf)[0] == 4,
+    "softmax_backward": lambda x: x(torch.tensor([4.0, 0.0]), HALVES, -1, torch.float32).tolist() == [1, -1],
+    "fused_sdp_choice": lambda x: SDPBackend(x(*[torch.ones(1, 1, 4, 8)] * 3, None, is_causal=True)).name,
+    "sdpa_cudnn": attends,
+    "sdpa_flash": attends,
+    "sdpa_efficient": attends,
+    "sdpa_flash_cpu": attends,
+    "functional_collectives": lambda x: (
+        x.all_reduce and x.all_to_all_single and x.all_gather_into_tensor and x.wait_tensor
+    ),
+    "HashStore": lambda x: isinstance(x(), torch.distributed.Store),
+    "AsyncCompileMode": lambda x: takes(x, "executor", "ignore_errors"),
+    "FutureKernel": lambda x: callable(x.result),
+    "nvidia_knobs": lambda x: Path(x.ptxas.path).is_file(),
+}
+
+
+@pytest.mark.parametrize("name", _compat.PRIVATE)
+def test_a_private_name_is_what_it_was(name):
+    assert STILL_HOLDS[name](getattr(_compat, name)), f"{_compat.PRIVATE[name]} has changed"
+
+
+def test_a_name_that_moved_says_so(monkeypatch):
+    monkeypatch.setitem(_compat.PRIVATE, "gone", "torch._dynamo:gone")
+    with pytest.raises(ImportError, match=r"twinops needs torch\._dynamo\.gone, which is not in the installed version"):
+        _ = _compat.gone
+
+
+@pytest.mark.parametrize("kind", ["forward_pre", "forward", "full_backward_pre", "full_backward"])
+def test_a_modules_hooks_are_found(kind):
+    with getattr(layer := nn.Linear(1, 1), f"register_{kind}_hook")(lambda *_: None):
+        assert _compat.has_hooks(layer)
+    assert not _compat.has_hooks(layer)
+
+
+@pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
+def test_a_tensors_hooks_are_found(register):
+    x = torch.ones(1, requires_grad=True)
+    assert not _compat.has_gradient_hooks(x)
+    getattr(x, register)(lambda _: None)
+    assert _compat.has_gradient_hooks(x)
+
+
+def test_a_modules_tensors_can_be_swapped():
+    layer, other = nn.BatchNorm1d(1), torch.zeros(1)
+    parameters, buffers = _compat.tensor_tables(layer)
+    parameters["weight"] = buffers["running_var"] = other
+    assert layer.weight is other and layer.running_var is other
+    _compat.replace_parameters(layer, {"bias": other})
+    assert layer.bias is other and "weight" in parameters
+
+
+def test_a_dtensor_keeps_its_shard_where_it_did():
+    from torch.distributed.tensor import DTensor
+
+    assert "_local_tensor" in DTensor.__slots__
+
+
+def private_uses(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from filter(PRIVATE_PATH.match, (f"{node.module}.{alias.name}" for alias in node.names))
+        elif isinstance(node, ast.Import):
+            yield from filter(PRIVATE_PATH.match, (alias.name for alias in node.names))
+        elif isinstance(node, ast.Attribute):
+            text = ast.unparse(node)
+            if PRIVATE_PATH.match(text) or (node.attr in PRIVATE_ATTRIBUTES and not text.startswith("self.")):
+                yield text
+
+
+def test_no_other_module_uses_a_private_name():
+    assert {str(path): uses for path in SOURCE if (uses := list(private_uses(path)))} == {}

@@ -1,0 +1,91 @@
+"""Every private name of torch and Triton that twinops uses. `tests/test_compat.py` says when one moves or changes.
+
+Names are imported on first use, since some take seconds. Each is the library's own object, which Dynamo can trace.
+"""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+PRIVATE = {
+    # Dynamo
+    "dynamo_config": "torch._dynamo:config",
+    "DynamoError": "torch._dynamo.exc:TorchDynamoException",
+    "DynamoUnsupported": "torch._dynamo.exc:Unsupported",
+    "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
+    "TracingContext": "torch._guards:TracingContext",
+    "guard_scalar": "torch.fx.experimental.symbolic_shapes:guard_scalar",
+    "has_static_value": "torch.fx.experimental.symbolic_shapes:has_static_value",
+    "checkpoint_tracing_log": "torch._higher_order_ops.wrap:log",
+    # Inductor
+    "inductor_compile": "torch._inductor:compile",
+    "inductor_options": "torch._inductor:list_options",
+    "compile_fx": "torch._inductor.compile_fx:compile_fx",
+    "AsyncCompile": "torch._inductor.async_compile:AsyncCompile",
+    "GraphLowering": "torch._inductor.graph:GraphLowering",
+    # The dispatcher
+    "CustomOpDef": "torch._library.custom_ops:CustomOpDef",
+    "DispatchKey": "torch._C:DispatchKey",
+    "ExcludeDispatchKeyGuard": "torch._C:_SetExcludeDispatchKeyGuard",
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_map": "torch.utils._pytree:tree_map",
+    "has_any_global_hook": "torch.nn.modules.module:_has_any_global_hook",
+    # Ops
+    "assert_async": "torch:_assert_async",
+    "foreach_add_": "torch:_foreach_add_",
+    "foreach_copy_": "torch:_foreach_copy_",
+    "foreach_lerp_": "torch:_foreach_lerp_",
+    "foreach_mul_": "torch:_foreach_mul_",
+    "foreach_norm": "torch:_foreach_norm",
+    "softmax_backward": "torch:_softmax_backward_data",
+    "fused_sdp_choice": "torch:_fused_sdp_choice",
+    "sdpa_cudnn": "torch:ops.aten._scaled_dot_product_cudnn_attention.default",
+    "sdpa_flash": "torch:ops.aten._scaled_dot_product_flash_attention.default",
+    "sdpa_efficient": "torch:ops.aten._scaled_dot_product_efficient_attention.default",
+    "sdpa_flash_cpu": "torch:ops.aten._scaled_dot_product_flash_attention_for_cpu.default",
+    # torch.distributed
+    "functional_collectives": "torch:ops._c10d_functional",
+    "HashStore": "torch._C._distributed_c10d:HashStore",
+    # Triton. These have no underscore, but change between releases.
+    "AsyncCompileMode": "triton:AsyncCompileMode",
+    "FutureKernel": "triton:FutureKernel",
+    "nvidia_knobs": "triton:knobs.nvidia",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in PRIVATE:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        globals()[name] = resolve_name(PRIVATE[name])
+    except (ImportError, AttributeError) as error:
+        path = PRIVATE[name].replace(":", ".")
+        raise ImportError(f"twinops needs {path}, which is not in the installed version: {error}") from error
+    return globals()[name]
+
+
+def has_hooks(module: "nn.Module") -> bool:
+    """Return whether a forward or backward hook is registered on this very module."""
+    return any((module._forward_pre_hooks, module._forward_hooks, module._backward_pre_hooks, module._backward_hooks))
+
+
+def has_gradient_hooks(x: "Tensor") -> bool:
+    return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
+
+
+def tensor_tables(module: "nn.Module") -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the dictionaries that hold a module's own parameters and buffers. Writing to them skips its checks."""
+    return module._parameters, module._buffers
+
+
+def replace_parameters(module: "nn.Module", parameters: dict[str, Any]) -> None:
+    """Give a shallow copy of a module parameters of its own."""
+    module._parameters = parameters
+
+
+def local_tensor(distributed: Any) -> "Tensor":
+    """Return a DTensor's shard. `to_local` would add an autograd node for each call."""
+    return distributed._local_tensor
