@@ -28,3 +28,22 @@ class FaultKind(StrEnum):
 
     def __ror__(self, other: str) -> str:
         return f"{other} {self}"
+
+
+# The tables of cases use the members by their bare names, as code does `re.MULTILINE`.
+MAGNITUDE = FaultKind.MAGNITUDE
+GATE_VALUES = FaultKind.GATE_VALUES
+RAGGED = FaultKind.RAGGED
+EMPTY = FaultKind.EMPTY
+BROADCAST = FaultKind.BROADCAST
+STRIDES = FaultKind.STRIDES
+ALIASING = FaultKind.ALIASING
+STRAY_MEMORY = FaultKind.STRAY_MEMORY
+OFFSET_OVERFLOW = FaultKind.OFFSET_OVERFLOW
+STALE_CACHE = FaultKind.STALE_CACHE
+MISCOMPILE = FaultKind.MISCOMPILE
+RACE = FaultKind.RACE
+PRECISION = FaultKind.PRECISION
+LEAK = FaultKind.LEAK
+RECOMPUTE = FaultKind.RECOMPUTE
+WRONG_PATH = FaultKind.WRONG_PATH

@@ -23,7 +23,7 @@ from twinops.parity.judge.cases import (
     tensor_specs,
     times,
 )
-from twinops.parity.judge.fault_kinds import FaultKind
+from twinops.parity.judge.fault_kinds import BROADCAST, EMPTY, LEAK, MAGNITUDE, PRECISION, RAGGED
 from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.common import rms
 
@@ -81,10 +81,18 @@ def value_cases(template: Template) -> list[Case]:
     # An empty slot's logit of 0 would outweigh these by more than fp32 can hold.
     low = {"q": _first_channel(-144 / (template.get("scale") or size**-0.5)), "k": _first_channel(1)}
     return [
-        *(Case(f"q and k at scale {scale:g}", FaultKind.MAGNITUDE | FaultKind.PRECISION, many if scale > 4 else template,
-               dict.fromkeys("qk", times(scale)), exact=("q", "k")) for scale in (1e-3, 4, 16, 32)),
-        Case("logits near -144", FaultKind.MAGNITUDE | FaultKind.RAGGED, template, low, exact=("q", "k")),
-    ]  # fmt: skip
+        *(
+            Case(
+                f"q and k at scale {scale:g}",
+                MAGNITUDE | PRECISION,
+                many if scale > 4 else template,
+                fills=dict.fromkeys("qk", times(scale)),
+                exact=("q", "k"),
+            )
+            for scale in (1e-3, 4, 16, 32)
+        ),
+        Case("logits near -144", MAGNITUDE | RAGGED, template, fills=low, exact=("q", "k")),
+    ]
 
 
 def samples_apart() -> Probe:
@@ -122,13 +130,7 @@ def text_cases(template: Template) -> list[Case]:
         probes.zero_at(padding, *(name for name in RESULTS if name != "dgate" or template.get("gate"))),
     )
     return [
-        Case(
-            "text of every length",
-            FaultKind.RAGGED | FaultKind.EMPTY | FaultKind.BROADCAST | FaultKind.LEAK,
-            on_grid(template, 3, 1, grid),
-            {},
-            checks,
-        )
+        Case("text of every length", RAGGED | EMPTY | BROADCAST | LEAK, on_grid(template, 3, 1, grid), probes=checks)
     ]
 
 

@@ -9,7 +9,17 @@ from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along, narrowed
 from twinops.parity.judge.cases import Case, OpSpec, Template, house, optional, sizes_of
-from twinops.parity.judge.fault_kinds import FaultKind
+from twinops.parity.judge.fault_kinds import (
+    BROADCAST,
+    EMPTY,
+    LEAK,
+    MAGNITUDE,
+    MISCOMPILE,
+    OFFSET_OVERFLOW,
+    PRECISION,
+    RAGGED,
+    WRONG_PATH,
+)
 from twinops.parity.specs.attention import (
     BATCHED,
     RESULTS,
@@ -26,11 +36,11 @@ from twinops.parity.specs.attention import (
     width_axis,
 )
 from twinops.parity.specs.common import (
-    GIB,
     calling_cases,
     compiled_case,
     far_cases,
     guarded,
+    many_heads_case,
     memory_case,
     plain_calling_cases,
     race_case,
@@ -81,15 +91,9 @@ def _hostile(template: Template) -> list[Case]:
     apart = probes.isolated("when an unseen block changed", dict.fromkeys("kv", middle), dict.fromkeys(RESULTS, s_[:]))
     blind = probes.zero_at(s_[:, 2 * size : 3 * size], "o", "dq")
     return [
-        Case("rows keep 1, 3, 0 and 2 blocks", FaultKind.EMPTY | FaultKind.BROADCAST, counts, {}, (blind,)),
-        Case(
-            "keys that nobody sees",
-            FaultKind.EMPTY | FaultKind.LEAK,
-            unseen,
-            {},
-            (apart, probes.zero_at(middle, "dk", "dv")),
-        ),
-        Case("a mask for each sample and head", FaultKind.BROADCAST | FaultKind.LEAK, several, {}, (samples_apart(),)),
+        Case("rows keep 1, 3, 0 and 2 blocks", EMPTY | BROADCAST, counts, probes=(blind,)),
+        Case("keys that nobody sees", EMPTY | LEAK, unseen, probes=(apart, probes.zero_at(middle, "dk", "dv"))),
+        Case("a mask for each sample and head", BROADCAST | LEAK, several, probes=(samples_apart(),)),
         *value_cases(small),
         memory_case(small),
     ]
@@ -103,8 +107,8 @@ def _variations(template: Template) -> list[Case]:
     half, size = _at_own_size(template, 1, 1), template["block_size"]
     one = _masked(half, _random_mask(1, 1, *(-(-template[name].shape[1] // size) for name in "qk"), kept=1))
     return [
-        Case("half of the blocks", FaultKind.MISCOMPILE | FaultKind.WRONG_PATH, half),
-        Case("one block in each row", FaultKind.MISCOMPILE | FaultKind.WRONG_PATH, one),
+        Case("half of the blocks", MISCOMPILE | WRONG_PATH, half),
+        Case("one block in each row", MISCOMPILE | WRONG_PATH, one),
     ]
 
 
@@ -120,36 +124,42 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     each_other = _masked(call(1, 2, 128, 128, 128), ~torch.eye(2, dtype=torch.bool)[None, None])
     bare, padding = call(2, 2, 70, 70), s_[:, 80:]
     unread = probes.isolated("when the padding changed", dict.fromkeys("kv", padding), dict.fromkeys(RESULTS, s_[:]))
-    many = probes.far_from_the_start(17_000, *BATCHED)
+    ignored = (unread, probes.zero_at(padding, "dk", "dv"), probes.guard_bands)
+    indices = call(2, 2, 70, 203, block_mask=integer.long())
+    counted = call(2, 2, 70, 203, block_mask=integer, block_counts=integer)
+
+    def with_lengths(*lengths: int) -> Template:
+        return {**each_other, "key_lengths": torch.tensor(lengths)}
+
     return {
         "heads of 32": [
             *_hostile(ragged),
-            *(guarded(f"{n} tokens", FaultKind.RAGGED | FaultKind.WRONG_PATH, call(2, 1, n, n)) for n in (1, 2, 63, 65, 139)),
-            guarded("one query", FaultKind.RAGGED | FaultKind.BROADCAST, call(1, 2, 1, 139)),
-            guarded("one key", FaultKind.RAGGED | FaultKind.BROADCAST, call(1, 2, 139, 1)),
-            Case("no queries", FaultKind.EMPTY, call(2, 1, 0, 70)),
-            Case("no keys", FaultKind.EMPTY, call(2, 1, 70, 0)),
-            guarded("an empty mask", FaultKind.EMPTY, _masked(ragged, torch.zeros(1, 1, 3, 4, dtype=torch.bool))),
-            Case("every block", FaultKind.WRONG_PATH, _masked(call(1, 1, 139, 203), torch.ones(1, 1, 3, 4, dtype=torch.bool))),
-            Case("a mask for each sample", FaultKind.BROADCAST, _masked(ragged, _random_mask(2, 1, 3, 4))),
-            Case("a mask for each head", FaultKind.BROADCAST, _masked(ragged, _random_mask(1, 3, 3, 4))),
-            Case("a scale", FaultKind.MAGNITUDE, call(1, 1, 139, 139, scale=0.3)),
+            *(guarded(f"{n} tokens", RAGGED | WRONG_PATH, call(2, 1, n, n)) for n in (1, 2, 63, 65, 139)),
+            guarded("one query", RAGGED | BROADCAST, call(1, 2, 1, 139)),
+            guarded("one key", RAGGED | BROADCAST, call(1, 2, 139, 1)),
+            Case("no queries", EMPTY, call(2, 1, 0, 70)),
+            Case("no keys", EMPTY, call(2, 1, 70, 0)),
+            guarded("an empty mask", EMPTY, _masked(ragged, torch.zeros(1, 1, 3, 4, dtype=torch.bool))),
+            Case("every block", WRONG_PATH, _masked(call(1, 1, 139, 203), torch.ones(1, 1, 3, 4, dtype=torch.bool))),
+            Case("a mask for each sample", BROADCAST, _masked(ragged, _random_mask(2, 1, 3, 4))),
+            Case("a mask for each head", BROADCAST, _masked(ragged, _random_mask(1, 3, 3, 4))),
+            Case("a scale", MAGNITUDE, call(1, 1, 139, 139, scale=0.3)),
             *house(
-                Case("a negative scale", FaultKind.MAGNITUDE, call(1, 1, 139, 139, scale=-0.3)),
-                guarded("indices", FaultKind.EMPTY | FaultKind.BROADCAST, call(2, 2, 70, 203, block_mask=integer.long())),
-                guarded("indices and counts", FaultKind.EMPTY | FaultKind.BROADCAST, call(2, 2, 70, 203, block_mask=integer, block_counts=integer)),
+                Case("a negative scale", MAGNITUDE, call(1, 1, 139, 139, scale=-0.3)),
+                guarded("indices", EMPTY | BROADCAST, indices),
+                guarded("indices and counts", EMPTY | BROADCAST, counted),
             ),
         ],
         "no options": [
             *plain_calling_cases(bare),
             *stride_cases(bare, {}, "do"),
             compiled_case(bare),
-            Case("19 blocks", FaultKind.MISCOMPILE | FaultKind.PRECISION | FaultKind.WRONG_PATH, call(1, 1, 1216, 1216)),
+            Case("19 blocks", MISCOMPILE | PRECISION | WRONG_PATH, call(1, 1, 1216, 1216)),
         ],
         "blocks of 16": [
             *calling_cases(tiny, call(2, 2, 40, 35, block=16), {}, "q", "k", "do"),
-            Case("over 512 key blocks", FaultKind.OFFSET_OVERFLOW | FaultKind.PRECISION, call(1, 1, 5, 8300, block=16)),
-            Case("over 65,535 heads", FaultKind.OFFSET_OVERFLOW, _masked(tiny, _random_mask(1, 2, 2, 2)), {}, (many,), True, 4 * GIB),
+            Case("over 512 key blocks", OFFSET_OVERFLOW | PRECISION, call(1, 1, 5, 8300, block=16)),
+            many_heads_case(_masked(tiny, _random_mask(1, 2, 2, 2)), 17_000, *BATCHED),
         ],
         "heads of 128": [
             *(
@@ -160,18 +170,19 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         ],
         "short key blocks": [
             *_hostile(usual),
-            Case("64 and 16 keys, each seen by the other", FaultKind.RAGGED, {**each_other, "key_lengths": torch.tensor([64, 16])},
-                 {}, (unread, probes.zero_at(padding, "dk", "dv"), probes.guard_bands)),
-            guarded("one key for each row", FaultKind.RAGGED | FaultKind.EMPTY, {**each_other, "key_lengths": torch.tensor([1, 1])}),
-            *optional(guarded("a block of no keys", FaultKind.EMPTY, {**each_other, "key_lengths": torch.tensor([0, 16])})),
+            Case("64 and 16 keys, each seen by the other", RAGGED, with_lengths(64, 16), probes=ignored),
+            guarded("one key for each row", RAGGED | EMPTY, with_lengths(1, 1)),
+            *optional(guarded("a block of no keys", EMPTY, with_lengths(0, 16))),
             race_case(call(1, 12, 4000, 4000, 128, key_lengths=integer)),
             *far_cases(_masked(call(2, 8, 139, 139, 128), _random_mask(1, 8, 3, 3)), 10, *BATCHED),
         ],
         "other sizes": [
-            *(guarded(f"heads of {size}", FaultKind.RAGGED | FaultKind.MISCOMPILE, call(1, 2, 75, 139, size)) for size in (40, 64, 96, 256)),
-            *optional(*(guarded(f"blocks of {n}", FaultKind.RAGGED | FaultKind.MISCOMPILE, call(1, 1, 139, 300, block=n)) for n in (24, 100, 128))),
+            *(guarded(f"heads of {n}", RAGGED | MISCOMPILE, call(1, 2, 75, 139, n)) for n in (40, 64, 96, 256)),
+            *optional(
+                *(guarded(f"blocks of {n}", RAGGED | MISCOMPILE, call(1, 1, 139, 300, block=n)) for n in (24, 100, 128))
+            ),
         ],
-    }  # fmt: skip
+    }
 
 
 def _axes(arguments: Arguments) -> dict[str, Axis]:

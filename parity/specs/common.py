@@ -9,7 +9,21 @@ import torch
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments
 from twinops.parity.judge.cases import Case, Initializer, Template, repeated, tensor_specs
-from twinops.parity.judge.fault_kinds import FaultKind
+from twinops.parity.judge.fault_kinds import (
+    ALIASING,
+    EMPTY,
+    LEAK,
+    MISCOMPILE,
+    OFFSET_OVERFLOW,
+    PRECISION,
+    RACE,
+    RAGGED,
+    RECOMPUTE,
+    STALE_CACHE,
+    STRAY_MEMORY,
+    STRIDES,
+    WRONG_PATH,
+)
 
 GIB = 2**30
 
@@ -18,22 +32,18 @@ def plain_calling_cases(template: Template) -> list[Case]:
     """The ways of calling an op that take no time to compile."""
     widest = max(slot.dtype.itemsize for slot in tensor_specs(template).values())
     return [
-        Case("layouts", FaultKind.STRIDES | FaultKind.ALIASING, template, probes=(probes.layouts,)),
+        Case("layouts", STRIDES | ALIASING, template, probes=(probes.layouts,)),
         Case(
-            "huge strides",
-            FaultKind.OFFSET_OVERFLOW,
-            template,
-            probes=(probes.huge_strides,),
-            gpu_bytes=(2 * widest + 1) * GIB,
+            "huge strides", OFFSET_OVERFLOW, template, probes=(probes.huge_strides,), gpu_bytes=(2 * widest + 1) * GIB
         ),
-        Case("20 repeats", FaultKind.STALE_CACHE | FaultKind.RACE, template, probes=(probes.repeats(20),)),
-        Case("no fallback", FaultKind.WRONG_PATH, template, probes=(probes.no_fallback,)),
-        Case("recomputed", FaultKind.PRECISION | FaultKind.RECOMPUTE, template, probes=(probes.recomputed,)),
+        Case("20 repeats", STALE_CACHE | RACE, template, probes=(probes.repeats(20),)),
+        Case("no fallback", WRONG_PATH, template, probes=(probes.no_fallback,)),
+        Case("recomputed", PRECISION | RECOMPUTE, template, probes=(probes.recomputed,)),
     ]
 
 
 def compiled_case(template: Template, name: str = "compiled") -> Case:
-    return Case(name, FaultKind.RECOMPUTE, template, probes=(probes.compiled,))
+    return Case(name, RECOMPUTE, template, probes=(probes.compiled,))
 
 
 def calling_cases(
@@ -52,9 +62,9 @@ def stride_cases(template: Template, fills: Mapping[str, Initializer], *names: s
     return [
         Case(
             f"{name} with stride 0",
-            FaultKind.STRIDES,
+            STRIDES,
             template,
-            {name: repeated(fills[name]) if name in fills else repeated()},
+            fills={name: repeated(fills[name]) if name in fills else repeated()},
         )
         for name in names
     ]
@@ -63,12 +73,18 @@ def stride_cases(template: Template, fills: Mapping[str, Initializer], *names: s
 def many_rows_case(template: Template, *batched: str) -> Case:
     """A grid's second and third axes end at 65,535. `template` must be tiny."""
     copies = 66_000 // template[batched[0]].shape[0]
-    return Case(
-        "over 65,535 samples",
-        FaultKind.OFFSET_OVERFLOW,
-        template,
-        probes=(probes.far_from_the_start(copies, *batched),),
-    )
+    return Case("over 65,535 samples", OFFSET_OVERFLOW, template, probes=(probes.far_from_the_start(copies, *batched),))
+
+
+def many_heads_case(template: Template, copies: int, *batched: str) -> Case:
+    """Return a GPU case that repeats the batch until it has more (sample, head) pairs than a launch grid's axis."""
+    probe = probes.far_from_the_start(copies, *batched)
+    return Case("over 65,535 heads", OFFSET_OVERFLOW, template, probes=(probe,), needs_gpu=True, gpu_bytes=4 * GIB)
+
+
+def full_size_case(name: str, template: Template) -> Case:
+    """Return a GPU case at the sizes of a real model."""
+    return Case(name, RAGGED | MISCOMPILE | PRECISION, template, needs_gpu=True)
 
 
 def rms(x: torch.Tensor) -> float:
@@ -76,28 +92,21 @@ def rms(x: torch.Tensor) -> float:
 
 
 def guarded(name: str, kinds: str, template: Template) -> Case:
-    return Case(name, kinds, template, {}, (probes.guard_bands,))
+    return Case(name, kinds, template, probes=(probes.guard_bands,))
 
 
 def memory_case(template: Template) -> Case:
     return Case(
         "memory and repeats",
-        FaultKind.RAGGED | FaultKind.STRIDES | FaultKind.ALIASING | FaultKind.STRAY_MEMORY | FaultKind.STALE_CACHE,
+        RAGGED | STRIDES | ALIASING | STRAY_MEMORY | STALE_CACHE,
         template,
-        {},
-        (probes.guard_bands, probes.fused_layout, probes.repeats()),
+        probes=(probes.guard_bands, probes.fused_layout, probes.repeats()),
     )
 
 
 def race_case(template: Template) -> Case:
     """`template` must be large enough to fill a GPU."""
-    return Case(
-        "20 repeats on a full GPU",
-        FaultKind.MISCOMPILE | FaultKind.RACE,
-        template,
-        probes=(probes.repeats(20),),
-        needs_gpu=True,
-    )
+    return Case("20 repeats on a full GPU", MISCOMPILE | RACE, template, probes=(probes.repeats(20),), needs_gpu=True)
 
 
 def far_cases(template: Template, tensors: int, *batched: str, elements: int = 2**31) -> list[Case]:
@@ -111,14 +120,7 @@ def far_cases(template: Template, tensors: int, *batched: str, elements: int = 2
     probe = probes.far_from_the_start(copies, *batched)
     name = f"over 2^{elements.bit_length() - 1} elements"
     return [
-        Case(
-            name,
-            FaultKind.OFFSET_OVERFLOW,
-            template,
-            probes=(probe,),
-            needs_gpu=True,
-            gpu_bytes=tensors * elements * 2 + GIB,
-        )
+        Case(name, OFFSET_OVERFLOW, template, probes=(probe,), needs_gpu=True, gpu_bytes=tensors * elements * 2 + GIB)
     ]
 
 
@@ -142,10 +144,7 @@ def packing_variations(template: Template, tokens: int) -> list[Case]:
     if template.get("cu_seqlens") is None:
         return []
     counts = {"one segment": 1, "many segments": tokens // 100 + 2}
-    return [
-        Case(name, FaultKind.RAGGED | FaultKind.LEAK, with_segments(template, tokens, count))
-        for name, count in counts.items()
-    ]
+    return [Case(name, RAGGED | LEAK, with_segments(template, tokens, count)) for name, count in counts.items()]
 
 
 def cut_offsets(arguments: Arguments, start: int, stop: int) -> Arguments:
@@ -162,9 +161,9 @@ def cut_offsets(arguments: Arguments, start: int, stop: int) -> Arguments:
 
 # name, kinds, tokens, offsets, scope
 PACKINGS: tuple[tuple[str, str, int, tuple[int, ...], Literal["core", "house"]], ...] = (
-    ("ragged segments", FaultKind.RAGGED | FaultKind.LEAK, 203, (0, 1, 3, 66, 131, 203), "core"),
-    ("empty segments", FaultKind.EMPTY, 128, (0, 0, 64, 64, 128, 128), "core"),
-    ("tokens after the last segment", FaultKind.EMPTY | FaultKind.STRAY_MEMORY, 128, (0, 30, 100), "core"),
-    ("tokens in no segment", FaultKind.EMPTY | FaultKind.STRAY_MEMORY, 203, (5, 100), "house"),
-    ("only empty segments", FaultKind.EMPTY, 70, (0, 0, 0), "house"),
+    ("ragged segments", RAGGED | LEAK, 203, (0, 1, 3, 66, 131, 203), "core"),
+    ("empty segments", EMPTY, 128, (0, 0, 64, 64, 128, 128), "core"),
+    ("tokens after the last segment", EMPTY | STRAY_MEMORY, 128, (0, 30, 100), "core"),
+    ("tokens in no segment", EMPTY | STRAY_MEMORY, 203, (5, 100), "house"),
+    ("only empty segments", EMPTY, 70, (0, 0, 0), "house"),
 )

@@ -17,7 +17,16 @@ from twinops.parity.judge.cases import (
     sizes_of,
     times,
 )
-from twinops.parity.judge.fault_kinds import FaultKind
+from twinops.parity.judge.fault_kinds import (
+    BROADCAST,
+    EMPTY,
+    LEAK,
+    MAGNITUDE,
+    MISCOMPILE,
+    PRECISION,
+    RAGGED,
+    WRONG_PATH,
+)
 from twinops.parity.specs.common import (
     PACKINGS,
     calling_cases,
@@ -42,8 +51,7 @@ def _fills(template: Template) -> dict[str, Initializer]:
 
 def _scaled(template: Template) -> list[Case]:
     return [
-        Case(f"scale {scale:g}", FaultKind.MAGNITUDE | FaultKind.RAGGED, template, {"x": times(scale)})
-        for scale in (1e-3, 16, 32)
+        Case(f"scale {scale:g}", MAGNITUDE | RAGGED, template, fills={"x": times(scale)}) for scale in (1e-3, 16, 32)
     ]
 
 
@@ -64,15 +72,12 @@ def _hostile(template: Template) -> list[Case]:
         small = {**template, "x": template["x"].leading(3, 75)}
         causal = probes.isolated("when later tokens changed", {"x": s_[:, 40:]}, {"y": s_[:, :40]})
         short = {**template, "x": template["x"].leading(5, 2)}
-        cases = [
-            Case("causal", FaultKind.BROADCAST | FaultKind.LEAK, small, {}, (causal,)),
-            Case("two tokens", FaultKind.RAGGED | FaultKind.LEAK, short),
-        ]
+        cases = [Case("causal", BROADCAST | LEAK, small, probes=(causal,)), Case("two tokens", RAGGED | LEAK, short)]
     else:
         cases = []
         for name, kinds, tokens, bounds, scope in PACKINGS:
             packed = {**template, "x": template["x"].leading(1, tokens), "cu_seqlens": offsets(template, *bounds)}
-            cases.append(Case(name, kinds, packed, {}, (*_packing_probes(bounds), probes.guard_bands), scope=scope))
+            cases.append(Case(name, kinds, packed, probes=(*_packing_probes(bounds), probes.guard_bands), scope=scope))
     return [*cases, *_scaled(cases[0].template), memory_case(cases[0].template)]
 
 
@@ -115,14 +120,14 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "batch": [
             *_hostile(usual),
             *calling_cases(usual, call(2, 30, 48), _fills(usual), "x", "dy", "weight"),
-            Case("rounded once", FaultKind.PRECISION, usual, {}, (probes.rounds_like_reference,)),
-            Case("one token", FaultKind.RAGGED | FaultKind.BROADCAST, call(1, 1, 48)),
-            Case("no tokens", FaultKind.EMPTY, call(2, 0, 48)),
+            Case("rounded once", PRECISION, usual, probes=(probes.rounds_like_reference,)),
+            Case("one token", RAGGED | BROADCAST, call(1, 1, 48)),
+            Case("no tokens", EMPTY, call(2, 0, 48)),
             Case(
                 "a long sum",
-                FaultKind.PRECISION,
+                PRECISION,
                 call(1, 1500, 48),
-                {"x": lambda noise: noise + 2, "dy": lambda noise: noise + 2},
+                fills={"x": lambda noise: noise + 2, "dy": lambda noise: noise + 2},
             ),
         ],
         "packed": optional(*_hostile(packed), *calling_cases(packed, call(1, 30, 48, cu=(0, 9, 9, 30)), {})),
@@ -132,11 +137,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             *stride_cases(bare, {}, "dy"),
             compiled_case(bare),
             *(
-                guarded(
-                    f"{n} tokens",
-                    FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.WRONG_PATH,
-                    _shaped(dtype, (2, n, 48)),
-                )
+                guarded(f"{n} tokens", RAGGED | MISCOMPILE | WRONG_PATH, _shaped(dtype, (2, n, 48)))
                 for n in (1, 64, 65, 1100)
             ),
             many_rows_case(_shaped(dtype, (2, 2, 16)), "x", "y"),
@@ -145,14 +146,13 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "options": [
             Case(
                 "no bias or activation",
-                FaultKind.WRONG_PATH,
+                WRONG_PATH,
                 call(2, 35, 130, bias=False, silu=False),
-                {},
-                (probes.guard_bands,),
+                probes=(probes.guard_bands,),
             ),
-            *(guarded(f"{taps} taps", FaultKind.RAGGED, call(3, 35, 17, taps=taps, silu=False)) for taps in (2, 3)),
-            *optional(*(guarded(f"{taps} taps", FaultKind.RAGGED, call(3, 35, 17, taps=taps)) for taps in (1, 7, 12))),
-            Case("one channel", FaultKind.BROADCAST, call(3, 135, 1)),
+            *(guarded(f"{taps} taps", RAGGED, call(3, 35, 17, taps=taps, silu=False)) for taps in (2, 3)),
+            *optional(*(guarded(f"{taps} taps", RAGGED, call(3, 35, 17, taps=taps)) for taps in (1, 7, 12))),
+            Case("one channel", BROADCAST, call(3, 135, 1)),
         ],
         "large": [
             race_case(call(1, 8192, 1024, bias=False, cu=(0, 100, 3000, 8192))),
@@ -186,17 +186,16 @@ def _step_families(dtype: torch.dtype) -> dict[str, list[Case]]:
         *_step_hostile(usual),
         *calling_cases(usual, call(5, 48), {}, "x", "dy", "state"),
         *optional(
-            Case("the least state", FaultKind.RAGGED | FaultKind.LEAK, call(2, 48, kept=3)),
-            Case("several tokens", FaultKind.LEAK, call(2, 9, 48)),
+            Case("the least state", RAGGED | LEAK, call(2, 48, kept=3)), Case("several tokens", LEAK, call(2, 9, 48))
         ),
-        Case("one sample", FaultKind.BROADCAST, call(1, 48)),
+        Case("one sample", BROADCAST, call(1, 48)),
     ]
     bare = _step_shaped(dtype, (2, 48))
     plain = [
         *_step_hostile(bare),
         *plain_calling_cases(bare),
         compiled_case(bare),
-        Case("one step", FaultKind.BROADCAST | FaultKind.LEAK, bare),
+        Case("one step", BROADCAST | LEAK, bare),
     ]
     return {"decoding": cases, "no options": plain}
 

@@ -16,7 +16,16 @@ from twinops.parity.judge.cases import (
     sizes_of,
     times,
 )
-from twinops.parity.judge.fault_kinds import FaultKind
+from twinops.parity.judge.fault_kinds import (
+    BROADCAST,
+    EMPTY,
+    LEAK,
+    MAGNITUDE,
+    MISCOMPILE,
+    PRECISION,
+    RAGGED,
+    WRONG_PATH,
+)
 from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
 
 
@@ -53,13 +62,10 @@ def _hostile(template: Template) -> list[Case]:
     )
     negative = {"x": _first_channel(-16, times(1)), "weight": _first_channel(8, _fills(template)["weight"])}
     return [
-        *(
-            Case(f"scale {scale:g}", FaultKind.MAGNITUDE | FaultKind.RAGGED, small, {"x": times(scale)})
-            for scale in (1e-3, 16, 32)
-        ),
-        Case("logits near -128", FaultKind.MAGNITUDE | FaultKind.RAGGED, small, negative),
-        Case("ignored rows", FaultKind.EMPTY | FaultKind.LEAK, small, {}, ignored),
-        Case("only ignored rows", FaultKind.EMPTY, _with_rows(template, 67, ignored=s_[:])),
+        *(Case(f"scale {scale:g}", MAGNITUDE | RAGGED, small, fills={"x": times(scale)}) for scale in (1e-3, 16, 32)),
+        Case("logits near -128", MAGNITUDE | RAGGED, small, fills=negative),
+        Case("ignored rows", EMPTY | LEAK, small, probes=ignored),
+        Case("only ignored rows", EMPTY, _with_rows(template, 67, ignored=s_[:])),
         memory_case(small),
     ]
 
@@ -82,24 +88,20 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         else [],
         "options": [
             *(
-                Case(f"{words} words", FaultKind.RAGGED, call(words, 40, 19), {}, (probes.guard_bands,))
+                Case(f"{words} words", RAGGED, call(words, 40, 19), probes=(probes.guard_bands,))
                 for words in (2, 4096, 8192, 9001)
             ),
-            Case("a word as ignore_index", FaultKind.WRONG_PATH, call(259, 40, 19, ignore_index=7)),
-            *optional(Case("int32 labels", FaultKind.WRONG_PATH, {**usual, "labels": usual["labels"].int()})),
-            Case(
-                "1,100 rows",
-                FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.PRECISION | FaultKind.WRONG_PATH,
-                call(259, 40, 1100),
-            ),
+            Case("a word as ignore_index", WRONG_PATH, call(259, 40, 19, ignore_index=7)),
+            *optional(Case("int32 labels", WRONG_PATH, {**usual, "labels": usual["labels"].int()})),
+            Case("1,100 rows", RAGGED | MISCOMPILE | PRECISION | WRONG_PATH, call(259, 40, 1100)),
             Case(
                 "the gradient of a mean",
-                FaultKind.PRECISION,
+                PRECISION,
                 call(4096, 40, 19),
-                {"dloss": lambda noise: noise * 0 + 2.0**-8},
+                fills={"dloss": lambda noise: noise * 0 + 2.0**-8},
             ),
-            Case("one row", FaultKind.BROADCAST, call(259, 40, 1)),
-            Case("no rows", FaultKind.EMPTY, call(259, 40, 0)),
+            Case("one row", BROADCAST, call(259, 40, 1)),
+            Case("no rows", EMPTY, call(259, 40, 0)),
         ],
         "large": [race_case(call(50257, 256, 6000)), *far_cases(call(64, 1024, 64), 6, "x", "labels")],
     }

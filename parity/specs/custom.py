@@ -10,7 +10,15 @@ import torch
 from twinops.errors import UsageError
 from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import Case, Initializer, OpSpec, Template, TensorSpec, sizes_of, times
-from twinops.parity.judge.fault_kinds import FaultKind
+from twinops.parity.judge.fault_kinds import (
+    BROADCAST,
+    GATE_VALUES,
+    MAGNITUDE,
+    MISCOMPILE,
+    PRECISION,
+    RAGGED,
+    WRONG_PATH,
+)
 from twinops.parity.specs.common import calling_cases, guarded, memory_case
 
 _AROUND_BLOCKS = (1, 2, 63, 64, 65, 139, 1100)
@@ -55,16 +63,16 @@ def op_spec(
     def hostile(template: Template) -> list[Case]:
         scaled = [tensor for tensor in inputs if tensor not in fills]
         cases = (
-            Case(f"scale {n:g}", FaultKind.MAGNITUDE | FaultKind.PRECISION, template, dict.fromkeys(scaled, times(n)))
+            Case(f"scale {n:g}", MAGNITUDE | PRECISION, template, fills=dict.fromkeys(scaled, times(n)))
             for n in (1, 1e-3, 32, 16)
         )
         # A fill gives an input its domain, so it is the fill's noise that is scaled.
         filled = (
             Case(
                 f"{tensor} from noise at scale {n:g}",
-                FaultKind.MAGNITUDE | FaultKind.GATE_VALUES,
+                MAGNITUDE | GATE_VALUES,
                 template,
-                {tensor: partial(_scaled, fill, n)},
+                fills={tensor: partial(_scaled, fill, n)},
             )
             for n in (32, 1e-3, 4)
             for tensor, fill in fills.items()
@@ -78,11 +86,7 @@ def op_spec(
         expanded = tuple(x for x in expanded if axes[x if x in inputs else x[1:]])
         return {"usual sizes": [*hostile(call(dtype)), *calling_cases(call(dtype), other, fills, *expanded)]} | {
             axis: [
-                guarded(
-                    str(n),
-                    FaultKind.RAGGED | FaultKind.BROADCAST | FaultKind.MISCOMPILE | FaultKind.WRONG_PATH,
-                    call(dtype, **{axis: n}),
-                )
+                guarded(str(n), RAGGED | BROADCAST | MISCOMPILE | WRONG_PATH, call(dtype, **{axis: n}))
                 for n in _AROUND_BLOCKS
             ]
             for axis in free

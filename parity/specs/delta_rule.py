@@ -24,16 +24,27 @@ from twinops.parity.judge.cases import (
     sizes_of,
     times,
 )
-from twinops.parity.judge.fault_kinds import FaultKind
+from twinops.parity.judge.fault_kinds import (
+    BROADCAST,
+    EMPTY,
+    GATE_VALUES,
+    LEAK,
+    MAGNITUDE,
+    MISCOMPILE,
+    OFFSET_OVERFLOW,
+    PRECISION,
+    RAGGED,
+    WRONG_PATH,
+)
 from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.common import (
-    GIB,
     PACKINGS,
     calling_cases,
     compiled_case,
     cut_offsets,
     far_cases,
     guarded,
+    many_heads_case,
     memory_case,
     offsets,
     packing_variations,
@@ -97,24 +108,20 @@ def _resets(noise: Tensor) -> Tensor:
 def _value_cases(template: Template) -> list[Case]:
     scaled = ("q", "k", "v") if template.get("use_qk_l2norm_in_kernel") else ("q", "v")
     fills: list[tuple[str, str, dict[str, Initializer]]] = [
-        ("no decay", FaultKind.GATE_VALUES | FaultKind.LEAK, {"g": constant(0)}),
+        ("no decay", GATE_VALUES | LEAK, {"g": constant(0)}),
         (
             "zeros among the gates",
-            FaultKind.GATE_VALUES,
+            GATE_VALUES,
             {"g": lambda noise: noise.clamp(max=0) / 8, "beta": lambda n: n.clamp(0, 1)},
         ),
-        ("fast and slow heads", FaultKind.GATE_VALUES | FaultKind.BROADCAST, {"g": _decay_by_head(-2, 1)}),
-        ("g = -5", FaultKind.GATE_VALUES, {"g": constant(-5)}),
-        ("g near -50", FaultKind.GATE_VALUES, {"g": lambda noise: noise - 50}),
-        ("bursts of decay", FaultKind.GATE_VALUES | FaultKind.PRECISION, {"g": _burst_then_slow}),
-        (
-            "one key repeated",
-            FaultKind.GATE_VALUES | FaultKind.PRECISION,
-            {"k": _one_key, "beta": constant(0.9), "g": constant(0)},
-        ),
-        *((f"scale {scale:g}", FaultKind.MAGNITUDE, dict.fromkeys(scaled, times(scale))) for scale in (1e-3, 16, 32)),
+        ("fast and slow heads", GATE_VALUES | BROADCAST, {"g": _decay_by_head(-2, 1)}),
+        ("g = -5", GATE_VALUES, {"g": constant(-5)}),
+        ("g near -50", GATE_VALUES, {"g": lambda noise: noise - 50}),
+        ("bursts of decay", GATE_VALUES | PRECISION, {"g": _burst_then_slow}),
+        ("one key repeated", GATE_VALUES | PRECISION, {"k": _one_key, "beta": constant(0.9), "g": constant(0)}),
+        *((f"scale {scale:g}", MAGNITUDE, dict.fromkeys(scaled, times(scale))) for scale in (1e-3, 16, 32)),
     ]
-    return [Case(name, kinds, template, fill) for name, kinds, fill in fills]
+    return [Case(name, kinds, template, fills=fill) for name, kinds, fill in fills]
 
 
 def _packing_probes(bounds: tuple[int, ...]) -> tuple[Probe, ...]:
@@ -132,7 +139,7 @@ def _packing_probes(bounds: tuple[int, ...]) -> tuple[Probe, ...]:
 
 def _packing_cases(template: Template) -> list[Case]:
     return [
-        Case(name, kinds, _resized(template, 1, tokens, bounds), {}, _packing_probes(bounds), scope=scope)
+        Case(name, kinds, _resized(template, 1, tokens, bounds), probes=_packing_probes(bounds), scope=scope)
         for name, kinds, tokens, bounds, scope in PACKINGS
     ]
 
@@ -140,9 +147,7 @@ def _packing_cases(template: Template) -> list[Case]:
 def _long_case(template: Template, batch: int, tokens: int, bounds: tuple[int, ...] = ()) -> Case:
     """The kernels cut such sequences along time. The decay is slow enough for every piece to reach the last."""
     name, fills = "long segments" if bounds else "cut along time", {"g": _decay_by_head(-3.5, -2.5)}
-    return Case(
-        name, FaultKind.PRECISION | FaultKind.LEAK, _resized(template, batch, tokens, bounds), fills, needs_gpu=True
-    )
+    return Case(name, PRECISION | LEAK, _resized(template, batch, tokens, bounds), fills=fills, needs_gpu=True)
 
 
 def _hostile(template: Template) -> list[Case]:
@@ -160,12 +165,7 @@ def _hostile(template: Template) -> list[Case]:
         probes.isolated("when earlier upstream gradients changed", {"do": s_[:, :41]}, {"dv": s_[:, 41:]}),
     )
     short, long = _resized(template, 2, 75), _long_case(template, 1, 1105)
-    return [
-        Case("causal", FaultKind.BROADCAST | FaultKind.LEAK, short, {}, causal),
-        *_value_cases(small),
-        memory_case(short),
-        long,
-    ]
+    return [Case("causal", BROADCAST | LEAK, short, probes=causal), *_value_cases(small), memory_case(short), long]
 
 
 def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
@@ -236,36 +236,50 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     grouped = call(1, 139, (1, 3), (24, 40), cu=ragged)
     bare = _shaped(dtype, (2, 19, 3, 32))
     plain: dict[str, Any] = {"states": False, "normalise": False}
-    many = probes.far_from_the_start(11_000, *_BATCHED)
+    mixed = call(3, 75, (2, 4), (32, 16), states=False, normalise=False, gates=dtype, scale=0.3)
+    short_segments = _resized(grouped, 1, 650, tuple(n * n // 140 for n in range(301)))
     return {
         "heads of 64": [
             *_hostile(call(1, 2, (2, 2), (64, 64))),
             *calling_cases(usual, call(2, 40, (1, 1), (64, 64)), _fills(usual), *_PER_TOKEN, "do", "initial_state"),
-            *(Case(f"{tokens} tokens", FaultKind.RAGGED | FaultKind.WRONG_PATH, _resized(usual, 2, tokens)) for tokens in (2, 31, 63, 64, 65, 139)),
-            Case("no tokens", FaultKind.EMPTY, _resized(usual, 2, 0)),
-            Case("beta up to 2", FaultKind.GATE_VALUES, _resized(usual, 1, 139), {"beta": lambda noise: 2 * noise.sigmoid()}),
-            *house(Case("g = -inf", FaultKind.GATE_VALUES, _resized(usual, 1, 139), {"g": _resets})),
-            Case("a long sequence", FaultKind.PRECISION, _resized(usual, 1, 1100), {"g": constant(-1e-4)}),
+            *(Case(f"{n} tokens", RAGGED | WRONG_PATH, _resized(usual, 2, n)) for n in (2, 31, 63, 64, 65, 139)),
+            Case("no tokens", EMPTY, _resized(usual, 2, 0)),
+            Case("beta up to 2", GATE_VALUES, _resized(usual, 1, 139), fills={"beta": lambda x: 2 * x.sigmoid()}),
+            *house(Case("g = -inf", GATE_VALUES, _resized(usual, 1, 139), fills={"g": _resets})),
+            Case("a long sequence", PRECISION, _resized(usual, 1, 1100), fills={"g": constant(-1e-4)}),
         ],
         "no options": [
             *_hostile(_shaped(dtype, (1, 2, 3, 32))),
             *plain_calling_cases(bare),
             *stride_cases(bare, {}, "do"),
             compiled_case(_resized(bare, 2, 5)),
-            *(guarded(f"{tokens} tokens", FaultKind.RAGGED | FaultKind.WRONG_PATH, _resized(bare, 1, tokens)) for tokens in (1, 64, 65)),
-            Case("a long sequence", FaultKind.MISCOMPILE | FaultKind.PRECISION, _resized(bare, 1, 530), {"g": constant(-1e-4)}),
-            Case("wider values", FaultKind.BROADCAST, call(2, 70, (3, 3), (16, 32), **plain)),
-            *optional(Case("grouped heads", FaultKind.BROADCAST, call(2, 70, (2, 4), (32, 32), **plain))),
+            *(guarded(f"{n} tokens", RAGGED | WRONG_PATH, _resized(bare, 1, n)) for n in (1, 64, 65)),
+            Case("a long sequence", MISCOMPILE | PRECISION, _resized(bare, 1, 530), fills={"g": constant(-1e-4)}),
+            Case("wider values", BROADCAST, call(2, 70, (3, 3), (16, 32), **plain)),
+            *optional(Case("grouped heads", BROADCAST, call(2, 70, (2, 4), (32, 32), **plain))),
         ],
         "one option": [
-            guarded("a scale", FaultKind.WRONG_PATH, call(2, 70, (3, 3), (32, 32), scale=0.3, **plain)),
-            *(guarded(f"states and {tokens} tokens", FaultKind.RAGGED | FaultKind.LEAK, call(2, tokens, (3, 3), (32, 32), normalise=False))
-              for tokens in (1, 64, 139)),
-            *(Case(f"the norm at scale {scale:g}", FaultKind.MAGNITUDE, call(1, 70, (3, 3), (32, 32), states=False),
-                   dict.fromkeys("qk", times(scale))) for scale in (1e-4, 16)),
+            guarded("a scale", WRONG_PATH, call(2, 70, (3, 3), (32, 32), scale=0.3, **plain)),
+            *(
+                guarded(
+                    f"states and {tokens} tokens", RAGGED | LEAK, call(2, tokens, (3, 3), (32, 32), normalise=False)
+                )
+                for tokens in (1, 64, 139)
+            ),
+            *(
+                Case(
+                    f"the norm at scale {scale:g}",
+                    MAGNITUDE,
+                    call(1, 70, (3, 3), (32, 32), states=False),
+                    fills=dict.fromkeys("qk", times(scale)),
+                )
+                for scale in (1e-4, 16)
+            ),
             *_packing_cases(call(1, 139, (1, 1), (32, 32), cu=ragged, **plain))[:3],
-            *(case.renamed("states") for case in
-              _packing_cases(call(1, 139, (1, 1), (32, 32), cu=ragged, normalise=False))[:2]),
+            *(
+                case.renamed("states")
+                for case in _packing_cases(call(1, 139, (1, 1), (32, 32), cu=ragged, normalise=False))[:2]
+            ),
         ],
         "one token": optional(*_hostile(call(3, 1, (2, 4), (48, 80)))),
         "packed heads of 128": [
@@ -273,7 +287,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             race_case(call(1, 4096, (16, 16), (128, 128), states=False, cu=(0, 300, 301, *range(512, 4097, 256)))),
         ],
         "heads of 128": [
-            guarded("with states", FaultKind.MISCOMPILE | FaultKind.LEAK, call(1, 139, (1, 1), (128, 128))),
+            guarded("with states", MISCOMPILE | LEAK, call(1, 139, (1, 1), (128, 128))),
             race_case(call(16, 300, (8, 8), (128, 128))),
             _long_case(call(1, 2, (2, 2), (128, 128)), 2, 800),
             *(replace(case, needs_gpu=True) for case in stride_cases(call(2, 70, (2, 2), (128, 128)), {}, *"qv", "do")),
@@ -282,27 +296,26 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "packed and grouped": optional(
             *_packing_cases(grouped),
             _long_case(grouped, 1, 1500, (7, 600, 600, 650, 1490)),
-            Case("300 short segments", FaultKind.EMPTY | FaultKind.OFFSET_OVERFLOW,
-                 _resized(grouped, 1, 650, tuple(n * n // 140 for n in range(301))), needs_gpu=True),
+            Case("300 short segments", EMPTY | OFFSET_OVERFLOW, short_segments, needs_gpu=True),
             *calling_cases(_resized(grouped, 1, 11, (0, 4, 10)), _resized(grouped, 1, 19, (0, 2, 9, 19)), {}),
         ),
-        "no norm": optional(guarded("gates in the working dtype", FaultKind.PRECISION | FaultKind.WRONG_PATH, call(
-            3, 75, (2, 4), (32, 16), states=False, normalise=False, gates=dtype, scale=0.3
-        ))),
-        "keys of 129": optional(guarded("values of 7", FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.WRONG_PATH, call(1, 75, (1, 1), (129, 7)))),
-        "keys of 128": optional(guarded("values of 64", FaultKind.MISCOMPILE, call(1, 139, (1, 2), (128, 64), cu=ragged))),
-        "heads of 256": [guarded("with states", FaultKind.MISCOMPILE, call(1, 139, (1, 1), (256, 256)))],
+        "no norm": optional(guarded("gates in the working dtype", PRECISION | WRONG_PATH, mixed)),
+        "keys of 129": optional(
+            guarded("values of 7", RAGGED | MISCOMPILE | WRONG_PATH, call(1, 75, (1, 1), (129, 7)))
+        ),
+        "keys of 128": optional(guarded("values of 64", MISCOMPILE, call(1, 139, (1, 2), (128, 64), cu=ragged))),
+        "heads of 256": [guarded("with states", MISCOMPILE, call(1, 139, (1, 1), (256, 256)))],
         "keys of 256": [
             _long_case(call(1, 2, (2, 2), (256, 512), states=False), 1, 800),
             race_case(call(16, 300, (6, 6), (256, 512), states=False)),
         ],
-        "keys of 96": [guarded("values of 192", FaultKind.RAGGED | FaultKind.MISCOMPILE, call(1, 139, (1, 1), (96, 192), states=False, cu=ragged))],
-        "heads of 16": [
-            Case("over 65,535 heads", FaultKind.OFFSET_OVERFLOW, call(3, 5, (2, 2), (16, 16)), {}, (many,), True, 4 * GIB),
+        "keys of 96": [
+            guarded("values of 192", RAGGED | MISCOMPILE, call(1, 139, (1, 1), (96, 192), states=False, cu=ragged))
         ],
+        "heads of 16": [many_heads_case(call(3, 5, (2, 2), (16, 16)), 11_000, *_BATCHED)],
         "wide values": far_cases(call(2, 192, (8, 8), (16, 128), states=False), 9, *_BATCHED),
         "wide keys": far_cases(call(2, 192, (8, 8), (128, 16), states=False), 9, *_BATCHED),
-    }  # fmt: skip
+    }
 
 
 GATED_DELTA_RULE = OpSpec(

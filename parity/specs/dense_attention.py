@@ -9,7 +9,18 @@ from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import Case, FreeSize, OpSpec, Template, TensorSpec, batch_and_tokens, sizes_of, times
-from twinops.parity.judge.fault_kinds import FaultKind
+from twinops.parity.judge.fault_kinds import (
+    BROADCAST,
+    EMPTY,
+    LEAK,
+    MAGNITUDE,
+    MISCOMPILE,
+    PRECISION,
+    RAGGED,
+    STALE_CACHE,
+    STRIDES,
+    WRONG_PATH,
+)
 from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.attention import (
     attention_outputs,
@@ -23,7 +34,7 @@ from twinops.parity.specs.attention import (
     value_cases,
     width_axis,
 )
-from twinops.parity.specs.common import calling_cases, guarded, memory_case, race_case
+from twinops.parity.specs.common import calling_cases, full_size_case, guarded, memory_case, race_case
 
 # Decoding has a new number of keys for each token.
 _MOST_CACHED_KEYS = 2**20
@@ -90,11 +101,19 @@ def _hostile(template: Template) -> list[Case]:
     """All have one shape, since cuDNN builds a plan for each. It has the 2,048 rows that large logits need for a dq."""
     small = _resized(template, 4, 131, 131 if template["q"].shape[1] == template["k"].shape[1] else 77, 4)
     return [
-        Case("a second backward with other strides", FaultKind.STRIDES | FaultKind.STALE_CACHE, small, probes=(_other_upstream_strides,)),
-        *(Case(f"logits at scale {scale**2}", FaultKind.MAGNITUDE | FaultKind.PRECISION, small, dict.fromkeys("qk", times(scale)), exact=("q", "k"))
-          for scale in (4, 16)),
+        Case("a second backward with other strides", STRIDES | STALE_CACHE, small, probes=(_other_upstream_strides,)),
+        *(
+            Case(
+                f"logits at scale {scale**2}",
+                MAGNITUDE | PRECISION,
+                small,
+                fills=dict.fromkeys("qk", times(scale)),
+                exact=("q", "k"),
+            )
+            for scale in (4, 16)
+        ),
         memory_case(small),
-    ]  # fmt: skip
+    ]
 
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
@@ -117,25 +136,25 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             *_hostile(call(1, 5, 5)),
             *value_cases(call(1, 67, 67)),
             *calling_cases(call(2, 7, 5), call(2, 9, 6), {}, "q", "k", "do"),
-            Case("a batch of 2", FaultKind.BROADCAST | FaultKind.LEAK, call(2, 37, 45, 3), {}, (samples_apart(),)),
-            guarded("one query", FaultKind.RAGGED | FaultKind.BROADCAST, call(2, 1, 37)),
-            guarded("two keys", FaultKind.RAGGED | FaultKind.WRONG_PATH, call(2, 37, 2)),
-            guarded("1,100 keys", FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.PRECISION, call(1, 67, 1100, 1)),
-            Case("no queries", FaultKind.EMPTY, call(2, 0, 5)),
+            Case("a batch of 2", BROADCAST | LEAK, call(2, 37, 45, 3), probes=(samples_apart(),)),
+            guarded("one query", RAGGED | BROADCAST, call(2, 1, 37)),
+            guarded("two keys", RAGGED | WRONG_PATH, call(2, 37, 2)),
+            guarded("1,100 keys", RAGGED | MISCOMPILE | PRECISION, call(1, 67, 1100, 1)),
+            Case("no queries", EMPTY, call(2, 0, 5)),
         ],
-        "causal": [*_hostile(causal), Case("the future", FaultKind.LEAK, causal, {}, (future,))],
-        "padded keys": [*_hostile(masked(2, 1, 1)), Case("hidden keys", FaultKind.EMPTY | FaultKind.LEAK, masked(2, 1, 1), {}, hidden)],
+        "causal": [*_hostile(causal), Case("the future", LEAK, causal, probes=(future,))],
+        "padded keys": [*_hostile(masked(2, 1, 1)), Case("hidden keys", EMPTY | LEAK, masked(2, 1, 1), probes=hidden)],
         "windows": [
             *_hostile(masked(2, 1, 37)),
-            guarded("one mask for all samples", FaultKind.BROADCAST, masked(1, 1, 37)),
-            Case("a mask for each head", FaultKind.BROADCAST | FaultKind.STRIDES, masked(2, 3, 37), {}, (probes.layouts,)),
+            guarded("one mask for all samples", BROADCAST, masked(1, 1, 37)),
+            Case("a mask for each head", BROADCAST | STRIDES, masked(2, 3, 37), probes=(probes.layouts,)),
         ],
-        "other heads": [guarded(f"width {size}", FaultKind.RAGGED | FaultKind.MISCOMPILE, call(2, 67, 67, 2, size)) for size in (20, 64, 128, 256)],
+        "other heads": [guarded(f"width {n}", RAGGED | MISCOMPILE, call(2, 67, 67, 2, n)) for n in (20, 64, 128, 256)],
         "large": [
             race_case(call(2, 2048, 2048, 8, 128)),
-            *(Case(f"{one['q'].shape[1]} queries", FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.PRECISION, one, needs_gpu=True) for one in large),
+            *(full_size_case(f"{one['q'].shape[1]} queries", one) for one in large),
         ],
-    }  # fmt: skip
+    }
 
 
 def _axes(arguments: Arguments) -> dict[str, Axis]:

@@ -7,7 +7,15 @@ from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import Case, OpSpec, Template, batch_and_tokens, house, sizes_of
-from twinops.parity.judge.fault_kinds import FaultKind
+from twinops.parity.judge.fault_kinds import (
+    BROADCAST,
+    EMPTY,
+    LEAK,
+    MAGNITUDE,
+    MISCOMPILE,
+    RAGGED,
+    WRONG_PATH,
+)
 from twinops.parity.specs.attention import (
     BATCHED,
     PER_TOKEN,
@@ -22,7 +30,7 @@ from twinops.parity.specs.attention import (
     value_cases,
     width_axis,
 )
-from twinops.parity.specs.common import calling_cases, far_cases, guarded, memory_case, race_case
+from twinops.parity.specs.common import calling_cases, far_cases, full_size_case, guarded, memory_case, race_case
 
 
 def _causal_case(template: Template) -> Case:
@@ -33,7 +41,7 @@ def _causal_case(template: Template) -> Case:
         probes.isolated("when earlier upstream gradients changed", {"do": first}, {"dk": later, "dv": later}),
         samples_apart(),
     )
-    return Case("causal, at a batch of 2", FaultKind.BROADCAST | FaultKind.LEAK, template, {}, checks)
+    return Case("causal, at a batch of 2", BROADCAST | LEAK, template, probes=checks)
 
 
 def _hostile(template: Template) -> list[Case]:
@@ -56,24 +64,27 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "heads of 32": [
             *_hostile(call(1, 3, 7)),
             *calling_cases(call(2, 2, 3, 2), call(2, 3, 3, 2), {}, "q", "k", "do"),
-            guarded("several heads", FaultKind.BROADCAST, call(2, 3, 5, 3)),
-            guarded("one frame", FaultKind.RAGGED | FaultKind.WRONG_PATH, call(2, 1, 37)),
-            guarded("frames of one token", FaultKind.RAGGED, call(1, 37, 1)),
-            guarded("one token", FaultKind.RAGGED, call(2, 1, 1)),
-            Case("no tokens", FaultKind.EMPTY, call(2, 0, 5)),
-            Case("a scale", FaultKind.MAGNITUDE, call(1, 3, 7, scale=0.3)),
-            *house(*(Case(f"a scale of {scale:g}", FaultKind.MAGNITUDE, call(1, 3, 7, scale=scale)) for scale in (-0.3, 0.0))),
-            guarded("small frames in two slices", FaultKind.RAGGED | FaultKind.LEAK | FaultKind.WRONG_PATH, call(1, 6, 101)),
-            guarded("a slice for each frame", FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.LEAK | FaultKind.WRONG_PATH, call(1, 2, 515)),
+            guarded("several heads", BROADCAST, call(2, 3, 5, 3)),
+            guarded("one frame", RAGGED | WRONG_PATH, call(2, 1, 37)),
+            guarded("frames of one token", RAGGED, call(1, 37, 1)),
+            guarded("one token", RAGGED, call(2, 1, 1)),
+            Case("no tokens", EMPTY, call(2, 0, 5)),
+            Case("a scale", MAGNITUDE, call(1, 3, 7, scale=0.3)),
+            *house(*(Case(f"a scale of {scale:g}", MAGNITUDE, call(1, 3, 7, scale=scale)) for scale in (-0.3, 0.0))),
+            guarded("small frames in two slices", RAGGED | LEAK | WRONG_PATH, call(1, 6, 101)),
+            guarded("a slice for each frame", RAGGED | MISCOMPILE | LEAK | WRONG_PATH, call(1, 2, 515)),
         ],
         "wide heads": [
-            *(case.renamed(f"width {size}")
-              for size in (384, 512, 1024) for case in _hostile(call(1, 1, 16, 1, size))[:5:2]),
+            *(
+                case.renamed(f"width {size}")
+                for size in (384, 512, 1024)
+                for case in _hostile(call(1, 1, 16, 1, size))[:5:2]
+            ),
             race_case(call(2, 4, 1024, 1, 512)),
-            *(Case("x".join(map(str, sizes)), FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.PRECISION, call(*sizes), needs_gpu=True) for sizes in large),
+            *(full_size_case("x".join(map(str, sizes)), call(*sizes)) for sizes in large),
             *far_cases(call(2, 2, 64, 1, 512), 24, *BATCHED),
         ],
-    }  # fmt: skip
+    }
 
 
 def _axes(arguments: Arguments) -> dict[str, Axis]:

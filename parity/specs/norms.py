@@ -22,7 +22,7 @@ from twinops.parity.judge.cases import (
     tensor_specs,
     times,
 )
-from twinops.parity.judge.fault_kinds import FaultKind
+from twinops.parity.judge.fault_kinds import BROADCAST, EMPTY, MAGNITUDE, MISCOMPILE, PRECISION, RAGGED, WRONG_PATH
 from twinops.parity.specs.common import calling_cases, far_cases, many_rows_case, memory_case, race_case
 
 # Each entry of the launch table, with both sides of the first thresholds.
@@ -51,19 +51,12 @@ def _hostile(template: Template) -> list[Case]:
     small = _with_rows(template, 67)
     cases = [
         Case(
-            f"scale {scale:g}",
-            FaultKind.MAGNITUDE | FaultKind.RAGGED,
-            small,
-            dict.fromkeys(("x", "residual", "gate"), times(scale)),
+            f"scale {scale:g}", MAGNITUDE | RAGGED, small, fills=dict.fromkeys(("x", "residual", "gate"), times(scale))
         )
         for scale in (1e-3, 16, 32)
     ]
     # 300^2 is beyond fp16.
-    cases.append(
-        Case(
-            "squares beyond fp16", FaultKind.MAGNITUDE | FaultKind.PRECISION, small, {"x": times(300), "dy": times(16)}
-        )
-    )
+    cases.append(Case("squares beyond fp16", MAGNITUDE | PRECISION, small, fills={"x": times(300), "dy": times(16)}))
     return [*cases, memory_case(small)]
 
 
@@ -76,37 +69,33 @@ def _families(second: str | None, dtype: torch.dtype) -> dict[str, list[Case]]:
     zero_rows: Initializer = lambda noise: noise * (noise[..., :1] > 0)  # noqa: E731
     mixed = call(67, 96, weight=torch.float32, other=torch.float32)
     options = [
-        Case("no weight", FaultKind.WRONG_PATH, call(67, 96, weight=None)),
+        Case("no weight", WRONG_PATH, call(67, 96, weight=None)),
         *optional(
-            Case("fp32 weight and second input", FaultKind.PRECISION, mixed, {}, rounding),
-            Case("one vector", FaultKind.BROADCAST, call(96)),
+            Case("fp32 weight and second input", PRECISION, mixed, probes=rounding),
+            Case("one vector", BROADCAST, call(96)),
         ),
-        Case("rounded once", FaultKind.PRECISION, usual, {}, rounding),
-        Case("large eps", FaultKind.MAGNITUDE, call(67, 96, eps=0.5)),
-        *house(Case("no eps", FaultKind.MAGNITUDE | FaultKind.RAGGED, call(67, 96, eps=0.0))),
-        Case("rows of zeros", FaultKind.EMPTY, usual, {"x": zero_rows, "residual": lambda noise: noise * 0}),
-        Case("one row", FaultKind.RAGGED | FaultKind.BROADCAST, call(1, 96)),
-        Case("four axes", FaultKind.BROADCAST, call(2, 5, 3, 96)),
-        Case("no rows", FaultKind.EMPTY, call(2, 0, 96)),
+        Case("rounded once", PRECISION, usual, probes=rounding),
+        Case("large eps", MAGNITUDE, call(67, 96, eps=0.5)),
+        *house(Case("no eps", MAGNITUDE | RAGGED, call(67, 96, eps=0.0))),
+        Case("rows of zeros", EMPTY, usual, fills={"x": zero_rows, "residual": lambda noise: noise * 0}),
+        Case("one row", RAGGED | BROADCAST, call(1, 96)),
+        Case("four axes", BROADCAST, call(2, 5, 3, 96)),
+        Case("no rows", EMPTY, call(2, 0, 96)),
         Case(
-            "a long sum",
-            FaultKind.PRECISION,
-            call(3001, 96),
-            {"x": lambda noise: noise + 2, "dy": lambda noise: noise + 2},
+            "a long sum", PRECISION, call(3001, 96), fills={"x": lambda noise: noise + 2, "dy": lambda noise: noise + 2}
         ),
     ]
     if second is None:
-        options.append(Case("weight offset", FaultKind.WRONG_PATH, call(67, 96, weight_offset=1.0), {}, rounding))
+        options.append(Case("weight offset", WRONG_PATH, call(67, 96, weight_offset=1.0), probes=rounding))
         options.append(
-            Case("rounded before the weight", FaultKind.PRECISION, call(67, 96, round_before_weight=True), {}, rounding)
+            Case("rounded before the weight", PRECISION, call(67, 96, round_before_weight=True), probes=rounding)
         )
     batched = ("x", "y", "residual", "total", "gate")
     return {
         "width 96": [*_hostile(usual), *calling_cases(usual, call(3, 40, 96), {}, "x", "dy", *filter(None, [second]))],
         "options": options,
         "widths": [
-            Case(str(width), FaultKind.RAGGED | FaultKind.MISCOMPILE, call(19, width), {}, (probes.guard_bands,))
-            for width in _WIDTHS
+            Case(str(width), RAGGED | MISCOMPILE, call(19, width), probes=(probes.guard_bands,)) for width in _WIDTHS
         ],
         "large": [
             many_rows_case(call(3, 16), *batched),

@@ -18,7 +18,16 @@ from twinops.parity.judge.cases import (
     tensor_specs,
     times,
 )
-from twinops.parity.judge.fault_kinds import FaultKind
+from twinops.parity.judge.fault_kinds import (
+    BROADCAST,
+    EMPTY,
+    LEAK,
+    MAGNITUDE,
+    MISCOMPILE,
+    PRECISION,
+    RAGGED,
+    WRONG_PATH,
+)
 from twinops.parity.judge.probes import isolated
 from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.common import calling_cases, far_cases, guarded, many_rows_case, memory_case, race_case
@@ -61,11 +70,8 @@ def _frozen(trial: Trial) -> None:
 def _hostile(template: Template) -> list[Case]:
     small = resized(template, 67)
     return [
-        *(
-            Case(f"scale {scale:g}", FaultKind.MAGNITUDE | FaultKind.RAGGED, small, {"x": times(scale)})
-            for scale in (1e-3, 32)
-        ),
-        Case("frozen inputs", FaultKind.WRONG_PATH, small, probes=(_frozen,)),
+        *(Case(f"scale {scale:g}", MAGNITUDE | RAGGED, small, fills={"x": times(scale)}) for scale in (1e-3, 32)),
+        Case("frozen inputs", WRONG_PATH, small, probes=(_frozen,)),
         memory_case(small),
     ]
 
@@ -86,13 +92,15 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "two weights": [
             *_hostile(usual),
             *calling_cases(usual, resized(usual, 2, 11), {}, "x", "dy0"),
-            Case("a batch of 2", FaultKind.BROADCAST | FaultKind.LEAK, usual, {}, (apart,)),
-            Case("a long sum", FaultKind.PRECISION, resized(usual, 3001), dict.fromkeys(("x", *_UPSTREAM), shifted)),
-            guarded("one row", FaultKind.RAGGED | FaultKind.BROADCAST, resized(usual, 1)),
-            *optional(Case("one vector", FaultKind.BROADCAST, resized(usual))),
-            Case("no rows", FaultKind.EMPTY, resized(usual, 2, 0)),
-            *(guarded(f"widths of {a} and {b}", FaultKind.RAGGED | FaultKind.MISCOMPILE, call((19, 40), a, b))
-              for a, b in ((1, NARROW), (NARROW, NARROW + 1), (NARROW + 1, 259))),
+            Case("a batch of 2", BROADCAST | LEAK, usual, probes=(apart,)),
+            Case("a long sum", PRECISION, resized(usual, 3001), fills=dict.fromkeys(("x", *_UPSTREAM), shifted)),
+            guarded("one row", RAGGED | BROADCAST, resized(usual, 1)),
+            *optional(Case("one vector", BROADCAST, resized(usual))),
+            Case("no rows", EMPTY, resized(usual, 2, 0)),
+            *(
+                guarded(f"widths of {a} and {b}", RAGGED | MISCOMPILE, call((19, 40), a, b))
+                for a, b in ((1, NARROW), (NARROW, NARROW + 1), (NARROW + 1, 259))
+            ),
         ],
         "six weights": _hostile(call((19, 40), *mixer)),
         "fp32 weights": [] if dtype == torch.float32 else optional(*_hostile(autocast)),
@@ -101,7 +109,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             race_case(call((8192, 1024), 1024, 1024, 2048, 8, 8, 2048)),
             *far_cases(call((64, 1024), 128, 8), 4, "x", *_OUTPUTS),
         ],
-    }  # fmt: skip
+    }
 
 
 def _axes(arguments: Arguments) -> dict[str, Axis]:

@@ -15,7 +15,17 @@ from twinops.parity.judge.cases import (
     sizes_of,
     times,
 )
-from twinops.parity.judge.fault_kinds import FaultKind
+from twinops.parity.judge.fault_kinds import (
+    ALIASING,
+    BROADCAST,
+    EMPTY,
+    MAGNITUDE,
+    MISCOMPILE,
+    PRECISION,
+    RAGGED,
+    STRAY_MEMORY,
+    WRONG_PATH,
+)
 from twinops.parity.specs.common import calling_cases, far_cases, many_rows_case, memory_case, race_case
 
 
@@ -28,9 +38,7 @@ def _hostile(template: Template) -> list[Case]:
     tables = {name: template[name].leading(*leading) for name in ("cos", "sin")}
     small = {**template, "x": template["x"].leading(3, 37), **tables}
     scaled = [
-        Case(
-            f"scale {scale:g}", FaultKind.MAGNITUDE | FaultKind.RAGGED | FaultKind.BROADCAST, small, {"x": times(scale)}
-        )
+        Case(f"scale {scale:g}", MAGNITUDE | RAGGED | BROADCAST, small, fills={"x": times(scale)})
         for scale in (1e-3, 32)
     ]
     return [*scaled, memory_case(small)]
@@ -56,32 +64,22 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         families[pairing] = [
             *_hostile(usual),
             *calling_cases(usual, call((2, 20, 3, 64)), _fills(usual), "x", "dy", "cos"),
-            Case("rounded once", FaultKind.PRECISION, usual, {}, (probes.rounds_like_reference,)),
-            Case("tables for each sample", FaultKind.BROADCAST, call((2, 13, 3, 64), 2, 13, 32)),
-            *optional(Case("one table with a batch axis", FaultKind.BROADCAST, call((2, 13, 3, 64), 1, 13, 32))),
-            Case("tables in the working dtype", FaultKind.PRECISION, call((2, 13, 3, 64), tables=dtype)),
-            Case("positions past a million", FaultKind.PRECISION, usual, far),
-            Case(
-                "partial",
-                FaultKind.RAGGED | FaultKind.STRAY_MEMORY,
-                call((2, 13, 3, 80), 13, 10),
-                {},
-                (probes.guard_bands,),
-            ),
-            *optional(Case("an odd width", FaultKind.RAGGED, call((2, 13, 3, 7), 13, 3), {}, (probes.guard_bands,))),
+            Case("rounded once", PRECISION, usual, probes=(probes.rounds_like_reference,)),
+            Case("tables for each sample", BROADCAST, call((2, 13, 3, 64), 2, 13, 32)),
+            *optional(Case("one table with a batch axis", BROADCAST, call((2, 13, 3, 64), 1, 13, 32))),
+            Case("tables in the working dtype", PRECISION, call((2, 13, 3, 64), tables=dtype)),
+            Case("positions past a million", PRECISION, usual, fills=far),
+            Case("partial", RAGGED | STRAY_MEMORY, call((2, 13, 3, 80), 13, 10), probes=(probes.guard_bands,)),
+            *optional(Case("an odd width", RAGGED, call((2, 13, 3, 7), 13, 3), probes=(probes.guard_bands,))),
             *(
-                Case(
-                    f"{tokens} tokens",
-                    FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.WRONG_PATH,
-                    call((1, tokens, 2, 64)),
-                )
+                Case(f"{tokens} tokens", RAGGED | MISCOMPILE | WRONG_PATH, call((1, tokens, 2, 64)))
                 for tokens in (64, 65, 1100)
             ),
             many_rows_case(call((2, 1, 1, 16)), "x", "y"),
-            Case("one head", FaultKind.BROADCAST | FaultKind.ALIASING, call((2, 13, 1, 64))),
-            Case("one token", FaultKind.RAGGED | FaultKind.BROADCAST, call((1, 1, 3, 64))),
-            Case("no tokens", FaultKind.EMPTY, call((2, 0, 3, 64))),
-            Case("video tables", FaultKind.BROADCAST, call((1, 60, 12, 128)), video),
+            Case("one head", BROADCAST | ALIASING, call((2, 13, 1, 64))),
+            Case("one token", RAGGED | BROADCAST, call((1, 1, 3, 64))),
+            Case("no tokens", EMPTY, call((2, 0, 3, 64))),
+            Case("video tables", BROADCAST, call((1, 60, 12, 128)), fills=video),
             race_case(call((2, 4096, 12, 128))),
             *far_cases(call((2, 60, 12, 128)), 18, "x", "y"),
         ]

@@ -7,7 +7,7 @@ from numpy import s_
 from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.cases import Case, OpSpec, Template, optional
-from twinops.parity.judge.fault_kinds import FaultKind
+from twinops.parity.judge.fault_kinds import BROADCAST, EMPTY, LEAK, MISCOMPILE, RAGGED, WRONG_PATH
 from twinops.parity.specs.attention import (
     BATCHED,
     PER_TOKEN,
@@ -25,7 +25,7 @@ from twinops.parity.specs.attention import (
     text_cases,
     value_cases,
 )
-from twinops.parity.specs.common import calling_cases, far_cases, guarded, memory_case, race_case
+from twinops.parity.specs.common import calling_cases, far_cases, full_size_case, guarded, memory_case, race_case
 
 _BY_HEAD = ((1, 1, 3), (3, 3, 1), (1, 3, 3))
 
@@ -34,13 +34,12 @@ def _hostile(template: Template) -> list[Case]:
     grid = small_grid(template)
     small = on_grid(template, 1, 1, grid, window=_BY_HEAD[0])
     return [
-        *optional(Case("a window for each head", FaultKind.BROADCAST, on_grid(template, 2, 3, grid, window=_BY_HEAD))),
+        *optional(Case("a window for each head", BROADCAST, on_grid(template, 2, 3, grid, window=_BY_HEAD))),
         Case(
             "several samples",
-            FaultKind.BROADCAST | FaultKind.LEAK,
+            BROADCAST | LEAK,
             on_grid(template, 2, 3, grid, window=_BY_HEAD[0]),
-            {},
-            (samples_apart(),),
+            probes=(samples_apart(),),
         ),
         *value_cases(small),
         *text_cases(small),
@@ -50,11 +49,7 @@ def _hostile(template: Template) -> list[Case]:
 
 def _variations(template: Template) -> list[Case]:
     return [
-        Case(
-            "a narrow window",
-            FaultKind.MISCOMPILE | FaultKind.WRONG_PATH,
-            on_grid(template, 1, 1, template["grid"], window=_BY_HEAD[2]),
-        )
+        Case("a narrow window", MISCOMPILE | WRONG_PATH, on_grid(template, 1, 1, template["grid"], window=_BY_HEAD[2]))
     ]
 
 
@@ -70,28 +65,34 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     later, first = dict.fromkeys(PER_TOKEN, s_[:, 15:]), dict.fromkeys(RESULTS, s_[:, :15])
     apart = probes.isolated("when frames outside the window changed", later, first)
     large = {"tile": (6, 8, 8), "window": (3, 3, 3)}
+    each_axis = call(1, 3, (4, 4, 7), tile=(1, 1, 2), window=((3, 1, 1), (1, 3, 1), (1, 1, 3)))
     return {
         "small tiles": [
             *_hostile(call(1, 1, (1, 3, 5))),
             *calling_cases(call(2, 2, (1, 3, 4)), call(2, 2, (2, 2, 5)), {}, "q", "v", "do"),
-            Case("one frame in a window", FaultKind.LEAK, call(1, 1, (3, 3, 5)), {}, (apart,)),
-            *(guarded(f"a window of {size} in 6 tiles", FaultKind.RAGGED | FaultKind.WRONG_PATH, call(1, 1, (1, 2, 21), window=(1, 1, size)))
-              for size in (1, 3, 4, 5, 13)),
-            guarded("sliding on every axis", FaultKind.RAGGED, call(1, 1, (5, 4, 9), tile=(1, 1, 2), window=(3, 3, 3))),
-            *optional(guarded("an axis for each head", FaultKind.RAGGED | FaultKind.BROADCAST, call(1, 3, (4, 4, 7), tile=(1, 1, 2),
-                              window=((3, 1, 1), (1, 3, 1), (1, 1, 3))))),
-            guarded("one token", FaultKind.RAGGED, call(1, 1, (1, 1, 1))),
-            Case("no samples", FaultKind.EMPTY, call(0, 2, (1, 3, 5))),
+            Case("one frame in a window", LEAK, call(1, 1, (3, 3, 5)), probes=(apart,)),
+            *(
+                guarded(
+                    f"a window of {size} in 6 tiles", RAGGED | WRONG_PATH, call(1, 1, (1, 2, 21), window=(1, 1, size))
+                )
+                for size in (1, 3, 4, 5, 13)
+            ),
+            guarded("sliding on every axis", RAGGED, call(1, 1, (5, 4, 9), tile=(1, 1, 2), window=(3, 3, 3))),
+            *optional(guarded("an axis for each head", RAGGED | BROADCAST, each_axis)),
+            guarded("one token", RAGGED, call(1, 1, (1, 1, 1))),
+            Case("no samples", EMPTY, call(0, 2, (1, 3, 5))),
         ],
         "text": _hostile(call(1, 1, (5, 6, 7), 64, tile=(4, 4, 4), text_lengths=torch.zeros(1, dtype=torch.int64))),
         "tiles of 6x8x8": [
-            guarded("short tiles", FaultKind.RAGGED | FaultKind.MISCOMPILE, call(1, 1, (7, 9, 2), 128, **large)),
+            guarded("short tiles", RAGGED | MISCOMPILE, call(1, 1, (7, 9, 2), 128, **large)),
             race_case(call(1, 8, (13, 20, 28), 128, **large)),
-            *(Case("x".join(map(str, grid)), FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.PRECISION, call(1, 2, grid, 128, **large), needs_gpu=True)
-              for grid in (*WAN_GRIDS, (18, 48, 80))),
+            *(
+                full_size_case("x".join(map(str, grid)), call(1, 2, grid, 128, **large))
+                for grid in (*WAN_GRIDS, (18, 48, 80))
+            ),
             *far_cases(call(2, 8, (6, 8, 9), 128, **large), 10, *BATCHED),
         ],
-    }  # fmt: skip
+    }
 
 
 SLIDING_TILE_ATTENTION = OpSpec(

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from twinops import reference
 from twinops.parity.judge.cases import Case, Initializer, OpSpec, Template, TensorSpec, constant, house
-from twinops.parity.judge.fault_kinds import FaultKind
+from twinops.parity.judge.fault_kinds import BROADCAST, EMPTY, LEAK, MISCOMPILE, PRECISION, RAGGED, WRONG_PATH
 from twinops.parity.judge.tolerance import roundoff
 from twinops.parity.judge.trial import Trial
 from twinops.parity.judge.verdicts import Unjudged
@@ -35,6 +35,7 @@ from twinops.parity.specs.common import (
     calling_cases,
     compiled_case,
     far_cases,
+    full_size_case,
     guarded,
     memory_case,
     plain_calling_cases,
@@ -132,10 +133,7 @@ def _variations(template: Template) -> list[Case]:
     """At a sparsity of 0 any selection is right, so a ramp's first step shows nothing of its later ones."""
     one_head, tiles = on_grid(template, 1, 1, template["grid"]), count_tiles(template["grid"], tile_size(template))
     counts = sorted({1, tiles // 5 + 1, max(1, tiles - 1)})
-    return [
-        Case(f"{kept} of {tiles} tiles kept", FaultKind.MISCOMPILE | FaultKind.WRONG_PATH, _keeping(one_head, kept))
-        for kept in counts
-    ]
+    return [Case(f"{kept} of {tiles} tiles kept", MISCOMPILE | WRONG_PATH, _keeping(one_head, kept)) for kept in counts]
 
 
 def _setting(arguments: Mapping[str, Any]) -> str:
@@ -145,16 +143,10 @@ def _setting(arguments: Mapping[str, Any]) -> str:
 def _shared_cases(template: Template) -> list[Case]:
     small = _small(template, 1, 1)
     return [
-        Case(
-            "several samples and heads",
-            FaultKind.BROADCAST | FaultKind.LEAK,
-            _small(template, 2, 3),
-            {},
-            (samples_apart(),),
-        ),
-        Case("one tile kept", FaultKind.EMPTY, _small(template, 1, 1, 1)),
-        Case("every tile kept", FaultKind.WRONG_PATH, _small(template, 1, 1, 6)),
-        *house(Case("all scores tied", FaultKind.EMPTY | FaultKind.WRONG_PATH, small, {"q": constant(0)})),
+        Case("several samples and heads", BROADCAST | LEAK, _small(template, 2, 3), probes=(samples_apart(),)),
+        Case("one tile kept", EMPTY, _small(template, 1, 1, 1)),
+        Case("every tile kept", WRONG_PATH, _small(template, 1, 1, 6)),
+        *house(Case("all scores tied", EMPTY | WRONG_PATH, small, fills={"q": constant(0)})),
         memory_case(small),
     ]
 
@@ -178,12 +170,7 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
 
     def wan(grid: tuple[int, ...], count: int, sparsity: float) -> Case:
         name = f"{'x'.join(map(str, grid))} at sparsity {sparsity}"
-        return Case(
-            name,
-            FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.PRECISION,
-            call(1, count, grid, 128, sparsity=sparsity),
-            needs_gpu=True,
-        )
+        return full_size_case(name, call(1, count, grid, 128, sparsity=sparsity))
 
     hostile, tiny = _hostile_selections if selecting else _hostile, call(2, 2, (1, 3, 5), tile=(1, 2, 4))
     bare, expanded = call(2, 2, (1, 5, 6)), ("k",) if selecting else ("k", "gate", "do")
@@ -192,9 +179,11 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
     families = {
         "ragged grids": [
             *hostile(call(1, 1, (5, 6, 7), 128)),
-            *(guarded("x".join(map(str, grid)), FaultKind.RAGGED, call(1, 1, grid, 128))
-              for grid in ((1, 1, 1), (1, 6, 9), (5, 4, 8), (4, 5, 8), (4, 8, 5), (5, 5, 5))),
-            Case("no samples", FaultKind.EMPTY, call(0, 2, (5, 5, 5), 128)),
+            *(
+                guarded("x".join(map(str, grid)), RAGGED, call(1, 1, grid, 128))
+                for grid in ((1, 1, 1), (1, 6, 9), (5, 4, 8), (4, 5, 8), (4, 8, 5), (5, 5, 5))
+            ),
+            Case("no samples", EMPTY, call(0, 2, (5, 5, 5), 128)),
             race_case(call(1, 12, (9, 22, 22), 128)),
             wan(WAN_GRIDS[2], 12, 0.8),
             wan(WAN_GRIDS[3], 2, 0.9),
@@ -202,7 +191,7 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
         ],
         "whole grids": [
             *hostile(call(1, 1, (4, 8, 8), 128, sparsity=None, top_k=2)),
-            Case("by sparsity", FaultKind.WRONG_PATH, call(1, 2, (8, 8, 12), 128)),
+            Case("by sparsity", WRONG_PATH, call(1, 2, (8, 8, 12), 128)),
             race_case(call(1, 12, (12, 20, 20), 128)),
             *(replace(case, needs_gpu=True) for case in stride_cases(boxed, _fills(boxed), *expanded)),
             wan(WAN_GRIDS[0], 2, 0.8),
@@ -213,18 +202,23 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
             *plain_calling_cases(bare),
             *stride_cases(bare, _fills(bare), expanded[-1]),
             compiled_case(bare),
-            Case("35 tiles", FaultKind.RAGGED | FaultKind.MISCOMPILE | FaultKind.PRECISION | FaultKind.WRONG_PATH, call(1, 1, (2, 18, 27), sparsity=0.8)),
+            Case("35 tiles", RAGGED | MISCOMPILE | PRECISION | WRONG_PATH, call(1, 1, (2, 18, 27), sparsity=0.8)),
         ],
         "small tiles": [
             *calling_cases(tiny, call(2, 2, (2, 3, 6), tile=(1, 2, 4)), {}, *expanded),
-            guarded("tiles of one token", FaultKind.RAGGED, call(1, 1, (2, 2, 3), tile=(1, 1, 1))),
+            guarded("tiles of one token", RAGGED, call(1, 1, (2, 2, 3), tile=(1, 1, 1))),
         ],
         "other sizes": [
-            Case("5x32x32 keeps 32 tiles", FaultKind.RAGGED | FaultKind.WRONG_PATH, call(1, 1, (5, 32, 32), sparsity=0.75), needs_gpu=not selecting),
-            guarded("tiles of 4x8x8", FaultKind.RAGGED | FaultKind.MISCOMPILE, call(1, 1, (5, 9, 4), tile=(4, 8, 8))),
-            *(guarded(f"heads of {size}", FaultKind.RAGGED | FaultKind.MISCOMPILE, call(1, 2, (2, 5, 6), size)) for size in (40, 256)),
+            Case(
+                "5x32x32 keeps 32 tiles",
+                RAGGED | WRONG_PATH,
+                call(1, 1, (5, 32, 32), sparsity=0.75),
+                needs_gpu=not selecting,
+            ),
+            guarded("tiles of 4x8x8", RAGGED | MISCOMPILE, call(1, 1, (5, 9, 4), tile=(4, 8, 8))),
+            *(guarded(f"heads of {size}", RAGGED | MISCOMPILE, call(1, 2, (2, 5, 6), size)) for size in (40, 256)),
         ],
-    }  # fmt: skip
+    }
     if not selecting:
         given = call(1, 1, (5, 6, 7), sparsity=None, selection=torch.zeros((), dtype=torch.int64), gate=None)
         padded = torch.tensor([[[[1, -1, 1], [-1, -1, -1], [0, 3, 1], [-1, 3, -1]]]], dtype=torch.int32)
@@ -232,9 +226,7 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
             *_hostile(given),
             *house(
                 guarded(
-                    "padded and repeated entries",
-                    FaultKind.EMPTY | FaultKind.BROADCAST,
-                    on_grid(given, 2, 2, (2, 5, 6), selection=padded),
+                    "padded and repeated entries", EMPTY | BROADCAST, on_grid(given, 2, 2, (2, 5, 6), selection=padded)
                 )
             ),
         ]
