@@ -1,32 +1,47 @@
 """The fast twin of each op in `twinops.reference`: Triton on CUDA, torch.compile elsewhere.
 
-`compiled.<op>` is the plain PyTorch algorithm under torch.compile on any device, and `uncompiled.<op>` is the same
+`compiled.<op>` is the PyTorch backend under torch.compile on any device, and `uncompiled.<op>` is the same
 without the compiler. `dense_attention` and `shared_projections` run PyTorch's own kernels in all three.
 `default.backend_of(op, device)` tells what a function here runs.
 """
 
 from twinops.fast.backends import UNCOMPILED, compiled_backend, default_backend
-from twinops.fast.forms import Form
+from twinops.fast.conv import CAUSAL_CONV1D, CAUSAL_CONV1D_STEP
+from twinops.fast.cross_entropy import LINEAR_CROSS_ENTROPY
+from twinops.fast.delta_rule import GATED_DELTA_RULE
+from twinops.fast.dense_attention import DENSE_ATTENTION
+from twinops.fast.frame_causal import FRAME_CAUSAL_ATTENTION
+from twinops.fast.norm import ADD_RMS_NORM, GATED_RMS_NORM, RMS_NORM
+from twinops.fast.op import FastOps
+from twinops.fast.projections import SHARED_PROJECTIONS
+from twinops.fast.rotary import ROTARY
+from twinops.fast.sparse_attention import (
+    BLOCK_SPARSE_ATTENTION,
+    SELECT_TILES,
+    SLIDING_TILE_ATTENTION,
+    VIDEO_SPARSE_ATTENTION,
+)
 
-default = Form(default_backend)
-compiled = Form(compiled_backend)
-uncompiled = Form(lambda device_type: UNCOMPILED)
+default = FastOps(default_backend)
+compiled = FastOps(compiled_backend)
+uncompiled = FastOps(lambda device_type: UNCOMPILED)
 
-add_rms_norm = default.add_rms_norm
-block_sparse_attention = default.block_sparse_attention
-causal_conv1d = default.causal_conv1d
-causal_conv1d_step = default.causal_conv1d_step
-dense_attention = default.dense_attention
-frame_causal_attention = default.frame_causal_attention
-gated_delta_rule = default.gated_delta_rule
-gated_rms_norm = default.gated_rms_norm
-linear_cross_entropy = default.linear_cross_entropy
-rms_norm = default.rms_norm
-rotary = default.rotary
-select_tiles = default.select_tiles
-shared_projections = default.shared_projections
-sliding_tile_attention = default.sliding_tile_attention
-video_sparse_attention = default.video_sparse_attention
+# In the order of the fields of `Ops`, so a new op goes last.
+rms_norm = default.add(RMS_NORM)
+add_rms_norm = default.add(ADD_RMS_NORM)
+gated_rms_norm = default.add(GATED_RMS_NORM)
+rotary = default.add(ROTARY)
+causal_conv1d = default.add(CAUSAL_CONV1D)
+causal_conv1d_step = default.add(CAUSAL_CONV1D_STEP)
+linear_cross_entropy = default.add(LINEAR_CROSS_ENTROPY)
+gated_delta_rule = default.add(GATED_DELTA_RULE)
+block_sparse_attention = default.add(BLOCK_SPARSE_ATTENTION)
+select_tiles = default.add(SELECT_TILES)
+video_sparse_attention = default.add(VIDEO_SPARSE_ATTENTION)
+sliding_tile_attention = default.add(SLIDING_TILE_ATTENTION)
+frame_causal_attention = default.add(FRAME_CAUSAL_ATTENTION)
+dense_attention = default.add(DENSE_ATTENTION)
+shared_projections = default.add(SHARED_PROJECTIONS)
 
 __all__ = [
     "add_rms_norm",

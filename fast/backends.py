@@ -1,17 +1,18 @@
-"""The three ways to run a fast op, and which of them a device gets.
+"""The backends of the fast ops: which one a device gets, and how an op's body runs on one.
 
-`triton` is the modules in `kernels`. `compiled` and `uncompiled` are their namesakes in `plain`.
+A backend is a file in the op's folder. `triton` is triton.py; `compiled` and `uncompiled` are both torch.py.
 """
 
 import os
 import shutil
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from torch import Tensor
 from twinops.fast.builds import current_ticket, swap_ticket
 from twinops.fast.common.steps import compiling_steps
 
-TRITON, COMPILED, UNCOMPILED = "triton", "compiled", "uncompiled"
+TRITON, COMPILED, UNCOMPILED, TORCH = "triton", "compiled", "uncompiled", "torch"
 # Triton reads this when a kernel is defined, so a later change would have no effect.
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -29,7 +30,7 @@ def _cpp_compiler_names() -> list[str]:
 
 
 def cpp_compiler() -> str | None:
-    """The path of the compiler that Inductor uses on a CPU."""
+    """Return the path of the compiler that Inductor uses on a CPU."""
     return next(filter(None, map(shutil.which, _cpp_compiler_names())), None)
 
 
@@ -51,34 +52,24 @@ def default_backend(device_type: str) -> str:
     return TRITON if device_type == "cuda" or INTERPRETING else compiled_backend(device_type)
 
 
-def check_triton_limits(op: str, *tensors: Tensor | None, size: tuple[str, int, int] | None = None) -> None:
-    """`size` is the name, the value and the limit of the one size that the op's kernels bound."""
+class SizeLimit(NamedTuple):
+    """The one size that an op's kernels bound."""
+
+    name: str
+    size: int
+    most: int
+
+
+def check_triton_limits(op: str, *tensors: Tensor | None, limit: SizeLimit | None = None) -> None:
+    """Raise ValueError for a dtype or a size that the Triton kernels cannot take."""
     way_out = f"use twinops.fast.compiled.{op} (--ops fast,{op}=compiled)"
     dtypes = {x.dtype for x in tensors if x is not None}
     if other := dtypes - {torch.float32, torch.bfloat16, torch.float16}:
         raise ValueError(f"the Triton {op} takes fp32, bf16 and fp16, got {other.pop()}: {way_out}")
     if INTERPRETING and torch.bfloat16 in dtypes:
         raise ValueError(f"Triton's interpreter computes bf16 wrongly: unset TRITON_INTERPRET, or {way_out}")
-    if size is not None and size[1] > size[2]:
-        raise ValueError(f"the Triton {op} takes {size[0]} up to {size[2]}, got {size[1]}: {way_out}")
-
-
-class Dispatch:
-    """Names the backend of each call, and refuses a call that it cannot take."""
-
-    def __init__(self, choose: Callable[[str], str]) -> None:
-        self._choose = choose
-
-    def backend(self, device: torch.device) -> str:
-        """What runs on `device`: triton, compiled or uncompiled."""
-        return self._choose(device.type)
-
-    def _admit(self, op: str, x: Tensor, *others: Tensor | None, size: tuple[str, int, int] | None = None) -> str:
-        """The `backend` argument of the library ops: its name, and after an @ the ticket of any gate."""
-        backend = self.backend(x.device)
-        if backend == TRITON:
-            check_triton_limits(op, x, *others, size=size)
-        return f"{backend}@{current_ticket()}"
+    if limit is not None and limit.size > limit.most:
+        raise ValueError(f"the Triton {op} takes {limit.name} up to {limit.most}, got {limit.size}: {way_out}")
 
 
 def backend_name(backend: str) -> str:
@@ -86,14 +77,14 @@ def backend_name(backend: str) -> str:
 
 
 @cache
-def _module(backend: str, family: str) -> ModuleType:
+def _module(backend: str, folder: str) -> ModuleType:
     if backend == TRITON and find_spec("triton") is None:
         raise ModuleNotFoundError("the kernels need Triton: run `pip install triton`, or pass --ops compiled")
-    return import_module(f"twinops.fast.{family}.{'triton' if backend == TRITON else 'torch'}")
+    return import_module(f"twinops.fast.{folder}.{TORCH if backend in (COMPILED, UNCOMPILED) else backend}")
 
 
 def compiling_ahead(device: torch.device) -> AbstractContextManager[None]:
-    """In here a kernel's launch runs nothing, so results are garbage. On leaving, all have compiled, side by side."""
+    """Compile the kernels that are launched in here, side by side. They do not run, so results are garbage."""
     return import_module("twinops.fast.common.launching").compiling_ahead(device)
 
 
@@ -109,8 +100,8 @@ def under_ticket(backend: str) -> Iterator[str]:
 
 
 @contextmanager
-def running(backend: str, family: str, x: Tensor) -> Iterator[ModuleType]:
-    """The module that serves a family of ops, on the device of `x` and outside autocast."""
+def running(backend: str, folder: str, x: Tensor) -> Iterator[ModuleType]:
+    """Yield the backend's module in an op's folder, on the device of `x` and outside autocast."""
     autocasting = torch.is_autocast_enabled(x.device.type)
     with (
         under_ticket(backend) as name,
@@ -118,4 +109,4 @@ def running(backend: str, family: str, x: Tensor) -> Iterator[ModuleType]:
         torch.autocast(x.device.type, enabled=False) if autocasting else nullcontext(),
         nullcontext() if name == TRITON else compiling_steps(name == COMPILED),
     ):
-        yield _module(name, family)
+        yield _module(name, folder)

@@ -20,7 +20,7 @@ import torch
 
 from twinops import __version__, _compat, fast
 from twinops.fast.backends import COMPILED, INTERPRETING, TRITON, cpp_compiler
-from twinops.fast.common.configs import table_for
+from twinops.fast.common.configs import launch_settings
 
 _COMPILER_VARIABLE = re.compile(r"TRITON_|TORCHINDUCTOR_|TORCHDYNAMO_|TORCH_COMPILE_|.*(PTXAS|LLVM|MLIR|MMA)_")
 # These say where a compiler works, or with how many threads. torch sets some of them as it goes.
@@ -63,7 +63,7 @@ def describe_environment(device: torch.device, backend: str) -> dict[str, str]:
         if not INTERPRETING:
             facts["ptxas"] = _version_of(_compat.nvidia_knobs.ptxas.path)
     if backend == TRITON:
-        facts["launch_table"] = hashlib.sha256(repr(table_for(device)).encode()).hexdigest()
+        facts["launch_table"] = hashlib.sha256(launch_settings(device).encode()).hexdigest()
     if backend in (TRITON, COMPILED):
         facts["compiler_variables"] = _compiler_variables()
     return facts

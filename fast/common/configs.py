@@ -157,3 +157,12 @@ def table_for(device: torch.device) -> Table:
 
 def entry_for(entries: dict[int, Entry], size: int) -> Entry:
     return entries[min(limit for limit in entries if size <= limit)]
+
+
+def is_tuned(device: torch.device) -> bool:
+    return _capability(device) in TUNED
+
+
+def launch_settings(device: torch.device) -> str:
+    """Return every launch setting that the kernels get on `device`, as text."""
+    return repr(table_for(device))

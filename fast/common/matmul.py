@@ -26,3 +26,12 @@ def add_matmul(total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
         add(total, a, b, out_dtype=torch.float32, alpha=scale, out=total)
     else:
         add(total, upcast(a), upcast(b), alpha=scale, out=total)
+
+
+def with_positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
+    """Return a q and a positive scale with the same logits: the backends find the row max before they scale."""
+    if scale is None:
+        return q, q.shape[-1] ** -0.5
+    if scale == 0:
+        return q * 0, 1.0
+    return (q, scale) if scale > 0 else (-q, -scale)

@@ -1,0 +1,34 @@
+"""Dense attention, on PyTorch's SDPA."""
+
+from typing import Any
+
+from torch import Tensor
+
+from twinops import reference
+from twinops._compat import sdpa_cudnn, sdpa_efficient, sdpa_flash, sdpa_flash_cpu
+from twinops.fast.backends import SizeLimit
+from twinops.fast.dense_attention import torch as backend
+from twinops.fast.op import FastOps, Keep, Op
+from twinops.reference._attention_arguments import check_dense
+
+
+def dense_attention(
+    ops: FastOps, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, causal: bool = False
+) -> Tensor:
+    """Attend from q [B, T, H, D] to k, v [B, S, H, D], under a bool mask [B or 1, H or 1, T or 1, S]."""
+    check_dense(q, k, v, mask, causal)
+    return backend.dense_attention(q, k, v, mask, causal)
+
+
+def _is_self_attention(op: Any, args: tuple[Any, ...]) -> bool:
+    """Cross-attention on text is cheap to recompute, and its result is as large."""
+    return op in (sdpa_cudnn, sdpa_flash, sdpa_efficient, sdpa_flash_cpu) and args[0].shape[2] == args[1].shape[2]
+
+
+DENSE_ATTENTION = Op(
+    reference.dense_attention,
+    dense_attention,
+    "dense_attention",
+    keep=Keep("attention", _is_self_attention),
+    native=True,
+)

@@ -1,0 +1,127 @@
+"""Attention between blocks: under a given mask, a top-k of video tiles, or a sliding window of them."""
+
+from torch import Tensor, compiler, float64, ones
+from torch import bool as torch_bool
+
+from twinops import reference
+from twinops._compat import guard_scalar, has_static_value
+from twinops.fast.backends import SizeLimit
+from twinops.fast.common.configs import CONSERVATIVE
+from twinops.fast.common.matmul import with_positive_scale
+from twinops.fast.op import FastOps, Keep, Op
+from twinops.fast.sparse_attention import _video
+from twinops.fast.sparse_attention._masks import listed_mask, run_slots, sliding_mask, tile_slots
+from twinops.fast.sparse_attention.library import sparse_attention
+from twinops.reference._attention_arguments import (
+    Sizes,
+    Window,
+    check_block_sparse,
+    check_sliding_tile,
+    check_video_sparse,
+    count_tiles,
+    tiles_kept,
+)
+
+_WIDEST_HEAD = max(CONSERVATIVE.sparse_bf16)
+
+
+def block_sparse_attention(
+    ops: FastOps,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_mask: Tensor,
+    *,
+    block_size: int = 64,
+    key_lengths: Tensor | None = None,
+    scale: float | None = None,
+    block_counts: Tensor | None = None,
+) -> Tensor:
+    """Attend from q [B, T, H, D] to k, v [B, S, H, D], under a bool or an index mask of blocks."""
+    check_block_sparse(q, k, v, block_mask, block_size, key_lengths, block_counts)
+    backend = _dispatch(ops, "block_sparse_attention", q)
+    queries, keys = run_slots(q.detach(), block_size, None), run_slots(k.detach(), block_size, key_lengths)
+    if block_mask.dtype != torch_bool:
+        block_mask = listed_mask(block_mask, keys.shape[1], block_counts)
+    q, scale = with_positive_scale(q, scale)
+    geometry = key_lengths is not None, [1, 1, block_size], [1, 1, 1]
+    return sparse_attention(q, k, v, block_mask, queries, keys, *geometry, scale, backend)[0]
+
+
+def select_tiles(
+    ops: FastOps,
+    q: Tensor,
+    k: Tensor,
+    *,
+    grid: Sizes,
+    sparsity: float | Tensor | None = None,
+    top_k: int | None = None,
+    tile: Sizes = (4, 4, 4),
+    text_lengths: Tensor | None = None,
+) -> Tensor:
+    """Return the key tiles that `video_sparse_attention` takes, in rising order, as int64 [B, H, tiles, kept]."""
+    check_video_sparse(q, k, k, None, grid, tile, None, text_lengths)
+    backend, tiles = _dispatch(ops, "select_tiles", q), int(guard_scalar(count_tiles(grid, tile)))
+    kept = tiles_kept(tiles, guard_scalar(sparsity) if isinstance(sparsity, float) else sparsity, top_k)
+    slots = tile_slots(q.detach(), list(grid), list(tile), text_lengths)
+    return _video.select_tiles(q.detach(), k.detach(), slots, tiles, kept, backend)
+
+
+def video_sparse_attention(
+    ops: FastOps,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor | None = None,
+    *,
+    grid: Sizes,
+    sparsity: float | Tensor | None = None,
+    top_k: int | None = None,
+    tile: Sizes = (4, 4, 4),
+    selection: Tensor | None = None,
+    text_lengths: Tensor | None = None,
+) -> Tensor:
+    """Return fine + gate * coarse, for q, k, v, gate [B, tokens, H, D] in the raster order of grid = (T, H, W)."""
+    check_video_sparse(q, k, v, gate, grid, tile, selection, text_lengths)
+    backend, tiles = _dispatch(ops, "video_sparse_attention", q, gate), count_tiles(grid, tile)
+    if selection is None and not compiler.is_compiling():
+        tiles_kept(tiles, sparsity, top_k)  # the op would name a wrong type less clearly
+    if isinstance(sparsity, float) and compiler.is_compiling() and not has_static_value(sparsity):
+        # A graph can leave a float open only where it is an operand of arithmetic on tensors.
+        sparsity = ones((), dtype=float64, device="cpu") * sparsity
+    ramped, fixed = (sparsity, None) if isinstance(sparsity, Tensor) else (None, sparsity)
+    slots = tile_slots(q.detach(), list(grid), list(tile), text_lengths)
+    geometry = text_lengths is not None, list(tile), list(grid)
+    return _video.video_attention(q, k, v, gate, slots, tiles, *geometry, backend, selection, ramped, fixed, top_k)[0]
+
+
+def sliding_tile_attention(
+    ops: FastOps,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    grid: Sizes,
+    window: Window,
+    tile: Sizes,
+    text_lengths: Tensor | None = None,
+) -> Tensor:
+    """Attend within a window of tiles, one for all heads or one for each, in the raster order of `grid`."""
+    windows = check_sliding_tile(q, k, v, grid, window, tile, text_lengths)
+    backend = _dispatch(ops, "sliding_tile_attention", q)
+    slots = tile_slots(q.detach(), list(grid), list(tile), text_lengths)
+    mask = sliding_mask(slots, [size for one in windows for size in one], list(grid), list(tile), backend)
+    geometry = text_lengths is not None, list(tile), list(grid)
+    return sparse_attention(q, k, v, mask, slots, slots, *geometry, q.shape[-1] ** -0.5, backend)[0]
+
+
+def _dispatch(ops: FastOps, op: str, q: Tensor, gate: Tensor | None = None) -> str:
+    return ops.dispatch(op, q, gate, limit=SizeLimit("a head size", q.shape[-1], _WIDEST_HEAD))
+
+
+_KEEP = Keep.calls_of("attention", "sparse_attention", "video_attention")
+
+BLOCK_SPARSE_ATTENTION = Op(reference.block_sparse_attention, block_sparse_attention, "block_sparse", keep=_KEEP)
+SELECT_TILES = Op(reference.select_tiles, select_tiles, "video_sparse")
+VIDEO_SPARSE_ATTENTION = Op(reference.video_sparse_attention, video_sparse_attention, "video_sparse", keep=_KEEP)
+SLIDING_TILE_ATTENTION = Op(reference.sliding_tile_attention, sliding_tile_attention, "sliding_tile", keep=_KEEP)

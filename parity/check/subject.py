@@ -9,7 +9,7 @@ import torch
 
 from twinops import fast
 from twinops.fast.backends import COMPILED, INTERPRETING, TRITON
-from twinops.fast.forms import Form
+from twinops.fast.op import FastOps
 from twinops.parity.check.plan import Family, Step, families_of, is_compiled, is_empty
 from twinops.parity.judge.cases import Case, OpSpec, describe
 from twinops.parity.judge.outside import Adapter
@@ -98,7 +98,7 @@ class Subject:
             return verdict
         return replace(verdict, status="inconclusive", reason=reason, heat=None, symptom="")
 
-    def _serving(self, step: Step) -> Form:
+    def _serving(self, step: Step) -> FastOps:
         """Compiling every case would take a CPU most of an hour, so `fast` compiles only the first few of each op."""
         if self.form != "fast" or self.backend != COMPILED:
             return FORMS[self.form]

@@ -17,11 +17,11 @@ from twinops.fast.conv import triton as conv
 from twinops.fast.cross_entropy import triton as cross_entropy
 from twinops.fast.delta_rule import triton as delta_rule
 from twinops.fast.delta_rule._chunks import ScanCall
-from twinops.fast.forms import Form
 from twinops.fast.norm import triton as norm
+from twinops.fast.op import FastOps
 from twinops.fast.rotary import triton as rotary
 
-KERNELS = Form(lambda device_type: "triton")
+KERNELS = FastOps(lambda device_type: "triton")
 
 
 class AbsentGpu:

@@ -6,7 +6,7 @@ import torch
 
 from twinops import fast
 from twinops.devices import pick_device
-from twinops.fast.forms import TORCH_OPS
+from twinops.fast.op import OPS
 from twinops.parity import SPECS
 from twinops.parity.check.plan import families
 from twinops.parity.judge.trial import Trial
@@ -16,7 +16,7 @@ RAGGED += "|packed heads of 128: long|ragged grids: several|one token: no decay|
 
 if __name__ == "__main__":
     for op, spec in SPECS.items():
-        if op in TORCH_OPS:
+        if OPS[op].native:
             continue
         cases = [case for one in families([op], [torch.bfloat16]) for case in one.cases if re.search(RAGGED, case.name)]
         assert cases, op

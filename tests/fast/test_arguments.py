@@ -8,7 +8,7 @@ import torch
 
 from twinops import fast, reference
 from twinops.errors import UsageError
-from twinops.fast.forms import Form
+from twinops.fast.op import FastOps
 from twinops.ops import OP_NAMES, Ops, describe_choice, parse_choice
 from twinops.parity import SPECS
 
@@ -57,7 +57,7 @@ def test_twins_share_a_signature_and_a_spec(op):
 
 
 def test_what_the_kernels_cannot_take_names_the_way_out():
-    kernels, wide = Form(lambda device_type: "triton"), torch.ones(1, 6, 2, 257)
+    kernels, wide = FastOps(lambda device_type: "triton"), torch.ones(1, 6, 2, 257)
     with pytest.raises(ValueError, match=r"float64.*--ops fast,rms_norm=compiled"):
         kernels.rms_norm(x3.double())
     with pytest.raises(ValueError, match=r"key size up to 256, got 257.*gated_delta_rule=compiled"):

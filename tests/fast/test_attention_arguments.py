@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from twinops import fast, reference
-from twinops.fast.forms import Form
+from twinops.fast.op import FastOps
 
 x, mask, index = torch.ones(2, 24, 3, 4), torch.ones(1, 1, 3, 3).bool(), torch.zeros(1, 1, 3, 2).int()
 qkv, blocks, video = (x, x, x), {"block_size": 8}, {"grid": (2, 3, 4), "sparsity": 0.5}
@@ -57,4 +57,4 @@ def test_bad_input_names_the_argument(ops, op, args, options, message):
 def test_a_head_too_wide_for_the_kernels_names_the_way_out():
     wide = torch.ones(2, 24, 3, 257)
     with pytest.raises(ValueError, match=r"head size up to 256, got 257.*video_sparse_attention=compiled"):
-        Form(lambda device_type: "triton").video_sparse_attention(wide, wide, wide, **video)
+        FastOps(lambda device_type: "triton").video_sparse_attention(wide, wide, wide, **video)

@@ -21,7 +21,7 @@ from twinops import fast
 from twinops.fast.backends import INTERPRETING
 from twinops.fast.common import segments
 from twinops.fast.delta_rule import _chunks as chunks
-from twinops.fast.forms import TORCH_OPS
+from twinops.fast.op import OPS
 from twinops.fast.sparse_attention import triton as sparse
 from twinops.parity import SPECS, Case, TensorSpec, judge
 from twinops.parity.check.plan import families
@@ -32,7 +32,7 @@ if INTERPRETING:
     patch_once_for_each_launch()
 
 DEVICE = torch.device("cpu" if INTERPRETING else "cuda")
-WITH_KERNELS = [op for op in SPECS if op not in TORCH_OPS]
+WITH_KERNELS = [op for op in SPECS if not OPS[op].native]
 NORMS = r"fp32, (width 96: (?!compiled)|options: (?!a long)|widths: 1536)|fp16, width 96: rounded"
 # The interpreter copies whole storages, and takes milliseconds for each program.
 TOO_SLOW = "huge strides|65,535|20 repeats|recomputed|1100 tokens|1,100 rows|no options|offsets alone|one option"

@@ -9,9 +9,6 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-import twinops.ops  # noqa: F401  It registers the ops that are named below.
-from twinops._compat import checkpoint_tracing_log, sdpa_cudnn, sdpa_efficient, sdpa_flash, sdpa_flash_cpu
-
 Forward = Callable[..., Any]
 
 # torch warns of in-place ops whenever it compiles a policy. No block here has one.

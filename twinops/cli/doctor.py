@@ -18,7 +18,7 @@ def doctor(
 
     from twinops.devices import pick_device
     from twinops.fast.backends import TRITON, UNCOMPILED
-    from twinops.fast.common.configs import CONSERVATIVE, table_for
+    from twinops.fast.common.configs import is_tuned
     from twinops.ops import describe_choice
     from twinops.parity.check.report import plain
     from twinops.parity.environment import describe_environment
@@ -33,7 +33,7 @@ def doctor(
     if where.type == "cuda":
         free, total = (size / 2**30 for size in torch.cuda.mem_get_info(where))
         say(f"  {free:.0f} of {total:.0f} GiB free, driver {facts['driver']}, CUDA {facts['cuda']}")
-        say(f"  launch table: {'conservative' if table_for(where) is CONSERVATIVE else 'tuned'}")
+        say(f"  launch table: {'tuned' if is_tuned(where) else 'conservative'}")
     say(f"versions: twinops {facts['twinops']} (source {facts['source'][:12]}), Python {platform.python_version()}")
     say(f"  torch {facts['torch']}, triton {_version('triton')}")
     say(f"ops, under --ops {ops}:")

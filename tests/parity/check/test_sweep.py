@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from twinops.fast.common import configs as launch
-from twinops.fast.forms import TORCH_OPS
+from twinops.fast.op import OPS
 from twinops.parity import SPECS
 from twinops.parity.check.plan import DTYPES, families
 from twinops.parity.check.subject import Subject
@@ -49,7 +49,7 @@ def check(tmp_path, *arguments):
 def test_on_a_cpu(op, tmp_path):
     report = check(tmp_path, op, "--device", "cpu", "--jobs", "1")
     passed = [verdict for verdict in report["verdicts"] if verdict["status"] == "pass"]
-    assert {verdict["backend"] for verdict in passed} == ({"torch"} if op in TORCH_OPS else {"compiled", "uncompiled"})
+    assert {verdict["backend"] for verdict in passed} == ({"torch"} if OPS[op].native else {"compiled", "uncompiled"})
     assert {verdict["case"][:4] for verdict in passed} == set(DTYPES)
 
 

@@ -1,0 +1,101 @@
+"""The one record of an op, and the table of them.
+
+`Ops`, the gate, the sweep, activation checkpointing, `twinops.nn`, `doctor` and the benchmarks all read `OPS`.
+"""
+
+import pkgutil
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, NamedTuple, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+
+from twinops.fast.backends import COMPILED, TORCH, TRITON, UNCOMPILED, SizeLimit, check_triton_limits
+from twinops.fast.builds import current_ticket
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+# Every other module in an op's folder is a backend, unless its name starts with an underscore.
+_NOT_BACKENDS = ("configs", "library")
+
+
+def library_op(name: str) -> Any:
+    """Return one of twinops' `torch.library` ops, as a checkpointing policy is shown it."""
+    return getattr(torch.ops.twinops, name).default
+
+
+class Keep(NamedTuple):
+    """Which dispatched calls hold an op's result, and which checkpointing setting keeps them for the backward."""
+
+    group: Literal["attention", "scan", "residual"]
+    matches: Callable[[Any, tuple[Any, ...]], bool]  # given the dispatched op and its arguments
+
+    @classmethod
+    def calls_of(cls, group: Literal["attention", "scan"], *names: str) -> "Keep":
+        ops = tuple(map(library_op, names))
+        return cls(group, lambda op, args: op in ops)
+
+
+@dataclass(frozen=True)
+class Op(Generic[Arguments, Result]):
+    """One of twinops' ops. Its folder is the package that defines `entry`."""
+
+    reference: Callable[..., Any]
+    entry: Callable[Concatenate["FastOps", Arguments], Result]  # checks the arguments, and calls the library op
+    spec_module: str  # in parity/specs, which has the spec under the op's name in capitals
+    keep: Keep | None = field(default=None, kw_only=True)
+    native: bool = field(default=False, kw_only=True)  # it runs PyTorch's own kernels, whatever the backend
+
+    @property
+    def name(self) -> str:
+        return self.reference.__name__
+
+    @property
+    def backends(self) -> list[str]:
+        """Return the names that `--ops` can pin it to. A `torch.py` serves as `compiled` and as `uncompiled`."""
+        if self.native:
+            return [TORCH]
+        files = [module.name for module in pkgutil.iter_modules(sys.modules[self.entry.__module__].__path__)]
+        kernels = [name for name in files if name not in (TORCH, *_NOT_BACKENDS) and not name.startswith("_")]
+        return [*kernels, COMPILED, UNCOMPILED]
+
+
+OPS: dict[str, Op[..., Any]] = {}
+
+
+class FastOps:
+    """Every op as a method, on the backend that `choose` names for a type of device."""
+
+    def __init__(self, choose: Callable[[str], str]) -> None:
+        self._choose = choose
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, op: str) -> Callable[..., Any]: ...
+
+    def add(self, op: Op[Arguments, Result]) -> Callable[Arguments, Result]:
+        """Enter an op in `OPS` and make it a method of every instance. Return it as this instance's."""
+        OPS[op.name] = op
+        setattr(FastOps, op.name, op.entry)
+        return getattr(self, op.name)
+
+    def backend(self, device: torch.device) -> str:
+        """Return what runs on `device`: triton, compiled or uncompiled."""
+        return self._choose(device.type)
+
+    def backend_of(self, op: str, device: torch.device) -> str:
+        """Return what runs `op` on `device`: as `backend`, or torch for an op on PyTorch's own kernels."""
+        return TORCH if OPS[op].native else self.backend(device)
+
+    def dispatch(self, op: str, x: Tensor, *others: Tensor | None, limit: SizeLimit | None = None) -> str:
+        """Return a library op's `backend` argument: the name, and after an @ the ticket of any gate.
+
+        Raise ValueError if that backend cannot take these tensors.
+        """
+        backend = self.backend(x.device)
+        if backend == TRITON:
+            check_triton_limits(op, x, *others, limit=limit)
+        return f"{backend}@{current_ticket()}"
