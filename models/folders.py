@@ -10,9 +10,7 @@ from safetensors import SafetensorError
 from twinops.errors import RunError, UsageError
 from twinops.files import write_atomically
 from twinops.models.hub import PIPELINE_INDEX, locate
-from twinops.models.language.gated_deltanet.config import GatedDeltaNetConfig
-from twinops.models.language.gated_deltanet.model import GatedDeltaNet
-from twinops.models.language.gated_deltanet.stored import to_state_dict
+from twinops.models.language import LanguageConfig, LanguageModel, build_language_model, language_model_class
 from twinops.models.video.attention import VideoAttention
 from twinops.models.video.base import VideoTransformer
 from twinops.models.video.folders import Description, is_diffusers_folder, load_transformer
@@ -32,7 +30,6 @@ from twinops.ops import Ops
 FORMAT_VERSION = 1
 
 _VERSION_KEY = "twinops_format"
-_FAMILIES = {GatedDeltaNetConfig.model_type: (GatedDeltaNetConfig, GatedDeltaNet, to_state_dict)}
 
 
 def load(folder: str | Path, ops: Ops | None = None, *, attention: VideoAttention | None = None) -> Any:
@@ -49,20 +46,19 @@ def load(folder: str | Path, ops: Ops | None = None, *, attention: VideoAttentio
     return load_vae(folder, ops or Ops()) if is_vae_folder(folder) else load_language_model(folder, ops)
 
 
-def load_language_model(folder: Path, ops: Ops | None = None) -> GatedDeltaNet:
+def load_language_model(folder: Path, ops: Ops | None = None) -> LanguageModel:
     config = read_config(folder)
-    _, build, convert = _FAMILIES[config.model_type]
     stored = read_weights(folder)
     with torch.device("meta"):
-        model = build(config, ops or Ops())
+        model = build_language_model(config, ops)
     with naming(folder):
-        state = convert(stored, config)
+        state = model.convert_state_dict(stored)
         check_weights(state, model.state_dict())
     model.load_state_dict(state, assign=True)
     return model.eval()
 
 
-def read_config(folder: Path) -> GatedDeltaNetConfig:
+def read_config(folder: Path) -> LanguageConfig:
     if not folder.is_dir():
         raise UsageError(f"{folder} is a file: give its folder" if folder.exists() else f"{folder} does not exist")
     if is_diffusers_folder(folder):
@@ -73,13 +69,10 @@ def read_config(folder: Path) -> GatedDeltaNetConfig:
     with naming(folder / CONFIG):
         if (version := settings.pop(_VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
             raise UsageError(f"format {version!r} is unknown to this release, which reads {FORMAT_VERSION}: upgrade")
-        model_type = settings.get("model_type")
-        if not isinstance(model_type, str) or model_type not in _FAMILIES:
-            raise UsageError(f"model_type {model_type!r} is not supported; twinops has {', '.join(_FAMILIES)}")
-        return _FAMILIES[model_type][0].from_dict(settings)
+        return language_model_class(settings.get("model_type")).config_type.from_dict(settings)
 
 
-def save(model: GatedDeltaNet | VideoTransformer, folder: str | Path) -> None:
+def save(model: LanguageModel | VideoTransformer, folder: str | Path) -> None:
     """Write `config.json` and the weights as fla or diffusers reads them, leaving the folder's other files alone.
 
     An earlier save of the same config is replaced in one step. A different model is never overwritten.
@@ -109,7 +102,7 @@ def _holds_another(folder: Path, config: object, file_name: str) -> bool:
     return read_config(folder) != config
 
 
-def _write_config(model: GatedDeltaNet | VideoTransformer, folder: Path) -> None:
+def _write_config(model: LanguageModel | VideoTransformer, folder: Path) -> None:
     if isinstance(model, VideoTransformer):
         notes = Description.read(folder).notes if (folder / CONFIG).exists() else {}
         return Description(model.config, model.attention, notes).write(folder)

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from twinops.errors import RunError
 from twinops.models._settings import require, require_integer
-from twinops.models.language.gated_deltanet.model import GatedDeltaNet
+from twinops.models.language.base import LanguageModel
 
 
 @torch.no_grad()
 def generate(
-    model: GatedDeltaNet,
+    model: LanguageModel,
     prompt_ids: list[int],
     *,
     max_new_tokens: int,
@@ -22,7 +22,7 @@ def generate(
     eos_id: int | None = None,
     vocab_size: int | None = None,
 ) -> list[int]:
-    """The new ids, up to but not including `eos_id`. A temperature of 0 always takes the likeliest.
+    """Return the new ids, up to but not including `eos_id`. A temperature of 0 is greedy.
 
     `vocab_size` keeps samples to the ids that a tokenizer knows, where the model has spare rows.
     """

@@ -1,135 +1,76 @@
-"""Embeddings, pre-norm blocks of a mixer and a SwiGLU, a final norm, and a head."""
+"""Gated DeltaNet: its mixer, in the shared hybrid model."""
+
+import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, silu
-from torch.utils.checkpoint import checkpoint
+from torch.nn.functional import softplus
 
-from twinops.models.groups import ALONE
-from twinops.models.language.gated_deltanet.attention import SoftmaxMixer
+from twinops.models.language.base import LanguageModel
 from twinops.models.language.gated_deltanet.config import GatedDeltaNetConfig
-from twinops.models.language.gated_deltanet.context import Cache, LayerCache, TokenLayout, layer_layouts
-from twinops.models.language.gated_deltanet.delta_rule import DeltaRuleMixer
-from twinops.models.layers import Embedding, Linear, NormWeight, upcast
-from twinops.models.projections import compute_dtype, project
+from twinops.models.language.mixers import ConvWeight, DeltaRuleMixer, LayerCache, TokenLayout
+from twinops.models.layers import Linear, NormWeight, upcast
+from twinops.models.projections import project
 from twinops.ops import Ops
 
-_REFERENCE_OPS = Ops()
 
-
-class SwiGLU(nn.Module):
-    def __init__(self, config: GatedDeltaNetConfig, ops: Ops) -> None:
-        super().__init__()
-        self.ops = ops
-        self.gate_proj = Linear(config.hidden_size, config.mlp_size, config.initializer_range)
-        self.up_proj = Linear(config.hidden_size, config.mlp_size, config.initializer_range)
-        self.down_proj = Linear(config.mlp_size, config.hidden_size, config.initializer_range)
-
-    def forward(self, x: Tensor) -> Tensor:
-        # The product is the block's largest activation, and backward reads both of its factors anyway.
-        return checkpoint(self._project, *project(self.ops, x, self.gate_proj, self.up_proj), use_reentrant=False)
-
-    def _project(self, gate: Tensor, up: Tensor) -> Tensor:
-        return self.down_proj(silu(gate) * up)
-
-
-class Block(nn.Module):
-    """The stream is x + residual. The sum is left to the next norm, which makes it in the same pass over memory."""
-
-    def __init__(self, config: GatedDeltaNetConfig, layer: int, ops: Ops) -> None:
-        super().__init__()
-        self.ops, self.eps = ops, config.norm_eps
-        softmax = config.attention_in(layer)
-        self.attn_norm = NormWeight(config.hidden_size)
-        self.attn = DeltaRuleMixer(config, ops) if softmax is None else SoftmaxMixer(config, softmax, ops)
-        self.mlp_norm = NormWeight(config.hidden_size)
-        self.mlp = SwiGLU(config, ops)
-
-    def forward(
-        self, x: Tensor, residual: Tensor, layout: TokenLayout, cache: LayerCache | None = None
-    ) -> tuple[Tensor, Tensor]:
-        """x is [B, T, hidden] in the compute dtype, and residual the same in fp32."""
-        x, residual = self.ops.add_rms_norm(x, residual, self.attn_norm.weight, self.eps)
-        x = self.attn(x, layout, cache)
-        x, residual = self.ops.add_rms_norm(x, residual, self.mlp_norm.weight, self.eps)
-        return self.mlp(x), residual
-
-
-class Backbone(nn.Module):
-    sequence = ALONE  # set from outside: the ranks that share each row's tokens
+class GatedDeltaNetMixer(DeltaRuleMixer):
+    """Projections, short convolutions, the gated delta rule, and a gated norm of each head."""
 
     def __init__(self, config: GatedDeltaNetConfig, ops: Ops) -> None:
-        super().__init__()
-        self.config, self.ops = config, ops
-        self.embeddings = Embedding(
-            config.vocab_size, config.hidden_size, config.initializer_range, padding_idx=config.pad_token_id
-        )
-        self.layers = nn.ModuleList(Block(config, layer, ops) for layer in range(config.num_hidden_layers))
-        self.norm = NormWeight(config.hidden_size)
+        super().__init__(ops, key_heads=config.num_heads, key_size=config.head_dim, value_size=config.value_size)
+        self.config = config
+        width, std = config.hidden_size, config.initializer_range
+        keys, values = config.num_heads * config.head_dim, config.value_heads * config.value_size
 
-    def forward(self, input_ids: Tensor, cu_seqlens: Tensor | None = None, cache: Cache | None = None) -> Tensor:
-        """Ids [B, T] -> the normed last hidden state [B, this rank's share of T, hidden]."""
-        if input_ids.ndim != 2 or input_ids.numel() == 0:
-            raise ValueError(f"input_ids must have shape [B, T] and hold a token, got {list(input_ids.shape)}")
-        embedded = self.embeddings(self.sequence.shard(input_ids, 1))
-        residual = upcast(embedded)
-        x = torch.zeros_like(embedded, dtype=compute_dtype(embedded))
-        if not torch.compiler.is_compiling():
-            x.requires_grad_(residual.requires_grad)  # so the first block can share the others' compiled graph
+        self.A_log = nn.Parameter(torch.empty(config.value_heads))
+        self.dt_bias = nn.Parameter(torch.empty(config.value_heads))
+        self.reset_parameters()
+        self.q_proj = Linear(width, keys, std)
+        self.k_proj = Linear(width, keys, std)
+        self.v_proj = Linear(width, values, std)
+        self.a_proj = Linear(width, config.value_heads, std)
+        self.b_proj = Linear(width, config.value_heads, std)
+        if config.use_short_conv:
+            self.q_conv1d = ConvWeight(keys, config.conv_size, std)
+            self.k_conv1d = ConvWeight(keys, config.conv_size, std)
+            self.v_conv1d = ConvWeight(values, config.conv_size, std)
+        if config.use_gate:
+            self.g_proj = Linear(width, values, std)
+        self.o_norm = NormWeight(config.value_size)
+        self.o_proj = Linear(values, width, std)
 
-        layouts = layer_layouts(self.config, input_ids, cu_seqlens, 0 if cache is None else cache.tokens, self.sequence)
-        for layer, block in enumerate(self.layers):
-            x, residual = block(x, residual, layouts[layer], None if cache is None else cache.layers[layer])
-        if cache is not None:
-            cache.tokens += input_ids.shape[1]
-        return self.ops.add_rms_norm(x, residual, self.norm.weight, self.config.norm_eps)[0]
-
-
-class GatedDeltaNet(nn.Module):
-    """The language model. With tied embeddings it has no `lm_head`, just as fla's saved files have none.
-
-    `cu_seqlens` holds the offsets of documents among the B * T flattened tokens. It starts at 0, includes the start
-    of every row, and may be padded by repeating its last value. No layer sees across an offset.
-    """
-
-    def __init__(self, config: GatedDeltaNetConfig, ops: Ops = _REFERENCE_OPS) -> None:
-        super().__init__()
-        self.config, self.ops = config, ops
-        self.model = Backbone(config, ops)
-        if not config.tie_word_embeddings:
-            self.lm_head = Linear(config.hidden_size, config.vocab_size, config.initializer_range)
-
-    @property
-    def blocks(self) -> nn.ModuleList:
-        """The units to checkpoint, compile and shard."""
-        return self.model.layers
-
-    def forward(self, input_ids: Tensor, *, cu_seqlens: Tensor | None = None) -> Tensor:
-        """Ids [B, T] -> logits [B, T, vocabulary]."""
-        logits = linear(self.model(input_ids, cu_seqlens), self._head())
-        return self.model.sequence.all_gather(logits, 1, input_ids.shape[1])
-
-    def loss(self, input_ids: Tensor, labels: Tensor, *, cu_seqlens: Tensor | None = None) -> Tensor:
-        """The summed cross-entropy. labels [B, T] are already shifted, and -100 is ignored."""
-        hidden, sequence = self.model(input_ids, cu_seqlens), self.model.sequence
-        return sequence.all_reduce(self.ops.linear_cross_entropy(hidden, self._head(), sequence.shard(labels, 1, -100)))
-
-    def new_cache(self) -> Cache:
-        return Cache(layers=[{} for _ in self.blocks])
-
-    def next_logits(self, input_ids: Tensor, cache: Cache) -> Tensor:
-        """Read ids [B, T] after what `cache` has seen, extend it, and give the next token's logits [B, vocabulary]."""
-        return linear(self.model(input_ids, None, cache)[:, -1], self._head())
-
+    @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Initialise everything again, with the draws that the constructor makes under the same seed."""
-        for module in self.modules():
-            if module is not self and (reset := getattr(module, "reset_parameters", None)):
-                reset()
+        """Draw exp(A_log) uniform on (0, 16), and softplus(dt_bias) log-uniform on (0.001, 0.1)."""
+        self.A_log.uniform_(0, 16).clamp_(min=1e-6).log_()  # the draw can be exactly 0
+        self.dt_bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()
 
-    def no_weight_decay(self) -> set[str]:
-        """The names of the vectors: norm weights, biases, A_log and dt_bias."""
-        return {name for name, parameter in self.named_parameters() if parameter.ndim == 1}
+    def forward(self, x: Tensor, layout: TokenLayout, cache: LayerCache | None = None) -> Tensor:
+        """Map [B, T, hidden] to [B, T, hidden]."""
+        layers = [self.q_proj, self.k_proj, self.v_proj, self.a_proj, self.b_proj]
+        q, k, v, a, b, *gate = project(self.ops, x, *layers, *([self.g_proj] if self.config.use_gate else []))
+        qkv = self.convolve(q, k, v, layout, cache)
+        log_decay = -upcast(self.A_log).exp() * softplus(upcast(a) + upcast(self.dt_bias))
+        beta = upcast(b).sigmoid()
+        if self.config.allow_neg_eigval:
+            beta = 2 * beta
+        o = self.scan(self.ops.gated_delta_rule, qkv, layout, cache, log_decay=log_decay, beta=beta)
+        return self.o_proj(self._normalize(o, *gate).reshape(*x.shape[:2], -1))
 
-    def _head(self) -> Tensor:
-        return self.model.embeddings.weight if self.config.tie_word_embeddings else self.lm_head.weight
+    def _normalize(self, o: Tensor, gate: Tensor | None = None) -> Tensor:
+        weight, eps = self.o_norm.weight, self.config.norm_eps
+        if gate is None:
+            return self.ops.rms_norm(o, weight, eps)
+        gate = gate.reshape(o.shape)
+        if self.config.output_gate_activation == "sigmoid":
+            return (self.ops.rms_norm(upcast(o), weight, eps) * upcast(gate).sigmoid()).to(o.dtype)
+        return self.ops.gated_rms_norm(o, gate, weight, eps)
+
+
+class GatedDeltaNet(LanguageModel):
+    """The Gated DeltaNet language model, with the config keys and parameter names of flash-linear-attention."""
+
+    config_type = GatedDeltaNetConfig
+    mixer_type = GatedDeltaNetMixer
+    config: GatedDeltaNetConfig

@@ -1,0 +1,236 @@
+"""The token mixers of a hybrid language model, and what they read: its config, the token layout and the cache."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu
+
+from twinops.models.groups import ALONE, Group
+from twinops.models.language.gated_deltanet.config import AttentionConfig
+from twinops.models.layers import Linear
+from twinops.ops import Ops, rotary_tables
+
+LayerCache = dict[str, Tensor]
+
+
+class LanguageConfig(Protocol):
+    """The config keys that every model of fla's has, which the shared layers and the trainer read."""
+
+    model_type: ClassVar[str]
+
+    @property
+    def hidden_size(self) -> int: ...
+    @property
+    def num_hidden_layers(self) -> int: ...
+    @property
+    def mlp_size(self) -> int: ...
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def norm_eps(self) -> float: ...
+    @property
+    def initializer_range(self) -> float: ...
+    @property
+    def tie_word_embeddings(self) -> bool: ...
+    @property
+    def pad_token_id(self) -> int | None: ...
+    @property
+    def eos_token_id(self) -> int | None: ...
+
+    def attention_in(self, layer: int) -> AttentionConfig | None:
+        """Return the settings of a softmax layer, or None for a layer with the model's own mixer."""
+
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any]) -> "LanguageConfig":
+        """Parse the content of config.json."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the content of config.json."""
+
+
+@dataclass
+class Cache:
+    """The decoding state, which each forward pass extends. A layer holds convolution, scan or key-value state."""
+
+    tokens: int = 0
+    layers: list[LayerCache] = field(default_factory=list)
+
+
+class TokenLayout(NamedTuple):
+    """How a batch's tokens are packed and sharded. Scans read `cu_seqlens`; softmax layers `positions` and `mask`."""
+
+    cu_seqlens: Tensor | None = None  # [N + 1], over the B * T flattened tokens
+    positions: Tensor | None = None  # [T] or [B, T]: integers, which no mixed-precision wrapper rounds
+    mask: Tensor | None = None  # [B or 1, 1, T, keys]; None means plain causal
+    sequence: Group = ALONE  # the sequence-parallel group. A mixer has all of T, and a shard of the heads
+    tokens: int = 0  # T, under sequence parallelism
+
+    def to_heads(self, x: Tensor, heads: int) -> Tensor:
+        """All-to-all from [B, local tokens, channels of all heads, ...] to [B, T, channels of local heads, ...]."""
+        if self.sequence.size == 1:
+            return x
+        return self.sequence.to_heads(x.unflatten(2, (heads, -1)), [self.tokens]).flatten(2, 3)
+
+    def to_tokens(self, x: Tensor, heads: int) -> Tensor:
+        """All-to-all from [B, T, channels of local heads] to [B, local tokens, channels of all heads]."""
+        if self.sequence.size == 1:
+            return x
+        by_head = x.unflatten(-1, (self.sequence.share(heads), -1))
+        return self.sequence.to_tokens(by_head, [self.tokens], heads).flatten(2)
+
+
+def layer_layouts(
+    config: LanguageConfig, input_ids: Tensor, cu_seqlens: Tensor | None, *, past: int, sequence: Group
+) -> list[TokenLayout]:
+    """Return each layer's layout after `past` cached tokens. Softmax layers with the same window share a mask."""
+    blank = TokenLayout(sequence=sequence, tokens=input_ids.shape[1]) if sequence.size > 1 else TokenLayout()
+    packed = blank._replace(cu_seqlens=cu_seqlens)
+    softmax = [config.attention_in(layer) for layer in range(config.num_hidden_layers)]
+    windows = {settings.window_size for settings in softmax if settings is not None}
+    if not windows:
+        return [packed] * config.num_hidden_layers
+    positions = _positions(input_ids, cu_seqlens, past)
+    by_window = {}
+    for window in windows:
+        causal = cu_seqlens is None and window is None and past == 0
+        by_window[window] = blank._replace(positions=positions, mask=None if causal else _mask(positions, past, window))
+    return [packed if settings is None else by_window[settings.window_size] for settings in softmax]
+
+
+def _visible_keys(past: int, window: int | None) -> int:
+    """Return how many of `past` keys the next token can still see."""
+    return past if window is None else min(past, window - 1)
+
+
+def _positions(input_ids: Tensor, cu_seqlens: Tensor | None, past: int) -> Tensor:
+    if cu_seqlens is None:
+        return torch.arange(past, past + input_ids.shape[1], device=input_ids.device)
+    token = torch.arange(input_ids.numel(), device=input_ids.device)
+    offsets = cu_seqlens.long().contiguous()
+    start = offsets[torch.searchsorted(offsets, token, right=True) - 1]
+    return (token - start).view(input_ids.shape)
+
+
+def _mask(positions: Tensor, past: int, window: int | None) -> Tensor:
+    """Return the mask in which a query at position p sees itself and the p keys before it, within the window."""
+    tokens = positions.shape[-1]
+    key = torch.arange(-_visible_keys(past, window), tokens, device=positions.device)
+    query = torch.arange(tokens, device=positions.device)
+    reach = positions if window is None else positions.clamp(max=window - 1)
+    mask = (key <= query[:, None]) & (key >= (query - reach)[..., None])
+    return mask.view(-1, 1, *mask.shape[-2:])
+
+
+class SoftmaxMixer(nn.Module):
+    """Causal attention with rotary positions, grouped key heads and an optional sliding window."""
+
+    def __init__(self, config: LanguageConfig, settings: AttentionConfig, ops: Ops) -> None:
+        super().__init__()
+        self.settings, self.ops = settings, ops
+        width, std = config.hidden_size, config.initializer_range
+        self.head_size = width // settings.num_heads
+        self.q_proj = Linear(width, width, std, bias=settings.qkv_bias)
+        self.k_proj = Linear(width, settings.key_heads * self.head_size, std, bias=settings.qkv_bias)
+        self.v_proj = Linear(width, settings.key_heads * self.head_size, std, bias=settings.qkv_bias)
+        self.o_proj = Linear(width, width, std, bias=settings.o_bias)
+
+    def forward(self, x: Tensor, layout: TokenLayout, cache: LayerCache | None = None) -> Tensor:
+        """Map [B, T, hidden] to [B, T, hidden]."""
+        assert layout.positions is not None
+        settings, positions = self.settings, layout.sequence.shard(layout.positions, -1)
+        q, k, v = (proj(x).unflatten(-1, (-1, self.head_size)) for proj in (self.q_proj, self.k_proj, self.v_proj))
+        cos, sin = rotary_tables(positions, settings.rotary_dim or self.head_size, settings.rope_theta)
+        q, k = self.ops.rotary(q, cos, sin), self.ops.rotary(k, cos, sin)
+        if cache is not None:
+            k, v = self._extend_cache("keys", k, cache), self._extend_cache("values", v, cache)
+        if settings.key_heads != settings.num_heads:
+            # With a mask, grouped heads can leave SDPA only the path that stores every score.
+            k, v = (y.repeat_interleave(settings.num_heads // settings.key_heads, dim=2) for y in (k, v))
+        q, k, v = (layout.sequence.to_heads(y, [layout.tokens]) for y in (q, k, v))
+        o = self.ops.dense_attention(q, k, v, layout.mask, causal=layout.mask is None)
+        return self.o_proj(layout.to_tokens(o.flatten(2), settings.num_heads))
+
+    def _extend_cache(self, name: str, new: Tensor, cache: LayerCache) -> Tensor:
+        seen = torch.cat([cache[name], new], dim=1) if name in cache else new
+        cache[name] = seen[:, seen.shape[1] - _visible_keys(seen.shape[1], self.settings.window_size) :]
+        return seen
+
+
+class ConvWeight(nn.Module):
+    """The taps of a depthwise convolution, stored as `nn.Conv1d` stores them: [channels, 1, taps]."""
+
+    def __init__(self, channels: int, taps: int, std: float) -> None:
+        super().__init__()
+        self.std = std
+        self.weight = nn.Parameter(torch.empty(channels, 1, taps))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=self.std)
+
+
+class DeltaRuleMixer(nn.Module):
+    """The short convolutions and the scan of a delta-rule layer, with packing, caching and sequence parallelism.
+
+    A subclass adds the projections, the gates and `forward(x, layout, cache)`. It has `q_conv1d`, `k_conv1d` and
+    `v_conv1d`, each a `ConvWeight`, or none of them.
+    """
+
+    def __init__(self, ops: Ops, *, key_heads: int, key_size: int, value_size: int) -> None:
+        super().__init__()
+        self.ops, self.key_heads, self.key_size, self.value_size = ops, key_heads, key_size, value_size
+
+    def convolve(self, q: Tensor, k: Tensor, v: Tensor, layout: TokenLayout, cache: LayerCache | None) -> list[Tensor]:
+        """Apply the short convolutions and SiLU to the projections [B, T, channels]. Return them as `scan` needs."""
+        named = (("q_conv1d", q), ("k_conv1d", k), ("v_conv1d", v))
+        return [self._convolve(name, self._to_scan_layout(x, layout), layout, cache) for name, x in named]
+
+    def scan(
+        self,
+        op: Callable[..., tuple[Tensor, Tensor | None]],
+        qkv: list[Tensor],
+        layout: TokenLayout,
+        cache: LayerCache | None,
+        *,
+        log_decay: Tensor,
+        beta: Tensor,
+    ) -> Tensor:
+        """Run `op`, called like `gated_delta_rule`, and return [B, T, HV, V], or [1, B * T, HV, V] if packed.
+
+        `qkv` comes from `convolve`. `beta` is [B, T, HV], and `log_decay` is [B, T, HV] or [B, T, HV, K].
+        """
+        q, k, v = qkv
+        o, state = op(
+            q.unflatten(-1, (-1, self.key_size)),
+            k.unflatten(-1, (-1, self.key_size)),
+            v.unflatten(-1, (-1, self.value_size)),
+            self._to_scan_layout(log_decay, layout),
+            self._to_scan_layout(beta, layout),
+            initial_state=None if cache is None else cache.get("scan"),
+            output_final_state=cache is not None,
+            use_qk_l2norm_in_kernel=True,
+            cu_seqlens=layout.cu_seqlens,
+        )
+        if cache is not None and state is not None:
+            cache["scan"] = state
+        o = layout.to_tokens(o.reshape(len(beta), -1, o.shape[2] * o.shape[3]), self.key_heads)
+        return o.reshape(len(v), -1, beta.shape[2], self.value_size)
+
+    def _to_scan_layout(self, x: Tensor, layout: TokenLayout) -> Tensor:
+        """Return whole rows of this rank's key heads, each with its value heads. Packed rows become one."""
+        x = layout.to_heads(x, self.key_heads)
+        return x if layout.cu_seqlens is None else x.reshape(1, -1, *x.shape[2:])
+
+    def _convolve(self, name: str, x: Tensor, layout: TokenLayout, cache: LayerCache | None) -> Tensor:
+        if not hasattr(self, name):
+            return silu(x)
+        by_head = getattr(self, name).weight.squeeze(1).unflatten(0, (self.key_heads, -1))
+        weight = layout.sequence.shard(by_head, 0).flatten(0, 1)
+        if cache is None:
+            return self.ops.causal_conv1d(x, weight, activation="silu", cu_seqlens=layout.cu_seqlens)
+        state = cache[name] if name in cache else x.new_zeros(x.shape[0], *weight.shape)
+        y, cache[name] = self.ops.causal_conv1d_step(x, state, weight, activation="silu")
+        return y
