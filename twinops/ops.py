@@ -9,6 +9,7 @@ from torch import Tensor
 
 from twinops import fast, reference
 from twinops.errors import UsageError, require_known
+from twinops.fast.op import OPS
 from twinops.reference import rotary_tables, video_rotary_tables
 
 __all__ = ["OP_NAMES", "Ops", "rotary_tables", "video_rotary_tables"]
@@ -74,3 +75,8 @@ def describe_choice(choice: str, device: torch.device) -> dict[str, str]:
     """What runs for each op on `device`: triton, compiled, uncompiled, torch or reference."""
     forms, chosen = {"fast": fast.default, "compiled": fast.compiled}, parse_choice(choice)
     return {op: forms[form].backend_of(op, device) if form in forms else form for op, form in chosen.items()}
+
+
+def is_kept(group: str, dispatched: Any, args: tuple[Any, ...]) -> bool:
+    """Return whether a dispatched call makes a result that some op's record puts in this checkpointing group."""
+    return any(op.keep and op.keep.group == group and op.keep.matches(dispatched, args) for op in OPS.values())

@@ -3,9 +3,8 @@
 from torch import Tensor
 
 from twinops import reference
-from twinops.fast.backends import SizeLimit
 from twinops.fast.conv import library
-from twinops.fast.op import FastOps, Keep, Op
+from twinops.fast.op import FastOps, Op
 from twinops.reference._arguments import check_conv
 from twinops.reference.causal_conv1d import continue_convolution
 

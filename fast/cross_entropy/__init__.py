@@ -3,9 +3,8 @@
 from torch import Tensor, is_grad_enabled
 
 from twinops import reference
-from twinops.fast.backends import SizeLimit
 from twinops.fast.cross_entropy import library
-from twinops.fast.op import FastOps, Keep, Op
+from twinops.fast.op import FastOps, Op
 from twinops.reference._arguments import check_cross_entropy
 
 

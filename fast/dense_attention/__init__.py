@@ -6,7 +6,6 @@ from torch import Tensor
 
 from twinops import reference
 from twinops._compat import sdpa_cudnn, sdpa_efficient, sdpa_flash, sdpa_flash_cpu
-from twinops.fast.backends import SizeLimit
 from twinops.fast.dense_attention import torch as backend
 from twinops.fast.op import FastOps, Keep, Op
 from twinops.reference._attention_arguments import check_dense

@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from twinops import reference
-from twinops.fast.backends import SizeLimit
-from twinops.fast.op import FastOps, Keep, Op
+from twinops.fast.op import FastOps, Op
 from twinops.fast.rotary import library
 from twinops.reference._arguments import check_rotary
 

@@ -11,7 +11,7 @@ import torch
 
 from twinops.devices import pick_device
 from twinops.errors import UsageError
-from twinops.fast.forms import TORCH
+from twinops.fast.backends import TORCH
 from twinops.parity.check import plan
 from twinops.parity.check.plan import DTYPES, Step
 from twinops.parity.check.report import Report
