@@ -18,12 +18,12 @@ from pathlib import Path
 
 from twinops.train import resolve
 from twinops.train.language import data as text
+from twinops.train.video.clips import moving_shapes
 from twinops.train.video.config import Size
 from twinops.train.video.inputs import Inputs
 from twinops.train.video.latents import LatentSet
 from twinops.train.video.media import write_mp4
 from twinops.train.video.order import BatchOrder
-from twinops.train.video.shapes import moving_shapes
 
 TEXT_BYTES, CLIPS, SIZE = 50 * 10**6, 1000, Size(9, 96, 96)
 

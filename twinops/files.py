@@ -4,16 +4,20 @@ import hashlib
 import itertools
 import json
 import os
+import secrets
+import shutil
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from twinops.errors import UsageError
+from twinops.errors import RunError, UsageError
 
 LOCK = ".lock"
 MAX_SETTINGS_BYTES = 2**24
 _PIECES, _PIECE_BYTES = 16, 2**14
+
+PARTIAL = ".partial"
 
 
 def cache_folder() -> Path:
@@ -105,3 +109,44 @@ def fingerprint_files(paths: Iterable[Path]) -> str:
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}") from error
     return digest.hexdigest()
+
+
+def require_unused(folder: Path) -> None:
+    if folder.is_dir():
+        # What a killed attempt left behind is nobody's data.
+        if any(not (entry.name.startswith(".") and entry.suffix == PARTIAL) for entry in folder.iterdir()):
+            raise UsageError(f"{folder} is not empty, and is never overwritten: choose another --out, or remove it")
+    elif folder.exists() or folder.is_symlink():
+        raise UsageError(f"{folder} is a file: --out must be a new or empty folder")
+
+
+@contextmanager
+def staged_folder(folder: Path, *, last: str) -> Iterator[Path]:
+    """Yield a hidden folder to write files in, which becomes `folder` on success.
+
+    An empty `folder` that exists may be a mount point or somebody's working directory, so it is kept and the files
+    move into it, ending with the one called `last`, by which readers know it.
+    """
+    try:
+        require_unused(folder)
+        exists = folder.is_dir()
+        stage = (folder if exists else folder.parent) / f".{folder.name[:64]}.{secrets.token_hex(4)}{PARTIAL}"
+        stage.mkdir(parents=True)
+    except OSError as error:
+        raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from error
+    try:
+        yield stage
+        files = sorted(stage.iterdir(), key=lambda file: file.name == last)
+        for file in filter(Path.is_file, stage.rglob("*")):
+            with file.open("rb") as handle:
+                os.fsync(handle.fileno())
+        require_unused(folder)
+        if exists:
+            for file in files:
+                file.rename(folder / file.name)
+        else:
+            stage.rename(folder)
+    except OSError as error:
+        raise RunError(f"cannot write {folder}: {error.strerror or error}") from error
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)

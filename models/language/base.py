@@ -14,8 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from twinops.errors import UsageError
 from twinops.models.groups import ALONE, Group
 from twinops.models.language.mixers import Cache, LanguageConfig, LayerCache, SoftmaxMixer, TokenLayout, layer_layouts
-from twinops.models.layers import Embedding, Linear, NormWeight, upcast
-from twinops.models.projections import compute_dtype, project
+from twinops.models.layers import Embedding, Linear, NormWeight, compute_dtype, project, upcast
 from twinops.ops import Ops
 
 MixerType = Callable[[Any, Ops], nn.Module]

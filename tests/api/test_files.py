@@ -7,6 +7,7 @@ import unicodedata
 import av
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,10 +15,10 @@ from tests.train.video.helpers import write_clips
 from twinops import models
 from twinops.errors import UsageError
 from twinops.train import resolve
-from twinops.train.video import pipeline, table
+from twinops.train.video import table
 from twinops.train.video.clips import find_clips
 from twinops.train.video.config import Size
-from twinops.train.video.encoders import EncoderOptions
+from twinops.train.video.encoders import EncoderOptions, PipelineEncoders
 from twinops.train.video.families import FAMILIES
 from twinops.train.video.media import read_clip
 from twinops.train.video.prompts import Prompt, read_prompts
@@ -152,6 +153,6 @@ def test_a_pipeline_that_names_code_is_refused(tmp_path, kind, settings):
     (tmp_path / "text_encoder/config.json").write_text(json.dumps(settings))
     (tmp_path / "model_index.json").write_text(json.dumps({"text_encoder": ["transformers", kind]}))
     encoders = FAMILIES["wan"].pretrained.__new__(FAMILIES["wan"].pretrained)
-    pipeline.PipelineEncoders.__init__(encoders, str(tmp_path), EncoderOptions(pipeline._CPU, "reference"))
+    PipelineEncoders.__init__(encoders, str(tmp_path), EncoderOptions(torch.device("cpu"), "reference"))
     with pytest.raises(UsageError, match="names code to run"):
         encoders.text_encoder("text_encoder")

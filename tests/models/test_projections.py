@@ -9,8 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from twinops import fast
-from twinops.models.layers import Linear
-from twinops.models.projections import project
+from twinops.models.layers import Linear, project
 from twinops.ops import Ops
 
 FAST = Ops.parse("fast")

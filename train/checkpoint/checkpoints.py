@@ -16,8 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from twinops.errors import RunError, UsageError
-from twinops.models.shards import StoredTensor
-from twinops.models.weights import naming, open_tensors
+from twinops.models.weights import StoredTensor, naming, open_tensors
 from twinops.train.checkpoint.storage import FORMAT_VERSION, flush_to_disk, read_record, write_record
 from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.parallel.shards import box_of, count_shards, local

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from twinops.models.shards import Box
+from twinops.models.weights import Box
 from twinops.train.parallel.collecting import joined
 
 TOLERANCE = 1e-5

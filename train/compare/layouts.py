@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from twinops.errors import RunError
-from twinops.models.shards import Box
+from twinops.models.weights import Box
 from twinops.train.compare.differences import (
     TOLERANCE,
     Difference,

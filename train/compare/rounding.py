@@ -13,7 +13,7 @@ from statistics import median
 import torch
 from torch import Tensor
 
-from twinops.models.shards import Box
+from twinops.models.weights import Box
 from twinops.train.compare.differences import (
     FAULT,
     TOLERANCE,

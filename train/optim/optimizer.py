@@ -11,7 +11,7 @@ from torch.optim.adamw import adamw
 
 from twinops._compat import foreach_mul_, foreach_norm
 from twinops.errors import UsageError
-from twinops.models.shards import StoredTensor
+from twinops.models.weights import StoredTensor
 from twinops.train.config import OptimizerConfig
 from twinops.train.optim.muon import Muon
 from twinops.train.parallel.mesh import Mesh

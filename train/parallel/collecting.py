@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from twinops.models.shards import Box, StoredTensor
+from twinops.models.weights import Box, StoredTensor
 from twinops.train.parallel.ranks import Ranks
 from twinops.train.parallel.shards import box_of, local
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from twinops._compat import local_tensor
-from twinops.models.shards import Box
+from twinops.models.weights import Box
 
 
 def _is_distributed(x: Tensor) -> bool:

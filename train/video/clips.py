@@ -1,4 +1,4 @@
-"""Which clips `--data` names, and their captions."""
+"""Find the clips that `--data` names, with their captions, or draw the built-in moving shapes."""
 
 import os
 from collections import Counter
@@ -7,18 +7,24 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from twinops.errors import UsageError
 from twinops.files import find_path, fingerprint_files, read_text
-from twinops.train.video.captions import MAX_BYTES, first_text, printable, read_records
 from twinops.train.video.config import Size
 from twinops.train.video.media import VIDEO_SUFFIXES, BadClip, read_clip
-from twinops.train.video.prompts import read_prompts
+from twinops.train.video.prompts import MAX_BYTES, first_text, printable, read_prompts, read_records
 
 CATALOGUE = "videos2caption.json"
 
 _PATH_KEYS = ("path", "name")
+
+_CLIPS = [("red", "circle", "right"), ("green", "square", "left"), ("blue", "circle", "down")]
+_COLOURS = {"red": (215, 70, 60), "green": (70, 190, 90), "blue": (60, 100, 220)}
+_DIRECTIONS = {"right": (0, 1), "left": (0, -1), "down": (1, 0)}
+_BACKGROUND = (128, 128, 128)
+_RADIUS, _TRAVEL = 0.25, 0.5  # as shares of the shorter side
 
 
 @dataclass(frozen=True)
@@ -132,3 +138,21 @@ def _named_apart(clips: list[Clip]) -> list[Clip]:
         counts[clip.name] += 1
         named.append(clip if counts[clip.name] == 1 else replace(clip, name=f"{clip.name}#{counts[clip.name]}"))
     return named
+
+
+def moving_shapes() -> list[Clip]:
+    return [
+        Clip(f"{colour}-{shape}", f"a {colour} {shape} moves {way}", partial(_draw, number), "1")
+        for number, (colour, shape, way) in enumerate(_CLIPS)
+    ]
+
+
+def _draw(number: int, sizes: Sequence[Size], fps: float) -> Tensor:
+    (colour, shape, way), (frames, height, width) = _CLIPS[number], sizes[number % len(sizes)]
+    side, (down, right) = min(height, width), _DIRECTIONS[way]
+    travelled = torch.linspace(-0.5, 0.5, frames)[:, None, None] * _TRAVEL * side
+    y = (torch.arange(height)[:, None] - (height - 1) / 2 - down * travelled).abs()
+    x = (torch.arange(width) - (width - 1) / 2 - right * travelled).abs()
+    distance = torch.hypot(y, x) if shape == "circle" else torch.maximum(y, x)
+    covered = (_RADIUS * side + 0.5 - distance).clamp(0, 1)[..., None]
+    return (covered * torch.tensor(_COLOURS[colour]) + (1 - covered) * torch.tensor(_BACKGROUND)).round().byte()

@@ -1,18 +1,31 @@
-"""What stands between clips and captions on one side, and a transformer's inputs on the other."""
+"""The VAE, text encoders and image encoder around a transformer: their interface, and those of a diffusers pipeline."""
 
+import gc
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from twinops.errors import UsageError
+from twinops.errors import RunError, UsageError
+from twinops.extras import import_extra
+from twinops.models.hub import PIPELINE_INDEX, locate
+from twinops.models.video.vae import build_vae, use_ops
+from twinops.models.weights import read_json_object
+from twinops.parity import Gate
+from twinops.train.reporting.display import Display
 from twinops.train.video.config import Size
 
 TINY = "tiny"
+
+_CPU = torch.device("cpu")
+_LIBRARIES = ("diffusers", "transformers")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,3 +125,131 @@ def padded(tensors: Mapping[str, Tensor], tokens: Mapping[str, int]) -> dict[str
         result[column] = torch.cat([text, text.new_zeros(tokens[column] - len(text), text.shape[1])])
         result[f"{column}_length"] = torch.tensor(len(text))
     return dict(sorted(result.items()))
+
+
+class PipelineEncoders(Encoders):
+    vae_dtype = torch.float32  # on a GPU
+
+    def __init__(self, place: str, options: EncoderOptions) -> None:
+        self.place, self.options, self.device = place, options, options.device
+        self.text_device = _CPU if options.offload else options.device
+        self.gate = Gate(options.ops, options.device, log=Display().say)
+        self.folder = locate(place, [PIPELINE_INDEX, "*/config.json", "scheduler/*", "guider/*"])
+        if not (self.folder / PIPELINE_INDEX).is_file():
+            raise UsageError(f"{place} is not a pipeline: it has no {PIPELINE_INDEX}. Name one with --encoders")
+        self.index = read_json_object(self.folder / PIPELINE_INDEX)
+        self._loaded: dict[str, Any] = {}
+
+    def has(self, name: str) -> bool:
+        return isinstance(entry := self.index.get(name), list) and len(entry) == 2 and entry[0] is not None
+
+    def settings(self, name: str) -> dict[str, Any]:
+        return read_json_object(self.folder / name / "config.json")
+
+    def vae_settings(self, class_name: str) -> dict[str, Any]:
+        if (name := (settings := self.settings("vae")).get("_class_name")) != class_name:
+            raise UsageError(f"{self.place} is a pipeline of another family: its VAE is {name}, not {class_name}")
+        return settings
+
+    def width(self, name: str) -> int:
+        settings = self.settings(name)
+        settings = settings.get("vision_config" if name == "image_encoder" else "text_config") or settings
+        return settings.get("hidden_size") or settings.get("d_model", 0)
+
+    def fetch(self, name: str) -> Path:
+        return locate(self.place, [f"{name}/*"]) / name
+
+    def part(self, name: str, device: torch.device | None = None, dtype: torch.dtype = torch.float32) -> Any:
+        """A model if a `device` is given, and otherwise a tokenizer, an image processor or a scheduler."""
+        if name not in self._loaded:
+            kind, folder = self._class_of(name), self.fetch(name)
+            if not folder.is_dir():
+                raise UsageError(f"{folder} is missing, though {PIPELINE_INDEX} lists it")
+            for path in folder.glob("*config.json"):
+                _require_no_code(
+                    path, read_json_object(path), kind.__name__.startswith("Auto") and "encoder" not in kind.__name__
+                )
+            precision = {"dtype" if self.index[name][0] == "transformers" else "torch_dtype": dtype}
+            try:
+                part = kind.from_pretrained(folder, **(precision | {"use_safetensors": True} if device else {}))
+            except Exception as error:  # each library and each file format has errors of its own
+                raise UsageError(
+                    f"cannot load {folder}: {next(iter(str(error).strip().splitlines()), repr(error))}"
+                ) from error
+            self._loaded[name] = part.to(device).eval().requires_grad_(False) if device else part
+        return self._loaded[name]
+
+    def _class_of(self, name: str) -> Any:
+        if not self.has(name):
+            raise UsageError(f"{self.place} has no {name}")
+        library, class_name = self.index[name]
+        # The file must not choose what is imported.
+        module = import_extra(library, f"the {name}", "video") if library in _LIBRARIES else None
+        for spelling in (str(class_name), str(class_name).removesuffix("Fast")):
+            if hasattr(kind := getattr(module, spelling, None), "from_pretrained"):
+                return kind
+        raise UsageError(
+            f"{self.place}: its {name} is {library}.{class_name}, which is not in {' or '.join(_LIBRARIES)}"
+        )
+
+    def text_encoder(self, name: str) -> Any:
+        return self.part(name, self.text_device, torch.bfloat16 if self.device.type == "cuda" else torch.float32)
+
+    def image_states(self, processor: str, frame: Tensor) -> Any:
+        picture = import_extra("PIL.Image", "the image encoder", "video").fromarray(frame.numpy())
+        pixels = self.part(processor)(images=picture, return_tensors="pt").pixel_values.to(self.device)
+        with self.running():
+            return self.part("image_encoder", self.device)(pixels, output_hidden_states=True)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            with self.gate.admitting(), torch.autocast(self.device.type, enabled=False):
+                yield
+        except torch.OutOfMemoryError as error:
+            raise RunError(
+                f"the encoders ran out of memory: try --tile-vae or --offload-text-encoder ({error})"
+            ) from error
+
+    @cached_property
+    def empty_vae(self) -> Any:
+        """With its settings, and no weights."""
+        with torch.device("meta"):
+            return build_vae(self.settings("vae"), self.gate.ops)
+
+    def _vae(self, *, tiled: bool) -> Any:
+        if "vae" not in self._loaded:
+            vae = self.part("vae", self.device, self.vae_dtype if self.device.type == "cuda" else torch.float32)
+            use_ops(vae, self.gate.ops)
+        self._loaded["vae"].use_tiling = tiled
+        return self._loaded["vae"]
+
+    def encode_video(self, pixels: Tensor) -> Tensor:
+        vae = self._vae(tiled=self.options.tiled)
+        with self.running():
+            return vae.encode(pixels[None].to(self.device, vae.dtype)).latent_dist.mode()[0].float().cpu()
+
+    def decode_video(self, latent: Tensor) -> Tensor:
+        vae = self._vae(tiled=self.options.tiled or self.options.tiled_decoding)
+        with self.running():
+            return vae.decode(latent[None].to(self.device, vae.dtype)).sample[0].float().cpu()
+
+    def scheduler(self, shift: float | None) -> Any:
+        stored = self.part("scheduler")
+        key = "flow_shift" if "flow_shift" in stored.config else "shift"
+        return type(stored).from_config(stored.config, **({} if shift is None else {key: shift}))
+
+    def release(self) -> None:
+        if self._loaded:
+            self._loaded.clear()
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def _require_no_code(path: Path, settings: dict[str, Any], chooses_class: bool) -> None:
+    """transformers would import a class that `auto_map` names, and fetch a kernel that an implementation names."""
+    for key, value in settings.items():
+        if (key == "auto_map" and chooses_class) or ("_implementation" in key and "/" in str(value)):
+            raise UsageError(f"{path} names code to run under {key}, and twinops runs none from a file")
+        if isinstance(value, dict):
+            _require_no_code(path, value, chooses_class)

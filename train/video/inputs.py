@@ -19,7 +19,7 @@ from twinops.models.video.base import TransformerConfig
 from twinops.models.video.folders import Description
 from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.reporting.display import Display
-from twinops.train.video.clips import Clip, files_under, find_clips
+from twinops.train.video.clips import Clip, files_under, find_clips, moving_shapes
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.encoders import TINY, EncoderOptions, Encoders, LatentSpace
 from twinops.train.video.families import FAMILIES, Family, family_of
@@ -27,7 +27,6 @@ from twinops.train.video.latents import LatentSet, Row, holds_embeddings
 from twinops.train.video.media import VIDEO_SUFFIXES
 from twinops.train.video.networks import Origin
 from twinops.train.video.preparing import MANIFEST, Prepared, Preparer, read_manifest, source_of, stored_negative
-from twinops.train.video.shapes import moving_shapes
 from twinops.train.video.table import LATENT
 
 

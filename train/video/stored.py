@@ -1,6 +1,8 @@
-"""A video model on disk: a diffusers folder, a pipeline, a hub name, or a run, checkpoint or snapshot of twinops."""
+"""Open and export a video model: a diffusers folder, a pipeline, a hub name, or a run, checkpoint or snapshot."""
 
-from collections.abc import Iterator
+import json
+import shutil
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -8,12 +10,25 @@ import torch
 from torch import Tensor
 
 from twinops.errors import UsageError
-from twinops.files import fingerprint_files
+from twinops.files import fingerprint_files, require_unused, staged_folder
 from twinops.models.hub import PIPELINE_INDEX, absolute, locate
-from twinops.models.video.folders import Description, is_diffusers_folder, transformer_folder
-from twinops.models.weights import open_tensors, open_weights, read_json_object, tensor_files, weight_files
+from twinops.models.video.folders import Description, assemble, is_diffusers_folder, transformer_folder
+from twinops.models.video.vae import load_vae
+from twinops.models.weights import (
+    CONFIG,
+    DIFFUSERS_WEIGHTS,
+    naming,
+    open_tensors,
+    open_weights,
+    read_json_object,
+    tensor_files,
+    weight_files,
+    write_weights,
+)
+from twinops.ops import Ops
 from twinops.train.checkpoint.checkpoints import MANIFEST
 from twinops.train.language.loading import model_folder
+from twinops.train.video.encoders import EncoderOptions, PipelineEncoders
 from twinops.train.video.families import family_of
 
 # What a checkpoint calls its files.
@@ -95,3 +110,58 @@ class StoredModel:
         except UsageError as error:
             raise UsageError(f"{self.place} is a LoRA, and needs its base: {error}. Name it with --base") from error
         return base.each_weight()
+
+
+def export_model(
+    stored: StoredModel,
+    out: Path,
+    *,
+    dtype: torch.dtype | None = None,
+    ema: bool = False,
+    base: str | None = None,
+    pipeline: bool = False,
+    encoders: str | None = None,
+) -> None:
+    """The transformer, or with `pipeline` a whole pipeline around it."""
+    require_unused(out)
+    config, attention, place = stored.description.config, stored.description.attention, encoders or stored.encoders
+    parts = family_of(config).encoders(place, EncoderOptions(torch.device("cpu"))) if pipeline and place else None
+    if pipeline and not isinstance(parts, PipelineEncoders):
+        raise UsageError(f"--pipeline needs pretrained encoders, and {stored.place} names none: give --encoders")
+    stored_weights = stored.weights(ema=ema, base=base, dtype=dtype)
+    with naming(stored.folder):
+        weights = assemble(config, stored_weights, Ops(), attention).state_dict()
+    _require_finite(weights)
+    notes = {key: value for key, value in stored.description.notes.items() if key not in (LORA, "encoders")}
+    description: Description = replace(stored.description, notes=notes if pipeline else notes | {"encoders": place})
+    with staged_folder(out, last=PIPELINE_INDEX if pipeline else CONFIG) as stage:
+        (folder := stage / "transformer" if pipeline else stage).mkdir(exist_ok=True)
+        write_weights(weights, folder, DIFFUSERS_WEIGHTS)
+        description.write(folder)
+        if isinstance(parts, PipelineEncoders):
+            _copy_parts(parts, stage, config.class_name)
+
+
+def export_vae(folder: Path, out: Path, dtype: torch.dtype | None = None) -> None:
+    weights = {name: x.to(dtype or x.dtype) for name, x in load_vae(folder, Ops()).state_dict().items()}
+    _require_finite(weights)
+    with staged_folder(out, last=CONFIG) as stage:
+        write_weights(weights, stage, DIFFUSERS_WEIGHTS)
+        shutil.copyfile(folder / CONFIG, stage / CONFIG)
+
+
+def _require_finite(weights: Mapping[str, torch.Tensor]) -> None:
+    for name, x in weights.items():
+        if not x.isfinite().all():
+            raise UsageError(
+                f"{name} is not finite in {x.dtype}" + ": export in another --dtype" * (x.dtype == torch.float16)
+            )
+
+
+def _copy_parts(parts: PipelineEncoders, stage: Path, class_name: str) -> None:
+    for name in parts.index:
+        if parts.has(name) and name.isidentifier() and name != "transformer":
+            shutil.copytree(parts.fetch(name), stage / name, copy_function=shutil.copyfile)
+    index = {key: value for key, value in parts.index.items() if key != "_name_or_path"}
+    index["transformer"] = ["diffusers", class_name]
+    (stage / PIPELINE_INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")

@@ -25,8 +25,7 @@ def export(
     from twinops.models.video.vae import is_vae_folder
     from twinops.parity.check.plan import DTYPES
     from twinops.train.language.loading import model_folder
-    from twinops.train.video.exporting import export_model, export_vae
-    from twinops.train.video.stored import StoredModel
+    from twinops.train.video.stored import StoredModel, export_model, export_vae
 
     folder = model_folder(locate(model))
     precision = None if dtype is None else DTYPES[chosen("dtype", [dtype], DTYPES)[0]]
@@ -46,11 +45,11 @@ def export(
 
 def _export_language_model(folder: Path, out: Path, dtype: str | None, video_flags: dict[str, Any]) -> None:
     from twinops import models
+    from twinops.files import staged_folder
     from twinops.models.weights import CONFIG
     from twinops.parity.check.plan import DTYPES
     from twinops.train.language.data import load_tokenizer
     from twinops.train.language.data.byte_tokenizer import TOKENIZER
-    from twinops.train.language.data.staging import staged_folder
 
     network = models.load(folder)
     video.refuse(video_flags, "a video model")

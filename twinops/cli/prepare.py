@@ -63,7 +63,7 @@ def prepare(
 
 def _prepare_text(settings: "TrainConfig", name: str | None, data: Path, out: Path, ranks: "Ranks") -> None:
     from twinops.train.language import data as text
-    from twinops.train.parallel.helping import helped
+    from twinops.train.parallel.ranks import helped
 
     tokenizer = text.open_tokenizer(settings.data.tokenizer or "bytes")
     with ranks.together(patient=True), helped(tokenizer.encode_pieces, ranks) as encode_each:

@@ -9,8 +9,7 @@ from torch.nn.functional import softplus
 from twinops.models.language.base import LanguageModel
 from twinops.models.language.gated_deltanet.config import GatedDeltaNetConfig
 from twinops.models.language.mixers import ConvWeight, DeltaRuleMixer, LayerCache, TokenLayout
-from twinops.models.layers import Linear, NormWeight, upcast
-from twinops.models.projections import project
+from twinops.models.layers import Linear, NormWeight, project, upcast
 from twinops.ops import Ops
 
 

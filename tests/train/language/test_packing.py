@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from twinops.train.language.data import PackedText, open_tokenizer
+from twinops.train.language.data.packing import shuffled
 from twinops.train.language.data.preparing import write_corpus
 from twinops.train.language.data.readers import split_documents
-from twinops.train.language.data.shuffle import shuffled
 
 EOS = 256
 

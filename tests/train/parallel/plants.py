@@ -15,9 +15,10 @@ from twinops.fast import backends
 from twinops.models.groups import Group
 from twinops.models.video import attention, wan
 from twinops.train.compare import differences
+from twinops.train.optim import muon
+from twinops.train.optim.muon import Gathering
 from twinops.train.optim.optimizer import Optimizer
-from twinops.train.parallel import owners, reducing
-from twinops.train.parallel.owners import Gathering
+from twinops.train.parallel import reducing
 from twinops.train.parallel.shards import local
 from twinops.train.step import execution
 from twinops.train.trainer import Trainer
@@ -36,7 +37,7 @@ def uncompiled():
 def tiny_buckets():
     """So that a small model has many of them, as a large one does."""
     uncompiled()
-    owners.BUCKET_ELEMENTS, reducing.BUCKET_BYTES = 500, 2000
+    muon.BUCKET_ELEMENTS, reducing.BUCKET_BYTES = 500, 2000
 
 
 def dirty_gather_buffer():

@@ -18,8 +18,7 @@ from tests.train.video.helpers import metrics, settings
 from twinops import models
 from twinops.cli.train import settings_from
 from twinops.errors import UsageError
-from twinops.models.shards import Box, StoredTensor
-from twinops.models.weights import open_tensors
+from twinops.models.weights import Box, StoredTensor, open_tensors
 from twinops.train import ParallelConfig, Trainer, resolve
 from twinops.train.checkpoint.checkpoints import Checkpoint, save_checkpoint
 from twinops.train.launch import plan

@@ -9,7 +9,7 @@ from tests.train.parallel import plants
 from tests.train.parallel.ranks import command, succeed
 from tests.train.video.helpers import write_clips
 from twinops.train.language.data import preparing
-from twinops.train.video import generating
+from twinops.train.video import sampling
 from twinops.train.video.latents import LatentSet
 
 
@@ -56,13 +56,13 @@ def test_clips_are_shared_out_and_a_killed_rank_loses_only_its_own(twinops, smal
 
 
 def keeping_latents(name):
-    decode = generating.decode
+    decode = sampling.decode
 
     def keeping(encoders, latent):
         torch.save(latent, f"{name}-{float(latent.sum()):.1f}.pt")
         return decode(encoders, latent)
 
-    generating.decode = keeping
+    sampling.decode = keeping
 
 
 def test_groups_of_ranks_share_the_prompts_and_each_clips_tokens(twinops, small):

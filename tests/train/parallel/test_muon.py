@@ -13,7 +13,6 @@ from tests.train.parallel import plants
 from tests.train.parallel.ranks import on_ranks, succeed
 from twinops.train import LanguageModelRecipe, OptimizerConfig, ParallelConfig, Trainer
 from twinops.train.optim import muon
-from twinops.train.parallel import owners
 from twinops.train.parallel.mesh import Mesh
 from twinops.train.parallel.shards import local
 
@@ -55,13 +54,13 @@ def test_owners_are_balanced_and_each_matrix_is_in_one_bucket(sizes, ranks):
     matrices = {
         str(n): torch.empty(600 * rows, 600 * columns, device="meta") for n, (rows, columns) in enumerate(sizes)
     }
-    dealt = owners.deal({name: x.shape for name, x in matrices.items()}, ranks)
-    costs = {name: owners.cost_of(x.shape) for name, x in matrices.items()}
+    dealt = muon.deal({name: x.shape for name, x in matrices.items()}, ranks)
+    costs = {name: muon.cost_of(x.shape) for name, x in matrices.items()}
     loads = [sum(costs[name] for name in costs if dealt[name] == rank) for rank in range(ranks)]
     assert max(loads) - min(loads) <= max(costs.values())
     held = [
         (name, rank)
-        for one in owners.buckets_of(matrices, dealt, ranks)
+        for one in muon.buckets_of(matrices, dealt, ranks)
         for rank, its in enumerate(one)
         for name in its
     ]
@@ -95,7 +94,7 @@ def counting(config, layout, exchanges):
         original = getattr(owner, name)
         setattr(owner, name, lambda *args, **options: calls.update([name]) or original(*args, **options))
 
-    for owner, name in ((muon, "orthogonalised"), (owners, "_all_gather"), (dist, "all_to_all_single")):
+    for owner, name in ((muon, "orthogonalised"), (muon, "_all_gather"), (dist, "all_to_all_single")):
         counted(owner, name)
     trainer.step()
     trainer.settle()

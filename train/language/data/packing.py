@@ -1,7 +1,8 @@
-"""Cut a corpus into rows, and rows into batches that keep documents apart."""
+"""Split a corpus into rows, and shuffle the rows into batches that keep documents apart."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from hashlib import blake2b
 
 import numpy as np
 import torch
@@ -9,10 +10,11 @@ from torch import Tensor
 
 from twinops.errors import UsageError
 from twinops.train.language.data.corpus import Corpus
-from twinops.train.language.data.shuffle import shuffled
 
 IGNORED = -100
 MIN_SEGMENTS = 64
+
+_ROUNDS = 8
 
 
 @dataclass(frozen=True)
@@ -74,3 +76,20 @@ class PackedText:
         cu_seqlens[: len(starts)] = starts
         counted = int((labels != IGNORED).sum())
         return TextBatch(torch.from_numpy(input_ids), torch.from_numpy(labels), torch.from_numpy(cu_seqlens), counted)
+
+
+def shuffled(index: int, size: int, key: str) -> int:
+    """Where `index` goes under the permutation of range(size) that `key` picks.
+
+    A Feistel network permutes the numbers of 2 * half bits; one that lands past `size` goes through again.
+    """
+    half = max(2, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half) - 1
+    while True:
+        left, right = index >> half, index & mask
+        for turn in range(_ROUNDS):
+            noise = int.from_bytes(blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest(), "little")
+            left, right = right, left ^ (noise & mask)
+        index = left << half | right
+        if index < size:
+            return index

@@ -14,9 +14,8 @@ from twinops.extras import import_extra
 from twinops.models import Hunyuan15Config, HunyuanConfig
 from twinops.models.video.vae import HUNYUAN, HUNYUAN15
 from twinops.models.weights import read_json_object
-from twinops.train.video.encoders import EncoderOptions, Encoders, LatentSpace
+from twinops.train.video.encoders import EncoderOptions, Encoders, LatentSpace, PipelineEncoders
 from twinops.train.video.families.base import GUIDANCE, Conditions, Family
-from twinops.train.video.pipeline import PipelineEncoders
 from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, TEXT, TEXT_2
 from twinops.train.video.tiny import TinyEncoders
 

@@ -14,9 +14,8 @@ from twinops.errors import UsageError
 from twinops.extras import import_extra
 from twinops.models import WanConfig
 from twinops.models.video.vae import WAN
-from twinops.train.video.encoders import EncoderOptions, Encoders, LatentSpace
+from twinops.train.video.encoders import EncoderOptions, Encoders, LatentSpace, PipelineEncoders
 from twinops.train.video.families.base import Conditions, Family
-from twinops.train.video.pipeline import PipelineEncoders
 from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, TEXT
 
 _TEXT_TOKENS = 512

@@ -1,4 +1,4 @@
-"""What each flag of FastVideo's fine-tuning and distillation commands means here. Absent flags have its defaults."""
+"""Convert FastVideo's fine-tuning and distillation flags to settings. Absent flags have its defaults."""
 
 import math
 import re
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from twinops.errors import UsageError
 from twinops.models.video.folders import Description, is_diffusers_folder, transformer_folder
@@ -14,9 +14,11 @@ from twinops.train.checkpoint.storage import FORMAT_VERSION
 from twinops.train.parallel.layout import Layout
 from twinops.train.presets import PRESETS
 from twinops.train.settings import nest, override
-from twinops.train.video.fastvideo.flags import Flags, count, number, numbers, switch, whole
-from twinops.train.video.fastvideo.script import BACKEND
-from twinops.train.video.fastvideo.words import gap_in
+from twinops.train.video.fastvideo.script import BACKEND, gap_in
+
+Value = TypeVar("Value")
+
+_SWITCHES = dict.fromkeys(("true", "1", "yes"), True) | dict.fromkeys(("false", "0", "no"), False)
 
 _VSA = "VIDEO_SPARSE_ATTN"
 _DENSE = ("FLASH_ATTN", "TORCH_SDPA")
@@ -40,6 +42,98 @@ _DISTILLING = (
 _PREVIEWS = "validation_dataset_file", "validation_steps", "validation_sampling_steps", "validation_guidance_scale"
 _LEVELS = "weighting_scheme", "logit_mean", "logit_std", "mode_scale"
 _SPARSE = "vsa_sparsity", "vsa_decay_rate", "vsa_decay_interval_steps"
+
+
+class Flags:
+    """Names are in lower case with `_`. `problems` collects every refusal, so that all are told at once."""
+
+    def __init__(self, words: Sequence[str]) -> None:
+        entry = next((n for n, word in enumerate(words) if _is_entry_point(word)), None)
+        launcher, own = (words[:entry], words[entry + 1 :]) if entry is not None else ((), words)
+        self.entry_point = "" if entry is None else re.split(r"[/\\]", words[entry])[-1].lower()
+        self.backend = next(
+            (word.partition("=")[2] for word in reversed(words) if word.startswith(f"{BACKEND}=")), None
+        )
+        self.problems: list[str] = []
+        self.left = _parsed([word for word in own if not word.startswith(f"{BACKEND}=")], strict=True)
+        self.given, self._launcher = set(self.left), _parsed(launcher, strict=False)
+
+    @property
+    def launched(self) -> int | None:
+        """The ranks that torchrun starts, if the command says."""
+        nodes, each = (
+            self._launcher.get(name, default)[:1] for name, default in (("nnodes", ["1"]), ("nproc_per_node", []))
+        )
+        counts = [int(word) for word in nodes + each if re.fullmatch("[1-9][0-9]{0,5}", word)]
+        return math.prod(counts) if len(counts) == 2 else None
+
+    def take(self, name: str, read: Callable[[str], Value], default: Value) -> Value:
+        if (values := self.left.pop(name, None)) is None:
+            return default
+        try:
+            if why := next(filter(None, map(gap_in, values)), None):
+                raise ValueError(f"its value is not known, since {why}")
+            if len(values) != 1 and (values or read is not switch):
+                raise ValueError(f"it takes one value, and has {len(values)}")
+            return read(values[0] if values else "true")
+        except ValueError as error:
+            self.refuse(name, str(error))
+            return default
+
+    def refuse(self, name: str, why: str) -> None:
+        self.problems.append(f"--{name}: {why}")
+
+
+def _is_entry_point(word: str) -> bool:
+    return re.fullmatch(r"[^-].*\.py|fastvideo(\.\w+)+", word) is not None
+
+
+def _parsed(words: Sequence[str], *, strict: bool) -> dict[str, list[str]]:
+    """A flag that is given twice has its last value, as under argparse."""
+    flags: dict[str, list[str]] = {}
+    values: list[str] | None = None
+    for word in words:
+        name, equals, value = word.partition("=")
+        if re.fullmatch(r"--[A-Za-z][\w.-]*", name):
+            flags[name[2:].replace("-", "_").lower()] = values = [value] * bool(equals)
+        elif strict and (values is None or values) and (why := gap_in(word)):
+            raise UsageError(f"the command has words that are not known, since {why}")
+        elif values is not None:
+            values.append(word)
+        elif strict:
+            raise UsageError("give a launch script, or FastVideo's flags, with or without the command before them")
+    return flags
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in _SWITCHES:
+        raise ValueError(f"it must be true or false, not {text!r}")
+    return _SWITCHES[text.lower()]
+
+
+def number(text: str) -> float:
+    try:
+        if math.isfinite(value := float(text)):
+            return value
+    except ValueError:
+        pass
+    raise ValueError(f"it must be one number, not {text!r}")
+
+
+def whole(text: str) -> int:
+    if not (value := number(text)).is_integer():
+        raise ValueError(f"it must be a whole number, not {text!r}")
+    return int(text) if text.isdecimal() else int(value)
+
+
+def count(text: str) -> int:
+    if (value := whole(text)) < 1:
+        raise ValueError(f"it must be at least 1, not {text!r}")
+    return value
+
+
+def numbers(text: str) -> list[float]:
+    return [number(part) for part in text.strip("[]() ").replace(",", " ").split()]
 
 
 @dataclass(frozen=True)
