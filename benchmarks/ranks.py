@@ -6,15 +6,25 @@ Nothing here is timed. Traffic is the bytes that a rank sends, with ring collect
 from dataclasses import dataclass
 from functools import cached_property
 from math import prod
+from typing import NamedTuple
 
 import torch
 
 from twinops.models import VideoAttention, WanConfig, WanTransformer
+from twinops.models.video import fp32_layers
 from twinops.ops import Ops
 from twinops.train.parallel.layout import Layout
-from twinops.train.parallel.parallelize import is_narrow
+from twinops.train.parallel.parallelize import autocast_weights
 
 GIB, FP32 = 2**30, 4
+
+
+class Counts(NamedTuple):
+    """Numbers of parameters."""
+
+    matrices: int  # the blocks' sharded ones
+    edges: int  # the sharded ones outside the blocks
+    replicated: int
 
 
 @dataclass(frozen=True)
@@ -24,16 +34,15 @@ class Budget:
     config: WanConfig
     grid: tuple[int, int, int]
     layout: Layout
-    narrow: int = 2  # bytes of a number in the compute dtype
+    compute_bytes: int = 2  # bytes of a number in the compute dtype
 
     @cached_property
-    def counts(self) -> tuple[int, int, int]:
-        """Parameters in (the blocks' matrices, the other sharded tensors, the small ones that are left whole)."""
+    def counts(self) -> Counts:
         with torch.device("meta"):
             model = WanTransformer(self.config, Ops(), VideoAttention(kind="vsa"))
-        matrices = sum(layer.weight.numel() for layer in model.blocks.modules() if is_narrow(layer))
+        matrices = sum(x.numel() for x in autocast_weights(model.layers, fp32_layers(model)))
         edges = sum(x.numel() for name, x in model.named_parameters() if x.ndim > 1 and not name.startswith("blocks."))
-        return matrices, edges, sum(x.numel() for x in model.parameters()) - matrices - edges
+        return Counts(matrices, edges, sum(x.numel() for x in model.parameters()) - matrices - edges)
 
     @property
     def tokens(self) -> int:
@@ -41,42 +50,42 @@ class Budget:
 
     def state(self, copies_of_matrices: int) -> float:
         """Weights, gradients and the optimizer's: four copies under AdamW, and three of Muon's matrices."""
-        matrices, edges, whole = self.counts
-        return FP32 * ((copies_of_matrices * matrices + 4 * edges) / self.layout.shard + 4 * whole)
+        matrices, edges, replicated = self.counts
+        return FP32 * ((copies_of_matrices * matrices + 4 * edges) / self.layout.shard + 4 * replicated)
 
     @property
     def gathered(self) -> float:
         """Two blocks, one block's gradient as made and as it is reduced, and the same for the model's edges."""
-        block, edges = self.counts[0] / self.config.num_layers, self.counts[1]
-        return block * (3 * self.narrow + FP32) + 3 * FP32 * edges
+        block, edges = self.counts.matrices / self.config.num_layers, self.counts.edges
+        return block * (3 * self.compute_bytes + FP32) + 3 * FP32 * edges
 
     @property
     def block_inputs(self) -> float:
-        return self.config.num_layers * self.tokens * self.config.width * self.narrow
+        return self.config.num_layers * self.tokens * self.config.width * self.compute_bytes
 
     @property
     def in_shard_group(self) -> float:
         """Two all-gathers and a reduce-scatter."""
         matrices, edges, _ = self.counts
-        return (1 - 1 / self.layout.shard) * (matrices * (2 * self.narrow + FP32) + 3 * FP32 * edges)
+        return (1 - 1 / self.layout.shard) * (matrices * (2 * self.compute_bytes + FP32) + 3 * FP32 * edges)
 
     @property
     def between_replicas(self) -> float:
-        matrices, edges, whole = self.counts
+        matrices, edges, replicated = self.counts
         shards = 2 * (1 - 1 / self.layout.replicate) * (matrices + edges) / self.layout.shard
-        return FP32 * (shards + 2 * (1 - 1 / self.layout.world) * whole)
+        return FP32 * (shards + 2 * (1 - 1 / self.layout.world) * replicated)
 
     @property
     def in_sequence_group(self) -> float:
         """q, k, v, the gate and the output, in the forward pass, its recomputation and the backward pass."""
         size, config = self.layout.sequence, self.config
         width = -(-config.num_attention_heads // size) * size * config.attention_head_dim
-        return 15 * config.num_layers * self.tokens * width * self.narrow * (1 - 1 / size)
+        return 15 * config.num_layers * self.tokens * width * self.compute_bytes * (1 - 1 / size)
 
     @property
     def for_muon(self) -> float:
-        """A copy of each piece to its owner, and back to every replica, in bf16. The mean over the ranks."""
-        return 2 * self.counts[0] * (1 + self.layout.replicate) / self.layout.world * (1 - 1 / self.layout.world)
+        """A copy of each shard to its owner, and back to every replica, in bf16. The mean over the ranks."""
+        return 2 * self.counts.matrices * (1 + self.layout.replicate) / self.layout.world * (1 - 1 / self.layout.world)
 
 
 def main() -> None:

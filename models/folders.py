@@ -1,6 +1,7 @@
 """Model folders as Hugging Face lays them out: `config.json` beside safetensors."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from twinops.models.hub import PIPELINE_INDEX, locate
 from twinops.models.language import LanguageConfig, LanguageModel, build_language_model, language_model_class
 from twinops.models.video.attention import VideoAttention
 from twinops.models.video.base import VideoTransformer
-from twinops.models.video.folders import Description, is_diffusers_folder, load_transformer
+from twinops.models.video.folders import Description, is_diffusers_folder, load_transformer, write_description
 from twinops.models.video.vae import is_vae_folder, load_vae
 from twinops.models.weights import (
     CONFIG,
@@ -78,7 +79,10 @@ def save(model: LanguageModel | VideoTransformer, folder: str | Path) -> None:
     An earlier save of the same config is replaced in one step. A different model is never overwritten.
     """
     folder = Path(folder)
-    file_name = DIFFUSERS_WEIGHTS if isinstance(model, VideoTransformer) else WEIGHTS
+    if isinstance(model, VideoTransformer):
+        file_name, write_config = DIFFUSERS_WEIGHTS, partial(write_description, model)
+    else:
+        file_name, write_config = WEIGHTS, partial(_write_config, model)
     if _holds_another(folder, model.config, file_name):
         raise UsageError(f"{folder} already holds a different model: choose another folder")
     try:
@@ -87,7 +91,7 @@ def save(model: LanguageModel | VideoTransformer, folder: str | Path) -> None:
         raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from error
     try:
         write_weights(model.state_dict(), folder, file_name)
-        _write_config(model, folder)  # last: it marks a whole model
+        write_config(folder)  # last, since it marks a complete model
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {folder / file_name}: {error}") from error
 
@@ -102,10 +106,7 @@ def _holds_another(folder: Path, config: object, file_name: str) -> bool:
     return read_config(folder) != config
 
 
-def _write_config(model: LanguageModel | VideoTransformer, folder: Path) -> None:
-    if isinstance(model, VideoTransformer):
-        notes = Description.read(folder).notes if (folder / CONFIG).exists() else {}
-        return Description(model.config, model.attention, notes).write(folder)
+def _write_config(model: LanguageModel, folder: Path) -> None:
     dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
     settings = model.config.to_dict() | {"dtype": dtype, _VERSION_KEY: FORMAT_VERSION}
     write_atomically(folder / CONFIG, json.dumps(settings, indent=2) + "\n")

@@ -12,26 +12,19 @@ from torch import Tensor
 from twinops.errors import UsageError
 from twinops.files import write_atomically
 from twinops.models.hub import PIPELINE_INDEX
+from twinops.models.video import VIDEO_MODELS
 from twinops.models.video.attention import VideoAttention
 from twinops.models.video.base import GATE, TransformerConfig, VideoTransformer
-from twinops.models.video.hunyuan import HunyuanConfig, HunyuanTransformer
-from twinops.models.video.hunyuan15 import Hunyuan15Config, Hunyuan15Transformer
-from twinops.models.video.wan import WanConfig, WanTransformer
 from twinops.models.weights import CONFIG, check_weights, naming, open_weights, read_json_object, read_weights
 from twinops.ops import Ops
 
 FORMAT_VERSION = 1
 
 _NOTES = "_twinops"
-_MODELS: dict[type[TransformerConfig], type[VideoTransformer]] = {
-    WanConfig: WanTransformer,
-    HunyuanConfig: HunyuanTransformer,
-    Hunyuan15Config: Hunyuan15Transformer,
-}
 
 
 def build(config: TransformerConfig, ops: Ops, attention: VideoAttention | None = None) -> VideoTransformer:
-    return _MODELS[type(config)](config, ops, attention)
+    return VIDEO_MODELS[config.family].transformer_type(config, ops, attention)
 
 
 def transformer_folder(folder: Path) -> Path:
@@ -54,7 +47,7 @@ class Description:
     @classmethod
     def read(cls, folder: Path) -> "Description":
         settings = read_json_object(folder / CONFIG)
-        known = {config.class_name: config for config in _MODELS}
+        known = {row.config_type.class_name: row.config_type for row in VIDEO_MODELS.values()}
         with naming(folder / CONFIG):
             if (name := str(settings.get("_class_name"))).startswith("Autoencoder"):
                 raise UsageError("this is a VAE, where a transformer is needed")
@@ -76,6 +69,12 @@ class Description:
         notes = {"format": FORMAT_VERSION, "attention": self.attention.to_dict(), **self.notes}
         settings = {"_class_name": self.config.class_name, **self.config.to_dict(), _NOTES: notes}
         write_atomically(folder / CONFIG, json.dumps(settings, indent=2) + "\n")
+
+
+def write_description(model: VideoTransformer, folder: Path) -> None:
+    """Write the model's `config.json`, keeping the notes of any that is there."""
+    notes = Description.read(folder).notes if (folder / CONFIG).exists() else {}
+    Description(model.config, model.attention, notes).write(folder)
 
 
 def assemble(

@@ -14,10 +14,11 @@ from twinops.errors import UsageError
 from twinops.extras import import_extra
 from twinops.models._settings import require, require_integer
 from twinops.models.layers import upcast
+from twinops.models.video import VIDEO_MODELS
 from twinops.models.weights import CONFIG, check_weights, naming, read_json_object, read_weights
 from twinops.ops import Ops
 
-HUNYUAN, HUNYUAN15, WAN = "AutoencoderKLHunyuanVideo", "AutoencoderKLHunyuanVideo15", "AutoencoderKLWan"
+HUNYUAN, HUNYUAN15 = VIDEO_MODELS["hunyuan"].vae_class, VIDEO_MODELS["hunyuan15"].vae_class
 
 _CHUNK_ELEMENTS = 2**28
 _LARGE_GROUP = 2**18
@@ -163,7 +164,8 @@ def use_ops(vae: Any, ops: Ops) -> Any:
 
 def is_vae_folder(folder: Path) -> bool:
     path = folder / CONFIG
-    return path.is_file() and read_json_object(path).get("_class_name") in (HUNYUAN, HUNYUAN15, WAN)
+    known = [row.vae_class for row in VIDEO_MODELS.values()]
+    return path.is_file() and read_json_object(path).get("_class_name") in known
 
 
 def build_vae(settings: Mapping[str, Any], ops: Ops) -> Any:

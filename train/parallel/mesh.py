@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from twinops.errors import UsageError
-from twinops.models import groups
+from twinops.models.groups import ALONE as GROUP_OF_ONE
+from twinops.models.groups import Group
 from twinops.train.parallel.layout import Layout
 from twinops.train.parallel.ranks import ALONE, Ranks, start_process_group
 
@@ -26,11 +27,11 @@ class Mesh:
             start_process_group(ranks.timeout.total_seconds())
             self.devices = _device_mesh(device_type, (layout.replicate, layout.shard, layout.tensor), ranks.timeout)
 
-    def _group(self, stride: int, size: int) -> groups.Group:
+    def _group(self, stride: int, size: int) -> Group:
         if size == 1:
-            return groups.ALONE
+            return GROUP_OF_ONE
         name = _process_group("activations", stride, size, self.ranks.timeout).group_name
-        return groups.Group(name, size, self.ranks.rank // stride % size)
+        return Group(name, size, self.ranks.rank // stride % size)
 
     def peers(self, *, data: bool, tensor: bool) -> Any:
         """The process group of the ranks that differ from this one in their samples or tokens, or in their heads."""

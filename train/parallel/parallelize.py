@@ -1,18 +1,19 @@
 """Cutting a model that is on the meta device over the ranks, and then filling in each rank's pieces."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.modules.module import (
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
 
-from twinops.models.video.base import WideLinear
 from twinops.train.parallel.mesh import REPLICATE, SHARD, TENSOR, Mesh
 from twinops.train.parallel.shards import box_of, is_sharded_along, local
 from twinops.train.step import execution
@@ -21,22 +22,53 @@ Take = Callable[[str, Tensor], None]
 
 
 def parallelize(
-    model: nn.Module, mesh: Mesh, blocks: Sequence[nn.Module], roots: Sequence[nn.Module] | None = None
+    model: nn.Module,
+    mesh: Mesh,
+    blocks: Sequence[nn.Module],
+    roots: Sequence[nn.Module] | None = None,
+    *,
+    tensor_plan: Mapping[str, str] | None = None,
+    fp32_layers: Collection[nn.Module] = (),
 ) -> None:
-    """`roots` are the modules that the loss calls, if that is not `model` itself."""
+    """Apply tensor parallelism and FSDP, as the mesh's layout says.
+
+    `roots` are the modules that the loss calls, if that is not `model` itself. `tensor_plan` maps the end of a linear
+    layer's name in a block to a style of `_apply_tensor_plan`. `fp32_layers` opt out of autocast.
+    """
     if mesh.layout.tensor > 1:
-        from twinops.train.parallel.tensor_plans import parallelize_block
-
+        assert tensor_plan, "tensor parallelism needs the model's plan"
         for block in blocks:
-            parallelize_block(block, mesh.devices[TENSOR])
+            _apply_tensor_plan(block, tensor_plan, mesh.devices[TENSOR])
     if mesh.layout.fsdp:
-        _shard(mesh, blocks, roots or [model])
+        _apply_fsdp(mesh, blocks, roots or [model], fp32_layers)
 
 
-def _shard(mesh: Mesh, blocks: Sequence[nn.Module], roots: Sequence[nn.Module]) -> None:
-    """A block's matrices travel in the dtype to which autocast would round them anyway, and the rest in fp32.
+def _apply_tensor_plan(block: nn.Module, tensor_plan: Mapping[str, str], devices: DeviceMesh) -> None:
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel, parallelize_module
 
-    FSDP gives a unit one dtype, which would round norm weights and decay rates. So small tensors are left whole.
+    styles: dict[str, Callable[[], ParallelStyle]] = {
+        "colwise": ColwiseParallel,
+        "colwise_gather_output": partial(ColwiseParallel, output_layouts=Replicate()),
+        "rowwise": RowwiseParallel,
+        "rowwise_split_input": partial(RowwiseParallel, input_layouts=Replicate()),
+    }
+    plan: dict[str, ParallelStyle] = {}
+    for name, layer in block.named_modules():
+        for style in (style for end, style in tensor_plan.items() if name.endswith(end)):
+            # Under LoRA, only the factor on the sharded side is sharded too.
+            factor = "lora_B" if style.startswith("colwise") else "lora_A"
+            targets = [name] if isinstance(layer, nn.Linear) else [f"{name}.base_layer", f"{name}.{factor}.default"]
+            plan |= {target: styles[style]() for target in targets}
+    parallelize_module(block, devices, plan, src_data_rank=None)
+
+
+def _apply_fsdp(
+    mesh: Mesh, blocks: Sequence[nn.Module], roots: Sequence[nn.Module], fp32_layers: Collection[nn.Module]
+) -> None:
+    """Shard the matrices. A block's are all-gathered in the autocast dtype, and the others in fp32.
+
+    FSDP gives a unit one dtype, which would round norm weights and decay rates. So small tensors stay replicated.
     """
     from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
@@ -45,21 +77,20 @@ def _shard(mesh: Mesh, blocks: Sequence[nn.Module], roots: Sequence[nn.Module]) 
     layout = mesh.layout
     devices = mesh.devices[REPLICATE, SHARD] if layout.replicate > 1 else mesh.devices[SHARD]
     offload = CPUOffloadPolicy(pin_memory=devices.device_type == "cuda") if layout.offload else OffloadPolicy()
-    narrow = MixedPrecisionPolicy(
+    in_compute_dtype = MixedPrecisionPolicy(
         execution.compute_dtype(devices.device_type), torch.float32, cast_forward_inputs=False
     )
-    rounded = {layer.weight for block in blocks for layer in block.modules() if is_narrow(layer)}
-    whole = {x for block in blocks for x in block.parameters()} - rounded
-    whole |= {x for root in roots for x in root.parameters() if x.ndim < 2}
+    replicated = {x for block in blocks for x in block.parameters()} - autocast_weights(blocks, fp32_layers)
+    replicated |= {x for root in roots for x in root.parameters() if x.ndim < 2}
     for unit in (*blocks, *roots):
         # FSDP would keep a root's weights gathered, and so stale, after a pass without gradients.
         sharded = fully_shard(
             unit,
             mesh=devices,
             reshard_after_forward=True,
-            mp_policy=MixedPrecisionPolicy(cast_forward_inputs=False) if unit in roots else narrow,
+            mp_policy=MixedPrecisionPolicy(cast_forward_inputs=False) if unit in roots else in_compute_dtype,
             offload_policy=offload,
-            ignored_params=whole,
+            ignored_params=replicated,
         )
         # Each rank's loss is already its share of the step's, so gradients are summed and not averaged.
         sharded.set_gradient_divide_factor(1.0)
@@ -85,9 +116,10 @@ def _show_host_scalars(root: nn.Module, args: Any, kwargs: dict[str, Any]) -> tu
     return args, {name: x.scalar if isinstance(x, _Hidden) else x for name, x in kwargs.items()}
 
 
-def is_narrow(layer: nn.Module) -> bool:
-    """A layer that autocast runs in bf16."""
-    return isinstance(layer, nn.Linear | nn.Conv3d) and not isinstance(layer, WideLinear)
+def autocast_weights(blocks: Iterable[nn.Module], fp32_layers: Collection[nn.Module]) -> set[Tensor]:
+    """Return the weights in `blocks` that autocast rounds to the compute dtype."""
+    layers = (layer for block in blocks for layer in block.modules() if layer not in fp32_layers)
+    return {layer.weight for layer in layers if isinstance(layer, nn.Linear | nn.Conv3d)}
 
 
 class Materializer:

@@ -1,13 +1,15 @@
 """The VAE, text encoders and image encoder around a transformer: their interface, and those of a diffusers pipeline."""
 
 import gc
+import json
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -78,7 +80,8 @@ class EncoderOptions:
 class Encoders(ABC):
     """Tensors come and go one sample at a time, in fp32 on the CPU. Pixels are [3, T, H, W], from -1 to 1."""
 
-    place: str  # what opens them again
+    pretrained: ClassVar[bool] = False  # whether they have files for `save_pipeline` to copy
+    place: str  # the folder or name that opens them again
     space: LatentSpace
 
     @property
@@ -105,13 +108,17 @@ class Encoders(ABC):
     def scheduler(self, shift: float | None) -> Any:
         """A fresh one of diffusers'."""
 
-    def start(self, scheduler: Any, steps: int, device: torch.device) -> None:
+    def set_timesteps(self, scheduler: Any, steps: int, device: torch.device) -> None:
         """Levels that are evenly spaced before the scheduler shifts them."""
         scheduler.set_timesteps(sigmas=np.linspace(1, 0, steps + 1)[:-1], device=device)
 
     def sampling_defaults(self) -> dict[str, Any]:
         """Fields of `Sampling`, for a model that twinops did not train."""
         return {}
+
+    def save_pipeline(self, folder: Path, transformer_class: str) -> None:
+        """Write all of a diffusers pipeline but its transformer."""
+        raise UsageError(f"the encoders {self.place} have no files to put in a pipeline")
 
     def release(self) -> None:  # noqa: B027
         """Give back the memory of whatever has been loaded."""
@@ -128,6 +135,9 @@ def padded(tensors: Mapping[str, Tensor], tokens: Mapping[str, int]) -> dict[str
 
 
 class PipelineEncoders(Encoders):
+    """The pretrained parts of a diffusers pipeline, each fetched and loaded when it is first needed."""
+
+    pretrained = True
     vae_dtype = torch.float32  # on a GPU
 
     def __init__(self, place: str, options: EncoderOptions) -> None:
@@ -238,6 +248,14 @@ class PipelineEncoders(Encoders):
         stored = self.part("scheduler")
         key = "flow_shift" if "flow_shift" in stored.config else "shift"
         return type(stored).from_config(stored.config, **({} if shift is None else {key: shift}))
+
+    def save_pipeline(self, folder: Path, transformer_class: str) -> None:
+        for name in self.index:
+            if self.has(name) and name.isidentifier() and name != "transformer":
+                shutil.copytree(self.fetch(name), folder / name, copy_function=shutil.copyfile)
+        index = {key: value for key, value in self.index.items() if key != "_name_or_path"}
+        index["transformer"] = ["diffusers", transformer_class]
+        (folder / PIPELINE_INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
 
     def release(self) -> None:
         if self._loaded:

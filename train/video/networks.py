@@ -14,7 +14,8 @@ from twinops._compat import foreach_lerp_
 from twinops.errors import UsageError
 from twinops.extras import import_extra
 from twinops.models import VideoAttention
-from twinops.models.video.base import GATE, TransformerConfig, VideoTransformer, WideLinear
+from twinops.models.video import VIDEO_MODELS, fp32_layers
+from twinops.models.video.base import GATE, TransformerConfig, VideoTransformer
 from twinops.models.video.folders import assemble, build
 from twinops.models.weights import naming
 from twinops.ops import Ops
@@ -23,7 +24,6 @@ from twinops.train.parallel.mesh import Mesh
 from twinops.train.parallel.shards import local
 from twinops.train.step import execution
 from twinops.train.video.config import EmaConfig, LoraConfig
-from twinops.train.video.families import FAMILIES
 from twinops.train.video.stored import StoredModel
 
 ORIGINS = "origins.json"
@@ -59,7 +59,7 @@ class Origin:
                     f"--resume cannot change the {role}: {place} does not hold the weights that it began with"
                 )
             return origin
-        config = FAMILIES[record["family"]].config_type.from_dict(record["config"])
+        config = VIDEO_MODELS[record["family"]].config_type.from_dict(record["config"])
         return cls(config, VideoAttention.from_dict(record["attention"]), place, record["fingerprint"], record["lasts"])
 
     def record(self) -> dict[str, Any]:
@@ -113,7 +113,7 @@ class Networks:
 
     def _with_lora(self, model: VideoTransformer) -> VideoTransformer:
         peft, settings = import_extra("peft", "LoRA", "video"), self._lora
-        linear = [name for name, module in model.named_modules() if _is_narrow(module)]
+        linear = _autocast_linears(model)
         for target in settings.targets:
             if not any(f".{name}".endswith(f".{target}") for name in linear) and target != GATE:
                 raise UsageError(f"lora.targets has {target!r}, but no linear layer's name ends so")
@@ -128,9 +128,10 @@ class Networks:
         return model
 
 
-def _is_narrow(layer: nn.Module) -> bool:
-    """A linear layer that autocast runs in bf16."""
-    return isinstance(layer, nn.Linear) and not isinstance(layer, WideLinear)
+def _autocast_linears(model: nn.Module) -> list[str]:
+    """Return the names of the linear layers that autocast runs in the compute dtype."""
+    in_fp32 = fp32_layers(model)
+    return [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear) and layer not in in_fp32]
 
 
 def for_inference(config: TransformerConfig, weights: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
@@ -141,9 +142,9 @@ def for_inference(config: TransformerConfig, weights: dict[str, Tensor], device:
 
 def inference_dtypes(config: TransformerConfig, device: torch.device) -> Mapping[str, torch.dtype]:
     with torch.device("meta"):
-        layers = dict(build(config, Ops(), VideoAttention(kind="vsa")).named_modules())
-    narrow = [f"{name}.weight" for name, layer in layers.items() if _is_narrow(layer)]
-    return defaultdict(lambda: torch.float32, dict.fromkeys(narrow, execution.compute_dtype(device.type)))
+        model = build(config, Ops(), VideoAttention(kind="vsa"))
+    matrices = [f"{name}.weight" for name in _autocast_linears(model)]
+    return defaultdict(lambda: torch.float32, dict.fromkeys(matrices, execution.compute_dtype(device.type)))
 
 
 def trained_weights(model: nn.Module) -> dict[str, Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from twinops.models import VideoAttention
+from twinops.models.video import TENSOR_PLAN, fp32_layers
 from twinops.models.video.base import GATE, VideoTransformer
 from twinops.models.video.folders import build
 from twinops.models.weights import open_tensors
@@ -54,7 +55,7 @@ class ShardedNetworks(Networks):
         if lora:
             self._with_lora(model)
         factors = {key: x.detach() for key, x in model.named_parameters() if lora and x.requires_grad}
-        parallelize(model.to("meta"), self._mesh, model.layers)
+        parallelize(model.to("meta"), self._mesh, model.layers, tensor_plan=TENSOR_PLAN, fp32_layers=fp32_layers(model))
 
         with Materializer(model, self._mesh, self._device) as filling:
             names = {key.replace(".base_layer.", "."): key for key in filling.parameters}

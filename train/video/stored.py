@@ -1,6 +1,5 @@
 """Open and export a video model: a diffusers folder, a pipeline, a hub name, or a run, checkpoint or snapshot."""
 
-import json
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -28,7 +27,7 @@ from twinops.models.weights import (
 from twinops.ops import Ops
 from twinops.train.checkpoint.checkpoints import MANIFEST
 from twinops.train.language.loading import model_folder
-from twinops.train.video.encoders import EncoderOptions, PipelineEncoders
+from twinops.train.video.encoders import EncoderOptions
 from twinops.train.video.families import family_of
 
 # What a checkpoint calls its files.
@@ -126,20 +125,20 @@ def export_model(
     require_unused(out)
     config, attention, place = stored.description.config, stored.description.attention, encoders or stored.encoders
     parts = family_of(config).encoders(place, EncoderOptions(torch.device("cpu"))) if pipeline and place else None
-    if pipeline and not isinstance(parts, PipelineEncoders):
+    if pipeline and not (parts and parts.pretrained):
         raise UsageError(f"--pipeline needs pretrained encoders, and {stored.place} names none: give --encoders")
     stored_weights = stored.weights(ema=ema, base=base, dtype=dtype)
     with naming(stored.folder):
         weights = assemble(config, stored_weights, Ops(), attention).state_dict()
     _require_finite(weights)
     notes = {key: value for key, value in stored.description.notes.items() if key not in (LORA, "encoders")}
-    description: Description = replace(stored.description, notes=notes if pipeline else notes | {"encoders": place})
+    description = replace(stored.description, notes=notes if pipeline else notes | {"encoders": place})
     with staged_folder(out, last=PIPELINE_INDEX if pipeline else CONFIG) as stage:
         (folder := stage / "transformer" if pipeline else stage).mkdir(exist_ok=True)
         write_weights(weights, folder, DIFFUSERS_WEIGHTS)
         description.write(folder)
-        if isinstance(parts, PipelineEncoders):
-            _copy_parts(parts, stage, config.class_name)
+        if parts is not None:
+            parts.save_pipeline(stage, config.class_name)
 
 
 def export_vae(folder: Path, out: Path, dtype: torch.dtype | None = None) -> None:
@@ -156,12 +155,3 @@ def _require_finite(weights: Mapping[str, torch.Tensor]) -> None:
             raise UsageError(
                 f"{name} is not finite in {x.dtype}" + ": export in another --dtype" * (x.dtype == torch.float16)
             )
-
-
-def _copy_parts(parts: PipelineEncoders, stage: Path, class_name: str) -> None:
-    for name in parts.index:
-        if parts.has(name) and name.isidentifier() and name != "transformer":
-            shutil.copytree(parts.fetch(name), stage / name, copy_function=shutil.copyfile)
-    index = {key: value for key, value in parts.index.items() if key != "_name_or_path"}
-    index["transformer"] = ["diffusers", class_name]
-    (stage / PIPELINE_INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")

@@ -38,7 +38,7 @@ def generate(
     steps: Annotated[int | None, video.option("Steps of the scheduler.")] = None,
     timesteps: Annotated[str | None, video.option("A distilled model's steps, such as 1000,757,522.")] = None,
     guidance: Annotated[float | None, video.option("Classifier-free guidance; 1 for none.")] = None,
-    embedded_guidance: Annotated[float | None, video.option("The guidance that HunyuanVideo imitates.")] = None,
+    embedded_guidance: Annotated[float | None, video.option("The guidance scale, for a model that embeds one.")] = None,
     shift: Annotated[float | None, video.option("The flow shift.")] = None,
     frames: video.Frames = None,
     height: video.Height = None,

@@ -18,7 +18,7 @@ _CONTEXT.set_forkserver_preload(
     [
         "twinops.train",
         "twinops.train.parallel.saving",
-        "twinops.train.parallel.tensor_plans",
+        "torch.distributed.tensor.parallel",
         "torch.distributed.fsdp",
         "torch._dynamo",
         "diffusers.models.autoencoders",

@@ -59,10 +59,7 @@ def test_owners_are_balanced_and_each_matrix_is_in_one_bucket(sizes, ranks):
     loads = [sum(costs[name] for name in costs if dealt[name] == rank) for rank in range(ranks)]
     assert max(loads) - min(loads) <= max(costs.values())
     held = [
-        (name, rank)
-        for one in muon.buckets_of(matrices, dealt, ranks)
-        for rank, its in enumerate(one)
-        for name in its
+        (name, rank) for one in muon.buckets_of(matrices, dealt, ranks) for rank, its in enumerate(one) for name in its
     ]
     assert sorted(held) == sorted(dealt.items())
 

@@ -1,4 +1,4 @@
-"""One description for each family of video models."""
+"""Families of video models: each joins a transformer to its encoders. A new one is a file, and a row below."""
 
 from twinops.models.video.base import TransformerConfig
 from twinops.train.video.families.base import GUIDANCE, Conditions, Family
@@ -7,7 +7,12 @@ from twinops.train.video.families.wan import Wan
 
 __all__ = ["FAMILIES", "GUIDANCE", "Conditions", "Family", "family_of"]
 
-FAMILIES: dict[str, Family] = {family.config_type.family: family for family in (Wan(), Hunyuan(), Hunyuan15())}
+# By the `family` of the transformer's config, as `VIDEO_MODELS` is.
+FAMILIES: dict[str, Family] = {
+    "wan": Wan(),
+    "hunyuan": Hunyuan(),
+    "hunyuan15": Hunyuan15(),
+}
 
 
 def family_of(config: TransformerConfig) -> Family:

@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from twinops.errors import UsageError
 from twinops.extras import import_extra
 from twinops.models import WanConfig
-from twinops.models.video.vae import WAN
+from twinops.models.video import VIDEO_MODELS
 from twinops.train.video.encoders import EncoderOptions, Encoders, LatentSpace, PipelineEncoders
 from twinops.train.video.families.base import Conditions, Family
 from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, TEXT
@@ -35,7 +35,7 @@ class _WanEncoders(PipelineEncoders):
         super().__init__(place, options)
         if self.has("transformer_2") or self.index.get("expand_timesteps"):
             raise UsageError(f"{place} is a Wan 2.2 pipeline, and twinops has Wan 2.1")
-        self.space = _space(self.vae_settings(WAN))
+        self.space = _space(self.vae_settings(VIDEO_MODELS["wan"].vae_class))
 
     @property
     def widths(self) -> dict[str, int]:
@@ -59,7 +59,7 @@ class _WanEncoders(PipelineEncoders):
     def encode_image(self, frame: Tensor) -> Tensor:
         return self.image_states("image_processor", frame).hidden_states[-2][0].cpu()
 
-    def start(self, scheduler: Any, steps: int, device: torch.device) -> None:
+    def set_timesteps(self, scheduler: Any, steps: int, device: torch.device) -> None:
         scheduler.set_timesteps(steps, device=device)
 
 
