@@ -83,7 +83,7 @@ def report_setting(**arguments: Any) -> None:
 
 
 def report_selection(mask: Tensor) -> None:
-    """`mask` is bool [B, H, tiles, tiles]."""
+    """Hand a tile mask, bool [B, H, tiles, tiles], to any `recording_selections` on this thread."""
     if _thread.selections is not None:
         _thread.selections.append(mask)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from twinops.fast.backends import COMPILED, TORCH, TRITON, UNCOMPILED, SizeLimit, check_triton_limits
+from twinops.fast.backends import TORCH, TRITON, SizeLimit, check_triton_limits
 from twinops.fast.builds import current_ticket
 
 Arguments = ParamSpec("Arguments")
@@ -54,13 +54,10 @@ class Op(Generic[Arguments, Result]):
         return self.reference.__name__
 
     @property
-    def backends(self) -> list[str]:
-        """Return the names that `--ops` can pin it to. A `torch.py` serves as `compiled` and as `uncompiled`."""
-        if self.native:
-            return [TORCH]
-        files = [module.name for module in pkgutil.iter_modules(sys.modules[self.entry.__module__].__path__)]
-        kernels = [name for name in files if name not in (TORCH, *_NOT_BACKENDS) and not name.startswith("_")]
-        return [*kernels, COMPILED, UNCOMPILED]
+    def kernel_backends(self) -> list[str]:
+        """Return the backends in its folder beside torch.py, such as triton."""
+        files = (module.name for module in pkgutil.iter_modules(sys.modules[self.entry.__module__].__path__))
+        return [name for name in files if name not in (TORCH, *_NOT_BACKENDS) and not name.startswith("_")]
 
 
 OPS: dict[str, Op[..., Any]] = {}

@@ -1,21 +1,32 @@
-"""The ops that can be checked: twinops' own, and those that users have registered."""
+"""Users' own ops, and the spec of any op by its name."""
+
+from collections.abc import Callable
+from typing import Any
 
 from twinops.errors import UsageError, require_known
+from twinops.ops import REGISTERED, Ops, RegisteredOp, op_names
+from twinops.outside import OutsideKernel
 from twinops.parity.judge.cases import OpSpec
 from twinops.parity.specs import SPECS
 
-_REGISTERED: dict[str, OpSpec] = {}
 
+def register(spec: OpSpec, kernel: Callable[..., Any] | None = None) -> OpSpec:
+    """Make an op of your own known by its name. Registering a name again replaces it.
 
-def register(spec: OpSpec) -> OpSpec:
-    """Make an op of your own known by its name. Registering a name again replaces it."""
+    `Ops` then serves it: by `kernel` under "fast", gated and audited as twinops' own are, and else by its reference.
+    """
     if spec.name in SPECS:
-        raise UsageError(f"{spec.name} is one of twinops' ops: give yours another name")
-    _REGISTERED[spec.name] = spec
+        pin = f", or serve that one with --ops fast,{spec.name}=MODULE:FUNCTION"
+        raise UsageError(f"{spec.name} is one of twinops' ops: give yours another name{pin}")
+    if kernel is not None and not callable(kernel):
+        raise UsageError(f"the kernel of {spec.name} is a {type(kernel).__name__}, which cannot be called")
+    if hasattr(Ops, spec.name) or (kernel is not None and not spec.name.isidentifier()):
+        raise UsageError(f"Ops cannot serve an op named {spec.name!r}: give op_spec another name")
+    served = None if kernel is None else OutsideKernel(spec.name, spec.reference, kernel)
+    REGISTERED[spec.name] = RegisteredOp(spec.reference, served, spec)
     return spec
 
 
 def find_spec(name: str) -> OpSpec:
-    known = SPECS | _REGISTERED
-    require_known("op", name, known)
-    return known[name]
+    require_known("op", name, op_names())
+    return SPECS[name] if name in SPECS else REGISTERED[name].spec

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from twinops.ops import Ops, rotary_tables
+from twinops.errors import require_known
+from twinops.ops import Ops, op_names, rotary_tables
 from twinops.parity.gate.first_use import certified
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "GatedDeltaRule",
     "GatedRMSNorm",
     "LinearCrossEntropy",
+    "Op",
     "RMSNorm",
     "Rotary",
     "SlidingTileAttention",
@@ -44,6 +46,21 @@ class _Op(nn.Module):
         super().__setstate__(state | {"ops": certified(state["choice"])})
 
 
+class Op(_Op):
+    """Any op by its name, a registered one too. `options` are keywords for every call."""
+
+    def __init__(self, name: str, *, ops: str = "fast", **options: Any) -> None:
+        require_known("op", name, op_names())
+        super().__init__(ops, **options)
+        self.name = name
+
+    def extra_repr(self) -> str:
+        return f"{self.name}, {super().extra_repr()}"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.ops, self.name)(*args, **self.options | kwargs)
+
+
 class _Norm(_Op):
     def __init__(
         self, width: int, eps: float = 1e-6, *, ops: str = "fast", device: Any = None, dtype: Any = None, **options: Any
@@ -57,7 +74,7 @@ class _Norm(_Op):
 
 
 class RMSNorm(_Norm):
-    """It also takes `weight_offset` and `round_before_weight`."""
+    """RMSNorm with a weight. It also takes `weight_offset` and `round_before_weight`."""
 
     def forward(self, x: Tensor) -> Tensor:
         return self.ops.rms_norm(x, self.weight, **self.options)
@@ -65,7 +82,7 @@ class RMSNorm(_Norm):
 
 class AddRMSNorm(_Norm):
     def forward(self, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
-        """(the normed sum, the sum)"""
+        """Return (the normed sum, the sum)."""
         return self.ops.add_rms_norm(x, residual, self.weight, **self.options)
 
 
@@ -75,7 +92,7 @@ class GatedRMSNorm(_Norm):
 
 
 class Rotary(_Op):
-    """It turns the first `width` channels. It keeps no table, which a cast of the model would round."""
+    """Rotary embedding of the first `width` channels. It keeps no table, which a cast of the model would round."""
 
     def __init__(self, width: int, theta: float = 10000.0, *, interleaved: bool = False, ops: str = "fast") -> None:
         super().__init__(ops, width=width, theta=theta, interleaved=interleaved)
@@ -88,7 +105,7 @@ class Rotary(_Op):
 
 
 class CausalConv1d(_Op):
-    """For [B, T, C]. Its parameters are stored and drawn as those of a depthwise `torch.nn.Conv1d`."""
+    """Depthwise causal convolution of [B, T, C]. Its parameters are those of a depthwise `torch.nn.Conv1d`."""
 
     def __init__(
         self,
@@ -115,12 +132,12 @@ class CausalConv1d(_Op):
         return self.ops.causal_conv1d(x, self.weight.squeeze(1), self.bias, cu_seqlens=cu_seqlens, **self.options)
 
     def step(self, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """For decoding: (y, the new state)."""
+        """Decode from a state, and return (y, the new state)."""
         return self.ops.causal_conv1d_step(x, state, self.weight.squeeze(1), self.bias, **self.options)
 
 
 class LinearCrossEntropy(_Op):
-    """The summed loss. The head's weight is an argument, since it is often tied."""
+    """The summed cross-entropy of a linear head. The head's weight is an argument, since it is often tied."""
 
     def __init__(self, ignore_index: int = -100, *, ops: str = "fast") -> None:
         super().__init__(ops, ignore_index=ignore_index)

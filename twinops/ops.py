@@ -1,80 +1,156 @@
-"""The `Ops` bundle: which implementation serves each op of a model."""
+"""The `Ops` bundle, and the `--ops` choice that says which backend serves each op in it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields
-from typing import Any
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import InitVar, dataclass, field, make_dataclass
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from twinops import fast, reference
 from twinops.errors import UsageError, require_known
-from twinops.fast.op import OPS
+from twinops.fast.backends import COMPILED, UNCOMPILED
+from twinops.fast.op import OPS, FastOps
+from twinops.outside import OUTSIDE, OutsideKernel, load_function, source_of
 from twinops.reference import rotary_tables, video_rotary_tables
 
 __all__ = ["OP_NAMES", "Ops", "rotary_tables", "video_rotary_tables"]
 
-_FORMS: dict[str, Any] = {"fast": fast, "compiled": fast.compiled, "reference": reference}
+OP_NAMES = tuple(OPS)
+FAST, REFERENCE = "fast", "reference"
+_FOR_ALL_OPS = (FAST, COMPILED, REFERENCE)
 
 
-@dataclass(frozen=True, eq=False)
-class Ops:
-    """One function for each op. `Ops()` holds the references; `Ops.parse` mixes forms as `--ops` does."""
+class RegisteredOp(NamedTuple):
+    """The record of a user's op, from `parity.register`."""
 
-    rms_norm: Callable[..., Tensor] = reference.rms_norm
-    add_rms_norm: Callable[..., tuple[Tensor, Tensor]] = reference.add_rms_norm
-    gated_rms_norm: Callable[..., Tensor] = reference.gated_rms_norm
-    rotary: Callable[..., Tensor] = reference.rotary
-    causal_conv1d: Callable[..., Tensor] = reference.causal_conv1d
-    causal_conv1d_step: Callable[..., tuple[Tensor, Tensor]] = reference.causal_conv1d_step
-    linear_cross_entropy: Callable[..., Tensor] = reference.linear_cross_entropy
-    gated_delta_rule: Callable[..., tuple[Tensor, Tensor | None]] = reference.gated_delta_rule
-    block_sparse_attention: Callable[..., Tensor] = reference.block_sparse_attention
-    select_tiles: Callable[..., Tensor] = reference.select_tiles
-    video_sparse_attention: Callable[..., Tensor] = reference.video_sparse_attention
-    sliding_tile_attention: Callable[..., Tensor] = reference.sliding_tile_attention
-    frame_causal_attention: Callable[..., Tensor] = reference.frame_causal_attention
-    dense_attention: Callable[..., Tensor] = reference.dense_attention
-    shared_projections: Callable[..., tuple[Tensor, ...]] = reference.shared_projections
+    reference: Callable[..., Any]
+    kernel: OutsideKernel | None
+    spec: Any
+
+
+REGISTERED: dict[str, RegisteredOp] = {}
+
+# `registered` is no field, so `fields(Ops)` lists only ops. `dataclasses.replace` still passes it on.
+_Fields: Any = make_dataclass(
+    "_Fields",
+    [
+        *((name, Callable[..., Any], field(default=op.reference)) for name, op in OPS.items()),
+        ("registered", InitVar[Mapping[str, Any] | None], field(default=None, kw_only=True)),
+    ],
+    frozen=True,
+    eq=False,
+)
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Ops(_Fields):
+    """One function for each op, twinops' own and those registered so far.
+
+    `Ops()` holds the references, and `Ops.parse` mixes backends as `--ops` does.
+    """
+
+    def __init__(self, *args: Any, **functions: Any) -> None:
+        registered = {name: op.reference for name, op in REGISTERED.items()} | (functions.pop("registered", None) or {})
+        registered |= {name: functions.pop(name) for name in registered.keys() & functions.keys()}
+        super().__init__(*args, **functions)
+        for name, value in {**registered, "registered": registered}.items():
+            object.__setattr__(self, name, value)
+
+    __signature__ = inspect.signature(_Fields)
 
     @classmethod
     def parse(cls, choice: str) -> "Ops":
-        """Build a bundle from text such as "fast", "reference" or "fast,rotary=reference"."""
-        return cls(**{op: getattr(_FORMS[form], op) for op, form in parse_choice(choice).items()})
+        """Build a bundle from text such as "fast", "fast,rotary=reference" or "fast,rotary=my_kernels:rope"."""
+        return cls(**{op: _function_for(op, backend) for op, backend in parse_choice(choice).items()})
+
+    def __getattr__(self, name: str) -> Any:
+        late = ": it was registered after this bundle was made, so register it sooner" * (name in REGISTERED)
+        raise AttributeError(f"these Ops have no {name!r}{late}")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ops":
         # A copied model (an EMA, a teacher) keeps the same functions, and so the same gate.
         return self
 
 
-OP_NAMES = tuple(op.name for op in fields(Ops))
+def op_names() -> list[str]:
+    """Return the names of twinops' ops, and then of those registered so far."""
+    return [*OPS, *REGISTERED]
+
+
+@cache
+def fast_ops_on(backend: str) -> FastOps:
+    """Return twinops' ops on a backend that `fast_backends` lists."""
+    shared = {FAST: fast.default, COMPILED: fast.compiled, UNCOMPILED: fast.uncompiled}
+    return shared.get(backend) or FastOps(lambda device_type: backend)
+
+
+def fast_backends(op: str) -> list[str]:
+    return [FAST, COMPILED, UNCOMPILED, *(OPS[op].kernel_backends if op in OPS else ())]
+
+
+def _function_for(op: str, backend: str) -> Callable[..., Any] | None:
+    if ":" in backend:
+        function = load_function(backend, "--ops")  # first, since its module may register the op again
+        try:
+            return OutsideKernel(op, (OPS.get(op) or REGISTERED[op]).reference, function)
+        except UsageError as error:
+            raise UsageError(f"--ops: {backend} cannot serve {op}: {error}") from error
+    if op in REGISTERED:
+        return REGISTERED[op].kernel if backend == FAST else REGISTERED[op].reference
+    return getattr({FAST: fast, REFERENCE: reference}.get(backend) or fast_ops_on(backend), op)
 
 
 def parse_choice(choice: str) -> dict[str, str]:
-    """The form (fast, compiled or reference) of each op. Ops that `choice` does not cover are fast."""
+    """Return the backend that `choice` asks for, for each op that has more than a reference. It imports nothing."""
     default, pins = None, {}
     for part in choice.split(","):
-        op, pinned, form = (word.strip() for word in part.rpartition("="))
-        require_known("form", form, _FORMS, "--ops: ")
+        op, pinned, backend = (word.strip() for word in part.rpartition("="))
         if pinned:
-            require_known("op", op, OP_NAMES, "--ops: ")
-            pins[op] = form
-        elif default is None:
-            default = form
+            require_known("op", op, op_names(), "--ops: ")
+            _require_backend(op, backend)
+            pins[op] = backend
+        elif ":" in backend:
+            raise UsageError(f"--ops: say which op {backend} serves, as in fast,gated_delta_rule={backend}")
         else:
-            raise UsageError(f"--ops names two forms for all ops, {default} and {form}: pin single ops as OP=FORM")
-    return {op: pins.get(op, default or "fast") for op in OP_NAMES}
+            require_known("form", backend, _FOR_ALL_OPS, "--ops: ")
+            if default is not None:
+                raise UsageError(f"--ops names both {default} and {backend} for all ops: pin single ops as OP=BACKEND")
+            default = backend
+    with_kernels = [*OPS, *(name for name, op in REGISTERED.items() if op.kernel is not None)]
+    chosen = dict.fromkeys(with_kernels, default or FAST) | pins
+    # A registered op has no backend between its kernel and its reference.
+    return {op: REFERENCE if op in REGISTERED and backend == COMPILED else backend for op, backend in chosen.items()}
 
 
-def with_pin(choice: str, op: str, form: str) -> str:
+def _require_backend(op: str, backend: str) -> None:
+    if ":" not in backend:
+        require_known("form", backend, [*_FOR_ALL_OPS, *(OPS[op].kernel_backends if op in OPS else ())], "--ops: ")
+    elif not all(backend.rpartition(":")):
+        raise UsageError(f"--ops: a kernel of your own is MODULE:FUNCTION or FILE.py:FUNCTION, got {backend!r}")
+    if backend == FAST and op in REGISTERED and REGISTERED[op].kernel is None:
+        raise UsageError(f"--ops: {op} was registered without a kernel: give one to parity.register")
+
+
+def with_pin(choice: str, op: str, backend: str) -> str:
     others = [part.strip() for part in choice.split(",") if part.partition("=")[0].strip() != op]
-    return ",".join([*others, f"{op}={form}"])
+    return ",".join([*others, f"{op}={backend}"])
 
 
 def describe_choice(choice: str, device: torch.device) -> dict[str, str]:
-    """What runs for each op on `device`: triton, compiled, uncompiled, torch or reference."""
-    forms, chosen = {"fast": fast.default, "compiled": fast.compiled}, parse_choice(choice)
-    return {op: forms[form].backend_of(op, device) if form in forms else form for op, form in chosen.items()}
+    """Return what runs each op on `device`: triton, compiled, uncompiled, torch, reference, or a user's kernel."""
+
+    def describe(op: str, backend: str) -> str:
+        if backend == REFERENCE or ":" in backend:
+            return backend
+        if op in OPS:
+            return fast_ops_on(backend).backend_of(op, device)
+        kernel = REGISTERED[op].kernel
+        return (kernel and source_of(kernel.function)) or OUTSIDE
+
+    chosen = parse_choice(choice)
+    return {op: describe(op, chosen.get(op, REFERENCE)) for op in op_names()}
 
 
 def is_kept(group: str, dispatched: Any, args: tuple[Any, ...]) -> bool:

@@ -1,4 +1,4 @@
-"""What a check judges: one of twinops' forms or an outside function, as an op on a device."""
+"""What a check judges: one of twinops' backends or an outside function, as an op on a device."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,28 +10,26 @@ import torch
 from twinops import fast
 from twinops.fast.backends import COMPILED, INTERPRETING, TRITON
 from twinops.fast.op import FastOps
+from twinops.ops import fast_ops_on
+from twinops.outside import OUTSIDE
 from twinops.parity.check.plan import Family, Step, families_of, is_compiled, is_empty
 from twinops.parity.judge.cases import Case, OpSpec, describe
-from twinops.parity.judge.outside import Adapter
-from twinops.parity.judge.trial import TrialOptions, judge
+from twinops.parity.judge.outside import Adapter, judge_with_retries
+from twinops.parity.judge.trial import TrialOptions
 from twinops.parity.judge.verdicts import Verdict
 
-FORMS = {"fast": fast.default, "compiled": fast.compiled, "uncompiled": fast.uncompiled}
-OUTSIDE = "outside"
 # Each takes a CPU many seconds to compile.
 _CASES_THROUGH_INDUCTOR = 2
 _TRACED_OUTSIDE_CASES = 2
-_NARROW = 3.0
-_OTHER_DRAWS = (1, 2)
 
 
 @dataclass(frozen=True)
 class Subject:
     spec: OpSpec
     device: torch.device
-    function: Callable[..., Any] | None = None  # an outside one, in place of `form`
+    function: Callable[..., Any] | None = None  # an outside one, in place of ours
     source: str | None = None  # what `--impl` finds it by
-    form: str = "fast"
+    form: str = "fast"  # the backend that `--form` names
     strict: bool = True  # never, if the op's spec is not
 
     def __post_init__(self) -> None:
@@ -43,14 +41,14 @@ class Subject:
 
     @property
     def backend(self) -> str:
-        return FORMS[self.form].backend_of(self.spec.name, self.device) if self.function is None else OUTSIDE
+        return fast_ops_on(self.form).backend_of(self.spec.name, self.device) if self.function is None else OUTSIDE
 
     def steps(self, dtypes: Sequence[torch.dtype], shape: tuple[int, ...] | None = None) -> list[Step]:
         families = [family for dtype in dtypes for family in families_of(self.spec, dtype, shape)]
         return [Step(family, case, self._reason_to_skip(family, case)) for family in families for case in family.cases]
 
     def spare_the_compiler(self, steps: Sequence[Step]) -> list[Step]:
-        """Tracing a Python loop is slow, and precision makes no difference to it."""
+        """Skip all but a few compiled cases of an outside function: tracing a Python loop is slow in any precision."""
         traced = [step for step in steps if is_compiled(step.case) and not step.skip and self.function is not None]
         spared = {step.case.name for step in traced[_TRACED_OUTSIDE_CASES:]}
         reason = f"only {_TRACED_OUTSIDE_CASES} cases are compiled; --case runs any other"
@@ -78,30 +76,17 @@ class Subject:
         form = self._serving(step)
         function = self.adapter or getattr(form, self.spec.name)
         try:
-            verdict = self._confirmed(step.case, function, replace(terms, strict=self.strict))
+            verdict = judge_with_retries(
+                self.spec, step.case, function, self.device, replace(terms, strict=self.strict)
+            )
         except torch.OutOfMemoryError:
             return self.unjudged(step, "ran out of GPU memory; try fewer --jobs")
         return replace(verdict, backend=OUTSIDE if self.adapter else form.backend_of(self.spec.name, self.device))
 
-    def _confirmed(self, case: Case, function: Callable[..., Any], terms: TrialOptions) -> Verdict:
-        """Rounding errors have long tails, so another library's narrow failure must recur on other inputs."""
-        verdict = judge(self.spec, case, function, self.device, terms)
-        if self.strict or not 1 < verdict.used < _NARROW:
-            return verdict
-        if terms.known & {score.tensor for score in verdict.scores if score.status == "fail"}:
-            reason = "it is over its bound, as in a case that failed, but too narrowly to count unexamined"
-        elif any(
-            judge(self.spec, case, function, self.device, replace(terms, draw=n)).status != "fail" for n in _OTHER_DRAWS
-        ):
-            reason = "it is just over its bound on these inputs, and not on others like them"
-        else:
-            return verdict
-        return replace(verdict, status="inconclusive", reason=reason, heat=None, symptom="")
-
     def _serving(self, step: Step) -> FastOps:
-        """Compiling every case would take a CPU most of an hour, so `fast` compiles only the first few of each op."""
+        """Return the ops for a step. `fast` on a CPU compiles only each op's first cases: all would take an hour."""
         if self.form != "fast" or self.backend != COMPILED:
-            return FORMS[self.form]
+            return fast_ops_on(self.form)
         first = self._first_family.cases[:_CASES_THROUGH_INDUCTOR]
         return fast.compiled if any(case.name == step.case.name for case in first) else fast.uncompiled
 

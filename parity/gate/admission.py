@@ -1,4 +1,7 @@
-"""The only way from a trainer to a fast op."""
+"""The gate: a call of a fast op runs only once a certificate covers it.
+
+Every call is admitted in one way, by `Gate._admit`: find or make a certificate, and then listen for new builds.
+"""
 
 import hashlib
 import inspect
@@ -8,15 +11,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from twinops._compat import guard_scalar
-from twinops.fast.backends import compiling_ahead
+from twinops.fast.backends import COMPILED, TORCH, UNCOMPILED, compiling_ahead
 from twinops.fast.builds import LISTENERS, swap_ticket
-from twinops.ops import Ops, describe_choice, with_pin
+from twinops.fast.op import OPS
+from twinops.ops import FAST, REFERENCE, Ops, describe_choice, with_pin
 from twinops.parity.gate.certificate import (
     Certifier,
     Entry,
@@ -26,7 +30,7 @@ from twinops.parity.gate.certificate import (
     write_certificate,
 )
 from twinops.parity.judge.cases import Template, TensorSpec, describe, is_mask_or_index, template_of
-from twinops.parity.specs import SPECS
+from twinops.parity.registry import find_spec
 
 Signature = tuple[Any, ...]
 
@@ -37,7 +41,10 @@ _gate_numbers = itertools.count()
 
 
 def _feature(value: Any, ragged: bool) -> Any:
-    """guard_scalar makes a compiled graph hold for these numbers alone, so that it cannot serve an unchecked call."""
+    """Return an argument's part of a signature.
+
+    guard_scalar makes a compiled graph hold for these numbers alone, so that it cannot serve an unchecked call.
+    """
     if value is not None and ragged and not is_mask_or_index(value):
         return "*"
     if isinstance(value, tuple | list):
@@ -46,6 +53,13 @@ def _feature(value: Any, ragged: bool) -> Any:
         return guard_scalar(value) if isinstance(value, int | float) else value
     shape = tuple(guard_scalar(size) for size in value.shape) if not ragged else ()
     return shape, value.dtype, value.device.type
+
+
+def _fallbacks(op: str, backend: str) -> list[str]:
+    """Return the backends that a refusal offers in place of this one."""
+    if op not in OPS or backend in (COMPILED, UNCOMPILED, TORCH):
+        return [REFERENCE]
+    return [FAST if ":" in backend else COMPILED, REFERENCE]
 
 
 class _Admitted:
@@ -83,11 +97,10 @@ class _Admitted:
 
 
 class Gate:
-    """`ops` is the bundle for an `--ops` choice, in which a fast op refuses any call that has not been certified.
+    """Serve an `--ops` choice as `ops`, in which a fast op runs no call that has not been certified.
 
-    Calls made inside `admitting()` are certified as they come, at their own shapes. With `on_first_use`, any other
-    call is certified too, with a range of sizes around it. `seconds` is the time that all this has taken. `pin_as` is
-    how a refusal writes another choice.
+    A new call is certified inside `admitting()`, and with `on_first_use` anywhere; elsewhere it is refused. `seconds`
+    is the time that certifying has taken. `pin_as` is how a refusal writes another choice.
     """
 
     def __init__(
@@ -102,7 +115,9 @@ class Gate:
         self._device, self._log, self._name = torch.device(device), log, f"gate{next(_gate_numbers)}"
         self.backends = describe_choice(choice, self._device)
         self.seconds = 0.0
-        self._on_first_use, self._admitting, self._exact = on_first_use, False, False
+        # What a new call's certificate covers. With None, a new call is refused.
+        self._coverage: Literal["its shapes", "a range"] | None = "a range" if on_first_use else None
+        self._log_each = log
         self._admitted: dict[Signature, _Admitted] = {}
         self._entries: dict[int, Entry] = {}  # by identity: one range serves many signatures
         self._cached = 0
@@ -110,26 +125,26 @@ class Gate:
         self._certifiers: dict[str, Certifier] = {}
         pin_as, unguarded = pin_as or ('ops="{}"' if on_first_use else "--ops {}"), Ops.parse(choice)
         for op, backend in self.backends.items():
-            if backend != "reference":
-                forms = ("compiled", "reference") if backend == "triton" else ("reference",)
-                pins = " or ".join(pin_as.format(with_pin(choice, op, form)) for form in forms)
+            if backend != REFERENCE:
+                pins = " or ".join(pin_as.format(with_pin(choice, op, other)) for other in _fallbacks(op, backend))
                 way_out = f"To go on without it, pass {pins}"
-                self._certifiers[op] = Certifier(SPECS[op], getattr(unguarded, op), self._device, backend, way_out)
+                self._certifiers[op] = Certifier(find_spec(op), getattr(unguarded, op), self._device, backend, way_out)
         self.ops = Ops(**{op: self._guard(certifier) for op, certifier in self._certifiers.items()})
 
     @contextmanager
     def admitting(self, *, ranges: bool = False) -> Iterator[None]:
-        """Run a forward pass in here, between steps. It keeps no graph, and only the ops are compiled.
+        """Certify the calls of a forward pass at their own shapes. It keeps no graph, and only the ops are compiled.
 
-        With `ranges`, as for decoding, a certificate also covers a range of sizes around its call.
+        With `ranges`, as for decoding, a certificate covers a range of sizes around its call.
         """
         known, cached, seconds = len(self._entries), self._cached, self.seconds
-        before, self._admitting, self._exact = (self._admitting, self._exact), True, not ranges
+        before = self._coverage, self._log_each
+        self._coverage, self._log_each = "a range" if ranges else "its shapes", None
         try:
             with torch.no_grad(), torch.compiler.set_stance("force_eager"):
                 yield
         finally:
-            self._admitting, self._exact = before
+            self._coverage, self._log_each = before
         if len(self._entries) > known and self._log:
             calls, cached, seconds = len(self._entries) - known, self._cached - cached, self.seconds - seconds
             self._log(f"certified {calls} calls ({cached} from the cache) in {seconds:.2f} s")
@@ -151,7 +166,7 @@ class Gate:
 
     @contextmanager
     def holding_back(self) -> Iterator[list[ParityFailure]]:
-        """The first failure goes into the list, and the pass comes to its end: other ranks wait for it."""
+        """Put the first failure into the list and let the pass finish on the references, since other ranks wait."""
         self._held_back = failures = list[ParityFailure]()
         try:
             yield failures
@@ -167,7 +182,7 @@ class Gate:
         return list(dict.fromkeys(entry["op"] for entry in self._entries.values()))
 
     def write(self, path: Path, others: Iterable[Entry] = (), blocks: Iterable[Entry] = ()) -> None:
-        """`others` are the entries of other ranks, and `blocks` those of compiled blocks. Each stands once."""
+        """Write certificate.json, with the entries of `others` ranks and of compiled `blocks`. Each stands once."""
         write_certificate(path, self.backends, (*self.entries, *others), blocks)
 
     def _guard(self, certifier: Certifier) -> Callable[..., Any]:
@@ -178,11 +193,10 @@ class Gate:
 
         @torch.compiler.assume_constant_result
         def ticket_of(signature: Signature) -> str:
-            admitted = self._admitted.get(signature)
-            return admitted.ticket if admitted and (admitted.is_exact or not self._exact) else ""
+            return self._admitted[signature].ticket if self._covers(signature) else ""
 
         def bind(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Signature, dict[str, Any]]:
-            """A signature has the gate's name, so that no graph that was compiled for another gate serves this one."""
+            """Return the signature and arguments. The gate's name is in it, so another gate's graphs cannot serve."""
             given = {**defaults, **dict(zip(names, args)), **kwargs}  # noqa: B905
             signature = (self._name, op, *(_feature(given.get(name), name in ragged) for name in names))
             return signature, {name: given[name] for name in names if name in given}
@@ -200,7 +214,7 @@ class Gate:
             signature, arguments = bind(args, kwargs)
             if ticket_of(signature):
                 return run(signature, arguments, args, kwargs)
-            if torch.compiler.is_dynamo_compiling() and not self._on_first_use:
+            if torch.compiler.is_dynamo_compiling() and self._coverage is None:
                 raise ParityFailure(f"{op} has no certificate for this call: run it inside Gate.admitting() first")
             if not self._admit(certifier, signature, arguments):
                 return spec.reference(*args, **kwargs)
@@ -208,14 +222,18 @@ class Gate:
 
         return guarded
 
+    def _covers(self, signature: Signature) -> bool:
+        admitted = self._admitted.get(signature)
+        return admitted is not None and (admitted.is_exact or self._coverage != "its shapes")
+
     @torch.compiler.disable(reason=NO_CERTIFICATE)
     def _admit(self, certifier: Certifier, signature: Signature, arguments: Mapping[str, Any]) -> bool:
-        """False if it failed, and the failure is held back."""
-        admitted, spec = self._admitted.get(signature), certifier.spec
-        if admitted and (admitted.is_exact or not self._exact):  # since the calling graph was compiled
+        """Certify a new signature. Return False if that failed and the failure is held back."""
+        if self._covers(signature):  # since the calling graph was compiled
             return True
+        spec = certifier.spec
         start, template = time.perf_counter(), template_of(arguments, spec.ragged)
-        if not (self._admitting or self._on_first_use):
+        if self._coverage is None:
             call = f"{spec.name}({describe(template, spec.ragged)})"
             raise ParityFailure(f"{call} has no certificate: run it inside Gate.admitting() first")
         if any(
@@ -225,8 +243,9 @@ class Gate:
         ):
             raise ValueError(f"{spec.name} got a tensor that is not on {self._device}, the device of its gate")
         ticket = hashlib.sha256(repr(signature).encode()).hexdigest()[:16]
-        admitted = admitted or _Admitted(self, certifier, template, ticket)
-        admitted.ranged = not self._exact
+        admitted = self._admitted.get(signature) or _Admitted(self, certifier, template, ticket)
+        # An outside kernel's builds are unknown, and may follow the sizes.
+        admitted.ranged = self._coverage == "a range" and not certifier.is_outside
         self.seconds += time.perf_counter() - start
         if not self._prove(admitted, template):
             return False
@@ -240,7 +259,7 @@ class Gate:
             self._prove(admitted, template_of(arguments, spec.ragged))
 
     def _prove(self, admitted: _Admitted, template: Template, build: str | None = None) -> bool:
-        """Find or make an entry for the call. False if it failed, and the failure is held back."""
+        """Find or make an entry for the call. Return False if that failed and the failure is held back."""
         if self._held_back:
             return False
         certifier, start = admitted.certifier, time.perf_counter()
@@ -258,7 +277,7 @@ class Gate:
         self._cached += found is not None and id(entry) not in self._entries
         self._entries[id(entry)] = entry
         admitted.add(entry)
-        if self._log and not (found or self._admitting):
+        if self._log_each and not found:
             cause = f", on the new build {build}," * bool(build)
-            self._log(f"certified {describe_entry(entry)}{cause} in {seconds:.1f} s")
+            self._log_each(f"certified {describe_entry(entry)}{cause} in {seconds:.1f} s")
         return True

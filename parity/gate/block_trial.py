@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from twinops.fast.builds import recording_selections
-from twinops.ops import Ops
+from twinops.ops import Ops, op_names
 from twinops.parity.gate.module_state import floats_in, in_fp64, map_floats, state_kept, weights_changed
 from twinops.parity.judge.tolerance import DRAWS_IN_DOUBT, Score, block_energy, roundoff, score
 from twinops.parity.judge.trial import Tensors
-from twinops.parity.specs import SPECS
+from twinops.parity.registry import find_spec
 
 Forward = Callable[..., Any]
 
@@ -33,12 +33,15 @@ _DORMANT = 0.1
 _VANISHING = 1e-6
 # What is at most this stands for -inf in an additive mask, and is not moved.
 _MASKED = -1e4
-_EXACT_OPS = Ops(**{op: spec.oracle or spec.reference for op, spec in SPECS.items()})
+
+
+def _exact_ops() -> Ops:
+    return Ops(**{spec.name: spec.oracle or spec.reference for spec in map(find_spec, op_names())})
 
 
 @dataclass(frozen=True)
 class BlockVerdict:
-    """`stand_in` says why the eager block was the truth, if it was. What is not finite has no scores."""
+    """A block's scores, or none if it was not finite. `stand_in` says why the eager block was the truth, if so."""
 
     scores: tuple[Score, ...]
     stand_in: str = ""
@@ -76,7 +79,7 @@ class BlockTrial:
         return next((x.device for x in tensors if x.ndim), torch.device("cpu"))
 
     def judge(self, compiled: Forward) -> BlockVerdict:
-        """It leaves the block, its gradients and the random state as they were."""
+        """Compare the compiled block with the truth. The block, its gradients and the random state are kept."""
         generator = torch.Generator(self.device).manual_seed(0)
         with (
             weights_changed(self._weights, partial(_awake, generator)),
@@ -89,7 +92,7 @@ class BlockTrial:
             if not draws:
                 try:
                     with in_fp64(self.block), torch.autocast(self.device.type, enabled=False), _spilling(self.device):
-                        truth = trial._with_inputs(Tensor.double)._run_eager(_EXACT_OPS, masks)
+                        truth = trial._with_inputs(Tensor.double)._run_eager(_exact_ops(), masks)
                 except Exception as error:
                     if self.exchanges:
                         raise
@@ -130,7 +133,7 @@ class BlockTrial:
         return max(map(roundoff, dtypes), default=0.0)
 
     def _mapped(self, change: Callable[[Tensor], Tensor]) -> "BlockTrial":
-        """With `change` of each floating-point input but a constant scalar. One given twice stays one tensor."""
+        """Return the trial with `change` of each floating-point input but a constant scalar. Aliases stay aliases."""
         changed: dict[int, Tensor] = {}
 
         def one(x: Tensor) -> Tensor:
@@ -142,7 +145,7 @@ class BlockTrial:
         return replace(self, args=args, kwargs=kwargs)
 
     def _with_inputs(self, change: Callable[[Tensor], Tensor]) -> "BlockTrial":
-        """The changed inputs are new leaves."""
+        """Return the trial with changed inputs, as new leaves."""
         return self._mapped(lambda x: change(x.detach()).requires_grad_(x.requires_grad))
 
     def _run(self, forward: Forward) -> tuple[Tensors, bool]:
@@ -183,7 +186,7 @@ def _score(name: str, result: Tensor, truth: Tensor, cost: Tensor, unit: float) 
 
 
 def _copy(x: Tensor) -> Tensor:
-    """With its strides, which the compiled graph holds for. A view with gaps or repeats is left as it is."""
+    """Clone a tensor with its strides, which the graph is compiled for. A view with gaps or repeats stays itself."""
     copy = x.clone()
     return copy if copy.stride() == x.stride() else x
 
@@ -193,7 +196,10 @@ def _noise(generator: torch.Generator, x: Tensor) -> Tensor:
 
 
 def _awake(generator: torch.Generator, weight: Tensor) -> Tensor:
-    """LoRA factors and gates start at zero. A weight that has a sign keeps it, since a root may be taken of it."""
+    """Perturb a weight, and give one near zero, such as a LoRA factor or a gate, a usual size.
+
+    A weight that has a sign keeps it, since a root may be taken of it.
+    """
     inputs = weight[0].numel() if weight.ndim > 1 and len(weight) else 100
     usual, noise = 0.5 * inputs**-0.5, _noise(generator, weight)
     is_dormant = weight.float().square().mean().sqrt() < _DORMANT * usual
@@ -202,7 +208,7 @@ def _awake(generator: torch.Generator, weight: Tensor) -> Tensor:
 
 
 def _awake_input(generator: torch.Generator, x: Tensor) -> Tensor:
-    """A new leaf. One that is all zeros and has no gradient may be a mask, and is left alone."""
+    """Return an input of a usual size, as a new leaf. All zeros without a gradient may be a mask, and stay."""
     leaf = _copy(detached := x.detach())
     if x.requires_grad and leaf is not detached:
         leaf.copy_(torch.where(leaf.any(), leaf, _noise(generator, leaf)))
@@ -210,7 +216,7 @@ def _awake_input(generator: torch.Generator, x: Tensor) -> Tensor:
 
 
 def _jittered_weight(generator: torch.Generator, unit: float, weight: Tensor) -> Tensor:
-    """Autocast would round away an fp32 matrix's roundoff, and every draw would then have the same rounding errors."""
+    """Move a weight by a roundoff of the matmul's dtype: autocast would round away fp32's, on every draw alike."""
     return _jittered(generator, weight, unit / 4 * (weight.ndim > 1))
 
 
@@ -239,7 +245,7 @@ def _spilling(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def _with_selections(ops: Ops, masks: Sequence[Tensor]) -> Ops:
-    """`ops`, with these masks in turn in place of each top-k. Rounding would otherwise decide its near-ties."""
+    """Return `ops` with these masks in turn in place of each top-k, whose near-ties rounding would decide."""
     upcoming = cycle(masks)
 
     def select_tiles(*_: Any, **__: Any) -> Tensor:
@@ -251,4 +257,4 @@ def _with_selections(ops: Ops, masks: Sequence[Tensor]) -> Ops:
             *args, selection=select_tiles() if selection is None else selection, **options
         )
 
-    return replace(ops, select_tiles=select_tiles, video_sparse_attention=video_sparse_attention) if masks else ops
+    return replace(ops, **{one.__name__: one for one in (select_tiles, video_sparse_attention)}) if masks else ops

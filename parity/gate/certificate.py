@@ -19,13 +19,15 @@ from twinops.errors import RunError
 from twinops.fast.backends import TRITON, compiling_ahead
 from twinops.fast.builds import recording_builds
 from twinops.files import cache_folder, write_atomically
+from twinops.outside import OutsideKernel
 from twinops.parity.check.report import as_json
 from twinops.parity.environment import describe_environment, function_name, is_our_own
 from twinops.parity.gate.ranges import Range, covers, describe_range, edge_cases, family_of, ranges_around
 from twinops.parity.judge import probes
 from twinops.parity.judge.cases import Case, OpSpec, Template, describe
 from twinops.parity.judge.fault_kinds import FaultKind
-from twinops.parity.judge.trial import Trial, judge, plain_autograd
+from twinops.parity.judge.outside import judge_with_retries, skip_declined
+from twinops.parity.judge.trial import Trial, TrialOptions, judge, plain_autograd
 
 CERTIFICATE_FORMAT, CERTIFICATE_VERSION = "twinops-certificate", 1
 OWN_CASE = "the run's own shapes"
@@ -68,7 +70,7 @@ def _path_for(entry: Entry) -> Path:
 
 
 def _read(path: Path) -> Entry | None:
-    """A cached entry that is damaged, or is for anything else, is checked afresh."""
+    """Return a cached entry, or None if it is damaged or is for another call."""
     try:
         entry = json.loads(path.read_text(encoding="utf-8"))
         own, *others = (verdict["status"] for verdict in entry["verdicts"])
@@ -79,12 +81,12 @@ def _read(path: Path) -> Entry | None:
 
 
 def cached_entries() -> list[Entry | None]:
-    """None stands for a damaged one."""
+    """Return every entry in the cache, with None for a damaged one."""
     return [_read(path) for path in sorted(certificate_folder().glob("*-*.json"))]
 
 
 class Certifier:
-    """Finds or makes the entries for one op, as one function serves it on one device.
+    """Find or make the entries for one op, as one function serves it on one device.
 
     Calls that differ only in their free sizes are a family, and share the verdicts on its small hostile cases.
     `way_out` ends a refusal.
@@ -95,6 +97,7 @@ class Certifier:
     ) -> None:
         self.spec, self.function = spec, function
         self._device, self._backend, self._way_out = device, backend, way_out
+        self.is_outside = isinstance(function, OutsideKernel)
         self._rehearsed: set[str] = set()
         self._families: dict[str, list[Entry]] = {}
 
@@ -104,11 +107,11 @@ class Certifier:
 
     @property
     def _is_our_own(self) -> bool:
-        """Only then is the cache used: no hash can stand for all that somebody else's function reads."""
+        """Return whether the cache may be used: no hash can stand for all that somebody else's function reads."""
         return is_our_own(self.function)
 
     def in_range(self, template: Template, build: str | None = None) -> Entry | None:
-        """An entry, made now or earlier, whose range holds the call, and which has seen any `build`."""
+        """Return an entry whose range holds the call and which has seen any `build`, if there is one."""
         (family, sizes), setting = family_of(self.spec, template), self.spec.setting(template)
         for entry in self._family(template, family) if sizes else ():
             if covers(entry["range"], sizes) and entry["setting"] == setting and has_seen(entry, build):
@@ -116,7 +119,7 @@ class Certifier:
         return None
 
     def cached(self, template: Template, build: str | None = None) -> Entry | None:
-        """The entry for this very call, if it has seen any `build`."""
+        """Return the cached entry for this very call, if it has seen any `build`."""
         entry = _read(_path_for(self._key(template))) if self._is_our_own else None
         return entry if entry is not None and has_seen(entry, build) else None
 
@@ -152,13 +155,13 @@ class Certifier:
         return filter(None, map(_read, paths))
 
     def _family(self, template: Template, family: str = "") -> list[Entry]:
-        """Its entries from this process, the latest first, and its ranges from the cache."""
+        """Return the family's entries from this process, the latest first, and its ranges from the cache."""
         if (family := family or family_of(self.spec, template)[0]) not in self._families:
             self._families[family] = list(self._on_disk(template, "range"))
         return self._families[family]
 
     def _relatives(self, template: Template) -> Iterator[Judged]:
-        """The verdicts on this family so far, but those on the calls themselves."""
+        """Yield the family's verdicts so far, except those on the calls themselves."""
         entries = self._family(template) or filter(None, [next(self._on_disk(template, "call"), None)])
         return (verdict for entry in reversed(list(entries)) for verdict in entry["verdicts"][1:])
 
@@ -174,6 +177,8 @@ class Certifier:
             (probes.frozen_inputs, probes.under_autocast, *[probes.fused_layout] * sliced),
         )
         cases, verdicts = [own, *self.spec.hostile(template), *self.spec.variations(template)], []
+        if self.is_outside:
+            cases = [case for case in cases if case.scope != "house"]
         if self._backend == TRITON and self._device.type == "cuda" and self._is_our_own:
             with compiling_ahead(self._device):
                 self._rehearse([case for case in cases if (case.name, describe(case.template)) not in known])
@@ -195,7 +200,7 @@ class Certifier:
         return json.loads(json.dumps({**self._key(template), "range": covered, "verdicts": verdicts}))
 
     def rehearse(self, template: Template) -> None:
-        """Inside `compiling_ahead`: launch what certifying this call would, if it is not cached."""
+        """Launch what certifying this call would, unless it is cached. Call it inside `compiling_ahead`."""
         if self._backend == TRITON and describe(template) not in self._rehearsed and self.cached(template) is None:
             self._rehearse([Case(OWN_CASE, "", template), *self.spec.hostile(template)])
         self._rehearsed.add(describe(template))
@@ -216,7 +221,11 @@ class Certifier:
     def _judge(self, case: Case) -> Judged:
         with recording_builds() as builds:
             whole = replace(case, probes=(*case.probes, probes.without_gradients))
-            verdict = judge(self.spec, whole, self.function, self._device)
+            if self.is_outside:
+                function, lenient = skip_declined()(self.function), TrialOptions(strict=False)
+                verdict = judge_with_retries(self.spec, whole, function, self._device, lenient)
+            else:
+                verdict = judge(self.spec, whole, self.function, self._device)
         if verdict.status == "fail":
             raise self._refusal(case, verdict.reason, "failed its parity check")
         return as_json(verdict) | {"builds": sorted(builds)}
@@ -230,12 +239,12 @@ class Certifier:
 
 @cache
 def _threads(process: int) -> ThreadPoolExecutor:
-    """They stay: on a machine with no GPU, torch 2.11 crashes once a thread that has compiled something ends."""
+    """Return threads that never end: with no GPU, torch 2.11 crashes once a thread that has compiled ends."""
     return ThreadPoolExecutor(thread_name_prefix="twinops-check")
 
 
 def _apart(device: torch.device, work: Callable[[], Entry]) -> Entry:
-    """Run it on another thread, free of the caller's modes: checkpointing would take a check's tensors for its own.
+    """Run `work` on another thread, free of the caller's modes: checkpointing would save a check's tensors.
 
     It gets what the compiler reads from a thread: the context, which holds its settings, and the number of cores.
     """
@@ -263,7 +272,7 @@ def _store(entry: Entry) -> None:
 
 
 def write_certificate(path: Path, ops: dict[str, str], calls: Iterable[Entry], blocks: Iterable[Entry] = ()) -> None:
-    """A resumed run keeps the entries of its earlier steps, which may be for another machine."""
+    """Write certificate.json. A resumed run keeps its earlier entries, which may be for another machine."""
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
         earlier = list(stored["calls"]), list(stored.get("blocks", ()))
@@ -277,7 +286,7 @@ def write_certificate(path: Path, ops: dict[str, str], calls: Iterable[Entry], b
 
 
 def _claim(entry: Any) -> str:
-    """What an entry says was proved. Ranks that checked the same thing differ only in their scores."""
+    """Return what an entry proves, without its scores, in which ranks that checked the same thing differ."""
     try:
         builds = [verdict.get("builds") for verdict in entry["verdicts"]]
         return json.dumps([entry | {"verdicts": builds}])

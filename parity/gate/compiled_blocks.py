@@ -1,4 +1,4 @@
-"""The gate covers the ops. This covers the graphs that the compiler writes around them."""
+"""Compile a model's blocks, and judge the graphs that the compiler writes around the ops."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -35,7 +35,7 @@ COMPILE_OPTIONS: dict[str, Any] = {
 
 
 def start_compile_workers() -> None:
-    """Inductor's workers take seconds to start, and until they have, it compiles one kernel after the other."""
+    """Start Inductor's workers early. They take seconds, and until then it compiles one kernel at a time."""
     _compat.AsyncCompile.wakeup()
 
 
@@ -46,14 +46,14 @@ class _Graph:
 
 
 class _Unjudged(Exception):
-    """Stops a graph before it runs."""
+    """Raised to stop a graph that has not been judged, before it runs."""
 
     def __init__(self, graph: _Graph) -> None:
         self.graph = graph
 
 
 class CompileCheck:
-    """Compiles blocks, and judges each graph that the compiler makes of them before its first use.
+    """Compile blocks, and judge each graph that the compiler makes of them before its first use.
 
     `ops` returns the run's own ops, with no gate. `serving`, `local` and `exchanges` are as for `BlockTrial`.
     """
@@ -91,6 +91,7 @@ class CompileCheck:
                 graph = stop.graph
             except _compat.DynamoUnsupported as error:
                 if NO_CERTIFICATE not in str(error):
+                    error.add_note(f"torch.compile cannot trace {_name(block)} whole. To go on, pass --no-compile")
                     raise
                 reason = "calls a fast op at a size that follows the data: take that tensor out of Batch.ragged"
                 raise _refusal(f"a compiled {_name(block)} {reason}") from None
@@ -104,7 +105,7 @@ class CompileCheck:
 
     @contextmanager
     def holding_back(self, failures: list[ParityFailure]) -> Iterator[None]:
-        """A failure goes into the list, and the pass comes to its end: other ranks wait for it."""
+        """Put a failure into the list and let the pass finish, since other ranks wait for it."""
         self._held_back = failures
         try:
             yield

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from twinops.ops import OP_NAMES, Ops, parse_choice
+from twinops.ops import REFERENCE, REGISTERED, Ops, parse_choice
+from twinops.outside import device_of
 from twinops.parity.gate.admission import Gate
 
 
@@ -31,7 +31,7 @@ _hosting = _Hosting()
 
 @contextmanager
 def hosted_by(host: Host) -> Iterator[None]:
-    """Whole passes go in here, forward and backward, so that a recomputed block finds the same ops."""
+    """Route patched modules to a run's ops. Enclose the backward too, so that a recomputed block gets the same."""
     before, _hosting.host = _hosting.host, host
     try:
         yield
@@ -40,27 +40,28 @@ def hosted_by(host: Host) -> Iterator[None]:
 
 
 class FirstUse:
-    """`ops` serves any device, with a gate for each, since a model may be moved after it is patched."""
+    """Serve a choice as `ops` with a gate for each device, since a model may be moved after it is patched."""
 
     def __init__(self, choice: str, log: Callable[[str], None] | None = None) -> None:
-        forms = parse_choice(choice)
+        backends = parse_choice(choice)
         self._choice, self._log, self._gates = choice, log, dict[str, Gate]()
-        self.ops = Ops(**{op: self._by_device(op, forms[op]) for op in OP_NAMES})
+        self.ops = Ops(**{op: self._by_device(op, backend) for op, backend in backends.items()})
 
     @property
     def gates(self) -> list[Gate]:
         return list(self._gates.values())
 
-    def _by_device(self, op: str, form: str) -> Callable[..., Any]:
-        def call(x: Tensor, *args: Any, **kwargs: Any) -> Any:
-            if (host := _hosting.host) is not None and form != "reference":
-                if x.device.type == host.device_type and form in host.forms[op]:
-                    return getattr(host.ops, op)(x, *args, **kwargs)
+    def _by_device(self, op: str, backend: str) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            device = device_of((*args, *kwargs.values()))
+            if (host := _hosting.host) is not None and backend != REFERENCE and op in host.forms:
+                if device.type == host.device_type and backend in host.forms[op]:
+                    return getattr(host.ops, op)(*args, **kwargs)
                 if not torch.compiler.is_compiling():
-                    host.left_out(op, form)
-            if str(x.device) not in self._gates:
-                self._open(x.device)
-            return getattr(self._gates[str(x.device)].ops, op)(x, *args, **kwargs)
+                    host.left_out(op, backend)
+            if str(device) not in self._gates:
+                self._open(device)
+            return getattr(self._gates[str(device)].ops, op)(*args, **kwargs)
 
         return call
 
@@ -73,7 +74,11 @@ class FirstUse:
         first.write(path, (entry for gate in others for entry in gate.entries))
 
 
-@cache
 def certified(choice: str) -> Ops:
-    """One bundle for each choice in a process."""
+    """Return the process's one bundle for a choice, and for the ops that are registered by now."""
+    return _certified(choice, *((name, op.reference, op.kernel) for name, op in REGISTERED.items()))
+
+
+@cache
+def _certified(choice: str, *registered: Any) -> Ops:
     return FirstUse(choice).ops

@@ -32,7 +32,7 @@ def _fields(leaf: Any) -> dict[str, Any]:
 
 
 def floats_in(value: Any) -> list[Tensor]:
-    """The floating-point tensors in a nest of tuples, lists, dictionaries and dataclasses."""
+    """Return the floating-point tensors in a nest of tuples, lists, dictionaries and dataclasses."""
     found = []
     for leaf in tree_leaves(value):
         found += [leaf] if isinstance(leaf, Tensor) and leaf.is_floating_point() else floats_in(_fields(leaf))
@@ -40,7 +40,7 @@ def floats_in(value: Any) -> list[Tensor]:
 
 
 def map_floats(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """Copy such a nest, with `change` of each. An object that holds none stays itself, which a graph may ask for."""
+    """Copy such a nest with `change` of each tensor. An object that holds none stays itself, for Dynamo's guards."""
 
     def one(leaf: Any) -> Any:
         if not floats_in(leaf):
@@ -56,7 +56,7 @@ def map_floats(change: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 
 def _reachable(name: str, value: Any, seen: set[int], *, enters_objects: bool) -> Iterator[tuple[str, Any]]:
-    """The tensors, lists and dictionaries in a value, by name. An object's attributes are a dictionary."""
+    """Return the tensors, lists and dictionaries in a value, by name. An object's attributes are a dictionary."""
     if id(value) in seen or isinstance(value, nn.Parameter):
         return
     if isinstance(value, Tensor | list | dict):
@@ -74,7 +74,7 @@ def _reachable(name: str, value: Any, seen: set[int], *, enters_objects: bool) -
 
 
 def _state(module: nn.Module, arguments: Any) -> list[tuple[str, Any]]:
-    """A module's other objects are left alone: they may lead to the whole trainer."""
+    """Return a module's own state. Its other objects are left out, since they may lead to the whole trainer."""
     seen: set[int] = set()
     own = [
         item
@@ -118,7 +118,7 @@ def _items(nest: list[Any] | dict[Any, Any]) -> list[Any]:
 
 @contextmanager
 def weights_changed(weights: Sequence[Tensor], change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """In place, or the compiler would make another graph, and through `.data`, which autograd does not count."""
+    """Change weights for a while: in place, to keep the compiled graph, and through `.data`, unseen by autograd."""
 
     def assign(values: Iterator[Tensor]) -> None:
         for x, value in zip(weights, values, strict=True):
@@ -135,7 +135,7 @@ def weights_changed(weights: Sequence[Tensor], change: Callable[[Tensor], Tensor
 
 @contextmanager
 def in_fp64(module: nn.Module) -> Iterator[None]:
-    """With copies of its parameters and buffers. Those that are tied stay tied."""
+    """Give a module fp64 copies of its parameters and buffers for a while. Those that are tied stay tied."""
     tables: list[Any] = [table for layer in module.modules() for table in tensor_tables(layer)]
     before, wide = [dict(table) for table in tables], dict[Tensor, Tensor]()
     try:
@@ -153,7 +153,7 @@ def in_fp64(module: nn.Module) -> Iterator[None]:
 
 
 class DrawsInOrder(TorchDispatchMode):
-    """Draws fill a tensor by its indices, and not in the order of its memory, which the compiler may change."""
+    """Make random ops fill a tensor by index, and not in memory order, which the compiler may change."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op.overloadpacket not in _DRAWS or not isinstance(x := args[0], Tensor) or x.is_contiguous():

@@ -17,7 +17,7 @@ _MOST_ELEMENTS = 2**26
 
 
 def _free_sizes(free: Sequence[FreeSize], template: Template) -> dict[str, int]:
-    """Empty if the call can have no range. Where the tensors disagree on a size, the call is left to fail."""
+    """Return the call's free sizes by name, or none if its tensors disagree on one, so that the call fails."""
     sizes = {}
     for size in free:
         found = {template[name].shape[axis] for name, axis in size.places.items()}
@@ -66,7 +66,7 @@ def _with_sizes(spec: OpSpec, template: Template, sizes: Mapping[str, int]) -> T
 
 
 def ranges_around(spec: OpSpec, template: Template) -> Iterator[Range]:
-    """The range that a call would like, and then one that ends at the call itself, for where that does not fit."""
+    """Yield the range to try first, and then one that ends at the call itself, in case that does not fit."""
     sizes = _free_sizes(free := spec.free(template), template)
     lengths = [size for size in free if size.longest]
     if not sizes or not all(sizes.values()) or any(sizes[size.name] > size.longest for size in lengths):
@@ -83,7 +83,10 @@ def ranges_around(spec: OpSpec, template: Template) -> Iterator[Range]:
 
 
 def _band(length: int) -> tuple[int, int]:
-    """1, 2 to 256, 257 to 1,024, 1,025 to 4,096, and so on. One token is decoding, which has kernels of its own."""
+    """Return the range that holds a length: 1, 2 to 256, 257 to 1,024, 1,025 to 4,096, and so on.
+
+    One token is decoding, which has kernels of its own.
+    """
     if length == 1:
         return 1, 1
     least, most = 2, _FIRST_TOP
@@ -98,7 +101,7 @@ def _elements(spec: OpSpec, template: Template, sizes: Mapping[str, int]) -> int
 
 
 def edge_cases(spec: OpSpec, template: Template, covered: Range) -> list[Case]:
-    """The largest sizes, the same with every length one short of that, and the smallest."""
+    """Return cases at the largest sizes, at the same with every length one shorter, and at the smallest."""
     lengths = {size.name for size in spec.free(template) if size.longest}
     corners = [
         {name: most for name, (_, most) in covered.items()},

@@ -15,6 +15,7 @@ from torch import Tensor
 from twinops import __version__
 from twinops.errors import UsageError
 from twinops.files import replacing
+from twinops.outside import OutsideKernel
 from twinops.parity.judge.axes import Arguments, Cuts, apply_cuts
 from twinops.parity.judge.cases import Case, OpSpec, template_of, tensor_specs
 from twinops.parity.judge.trial import Tensors, Trial, TrialOptions, judge, upstream_specs
@@ -44,7 +45,7 @@ class Capture:
         return Case("the captured call", "", template_of(self.arguments, self.spec.ragged))
 
     def to(self, device: torch.device) -> "Capture":
-        """A copy, with each tensor's strides."""
+        """Return a copy on `device` that keeps each tensor's strides."""
 
         def moved(values: dict[str, Any]) -> dict[str, Any]:
             return {
@@ -54,7 +55,7 @@ class Capture:
         return Capture(self.op, moved(self.arguments), moved(self.upstream), moved(self.results), self.facts)
 
     def with_upstream(self) -> "Capture":
-        """With the gradients that `judge` would draw in place of absent ones."""
+        """Return the capture with drawn upstream gradients, as `judge` draws them, in place of absent ones."""
         if not (absent := upstream_specs(self.spec, self.case).keys() - self.upstream.keys()):
             return self
         given, cpu = self.to(torch.device("cpu")), torch.device("cpu")
@@ -78,9 +79,9 @@ class Capture:
         )
 
     def judge(self, function: Callable[..., Any], device: torch.device, *, strict: bool = True) -> Verdict:
-        """`function` on these inputs, and then the results that the run got."""
-        here = self.to(device)
-        terms = here.terms(strict=strict)
+        """Judge `function` on these inputs, and then the results that the run got."""
+        here, is_served = self.to(device), type(function) is OutsideKernel  # judged as the gate judged it
+        terms = here.terms(strict=strict and not is_served)
 
         def as_in_the_run(trial: Trial) -> None:
             if all(trial.tensors[name] is x for name, x in terms.given.items()):  # no near-tie was drawn again

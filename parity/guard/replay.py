@@ -1,4 +1,4 @@
-"""A capture on this machine: does it still go wrong, on which path, and on how small a part of it?"""
+"""Run a capture again: tell whether it still goes wrong, on which path, and on how small a part of it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from twinops import fast
 from twinops.errors import UsageError
 from twinops.fast.backends import COMPILED
+from twinops.ops import fast_ops_on
 from twinops.parity.check.shrink import shrink
-from twinops.parity.check.subject import FORMS, Subject
+from twinops.parity.check.subject import Subject
 from twinops.parity.guard.capture import IN_THE_RUN, Capture
 from twinops.parity.judge.axes import Cuts, format_cuts
 from twinops.parity.judge.verdicts import OVERFLOW, Verdict
@@ -26,7 +27,7 @@ class Shrunk(NamedTuple):
 class Replay:
     def __init__(self, capture: Capture, subject: Subject) -> None:
         self._subject = subject
-        self._function: Callable[..., Any] = subject.adapter or getattr(FORMS[subject.form], capture.op)
+        self._function: Callable[..., Any] = subject.adapter or getattr(fast_ops_on(subject.form), capture.op)
         if subject.adapter is not None and (reason := subject.adapter.cannot_take(capture.case.template)):
             raise UsageError(f"the capture cannot be put to --impl: {reason}")
         try:
@@ -39,7 +40,7 @@ class Replay:
 
     @property
     def goes_wrong(self) -> bool:
-        """Here and now, on either path."""
+        """Return whether the fast op or the reference goes wrong on this machine."""
         failed = self.verdict.status == "fail" and not self.verdict.reason.startswith(IN_THE_RUN)
         return failed or self.verdict.symptom == OVERFLOW
 

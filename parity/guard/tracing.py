@@ -1,4 +1,4 @@
-"""Watching each op call of a model, forward and backward."""
+"""Watch each op call of a model, forward and backward."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
-from twinops.ops import OP_NAMES, Ops
+from twinops.ops import Ops, op_names
 from twinops.parity.guard.capture import Capture
 from twinops.parity.judge.axes import Arguments
 from twinops.parity.judge.cases import template_of
 from twinops.parity.judge.trial import Tensors
-from twinops.parity.specs import SPECS
+from twinops.parity.registry import find_spec
 
 
 @dataclass
 class Call:
-    """Its tensors are there only while an observer is told of it, so that checkpointing still saves memory."""
+    """One traced call. It holds tensors only while an observer sees it, so that checkpointing still saves memory."""
 
     op: str
     layer: str
@@ -36,7 +36,7 @@ class Call:
         return {name: x for name, x in self.arguments.items() if isinstance(x, Tensor) and x.is_floating_point()}
 
     def capture(self, device: torch.device) -> Capture:
-        """An upstream gradient that is not finite could show nothing, so it is left out, with what came of it."""
+        """Copy the call to `device`, without an upstream gradient that is not finite and the results of it."""
         sound = all(bool(x.isfinite().all()) for x in self.upstream.values())
         upstream, results = (self.upstream, self.results) if sound else ({}, {})
         return Capture(self.op, self.arguments, upstream, results, {"layer": self.layer}).to(device)
@@ -49,7 +49,7 @@ class Observer(Protocol):
 
 
 class HoldingBack:
-    """An observer whose first error is kept, so that a pass for which other ranks wait comes to its end."""
+    """Wrap an observer and keep its first error, so that a pass for which other ranks wait can finish."""
 
     def __init__(self, observer: Observer) -> None:
         self.error: Exception | None = None
@@ -70,12 +70,12 @@ class HoldingBack:
 
 
 class Taps:
-    """`ops` passes each call on to `serving`, which can be replaced between steps."""
+    """Pass each call of `ops` on to `serving`, which can be replaced between steps, and trace it on request."""
 
     def __init__(self, serving: Ops) -> None:
         self.serving = serving
         self._tracer: _Tracer | None = None
-        self.ops = Ops(**{op: self._tap(op) for op in OP_NAMES})
+        self.ops = Ops(**{op: self._tap(op) for op in op_names()})
 
     @property
     def is_tracing(self) -> bool:
@@ -98,7 +98,7 @@ class Taps:
 
     @contextmanager
     def tracing(self, layers: Mapping[str, nn.Module], observer: Observer) -> Iterator[None]:
-        """Whole passes go in here, forward and backward. Only the ops in them are compiled."""
+        """Show `observer` each call of the forward and backward passes in here. Only the ops are compiled."""
         self._tracer = tracer = _Tracer(observer)
         with ExitStack() as stack:
             stack.callback(setattr, self, "_tracer", None)
@@ -124,7 +124,7 @@ class _Tracer:
         self._layers.pop()
 
     def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        spec = SPECS[op]
+        spec = find_spec(op)
         given = inspect.signature(spec.reference).bind(*args, **kwargs).arguments
         call = Call(op, self._layers[-1], self._calls, dict(given))
         learning = [name for name, x in call.inputs.items() if x.requires_grad and torch.is_grad_enabled()]
@@ -148,7 +148,7 @@ class _Tracer:
 
 
 class _Enter(torch.autograd.Function):
-    """Before the op, so its backward comes after the op's."""
+    """An identity before the op, whose backward sees the op's input gradients."""
 
     @staticmethod
     def forward(ctx: Any, call: Call, observer: Observer, names: list[str], *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -166,7 +166,7 @@ class _Enter(torch.autograd.Function):
 
 
 class _Leave(torch.autograd.Function):
-    """After the op. It saves the op's inputs as autograd saves anything, so checkpointing can drop and remake them."""
+    """An identity after the op. It saves the op's inputs through autograd, so checkpointing can recompute them."""
 
     @staticmethod
     def forward(ctx: Any, call: Call, outputs: list[str], inputs: list[str], *tensors: Tensor) -> tuple[Tensor, ...]:

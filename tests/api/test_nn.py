@@ -16,6 +16,7 @@ TABLES = reference.rotary_tables(torch.arange(64), 8, 100.0)
 
 # (the module, its arguments, its keywords, what it should give)
 CASES = [
+    (nn.Op("rms_norm", eps=0.5), [X], {}, lambda m: reference.rms_norm(X, eps=0.5)),
     (nn.RMSNorm(32, weight_offset=1.0), [X], {}, lambda m: torch.nn.functional.rms_norm(X, [32], eps=1e-6)),
     (nn.AddRMSNorm(32), [X, X], {}, lambda m: reference.add_rms_norm(X, X)),
     (nn.GatedRMSNorm(32, 1e-3), [X, -X], {}, lambda m: reference.gated_rms_norm(X, -X, eps=1e-3)),

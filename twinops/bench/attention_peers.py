@@ -36,14 +36,14 @@ class FastVideoAttention:
         return o.transpose(1, 2).index_select(1, slot)
 
     def choices(self, q: Tensor, k: Tensor, grid: tuple[int, ...], sparsity: float, **_: Tensor) -> dict[str, Tensor]:
-        """Its selection. It rounds scores to bf16, and so settles near-ties in its own way."""
+        """Return the peer's own selection. It rounds scores to bf16, and so settles near-ties differently."""
         ops, (_slot, sizes) = self._library.ops, self._layout(grid, q.device)
         q, k = (ops.fused_block_mean(self._tiled(x, grid), sizes, _SLOTS) for x in (q, k))
         mask = ops.fused_topk_mask(q @ k.mT / q.shape[-1] ** 0.5, tiles_kept(len(sizes), sparsity, None))
         return {"selection": torch.where(mask.bool(), torch.arange(len(sizes), device=q.device), -1)}
 
     def _layout(self, grid: tuple[int, ...], device: torch.device) -> tuple[Tensor, Tensor]:
-        """(the slot of each token, the size of each tile)"""
+        """Return (the slot of each token, the size of each tile)."""
         if grid not in self._layouts:
             facts = self._library.build_vsa_metadata(grid, _TILE, device)
             slot = facts["non_pad_index"][facts["reverse_tile_partition_indices"]]
@@ -57,7 +57,7 @@ class FastVideoAttention:
 
 
 def fastvideo_block_sparse() -> Op:
-    """It takes heads before tokens, so its time includes the transposes."""
+    """Return FastVideo's block-sparse attention. It takes heads first, so its time includes the transposes."""
     library = import_fastvideo()
 
     def attention(q: Tensor, k: Tensor, v: Tensor, block_mask: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ def fastvideo_block_sparse() -> Op:
 
 
 def masked_sdpa() -> Op:
-    """As in diffusers' VAEs, but the mask is built once."""
+    """Return SDPA under a dense mask, as in diffusers' VAEs, but with the mask built once."""
 
     @cache
     def mask(tokens: int, frame: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -85,7 +85,7 @@ def masked_sdpa() -> Op:
 
 
 def products_by_frame() -> Op:
-    """It keeps its probabilities, so its memory is quadratic."""
+    """Return attention as one pair of matmuls a frame. It keeps its probabilities, so its memory is quadratic."""
 
     def attention(q: Tensor, k: Tensor, v: Tensor, tokens_per_frame: int) -> Tensor:
         q, k, v = (x.transpose(1, 2) for x in (q * q.shape[-1] ** -0.5, k, v))

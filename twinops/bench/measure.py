@@ -23,7 +23,7 @@ class Measurement:
 
 
 def kernel_times(run: Run, calls: int) -> dict[str, float]:
-    """Milliseconds a call in each kernel. A slow host hides a small op's speed from a wall clock, but not from this."""
+    """Return each kernel's milliseconds a call. Unlike wall time, they show a small op's speed on a slow host."""
     with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as profiler:
         for _ in range(calls):
             run()
@@ -46,7 +46,7 @@ def wall_ms(run: Run, calls: int = 1) -> float:
 
 @cache
 def ceilings() -> dict[str, float]:
-    """What this GPU can do in a second: the bytes that a copy reads and writes, and the FLOPs of a bf16 product."""
+    """Measure this GPU's rates a second: the bytes that a copy reads and writes, and the FLOPs of a bf16 matmul."""
     source, square = torch.randn(2**28, device="cuda"), torch.randn(8192, 8192, device="cuda").bfloat16()
     target = torch.empty_like(source)
     works = {
@@ -61,14 +61,14 @@ def ceilings() -> dict[str, float]:
 
 
 def release_memory() -> int:
-    """Returns the bytes that are still in use."""
+    """Free cached memory, and return the bytes that are still in use."""
     gc.collect()
     torch.cuda.empty_cache()
     return torch.cuda.memory_allocated()
 
 
 def measure(run: Run, calls: int, *, beyond: int, profiled: bool, in_a_row: int = 1) -> Measurement:
-    """`beyond` is the memory in bytes that is not the workload's own. A timing is of `in_a_row` calls."""
+    """Time `run`, `in_a_row` calls to a timing, and find its peak memory above the `beyond` bytes of others."""
     run()
     # Before a step's CUDA graph is recorded: its replays allocate nothing.
     torch.cuda.reset_peak_memory_stats()

@@ -43,7 +43,7 @@ def compiled_rotary() -> Op:
 
 
 def import_fla() -> Any:
-    """fla on its Triton kernels. It refuses them on Hopper before Triton 3.7.1, so its results are compared too."""
+    """Import fla on its Triton kernels. It refuses them on Hopper before Triton 3.7.1, so results are compared too."""
     os.environ.update(FLA_TILELANG="0", FLA_FLASH_QLA="0")
     import fla
     import fla.ops.common.chunk_o

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from math import prod
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -15,7 +15,7 @@ from twinops import fast
 from twinops.bench import attention_peers, peers
 from twinops.bench.measure import Run, ceilings, measure, release_memory
 from twinops.errors import RunError
-from twinops.parity import SPECS, Case, Gate, TensorSpec
+from twinops.parity import SPECS, Case, FaultKind, Gate, TensorSpec
 from twinops.parity.judge.cases import Initializer, Template
 from twinops.parity.judge.trial import Trial
 from twinops.train import LanguageModelRecipe, Trainer, resolve
@@ -24,6 +24,12 @@ OURS = "twinops"
 # A peer that is further than this from our result is not doing the same work.
 _MOST_DIFFERENCE = 0.05
 _GPU = torch.device("cuda")
+
+
+class Built(NamedTuple):
+    run: Run
+    others_bytes: int  # in use, and not the workload's own
+    facts: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -39,8 +45,8 @@ class OpWorkload:
     in_a_row = 1
     metric = "kernel_ms"
 
-    def build(self, contender: str) -> tuple[Run, int, dict[str, float]]:
-        """(one call, the bytes in use that are not its own, other facts)"""
+    def build(self, contender: str) -> Built:
+        """Return one call of a contender, ready to time."""
         ours = getattr(fast, self.op)
         function = ours if contender == OURS else self.peers[contender]()
         trial = Trial(SPECS[self.op], Case("benchmark", "", self.template, self.fills), function, _GPU)
@@ -59,12 +65,12 @@ class OpWorkload:
                 with gate.admitting():
                     getattr(gate.ops, self.op)(**given)
             facts["certificate_seconds"] = gate.seconds
-        return partial(trial.run, trial.tensors), release_memory(), facts
+        return Built(partial(trial.run, trial.tensors), release_memory(), facts)
 
 
 @dataclass(frozen=True)
 class StepWorkload:
-    """fp32 weights, bf16 autocast, clipping and fused AdamW. Memory includes weights and optimizer state."""
+    """A training step: fp32 weights, bf16 autocast, clipping and fused AdamW. Memory includes their state."""
 
     preset: str
     peers = ("fla",)
@@ -72,16 +78,16 @@ class StepWorkload:
     in_a_row = 4  # as in training, the host may start a step before the GPU has ended the last
     metric = "wall_ms"
 
-    def build(self, contender: str) -> tuple[Run, int, dict[str, float]]:
+    def build(self, contender: str) -> Built:
         in_use, config = release_memory(), replace(resolve(self.preset), device="cuda")
         recipe = LanguageModelRecipe(config)
         if contender != OURS:
-            return _fla_step(recipe), in_use, {}
+            return Built(_fla_step(recipe), in_use, {})
         trainer = Trainer(config, recipe)
         trainer.admit()
         tokens = config.batch_size * config.data.sequence_length
         floor = _floor({"flops": 6 * tokens * sum(x.numel() for x in recipe.model.parameters())})
-        return trainer.step, in_use, {"certificate_seconds": trainer.gate.seconds, **floor}
+        return Built(trainer.step, in_use, {"certificate_seconds": trainer.gate.seconds, **floor})
 
 
 def _floor(least: Mapping[str, float]) -> dict[str, float]:
@@ -129,7 +135,7 @@ def _scan(
 
 
 def _documents(tokens: int) -> torch.Tensor:
-    """The offsets of documents whose lengths are log-uniform from 128 to 4,096."""
+    """Return the offsets of documents whose lengths are log-uniform from 128 to 4,096."""
     lengths = 2 ** (7 + 5 * torch.rand(tokens // 128, generator=torch.Generator().manual_seed(0)))
     ends = lengths.int().cumsum(0)
     return torch.tensor([0, *ends[ends < tokens].tolist(), tokens], dtype=torch.int32)
@@ -154,12 +160,12 @@ def _video(names: tuple[str, ...], grid: tuple[int, int, int], **options: Any) -
 
 
 def _attention(pairs: float, width: int) -> dict[str, float]:
-    """Two products forward and five backward."""
+    """Return attention's FLOPs: two matmuls forward and five backward."""
     return {"flops": 7 * 2 * pairs * width}
 
 
 def _like_video(grid: tuple[int, int, int], noise: torch.Tensor) -> torch.Tensor:
-    """Half of the variance is smooth, and half is shared by all tokens, so that all choose some key tiles."""
+    """Make noise like video: half smooth, and half shared by all tokens, so that all choose some key tiles."""
     channels = noise.reshape(*grid, -1).permute(3, 0, 1, 2)
     smooth = torch.nn.functional.avg_pool3d(channels, 5, 1, 2, divisor_override=1) / 5**1.5
     return (smooth.permute(1, 2, 3, 0).contiguous().view(noise.shape) + noise[:, :1]) / 2**0.5
@@ -172,7 +178,9 @@ def _vsa(
     others = {"FastVideo": attention_peers.FastVideoAttention}
     fills = dict.fromkeys("qk" if smooth else "", partial(_like_video, grid))
     least = _attention(prod(grid) ** 2 * (1 - sparsity), 12 * 128)
-    return OpWorkload("video_sparse_attention", template, others, (), 12, certify, fills, least)
+    return OpWorkload(
+        "video_sparse_attention", template, others, calls=12, times_its_certificate=certify, fills=fills, least=least
+    )
 
 
 def _block_sparse(blocks: int, kept: int) -> OpWorkload:
@@ -219,13 +227,22 @@ WORKLOADS: dict[str, OpWorkload | StepWorkload] = {
 }
 
 
+def find_workload(name: str) -> OpWorkload | StepWorkload:
+    """Return a listed workload. An op's name gives its spec's case that fills a GPU, or else its first case."""
+    if name in WORKLOADS:
+        return WORKLOADS[name]
+    cases = [case for family in SPECS[name].families(torch.bfloat16).values() for case in family]
+    case = next((case for case in cases if case.needs_gpu and FaultKind.RACE in case.kinds.split()), cases[0])
+    return OpWorkload(name, case.template, {}, fills=case.fills)
+
+
 def contenders(workload: str) -> list[str]:
-    return [OURS, *WORKLOADS[workload].peers]
+    return [OURS, *find_workload(workload).peers]
 
 
 def time_workload(name: str, contender: str) -> tuple[Run, dict[str, Any]]:
-    """(one warm call, its figures). Raises ImportError if the contender is not installed."""
-    workload = WORKLOADS[name]
+    """Return one warm call and its figures. Raise ImportError if the contender is not installed."""
+    workload = find_workload(name)
     run, in_use, facts = workload.build(contender)
     profiled = workload.metric == "kernel_ms"
     return run, asdict(

@@ -15,7 +15,7 @@ from twinops.files import write_atomically
 
 
 def bench(
-    workloads: Annotated[list[str] | None, Argument(metavar="[WORKLOAD]...", help="By default, all of them.")] = None,
+    workloads: Annotated[list[str] | None, Argument(metavar="[WORKLOAD]...", help="Or an op. By default, all.")] = None,
     json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the figures here.")] = None,
 ) -> None:
     """Time twinops beside the peers that are installed, on this GPU."""
@@ -24,9 +24,11 @@ def bench(
     from twinops.bench.measure import ceilings
     from twinops.bench.workloads import WORKLOADS, contenders, time_workload
     from twinops.fast.backends import TRITON
+    from twinops.ops import OP_NAMES
     from twinops.parity.environment import describe_environment
 
-    names = sorted(chosen("workload", workloads, WORKLOADS), key=list(WORKLOADS).index)
+    known = [*WORKLOADS, *OP_NAMES]
+    names = sorted(chosen("workload", workloads or list(WORKLOADS), known), key=known.index)
     require_writable("--json", json_path)
     if not torch.cuda.is_available():
         raise UsageError("bench times GPU kernels, and torch sees no CUDA device")
@@ -51,13 +53,13 @@ def bench(
 
 
 def _table(rows: list[dict[str, Any]]) -> Table:
-    from twinops.bench.workloads import OURS, WORKLOADS
+    from twinops.bench.workloads import OURS, find_workload
 
     headers = "workload", "", "kernel\nms", "wall\nms", "peak\nMiB", "time\n/ ours", "floor\n/ time"
     table = Table(*(Column(header, overflow="fold") for header in headers), box=None, pad_edge=False)
     ours = {row["workload"]: row for row in rows if row["contender"] == OURS}
     for row in rows:
-        name, metric = row["workload"], WORKLOADS[row["workload"]].metric
+        name, metric = row["workload"], find_workload(row["workload"]).metric
         ratio = f"{row[metric] / ours[name][metric]:.2f}" if name in ours else ""
         kernel = "" if row["kernel_ms"] is None else f"{row['kernel_ms']:.3f}"
         figures = kernel, f"{row['wall_ms']:.3f}", f"{row['peak_mib']:,.0f}", ratio

@@ -26,23 +26,24 @@ def check(
     cut: Annotated[str | None, Option(metavar="AXIS=A:B,...", help="Run a part of one --case.")] = None,
     strict: Annotated[bool, Option("--strict", help="Hold --impl to the rules for twinops' own ops.")] = False,
     timeout: Annotated[float | None, Option(metavar="SECONDS", help="After this, a pass has hung.")] = None,
-    form: Annotated[str, Option(help="Of twinops' own ops: fast, compiled or uncompiled.")] = "fast",
+    form: Annotated[str, Option(help="Our own backend: fast, compiled, uncompiled or triton.")] = "fast",
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     jobs: Annotated[int | None, Option(min=1, help="Processes that share the cases.")] = None,
     json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write every verdict here.")] = None,
     html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write them as one page.")] = None,
 ) -> None:
     """Compare the fast ops, or your own function, with the references: forward and backward, on hard cases."""
+    from twinops.ops import fast_backends
+    from twinops.outside import load_function
     from twinops.parity import SPECS
     from twinops.parity.check.api import Options, run_check, subject_for
     from twinops.parity.check.plan import DTYPES
     from twinops.parity.check.report import plain
-    from twinops.parity.check.subject import FORMS
     from twinops.parity.judge.axes import parse_cuts
-    from twinops.parity.judge.outside import load_function
 
-    chosen("form", [form], FORMS)
     names = list(dict.fromkeys(ops or SPECS))
+    for name in names:
+        chosen("backend", [form], fast_backends(name))
     for flag, value in (("--impl", impl), ("--shape", shape), ("--case", case)):
         if value is not None and len(names) != 1:
             raise UsageError(f"{flag} needs exactly one OP, as in: twinops check rms_norm {flag} ...")

@@ -16,29 +16,29 @@ from twinops.errors import UsageError
 def replay(
     path: Annotated[Path, Argument(metavar="CAPTURE", help="A file from a run's captures folder.")],
     impl: Annotated[str | None, Option(metavar="MODULE:FUNCTION", help="Run this in place of the fast op.")] = None,
-    form: Annotated[str, Option(help="Of twinops' own op: fast, compiled or uncompiled.")] = "fast",
+    form: Annotated[str, Option(help="Our own backend: fast, compiled, uncompiled or triton.")] = "fast",
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     shrink: Annotated[bool, Option(help="Look for a small part of the call that fails alike.")] = True,
     out: Annotated[Path | None, Option(metavar="FILE", help="For the shrunk capture. By default, beside it.")] = None,
     html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write the verdict as one page.")] = None,
 ) -> None:
     """Run a captured call again on the fast op and on its reference, and shrink it."""
+    from twinops.ops import fast_backends
+    from twinops.outside import load_function
     from twinops.parity.check.api import subject_for
     from twinops.parity.check.report import Report, plain
-    from twinops.parity.check.subject import FORMS
     from twinops.parity.environment import describe_environment
     from twinops.parity.guard.capture import Capture
     from twinops.parity.guard.replay import Replay
-    from twinops.parity.judge.outside import load_function
 
     def say(text: str) -> None:
         Console().print(plain(text), soft_wrap=True)
 
-    chosen("form", [form], FORMS)
     require_writable("--out", out)
     require_writable("--html", html_path)
     function = None if impl is None else load_function(impl)
     capture = Capture.load(path)
+    chosen("backend", [form], fast_backends(capture.op))
     if out is not None and out.exists() and out.samefile(path):
         raise UsageError("--out names the capture itself: give another file")
     subject = subject_for(capture.op, function, impl, device, False, form)

@@ -83,7 +83,7 @@ def test_the_source_hash_follows_a_kernels_text(tmp_path, monkeypatch):
     copy = shutil.copytree(fast.__path__[0], tmp_path / "fast", ignore=shutil.ignore_patterns("__pycache__"))
     monkeypatch.setattr(fast, "__path__", [str(copy)])
     assert environment.source_hash.__wrapped__() == environment.source_hash()
-    with (copy / "kernels/sparse/backward.py").open("a") as file:
+    with (copy / "norm/triton.py").open("a") as file:
         file.write(" ")
     assert environment.source_hash.__wrapped__() != environment.source_hash()
 
