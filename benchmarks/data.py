@@ -65,7 +65,7 @@ def read_an_epoch_of_latents(folder: Path) -> None:
 
 
 def measure(part, folder: Path) -> tuple[float, float]:
-    """(seconds, MiB)"""
+    """Run `part`, and return its seconds and its peak MiB."""
     peak, began = [0], time.monotonic()
 
     def watch() -> None:

@@ -49,13 +49,13 @@ class Budget:
         return -(-prod(self.grid) // self.layout.sequence)
 
     def state(self, copies_of_matrices: int) -> float:
-        """Weights, gradients and the optimizer's: four copies under AdamW, and three of Muon's matrices."""
+        """Return the bytes of weights, gradients and optimizer state: four copies, or three of Muon's matrices."""
         matrices, edges, replicated = self.counts
         return FP32 * ((copies_of_matrices * matrices + 4 * edges) / self.layout.shard + 4 * replicated)
 
     @property
     def gathered(self) -> float:
-        """Two blocks, one block's gradient as made and as it is reduced, and the same for the model's edges."""
+        """Bytes of two gathered blocks, one block's gradient as made and as reduced, and the same for the edges."""
         block, edges = self.counts.matrices / self.config.num_layers, self.counts.edges
         return block * (3 * self.compute_bytes + FP32) + 3 * FP32 * edges
 
@@ -65,7 +65,7 @@ class Budget:
 
     @property
     def in_shard_group(self) -> float:
-        """Two all-gathers and a reduce-scatter."""
+        """Bytes sent in two all-gathers and a reduce-scatter."""
         matrices, edges, _ = self.counts
         return (1 - 1 / self.layout.shard) * (matrices * (2 * self.compute_bytes + FP32) + 3 * FP32 * edges)
 
@@ -77,14 +77,14 @@ class Budget:
 
     @property
     def in_sequence_group(self) -> float:
-        """q, k, v, the gate and the output, in the forward pass, its recomputation and the backward pass."""
+        """Bytes sent of q, k, v, the gate and the output, in the forward, recomputed and backward passes."""
         size, config = self.layout.sequence, self.config
         width = -(-config.num_attention_heads // size) * size * config.attention_head_dim
         return 15 * config.num_layers * self.tokens * width * self.compute_bytes * (1 - 1 / size)
 
     @property
     def for_muon(self) -> float:
-        """A copy of each shard to its owner, and back to every replica, in bf16. The mean over the ranks."""
+        """Mean bytes sent to get each shard to its owner, and back to every replica, in bf16."""
         return 2 * self.counts.matrices * (1 + self.layout.replicate) / self.layout.world * (1 - 1 / self.layout.world)
 
 

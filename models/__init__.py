@@ -1,4 +1,4 @@
-"""Each model once, written against an `Ops` bundle."""
+"""Language and video models, each written once against an `Ops` bundle."""
 
 from twinops.models.folders import load, save
 from twinops.models.language.gated_deltanet.config import AttentionConfig, GatedDeltaNetConfig

@@ -21,7 +21,7 @@ from twinops.models.weights import (
     DIFFUSERS_WEIGHTS,
     WEIGHTS,
     check_weights,
-    naming,
+    prefix_errors,
     read_json_object,
     read_weights,
     write_weights,
@@ -52,7 +52,7 @@ def load_language_model(folder: Path, ops: Ops | None = None) -> LanguageModel:
     stored = read_weights(folder)
     with torch.device("meta"):
         model = build_language_model(config, ops)
-    with naming(folder):
+    with prefix_errors(folder):
         state = model.convert_state_dict(stored)
         check_weights(state, model.state_dict())
     model.load_state_dict(state, assign=True)
@@ -67,7 +67,7 @@ def read_config(folder: Path) -> LanguageConfig:
     if not (folder / CONFIG).is_file():
         raise UsageError(f"{folder} is not a model folder: it has no {CONFIG}")
     settings = read_json_object(folder / CONFIG)
-    with naming(folder / CONFIG):
+    with prefix_errors(folder / CONFIG):
         if (version := settings.pop(_VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
             raise UsageError(f"format {version!r} is unknown to this release, which reads {FORMAT_VERSION}: upgrade")
         return language_model_class(settings.get("model_type")).config_type.from_dict(settings)

@@ -1,4 +1,4 @@
-"""Ranks that work on one sample together, and the differentiable exchanges between them.
+"""Sequence- and tensor-parallel groups, and their differentiable collectives.
 
 A group of one returns what it is given. Every rank of a larger one must make the same calls in the same order.
 """
@@ -21,49 +21,49 @@ class Group:
     rank: int = 0
 
     def share(self, length: int) -> int:
-        """What each rank holds of `length` tokens or heads, padding included."""
+        """Return how many of `length` tokens or heads each rank holds, padding included."""
         return -(-length // self.size)
 
     def shard(self, x: Tensor, dim: int, padding: float = 0) -> Tensor:
-        """This rank's share of what all ranks hold."""
+        """Return this rank's shard of a replicated tensor."""
         if self.size == 1:
             return x
         share = self.share(x.shape[dim])
         return self._padded(x, dim, padding).narrow(dim, self.rank * share, share).contiguous()
 
     def all_gather(self, x: Tensor, dim: int, length: int | None = None) -> Tensor:
-        """All shares, for work that every rank then repeats. So each takes only its own share's gradient."""
+        """Concatenate the shards, for work that every rank repeats. The backward pass slices, and does not sum."""
         if self.size == 1:
             return x
-        return _Joined.apply(x, self, dim).narrow(dim, 0, length or self.size * x.shape[dim])
+        return _AllGather.apply(x, self, dim).narrow(dim, 0, length or self.size * x.shape[dim])
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum over the ranks, for work that every rank then repeats."""
-        return x if self.size == 1 else _Total.apply(x, self)
+        """Sum over the ranks, for work that every rank repeats. The backward pass is the identity."""
+        return x if self.size == 1 else _AllReduce.apply(x, self)
 
     def all_reduce_gradient(self, x: Tensor) -> Tensor:
-        """What all ranks hold, for work that differs between them. So their gradients add up."""
-        return x if self.size == 1 else _Shared.apply(x, self)
+        """Return the replicated `x`, for work that differs by rank. The backward pass all-reduces its gradient."""
+        return x if self.size == 1 else _AllReduceGradient.apply(x, self)
 
     def to_heads(self, x: Tensor, lengths: Sequence[int]) -> Tensor:
-        """[B, own tokens, H, ...] -> [B, all tokens, own heads, ...]. Heads beyond H are zeros.
+        """All-to-all from [B, local tokens, H, ...] to [B, all tokens, local heads, ...]. Heads beyond H are zeros.
 
-        The tokens are streams of these `lengths`, one after the other, and a rank holds a share of each.
+        The tokens are streams of these `lengths`, one after the other, and a rank holds a shard of each.
         """
         if self.size == 1:
             return x
-        by_source = _Exchanged.apply(self._padded(x, 2).unflatten(2, (self.size, -1)).movedim(2, 0), self)
+        by_source = _AllToAll.apply(self._padded(x, 2).unflatten(2, (self.size, -1)).movedim(2, 0), self)
         streams = by_source.movedim(0, 1).split([self.share(length) for length in lengths], 2)
         whole = [stream.flatten(1, 2)[:, :length] for stream, length in zip(streams, lengths, strict=True)]
         return torch.cat(whole, 1) if len(whole) > 1 else whole[0]
 
     def to_tokens(self, x: Tensor, lengths: Sequence[int], heads: int) -> Tensor:
-        """The way back from `to_heads`."""
+        """All-to-all from [B, all tokens, local heads, ...] back to [B, local tokens, H, ...]."""
         if self.size == 1:
             return x
         streams = [self._padded(stream, 1).unflatten(1, (self.size, -1)) for stream in x.split(list(lengths), 1)]
         by_target = torch.cat([stream.movedim(1, 0) for stream in streams], 2)
-        return _Exchanged.apply(by_target, self).movedim(0, 2).flatten(2, 3)[:, :, :heads]
+        return _AllToAll.apply(by_target, self).movedim(0, 2).flatten(2, 3)[:, :, :heads]
 
     def _padded(self, x: Tensor, dim: int, padding: float = 0) -> Tensor:
         missing = -x.shape[dim] % self.size
@@ -73,50 +73,50 @@ class Group:
 ALONE = Group()
 
 
-def _sum(x: Tensor, group: Group) -> Tensor:
+def _all_reduce(x: Tensor, group: Group) -> Tensor:
     return _collectives.wait_tensor(_collectives.all_reduce(x.contiguous(), "sum", group.name))
 
 
-def _exchange(x: Tensor, group: Group) -> Tensor:
-    """Row r goes to rank r, and row r of the result came from it."""
+def _all_to_all(x: Tensor, group: Group) -> Tensor:
+    """Send row r to rank r. Row r of the result came from rank r."""
     rows = [1] * group.size
     return _collectives.wait_tensor(_collectives.all_to_all_single(x.contiguous(), rows, rows, group.name))
 
 
-class _Exchanged(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group = group
-        return _exchange(x, group)
+        return _all_to_all(x, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _exchange(gradient, ctx.group), None
+        return _all_to_all(gradient, ctx.group), None
 
 
-class _Joined(torch.autograd.Function):
+class _AllGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group, dim: int) -> Tensor:
         ctx.group, ctx.dim = group, dim
-        shares = _collectives.all_gather_into_tensor(x.contiguous(), group.size, group.name)
-        return torch.cat(_collectives.wait_tensor(shares).chunk(group.size), dim)
+        shards = _collectives.all_gather_into_tensor(x.contiguous(), group.size, group.name)
+        return torch.cat(_collectives.wait_tensor(shards).chunk(group.size), dim)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return ctx.group.shard(gradient, ctx.dim), None, None
 
 
-class _Total(torch.autograd.Function):
+class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
-        return _sum(x, group)
+        return _all_reduce(x, group)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 
-class _Shared(torch.autograd.Function):
+class _AllReduceGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Group) -> Tensor:
         ctx.group = group
@@ -124,4 +124,4 @@ class _Shared(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _sum(gradient, ctx.group), None
+        return _all_reduce(gradient, ctx.group), None

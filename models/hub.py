@@ -1,4 +1,4 @@
-"""A model's place: a folder, or a name on the Hugging Face hub."""
+"""Find a model by its folder, or by its name on the Hugging Face hub."""
 
 import re
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _MODEL_FILES = (
 
 
 def is_hub_name(place: str | Path) -> bool:
-    """`owner/name`, as text, unless `owner` is a folder here."""
+    """Return whether `place` is a string `owner/name` whose `owner` is not a local folder."""
     return (
         isinstance(place, str)
         and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", place, re.ASCII) is not None
@@ -30,12 +30,12 @@ def is_hub_name(place: str | Path) -> bool:
 
 
 def absolute(place: str) -> str:
-    """`place` as it is stored, so that it holds from any working directory."""
+    """Return `place` in a form that holds from any working directory."""
     return place if is_hub_name(place) else str(find_path(place).absolute())
 
 
 def locate(place: str | Path, files: Sequence[str] = _MODEL_FILES) -> Path:
-    """The folder itself, or the hub's cache of it after `files`, which are patterns, have been fetched."""
+    """Return the folder itself, or the hub's cache of it after downloading the patterns in `files`."""
     if not is_hub_name(place):
         return find_path(place)
     hub = import_extra("huggingface_hub", f"{place} does not exist here, and looking for it on the hub", "video")

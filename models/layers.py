@@ -10,12 +10,12 @@ from twinops.ops import Ops
 
 
 def upcast(x: Tensor) -> Tensor:
-    """`x` in fp32, or in fp64 if it already is."""
+    """Return `x` in fp32, or in fp64 if it already is."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 class Linear(nn.Linear):
-    """Normal weights and a zero bias."""
+    """A linear layer that starts with normal weights and a zero bias."""
 
     def __init__(self, inputs: int, outputs: int, std: float, *, bias: bool = False) -> None:
         self.std = std
@@ -49,7 +49,7 @@ class NormWeight(nn.Module):
 
 
 def project(ops: Ops, x: Tensor, *layers: nn.Module) -> list[Tensor]:
-    """Each layer's result. From two to six plain layers share their passes over x and its gradient."""
+    """Apply each layer to `x`. From two to six plain layers run as one `shared_projections` op."""
     weights = _plain_weights(layers)
     if not 2 <= len(weights) <= 6:
         return [layer(x) for layer in layers]
@@ -57,14 +57,14 @@ def project(ops: Ops, x: Tensor, *layers: nn.Module) -> list[Tensor]:
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which a linear layer would take x."""
+    """Return the dtype in which a linear layer would read `x`, under any autocast."""
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         return torch.get_autocast_dtype(x.device.type)
     return x.dtype
 
 
 def _plain_weights(layers: Sequence[nn.Module]) -> list[Tensor]:
-    """None at all if a layer needs its own call: it has an adapter, a hook, or a quantised or shared weight."""
+    """Return the layers' weights, or none if any layer has an adapter, a hook, or a quantised or shared weight."""
     weights: list[Tensor] = []
     for layer in layers:
         if type(layer) is not Linear or layer.bias is not None or "forward" in layer.__dict__:

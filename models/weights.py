@@ -30,6 +30,8 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
 class Box(NamedTuple):
+    """Where a shard lies in its full tensor. An unsharded tensor is one box."""
+
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
 
@@ -46,7 +48,7 @@ class Box(NamedTuple):
         return tuple(slice(at, at + size) for at, size in zip(self.offsets, self.sizes, strict=True))
 
     def overlap(self, other: "Box") -> tuple[slice, ...]:
-        """Where `other` lies in this box."""
+        """Return the slices of this box that `other` covers."""
         return tuple(
             slice(max(theirs.start - ours.start, 0), max(min(theirs.stop, ours.stop) - ours.start, 0))
             for ours, theirs in zip(self.slices, other.slices, strict=True)
@@ -55,7 +57,7 @@ class Box(NamedTuple):
 
 @dataclass
 class StoredTensor:
-    """Its boxes are mapped from their files, so only what is read takes memory."""
+    """A tensor's stored shards. They are memory-mapped, so only what is read takes memory."""
 
     dtype: torch.dtype
     boxes: dict[Box, Tensor] = field(default_factory=dict)
@@ -66,7 +68,7 @@ class StoredTensor:
 
     @property
     def is_whole(self) -> bool:
-        """Whether the boxes are the cells of a grid, each once."""
+        """Whether the shards tile the tensor as a grid, with no gap and no overlap."""
         starts = zip(*(box.offsets for box in self.boxes), strict=True)
         edges = [[*sorted({0, *along}), length] for along, length in zip(starts, self.shape, strict=True)]
         if prod(len(along) - 1 for along in edges) != len(self.boxes):
@@ -75,6 +77,7 @@ class StoredTensor:
         return all(Box(tuple(a for a, _ in cell), tuple(b - a for a, b in cell)) in self.boxes for cell in cells)
 
     def read(self, box: Box | None = None) -> Tensor:
+        """Return the part of the tensor in `box`, by default all of it."""
         box = box or Box.whole(self.shape)
         if box in self.boxes:
             return self.boxes[box]
@@ -86,6 +89,7 @@ class StoredTensor:
 
 
 def add_shards(path: Path, tensors: dict[str, StoredTensor]) -> None:
+    """Add the shards in the file at `path` to `tensors`."""
     with safe_open(path, "pt") as file:
         header = (file.metadata() or {}).get(_HEADER)
     try:
@@ -116,7 +120,8 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def naming(place: object) -> Iterator[None]:
+def prefix_errors(place: object) -> Iterator[None]:
+    """Put `place` in front of the message of any `UsageError`."""
     try:
         yield
     except UsageError as error:
@@ -128,23 +133,23 @@ def reading_safetensors(path: Path) -> Iterator[None]:
     try:
         yield
     except (SafetensorError, OSError) as error:
-        raise UsageError(f"{path} is cut short or is not a safetensors file: {error}") from error
+        raise UsageError(f"{path} is truncated or is not a safetensors file: {error}") from error
 
 
 def open_tensors(folder: Path, name: str) -> dict[str, StoredTensor]:
-    """From `name`.safetensors, or from the shards in the folder `name`."""
-    return _opened(tensor_files(folder, name) or [folder / f"{name}.safetensors"])
+    """Open `name`.safetensors, or the shards in the folder `name`."""
+    return _open_files(tensor_files(folder, name) or [folder / f"{name}.safetensors"])
 
 
 def open_weights(folder: Path) -> dict[str, StoredTensor]:
-    return _opened(weight_files(folder))
+    return _open_files(weight_files(folder))
 
 
 def read_weights(folder: Path) -> dict[str, Tensor]:
     return {name: stored.read() for name, stored in open_weights(folder).items()}
 
 
-def _opened(paths: list[Path]) -> dict[str, StoredTensor]:
+def _open_files(paths: list[Path]) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for path in paths:
         with reading_safetensors(path):
@@ -176,7 +181,7 @@ def check_weights(stored: Mapping[str, Tensor], expected: Mapping[str, Tensor], 
 
 
 def write_weights(tensors: Mapping[str, Tensor], folder: Path, file_name: str = WEIGHTS) -> None:
-    """After a crash at any moment, the folder holds either its old weights or all of the new."""
+    """Write the file atomically: after a crash, the folder holds either its old weights or all of the new."""
     with replacing(folder / file_name) as partial:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, partial, metadata={"format": "pt"})
 
@@ -191,7 +196,7 @@ def weight_files(folder: Path) -> list[Path]:
         if (folder / file_name).is_file():
             return [folder / file_name]
         if (index := folder / f"{file_name}.index.json").is_file():
-            return _shards(index)
+            return _indexed_files(index)
     if shards := tensor_files(folder, Path(WEIGHTS).stem):
         return shards
     for pickled in sorted(folder.glob("*pytorch_model*.bin")):
@@ -199,7 +204,7 @@ def weight_files(folder: Path) -> list[Path]:
     raise UsageError(f"{folder} has no {WEIGHTS} or {DIFFUSERS_WEIGHTS}")
 
 
-def _shards(index: Path) -> list[Path]:
+def _indexed_files(index: Path) -> list[Path]:
     names = read_json_object(index).get("weight_map")
     if not isinstance(names, dict) or not all(isinstance(n, str) and Path(n).name == n for n in names.values()):
         raise UsageError(f"{index} must have a weight_map from tensor names to files in the same folder")

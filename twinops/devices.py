@@ -1,4 +1,4 @@
-"""The device that a `--device` flag names."""
+"""Pick the device that a `--device` flag names."""
 
 import re
 

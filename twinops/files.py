@@ -15,13 +15,13 @@ from twinops.errors import RunError, UsageError
 
 LOCK = ".lock"
 MAX_SETTINGS_BYTES = 2**24
-_PIECES, _PIECE_BYTES = 16, 2**14
+_BLOCKS, _BLOCK_BYTES = 16, 2**14
 
 PARTIAL = ".partial"
 
 
 def cache_folder() -> Path:
-    """$TWINOPS_CACHE, or `twinops` in the user's cache folder. Everything in it can be rebuilt."""
+    """Return $TWINOPS_CACHE, or `twinops` in the user's cache folder. Everything in it can be rebuilt."""
     if chosen := os.environ.get("TWINOPS_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twinops"
@@ -29,7 +29,7 @@ def cache_folder() -> Path:
 
 @contextmanager
 def replacing(path: Path, partial: Path | None = None) -> Iterator[Path]:
-    """Yield a hidden file to write. After a crash at any moment, `path` holds either its old content or all of that."""
+    """Yield a hidden file to write, which atomically replaces `path` on success."""
     partial = partial or path.with_name(f".{path.name[:64]}.{os.getpid()}.partial")
     try:
         partial.touch()
@@ -49,7 +49,10 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def find_path(name: str | Path, roots: Sequence[Path] = (Path(),)) -> Path:
-    """Windows writes backslashes, and macOS stores accents apart from their letters. It need not exist."""
+    """Return the spelling of `name` that exists under one of `roots`, or else the name under the first root.
+
+    Windows writes backslashes, and macOS stores accents apart from their letters.
+    """
     forward = str(name).replace("\\", "/")
     spellings = [str(name), forward, *(unicodedata.normalize(form, forward) for form in ("NFC", "NFD"))]
     options = [root / os.path.expanduser(spelling) for spelling in spellings for root in roots]
@@ -57,7 +60,7 @@ def find_path(name: str | Path, roots: Sequence[Path] = (Path(),)) -> Path:
 
 
 def read_text(path: Path, most_bytes: int = MAX_SETTINGS_BYTES) -> str:
-    """As editors save it: UTF-8, UTF-16 or UTF-32, with or without a byte-order mark, and with any line ending."""
+    """Read UTF-8, UTF-16 or UTF-32 text, with or without a byte-order mark, and with any line ending."""
     try:
         with path.open("rb") as file:
             size = os.fstat(file.fileno()).st_size  # 0 for a pipe
@@ -96,22 +99,23 @@ def holding(folder: Path, record: str) -> Iterator[None]:
 
 
 def fingerprint_files(paths: Iterable[Path]) -> str:
-    """From each file's size and pieces all over it, so that terabytes take seconds. Names and dates play no part."""
+    """Hash each file's size and blocks all over it, so that terabytes take seconds. Names and dates play no part."""
     digest = hashlib.sha256()
     for path in paths:
         try:
             with path.open("rb") as file:
                 size = os.fstat(file.fileno()).st_size
                 digest.update(f"{size} ".encode())
-                for piece in range(_PIECES + 1):
-                    file.seek(piece * max(0, size - _PIECE_BYTES) // _PIECES)
-                    digest.update(file.read(_PIECE_BYTES))
+                for block in range(_BLOCKS + 1):
+                    file.seek(block * max(0, size - _BLOCK_BYTES) // _BLOCKS)
+                    digest.update(file.read(_BLOCK_BYTES))
         except OSError as error:
             raise UsageError(f"cannot read {path}: {error.strerror}") from error
     return digest.hexdigest()
 
 
 def require_unused(folder: Path) -> None:
+    """Raise unless `folder` is absent or empty."""
     if folder.is_dir():
         # What a killed attempt left behind is nobody's data.
         if any(not (entry.name.startswith(".") and entry.suffix == PARTIAL) for entry in folder.iterdir()):

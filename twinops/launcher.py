@@ -1,4 +1,4 @@
-"""What torchrun tells a process through its environment. This imports no torch."""
+"""Read the rank and the world size that torchrun puts in the environment. This imports no torch."""
 
 import os
 

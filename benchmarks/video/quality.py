@@ -43,7 +43,7 @@ def ssim(a, b):
 
 @app.command()
 def overfit(clip: Path, preset: str = "wan-tiny", out: Path | None = None):
-    """One clip through prepare, train and generate. The mp4 that comes out must have an SSIM above 0.8 against it."""
+    """Take one clip through prepare, train and generate. The mp4 must have an SSIM above 0.8 against it."""
     out, data = out or Path(mkdtemp()), resolve(preset).data
     (out / "raw").mkdir(parents=True)
     shutil.copy(clip, out / "raw" / clip.name)
@@ -58,7 +58,7 @@ def overfit(clip: Path, preset: str = "wan-tiny", out: Path | None = None):
 
 
 def samples(run, changes, seeds):
-    """[sets, SET, values], from 0 to 1. A set has one prompt."""
+    """Return samples [sets, SET, values], from 0 to 1. A set has one prompt."""
     stored, cpu = StoredModel.open(str(run)), torch.device("cpu")
     prompts, sampling = (
         [Prompt(clip.caption) for clip in moving_shapes()],
@@ -72,7 +72,7 @@ def samples(run, changes, seeds):
 
 
 def energy_distance(a, b):
-    """Between each pair of sets. A blurred mean of the other set does not score well on it."""
+    """Return the energy distance of each pair of sets. A blurred mean of the other set does not score well."""
 
     def within(x):
         return torch.cdist(x, x).sum((1, 2)) / (x.shape[1] * (x.shape[1] - 1))
@@ -110,7 +110,7 @@ def distil(out: Path | None = None, teacher: Path | None = None, set_: list[str]
 @app.command()
 @torch.no_grad()
 def tiling(clip: Path, kind: str = "hunyuan"):
-    """How far tiling moves the latent of a real clip, for `vae-tiny` after it has trained on that clip."""
+    """Print how far tiling moves the latent of a real clip, for `vae-tiny` after it has trained on that clip."""
     run = Path(mkdtemp()) / "run"
     twinops(
         "train", "vae-tiny", "--data", clip, "--out", run, "--set", f"model.kind={kind}", "--set", "logging.every=100"

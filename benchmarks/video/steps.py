@@ -34,7 +34,7 @@ WARM_UP, TEXT_TOKENS = 2, 120
 
 
 def random_latents(config, folder):
-    """Four samples of each size in the settings."""
+    """Write four samples of each size in the settings."""
     family, rows = FAMILIES[config.family], []
     torch.manual_seed(0)
     for number, size in enumerate(config.data.sizes * 4):
@@ -57,7 +57,7 @@ def trainer_for(preset, assignments):
 
 
 def measured(step, steps):
-    """(the median seconds, the peak GiB), after the steps that compile."""
+    """Return the median seconds and the peak GiB, after the steps that compile."""
     seconds, on_gpu, warm_up = [], torch.cuda.is_available(), min(WARM_UP, steps // 2)
     for number in range(steps):
         if number == warm_up and on_gpu:
@@ -94,7 +94,7 @@ def ours(preset: str, steps: int = 5, assignments: Assignments = None):
 
 
 def diffusers_step(config, batch, trained):
-    """Dense and checkpointed, on the same batch, with the same precision, LoRA layers, clipping and fused AdamW."""
+    """Return diffusers' dense, checkpointed step, with the same batch, precision, LoRA, clipping and fused AdamW."""
     import diffusers
     import peft
 

@@ -16,7 +16,7 @@ from twinops.parity import Gate
 
 
 def measured(vae, clip, repeats):
-    """(the latent, the median seconds, the peak GiB over what was held before)"""
+    """Return the latent, the median seconds, and the peak GiB over what was held before."""
     seconds = []
     for _ in range(1 + repeats):
         torch.cuda.synchronize()

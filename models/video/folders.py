@@ -1,4 +1,4 @@
-"""diffusers' transformer folders. What twinops adds to `config.json` is under one key, which diffusers ignores."""
+"""Read and write diffusers' transformer folders. twinops adds one key to `config.json`, which diffusers ignores."""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from twinops.models.hub import PIPELINE_INDEX
 from twinops.models.video import VIDEO_MODELS
 from twinops.models.video.attention import VideoAttention
 from twinops.models.video.base import GATE, TransformerConfig, VideoTransformer
-from twinops.models.weights import CONFIG, check_weights, naming, open_weights, read_json_object, read_weights
+from twinops.models.weights import CONFIG, check_weights, open_weights, prefix_errors, read_json_object, read_weights
 from twinops.ops import Ops
 
 FORMAT_VERSION = 1
@@ -48,7 +48,7 @@ class Description:
     def read(cls, folder: Path) -> "Description":
         settings = read_json_object(folder / CONFIG)
         known = {row.config_type.class_name: row.config_type for row in VIDEO_MODELS.values()}
-        with naming(folder / CONFIG):
+        with prefix_errors(folder / CONFIG):
             if (name := str(settings.get("_class_name"))).startswith("Autoencoder"):
                 raise UsageError("this is a VAE, where a transformer is needed")
             if name not in known:
@@ -80,7 +80,7 @@ def write_description(model: VideoTransformer, folder: Path) -> None:
 def assemble(
     config: TransformerConfig, weights: Mapping[str, Tensor], ops: Ops, attention: VideoAttention
 ) -> VideoTransformer:
-    """A model around these very tensors. If they have no gates, VSA gets zeros; other attention leaves gates out."""
+    """Build a model on these tensors, without a copy. VSA gets zeros for missing gates; other attention drops gates."""
     with torch.device("meta"):
         model = build(config, ops, attention)
     expected, left_out = model.state_dict(), model.unused + (GATE,) * (not attention.gated)
@@ -98,5 +98,5 @@ def load_transformer(folder: Path, ops: Ops, attention: VideoAttention | None) -
     if "lora" in description.notes:
         raise UsageError(f"{folder} holds LoRA factors: merge them with `twinops export`")
     weights = read_weights(folder)
-    with naming(folder):
+    with prefix_errors(folder):
         return assemble(description.config, weights, ops, attention or description.attention).eval()

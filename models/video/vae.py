@@ -15,7 +15,7 @@ from twinops.extras import import_extra
 from twinops.models._settings import require, require_integer
 from twinops.models.layers import upcast
 from twinops.models.video import VIDEO_MODELS
-from twinops.models.weights import CONFIG, check_weights, naming, read_json_object, read_weights
+from twinops.models.weights import CONFIG, check_weights, prefix_errors, read_json_object, read_weights
 from twinops.ops import Ops
 
 HUNYUAN, HUNYUAN15 = VIDEO_MODELS["hunyuan"].vae_class, VIDEO_MODELS["hunyuan15"].vae_class
@@ -25,8 +25,8 @@ _LARGE_GROUP = 2**18
 _MAX_DEPTH = 32
 
 
-class _Adopting(nn.Module):
-    """It has the children of the module that it replaces, and so the same tensor names."""
+class _Replacement(nn.Module):
+    """A replacement that takes over a module's children, and so keeps their tensor names."""
 
     def __init__(self, replaced: nn.Module) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class _Adopting(nn.Module):
 
 
 def attend_by_frame(layer: Any, ops: Ops, x: Tensor) -> Tensor:
-    """One head over all channels. HunyuanVideo's projections are linear layers, and 1.5's are 1x1x1 convolutions."""
+    """Run a VAE's one-head attention layer. Its projections may be linear layers or 1x1x1 convolutions."""
     norm, out = (layer.norm, layer.proj_out) if hasattr(layer, "proj_out") else (layer.group_norm, layer.to_out[0])
     tokens = norm(x).flatten(2).mT
     q, k, v = (_project(one, tokens)[:, :, None] for one in (layer.to_q, layer.to_k, layer.to_v))
@@ -47,7 +47,7 @@ def attend_by_frame(layer: Any, ops: Ops, x: Tensor) -> Tensor:
 
 
 def _project(layer: Any, tokens: Tensor) -> Tensor:
-    """A layer is called where that may do more than its weight says, as under LoRA or an offloading hook."""
+    """Apply a projection to [B, tokens, C]. The layer itself is called if LoRA or a hook may have changed it."""
     if layer.weight.ndim == 2:
         return layer(tokens)
     if type(layer) is nn.Conv3d and "forward" not in vars(layer):
@@ -56,7 +56,7 @@ def _project(layer: Any, tokens: Tensor) -> Tensor:
 
 
 def mid_block_forward(block: Any, x: Tensor) -> Tensor:
-    """diffusers' own builds a dense mask."""
+    """Run a VAE's mid block without the dense mask that diffusers' own forward builds."""
     first, *others = block.resnets
     for layer in (first, *chain.from_iterable(zip(block.attentions, others, strict=True))):
         recomputed = getattr(block, "gradient_checkpointing", False) and torch.is_grad_enabled()
@@ -64,7 +64,7 @@ def mid_block_forward(block: Any, x: Tensor) -> Tensor:
     return x
 
 
-class _Attention(_Adopting):
+class _Attention(_Replacement):
     def __init__(self, replaced: nn.Module, ops: Ops) -> None:
         super().__init__(replaced)
         self.ops = ops
@@ -73,7 +73,7 @@ class _Attention(_Adopting):
         return attend_by_frame(self, self.ops, x)
 
 
-class _MidBlock(_Adopting):
+class _MidBlock(_Replacement):
     def __init__(self, replaced: Any, ops: Ops) -> None:
         super().__init__(replaced)
         self.attentions = nn.ModuleList(_Attention(one, ops) for one in replaced.attentions)
@@ -82,8 +82,8 @@ class _MidBlock(_Adopting):
         return mid_block_forward(self, x)
 
 
-class _CausalConv(_Adopting):
-    """Some frames at a time, which needs no padded copy of a whole clip, nor an index that CUDA's padding lacks."""
+class _CausalConv(_Replacement):
+    """A causal convolution in chunks of frames, which avoids a padded copy of the clip and CUDA's index limit."""
 
     def __init__(self, replaced: Any) -> None:
         super().__init__(replaced)
@@ -107,7 +107,7 @@ class _CausalConv(_Adopting):
 
 
 class _GroupNorm(nn.GroupNorm):
-    """torch gives each group to one block of threads, so a clip's 32 groups leave most of a GPU idle."""
+    """A GroupNorm for large clips. torch gives each group one thread block, so 32 groups leave a GPU mostly idle."""
 
     shared: list[tuple[Tensor, Tensor]] | None = None  # while it is a list, the first call's statistics serve all
 
@@ -117,15 +117,15 @@ class _GroupNorm(nn.GroupNorm):
         statistics = [] if self.shared is None else self.shared
         if not statistics:
             statistics.append(torch.std_mean(x.reshape(len(x), self.num_groups, -1), -1, correction=0, keepdim=True))
-        spread, mean = statistics[0]
-        scale = self.weight.view(self.num_groups, -1) * (upcast(spread).square() + self.eps).rsqrt()
+        std, mean = statistics[0]
+        scale = self.weight.view(self.num_groups, -1) * (upcast(std).square() + self.eps).rsqrt()
         shift = self.bias.view(self.num_groups, -1) - mean * scale
         shift, scale = (one.to(x.dtype).view(len(x), -1, 1, 1, 1) for one in (shift, scale))
         return torch.addcmul(shift, x, scale)
 
 
 def _tiled_encode(vae: Any, x: Tensor) -> Tensor:
-    """diffusers' tiles, but all normalised by the statistics of a thumbnail. With each its own, they do not agree."""
+    """Encode diffusers' tiles, all normalised by a thumbnail's statistics. With each its own, they do not agree."""
     shrink = (vae.tile_sample_min_height * vae.tile_sample_min_width / x.shape[3] / x.shape[4]) ** 0.5
     if torch.is_grad_enabled():  # a recomputed block would not find the statistics again
         return type(vae).tiled_encode(vae, x)
@@ -133,7 +133,7 @@ def _tiled_encode(vae: Any, x: Tensor) -> Tensor:
     try:
         for norm in norms:
             norm.shared = []
-        # Picked and not averaged, which would narrow the spread of fine detail.
+        # Subsampled, since averaging would narrow the spread of fine detail.
         sides = [max(1, int(side * min(shrink, 1))) for side in x.shape[3:]]
         vae.encoder(interpolate(x, (x.shape[2], *sides), mode="nearest-exact"))
         return type(vae).tiled_encode(vae, x)
@@ -143,7 +143,7 @@ def _tiled_encode(vae: Any, x: Tensor) -> Tensor:
 
 
 def use_ops(vae: Any, ops: Ops) -> Any:
-    """Changes `vae` in place, and returns it. Wan's attends within each frame, and is left as it is."""
+    """Put `ops` into a Hunyuan VAE, in place, and return it. Any other VAE is returned unchanged."""
     if type(vae).__name__ not in (HUNYUAN, HUNYUAN15):
         return vae
     for half in (vae.encoder, vae.decoder):
@@ -185,7 +185,7 @@ def build_vae(settings: Mapping[str, Any], ops: Ops) -> Any:
 
 def load_vae(folder: Path, ops: Ops) -> Any:
     settings, weights = read_json_object(folder / CONFIG), read_weights(folder)
-    with naming(folder):
+    with prefix_errors(folder):
         with torch.device("meta"):
             vae = build_vae(settings, ops)
         check_weights(weights, vae.state_dict(), one_dtype=False)

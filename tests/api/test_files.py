@@ -124,8 +124,8 @@ def safetensors(header, length=None):
     [
         ({"num_layers": 2**23}, b"", "num_layers must be a whole number from 1 to 1024"),
         ({"_class_name": "AutoencoderKLHunyuanVideo", "layers_per_block": 10**6}, safetensors({}), "from 1 to 32"),
-        ({}, safetensors({}, 2**40), "is cut short or is not a safetensors file"),
-        ({}, safetensors({"x": {"dtype": "F32", "shape": [2**20] * 2, "data_offsets": [0, 2**42]}}), "is cut short"),
+        ({}, safetensors({}, 2**40), "is truncated or is not a safetensors file"),
+        ({}, safetensors({"x": {"dtype": "F32", "shape": [2**20] * 2, "data_offsets": [0, 2**42]}}), "is truncated"),
     ],
 )
 def test_a_model_folder_that_states_huge_sizes(tmp_path, settings, weights, message):

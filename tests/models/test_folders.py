@@ -78,7 +78,7 @@ def test_a_config_that_does_not_fit_names_the_cause(folder, changes, message):
 def test_cut_and_pickled_weights_are_refused(folder):
     weights = folder / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-9])
-    with pytest.raises(UsageError, match="cut short"):
+    with pytest.raises(UsageError, match="truncated"):
         models.load(folder)
     weights.rename(folder / "pytorch_model.bin")
     with pytest.raises(UsageError, match="is a pickle"):

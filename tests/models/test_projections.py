@@ -1,4 +1,4 @@
-"""Layers that read one input share their products. That must not change what any of them computes."""
+"""Layers that read one input share their matmuls. That must not change what any of them computes."""
 
 import peft
 import pytest
@@ -34,7 +34,7 @@ def compiled_projection(layers):
 
 
 def compare(layers, x, unused=(), **tolerance):
-    """Returns the products in the compiled forward and backward passes."""
+    """Return the matmuls in the compiled forward and backward passes."""
     compiled = compiled_projection(layers)
     expected = results(lambda x: [layer(x) for layer in layers], x, layers, unused)
     assert_close(results(compiled, x, layers, unused), expected, **tolerance)

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from twinops.errors import RunError, UsageError
-from twinops.models.weights import StoredTensor, naming, open_tensors
+from twinops.models.weights import StoredTensor, open_tensors, prefix_errors
 from twinops.train.checkpoint.storage import FORMAT_VERSION, flush_to_disk, read_record, write_record
 from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.parallel.shards import box_of, count_shards, local
@@ -72,7 +72,7 @@ class Checkpoint:
             self.load_weights(name, module)
         for optimizer in trainer.optimizers:
             state = self._tensors(f"optimizer-{optimizer.objective.name}")
-            with naming(self.folder):
+            with prefix_errors(self.folder):
                 optimizer.load_state(state)
         trainer.steps_done, trainer.skipped_in_a_row = self.step, self.skipped_in_a_row
         trainer.spikes.recent = dict(self.recent_norms)
@@ -84,18 +84,18 @@ class Checkpoint:
 
 
 def list_checkpoints(parent: Path) -> list[Path]:
-    """Oldest first."""
+    """Return the checkpoint folders under `parent`, oldest first."""
     folders = [path for path in parent.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
     return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")))
 
 
 def save_snapshot(trainer: Trainer, parent: Path) -> Path:
-    """A checkpoint without what only training needs. None is ever dropped."""
+    """Write a checkpoint without what only training needs. Snapshots are never dropped."""
     return _save(trainer, parent, weights_only=True)
 
 
 def _save(trainer: Trainer, parent: Path, *, weights_only: bool) -> Path:
-    """On all ranks. Rank 0 brings the folder into sight once every rank's files are on disk."""
+    """Write a checkpoint, on all ranks. Rank 0 renames the hidden folder once every rank's files are on disk."""
     folder, ranks = parent / f"step-{trainer.steps_done:08d}", trainer.ranks
     partial = _hidden(folder)
     trainer.settle()
@@ -110,7 +110,7 @@ def _save(trainer: Trainer, parent: Path, *, weights_only: bool) -> Path:
         # Each rank reads back and flushes a share, since a large model's files take minutes.
         paths = ranks.broadcast(0, sorted(partial.rglob("*")))
         with _writing(folder, ranks):
-            checksums = _sealed(paths[ranks.rank :: ranks.size], partial)
+            checksums = _flush_and_checksum(paths[ranks.rank :: ranks.size], partial)
         files = dict(sorted(item for own in ranks.gather(checksums) for item in own.items()))
         with _writing(folder, ranks):
             if ranks.leads:
@@ -144,7 +144,7 @@ def save_checkpoint(trainer: Trainer, parent: Path) -> Path:
 
 def _drop_old(parent: Path, keep: int) -> None:
     for old in list_checkpoints(parent)[:-keep]:
-        old.rename(_hidden(old))  # a kill during the deletion must not leave half a checkpoint in sight
+        old.rename(_hidden(old))  # a kill during the deletion must not leave half a checkpoint under its name
     remove_partial_checkpoints(parent)
 
 
@@ -161,7 +161,7 @@ def _hidden(folder: Path) -> Path:
 
 
 def _write_tensors(trainer: Trainer, partial: Path, folder: Path, weights_only: bool) -> dict[str, Shapes]:
-    """The result is the shapes that each folder of shards should add up to."""
+    """Write weights and optimizer state. Return the full shapes that each folder of shards should add up to."""
     ranks, left_out = trainer.ranks, trainer.parts.training_only if weights_only else ()
     groups = {name: _weights(module) for name, module in trainer.parts.saved.items() if name not in left_out}
     if not weights_only:
@@ -188,7 +188,8 @@ def _shapes(tensors: Mapping[str, Tensor] | Mapping[str, StoredTensor]) -> Shape
     return {key: tuple(x.shape) for key, x in tensors.items()}
 
 
-def _sealed(paths: list[Path], folder: Path) -> dict[str, int]:
+def _flush_and_checksum(paths: list[Path], folder: Path) -> dict[str, int]:
+    """Flush `paths` to disk, and return each file's checksum."""
     for path in paths:
         flush_to_disk(path)
     return {path.relative_to(folder).as_posix(): _checksum(path) for path in paths if path.is_file()}
@@ -205,7 +206,7 @@ def _write_manifest(trainer: Trainer, folder: Path, files: dict[str, int], shard
 
 
 def _weights(module: Weights) -> dict[str, Tensor]:
-    """The state dict, with a tied weight under its first name only."""
+    """Return the state dict, with a tied weight under its first name only."""
     first: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in (module.state_dict(keep_vars=True) if isinstance(module, nn.Module) else module).items():
         first.setdefault(id(tensor), (name, tensor))
@@ -219,6 +220,6 @@ def _describe(tensor: Tensor | StoredTensor | None) -> str:
 def _checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
-        while piece := file.read(2**22):
-            checksum = zlib.crc32(piece, checksum)
+        while block := file.read(2**22):
+            checksum = zlib.crc32(block, checksum)
     return checksum

@@ -38,7 +38,7 @@ class RunFolder:
         self.tensorboard = path / "tensorboard"
 
     def has_steps(self) -> bool:
-        """Whether there is work to lose. A start that failed before its first step leaves the folder free."""
+        """Return whether there is work to lose. A start that failed before its first step leaves the folder free."""
         return bool(list_checkpoints(self.checkpoints)) or (self.metrics.is_file() and self.metrics.stat().st_size > 0)
 
     def require_no_foreign_files(self) -> None:
@@ -72,7 +72,7 @@ class RunFolder:
 
 @contextmanager
 def claim(out: Path | None, ranks: Ranks = ALONE) -> Iterator[RunFolder]:
-    """Rank 0 holds `out`, or a fresh folder under runs/, for all ranks. If no run is recorded, nothing is left."""
+    """Lock `out`, or a new folder under runs/, on rank 0 for all ranks. If no run is recorded, nothing is left."""
     with ExitStack() as held:
 
         def hold() -> Path:
@@ -87,7 +87,7 @@ def claim(out: Path | None, ranks: Ranks = ALONE) -> Iterator[RunFolder]:
 
 @contextmanager
 def _fresh_folder(parent: Path) -> Iterator[Path]:
-    """It goes again if it stays empty."""
+    """Yield a new folder named by the time, and remove it again if it stays empty."""
     stamp, made = time.strftime("%Y%m%d-%H%M%S"), [parent] * (not parent.exists())
     for number in itertools.count(1):
         try:

@@ -31,7 +31,7 @@ def write_record(path: Path, record: Mapping[str, Any]) -> None:
 def read_record(
     path: Path, required: Mapping[str, type], defaults: Mapping[str, Any] | None = None, newest: int = FORMAT_VERSION
 ) -> dict[str, Any]:
-    """The `required` entries of a file from `write_record`. Older files may lack those in `defaults`."""
+    """Return the `required` entries of a file from `write_record`. Older files may lack those in `defaults`."""
     text = read_text(path, _MAX_BYTES)
     try:
         record = json.loads(text)

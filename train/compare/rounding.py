@@ -1,7 +1,7 @@
-"""Telling a fault from bf16 rounding, by repeating a step's passes so that each time they round otherwise.
+"""Tell a fault from bf16 rounding, by repeating a step's passes so that they round differently each time.
 
-The layout and the one process are nudged alike before each repeat. Their difference is then rounding, which is new each
-time and averages out, plus any fault, which stays. So the noise is measured on the layout itself, and needs no model.
+The layout and the one process are perturbed alike before each repeat. Their difference is then rounding, which is new
+each time and averages out, plus any fault, which stays. So the noise is measured on the layout, and needs no model.
 """
 
 import math
@@ -18,7 +18,7 @@ from twinops.train.compare.differences import (
     FAULT,
     TOLERANCE,
     Difference,
-    Pieces,
+    Shards,
     by_model,
     difference,
     floored_norms,
@@ -28,15 +28,15 @@ from twinops.train.compare.differences import (
 from twinops.train.parallel.shards import local
 from twinops.train.trainer import Trainer
 
-# After these passes it may stop. A mean beyond its bound counts only at the last, when the scatter is well known.
-_LOOKS = (4, 8, 16)
-MOST_PASSES = _LOOKS[-1]
+# It may stop after these passes. A mean beyond its bound counts only at the last, when the variance is well known.
+_STOPPING_POINTS = (4, 8, 16)
+MOST_PASSES = _STOPPING_POINTS[-1]
 _ULP = torch.finfo(torch.bfloat16).eps
 # What one rounding can cost. It is always allowed, since some roundings may fall alike on every pass.
 SLACK = _ULP / 2
 # The mean difference may be this many standard errors. A tensor of one element has Student's tails, so it is not 3.
 _STANDARD_ERRORS = 5
-# Beside much scatter the slack no longer guards against those tails, and the tensor is inconclusive in any case.
+# Beside a large variance the slack no longer guards against those tails, and the tensor is inconclusive in any case.
 _SWAMPED_ERRORS = 8
 # A single pass may differ by this many times what new roundings do to the one process.
 _ROUNDINGS = 3
@@ -47,17 +47,17 @@ Losses = Mapping[str, tuple[Tensor, Tensor]]  # by name: the layout's, and the o
 
 
 def weights_of(trainer: Trainer) -> list[Tensor]:
-    """This rank's shard of every parameter, frozen ones too. Those that share memory come once."""
+    """Return this rank's shard of every parameter, frozen ones too. Those that share memory come once."""
     parts = trainer.parts
     models = [*(one.module for one in parts.objectives), *parts._saved_modules.values(), *parts.frozen.values()]
     return list({local(x).data_ptr(): local(x) for model in models for x in model.parameters()}.values())
 
 
 @contextmanager
-def nudged(trainer: Trainer, repeat: int, *, forward: bool = True) -> Iterator[float]:
-    """Make the backward pass, and the forward pass if asked, round otherwise. Yields the factor on the loss.
+def perturbed(trainer: Trainer, repeat: int, *, forward: bool = True) -> Iterator[float]:
+    """Make the backward pass, and the forward pass if asked, round differently. Yield the factor on the loss.
 
-    Only biases and norm weights move. A matrix would round otherwise itself, which no sound layout makes it do.
+    Only biases and norm weights move. A matrix would itself round differently, as it does under no sound layout.
     """
     vectors = [x for x in weights_of(trainer) if x.ndim == 1 and forward]
     before, loss, scale = [x.clone() for x in vectors], trainer.recipe.loss, 1 + repeat * _LOSS_STEP
@@ -72,7 +72,7 @@ def nudged(trainer: Trainer, repeat: int, *, forward: bool = True) -> Iterator[f
             x.copy_(kept)
 
 
-class _Shard:
+class _ShardStatistics:
     """Running sums for one shard of one gradient, or for a loss."""
 
     def __init__(self, rank: int, like: Tensor, floor: float) -> None:
@@ -87,27 +87,35 @@ class _Shard:
         self._error += (error := got - wanted)
         self._errors.append(norm(error))
         if len(self._recent) == 2:
-            # Nudges grow evenly, so a second difference cancels what they truly change and leaves the rounding.
+            # Perturbations grow evenly, so a second difference cancels their true effect and leaves the rounding.
             self._roundings.append(norm(self._recent[0] - 2 * self._recent[1] + wanted) / math.sqrt(3))
         self._recent = [*self._recent[-1:], wanted]
 
     @property
     def usual_error(self) -> float:
-        """Of one pass, relative to the shard."""
+        """The median error of one pass, relative to the shard's norm."""
         return relative(median(self._errors), norm(self._wanted) / len(self._errors))
 
     def judge(self, what: str, bias: float = SLACK) -> tuple[Difference, bool]:
-        """(the verdict so far, whether more passes could change it). Rounding may shift the mean by `bias`."""
+        """Return the verdict so far, and whether more passes could change it. Rounding may shift the mean by `bias`."""
         passes = len(self._errors)
         size, mean = norm(self._wanted) / passes, norm(self._error) / passes
-        scatter = math.sqrt(max(0.0, sum(x * x for x in self._errors) - passes * mean**2) / (passes - 1))
+        std = math.sqrt(max(0.0, sum(x * x for x in self._errors) - passes * mean**2) / (passes - 1))
         # The floor is for a gradient that is zero but for rounding. One that is merely small does not need it.
-        floor, errors = (self._floor, _SWAMPED_ERRORS) if scatter > FAULT * size else (0.0, _STANDARD_ERRORS)
+        floor, errors = (self._floor, _SWAMPED_ERRORS) if std > FAULT * size else (0.0, _STANDARD_ERRORS)
         slack, ratio = bias * size + floor, relative(norm(self._wanted + self._error) / passes, size)
-        allowed, at_best = (math.hypot(slack, errors * scatter / math.sqrt(n)) for n in (passes, MOST_PASSES))
+        allowed, at_best = (math.hypot(slack, errors * std / math.sqrt(n)) for n in (passes, MOST_PASSES))
         # A fault of `allowed + mean` cannot be cancelled. One that only the real pass has is within that pass's error.
         resolution = relative(max(allowed + mean, self._errors[0]), size) if size or any(self._errors) else 0.0
-        found = Difference(relative(mean, size), what, relative(allowed, size), self.rank, ratio, resolution, passes)
+        found = Difference(
+            relative(mean, size),
+            what,
+            allowed=relative(allowed, size),
+            rank=self.rank,
+            ratio=ratio,
+            resolution=resolution,
+            passes=passes,
+        )
         if mean > allowed:
             return (found if size else replace(found, allowed=0.0)), True
 
@@ -123,18 +131,18 @@ class _Shard:
 class Repeats:
     """One step's gradients and losses over its passes, on rank 0. It starts with the real pass."""
 
-    def __init__(self, got: Mapping[str, Pieces], wanted: Mapping[str, Tensor], losses: Losses) -> None:
+    def __init__(self, got: Mapping[str, Shards], wanted: Mapping[str, Tensor], losses: Losses) -> None:
         self._first, self._sizes, self._passes = (got, wanted), floored_norms(wanted), 0
-        self._shards: dict[str, dict[Box, _Shard]] = {name: {} for name in wanted}
-        self._losses = {name: _Shard(0, x, 0.0) for name, (x, _) in losses.items()}
+        self._shards: dict[str, dict[Box, _ShardStatistics]] = {name: {} for name in wanted}
+        self._losses = {name: _ShardStatistics(0, x, 0.0) for name, (x, _) in losses.items()}
         self._faults: dict[str, Difference] = {}
         for name, shards in self._shards.items():
             for rank, (box, x) in enumerate(got[name]):
                 if box not in shards:
-                    shards[box] = _Shard(rank, x, TOLERANCE * self._sizes[name])
+                    shards[box] = _ShardStatistics(rank, x, TOLERANCE * self._sizes[name])
         self.add(got, wanted, losses, 1.0)
 
-    def add(self, got: Mapping[str, Pieces], wanted: Mapping[str, Tensor], losses: Losses, scale: float) -> None:
+    def add(self, got: Mapping[str, Shards], wanted: Mapping[str, Tensor], losses: Losses, scale: float) -> None:
         self._passes += 1
         for name, (ours, theirs) in losses.items():
             self._losses[name].add(ours / scale, theirs / scale)
@@ -146,7 +154,7 @@ class Repeats:
                 elif not (error := relative(norm(x - first), norm(first))) <= TOLERANCE:
                     # Replicas receive one sum, so rounding cannot set them apart.
                     what = f"the gradient of {name}, whose replicas differ"
-                    self._faults.setdefault(name, Difference(error, what, TOLERANCE, rank))
+                    self._faults.setdefault(name, Difference(error, what, allowed=TOLERANCE, rank=rank))
 
     def check_rerun(self, again: Mapping[str, Tensor], rescaled: Mapping[str, Tensor], scale: float) -> None:
         """Find faults that come and go, as a race or a stale buffer does.
@@ -166,10 +174,10 @@ class Repeats:
                 self._faults.setdefault(name, replace(found, ratio=math.nan))
 
     def conclude(self) -> list[Difference] | None:
-        """One verdict for each gradient and loss, or None while more passes are needed."""
+        """Return one verdict for each gradient and loss, or None while more passes are needed."""
         if self._faults:
             return list(self._faults.values())
-        if self._passes not in _LOOKS:
+        if self._passes not in _STOPPING_POINTS:
             return None
         judged = [[x.judge(f"the gradient of {name}") for x in its.values()] for name, its in self._shards.items()]
         judged += [[x.judge(f"the {name}", self._bias_of_loss(name))] for name, x in self._losses.items()]
@@ -178,7 +186,7 @@ class Repeats:
         return None if is_open and self._passes < MOST_PASSES else found
 
     def _bias_of_loss(self, name: str) -> float:
-        """Noise raises a mean square on every pass, so a layout that rounds more often has a higher loss."""
+        """Return the bias allowed in a loss. Noise raises a mean square, so more roundings mean a higher loss."""
         model = name.rpartition("/")[0] or next(iter(self._shards)).rpartition("/")[0]
         shards = [x for key, its in self._shards.items() if key.rpartition("/")[0] == model for x in its.values()]
         return max(SLACK, _ROUNDINGS * median([x.usual_error for x in shards if x.usual_error] or [0.0]))

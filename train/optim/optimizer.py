@@ -23,7 +23,7 @@ _MOMENTS, _COUNT = ("exp_avg", "exp_avg_sq"), "step"
 
 
 def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
-    """Linear warm-up to `lr`, then a cosine that reaches its floor on the last step. Steps count from 1."""
+    """Return the rate of `step`, from 1: a linear warm-up, then a cosine that reaches its floor on the last step."""
     warmup = max(1, round(config.warmup_share * steps))
     if step <= warmup:
         return config.lr * step / warmup
@@ -33,7 +33,7 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
 
 
 class Optimizer:
-    """AdamW, or Muon for the matrices in `blocks` and AdamW for the rest, on the pieces that this rank holds."""
+    """AdamW, or Muon for the matrices in `blocks` and AdamW for the rest, on this rank's shards."""
 
     def __init__(
         self, objective: Objective, blocks: Sequence[nn.Module], mesh: Mesh, device: torch.device, overlap: bool
@@ -72,13 +72,13 @@ class Optimizer:
         return squares.sqrt()
 
     def gradient_peaks(self) -> dict[str, Tensor]:
-        """The largest magnitude in each gradient that there is. A norm could underflow to 0."""
+        """Return the largest magnitude in each gradient. A norm could underflow to 0."""
         if not (gradients := {name: x for name, x in self._gradients().items() if self._trained[name].numel()}):
             return {}
-        peaks = self._norms(gradients, math.inf)
+        amax = self._norms(gradients, math.inf)
         if self._mesh.ranks.size > 1:
-            dist.all_reduce(peaks := peaks.nan_to_num(math.inf, math.inf), dist.ReduceOp.MAX)  # MAX may drop a NaN
-        return dict(zip(gradients, peaks.unbind(), strict=True))
+            dist.all_reduce(amax := amax.nan_to_num(math.inf, math.inf), dist.ReduceOp.MAX)  # MAX may drop a NaN
+        return dict(zip(gradients, amax.unbind(), strict=True))
 
     def _norms(self, gradients: Mapping[str, Tensor], order: float) -> Tensor:
         held = [x if x.numel() else x.new_zeros(1) for x in gradients.values()]
@@ -87,11 +87,11 @@ class Optimizer:
     def update(self, lr: float, gradient_norm: Tensor, skip: Tensor) -> None:
         """Clip and step, unless the fp32 scalar `skip` is 1. The device reads `skip`, so the host does not wait."""
         config, gradients = self.objective.optimizer, self._gradients()
-        share = (config.clip_norm / (gradient_norm + 1e-6)).clamp(max=1.0)
+        factor = (config.clip_norm / (gradient_norm + 1e-6)).clamp(max=1.0)
         for device in dict.fromkeys(x.device for x in gradients.values()):
             names = [name for name, x in gradients.items() if x.device == device]
             if config.clip_norm:
-                foreach_mul_([gradients[name] for name in names], share.to(device))
+                foreach_mul_([gradients[name] for name in names], factor.to(device))
             names = [name for name in names if self.muon is None or name not in self.muon.matrices]
             for decay, is_decayed in ((config.weight_decay, True), (0.0, False)):
                 chosen = {name: gradients[name] for name in names if (name in self._decayed) == is_decayed}
@@ -122,7 +122,7 @@ class Optimizer:
 
     def _state_of(self, name: str) -> dict[str, Tensor]:
         if self.muon is not None and name in self.muon.matrices:
-            return self.muon.state_of(name) if name in self.muon.kept else {}
+            return self.muon.state_of(name) if name in self.muon.owned else {}
         if name not in self._adamw:
             x = self._trained[name].detach()
             count = torch.zeros((), dtype=torch.float32, device=local(x).device)
@@ -130,7 +130,7 @@ class Optimizer:
         return self._adamw[name]
 
     def settle(self) -> None:
-        """Wait for weights that are still on their way from their owners."""
+        """Wait for Muon's all-gathers of the updated weights."""
         if self.muon is not None:
             self.muon.settle()
 
@@ -139,7 +139,7 @@ class Optimizer:
             parameter.grad = None
 
     def state(self) -> dict[str, Tensor]:
-        """What this rank keeps. A parameter that has had no gradient has none."""
+        """Return this rank's optimizer state. A parameter that has had no gradient has none."""
         states = self._adamw | ({} if self.muon is None else self.muon.state)
         return {f"{name}.{key}": value for name, state in states.items() for key, value in state.items()}
 

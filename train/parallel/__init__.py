@@ -1,1 +1,1 @@
-"""Many ranks: who they are, how work and weights are laid out over them, and what they exchange."""
+"""Distributed training: ranks, layouts, sharding, and gradient reduction."""

@@ -1,4 +1,4 @@
-"""Bringing tensors that the ranks hold in pieces to rank 0, a bucket at a time."""
+"""Gather sharded tensors on rank 0, a bucket at a time."""
 
 from collections.abc import Iterator, Mapping
 
@@ -13,7 +13,7 @@ _BUCKET_ELEMENTS = 2**23
 
 
 def gather_shards(tensors: Mapping[str, Tensor], ranks: Ranks) -> Iterator[tuple[str, list[tuple[Box, Tensor]]]]:
-    """Rank 0 gets copies of each rank's piece, on the CPU. All ranks give the same names, and run it to its end."""
+    """Yield on rank 0 a CPU copy of each rank's shard. All ranks pass the same names, and exhaust the iterator."""
     bucket, elements = {}, 0
     for number, (name, x) in enumerate(tensors.items(), 1):
         bucket[name], elements = (box_of(x), local(x).to("cpu", copy=True)), elements + x.numel()
@@ -23,11 +23,12 @@ def gather_shards(tensors: Mapping[str, Tensor], ranks: Ranks) -> Iterator[tuple
             bucket, elements = {}, 0
 
 
-def joined(pieces: list[tuple[Box, Tensor]]) -> Tensor:
-    """Of replicas, the first rank's."""
-    held = {box: x for box, x in reversed(pieces) if box.numel}
-    return StoredTensor(pieces[0][1].dtype, held).read() if held else torch.empty_like(pieces[0][1])
+def merge_shards(shards: list[tuple[Box, Tensor]]) -> Tensor:
+    """Return the full tensor. Of replicated shards, the lowest rank's is used."""
+    held = {box: x for box, x in reversed(shards) if box.numel}
+    return StoredTensor(shards[0][1].dtype, held).read() if held else torch.empty_like(shards[0][1])
 
 
 def gather_tensors(tensors: Mapping[str, Tensor], ranks: Ranks) -> Iterator[tuple[str, Tensor]]:
-    return ((name, joined(pieces)) for name, pieces in gather_shards(tensors, ranks))
+    """Yield each full tensor on rank 0, on the CPU. All ranks must exhaust the iterator."""
+    return ((name, merge_shards(shards)) for name, shards in gather_shards(tensors, ranks))

@@ -1,4 +1,4 @@
-"""How many ranks go to each kind of parallelism, and what would work where the settings cannot."""
+"""Assign ranks to each kind of parallelism, and suggest flags where the settings cannot work."""
 
 from dataclasses import dataclass, replace
 from math import gcd, lcm
@@ -16,7 +16,7 @@ FLAGS = {
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks are numbered by (replicate, shard, tensor). Neighbours along the first two share a sequence."""
+    """The sizes of the mesh (replicate, shard, tensor). Sequence groups are neighbours along the first two axes."""
 
     replicate: int = 1
     shard: int = 1
@@ -28,7 +28,7 @@ class Layout:
     @classmethod
     def of(cls, config: LoopConfig, world: int) -> "Layout":
         if problem := _problem(config, world):
-            raise UsageError(f"{problem}. This would work: {_way_out(config, world)}")
+            raise UsageError(f"{problem}. This would work: {_suggest_flags(config, world)}")
         wanted, shard = config.parallel, config.parallel.shard or 1
         replicate = world // (shard * wanted.tensor)
         return cls(replicate, shard, wanted.sequence, wanted.tensor, wanted.fsdp, wanted.offload)
@@ -39,7 +39,7 @@ class Layout:
 
     @property
     def data_groups(self) -> int:
-        """How many different samples are worked on at once."""
+        """The number of data-parallel groups, each of which has samples of its own."""
         return self.replicate * self.shard // self.sequence
 
     @property
@@ -53,31 +53,33 @@ class Layout:
         return ", ".join([" x ".join(sizes), *notes])
 
 
-def fewest_ranks(wanted: ParallelConfig) -> int:
-    holders = (wanted.replicate or 1) * (wanted.shard or 1)
-    return wanted.tensor * (holders if wanted.replicate else lcm(holders, wanted.sequence))
+def min_world_size(wanted: ParallelConfig) -> int:
+    """Return the smallest world size on which `wanted` can run."""
+    data_ranks = (wanted.replicate or 1) * (wanted.shard or 1)
+    return wanted.tensor * (data_ranks if wanted.replicate else lcm(data_ranks, wanted.sequence))
 
 
 def refitted(config: LoopConfig, world: int) -> ParallelConfig:
-    """The layout as it is if that works on `world` ranks, and otherwise the nearest one."""
+    """Return the config's layout if it works on `world` ranks, and otherwise the nearest one that does."""
     if _problem(config, world) is None:
         return config.parallel
     wanted, (most_sequence, most_tensor) = config.parallel, config.model_parts
     tensor = gcd(wanted.tensor, world, most_tensor)
-    holders = world // tensor
-    sizes = [size for size in range(1, holders + 1) if holders % size == 0]
+    data_ranks = world // tensor
+    sizes = [size for size in range(1, data_ranks + 1) if data_ranks % size == 0]
     sequences = [size for size in sizes if most_sequence % size == 0]
-    fitting = [size for size in sequences if config.batch_size % (holders // size) == 0] or sequences
-    shard = _at_least(wanted.shard, sizes) if wanted.shard and holders > 1 else None
+    fitting = [size for size in sequences if config.batch_size % (data_ranks // size) == 0] or sequences
+    shard = _at_least(wanted.shard, sizes) if wanted.shard and data_ranks > 1 else None
     return replace(wanted, replicate=None, shard=shard, sequence=_at_least(wanted.sequence, fitting), tensor=tensor)
 
 
 def _at_least(wanted: int, sizes: list[int]) -> int:
-    """A smaller size would need more memory on each rank."""
+    """Return the first of `sizes` from `wanted` up, or the last. A smaller one would need more memory on each rank."""
     return next((size for size in sizes if size >= wanted), sizes[-1])
 
 
 def _problem(config: LoopConfig, world: int) -> str | None:
+    """Return why the layout cannot run on `world` ranks, or None if it can."""
     wanted, (most_sequence, most_tensor) = config.parallel, config.model_parts
     for key, size, most in (("sequence", wanted.sequence, most_sequence), ("tensor", wanted.tensor, most_tensor)):
         if most % size:
@@ -98,17 +100,17 @@ def _problem(config: LoopConfig, world: int) -> str | None:
     return None
 
 
-def _way_out(config: LoopConfig, world: int) -> str:
-    """Whole, so that it overrides a file's layout too. A larger batch comes first, where that alone would do."""
-    ways = []
+def _suggest_flags(config: LoopConfig, world: int) -> str:
+    """Return flags that would work, in full so that they override a file. A larger batch comes first, if enough."""
+    suggestions = []
     for kept in (replace(config, batch_size=world), config):
         layout = refitted(kept, world)
-        holders = world // layout.tensor
-        groups = holders // layout.sequence
-        sizes = {"replicate": holders // (layout.shard or 1), "shard": layout.shard}
+        data_ranks = world // layout.tensor
+        groups = data_ranks // layout.sequence
+        sizes = {"replicate": data_ranks // (layout.shard or 1), "shard": layout.shard}
         sizes |= {key: getattr(layout, key) for key in ("sequence", "tensor") if getattr(layout, key) > 1}
         words = [f"{FLAGS[key]} {size}" for key, size in sizes.items() if size]
         if config.batch_size % groups:
             words.append(f"--batch-size {config.batch_size + -config.batch_size % groups}")
-        ways.append(" ".join(words))
-    return ", or ".join(dict.fromkeys(ways))
+        suggestions.append(" ".join(words))
+    return ", or ".join(dict.fromkeys(suggestions))

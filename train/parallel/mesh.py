@@ -1,4 +1,4 @@
-"""A layout on live ranks: which samples are this rank's, and whom it exchanges what with."""
+"""The process groups and the device mesh of a layout."""
 
 from datetime import timedelta
 from functools import cache
@@ -19,6 +19,8 @@ REPLICATE, SHARD, TENSOR = "replicate", "shard", "tensor"
 
 
 class Mesh:
+    """This rank's place in a layout: its data group, its sequence and tensor groups, and FSDP's device mesh."""
+
     def __init__(self, layout: Layout | None = None, ranks: Ranks = ALONE, device_type: str = "cpu") -> None:
         self.layout = layout = layout or Layout()
         self.ranks, self.data_group = ranks, ranks.rank // (layout.tensor * layout.sequence)
@@ -34,20 +36,20 @@ class Mesh:
         return Group(name, size, self.ranks.rank // stride % size)
 
     def peers(self, *, data: bool, tensor: bool) -> Any:
-        """The process group of the ranks that differ from this one in their samples or tokens, or in their heads."""
-        holders, parts = self.layout.replicate * self.layout.shard, self.layout.tensor
-        size = (holders if data else 1) * (parts if tensor else 1)
-        return _process_group("gradients", 1 if tensor else parts, size, self.ranks.timeout)
+        """Return the process group that spans the data and sequence axes, the tensor axis, or both."""
+        data_ranks, tensor_ranks = self.layout.replicate * self.layout.shard, self.layout.tensor
+        size = (data_ranks if data else 1) * (tensor_ranks if tensor else 1)
+        return _process_group("gradients", 1 if tensor else tensor_ranks, size, self.ranks.timeout)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """Over the data groups, of something that all ranks of a group hold."""
+        """Sum over the data groups a value that is replicated within each group."""
         if self.ranks.size > 1:
             dist.all_reduce(x := x / (self.layout.sequence * self.layout.tensor))
         return x
 
 
 def sampling_mesh(ranks: Ranks, sequence: int | None, device: torch.device) -> Mesh:
-    """Every rank has the whole model. By default, all of them share each sample."""
+    """Return a mesh with the whole model on every rank. By default, all ranks form one sequence group."""
     sequence = ranks.size if sequence is None else sequence
     if sequence < 1 or ranks.size % sequence:
         raise UsageError(
@@ -61,14 +63,14 @@ def sampling_mesh(ranks: Ranks, sequence: int | None, device: torch.device) -> M
 
 @cache
 def _process_group(purpose: str, stride: int, size: int, timeout: timedelta) -> Any:
-    """A group's exchanges wait for one another, so each `purpose` has its own."""
+    """Return this rank's subgroup. A group's collectives run in order, so each `purpose` has a group of its own."""
     members = torch.arange(dist.get_world_size(), device="cpu").view(-1, size, stride).mT.reshape(-1, size)
     return dist.new_subgroups_by_enumeration(members.tolist(), timeout=timeout, group_desc=purpose)[0]
 
 
 @cache
 def _device_mesh(device_type: str, sizes: tuple[int, int, int], timeout: timedelta) -> DeviceMesh:
-    """From groups of its own, since `init_device_mesh` would give them torch's timeout."""
+    """Build the mesh from our own groups, since `init_device_mesh` would give them torch's default timeout."""
     axes, strides = (REPLICATE, SHARD, TENSOR), (sizes[1] * sizes[2], sizes[2], 1)
     along = [_process_group(*axis, timeout) for axis in zip(axes, strides, sizes, strict=True)]
     ranks = torch.arange(dist.get_world_size(), device="cpu").view(sizes)

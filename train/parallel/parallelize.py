@@ -1,4 +1,4 @@
-"""Cutting a model that is on the meta device over the ranks, and then filling in each rank's pieces."""
+"""Shard a model that is on the meta device over the ranks, and then load each rank's shards."""
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -18,7 +18,7 @@ from twinops.train.parallel.mesh import REPLICATE, SHARD, TENSOR, Mesh
 from twinops.train.parallel.shards import box_of, is_sharded_along, local
 from twinops.train.step import execution
 
-Take = Callable[[str, Tensor], None]
+TensorSink = Callable[[str, Tensor], None]
 
 
 def parallelize(
@@ -100,20 +100,20 @@ def _apply_fsdp(
         root.register_forward_pre_hook(_show_host_scalars, with_kwargs=True)
 
 
-class _Hidden:
-    """FSDP moves every tensor among a root's arguments to the GPU, but VSA reads its sparsity on the host."""
+class _HostScalar:
+    """Hides a CPU scalar from FSDP, which moves a root's tensor arguments to the GPU. VSA reads one on the host."""
 
     def __init__(self, scalar: Tensor) -> None:
         self.scalar = scalar
 
 
 def _hide_host_scalars(root: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    hidden = {name: _Hidden(x) for name, x in kwargs.items() if isinstance(x, Tensor) and x.is_cpu and not x.ndim}
+    hidden = {name: _HostScalar(x) for name, x in kwargs.items() if isinstance(x, Tensor) and x.is_cpu and not x.ndim}
     return args, kwargs | hidden
 
 
 def _show_host_scalars(root: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    return args, {name: x.scalar if isinstance(x, _Hidden) else x for name, x in kwargs.items()}
+    return args, {name: x.scalar if isinstance(x, _HostScalar) else x for name, x in kwargs.items()}
 
 
 def autocast_weights(blocks: Iterable[nn.Module], fp32_layers: Collection[nn.Module]) -> set[Tensor]:
@@ -123,7 +123,7 @@ def autocast_weights(blocks: Iterable[nn.Module], fp32_layers: Collection[nn.Mod
 
 
 class Materializer:
-    """Gives a cut model its memory. On leaving, every parameter must have been given its value."""
+    """Allocates a sharded model's parameters. On exit, every one must have been given its value."""
 
     def __init__(self, model: nn.Module, mesh: Mesh, device: torch.device) -> None:
         assert not any(True for _ in model.buffers()), "a buffer would lose its value"
@@ -142,17 +142,17 @@ class Materializer:
         assert kind is not None or not self._empty, f"{min(self._empty)} was given no value"
 
     def take(self, name: str, whole: Tensor) -> None:
-        """Of a tensor that is mapped from a file, only this rank's piece is read."""
+        """Copy this rank's shard of `whole` into a parameter. Of a memory-mapped tensor, no more is read."""
         parameter = self.parameters[name]
         local(parameter).copy_(whole.detach()[box_of(parameter).slices])
         self._empty.discard(name)
 
 
-def draw_in_turn(build: Callable[[], nn.Module], device: torch.device, take: Take) -> None:
-    """Draw the very weights that `build` gives on `device`, but hand on and free each layer's once it is made."""
+def draw_in_turn(build: Callable[[], nn.Module], device: torch.device, take: TensorSink) -> None:
+    """Draw the same weights as `build` on `device`, but pass each layer's to `take` and free them once it is built."""
     made: list[nn.Parameter] = []
 
-    def hand_on(layer: nn.Module | None) -> None:
+    def release(layer: nn.Module | None) -> None:
         for x in () if layer is None else layer.parameters():
             if (name := waiting.pop(x, None)) is not None:
                 take(name, x)
@@ -165,5 +165,5 @@ def draw_in_turn(build: Callable[[], nn.Module], device: torch.device, take: Tak
         hooks.enter_context(
             register_module_parameter_registration_hook(lambda _, __, x: waiting.update({x: next(upcoming)}))
         )
-        hooks.enter_context(register_module_module_registration_hook(lambda _, __, layer: hand_on(layer)))
-        hand_on(build())
+        hooks.enter_context(register_module_module_registration_hook(lambda _, __, layer: release(layer)))
+        release(build())

@@ -24,12 +24,12 @@ from twinops.train.config import ParallelConfig
 
 Value = TypeVar("Value")
 
-# Work of any length, such as preparing data. The watchdog still ends the wait if a rank is gone.
-_PATIENCE = timedelta(days=14)
+# For work of any length, such as preparing data. The watchdog still ends the wait if a rank is gone.
+_PATIENT_TIMEOUT = timedelta(days=14)
 _SECONDS_TO_APPEAR = 60.0  # NFS may remember for that long that a file was absent
 
 _SECONDS_BETWEEN_BEATS = 0.5
-# An error that every rank meets by itself should be told once, as it is.
+# An error that every rank meets by itself should be reported once, unchanged.
 _BEATS_OF_GRACE = 4
 
 Item = TypeVar("Item")
@@ -37,25 +37,26 @@ Result = TypeVar("Result")
 
 
 class Ranks:
-    """Every rank makes the same calls in the same order. With one rank, they do nothing."""
+    """Collectives on Python objects. All ranks make the same calls in the same order; for one they are no-ops."""
 
     _joined: ClassVar["Ranks | None"] = None
 
     def __init__(self, timeout: float | None = None) -> None:
         self.rank, self.size, self.timeout = 0, 1, timedelta(seconds=timeout or ParallelConfig.timeout)
         self.host_group: Any = None  # gloo, over all ranks
-        self._agreed: BaseException | None = None
+        self._shared_error: BaseException | None = None
         self._watched = self._broken = False
         if timeout is not None:
             start_process_group(timeout)
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
-            self.host_group, self._patient, self._pulse = (
-                dist.new_group(backend="gloo", timeout=limit) for limit in (self.timeout, _PATIENCE, self.timeout)
+            self.host_group, self._patient_group, self._heartbeat_group = (
+                dist.new_group(backend="gloo", timeout=limit)
+                for limit in (self.timeout, _PATIENT_TIMEOUT, self.timeout)
             )
 
     @classmethod
     def join(cls, timeout: float = ParallelConfig.timeout) -> "Ranks":
-        """Those that torchrun started. The first call's `timeout` holds for the life of the process."""
+        """Join the ranks that torchrun started. The first call's `timeout` holds for the life of the process."""
         if launcher.world_size() == 1:
             return ALONE
         if cls._joined is None:
@@ -71,17 +72,17 @@ class Ranks:
         return self.rank == 0
 
     def all_gather(self, value: Value, *, patient: bool = False) -> list[Value]:
-        """Each rank's value, on all ranks."""
+        """Return each rank's value, on all ranks. If `patient`, the usual timeout does not apply."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, self._patient if patient else self.host_group)
+            dist.all_gather_object(values, value, self._patient_group if patient else self.host_group)
         return values
 
     def gather(self, value: Value) -> list[Value]:
-        """Each rank's value on rank 0, and none on the others."""
+        """Return each rank's value on rank 0, and an empty list on the others."""
         values = [value] * self.size * self.leads
         if self.size > 1:
-            dist.gather_object(value, values or None, dst=0, group=self._patient)
+            dist.gather_object(value, values or None, dst=0, group=self._patient_group)
         return values
 
     def broadcast(self, rank: int, value: Value) -> Value:
@@ -91,14 +92,14 @@ class Ranks:
         return held[0]
 
     def scatter(self, values: list[Any]) -> Any:
-        """Rank 0 gives a value for each rank, and the others give none."""
+        """Return this rank's entry of rank 0's `values`. The other ranks pass an empty list."""
         own = values[:1] or [None]
         if self.size > 1:
-            dist.scatter_object_list(own, values or None, 0, self._patient)
+            dist.scatter_object_list(own, values or None, 0, self._patient_group)
         return own[0]
 
     def all_reduce_max(self, numbers: list[int]) -> list[int]:
-        """Place by place."""
+        """Return the elementwise maximum over the ranks."""
         if self.size == 1:
             return numbers
         dist.all_reduce(held := torch.tensor(numbers, device="cpu"), dist.ReduceOp.MAX, self.host_group)
@@ -106,19 +107,19 @@ class Ranks:
 
     @contextmanager
     def together(self, *, patient: bool = False) -> Iterator[None]:
-        """For work that involves no other rank. If it fails on any, all raise the same error."""
+        """Run work that uses no collective. If it fails on any rank, all ranks raise the same error."""
         if self.size == 1:
             yield
             return
         try:
             yield
         except Exception as error:
-            self._agree(error, patient)
+            self._share_error(error, patient)
         else:
-            self._agree(None, patient)
+            self._share_error(None, patient)
 
     def on_lead(self, work: Callable[[], Value]) -> Value:
-        """Rank 0 does it, however long it takes, and all get its result or its error."""
+        """Run `work` on rank 0, however long it takes, and broadcast its result or its error."""
         with self.together(patient=True):
             result = work() if self.leads else None
         return cast(Value, self.broadcast(0, result))
@@ -129,7 +130,7 @@ class Ranks:
             raise UsageError(f"ranks 0 and {other} differ in their {what}: all nodes need the same command and files")
 
     def require_shared(self, file: Path) -> None:
-        """Rank 0 has just made `file`."""
+        """Raise on all ranks unless each sees `file`, which rank 0 has just made."""
         with self.together():
             deadline = time.monotonic() + min(_SECONDS_TO_APPEAR, self.timeout.total_seconds() / 2)
             while not file.exists():
@@ -138,10 +139,10 @@ class Ranks:
                 time.sleep(0.2)
 
     def all_raised(self, error: BaseException) -> bool:
-        """If so, the ranks are still in step, and can save."""
-        return self.size == 1 or error is self._agreed
+        """Return whether every rank raised `error`, in which case they are still in step and can save."""
+        return self.size == 1 or error is self._shared_error
 
-    def _agree(self, error: Exception | None, patient: bool) -> None:
+    def _share_error(self, error: Exception | None, patient: bool) -> None:
         kind = next((kind for kind in (UsageError, ParityFailure, RunError) if isinstance(error, kind)), None)
         if error is not None and kind is None:
             traceback.print_exception(error)
@@ -150,16 +151,16 @@ class Ranks:
         for rank, outcome in enumerate(outcomes):
             if outcome is not None:
                 place = "" if outcomes.count(outcome) == self.size else f"on rank {rank}: "
-                self._agreed = outcome[0](place + outcome[1])
-                raise self._agreed from error
+                self._shared_error = outcome[0](place + outcome[1])
+                raise self._shared_error from error
 
     @contextmanager
     def watched(self) -> Iterator["Ranks"]:
-        """In here, a rank that fails or is killed ends all the others."""
+        """Run a watchdog, so that a rank that fails or is killed ends all the others."""
         if self.size == 1 or self._watched:
             yield self
             return
-        self._watched, watchdog = True, Watchdog(self._pulse, self.timeout.total_seconds())
+        self._watched, watchdog = True, Watchdog(self._heartbeat_group, self.timeout.total_seconds())
         try:
             with watchdog:
                 yield self
@@ -171,7 +172,7 @@ ALONE = Ranks()
 
 
 def start_process_group(timeout: float) -> None:
-    """NCCL for tensors on a GPU, and gloo for all else. One process needs no launcher."""
+    """Start the default group: NCCL for GPU tensors, and gloo for all else. One process needs no launcher."""
     if dist.is_initialized():
         return
     on_gpus = torch.cuda.is_available() and dist.is_nccl_available()
@@ -185,29 +186,32 @@ def start_process_group(timeout: float) -> None:
             dist.init_process_group(backend, timeout=limit)
         except RuntimeError as error:
             raise RunError(f"the {launcher.world_size()} ranks did not meet in {timeout:g} s: {error}") from error
-    atexit.register(_leave)
+    atexit.register(_destroy_process_group)
 
 
-def _leave() -> None:
-    # NCCL would wait for exchanges that a failed rank will never finish.
+def _destroy_process_group() -> None:
+    # NCCL would wait for collectives that a failed rank will never finish.
     if dist.is_initialized() and not (Ranks._joined and Ranks._joined._broken):
         dist.destroy_process_group()
 
 
-class _Ending(NamedTuple):
+class _Outcome(NamedTuple):
     problem: str | None  # None after work that went well
-    is_an_echo: bool = False  # an exchange failed, because of what befell another rank
+    is_collective_error: bool = False  # the cause is then on another rank
 
 
 class Watchdog:
-    """Leaving waits for all ranks. One that is stuck while another has failed is ended here, with a message."""
+    """A thread that all-gathers a heartbeat twice a second, so that no rank is left waiting for a dead one.
+
+    Exiting waits for all ranks. A rank that is stuck while another has failed is ended here, with a message.
+    """
 
     def __init__(self, group: Any, timeout: float) -> None:
         self._group, self._rank, self._timeout = group, dist.get_rank(), timeout
-        self._ending: _Ending | None = None
-        self._left = threading.Event()
+        self._outcome: _Outcome | None = None
+        self._exited = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="twinops watchdog", daemon=True)
-        self._verdict: str | None = None
+        self._failure: str | None = None
         self.out_of_step = False
 
     def __enter__(self) -> None:
@@ -215,58 +219,63 @@ class Watchdog:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         problem = str(error) if isinstance(error, UsageError | RunError) else f"{type(error).__name__}: {error}"
-        self._ending = ending = _Ending(None) if error is None else _Ending(problem, _is_an_echo(error))
-        self._left.set()
+        self._outcome = outcome = _Outcome(None) if error is None else _Outcome(problem, _is_collective_error(error))
+        self._exited.set()
         self._thread.join()
-        if self._verdict is not None and (ending.problem is None or ending.is_an_echo):
-            raise RunError(self._verdict) from error
-        if error is not None and self._verdict is None and self._rank:
+        if self._failure is not None and (outcome.problem is None or outcome.is_collective_error):
+            raise RunError(self._failure) from error
+        if error is not None and self._failure is None and self._rank:
             error.told_by_rank_0 = True  # type: ignore[attr-defined]
 
     def _watch(self) -> None:
-        endings: list[_Ending | None] = [None] * dist.get_world_size()
+        outcomes: list[_Outcome | None] = [None] * dist.get_world_size()
         grace = _BEATS_OF_GRACE
         try:
-            while grace and not all(endings):
-                if self._ending is None:
-                    self._left.wait(_SECONDS_BETWEEN_BEATS)
-                dist.all_gather_object(endings, self._ending, self._group)
-                grace -= any(one and one.problem for one in endings)
+            while grace and not all(outcomes):
+                if self._outcome is None:
+                    self._exited.wait(_SECONDS_BETWEEN_BEATS)
+                dist.all_gather_object(outcomes, self._outcome, self._group)
+                grace -= any(one and one.problem for one in outcomes)
         except RuntimeError:
-            self._verdict = self._cause(endings) or (
+            self._failure = self._cause(outcomes) or (
                 f"rank {self._rank} has lost another rank, which was killed or has been silent for {self._timeout:g} s"
             )
         else:
-            is_common = len(set(endings)) == 1 and not (self._ending and self._ending.is_an_echo)
-            self._verdict = None if is_common else self._cause(endings) or self._hang(endings)
-        if self._verdict is not None:
+            is_common = len(set(outcomes)) == 1 and not (self._outcome and self._outcome.is_collective_error)
+            self._failure = None if is_common else self._cause(outcomes) or self._hang(outcomes)
+        if self._failure is not None:
             self.out_of_step = True
-            self._verdict += ". Saved checkpoints are whole"
-            if not self._left.is_set():
-                print(f"error: {self._verdict}", file=sys.stderr, flush=True)
-                time.sleep(_SECONDS_BETWEEN_BEATS)  # torchrun kills all ranks once one ends, and they have yet to speak
+            self._failure += ". Saved checkpoints are whole"
+            if not self._exited.is_set():
+                print(f"error: {self._failure}", file=sys.stderr, flush=True)
+                time.sleep(_SECONDS_BETWEEN_BEATS)  # torchrun kills all ranks once one ends, and they have yet to print
                 os._exit(1)
 
     @staticmethod
-    def _cause(endings: list[_Ending | None]) -> str | None:
-        causes = ((rank, one.problem) for rank, one in enumerate(endings) if one and not one.is_an_echo)
+    def _cause(outcomes: list[_Outcome | None]) -> str | None:
+        causes = ((rank, one.problem) for rank, one in enumerate(outcomes) if one and not one.is_collective_error)
         return next((f"rank {rank} failed: {problem}" for rank, problem in causes if problem), None)
 
-    def _hang(self, endings: list[_Ending | None]) -> str:
-        stuck = ", ".join(str(rank) for rank, one in enumerate(endings) if one is None)
-        echo = next(one.problem for one in endings if one and one.problem)
+    def _hang(self, outcomes: list[_Outcome | None]) -> str:
+        stuck = ", ".join(str(rank) for rank, one in enumerate(outcomes) if one is None)
+        first = next(one.problem for one in outcomes if one and one.problem)
         waited = f"the others waited {self._timeout:g} s (parallel.timeout) for rank {stuck}"
-        return waited if stuck else f"an exchange between the ranks failed: {echo}"
+        return waited if stuck else f"a collective failed: {first}"
 
 
-def _is_an_echo(error: BaseException) -> bool:
-    """gloo raises plain RuntimeErrors, which name its source files."""
+def _is_collective_error(error: BaseException) -> bool:
+    """Return whether `error` is a failed collective. gloo raises plain RuntimeErrors, which name its source files."""
     return isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo/" in str(error))
 
 
 @contextmanager
-def helped(work: Callable[[Item], Result], ranks: Ranks) -> Iterator[Callable[[Iterable[Item]], Iterator[Result]]]:
-    """Yields a `map` of `work` for rank 0. The other ranks enter only once rank 0 has left."""
+def distributed_map(
+    work: Callable[[Item], Result], ranks: Ranks
+) -> Iterator[Callable[[Iterable[Item]], Iterator[Result]]]:
+    """Yield on rank 0 a `map` of `work` that runs on all ranks and keeps the order.
+
+    The other ranks serve it, and enter the block only once rank 0 has left it.
+    """
 
     def attempt(held: list[Item]) -> list[Any]:
         try:

@@ -1,10 +1,10 @@
-"""Summing, over the ranks, the gradients that FSDP does not. Buckets leave while the backward pass goes on."""
+"""All-reduce the gradients that FSDP does not, in buckets that overlap the backward pass."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -25,8 +25,14 @@ class _Bucket:
     bytes: int = 0
 
 
+class _AllReduce(NamedTuple):
+    work: Any
+    flat: Tensor
+    had_gradient: list[bool]
+
+
 class Reducer:
-    """`parameters` are in the order in which their gradients are expected."""
+    """All-reduces a module's gradients. `parameters` are in the order in which their gradients are expected."""
 
     def __init__(self, module: nn.Module, parameters: Sequence[nn.Parameter], mesh: Mesh, overlap: bool) -> None:
         self._module, self._mesh, self._overlap = module, mesh, overlap
@@ -42,62 +48,64 @@ class Reducer:
                         _Bucket(mesh.peers(data=data, tensor=tensor), layout.tensor if tensor else 1, sharded)
                     )
                 buckets[-1].parameters.append(x)
-                buckets[-1].bytes += x.numel() * x.element_size()  # the same on all ranks, which a piece's size is not
+                buckets[-1].bytes += x.numel() * x.element_size()  # the same on all ranks, which a shard's size is not
         self._buckets = sorted((one for buckets in kinds.values() for one in buckets), key=lambda one: one.follows_fsdp)
         self._ready: set[nn.Parameter] = set()
-        self._sent: list[tuple[Any, Tensor, list[bool]]] = []
+        self._launched: list[_AllReduce] = []
 
     @contextmanager
     def backward(self, *, last: bool) -> Iterator[None]:
-        """Around each micro-batch's backward pass. After the last, every gradient is that of the whole step."""
+        """Wrap a micro-batch's backward pass. After the `last`, every gradient is that of the whole step."""
         for unit in self._module.modules() if self._mesh.layout.fsdp else ():
             if hasattr(unit, "set_requires_all_reduce"):
                 unit.set_requires_all_reduce(last, recurse=False)  # type: ignore[operator]
-        self._ready, self._sent = set(), []
+        self._ready, self._launched = set(), []
         with ExitStack() as hooks:
             for bucket in self._buckets if last and self._overlap else ():
                 for x in () if bucket.follows_fsdp else bucket.parameters:
-                    hooks.enter_context(x.register_post_accumulate_grad_hook(self._arrived))
+                    hooks.enter_context(x.register_post_accumulate_grad_hook(self._on_gradient))
             yield
         if last and self._buckets:
             self._finish()
 
-    def _arrived(self, x: nn.Parameter) -> None:
+    def _on_gradient(self, x: nn.Parameter) -> None:
         if x in self._ready:
             raise RuntimeError("a gradient was added to twice in one backward pass: set parallel.overlap to false")
         self._ready.add(x)
-        while len(self._sent) < len(self._buckets) and self._ready.issuperset(
-            self._buckets[len(self._sent)].parameters
+        while len(self._launched) < len(self._buckets) and self._ready.issuperset(
+            self._buckets[len(self._launched)].parameters
         ):
-            self._send()
+            self._launch()
 
-    def _send(self) -> None:
-        bucket = self._buckets[len(self._sent)]
+    def _launch(self) -> None:
+        bucket = self._buckets[len(self._launched)]
         had = [x.grad is not None for x in bucket.parameters]
         for x in bucket.parameters:
             x.grad = torch.zeros_like(x) if x.grad is None else x.grad
             assert getattr(x.grad, "placements", None) == getattr(x, "placements", None)
         flat = torch.cat([gradient.flatten() for gradient in _gradients(bucket)])
-        for x, piece in zip(bucket.parameters, _split(flat, bucket), strict=True):
+        for x, view in zip(bucket.parameters, _split(flat, bucket), strict=True):
             if type(x.grad) is Tensor:
-                x.grad = piece  # so that no gradient is held twice
-        self._sent.append((dist.all_reduce(flat, group=bucket.group, async_op=True), flat, had))
+                x.grad = view  # so that no gradient is held twice
+        self._launched.append(_AllReduce(dist.all_reduce(flat, group=bucket.group, async_op=True), flat, had))
 
     def _finish(self) -> None:
-        while len(self._sent) < len(self._buckets):
-            self._send()
+        while len(self._launched) < len(self._buckets):
+            self._launch()
         # A parameter that no rank's loss reached keeps no gradient, as in one process.
-        reached = iter(self._mesh.ranks.all_reduce_max([int(one) for _, _, had in self._sent for one in had]))
-        for bucket, (work, flat, _) in zip(self._buckets, self._sent, strict=True):
+        reached = iter(
+            self._mesh.ranks.all_reduce_max([int(had) for one in self._launched for had in one.had_gradient])
+        )
+        for bucket, (work, flat, _) in zip(self._buckets, self._launched, strict=True):
             work.wait()
             if bucket.copies > 1:
                 flat /= bucket.copies
-            for x, gradient, piece in zip(bucket.parameters, _gradients(bucket), _split(flat, bucket), strict=True):
+            for x, gradient, view in zip(bucket.parameters, _gradients(bucket), _split(flat, bucket), strict=True):
                 if not next(reached):
                     x.grad = None
                 elif type(x.grad) is not Tensor:
-                    gradient.copy_(piece)
-        self._sent = []
+                    gradient.copy_(view)
+        self._launched = []
 
 
 def _gradients(bucket: _Bucket) -> list[Tensor]:
@@ -106,4 +114,4 @@ def _gradients(bucket: _Bucket) -> list[Tensor]:
 
 def _split(flat: Tensor, bucket: _Bucket) -> list[Tensor]:
     shapes = [local(x).shape for x in bucket.parameters]
-    return [piece.view(shape) for piece, shape in zip(flat.split([one.numel() for one in shapes]), shapes, strict=True)]
+    return [view.view(shape) for view, shape in zip(flat.split([one.numel() for one in shapes]), shapes, strict=True)]

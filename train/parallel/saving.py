@@ -1,4 +1,4 @@
-"""Writing the pieces that the ranks hold through torch's distributed checkpoint, as safetensors with no pickle."""
+"""Write each rank's shards through torch's distributed checkpoint, as safetensors with no pickle."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,7 +17,7 @@ from twinops.train.parallel.shards import box_of, local
 
 
 class _Planner(DefaultSavePlanner):
-    """Ranks may hold different tensors, as Muon's owners do. Of a piece that several hold, torch writes one copy."""
+    """Lets ranks hold different tensors, as Muon's owners do. Of a replicated shard, torch writes one copy."""
 
     def create_local_plan(self) -> SavePlan:
         items = []
@@ -34,7 +34,7 @@ class _Planner(DefaultSavePlanner):
 
 
 def save_shards(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> None:
-    """On all ranks. A failure on any is an OSError on all."""
+    """Write this rank's shards. All ranks call it, and a failure on any is an OSError on all."""
     writer = HuggingFaceStorageWriter(str(folder), save_distributed=True)
     try:
         save(

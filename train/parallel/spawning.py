@@ -1,4 +1,4 @@
-"""Starting ranks on this machine, over loopback, for a command that was not started by torchrun."""
+"""Start ranks on this machine, over loopback, for a command that torchrun did not start."""
 
 import os
 import socket
@@ -9,15 +9,16 @@ from contextlib import ExitStack
 
 
 def environments(count: int) -> list[dict[str, str]]:
+    """Return the environment of each of `count` local ranks."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(count)}
+        rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(count)}
     threads = str(max(1, (os.cpu_count() or 1) // count))
     defaults = {"OMP_NUM_THREADS": threads} | ({"GLOO_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {})
-    return [defaults | os.environ | meeting | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+    return [defaults | os.environ | rendezvous | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
 
 
 def run_on_ranks(words: Sequence[str], count: int) -> int:
-    """`twinops` with these words. The result is rank 0's exit status."""
+    """Run `twinops` with these arguments on `count` ranks, and return rank 0's exit status."""
     with ExitStack() as running:
         ranks = []
         for environment in environments(count):

@@ -38,7 +38,7 @@ class Clip:
 
 
 def files_under(folder: Path, suffixes: Sequence[str]) -> list[Path]:
-    """In name order, through links, and without what is hidden."""
+    """Return the files with these suffixes, in name order. Links are followed, and hidden files left out."""
     found, seen = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True, onerror=_refuse):
         seen.add(os.path.realpath(parent))
@@ -62,7 +62,7 @@ def find_clips(data: Path, *, captions: bool = True) -> list[Clip]:
         raise UsageError(f"{data} holds no clips: give videos with a .txt beside each, or a {CATALOGUE}")
     if captions:
         clips = [replace(clip, problem=clip.problem or clip.uncaptioned) for clip in clips]
-    return _named_apart(clips)
+    return _with_unique_names(clips)
 
 
 def _in_folder(folder: Path) -> list[Clip]:
@@ -86,7 +86,7 @@ def _in_file(path: Path) -> list[Clip]:
 
 
 def _folders_and_catalogues(path: Path) -> list[tuple[Path, Path]]:
-    """FastVideo's merge file, whose lines are `folder,catalogue.json`."""
+    """Read FastVideo's merge file, whose lines are `folder,catalogue.json`. Return [] for any other file."""
     lines = [line.strip().rpartition(",") for line in read_text(path, MAX_BYTES).split("\n") if line.strip()]
     if not all(comma and catalogue.lower().endswith(".json") for _, comma, catalogue in lines):
         return []
@@ -125,13 +125,15 @@ def _clip(path: Path, name: str, caption: str, why_none: str) -> Clip:
     try:
         if not os.path.isfile(path):
             raise BadClip(f"{path} does not exist")
-        return Clip(printable(name), caption, partial(read_clip, path), fingerprint_files([path]), None, uncaptioned)
+        return Clip(
+            printable(name), caption, partial(read_clip, path), fingerprint_files([path]), uncaptioned=uncaptioned
+        )
     except UsageError as error:
         return Clip(printable(name), caption, None, problem=str(error))
 
 
-def _named_apart(clips: list[Clip]) -> list[Clip]:
-    """One file may be listed with several captions, and two catalogues may use one name."""
+def _with_unique_names(clips: list[Clip]) -> list[Clip]:
+    """Make the names unique: one file may be listed with several captions, and two catalogues may use one name."""
     counts: Counter[str] = Counter()
     named = []
     for clip in clips:
@@ -141,6 +143,7 @@ def _named_apart(clips: list[Clip]) -> list[Clip]:
 
 
 def moving_shapes() -> list[Clip]:
+    """Return the built-in clips, in each of which a coloured shape crosses a plain background."""
     return [
         Clip(f"{colour}-{shape}", f"a {colour} {shape} moves {way}", partial(_draw, number), "1")
         for number, (colour, shape, way) in enumerate(_CLIPS)

@@ -32,7 +32,7 @@ _LIBRARIES = ("diffusers", "transformers")
 
 @dataclass(frozen=True, kw_only=True)
 class LatentSpace:
-    """What training needs to know of the encoders, none of whose weights it loads."""
+    """The shape and statistics of the encoders' outputs, which training needs without loading their weights."""
 
     channels: int
     time: int  # frames to a latent frame, after the first, which stands alone
@@ -53,10 +53,11 @@ class LatentSpace:
         return like.new_tensor(self.mean).view(-1, 1, 1, 1), like.new_tensor(self.std).view(-1, 1, 1, 1)
 
     def size_of(self, shape: tuple[int, ...]) -> Size:
+        """Return the size of the clip whose latent has `shape`."""
         return Size(1 + (shape[1] - 1) * self.time, shape[2] * self.space, shape[3] * self.space)
 
     def shape_of(self, size: Size, patch: tuple[int, int, int]) -> tuple[int, int, int, int]:
-        """The latent of a clip. A size that the encoder and the patches do not divide is refused."""
+        """Return the shape of a clip's latent. A size that the VAE and the patches do not divide is refused."""
         for name, length, factor, start in (
             ("frames", size.frames, self.time * patch[0], 1 + self.time * (patch[0] - 1)),
             ("height", size.height, self.space * patch[1], self.space * patch[1]),
@@ -78,7 +79,7 @@ class EncoderOptions:
 
 
 class Encoders(ABC):
-    """Tensors come and go one sample at a time, in fp32 on the CPU. Pixels are [3, T, H, W], from -1 to 1."""
+    """A model's encoders. Tensors are single samples, in fp32 on the CPU. Pixels are [3, T, H, W], from -1 to 1."""
 
     pretrained: ClassVar[bool] = False  # whether they have files for `save_pipeline` to copy
     place: str  # the folder or name that opens them again
@@ -87,33 +88,33 @@ class Encoders(ABC):
     @property
     @abstractmethod
     def widths(self) -> dict[str, int]:
-        """Of each column that they can make."""
+        """The width of each column that they can make."""
 
     @abstractmethod
     def encode_video(self, pixels: Tensor) -> Tensor:
-        """Not normalised."""
+        """Return the VAE's latent, not normalised."""
 
     @abstractmethod
     def decode_video(self, latent: Tensor) -> Tensor: ...
 
     @abstractmethod
     def encode_text(self, text: str) -> dict[str, Tensor]:
-        """Each text column, without padding."""
+        """Return each text column, without padding."""
 
     @abstractmethod
     def encode_image(self, frame: Tensor) -> Tensor:
-        """The image encoder's states for a uint8 [H, W, 3]."""
+        """Return the image encoder's states for a uint8 [H, W, 3]."""
 
     @abstractmethod
     def scheduler(self, shift: float | None) -> Any:
-        """A fresh one of diffusers'."""
+        """Return a new diffusers scheduler."""
 
     def set_timesteps(self, scheduler: Any, steps: int, device: torch.device) -> None:
-        """Levels that are evenly spaced before the scheduler shifts them."""
+        """Give the scheduler sigmas that are evenly spaced before it shifts them."""
         scheduler.set_timesteps(sigmas=np.linspace(1, 0, steps + 1)[:-1], device=device)
 
     def sampling_defaults(self) -> dict[str, Any]:
-        """Fields of `Sampling`, for a model that twinops did not train."""
+        """Return fields of `Sampling`, for a model that twinops did not train."""
         return {}
 
     def save_pipeline(self, folder: Path, transformer_class: str) -> None:
@@ -121,11 +122,11 @@ class Encoders(ABC):
         raise UsageError(f"the encoders {self.place} have no files to put in a pipeline")
 
     def release(self) -> None:  # noqa: B027
-        """Give back the memory of whatever has been loaded."""
+        """Free the memory of whatever has been loaded."""
 
 
 def padded(tensors: Mapping[str, Tensor], tokens: Mapping[str, int]) -> dict[str, Tensor]:
-    """Text columns at their full length, each with `<column>_length`. Others are as they were."""
+    """Pad the text columns to their full length, and add `<column>_length` for each. Other columns stay."""
     result = dict(tensors)
     for column in tokens.keys() & tensors.keys():
         text = tensors[column][: tokens[column]]
@@ -170,7 +171,7 @@ class PipelineEncoders(Encoders):
         return locate(self.place, [f"{name}/*"]) / name
 
     def part(self, name: str, device: torch.device | None = None, dtype: torch.dtype = torch.float32) -> Any:
-        """A model if a `device` is given, and otherwise a tokenizer, an image processor or a scheduler."""
+        """Load a model if a `device` is given, and otherwise a tokenizer, an image processor or a scheduler."""
         if name not in self._loaded:
             kind, folder = self._class_of(name), self.fetch(name)
             if not folder.is_dir():
@@ -223,7 +224,7 @@ class PipelineEncoders(Encoders):
 
     @cached_property
     def empty_vae(self) -> Any:
-        """With its settings, and no weights."""
+        """The VAE on the meta device: its config, and no weights."""
         with torch.device("meta"):
             return build_vae(self.settings("vae"), self.gate.ops)
 
@@ -265,7 +266,7 @@ class PipelineEncoders(Encoders):
 
 
 def _require_no_code(path: Path, settings: dict[str, Any], chooses_class: bool) -> None:
-    """transformers would import a class that `auto_map` names, and fetch a kernel that an implementation names."""
+    """Refuse a config that names code: a class under `auto_map`, or a hub kernel as an implementation."""
     for key, value in settings.items():
         if (key == "auto_map" and chooses_class) or ("_implementation" in key and "/" in str(value)):
             raise UsageError(f"{path} names code to run under {key}, and twinops runs none from a file")

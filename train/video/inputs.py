@@ -48,6 +48,7 @@ def is_prepared(data: Path) -> bool:
 
 
 def require_fit(config: TransformerConfig, encoders: Encoders) -> None:
+    """Raise unless the encoders make every column that the model reads, at its width."""
     for column, needed in family_of(config).widths(config).items():
         if (made := encoders.widths.get(column)) != needed:
             raise UsageError(
@@ -57,7 +58,7 @@ def require_fit(config: TransformerConfig, encoders: Encoders) -> None:
 
 
 class Inputs:
-    """`resumed` is the checkpoint that stands in for a starting model, which may be gone by now."""
+    """A run's model, encoders and data, opened lazily. `resumed` stands in for a starting model, which may be gone."""
 
     def __init__(
         self, config: VideoConfig, resumed: Path | None = None, *, offload: bool = False, captions: bool = True
@@ -65,7 +66,11 @@ class Inputs:
         self.config, self._resumed = with_absolute_places(config), resumed
         self.family: Family = FAMILIES[config.family]
         self._options = EncoderOptions(
-            pick_device(config.device), config.ops, offload, config.tile_vae, config.sample.tile_vae
+            pick_device(config.device),
+            config.ops,
+            offload=offload,
+            tiled=config.tile_vae,
+            tiled_decoding=config.sample.tile_vae,
         )
         self._captions, self.say = captions, Display().say
         self._open = cache(Origin.open)  # opening a checkpoint reads all of it, and one model may have three roles
@@ -87,7 +92,7 @@ class Inputs:
 
     @cached_property
     def encoders(self) -> Encoders | None:
-        """Those that are named, or the model's, or the data's. Latents from elsewhere may come with none."""
+        """The encoders that are named, or the model's, or the data's. Latents from elsewhere may come with none."""
         place = self.config.encoders
         if place is None and self._start is not None and self._start.stored is not None:
             place = self._start.stored.encoders
@@ -114,7 +119,7 @@ class Inputs:
 
     @cached_property
     def start(self) -> Origin:
-        """A new model is as wide at its edges as what it reads."""
+        """The starting model. A new one takes its input and output widths from the encoders or the data."""
         if self._start is not None:
             origin = self._start
         else:
@@ -133,7 +138,11 @@ class Inputs:
     def _preparer(self) -> Preparer:
         assert self.encoders is not None
         return Preparer(
-            self.start.config, self.encoders, self.config.data, self.config.negative_prompt, self.config.tile_vae
+            self.start.config,
+            self.encoders,
+            self.config.data,
+            negative_prompt=self.config.negative_prompt,
+            tiled=self.config.tile_vae,
         )
 
     @cached_property
@@ -146,7 +155,7 @@ class Inputs:
 
     @cached_property
     def data(self) -> LatentSet:
-        """Raw clips are prepared into the cache."""
+        """The latents. Raw clips are first prepared into the cache."""
         if self._prepared:
             folder = self.config.data.path
             assert folder is not None
@@ -161,7 +170,7 @@ class Inputs:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Raw clips are named by their source, since encoding them again may round differently."""
+        """A hash of the data. Raw clips are hashed by their source, since encoding again may round differently."""
         if self._prepared:
             return self.data.fingerprint
         sources = [(clip.name, source_of(clip)) for clip in self._clips]
@@ -174,7 +183,7 @@ class Inputs:
 
     @cached_property
     def negative(self) -> dict[str, Tensor]:
-        """The negative prompt: as `prepare` stored it, or else encoded now."""
+        """The encoded negative prompt: as `prepare` stored it, or else encoded now."""
         prompt = self.config.negative_prompt
         if (stored := stored_negative(self.data.path, prompt)) is not None:
             return stored
@@ -187,7 +196,7 @@ class Inputs:
         return self._no_text()
 
     def read(self, stored: LatentSet, row: Row) -> dict[str, Tensor]:
-        """What the model reads of a row, with latents cut to `data.latent_frames`. Text that it lacks is empty."""
+        """Return what the model reads of a row, with latents trimmed to `data.latent_frames`. Missing text is empty."""
         widths, length = self.family.widths(self.start.config), self.config.data.latent_frames
         tensors = {name: x[:, :length] if x.ndim == 4 else x for name, x in stored.read(row).items() if name in widths}
         return self._no_text() | tensors

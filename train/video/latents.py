@@ -11,7 +11,7 @@ from torch import Tensor
 
 from twinops.errors import UsageError
 from twinops.files import fingerprint_files
-from twinops.models.weights import naming
+from twinops.models.weights import prefix_errors
 from twinops.train.video import table
 from twinops.train.video.clips import files_under
 from twinops.train.video.table import LAYOUTS, TEXT, Shape
@@ -23,7 +23,7 @@ _READ_AT_ONCE_BYTES = 2**28
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
+class RowGroup:
     path: Path
     number: int
     bytes: int
@@ -31,7 +31,7 @@ class Group:
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    group: Group
+    group: RowGroup
     offset: int
     id: str
     caption: str
@@ -48,7 +48,7 @@ class LatentSet:
     def __init__(self, path: Path) -> None:
         self.path, self.files = path, files_under(path, [".parquet"]) if path.is_dir() else [path]
         self._kinds: dict[Any, Mapping[str, tuple[Shape, torch.dtype]]] = {}
-        self._held: OrderedDict[Group, Any] = OrderedDict()
+        self._cache: OrderedDict[RowGroup, Any] = OrderedDict()
         self.rows = [row for file in self.files for row in self._index(file)]
         if not self.rows:
             raise UsageError(f"{path} holds no samples")
@@ -77,24 +77,24 @@ class LatentSet:
                     )
 
     def read(self, row: Row) -> dict[str, Tensor]:
-        """In fp32."""
+        """Return a row's tensors, in fp32."""
         cells = self._group(row.group)
-        with naming(row):
+        with prefix_errors(row):
             return {
                 column: table.decode(column, cells[f"{column}_bytes"][row.offset].as_py(), shape, dtype)
                 for column, (shape, dtype) in row.tensors.items()
             }
 
-    def _group(self, group: Group) -> Any:
-        if group not in self._held:
-            room = 2 * WINDOW_BYTES - group.bytes - sum(one.bytes for one in self._held)
-            while self._held and (room < 0 or len(self._held) >= 4096):
-                room += self._held.popitem(last=False)[0].bytes
+    def _group(self, group: RowGroup) -> Any:
+        if group not in self._cache:
+            room = 2 * WINDOW_BYTES - group.bytes - sum(one.bytes for one in self._cache)
+            while self._cache and (room < 0 or len(self._cache) >= 4096):
+                room += self._cache.popitem(last=False)[0].bytes
             with table.reading_parquet(group.path), table.open_parquet(group.path) as file:
                 columns = [f"{column}_bytes" for column in _tensor_columns(file)]
-                self._held[group] = file.read_row_group(group.number, columns)
-        self._held.move_to_end(group)
-        return self._held[group]
+                self._cache[group] = file.read_row_group(group.number, columns)
+        self._cache.move_to_end(group)
+        return self._cache[group]
 
     def _index(self, path: Path) -> Iterator[Row]:
         with table.reading_parquet(path), table.open_parquet(path) as file:
@@ -105,17 +105,17 @@ class LatentSet:
             records = enumerate(file.read([*small, *({"id", "caption"} & {*names})]).to_pylist())
             stored = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
         for number, facts in enumerate(stored):
-            group = Group(path, number, facts.total_byte_size)
+            group = RowGroup(path, number, facts.total_byte_size)
             if group.bytes > table.MAX_GROUP_BYTES:
                 raise UsageError(f"{path} has a row group over the limit of {table.MAX_GROUP_BYTES >> 30} GiB")
             for offset in range(facts.num_rows):
                 index, record = next(records)
                 name = str(record.get("id") or index)
-                with naming(f"{path}, row {name!r}"):
+                with prefix_errors(f"{path}, row {name!r}"):
                     yield Row(group, offset, name, str(record.get("caption") or ""), self._tensors_of(record, columns))
 
     def _tensors_of(self, record: Mapping[str, Any], columns: list[str]) -> Mapping[str, tuple[Shape, torch.dtype]]:
-        """Rows of one kind share the answer, so that a large index stays small."""
+        """Return each tensor's shape and dtype. Like rows share one dict, so that a large index stays small."""
         tensors = {
             column: (table.stored_shape(column, shape), table.stored_dtype(column, record[f"{column}_dtype"]))
             for column in columns

@@ -19,28 +19,14 @@ from twinops.extras import import_extra
 from twinops.files import replacing
 from twinops.train.video.config import Size
 
-VIDEO_SUFFIXES = (
-    ".mp4",
-    ".m4v",
-    ".mov",
-    ".mkv",
-    ".webm",
-    ".avi",
-    ".gif",
-    ".mpg",
-    ".mpeg",
-    ".mts",
-    ".wmv",
-    ".flv",
-    ".ogv",
-)
+VIDEO_SUFFIXES = tuple(f".{end}" for end in "mp4 m4v mov mkv webm avi gif mpg mpeg mts wmv flv ogv".split())  # noqa: SIM905
 
 _BT601 = 6  # the matrix by which PyAV converts; players guess another for large frames that do not say
 _LARGEST_GIF = 512
 
 
 class BadClip(UsageError):
-    """One file cannot be used. Others may be."""
+    """One file cannot be used, and may be skipped."""
 
 
 def to_pixels(frames: Tensor) -> Tensor:
@@ -54,7 +40,7 @@ def to_frames(pixels: Tensor) -> Tensor:
 
 
 def fit(frame: Tensor, height: int, width: int, pixel_aspect: float = 1.0) -> Tensor:
-    """The largest centred part of `frame` with the wanted proportions, resized."""
+    """Centre-crop `frame` to the wanted proportions, and resize it."""
     rows, columns, _ = frame.shape
     kept_rows = max(1, min(rows, round(columns * pixel_aspect * height / width)))
     kept_columns = max(1, min(columns, round(rows * width / height / pixel_aspect)))
@@ -64,7 +50,7 @@ def fit(frame: Tensor, height: int, width: int, pixel_aspect: float = 1.0) -> Te
 
 
 def read_clip(path: Path, sizes: Sequence[Size], fps: float) -> Tensor:
-    """The clip's start at `fps`, in the size nearest to its proportions, and in the longest that it fills."""
+    """Read the clip's start at `fps`, in the size nearest to its proportions and the longest that it fills."""
     av = import_extra("av", "reading video", "video")
     try:
         with closing(_resampled(av, path, fps)) as stream:  # type: ignore[type-var]
@@ -89,7 +75,7 @@ def _nearest(sizes: Sequence[Size], rows: int, columns: float) -> tuple[int, int
 
 
 def _resampled(av: Any, path: Path, fps: float) -> Iterator[tuple[Tensor, float]]:
-    """(the frame on screen at each tick, the shape of its pixels). Timestamps decide, so the file's rate may vary."""
+    """Yield the frame on screen at each tick, and its pixel aspect. Timestamps decide, so the file's rate may vary."""
     # Before version 19, a title in a legacy encoding would make a clip unreadable.
     lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
     # A playlist under a video's name must not make FFmpeg fetch anything.
@@ -116,7 +102,7 @@ def _resampled(av: Any, path: Path, fps: float) -> Iterator[tuple[Tensor, float]
 
 
 def read_image(path: Path, height: int, width: int) -> Tensor:
-    """uint8 [H, W, 3]: a picture, or the first frame of a clip."""
+    """Read a picture, or the first frame of a clip, as uint8 [H, W, 3]."""
     if path.suffix.lower() in VIDEO_SUFFIXES:
         return read_clip(path, [Size(1, height, width)], 1.0)[0]
     pictures, operations = (import_extra(f"PIL.{name}", "reading an image", "video") for name in ("Image", "ImageOps"))
@@ -131,7 +117,7 @@ def read_image(path: Path, height: int, width: int) -> Tensor:
 
 
 def write_mp4(path: Path, frames: Tensor, fps: float) -> None:
-    """H.264 that any player opens. The file appears whole or not at all."""
+    """Write H.264 that any player opens. The file appears whole or not at all."""
     av = import_extra("av", "writing video", "video")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The networks of a run: where their first weights come from, and which of them are frozen, shared or under LoRA."""
+"""Build a video run's networks: their initial weights, frozen and shared tensors, LoRA, and the EMA."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -17,7 +17,7 @@ from twinops.models import VideoAttention
 from twinops.models.video import VIDEO_MODELS, fp32_layers
 from twinops.models.video.base import GATE, TransformerConfig, VideoTransformer
 from twinops.models.video.folders import assemble, build
-from twinops.models.weights import naming
+from twinops.models.weights import prefix_errors
 from twinops.ops import Ops
 from twinops.train.checkpoint.storage import read_record
 from twinops.train.parallel.mesh import Mesh
@@ -33,24 +33,31 @@ _ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0", GATE)
 
 @dataclass(frozen=True, eq=False)
 class Origin:
-    """First weights. Those that are drawn at random or come from a run, which drops old checkpoints, do not `last`."""
+    """Where a network's initial weights come from."""
 
     config: TransformerConfig
     attention: VideoAttention
     place: str | None = None
     fingerprint: str | None = None
-    lasts: bool = False
+    lasts: bool = False  # False for random weights, and for a run's, since a run drops old checkpoints
     stored: StoredModel | None = None  # None for random weights, and where a checkpoint stands in
 
     @classmethod
     def open(cls, place: str) -> "Origin":
         stored = StoredModel.open(place)
         config, attention = stored.description.config, stored.description.attention
-        return cls(config, attention, stored.place, stored.fingerprint, not stored.is_checkpoint, stored)
+        return cls(
+            config,
+            attention,
+            place=stored.place,
+            fingerprint=stored.fingerprint,
+            lasts=not stored.is_checkpoint,
+            stored=stored,
+        )
 
     @classmethod
     def resume(cls, checkpoint: Path, role: str, place: str | None, *, frozen: bool) -> "Origin":
-        """The model at `place` is opened only if the checkpoint lacks it, or if it is said to have moved."""
+        """Return the origin that a checkpoint recorded. `place` is opened only if it is needed, or has changed."""
         record = read_record(checkpoint / ORIGINS, {role: dict})[role]
         if place != record["place"] or (frozen and record["lasts"]):
             origin = None if place is None else cls.open(place)
@@ -60,7 +67,8 @@ class Origin:
                 )
             return origin
         config = VIDEO_MODELS[record["family"]].config_type.from_dict(record["config"])
-        return cls(config, VideoAttention.from_dict(record["attention"]), place, record["fingerprint"], record["lasts"])
+        attention = VideoAttention.from_dict(record["attention"])
+        return cls(config, attention, place=place, fingerprint=record["fingerprint"], lasts=record["lasts"])
 
     def record(self) -> dict[str, Any]:
         model = {"family": self.config.family, "config": self.config.to_dict(), "attention": self.attention.to_dict()}
@@ -68,45 +76,49 @@ class Origin:
 
 
 class Networks:
-    """Each network is a tree of modules of its own, and frozen ones share their tensors.
+    """Builds each network as a module tree of its own. Frozen ones share their tensors.
 
     Switching one tree between LoRA adapters would recompute a checkpointed block with the wrong one, and say nothing.
     """
 
     def __init__(self, ops: Ops, device: torch.device, lora: LoraConfig, mesh: Mesh) -> None:
         self._ops, self._device, self._lora, self._mesh = ops, device, lora, mesh
-        self._first: dict[Origin, dict[str, Tensor]] = {}
+        self._initial: dict[Origin, dict[str, Tensor]] = {}
         self._frozen: dict[Origin, dict[str, Tensor]] = {}
         self.passing: dict[str, dict[str, Tensor]] = {}  # frozen weights that only a checkpoint can keep, by name
 
     def trainable(self, name: str, origin: Origin, attention: VideoAttention) -> VideoTransformer:
         if self._lora.rank:
             return self._with_lora(self.frozen(name, origin, attention))
-        weights = {key: x.to(self._device, torch.float32, copy=True) for key, x in self._first_weights(origin).items()}
+        weights = {
+            key: x.to(self._device, torch.float32, copy=True) for key, x in self._initial_weights(origin).items()
+        }
         return self._assemble(origin, weights, attention)
 
     def frozen(self, name: str, origin: Origin, attention: VideoAttention) -> VideoTransformer:
-        """On a GPU its matrices are in bf16, to which autocast would round them on every call."""
+        """Return a frozen network. On a GPU its matrices are in bf16, to which autocast would round them anyway."""
         if origin not in self._frozen:
-            first = self._first_weights(origin)  # under LoRA, nothing else needs them
-            self._frozen[origin] = for_inference(origin.config, first if self._lora.rank else dict(first), self._device)
+            initial = self._initial_weights(origin)  # under LoRA, nothing else needs them
+            self._frozen[origin] = for_inference(
+                origin.config, initial if self._lora.rank else dict(initial), self._device
+            )
             if not origin.lasts:
                 self.passing[name] = self._frozen[origin]
         return self._assemble(origin, self._frozen[origin], attention).requires_grad_(False)
 
-    def _first_weights(self, origin: Origin) -> dict[str, Tensor]:
-        """Exactly a model's tensors, so that stored ones and the random ones of a resumed run have the same names."""
-        if origin not in self._first:
+    def _initial_weights(self, origin: Origin) -> dict[str, Tensor]:
+        """Return exactly the model's tensors, so that stored and random ones have the same names on a resume."""
+        if origin not in self._initial:
             if origin.stored:
                 model = self._assemble(origin, origin.stored.weights(), origin.attention)
             else:
                 with self._device:  # a CPU takes long to draw a large model
                     model = build(origin.config, self._ops, origin.attention)
-            self._first[origin] = model.state_dict()
-        return self._first[origin]
+            self._initial[origin] = model.state_dict()
+        return self._initial[origin]
 
     def _assemble(self, origin: Origin, weights: Mapping[str, Tensor], attention: VideoAttention) -> VideoTransformer:
-        with naming(origin.place or "model"):
+        with prefix_errors(origin.place or "model"):
             model = assemble(origin.config, weights, self._ops, attention)
         model.sequence, model.tensor = self._mesh.sequence, self._mesh.tensor
         return model
@@ -135,7 +147,7 @@ def _autocast_linears(model: nn.Module) -> list[str]:
 
 
 def for_inference(config: TransformerConfig, weights: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    """On `device`, in the dtypes that a forward pass under autocast reads. `weights` is emptied on the way."""
+    """Move `weights` to `device`, in the dtypes that a forward pass under autocast reads. `weights` is emptied."""
     dtypes = inference_dtypes(config, device)
     return {name: weights.pop(name).to(device, dtypes[name]) for name in list(weights)}
 
@@ -148,7 +160,7 @@ def inference_dtypes(config: TransformerConfig, device: torch.device) -> Mapping
 
 
 def trained_weights(model: nn.Module) -> dict[str, Tensor]:
-    """LoRA factors have the names that peft saves them under."""
+    """Return the trainable parameters. LoRA factors have the names that peft saves them under."""
     return {name.replace(".default.", "."): x for name, x in model.named_parameters() if x.requires_grad}
 
 
@@ -161,11 +173,12 @@ class EMA:
 
     @torch.no_grad()
     def update(self, step: int) -> None:
-        share = 1.0 if step <= self._config.start_step else 1 - self._config.decay
-        foreach_lerp_(list(map(local, self.weights.values())), list(map(local, self._live.values())), share)
+        weight = 1.0 if step <= self._config.start_step else 1 - self._config.decay
+        foreach_lerp_(list(map(local, self.weights.values())), list(map(local, self._live.values())), weight)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        """Swap the EMA into the model, and back out on exit."""
         self._swap()
         try:
             yield

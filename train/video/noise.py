@@ -1,4 +1,4 @@
-"""Flow matching's noise levels. At level s, x = (1 - s) clean + s noise, and the velocity is noise - clean."""
+"""Flow matching's noise schedule: x = (1 - sigma) clean + sigma noise, and the velocity is noise - clean."""
 
 import math
 from collections.abc import Sequence
@@ -11,11 +11,12 @@ from twinops.train.video.config import FlowConfig
 TIMESTEPS = 1000
 
 
-def shifted(level: float, shift: float) -> float:
-    return shift * level / (1 + (shift - 1) * level)
+def shifted(sigma: float, shift: float) -> float:
+    return shift * sigma / (1 + (shift - 1) * sigma)
 
 
 def draw_level(config: FlowConfig, generator: torch.Generator) -> float:
+    """Draw a training sigma from the configured distribution."""
     if config.timesteps == "logit_normal":
         u = (config.logit_mean + config.logit_std * torch.randn((), generator=generator)).sigmoid().item()
     else:
@@ -26,17 +27,17 @@ def draw_level(config: FlowConfig, generator: torch.Generator) -> float:
 
 
 def levels_of(timesteps: Sequence[float], shift: float | None) -> list[float]:
-    """The nearest entry of the shifted table to each timestep, as FastWan has it: 757 is 0.756757 at a shift of 8."""
+    """Return each timestep's sigma: the nearest in the shifted table, as in FastVideo. At shift 8, 757 is 0.756757."""
     if shift is None:
         return [timestep / TIMESTEPS for timestep in timesteps]
     entries = [shifted(number / TIMESTEPS, shift) for number in range(1, TIMESTEPS + 1)]
     return [min(entries, key=lambda entry: abs(TIMESTEPS * entry - timestep)) for timestep in timesteps]
 
 
-def by_sample(level: Tensor) -> Tensor:
-    return level.view(-1, 1, 1, 1, 1)
+def by_sample(sigma: Tensor) -> Tensor:
+    return sigma.view(-1, 1, 1, 1, 1)
 
 
-def noised(clean: Tensor, noise: Tensor, level: Tensor | float) -> Tensor:
-    level = by_sample(level) if isinstance(level, Tensor) else level
-    return (1 - level) * clean + level * noise
+def noised(clean: Tensor, noise: Tensor, sigma: Tensor | float) -> Tensor:
+    sigma = by_sample(sigma) if isinstance(sigma, Tensor) else sigma
+    return (1 - sigma) * clean + sigma * noise

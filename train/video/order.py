@@ -1,4 +1,4 @@
-"""Which samples make up each step: a function of the seed, so that a run resumes at the same sample."""
+"""Choose the samples of each step as a function of the seed, so that a run resumes at the same sample."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -7,11 +7,11 @@ from hashlib import blake2b
 from itertools import cycle, islice
 
 from twinops.train.recipe import Batch
-from twinops.train.video.latents import WINDOW_BYTES, Group, Row
+from twinops.train.video.latents import WINDOW_BYTES, Row, RowGroup
 
 
 class BatchOrder:
-    """An epoch has every row, in batches of one bucket each. A bucket's last batch is filled with repeats."""
+    """Orders each epoch's rows into batches of one bucket each. A bucket's last batch is filled with repeats."""
 
     def __init__(self, rows: Sequence[Row], bucket_of: Callable[[Row], Hashable], batch_size: int, seed: int) -> None:
         self._rows, self._batch_size, self._seed = rows, batch_size, seed
@@ -20,7 +20,7 @@ class BatchOrder:
         self._plan: tuple[int, list[list[int]]] = (-1, [])
 
     def row(self, sample: int) -> Row:
-        """Samples are numbered from the start of the run."""
+        """Return the row of `sample`, which is numbered from the start of the run."""
         step, place = divmod(sample, self._batch_size)
         epoch, batch = divmod(step, self.steps_per_epoch)
         if self._plan[0] != epoch:
@@ -40,12 +40,12 @@ class BatchOrder:
         return batches
 
     def _shuffled(self, epoch: int) -> Iterator[int]:
-        """Row groups in a random order, and rows at random within each window of them."""
+        """Yield row indices: row groups in a random order, and rows at random within each window of them."""
 
         def rank(index: int, what: str = "row") -> bytes:
             return blake2b(f"{self._seed} {epoch} {what} {index}".encode(), digest_size=8).digest()
 
-        groups: dict[Group, list[int]] = defaultdict(list)
+        groups: dict[RowGroup, list[int]] = defaultdict(list)
         for index, row in enumerate(self._rows):
             groups[row.group].append(index)
         window, size = list[int](), 0
@@ -59,7 +59,7 @@ class BatchOrder:
 
 
 def split_rows(rows: list[Row], share: float) -> tuple[list[Row], list[Row]]:
-    """(those to train on, the last `share` of them)"""
+    """Return the rows to train on, and the last `share` of the rows, which are held out."""
     kept = len(rows) - int(share * len(rows))
     return rows[:kept], rows[kept:]
 
@@ -70,7 +70,7 @@ def held_out_batches(
     batch_size: int,
     assemble: Callable[[list[int], list[Row]], Batch],
 ) -> Iterator[Batch]:
-    """Full batches, since a smaller one would need its own certificate. The `share` of a repeated sample is 0."""
+    """Yield full batches, since a smaller one would need its own certificate. A repeated sample's `share` is 0."""
     buckets = defaultdict(list)
     for number, row in enumerate(rows):
         buckets[bucket_of(row)].append(number)

@@ -1,4 +1,4 @@
-"""Encoding clips into parquet files, a few at a time, so that work that is done survives any stop."""
+"""Encode clips into parquet files, a few at a time, so that finished work survives any stop."""
 
 import hashlib
 import json
@@ -48,7 +48,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def stored_negative(folder: Path, prompt: str) -> dict[str, Tensor] | None:
-    """The encoded negative prompt, if `prepare` had this one."""
+    """Return the encoded negative prompt, if `prepare` stored this one."""
     if not (folder / NEGATIVE).is_file():
         return None
     with reading_safetensors(folder / NEGATIVE), safe_open(folder / NEGATIVE, "pt") as file:
@@ -62,7 +62,7 @@ def source_of(clip: Clip) -> str:
 
 class Preparer:
     def __init__(
-        self, model: TransformerConfig, encoders: Encoders, data: ClipConfig, negative_prompt: str, tiled: bool
+        self, model: TransformerConfig, encoders: Encoders, data: ClipConfig, *, negative_prompt: str, tiled: bool
     ) -> None:
         self.model, self.encoders, self.data, self.negative_prompt = model, encoders, data, negative_prompt
         self.family = family_of(model)
@@ -77,7 +77,7 @@ class Preparer:
         }
 
     def prepare(self, clips: Sequence[Clip], out: Path, ranks: Ranks = ALONE) -> Prepared:
-        """Into a new or empty folder, or one that an earlier call with these settings began."""
+        """Encode `clips` into a new or empty folder, or one that an earlier call with these settings began."""
         record = {"settings": self.settings | {"text_only": _is_text_only(clips)}, "encoders": self.encoders.place}
         ranks.require_same(
             "clips or settings", hashlib.sha256(repr([record, [clip.name for clip in clips]]).encode()).digest()
@@ -112,7 +112,7 @@ class Preparer:
         return Prepared(len(waiting) - len(skipped), len(clips) - len(waiting), skipped)
 
     def _encode(self, clips: Sequence[Clip], chunks: "_Chunks", title: str) -> list[str]:
-        """The result says why each skipped clip was."""
+        """Encode `clips` into `chunks`, and return the reason for each one that was skipped."""
         display, skipped = Display(), []
         with display.counting(title, len(clips)) as advance:
             for clip in clips:
@@ -125,7 +125,7 @@ class Preparer:
         return skipped
 
     def _done(self, out: Path, clips: Sequence[Clip], record: dict[str, Any]) -> dict[str, str]:
-        """The clips that `out` holds, after a check that they are still the ones asked for."""
+        """Return the clips that `out` holds, after checking that they are still the ones asked for."""
         manifest = read_manifest(out)
         if manifest is None and any(not entry.name.startswith(".") for entry in out.iterdir()):
             raise UsageError(f"{out} is not empty, and is never overwritten: choose another --out, or remove it")
@@ -197,7 +197,7 @@ def _next_number(folder: Path) -> int:
 
 
 class _Chunks:
-    """Rows that wait for their file. They are written on leaving too, whatever the reason."""
+    """Buffers rows, and writes them to numbered files. It also flushes on exit, whatever the reason."""
 
     def __init__(self, folder: Path, number: int, ranks: Ranks) -> None:
         self._folder, self._number, self._written = folder, number, time.monotonic()

@@ -1,4 +1,4 @@
-"""The clips that a run samples at each validation. Their prompts are read and encoded once, at the start."""
+"""Choose the clips that a run samples at each validation. Their prompts are read and encoded once, at the start."""
 
 from dataclasses import replace
 

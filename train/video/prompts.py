@@ -89,7 +89,7 @@ def _prompt(path: Path, number: int, record: Any) -> Prompt:
 
 
 def read_records(path: Path) -> list[Any]:
-    """A JSON list, an object with one under `data`, or JSON Lines, whatever the file's name says."""
+    """Read a JSON list, an object with one under `data`, or JSON Lines, whatever the file's name says."""
     text, decoder, values, at = read_text(path, MAX_BYTES), json.JSONDecoder(strict=False), [], 0
     try:
         while found := _NEXT_VALUE.search(text, at):
@@ -105,12 +105,12 @@ def read_records(path: Path) -> list[Any]:
 
 
 def with_plain_keys(record: Any) -> Any:
-    """`Image Path` is `image_path`."""
+    """Normalise a record's keys, so that `Image Path` becomes `image_path`."""
     return {"_".join(key.lower().split()): x for key, x in record.items()} if isinstance(record, dict) else record
 
 
 def first_text(record: Mapping[str, Any], *keys: str) -> str:
-    """The first text that is not blank under any of `keys`, where a list of texts may stand too."""
+    """Return the first text that is not blank under any of `keys`. A value may also be a list of texts."""
     for key in keys:
         for value in record[key] if isinstance(record.get(key), list) else [record.get(key)]:
             if isinstance(value, str) and value.strip():
@@ -119,5 +119,5 @@ def first_text(record: Mapping[str, Any], *keys: str) -> str:
 
 
 def printable(text: str) -> str:
-    """Without the lone surrogates that stand for half an emoji, or for bytes of a file name that are not text."""
+    """Escape the lone surrogates that stand for half an emoji, or for bytes of a file name that are not text."""
     return text.encode(errors="backslashreplace").decode()

@@ -11,7 +11,7 @@ from twinops.errors import RunError, UsageError
 from twinops.models.groups import ALONE, Group
 from twinops.models.video.base import TransformerConfig, VideoTransformer
 from twinops.models.video.folders import assemble
-from twinops.models.weights import naming
+from twinops.models.weights import prefix_errors
 from twinops.parity import Gate
 from twinops.train.config import above_zero, at_least, require, within
 from twinops.train.settings import override
@@ -90,7 +90,7 @@ def sample_latent(
     seed: int,
     sparsity: Tensor | None = None,
 ) -> Tensor:
-    """Normalised. The noise is drawn on the CPU as diffusers draws it, so one seed gives one clip on any device."""
+    """Return a normalised latent. Noise is drawn on the CPU as in diffusers, so a seed gives one clip on any device."""
     family, settings, device = family_of(model.config), request.sampling, model.device
     shape, generator = encoders.space.shape_of(settings.size, model.config.patch), torch.Generator().manual_seed(seed)
 
@@ -101,14 +101,14 @@ def sample_latent(
         tensors = {**tensors, GUIDANCE: torch.tensor(settings.embedded_guidance)}
         return {name: x[None].to(device) for name, x in padded(tensors, encoders.space.tokens).items()}
 
-    wanted, unwanted = batched(request.tensors), batched({**request.tensors, **negative})
+    conditional, unconditional = batched(request.tensors), batched({**request.tensors, **negative})
 
     def velocity(x: Tensor, timestep: float) -> Tensor:
         time = torch.full((1,), timestep, device=device)
-        toward = family.velocity(model, x, time, wanted, sparsity)
+        v = family.velocity(model, x, time, conditional, sparsity)
         if not settings.guided:
-            return toward
-        return family.velocity(model, x, time, unwanted, sparsity).lerp(toward, settings.guidance)
+            return v
+        return family.velocity(model, x, time, unconditional, sparsity).lerp(v, settings.guidance)
 
     x = noise()
     if settings.timesteps is None:
@@ -116,24 +116,24 @@ def sample_latent(
         encoders.set_timesteps(scheduler, settings.steps, device)
         scheduler.set_begin_index(0)
         for timestep in scheduler.timesteps:
-            toward = velocity(x, float(timestep))
+            v = velocity(x, float(timestep))
             with torch.autocast(device.type, enabled=False):
-                x = scheduler.step(toward, timestep, x, return_dict=False)[0]
+                x = scheduler.step(v, timestep, x, return_dict=False)[0]
         return x[0].cpu()
-    levels = levels_of(settings.timesteps, settings.shift)
-    for number, (timestep, level) in enumerate(zip(settings.timesteps, levels, strict=True)):
-        x = noised(x, noise(), level) if number else x
-        x = x - level * velocity(x, float(timestep))
+    sigmas = levels_of(settings.timesteps, settings.shift)
+    for number, (timestep, sigma) in enumerate(zip(settings.timesteps, sigmas, strict=True)):
+        x = noised(x, noise(), sigma) if number else x
+        x = x - sigma * velocity(x, float(timestep))
     return x[0].cpu()
 
 
 def decode(encoders: Encoders, latent: Tensor) -> Tensor:
-    """Frames, from a normalised latent."""
+    """Return the frames of a normalised latent."""
     return to_frames(encoders.decode_video(encoders.space.denormalise(latent)))
 
 
 def encoders_for(stored: StoredModel, place: str | None, options: EncoderOptions) -> Encoders:
-    """Those at `place`, or else the model's own."""
+    """Open the encoders at `place`, or else the model's own."""
     if (place := place or stored.encoders) is None:
         raise UsageError(f"{stored.place} is a transformer alone: name its pipeline with --encoders")
     encoders = family_of(stored.description.config).encoders(place, options)
@@ -142,8 +142,8 @@ def encoders_for(stored: StoredModel, place: str | None, options: EncoderOptions
 
 
 def sampling_for(stored: StoredModel, encoders: Encoders, changes: Mapping[str, Any]) -> Sampling:
-    """As the model was trained to be sampled, under `changes`."""
-    with naming(stored.folder):
+    """Return the sampling settings that the model was stored with, under `changes`."""
+    with prefix_errors(stored.folder):
         own = override(Sampling(), stored.description.notes.get("sampling") or encoders.sampling_defaults())
     if "steps" in changes and "timesteps" in changes:
         raise UsageError("give --steps for a scheduler's steps, or --timesteps for a distilled model's, and not both")
@@ -169,7 +169,10 @@ def generate_clips(
     say: Callable[[str], None] = print,
     sequence: Group = ALONE,
 ) -> Iterator[Tensor | None]:
-    """Frames for each prompt, on the first rank of `sequence`. The text encoder leaves before the transformer comes."""
+    """Yield each prompt's frames on the first rank of `sequence`, and None on the others.
+
+    The text encoder is freed before the transformer is loaded.
+    """
     description = stored.description
     chosen = override(description.attention, attention or {})
     if description.attention.gated and not (description.notes or attention):
@@ -179,7 +182,7 @@ def generate_clips(
     requests = [encode_prompt(prompt, sampling, description.config, encoders) for prompt in prompts]
     negative = encoders.encode_text(sampling.negative_prompt) if sampling.guided else {}
     encoders.release()
-    with naming(stored.folder):
+    with prefix_errors(stored.folder):
         model = assemble(description.config, for_inference(description.config, weights, device), gate.ops, chosen)
     model.sequence = sequence
     for request in requests:

@@ -16,9 +16,9 @@ from twinops.models.video.vae import load_vae
 from twinops.models.weights import (
     CONFIG,
     DIFFUSERS_WEIGHTS,
-    naming,
     open_tensors,
     open_weights,
+    prefix_errors,
     read_json_object,
     tensor_files,
     weight_files,
@@ -75,7 +75,7 @@ class StoredModel:
     def each_weight(
         self, *, ema: bool = False, base: str | None = None, dtype: torch.dtype | None = None
     ) -> Iterator[tuple[str, Tensor]]:
-        """Under diffusers' names, with any LoRA merged in fp32. `base` says where a LoRA's base has moved to."""
+        """Yield tensors under diffusers' names, with any LoRA merged in fp32. `base` is where its base has moved."""
         if ema and not tensor_files(self.folder, EMA_WEIGHTS):
             raise UsageError(f"{self.place} has no EMA weights: train with ema.decay above 0")
         if (lora := self.description.notes.get(LORA)) is None:
@@ -87,16 +87,16 @@ class StoredModel:
         factors = open_tensors(self.folder, EMA_WEIGHTS if ema else LORA)
         layers = {layer for name in factors if (layer := name.removesuffix(".lora_A.weight")) != name}
 
-        def change(layer: str) -> Tensor:
+        def delta(layer: str) -> Tensor:
             return lora["scale"] * factors[f"{layer}.lora_B.weight"].read() @ factors[f"{layer}.lora_A.weight"].read()
 
         for name, x in self._base(lora["base"], base):
             if (layer := name.removesuffix(".weight")) in layers:
                 layers.remove(layer)
-                x = change(layer).add_(x)
+                x = delta(layer).add_(x)
             yield name, x.to(dtype or torch.float32)
         for layer in sorted(layers):  # gates, which the base may lack
-            yield f"{layer}.weight", (weight := change(layer).to(dtype))
+            yield f"{layer}.weight", (weight := delta(layer).to(dtype))
             yield f"{layer}.bias", weight.new_zeros(len(weight))
 
     def _base(self, recorded: dict[str, str] | None, moved_to: str | None) -> Iterator[tuple[str, Tensor]]:
@@ -121,14 +121,14 @@ def export_model(
     pipeline: bool = False,
     encoders: str | None = None,
 ) -> None:
-    """The transformer, or with `pipeline` a whole pipeline around it."""
+    """Write the transformer as a diffusers folder, or with `pipeline` a whole pipeline around it."""
     require_unused(out)
     config, attention, place = stored.description.config, stored.description.attention, encoders or stored.encoders
     parts = family_of(config).encoders(place, EncoderOptions(torch.device("cpu"))) if pipeline and place else None
     if pipeline and not (parts and parts.pretrained):
         raise UsageError(f"--pipeline needs pretrained encoders, and {stored.place} names none: give --encoders")
     stored_weights = stored.weights(ema=ema, base=base, dtype=dtype)
-    with naming(stored.folder):
+    with prefix_errors(stored.folder):
         weights = assemble(config, stored_weights, Ops(), attention).state_dict()
     _require_finite(weights)
     notes = {key: value for key, value in stored.description.notes.items() if key not in (LORA, "encoders")}

@@ -67,7 +67,7 @@ def decode(column: str, data: bytes | None, shape: Shape, dtype: torch.dtype) ->
 
 
 def encode(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
-    """As fp32, since FastVideo reads every tensor as that."""
+    """Return the cells of `tensors`, in fp32, since FastVideo reads every tensor as that."""
     cells: dict[str, Any] = {}
     for column in LAYOUTS:
         if (x := tensors.get(column)) is not None:
@@ -79,7 +79,7 @@ def encode(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
 
 
 def write_rows(path: Path, rows: Sequence[Mapping[str, Any]], metadata: Mapping[str, str]) -> None:
-    """Each row is a row group, so that it can be read alone."""
+    """Write a parquet file with one row group for each row, so that a row can be read alone."""
     arrow, parquet = (import_extra(name, "writing parquet", "video") for name in ("pyarrow", "pyarrow.parquet"))
     kinds = {
         "bytes": arrow.binary(),

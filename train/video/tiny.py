@@ -19,7 +19,7 @@ _TEXT_WIDTH, _TEXT_TOKENS = 64, 16
 
 
 class TinyEncoders(Encoders):
-    """The codec folds blocks of 2x2x2 pixels into channels, and loses nothing. A word's vector is its hash."""
+    """A lossless codec that folds 2x2x2 pixels into channels, and a text encoder that hashes each word."""
 
     place = TINY
     space = LatentSpace(channels=_CHANNELS, time=_TIME, space=_SPACE, std=(0.25,), tokens={TEXT: _TEXT_TOKENS})

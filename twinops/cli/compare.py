@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from twinops import launcher
 from twinops.cli import options
-from twinops.cli import parallel_options as many
+from twinops.cli import parallel_options as parallel
 from twinops.cli.train import settings_from
 from twinops.errors import UsageError
 
@@ -31,7 +31,7 @@ def compare(
     ops: Annotated[
         list[str] | None, Option(help="Twice, for the two choices. The second is reference, if it is left out.")
     ] = None,
-    steps: Annotated[int, Option(min=1, help="How many of the run's first steps are taken.")] = 3,
+    steps: Annotated[int, Option(min=1, help="How parallel of the run's first steps are taken.")] = 3,
     data: options.Data = None,
     tokenizer: options.Tokenizer = None,
     model: Annotated[str | None, Option(help="Start from this model folder, run or checkpoint.")] = None,
@@ -39,28 +39,28 @@ def compare(
     sequence_length: options.SequenceLength = None,
     seed: options.Seed = None,
     device: options.Device = None,
-    capture: Annotated[Path | None, Option(metavar="FILE", help="Save the call on which they part here.")] = None,
+    capture: Annotated[Path | None, Option(metavar="FILE", help="Save the call on which they diverge here.")] = None,
     assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
     micro_batch_size: options.MicroBatchSize = None,
     optimizer: options.Optimizer = None,
-    replicate: many.Replicate = None,
-    shard: many.Shard = None,
-    sequence_parallel: many.SequenceParallel = None,
-    tensor_parallel: many.TensorParallel = None,
-    offload: many.Offload = None,
+    replicate: parallel.Replicate = None,
+    shard: parallel.Shard = None,
+    sequence_parallel: parallel.SequenceParallel = None,
+    tensor_parallel: parallel.TensorParallel = None,
+    offload: parallel.Offload = None,
 ) -> None:
-    """Take the same steps under two choices of ops, or under a layout and in one process, and name where they part."""
+    """Take the same steps under two choices of ops, or in a layout and one process, and name where they diverge."""
     from twinops.train.launch import plan
-    from twinops.train.parallel.layout import Layout, fewest_ranks
+    from twinops.train.parallel.layout import Layout, min_world_size
     from twinops.train.parallel.ranks import Ranks
     from twinops.train.parallel.spawning import run_on_ranks
 
     flags = {"data.path": data, "data.tokenizer": tokenizer, "data.sequence_length": sequence_length}
     others = {"start_from": model, "batch_size": batch_size, "seed": seed, "device": device}
-    layout = many.layout_flags(replicate, shard, sequence_parallel, tensor_parallel, offload=offload)
+    layout = parallel.layout_flags(replicate, shard, sequence_parallel, tensor_parallel, offload=offload)
     layout |= {"micro_batch_size": micro_batch_size, "optimizer.name": optimizer}
     settings = settings_from(config, flags | others | layout, assignments or [], None)
-    needed, started = fewest_ranks(settings.parallel), launcher.world_size()
+    needed, started = min_world_size(settings.parallel), launcher.world_size()
     if needed == started == 1 and not settings.parallel.fsdp:
         return _compare_ops(*plan(settings), ops, steps, capture)
 
@@ -93,19 +93,19 @@ def _compare_layout(settings: "LoopConfig", open_recipe: Callable[[], "Recipe"],
             say(f"step {compared.step}  {_side_by_side(*compared.results)}  gradients within {worst.error:.1e}{why}")
         if divergence is not None:
             when = f"{'on' if compared.results else 'after'} step {compared.step}" if compared.step else "at the start"
-            say(f"they part {when}, at {divergence.what}")
+            say(f"they diverge {when}, at {divergence.what}")
             whole = "size" if compared.results else "update"
             how = f"{divergence.error:.3g} of its {whole}, most on rank {divergence.rank}"
             ratio = f"; its norm is {divergence.ratio:.4g} times the one process's" * math.isfinite(divergence.ratio)
             say(f"  it is off by {how}, where {divergence.allowed:.2g} is allowed{ratio}")
             return False
     with ranks.together():
-        _say_what_was_shown(say, taken, steps)
+        _print_summary(say, taken, steps)
     return True
 
 
-def _say_what_was_shown(say: Callable[[str], None], taken: list["Compared"], steps: int) -> None:
-    """A tensor that is inconclusive on any step is not among those that agree."""
+def _print_summary(say: Callable[[str], None], taken: list["Compared"], steps: int) -> None:
+    """Print the summary. A tensor that is inconclusive on any step is not among those that agree."""
     from twinops.train.compare.differences import FAULT
 
     found = [(compared.step, one) for compared in taken if compared.results for one in compared.found]
@@ -159,7 +159,7 @@ def _compare_ops(
         say(f"step {ours.step}  {_side_by_side(ours, theirs)}")
         if divergence is not None:
             op, facts = divergence.capture.op, divergence.capture.facts
-            say(f"they part on step {divergence.step}, at {op} in {facts['layer']}, {facts['pass']}")
+            say(f"they diverge on step {divergence.step}, at {op} in {facts['layer']}, {facts['pass']}")
             say(f"  under --ops {divergence.choice}, {divergence.reason}")
             if capture is not None:
                 environment = describe_environment(where, describe_choice(divergence.choice, where)[op])

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from twinops.cli import parallel_options as many
+from twinops.cli import parallel_options as parallel
 from twinops.cli import video_options as video
 from twinops.cli.options import require_writable
 from twinops.errors import UsageError
@@ -26,7 +26,7 @@ def generate(
     prompt: Annotated[str | None, Option(help="The text to continue, or to make a clip of.")] = None,
     tokens: Annotated[int | None, _text("The most tokens to add; 200 by default.", min=0)] = None,
     temperature: Annotated[float | None, _text("0.8 by default; 0 always takes the likeliest token.", min=0)] = None,
-    top_k: Annotated[int | None, _text("Sample among this many tokens; 40 by default.", min=1)] = None,
+    top_k: Annotated[int | None, _text("Sample among this parallel tokens; 40 by default.", min=1)] = None,
     seed: Annotated[int, Option(min=0, max=2**64 - 1)] = 0,
     tokenizer: Annotated[str | None, _text("For a model folder that has none.")] = None,
     ops: Annotated[str | None, Option(help="By default fast on a GPU, and reference on a CPU.")] = None,
@@ -52,7 +52,7 @@ def generate(
     offload_text_encoder: video.Offload = False,
     tile_vae: video.TileVae = None,
     sequence_parallel: Annotated[
-        int | None, many.option("Ranks that share each clip's tokens; by default all. Groups share the prompts.")
+        int | None, parallel.option("Ranks that share each clip's tokens; by default all. Groups share the prompts.")
     ] = None,
 ) -> None:
     """Continue a prompt, or make a clip of it. What is not given is as the model was trained."""
@@ -90,13 +90,17 @@ def generate(
             unused |= {"offload_text_encoder": offload_text_encoder or None, "sequence_parallel": sequence_parallel}
             if not ranks.leads:
                 return None
-            return _continue_text(folder, prompt, gate, where, seed, _as_flags(unused), **video.given(for_text))
+            return _continue_text(
+                folder, prompt, gate, where, seed=seed, video_flags=_as_flags(unused), **video.given(for_text)
+            )
 
         video.refuse(_as_flags(for_text), "a language model")
         mesh = sampling_mesh(ranks, sequence_parallel, where)
         stored, say = StoredModel.open(model, folder), Display().say
-        coders = encoders_for(stored, encoders, EncoderOptions(where, choice, offload_text_encoder, bool(tile_vae)))
-        settings = sampling_for(stored, coders, video.given(sampling))
+        opened_encoders = encoders_for(
+            stored, encoders, EncoderOptions(where, choice, offload=offload_text_encoder, tiled=bool(tile_vae))
+        )
+        settings = sampling_for(stored, opened_encoders, video.given(sampling))
         if sparsity is not None and attention not in (None, "vsa"):
             raise UsageError(f"--sparsity is for VSA, and --attention is {attention}")
         chosen = video.given({"kind": attention or (None if sparsity is None else "vsa"), "sparsity": sparsity})
@@ -105,7 +109,7 @@ def generate(
         own, groups = mesh.data_group, mesh.layout.data_groups
         clips = generate_clips(
             stored,
-            coders,
+            opened_encoders,
             wanted[own::groups],
             settings,
             gate,
@@ -149,7 +153,7 @@ def _prompts(prompt: str | None, prompts: Path | None, image: Path | None, confi
 
 
 def _paths(out: Path | None, count: int) -> list[Path]:
-    """Only a file that `out` names is ever replaced."""
+    """Return a path for each clip. Only a file that `out` names is ever replaced."""
     out = Path() if out is None else out.expanduser()
     if out.is_dir() or not out.suffix:
         paths = list(
@@ -170,9 +174,9 @@ def _continue_text(
     prompt: str | None,
     gate: "Gate",
     device: Any,
+    *,
     seed: int,
     video_flags: dict[str, Any],
-    *,
     tokens: int = 200,
     temperature: float = 0.8,
     top_k: int = 40,

@@ -28,7 +28,7 @@ def layout_flags(*sizes: int | None, offload: bool | None) -> dict[str, Any]:
 
 
 def on_rank_0_alone(command: Callable[..., None]) -> Callable[..., None]:
-    """For a command whose work cannot be shared, and whose output the other ranks would only repeat or overwrite."""
+    """Make a command a no-op on torchrun's other ranks, which would only repeat or overwrite its output."""
 
     @wraps(command)
     def run(*args: Any, **kwargs: Any) -> None:

@@ -63,10 +63,10 @@ def prepare(
 
 def _prepare_text(settings: "TrainConfig", name: str | None, data: Path, out: Path, ranks: "Ranks") -> None:
     from twinops.train.language import data as text
-    from twinops.train.parallel.ranks import helped
+    from twinops.train.parallel.ranks import distributed_map
 
     tokenizer = text.open_tokenizer(settings.data.tokenizer or "bytes")
-    with ranks.together(patient=True), helped(tokenizer.encode_pieces, ranks) as encode_each:
+    with ranks.together(patient=True), distributed_map(tokenizer.encode_pieces, ranks) as encode_each:
         if ranks.leads:
             corpus = text.prepare(data.expanduser(), out.expanduser(), tokenizer, encode_each=encode_each)
     if not ranks.leads:

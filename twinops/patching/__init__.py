@@ -21,7 +21,7 @@ _MARK = "_twinops_patched"
 
 
 class Patch:
-    """`replaced` holds the names of the modules in which each op now serves, and `left` why a likely module has none.
+    """What `patch` did. `replaced` lists the modules that now use each op, and `left` says why others were skipped.
 
     As a context manager, it is undone on leaving.
     """
@@ -51,7 +51,7 @@ class Patch:
                 vars(module).pop(key, None)
 
     def write_certificate(self, path: str | Path) -> None:
-        """The verdicts on the calls so far."""
+        """Write the verdicts on the calls so far."""
         self._serving.write(Path(path))
 
     def __enter__(self) -> "Patch":

@@ -1,4 +1,4 @@
-"""How one module is changed: by attributes of the instance, which hide those of its class."""
+"""Change one module through attributes of the instance, which hide those of its class."""
 
 from collections.abc import Callable, Mapping, Sequence
 from inspect import getclosurevars, unwrap
@@ -9,7 +9,7 @@ from torch import nn
 
 
 class Declined(Exception):
-    """The module looks like one to patch, and this is why it is not."""
+    """A module looks patchable but is skipped. The message says why."""
 
 
 class Change(NamedTuple):
@@ -19,7 +19,7 @@ class Change(NamedTuple):
 
 
 def with_forward(module: nn.Module, ops: Sequence[str], forward: Callable[..., Any]) -> Change:
-    """As a method, so that a deep copy's is bound to the copy. Under accelerate, it goes behind the hook."""
+    """Return a change of `forward`, bound as a method so that deep copies work, and behind any accelerate hook."""
     key = "_old_forward" if "_old_forward" in vars(module) else "forward"
     if (own := vars(module).get(key)) is not None and getattr(own, "__func__", None) is not type(module).forward:
         raise Declined("something else has replaced its forward")
@@ -27,13 +27,13 @@ def with_forward(module: nn.Module, ops: Sequence[str], forward: Callable[..., A
 
 
 def globals_read(function: Any) -> dict[str, Any]:
-    """What a function takes from its module, by itself or through that module's other functions."""
+    """Return the globals that a function reads, by itself or through its module's other functions."""
     found: dict[str, Any] = {}
     waiting = [unwrap(function)]
     while waiting:
         if isinstance(current := waiting.pop(), FunctionType):
             for name in (_names(current.__code__) & current.__globals__.keys()) - found.keys():
-                found[name] = value = _as_written(current.__globals__[name])
+                found[name] = value = _unwrap_kernel(current.__globals__[name])
                 if (
                     isinstance(value, FunctionType)
                     and getattr(unwrap(value), "__globals__", None) is current.__globals__
@@ -42,8 +42,8 @@ def globals_read(function: Any) -> dict[str, Any]:
     return found
 
 
-def _as_written(value: Any) -> Any:
-    """The `kernels` library turns a function that it may replace into a module that calls it."""
+def _unwrap_kernel(value: Any) -> Any:
+    """Return the function inside a module that the `kernels` library made of it, or else `value` itself."""
     if isinstance(value, nn.Module) and hasattr(value, "kernel_layer_name"):
         return getclosurevars(type(value).forward).nonlocals.get("func", value)
     return value
@@ -54,7 +54,7 @@ def _names(code: CodeType) -> set[str]:
 
 
 def rebound(function: Any, replacements: Mapping[str, Any]) -> Any:
-    """A copy of a function, decorators included, for which some names of its module mean something else.
+    """Return a copy of a function, decorators included, that sees `replacements` in place of those globals.
 
     transformers' layers call their kernels through such names. So the layer's own code runs, with whatever its version
     does about caches, and the module stays as it is for every other instance.

@@ -1,9 +1,9 @@
-"""transformers' layers: the scan and convolution of Qwen3-Next and Qwen3.5, and Llama-style rotary."""
+"""Patch transformers' layers: the scan and convolution of Qwen3-Next and Qwen3.5, and Llama-style rotary."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,31 +19,37 @@ _ROTATE = "apply_rotary_pos_emb"
 _ACTIVATIONS = {None: None, "silu": "silu", "swish": "silu"}
 
 
+class _Kernel(NamedTuple):
+    op: str
+    global_name: str  # in transformers' module
+    attribute: str  # on the layer, in older versions
+    ours: Callable[..., Any]
+
+
 def changes(module: nn.Module, ops: Ops, _attention: VideoAttention, wanted: Collection[str]) -> Iterator[Change]:
     if any(kind.__name__ in _MIXERS for kind in type(module).__mro__):
         yield from _mixer(module, ops, wanted)
     elif "rotary" in wanted and (own := globals_read(type(module).forward).get(_ROTATE)) is not None:
-        _require_llamas(own)
+        _require_llama_rotary(own)
         yield with_forward(module, ["rotary"], rebound(type(module).forward, {_ROTATE: _rotation(ops)}))
 
 
 def _mixer(module: Any, ops: Ops, wanted: Collection[str]) -> Iterator[Change]:
     if module.activation not in _ACTIVATIONS:
         raise Declined(f"its convolution's activation is {module.activation}")
-    # (the op, its function's name in the module, its name on the layer in older versions, ours)
-    kernels: list[tuple[str, str, str, Callable[..., Any]]] = [
-        ("gated_delta_rule", "torch_chunk_gated_delta_rule", "chunk_gated_delta_rule", _scan),
-        ("gated_delta_rule", "torch_recurrent_gated_delta_rule", "recurrent_gated_delta_rule", _scan),
-        ("causal_conv1d", "causal_conv1d_fn", "causal_conv1d_fn", _convolve),
-        ("causal_conv1d_step", "causal_conv1d_update", "causal_conv1d_update", _convolve_on),
+    known = [
+        _Kernel("gated_delta_rule", "torch_chunk_gated_delta_rule", "chunk_gated_delta_rule", _scan),
+        _Kernel("gated_delta_rule", "torch_recurrent_gated_delta_rule", "recurrent_gated_delta_rule", _scan),
+        _Kernel("causal_conv1d", "causal_conv1d_fn", "causal_conv1d_fn", _convolve),
+        _Kernel("causal_conv1d_step", "causal_conv1d_update", "causal_conv1d_update", _convolve_step),
     ]
-    if not (kernels := [kernel for kernel in kernels if kernel[0] in wanted]):
+    if not (kernels := [kernel for kernel in known if kernel.op in wanted]):
         return
-    served = list(dict.fromkeys(op for op, *_ in kernels))
-    if all(attribute in vars(module) for _, _, attribute, _ in kernels):
-        yield Change(module, served, {attribute: partial(ours, ops) for _, _, attribute, ours in kernels})
-    elif globals_read(type(module).forward).keys() >= {name for _, name, _, _ in kernels}:
-        replacements = {name: partial(ours, ops) for _, name, _, ours in kernels}
+    served = list(dict.fromkeys(kernel.op for kernel in kernels))
+    if all(kernel.attribute in vars(module) for kernel in kernels):
+        yield Change(module, served, {kernel.attribute: partial(kernel.ours, ops) for kernel in kernels})
+    elif globals_read(type(module).forward).keys() >= {kernel.global_name for kernel in kernels}:
+        replacements = {kernel.global_name: partial(kernel.ours, ops) for kernel in kernels}
         yield with_forward(module, served, rebound(type(module).forward, replacements))
     else:
         raise Declined("this version of transformers calls its kernels in an unknown way")
@@ -52,7 +58,7 @@ def _mixer(module: Any, ops: Ops, wanted: Collection[str]) -> Iterator[Change]:
 def _scan(
     ops: Ops, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **given: Any
 ) -> tuple[Tensor, Tensor | None]:
-    """transformers passes on whatever else the model was called with."""
+    """Run the gated delta rule, dropping the model's other keywords, which transformers passes on."""
     known = "scale", "initial_state", "output_final_state", "use_qk_l2norm_in_kernel", "cu_seqlens"
     return ops.gated_delta_rule(q, k, v, g, beta, **{key: given[key] for key in known if key in given})
 
@@ -60,7 +66,7 @@ def _scan(
 def _convolve(
     ops: Ops, x: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None, **given: Any
 ) -> Tensor:
-    """For [B, C, T]."""
+    """Run the causal convolution on transformers' layout, [B, C, T]."""
     offsets = given.get("cu_seq_lens_q")
     if offsets is None and given.get("seq_idx") is not None:
         raise UsageError("packed sequences need cu_seq_lens_q beside seq_idx, or the scan would run across them")
@@ -69,7 +75,7 @@ def _convolve(
     return ops.causal_conv1d(x.mT, weight, bias, activation=_ACTIVATIONS[activation], cu_seqlens=offsets).mT
 
 
-def _convolve_on(
+def _convolve_step(
     ops: Ops, x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str | None = None
 ) -> Tensor:
     y, new_state = ops.causal_conv1d_step(x.mT, state, weight, bias, activation=_ACTIVATIONS[activation])
@@ -85,7 +91,7 @@ def _rotation(ops: Ops) -> Callable[..., tuple[Tensor, Tensor]]:
     ) -> tuple[Tensor, Tensor]:
         nonlocal tables_checked
         half = cos.shape[-1] // 2
-        # Looking waits for the GPU, so it is done once.
+        # The comparison waits for the GPU, so it is done once.
         if not (tables_checked or torch.compiler.is_compiling()):
             tables_checked = sin[..., :half].equal(sin[..., half:])
             if not tables_checked:
@@ -99,8 +105,8 @@ def _rotation(ops: Ops) -> Callable[..., tuple[Tensor, Tensor]]:
     return rotate
 
 
-def _require_llamas(rotate: Callable[..., Any]) -> None:
-    """Some models of the same code pair other channels."""
+def _require_llama_rotary(rotate: Callable[..., Any]) -> None:
+    """Decline unless `rotate` computes Llama's rotary. Some models of the same code pair other channels."""
     names = [name for name in inspect.signature(rotate).parameters if name != "position_ids"]
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):
         q, k = torch.randn(2, 1, 3, 5, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float32)

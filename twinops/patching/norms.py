@@ -1,4 +1,4 @@
-"""RMSNorms. Every library rounds and offsets in its own way, so a class is known by what it computes."""
+"""Patch RMSNorms. Every library rounds and offsets in its own way, so a class is recognised by what it computes."""
 
 import copy
 import inspect
@@ -36,12 +36,14 @@ def changes(module: nn.Module, ops: Ops, _attention: VideoAttention, wanted: Col
         )
         x[0] *= eps**0.5  # so that the epsilon's place shows
         yield (
-            _gated(module, ops, key, x, gate, weight) if op == "gated_rms_norm" else _plain(module, ops, key, x, weight)
+            _gated(module, ops, key, x, gate, weight)
+            if op == "gated_rms_norm"
+            else _ungated(module, ops, key, x, weight)
         )
 
 
-def _tried(module: nn.Module, weight: Tensor, *inputs: Tensor) -> Tensor:
-    """The class's own result with these weights. The module's may be on any device, or sharded."""
+def _probe(module: nn.Module, weight: Tensor, *inputs: Tensor) -> Tensor:
+    """Run the class's own forward on the CPU with `weight`. The module's may be on any device, or sharded."""
     twin = copy.copy(module)
     replace_parameters(twin, {"weight": nn.Parameter(weight)})
     try:
@@ -54,34 +56,41 @@ def _is_same(got: Any, wanted: Tensor) -> bool:
     return isinstance(got, Tensor) and got.shape == wanted.shape and torch.allclose(got, wanted, 1e-5, 1e-6)
 
 
-def _plain(module: nn.Module, ops: Ops, eps_key: str, x: Tensor, weight: Tensor) -> Change:
+def _ungated(module: nn.Module, ops: Ops, eps_key: str, x: Tensor, weight: Tensor) -> Change:
     if len(inspect.signature(type(module).forward).parameters) != 2:
         raise Declined("its forward takes more than one tensor")
     eps, in_fp32, in_bf16 = (
         getattr(module, eps_key),
-        _tried(module, weight, x),
-        _tried(module, weight.bfloat16(), x.bfloat16()),
+        _probe(module, weight, x),
+        _probe(module, weight.bfloat16(), x.bfloat16()),
     )
-    ways = [
+    variants = [
         {"weight_offset": offset, "round_before_weight": twice} for offset, twice in product((0.0, 1.0), (False, True))
     ]
-    if not (ways := [way for way in ways if _is_same(in_fp32, _REFERENCES.rms_norm(x, weight, eps, **way))]):
+    if not (
+        variants := [
+            variant for variant in variants if _is_same(in_fp32, _REFERENCES.rms_norm(x, weight, eps, **variant))
+        ]
+    ):
         raise Declined("it does not compute x / sqrt(mean(x^2) + eps) times its weight, or 1 + its weight")
-    way = max(
-        ways, key=lambda way: int((in_bf16 == _REFERENCES.rms_norm(x.bfloat16(), weight.bfloat16(), eps, **way)).sum())
+    variant = max(
+        variants,
+        key=lambda variant: int(
+            (in_bf16 == _REFERENCES.rms_norm(x.bfloat16(), weight.bfloat16(), eps, **variant)).sum()
+        ),
     )
-    widens = not isinstance(module, nn.RMSNorm) and _tried(module, weight, x.bfloat16()).dtype == torch.float32
+    upcasts = not isinstance(module, nn.RMSNorm) and _probe(module, weight, x.bfloat16()).dtype == torch.float32
 
     def forward(self: Any, x: Tensor) -> Tensor:
-        x = x.to(torch.promote_types(x.dtype, self.weight.dtype)) if widens else x
-        return ops.rms_norm(x, self.weight, getattr(self, eps_key), **way)
+        x = x.to(torch.promote_types(x.dtype, self.weight.dtype)) if upcasts else x
+        return ops.rms_norm(x, self.weight, getattr(self, eps_key), **variant)
 
     return with_forward(module, ["rms_norm"], forward)
 
 
 def _gated(module: nn.Module, ops: Ops, eps_key: str, x: Tensor, gate: Tensor, weight: Tensor) -> Change:
     if not _is_same(
-        _tried(module, weight, x, gate), _REFERENCES.gated_rms_norm(x, gate, weight, getattr(module, eps_key))
+        _probe(module, weight, x, gate), _REFERENCES.gated_rms_norm(x, gate, weight, getattr(module, eps_key))
     ):
         raise Declined("it does not compute norm(x) * weight * silu(gate)")
 

@@ -1,4 +1,4 @@
-"""diffusers' models: the Wan transformer's self-attention, and the Hunyuan VAEs' frame-causal attention."""
+"""Patch diffusers' models: the Wan transformer's self-attention, and the Hunyuan VAEs' frame-causal attention."""
 
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -46,7 +46,7 @@ def _wan(model: Any, ops: Ops, attention: VideoAttention, served: list[str]) -> 
 
 
 def _tables_on_the_grid(self: Any, latents: Tensor) -> tuple[Tensor, ...]:
-    """[T, H, W, D]. So the grid reaches each block with its arguments, and a recomputed block has its own pass's."""
+    """Return the rotary tables as [T, H, W, D], so that each block, even if recomputed, gets its own pass's grid."""
     grid = [length // patch for length, patch in zip(latents.shape[2:], self.patch_size, strict=True)]
     return tuple(table.view(*grid, -1) for table in type(self).forward(self, latents))
 

@@ -62,7 +62,7 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, files):
         ({"a.jsonl": '{"text": 5}'}, "text must be a string"),
         ({"a.txt": "one\ncafé".encode("cp1252")}, "a.txt, line 2: bytes that are not UTF-8"),
         ({"a.parquet": parquet(content=["x"])}, "needs one column called text"),
-        ({"a.parquet": parquet(text=TEXTS)[:-20]}, "cut short or is not parquet"),
+        ({"a.parquet": parquet(text=TEXTS)[:-20]}, "truncated or is not parquet"),
         ({"a.csv": "text\nx"}, "convert it to JSON Lines"),
         ({"a.txt": " \n"}, "holds no text"),
     ],

@@ -29,7 +29,7 @@ def in_a_fresh_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def small(tmp_path, config_file):
-    """A config file for a preset, cut down."""
+    """Return a function that writes a small config file for a preset."""
 
     def write(preset, heads=3):
         if preset in ("lm-tiny", "vae-tiny"):

@@ -16,7 +16,7 @@ from twinops.models.groups import Group
 from twinops.models.video import attention, wan
 from twinops.train.compare import differences
 from twinops.train.optim import muon
-from twinops.train.optim.muon import Gathering
+from twinops.train.optim.muon import OwnerAllGather
 from twinops.train.optim.optimizer import Optimizer
 from twinops.train.parallel import reducing
 from twinops.train.parallel.shards import local
@@ -26,7 +26,7 @@ from twinops.train.video.recipes.base import VideoRecipe
 
 
 def in_bf16():
-    """The precision that a GPU has."""
+    """Compute in bf16, as a GPU does."""
     execution.compute_dtype = lambda device_type: torch.bfloat16
 
 
@@ -35,29 +35,29 @@ def uncompiled():
 
 
 def tiny_buckets():
-    """So that a small model has many of them, as a large one does."""
+    """Shrink the buckets, so that a small model has many, as a large one does."""
     uncompiled()
     muon.BUCKET_ELEMENTS, reducing.BUCKET_BYTES = 500, 2000
 
 
 def dirty_gather_buffer():
-    """As in Megatron-LM: the gradient's memory receives the weights, and is not zeroed before the backward pass."""
-    copy_out = Gathering._copy_out
+    """Leave the all-gathered weights in the gradient's memory, unzeroed, as a Megatron-LM bug did."""
+    copy_out = OwnerAllGather._copy_out
 
     def leaving_it_dirty(self, bucket, received):
         copy_out(self, bucket, received)
         for name in (name for held in bucket for name in held):
             self._matrices[name].grad = self._matrices[name].detach().clone()
 
-    Gathering._copy_out = leaving_it_dirty
+    OwnerAllGather._copy_out = leaving_it_dirty
 
 
 def gradient_scaled_by_the_group():
-    """The gather's backward sums over ranks that all have the whole loss."""
-    joined = Group.all_gather
+    """Make the all-gather's backward sum over ranks that all have the whole loss."""
+    all_gather = Group.all_gather
 
     def summing(self, x, *rest):
-        return self.all_reduce_gradient(joined(self, x, *rest))
+        return self.all_reduce_gradient(all_gather(self, x, *rest))
 
     Group.all_gather = summing
 
@@ -72,7 +72,7 @@ def noise_by_rank():
 
 
 def grid_of_the_shard():
-    """Tiles are laid over a rank's own frames."""
+    """Lay the tiles over a rank's own frames."""
 
     def on_own_frames(ops, settings, layout, *tensors):
         frames, *plane = layout.grid
@@ -83,21 +83,21 @@ def grid_of_the_shard():
 
 
 def lost_update():
-    """One rank never takes in the other owners' weights."""
+    """Make one rank ignore the other owners' weights."""
     if launcher.rank() == 1:
-        Gathering._copy_out = lambda *_: None
+        OwnerAllGather._copy_out = lambda *_: None
 
 
 def in_bf16_with(fault, ending="", rank=None):
-    """`fault` changes the layout's summed gradients whose names end so, on one rank or all, and only under autocast."""
+    """Apply `fault` to the layout's summed gradients whose names end so, on one rank or all, under autocast only."""
     in_bf16()
     accumulate = Trainer.accumulate_gradients
 
     def faulty(self):
         losses = accumulate(self)
         with self.execution.autocast():
-            is_narrow = torch.is_autocast_enabled(self.device.type)
-        if is_narrow and self.ranks.size > 1 and rank in (None, self.ranks.rank):
+            under_autocast = torch.is_autocast_enabled(self.device.type)
+        if under_autocast and self.ranks.size > 1 and rank in (None, self.ranks.rank):
             named = self.optimizers[0].objective.module.named_parameters()
             gradients = [local(x.grad) for name, x in named if name.endswith(ending) and x.grad is not None]
             assert gradients, f"no gradient's name ends in {ending}"
@@ -113,7 +113,7 @@ def scaled(gradient):
 
 
 def turned(gradient, seed=0):
-    """By 2% of its norm, at a right angle to it, which leaves the norm all but unchanged."""
+    """Add an orthogonal error of 2% of the norm, which leaves the norm all but unchanged."""
     error = torch.randn(gradient.shape, generator=torch.Generator().manual_seed(seed)).to(gradient.device)
     error -= gradient * (error * gradient).sum() / gradient.square().sum()
     gradient += error * (0.02 * gradient.norm() / error.norm())
@@ -123,23 +123,23 @@ _calls = itertools.count()
 
 
 def turned_anew(gradient):
-    """As by a race: another way on each pass."""
+    """Add a different error on each pass, as a race would."""
     turned(gradient, next(_calls))
 
 
 def turned_once(gradient):
-    """As by a stale buffer: on the real pass, and on none of its repeats."""
+    """Add an error on the real pass and on none of its repeats, as a stale buffer would."""
     if not next(_calls):
         turned(gradient)
 
 
 def turned_like_rounding(gradient):
-    """As by a sum in too few bits: the same for the same gradient, and new for any other."""
+    """Add an error that depends only on the gradient's bits, as a sum in too few bits would."""
     turned(gradient, int(gradient.view(torch.int32).sum()) % 2**31)
 
 
 def one_share_scaled_in_bf16():
-    """Before the sum over the ranks, so with two the whole is off by about 1%."""
+    """Scale one rank's gradient before the all-reduce, so that with two ranks the sum is off by about 1%."""
     in_bf16()
     passes = Trainer._passes
 
@@ -168,7 +168,7 @@ def wrong_norm_on_rank_1():
 
 
 def before(target, call, rank, deed):
-    """On one rank, `deed` is done just before the n-th call of a function."""
+    """On one rank, call `deed` just before the n-th call of a function."""
     if launcher.rank() != rank:
         return
     owner, name = pkgutil.resolve_name(target.rpartition(".")[0]), target.rpartition(".")[2]
@@ -204,6 +204,6 @@ def hang():
 
 
 def freeze():
-    """No thread runs, as on a node that has lost its power. It ends later, so that the test can."""
+    """Stop every thread, as on a node that has lost its power. The process ends later, so that the test can."""
     ctypes.PyDLL(None).sleep(14)
     die()

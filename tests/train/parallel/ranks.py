@@ -40,7 +40,7 @@ def _start(environment, folder, logs, function, arguments):
 
 
 def on_ranks(count, function, *arguments, changes=None):
-    """Each rank's status, out and err. `changes` holds variables for single ranks' environments."""
+    """Run `function` on ranks, and return each one's status, out and err. `changes` sets single ranks' variables."""
     with tempfile.TemporaryDirectory() as logs:
         ranks = [
             _CONTEXT.Process(
@@ -74,12 +74,12 @@ def _command(words, plant):
 
 
 def command(count, *words, plant=None, changes=None):
-    """`plant` is called first on each rank."""
+    """Run `twinops` on `count` ranks. `plant` is called first on each."""
     return on_ranks(count, _command, list(map(str, words)), plant, changes=changes)
 
 
 def succeed(ends):
-    """Rank 0's output. No other rank may have any."""
+    """Return rank 0's output, after checking that all ranks succeeded and that no other printed."""
     assert [one.status for one in ends] == [0] * len(ends), "\n".join(one.out + one.err for one in ends)
     assert [one.out + one.err for one in ends[1:]] == [""] * (len(ends) - 1)
     return ends[0].out

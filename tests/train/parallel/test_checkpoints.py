@@ -22,8 +22,8 @@ from twinops.models.weights import Box, StoredTensor, open_tensors
 from twinops.train import ParallelConfig, Trainer, resolve
 from twinops.train.checkpoint.checkpoints import Checkpoint, save_checkpoint
 from twinops.train.launch import plan
-from twinops.train.parallel import parallelize as placing
 from twinops.train.parallel.layout import FLAGS
+from twinops.train.parallel.parallelize import Materializer
 from twinops.train.parallel.shards import count_shards, local
 
 CONSTANT = settings("optimizer.final_lr_share=1", "optimizer.warmup_share=0")
@@ -107,7 +107,7 @@ def test_a_sharded_run_previews_exports_and_starts_another(twinops, small):
 
 
 def holding_little(config_file):
-    made, held, take = [], [], placing.Materializer.take
+    made, held, take = [], [], Materializer.take
 
     def measuring(self, name, whole):
         held.append(
@@ -115,7 +115,7 @@ def holding_little(config_file):
         )
         take(self, name, whole)
 
-    placing.Materializer.take = measuring
+    Materializer.take = measuring
     register_module_parameter_registration_hook(lambda _, __, x: made.append(x))
     config, open_recipe = plan(replace(resolve(str(config_file)), parallel=ParallelConfig(shard=2)))
     recipe = Trainer(config, open_recipe()).recipe

@@ -69,11 +69,11 @@ def test_rounding_that_the_maths_magnifies_is_no_alarm(small):
 @pytest.mark.parametrize(
     ("plant", "flags", "found"),
     [
-        (plants.dirty_gather_buffer, MUON, "they part on step 2, at the gradient of blocks.0."),
-        (plants.lost_update, MUON, "they part after step 1, at blocks.0."),
+        (plants.dirty_gather_buffer, MUON, "they diverge on step 2, at the gradient of blocks.0."),
+        (plants.lost_update, MUON, "they diverge after step 1, at blocks.0."),
         (plants.gradient_scaled_by_the_group, "--sequence-parallel 2", "its norm is 2 times the one process's"),
-        (plants.noise_by_rank, "--sequence-parallel 2", "they part on step 1, at the gradient of"),
-        (plants.grid_of_the_shard, "--sequence-parallel 2", "they part on step 1, at the gradient of"),
+        (plants.noise_by_rank, "--sequence-parallel 2", "they diverge on step 1, at the gradient of"),
+        (plants.grid_of_the_shard, "--sequence-parallel 2", "they diverge on step 1, at the gradient of"),
     ],
 )
 def test_a_planted_fault_is_caught(small, plant, flags, found):
@@ -128,7 +128,7 @@ def test_a_fault_of_two_percent_is_caught_in_bf16(small, fault):
     preset, flags, plant, found = SMALL_FAULTS[fault]
     ends = command(2, "compare", small(preset, 2), "--steps", 1, *flags.split(), plant=plant)
     out = ends[0].out
-    assert [one.status for one in ends] == [1, 1] and "they part on step 1" in out and found in out, ends
+    assert [one.status for one in ends] == [1, 1] and "they diverge on step 1" in out and found in out, ends
 
 
 def test_a_fault_that_could_be_rounding_is_inconclusive(small):

@@ -54,14 +54,17 @@ def test_owners_are_balanced_and_each_matrix_is_in_one_bucket(sizes, ranks):
     matrices = {
         str(n): torch.empty(600 * rows, 600 * columns, device="meta") for n, (rows, columns) in enumerate(sizes)
     }
-    dealt = muon.deal({name: x.shape for name, x in matrices.items()}, ranks)
-    costs = {name: muon.cost_of(x.shape) for name, x in matrices.items()}
-    loads = [sum(costs[name] for name in costs if dealt[name] == rank) for rank in range(ranks)]
+    owners = muon.assign_owners({name: x.shape for name, x in matrices.items()}, ranks)
+    costs = {name: muon.newton_schulz_cost(x.shape) for name, x in matrices.items()}
+    loads = [sum(costs[name] for name in costs if owners[name] == rank) for rank in range(ranks)]
     assert max(loads) - min(loads) <= max(costs.values())
     held = [
-        (name, rank) for one in muon.buckets_of(matrices, dealt, ranks) for rank, its in enumerate(one) for name in its
+        (name, rank)
+        for one in muon.plan_buckets(matrices, owners, ranks)
+        for rank, its in enumerate(one)
+        for name in its
     ]
-    assert sorted(held) == sorted(dealt.items())
+    assert sorted(held) == sorted(owners.items())
 
 
 def overlapped_and_not(config):
@@ -73,7 +76,7 @@ def overlapped_and_not(config):
         )
         for _ in range(10):
             assert trainer.step().applied
-            assert bool(trainer.optimizers[0].muon._gathering._in_flight) == overlap
+            assert bool(trainer.optimizers[0].muon._replicated._in_flight) == overlap
         weights.append(trainer.recipe.model.state_dict())
     assert_close(*weights, atol=0, rtol=0)
     for other in trainer.ranks.all_gather(weights[0]):
@@ -91,11 +94,11 @@ def counting(config, layout, exchanges):
         original = getattr(owner, name)
         setattr(owner, name, lambda *args, **options: calls.update([name]) or original(*args, **options))
 
-    for owner, name in ((muon, "orthogonalised"), (muon, "_all_gather"), (dist, "all_to_all_single")):
+    for owner, name in ((muon, "orthogonalize"), (muon, "_all_gather"), (dist, "all_to_all_single")):
         counted(owner, name)
     trainer.step()
     trainer.settle()
-    optimizer, by_rank = trainer.optimizers[0].muon, trainer.ranks.all_gather(calls.pop("orthogonalised"))
+    optimizer, by_rank = trainer.optimizers[0].muon, trainer.ranks.all_gather(calls.pop("orthogonalize"))
     assert sum(by_rank) == len(optimizer.matrices) and min(by_rank) > 0 and calls == exchanges
     kept = sum(trainer.ranks.all_gather(sum(local(one["momentum_buffer"]).numel() for one in optimizer.state.values())))
     assert kept == (layout.replicate or 1) * sum(x.numel() for x in optimizer.matrices.values())

@@ -10,7 +10,7 @@ from twinops.cli.parallel_options import SIZES
 from twinops.cli.train import settings_from
 from twinops.errors import UsageError
 from twinops.train import ParallelConfig, resolve
-from twinops.train.parallel.layout import FLAGS, Layout, fewest_ranks, refitted
+from twinops.train.parallel.layout import FLAGS, Layout, min_world_size, refitted
 
 sizes = st.integers(1, 8)
 layouts = st.builds(ParallelConfig, replicate=st.none() | sizes, shard=st.none() | sizes, sequence=sizes, tensor=sizes)
@@ -29,7 +29,7 @@ def test_every_way_out_that_is_named_works(preset, layout, world, batch):
             assert flags.keys() & set(SIZES)
             assert Layout.of(settings_from(preset, {"batch_size": batch} | flags, [], None), world).world == world
     else:
-        assert found.world == world and batch % found.data_groups == 0 and world % fewest_ranks(layout) == 0
+        assert found.world == world and batch % found.data_groups == 0 and world % min_world_size(layout) == 0
 
 
 @pytest.mark.parametrize(("world", "shard", "sequence"), [(8, 8, 4), (4, 4, 4), (6, 6, 6), (16, 8, 8), (1, None, 1)])

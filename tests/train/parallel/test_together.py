@@ -1,4 +1,4 @@
-"""What befalls one rank: all decide together, or all end."""
+"""When something happens to one rank, all decide together, or all end."""
 
 import json
 import signal

@@ -12,7 +12,7 @@ def assert_near(ours, theirs, name="", bound=1e-4):
 
 
 def assert_same_model(ours, got, theirs, wanted):
-    """The outputs, and every parameter's gradient. One that is zero but for rounding is held to the largest."""
+    """Compare the outputs and every gradient. One that is zero but for rounding is held to the largest."""
     assert_near(got, wanted)
     upstream = torch.randn_like(wanted)
     got.backward(upstream)
@@ -27,7 +27,7 @@ def assert_same_model(ours, got, theirs, wanted):
 
 
 def write_clips(folder, count=2, size=(9, 32, 32), captions=True):
-    """Built-in shapes as 0.mp4, 1.mp4 and so on, at 8 frames a second."""
+    """Write the built-in shapes as 0.mp4, 1.mp4 and so on, at 8 frames a second."""
     for number, clip in enumerate((moving_shapes() * count)[:count]):
         write_mp4(folder / f"{number}.mp4", clip.read([Size(*size)], 8.0), 8.0)
         if captions:

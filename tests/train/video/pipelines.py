@@ -35,7 +35,7 @@ WAN_I2V = WAN | {"in_channels": 12, "image_dim": 8, "added_kv_proj_dim": 32}
 
 
 def perturbed(model, seed=0):
-    """No weight is left at 0 or 1, where a forgotten one would not show."""
+    """Move every weight off 0 and 1, where a forgotten one would not show."""
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for parameter in model.parameters():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tests.train.video.helpers import metrics, settings
 from twinops.errors import UsageError
 from twinops.train.video import latents, order
-from twinops.train.video.latents import Group, LatentSet, Row
+from twinops.train.video.latents import LatentSet, Row, RowGroup
 from twinops.train.video.order import BatchOrder
 
 QUICK = settings("ops=reference", "logging.tensorboard=false", "model.num_layers=1", "model.num_attention_heads=1")
@@ -89,7 +89,7 @@ def test_a_large_set_is_streamed_and_each_row_group_is_read_once_an_epoch(tmp_pa
 
 @given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.integers(1, 5), st.integers(0, 9))
 def test_an_epoch_has_every_row_in_full_batches_of_one_bucket(buckets, size, seed):
-    rows = [Row(Group(Path(), n // 3, 1), n % 3, str(n), str(bucket), {}) for n, bucket in enumerate(buckets)]
+    rows = [Row(RowGroup(Path(), n // 3, 1), n % 3, str(n), str(bucket), {}) for n, bucket in enumerate(buckets)]
     unbroken, resumed = (BatchOrder(rows, lambda row: row.caption, size, seed) for _ in range(2))
     epoch = size * sum(-(-count // size) for count in Counter(buckets).values())
     taken = [unbroken.row(sample) for sample in range(2 * epoch)]

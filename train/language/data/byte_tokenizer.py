@@ -36,7 +36,7 @@ class ByteTokenizer:
         write_tokenizer(folder, json.dumps(self._as_byte_level_bpe()), kind="bytes", eos_token=_EOS)
 
     def _as_byte_level_bpe(self) -> dict[str, Any]:
-        """The same ids in Hugging Face's format, so that an exported model works with AutoTokenizer."""
+        """Return the same ids in Hugging Face's format, so that an exported model works with AutoTokenizer."""
         # That format spells a visible Latin-1 byte as itself, and numbers the other bytes from U+0100.
         invisible = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
         vocab = {chr(256 + invisible.index(byte) if byte in invisible else byte): byte for byte in range(256)}
@@ -52,7 +52,7 @@ class ByteTokenizer:
 
 
 def write_tokenizer(folder: Path, definition: str, *, kind: str, **special_tokens: str) -> None:
-    """The two files that both twinops and transformers read."""
+    """Write the two files that both twinops and transformers read."""
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "split_special_tokens": True,

@@ -27,7 +27,7 @@ def shard_paths(folder: Path, shard: int) -> tuple[Path, Path]:
 
 
 def is_prepared(folder: Path) -> bool:
-    """True also for a damaged one, which must not be taken for raw text. A user's own corpus.json does not count."""
+    """Return whether `folder` is a prepared corpus, even a damaged one. A user's own corpus.json does not count."""
     if any(path.exists() for path in shard_paths(folder, 0)):
         return True
     if not (folder / MANIFEST).is_file():
@@ -63,7 +63,7 @@ class Corpus:
             )
 
     def read(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """The ids from `start` up to `stop`, and for each whether it is the last of its document."""
+        """Return the ids from `start` up to `stop`, and for each whether it is the last of its document."""
         if not 0 <= start <= stop <= self.tokens:
             raise IndexError(f"tokens {start} to {stop} are outside a corpus of {self.tokens}")
         ids, is_last = np.empty(stop - start, np.int64), np.zeros(stop - start, bool)

@@ -26,7 +26,7 @@ class TextBatch:
 
 
 class PackedText:
-    """Row r is tokens r * sequence_length onwards of the corpus. The last rows are held out for validation."""
+    """A corpus as rows: row r starts at token r * sequence_length. The last rows are held out for validation."""
 
     def __init__(self, corpus: Corpus, *, sequence_length: int, seed: int, validation_share: float) -> None:
         if sequence_length < 1:
@@ -40,7 +40,7 @@ class PackedText:
         self.training_rows = rows - self.validation_rows
 
     def batch(self, samples: Sequence[int]) -> TextBatch:
-        """The rows of these sample numbers, which count up through the whole run. Each epoch has a new order."""
+        """Return the rows of these sample numbers, which count up through the run. Each epoch has a new order."""
         rows = []
         for sample in samples:
             if sample < 0:
@@ -50,7 +50,7 @@ class PackedText:
         return self._pack(rows, len(rows))
 
     def validation_batch(self, rows: Sequence[int], pad_to: int) -> TextBatch:
-        """These validation rows, then rows with no labels up to `pad_to`, so that the shape never changes."""
+        """Return these validation rows, then rows with no labels up to `pad_to`, so that the shape never changes."""
         if not all(0 <= row < self.validation_rows for row in rows):
             raise IndexError(f"there are {self.validation_rows} validation rows, got {list(rows)}")
         if len(rows) > pad_to:
@@ -79,8 +79,9 @@ class PackedText:
 
 
 def shuffled(index: int, size: int, key: str) -> int:
-    """Where `index` goes under the permutation of range(size) that `key` picks.
+    """Return where `index` goes under the permutation of range(size) that `key` picks.
 
+    It is computed and not stored, so it takes any size and is the same in every release of every library.
     A Feistel network permutes the numbers of 2 * half bits; one that lands past `size` goes through again.
     """
     half = max(2, ((size - 1).bit_length() + 1) // 2)

@@ -44,7 +44,7 @@ def prepare(raw: Path, out: Path, tokenizer: Tokenizer, *, encode_each: EncodeEa
 
 
 def read_sources(sources: list[Source]) -> Iterator[Piece]:
-    """The pieces of each source in turn, with a progress bar on a terminal."""
+    """Yield the pieces of each source in turn, with a progress bar on a terminal."""
     console = Console(stderr=True)
     columns = ("tokenising", BarColumn(), DownloadColumn(), TimeRemainingColumn())
     try:
@@ -138,11 +138,11 @@ class _ShardWriter:
         """Add to the last shard. `ends` count from the first of `ids`."""
         if not ids:
             return
-        wide, offsets, shard = np.array(ids, np.int64), np.array(ends, END_DTYPE), self.shards[-1]
-        if wide.min() < 0 or wide.max() >= self.tokenizer.vocab_size:
+        as_int64, offsets, shard = np.array(ids, np.int64), np.array(ends, END_DTYPE), self.shards[-1]
+        if as_int64.min() < 0 or as_int64.max() >= self.tokenizer.vocab_size:
             raise UsageError(f"the tokenizer gave an id outside its own vocabulary of {self.tokenizer.vocab_size}")
-        self.largest_id = max(self.largest_id, int(wide.max()))
-        tokens = wide.astype(TOKEN_DTYPES[self.dtype]).tobytes()
+        self.largest_id = max(self.largest_id, int(as_int64.max()))
+        tokens = as_int64.astype(TOKEN_DTYPES[self.dtype]).tobytes()
         # Offsets in the whole corpus, so that the fingerprint does not depend on where shards end.
         self.ends_hash.update((offsets + sum(each["tokens"] for each in self.shards)).astype(END_DTYPE).tobytes())
         self.ids_hash.update(tokens)
@@ -155,7 +155,7 @@ class _ShardWriter:
 
 
 def open_corpus(data: Path | None, tokenizer: str | None = None) -> Corpus:
-    """A prepared folder as it is, or raw text prepared with `tokenizer` (bytes by default).
+    """Open a prepared folder, or prepare raw text into the cache with `tokenizer` (bytes by default).
 
     With no `data`, the text is the topics of Python's built-in help, one document each.
     """

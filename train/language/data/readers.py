@@ -47,7 +47,7 @@ class Source:
 
 
 def find_sources(raw: Path) -> list[Source]:
-    """The file itself, or a folder's files in name order. Says on stderr what it leaves out, hidden files aside."""
+    """Return the file itself, or a folder's files in name order. Say on stderr what is skipped, unless hidden."""
     try:
         if raw.is_file():
             return [Source(raw, _kind(raw) or "text")]
@@ -120,12 +120,14 @@ def _report_skipped(paths: list[Path], reason: str) -> None:
 
 
 class Piece(NamedTuple):
+    """A document, or a stretch of a long one."""
+
     text: str
     ends_document: bool
 
 
 def read_pieces(source: Source, file: BinaryIO) -> Iterator[Piece]:
-    """A text file is one document, and so is each record or row. Blank documents are left out."""
+    """Yield a file's documents in pieces: one for a text file, and one for each record or row that is not blank."""
     try:
         if source.kind == "parquet":
             yield from split_documents(_parquet_texts(source.path, file))
@@ -136,7 +138,7 @@ def read_pieces(source: Source, file: BinaryIO) -> Iterator[Piece]:
             with _decoded(file) as text:
                 yield from _split(_text_blocks(source.path, text))
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise UsageError(f"{source.path} is cut short or damaged: {error}") from error
+        raise UsageError(f"{source.path} is truncated or damaged: {error}") from error
     except OSError as error:
         raise UsageError(f"cannot read {source.path}: {error.strerror or error}") from error
 
@@ -147,14 +149,14 @@ def split_documents(texts: Iterable[str]) -> Iterator[Piece]:
 
 
 def _split(blocks: Iterable[str]) -> Iterator[Piece]:
-    """One document. A long one is cut before a space between words, where tokenizers would cut it anyway."""
+    """Yield one document's pieces. A long one is split before a space between words, as tokenizers would split it."""
     held, started = "", False
     for block in blocks:
         if held:
             word = _THROUGH_LAST_WORD.match(held)
-            cut = word.end() if word else len(held)
-            yield Piece(held[:cut], False)
-            held, started = held[cut:], True
+            end = word.end() if word else len(held)
+            yield Piece(held[:end], False)
+            held, started = held[end:], True
         held += block
     if started or held.strip():
         yield Piece(held, True)
@@ -243,4 +245,4 @@ def _parquet_texts(path: Path, file: BinaryIO) -> Iterator[str]:
     except UnicodeDecodeError as error:
         raise UsageError(f"{path}, near row {max(row, 1)}: bytes that are not UTF-8") from error
     except (arrow.ArrowException, OSError) as error:
-        raise UsageError(f"{path} is cut short or is not parquet: {' '.join(str(error).split())}") from error
+        raise UsageError(f"{path} is truncated or is not parquet: {' '.join(str(error).split())}") from error

@@ -30,20 +30,20 @@ class Tokenizer(Protocol):
     fingerprint: str  # equal for tokenizers that give the same ids
 
     def encode(self, text: str) -> list[int]:
-        """The start of a document: `bos_id` if there is one, then the text. No `eos_id` is added."""
+        """Encode the start of a document: `bos_id` if there is one, then the text. No `eos_id` is added."""
 
     def encode_pieces(self, texts: list[str]) -> list[list[int]]:
-        """Several texts at once, with nothing added."""
+        """Encode several texts at once, with no special tokens added."""
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text, without special tokens."""
+        """Return the text, without special tokens."""
 
     def save(self, folder: Path) -> None:
         """Write what `load_tokenizer` reads."""
 
 
 def open_tokenizer(name: str = "bytes") -> Tokenizer:
-    """`name` is "bytes", a tokenizer.json, a folder that holds one, or a name on the Hugging Face hub."""
+    """Open "bytes", a tokenizer.json, a folder that holds one, or a name on the Hugging Face hub."""
     if name == "bytes":
         return ByteTokenizer()
     path = find_path(name)
@@ -57,7 +57,7 @@ def open_tokenizer(name: str = "bytes") -> Tokenizer:
 
 
 def load_tokenizer(folder: str | Path) -> Tokenizer:
-    """The tokenizer in a prepared folder, a run folder or a model folder."""
+    """Load the tokenizer in a prepared folder, a run folder or a model folder."""
     if not (Path(folder) / TOKENIZER).is_file():
         raise UsageError(f"{folder} has no {TOKENIZER}")
     return _from_file(Path(folder) / TOKENIZER)

@@ -1,4 +1,4 @@
-"""All that the recipes know about a family of video models."""
+"""The interface through which recipes, preparing and sampling use a family of video models."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -18,6 +18,8 @@ Conditions = Mapping[str, Tensor]
 
 
 class Family(ABC):
+    """Maps a transformer's config to the columns that it reads, its forward arguments and its encoders."""
+
     config_type: ClassVar[Any]
     pretrained: ClassVar[type[PipelineEncoders]]
     tiny: ClassVar[type[TinyEncoders]] = TinyEncoders
@@ -25,33 +27,33 @@ class Family(ABC):
 
     @abstractmethod
     def published_space(self) -> LatentSpace:
-        """For prepared latents that come with no encoders."""
+        """Return the published VAE's latent space, for prepared latents that come with no encoders."""
 
     @abstractmethod
     def widths(self, config: Any) -> dict[str, int]:
-        """The columns that a model reads, and the width of each."""
+        """Return the columns that a model reads, and the width of each."""
 
     @abstractmethod
     def fitted(self, config: Any, widths: Mapping[str, int], space: LatentSpace) -> Any:
-        """The settings of a new model, changed to read columns of these widths."""
+        """Return the config of a new model, changed to read columns of these widths."""
 
     @abstractmethod
     def inputs(self, config: Any, noisy: Tensor, conditions: Conditions) -> dict[str, Tensor]:
-        """The transformer's arguments, except for the timestep."""
+        """Return the transformer's arguments, except for the timestep."""
 
     def first_frame_latent(self, encoders: Encoders, pixels: Tensor, frames: int) -> Tensor:
-        """Normalised, for a clip of `frames` that starts with `pixels` [3, 1, H, W]."""
+        """Return the normalised condition for a clip of `frames` that starts with `pixels` [3, 1, H, W]."""
         raise NotImplementedError
 
     def in_pipeline(self, config: Any, index: Mapping[str, Any]) -> Any:
-        """A transformer's settings, with what its pipeline's index says of it."""
+        """Return a transformer's config, updated by what its pipeline's index says of it."""
         return config
 
     def encoders(self, place: str, options: EncoderOptions) -> Encoders:
         return self.tiny() if place == TINY else self.pretrained(place, options)
 
     def encode_image(self, config: Any, encoders: Encoders, frame: Tensor, frames: int) -> dict[str, Tensor]:
-        """The columns that a model reads about a clip's first frame, which is uint8 [H, W, 3]."""
+        """Return the columns that a model reads about a clip's first frame, which is uint8 [H, W, 3]."""
         columns, tensors = self.widths(config), {}
         if IMAGE in columns:
             tensors[IMAGE] = encoders.encode_image(frame)

@@ -155,7 +155,7 @@ class Hunyuan15(Family):
         return _SPACE_15
 
     def in_pipeline(self, config: Hunyuan15Config, index: Mapping[str, Any]) -> Hunyuan15Config:
-        """diffusers goes by the pipeline, and never reads `task_type`."""
+        """Set `task_type` by the pipeline's parts, as diffusers does: it never reads that key."""
         return replace(config, task_type="i2v" if "image_encoder" in index else "t2v")
 
     def widths(self, config: Hunyuan15Config) -> dict[str, int]:

@@ -1,1 +1,1 @@
-"""Turning a FastVideo training command into a twinops config."""
+"""Turn a FastVideo training command into a twinops config."""

@@ -40,12 +40,12 @@ _DISTILLING = (
     *("warp_denoising_step", "fake_score_learning_rate", "fake_score_lr_scheduler", "fake_score_betas"),
 )
 _PREVIEWS = "validation_dataset_file", "validation_steps", "validation_sampling_steps", "validation_guidance_scale"
-_LEVELS = "weighting_scheme", "logit_mean", "logit_std", "mode_scale"
+_SIGMA_FLAGS = "weighting_scheme", "logit_mean", "logit_std", "mode_scale"
 _SPARSE = "vsa_sparsity", "vsa_decay_rate", "vsa_decay_interval_steps"
 
 
 class Flags:
-    """Names are in lower case with `_`. `problems` collects every refusal, so that all are told at once."""
+    """A command's flags, named in lower case with `_`. `problems` collects refusals, so that all are shown at once."""
 
     def __init__(self, words: Sequence[str]) -> None:
         entry = next((n for n, word in enumerate(words) if _is_entry_point(word)), None)
@@ -60,7 +60,7 @@ class Flags:
 
     @property
     def launched(self) -> int | None:
-        """The ranks that torchrun starts, if the command says."""
+        """The number of ranks that torchrun starts, if the command says."""
         nodes, each = (
             self._launcher.get(name, default)[:1] for name, default in (("nnodes", ["1"]), ("nproc_per_node", []))
         )
@@ -89,7 +89,7 @@ def _is_entry_point(word: str) -> bool:
 
 
 def _parsed(words: Sequence[str], *, strict: bool) -> dict[str, list[str]]:
-    """A flag that is given twice has its last value, as under argparse."""
+    """Return each flag's values. A flag that is given twice has its last value, as under argparse."""
     flags: dict[str, list[str]] = {}
     values: list[str] | None = None
     for word in words:
@@ -259,7 +259,9 @@ class _Conversion:
         if stated not in (None, ranks):
             self.no_effect.append(f"--num_gpus: the rest of the command is for {ranks} ranks")
         if tensor > 1 and (shard is None or replicate * shard == ranks):
-            self.no_effect.append("--tp_size: HSDP already spans all ranks, so only FastVideo's text encoder was cut")
+            self.no_effect.append(
+                "--tp_size: HSDP already spans all ranks, so only FastVideo's text encoder was sharded"
+            )
             tensor = 1
         shard = shard or max(1, ranks // replicate)
         self.settings |= {"parallel.replicate": replicate, "parallel.sequence": sequence, "parallel.tensor": tensor}
@@ -305,10 +307,10 @@ class _Conversion:
         )
         self.copy("training_cfg_rate", "flow.caption_dropout", number, 0.0)
         self.copy("weighting_scheme", "flow.timesteps", str, "uniform")
-        for name in _LEVELS[1:]:
+        for name in _SIGMA_FLAGS[1:]:
             self.copy(name, f"flow.{name}", number)
         self.ignore(_DISTILLING, "the command fine-tunes, and does not distil")
-        self.ignore(("ema_decay", "ema_start_step", "use_ema"), "FastVideo keeps an average only when it distils")
+        self.ignore(("ema_decay", "ema_start_step", "use_ema"), "FastVideo keeps an EMA only when it distils")
 
     def _distillation(self, preset: str) -> None:
         self.copy("flow_shift", "flow.shift", number, _usual_shift(preset))
@@ -337,7 +339,7 @@ class _Conversion:
         self.copy("ema_decay", "ema.decay", number, 0.999)
         self.copy("ema_start_step", "ema.start_step", whole)
         self.copy("use_ema", "sample.ema", switch)
-        self.ignore(_LEVELS, "distillation draws its noise levels uniformly")
+        self.ignore(_SIGMA_FLAGS, "distillation draws its sigmas uniformly")
         self.ignore(_PREVIEWS[2:], "a student is sampled at its own steps, without guidance")
 
     def _validation(self) -> None:
@@ -369,7 +371,7 @@ def _usual_shift(preset: str) -> float:
 
 
 def _preset(place: str, entry_point: str, distils: bool) -> str:
-    """By the model's own config if it is here, and otherwise by its name. The model's sizes replace the preset's."""
+    """Choose the preset by the model's config if it is here, and otherwise by its name."""
     if is_diffusers_folder(folder := Path(place).expanduser()):
         family = Description.read(transformer_folder(folder)).config.family
     elif re.search(

@@ -31,7 +31,7 @@ _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": ope
 
 
 def read_command(path: Path) -> list[str]:
-    """It starts with the attention backend's assignment, if the script sets one."""
+    """Return the command's words, after the attention backend's assignment if the script sets one."""
     text = read_text(path, MAX_BYTES)
     library, grammar = (import_extra(name, "reading a script", "video") for name in ("tree_sitter", "tree_sitter_bash"))
     # The parser would end a word at an escaped space, so it sees two letters there.
@@ -61,7 +61,7 @@ class _Shell:
             self._values |= {"SLURM_JOB_NUM_NODES": [nodes], "SLURM_NNODES": [nodes]}
 
     def follow(self, node: Any, *, certain: bool) -> None:
-        """In a branch, a loop or a function, an assignment may or may not happen."""
+        """Interpret `node`. In a branch, a loop or a function, an assignment is not `certain` to happen."""
         if node.type == "variable_assignment":
             self._assign(node, certain)
         elif node.type == "command":
@@ -120,7 +120,7 @@ def walk(root: Any) -> Iterator[Any]:
 
 
 class Words:
-    """`values` holds each variable as an array."""
+    """Expands and splits shell text into words. `values` holds each variable as an array."""
 
     def __init__(self, path: Path, source: bytes, root: Any) -> None:
         self.values: dict[str, list[str]] = {"HOME": ["~"], "PWD": ["."], "@": [], "*": []}
