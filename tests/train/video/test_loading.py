@@ -83,7 +83,7 @@ def test_a_large_set_is_streamed_and_each_row_group_is_read_once_an_epoch(tmp_pa
     batches = BatchOrder(data.rows, lambda row: 0, 2, seed=0)
     for sample in range(120):
         data.read(batches.row(sample))
-        assert sum(group.bytes for group in data._held) <= 70_000
+        assert sum(group.bytes for group in data._cache) <= 70_000
     assert sorted(reads) == list(range(30)) != reads
 
 
