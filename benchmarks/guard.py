@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
+from twinops.parity.guard.audit import Auditor
+from twinops.parity.guard.investigation import investigate
 from twinops.train import GuardConfig, LanguageModelRecipe, Trainer, resolve
-from twinops.train.audit import Auditor
-from twinops.train.investigation import investigate
 
 
 def main(preset: str, data: str, steps: str) -> None:

@@ -10,10 +10,10 @@ from typing import Any, TypeVar, cast
 
 from twinops.ops import Ops, with_pin
 from twinops.parity.environment import describe_environment
-from twinops.train.audit import Auditor
+from twinops.parity.guard.audit import Auditor
+from twinops.parity.guard.investigation import Finding, investigate
 from twinops.train.checkpoint.run_folder import RunFolder, RunRecord
 from twinops.train.checkpoint.storage import FORMAT_VERSION
-from twinops.train.investigation import Finding, investigate
 from twinops.train.settings import to_table
 from twinops.train.trainer import StepResult, Trainer
 

@@ -17,9 +17,9 @@ from twinops.ops import Ops, describe_choice
 from twinops.parity import Gate, ParityFailure
 from twinops.parity.gate.compiled_blocks import CompileCheck, start_compile_workers
 from twinops.parity.gate.first_use import Host, hosted_by
+from twinops.parity.guard.gradients import SpikeDetector, ZeroGradients
 from twinops.parity.guard.tracing import HoldingBack, Observer, Taps
 from twinops.train.config import LoopConfig
-from twinops.train.gradients import SpikeDetector, ZeroGradients
 from twinops.train.optim.optimizer import Optimizer, learning_rate
 from twinops.train.parallel.mesh import Mesh
 from twinops.train.parallel.ranks import Ranks

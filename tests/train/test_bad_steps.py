@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 from twinops import fast
 from twinops.errors import RunError
+from twinops.parity.guard.audit import Auditor
 from twinops.parity.guard.capture import Capture
 from twinops.train import (
     Batch,
@@ -29,7 +30,6 @@ from twinops.train import (
     sample_generator,
     train,
 )
-from twinops.train.audit import Auditor
 from twinops.train.parallel.ranks import Ranks
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -253,7 +253,7 @@ def test_by_default_audits_never_take_a_hundredth_of_the_time(monkeypatch):
         audited.extend(ops)
         clock[0] += costs[ops[0]]
 
-    monkeypatch.setattr("twinops.train.audit.time", SimpleNamespace(monotonic=lambda: clock[0]))
+    monkeypatch.setattr("twinops.parity.guard.audit.time", SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setattr(auditor, "judge", judge)
     for step in range(1, 20_001):
         auditor.audit(step)

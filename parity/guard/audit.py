@@ -9,8 +9,8 @@ import torch
 
 from twinops.ops import Ops
 from twinops.parity.guard.capture import Capture
+from twinops.parity.guard.investigation import Finding, clearest
 from twinops.parity.guard.tracing import Call
-from twinops.train.investigation import Finding, clearest
 from twinops.train.trainer import Trainer
 
 # With no `audit_every`, audits take about this share of the steps' time. An op's first is expected to cost 15 steps.
