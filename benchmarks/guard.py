@@ -1,4 +1,4 @@
-"""What the trainer's guard costs on real activations: `python -m benchmarks.guard PRESET DATA STEPS`."""
+"""Measure what the guard costs on real activations: `python -m benchmarks.guard PRESET DATA STEPS`."""
 
 import sys
 import time
@@ -21,15 +21,16 @@ def main(preset: str, data: str, steps: str) -> None:
         seconds.append(time.monotonic() - began)
         if result.problem or result.silent:
             print(result)
-    step, auditor = median(seconds), Auditor(trainer, print)
+    step, auditor = median(seconds), Auditor(print, seed=config.seed)
     print(f"a step takes {step:.3f} s; the loss is {result.scalars['loss']:.2f}")
+    audited = trainer.for_guard(config.steps + 1, micro_batches=1)
     for seed in range(3):
         for op in trainer.gate.certified_ops:
-            began, finding = time.monotonic(), auditor.judge(config.steps + 1, [op], seed)
+            began, finding = time.monotonic(), auditor.judge(audited, [op], seed)
             taken = time.monotonic() - began
             print(f"  {taken:.2f} s, or {taken / step:.1f} steps", finding or "")
     began = time.monotonic()
-    investigate(trainer, config.steps + 1)
+    investigate(trainer.for_guard(config.steps + 1), trainer.for_guard(trainer.last_applied))
     print(f"tracing a step and the one before takes {time.monotonic() - began:.1f} s")
 
 

@@ -1,4 +1,4 @@
-"""Where a language-model step's time goes: `python -m benchmarks.profile_step [KEY=VALUE ...]`, or `... fla`."""
+"""Profile a language model's step: `python -m benchmarks.profile_step [KEY=VALUE ...]`, or `... fla`."""
 
 import re
 import sys
@@ -13,7 +13,7 @@ from twinops.train import LanguageModelRecipe, Trainer
 
 # A kernel belongs to the first kind that its name matches.
 KINDS = {
-    "matrix products": "nvjet|gemm|splitK",
+    "matmuls": "nvjet|gemm|splitK",
     "scan": "scan_|chunk|gate_gradients|join_",
     "norms": "_norm_(forward|backward)$",
     "convolutions": "_conv_",

@@ -1,39 +1,49 @@
-"""The one training loop: steps, metrics, validation, checkpoints and stopping, for any recipe."""
+"""The one training loop: steps, bad steps, metrics, validation, checkpoints and signals, for any recipe."""
 
+import shlex
 import signal
+import threading
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from types import FrameType
 from typing import NoReturn
 
 import torch
 
 from twinops.errors import RunError, UsageError
-from twinops.ops import describe_choice
+from twinops.ops import Ops, describe_choice, with_pin
 from twinops.parity import ParityFailure
+from twinops.parity.guard.audit import Auditor
+from twinops.parity.guard.incidents import Incidents
+from twinops.parity.guard.investigation import Finding, investigate
 from twinops.train.checkpoint.checkpoints import remove_partial_checkpoints, save_checkpoint, save_snapshot
 from twinops.train.checkpoint.resume import allowed_changes
 from twinops.train.checkpoint.run_folder import RunFolder, RunRecord, claim
 from twinops.train.config import LoopConfig
-from twinops.train.guard import Guard
 from twinops.train.parallel.ranks import Ranks
 from twinops.train.recipe import Recipe
 from twinops.train.reporting.display import Display
 from twinops.train.reporting.metrics import Metrics, NoMetrics, Row, drop_rows_after, import_wandb
 from twinops.train.settings import to_table
-from twinops.train.signals import StopRequest
 from twinops.train.step.execution import Execution
-from twinops.train.trainer import Trainer
+from twinops.train.trainer import StepResult, Trainer
 
 __all__ = ["Outcome", "run_recipe"]
+
+# A launcher may forward a signal that the whole process group also gets, so a repeat this soon is the same request.
+_SAME_REQUEST_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a run ended."""
+
     folder: Path
     steps_done: int
     stopped_by: signal.Signals | None = None
@@ -97,7 +107,7 @@ def _set_up(
             run.write_record(record)
             remove_partial_checkpoints(run.checkpoints)
             remove_partial_checkpoints(run.snapshots)
-    _introduce(trainer, run, display)
+    _print_summary(trainer, run, display)
     if resume:
         display.say(f"resuming after step {checkpoint.step}" if checkpoint else "no checkpoint yet: starting at step 1")
     for change in changes:
@@ -105,12 +115,12 @@ def _set_up(
     return trainer, record
 
 
-def _introduce(trainer: Trainer, run: RunFolder, display: Display) -> None:
+def _print_summary(trainer: Trainer, run: RunFolder, display: Display) -> None:
     config, execution = trainer.config, trainer.execution
     parameters = sum(p.numel() for optimizer in trainer.optimizers for p in optimizer.parameters)
-    pieces = f" in pieces of {execution.micro_batch_size}" * (execution.micro_batch_size < config.batch_size)
+    split = f" in micro-batches of {execution.micro_batch_size}" * (execution.micro_batch_size < config.batch_size)
     display.say(f"run: {run.path}")
-    display.say(f"training {parameters:,} parameters for {config.steps:,} steps of {config.batch_size} samples{pieces}")
+    display.say(f"training {parameters:,} parameters for {config.steps:,} steps of {config.batch_size} samples{split}")
     if data := trainer.recipe.describe():
         display.say(f"data: {data}")
     display.say(f"device: {execution.describe()}")
@@ -126,14 +136,115 @@ def _introduce(trainer: Trainer, run: RunFolder, display: Display) -> None:
         display.say(f"ops ({backend}{reason}): {', '.join(ops)}")
 
 
+class _StopRequest(ExitStack):
+    """Turns Ctrl-C and SIGTERM into a request to stop between steps. A second Ctrl-C interrupts at once."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__()
+        self._ranks, self._received, self._received_at = ranks, 0, 0.0
+
+    def received(self) -> signal.Signals | None:
+        """Return the signal that any rank has received, or None. All ranks must call this."""
+        [number] = self._ranks.all_reduce_max([self._received])
+        return signal.Signals(number) if number else None
+
+    def listen(self) -> None:
+        if threading.current_thread() is threading.main_thread():  # only it can have handlers
+            for number in (signal.SIGINT, signal.SIGTERM):
+                previous = signal.signal(number, self._note)
+                self.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if not self._received:
+            self._received, self._received_at = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > _SAME_REQUEST_SECONDS:
+            raise KeyboardInterrupt
+
+
+class BadStepPolicy:
+    """Takes each step under the guard, and pins an op at fault if the policy says so.
+
+    `finding` explains the latest step that was not applied.
+    """
+
+    def __init__(self, trainer: Trainer, run: RunFolder, record: RunRecord, say: Callable[[str], None]) -> None:
+        self._trainer, self._run, self._record, self._say = trainer, run, record, say
+        config = trainer.config
+        self.auditor = Auditor(say, every=config.guard.audit_every, seed=config.seed)
+        self._incidents = Incidents(run.path, say, max_captures=config.guard.captures)
+        self.finding: Finding | None = None
+
+    def step(self) -> tuple[StepResult, float]:
+        """Take the next step. Return its result, and its seconds without those of an audit or an investigation."""
+        trainer, number = self._trainer, self._trainer.steps_done + 1
+        finding = self.auditor.audit(trainer.for_guard(number, micro_batches=1), trainer.gate.certified_ops)
+        began = time.monotonic()
+        result = trainer.step(withheld="an audit failed" if finding else None)
+        seconds = time.monotonic() - began
+        step = trainer.for_guard(number)
+        self._incidents.log_zero_gradients(step, result.silent)
+        if result.applied:
+            self.auditor.count_step(seconds)
+            return result, seconds
+
+        self._say(f"step {number} is not applied: {result.problem}")
+        last_sound = trainer.for_guard(trainer.last_applied) if trainer.last_applied else None
+        self.finding = finding = finding or investigate(step, last_sound)
+        self._say(f"  {finding}")
+        capture = self._incidents.save_capture(step, finding)
+        pin = self._pin_for(finding) if trainer.config.guard.policy == "pin" else None
+        self._incidents.log_bad_step(step, result.problem, finding, capture=capture, pin=pin)
+        if pin is None:
+            return result, seconds
+        self._say(f"  pinned: the step is taken again, and the run goes on, with --ops {pin}")
+        trainer.take_back()
+        trainer.use_ops(pin)
+        trainer.ranks.on_lead(lambda: self._run.write_record(replace(self._record, config=to_table(trainer.config))))
+        trainer.admit()
+        trainer.write_certificate(self._run.certificate)
+        return self.step()
+
+    @property
+    def resume_command(self) -> str:
+        command = "twinops" if self._trainer.ranks.size == 1 else "torchrun ... -m twinops"
+        return f"{command} train --out {shlex.quote(str(self._run.path))} --resume"
+
+    def advice(self) -> str:
+        """Return how to go on with a run that has stopped on a bad step."""
+        again = self.resume_command
+        if self.finding is not None and (pin := self._pin_for(self.finding)):
+            return f"To go on without that kernel: {again} --ops {pin}"
+        if self.finding is not None and self.finding.cause == "unknown":
+            return f"To rule out the kernels and the compiler: {again} --ops reference --no-compile"
+        passing = f"--on-bad-step skip --set max_skipped_in_a_row={2 * self._trainer.skipped_in_a_row + 10}"
+        return f"Mend the data, or lower the learning rate in a new run. To pass it by: {again} {passing}"
+
+    def _pin_for(self, finding: Finding) -> str | None:
+        """Return the choice of ops without the kernel at fault, or None if no kernel is."""
+        return finding.on_its_rank(self._trainer.ranks, lambda: self._choose_pin(finding))
+
+    def _choose_pin(self, finding: Finding) -> str | None:
+        """Prefer the compiled backend, if it is other code and is right on the capture, to the reference."""
+        trainer, capture = self._trainer, finding.capture
+        if finding.cause != "kernel" or capture is None:
+            return None
+        op, backend = capture.op, "reference"
+        if describe_choice("compiled", trainer.device)[op] not in (trainer.gate.backends[op], "reference"):
+            verdict = capture.inputs_only().judge(getattr(Ops.parse("compiled"), op), trainer.device)
+            backend = "compiled" if verdict.status == "pass" else "reference"
+        return with_pin(trainer.config.ops, op, backend)
+
+
 class _Loop:
+    """Takes the steps of a run that is set up, and logs, validates and saves between them."""
+
     def __init__(self, trainer: Trainer, run: RunFolder, record: RunRecord, display: Display, started: float) -> None:
         self.trainer, self.folder, self.display, self.started = trainer, run, display, started
-        self.config, self.guard = trainer.config, Guard(trainer, run, record, display.say)
+        self.config, self.policy = trainer.config, BadStepPolicy(trainer, run, record, display.say)
         self.record = record
         self.first_step = trainer.steps_done + 1
         self.saved_step = trainer.steps_done
-        self.skipped = self.proofs = 0
+        self.skipped = self.certificate_entries = 0
 
     def run(self) -> Outcome:
         trainer, steps = self.trainer, self.config.steps
@@ -145,20 +256,20 @@ class _Loop:
         with trainer.ranks.together():
             logs = self.folder, self.record, self.config.logging, trainer.steps_done
             metrics = Metrics(*logs) if trainer.ranks.leads else NoMetrics()
-        with metrics, StopRequest(trainer.ranks) as stop, self.display.progress(trainer.steps_done, steps):
+        with metrics, _StopRequest(trainer.ranks) as stop, self.display.progress(trainer.steps_done, steps):
             while trainer.steps_done < steps and not stop.received():
                 self._advance(metrics, stop)
             self._save(metrics)
         stopped_by = stop.received()
         if trainer.steps_done < steps:
             assert stopped_by
-            again = self.guard.resume_command
+            again = self.policy.resume_command
             self.display.say(f"stopped by {stopped_by.name}, and saved step {trainer.steps_done}. To go on: {again}")
         else:
             self._conclude(with_sample=not stopped_by)
         return Outcome(self.folder.path, trainer.steps_done, stopped_by)
 
-    def _advance(self, metrics: NoMetrics, stop: StopRequest) -> None:
+    def _advance(self, metrics: NoMetrics, stop: _StopRequest) -> None:
         try:
             self._admit()
             row, problem = self._step(stop)
@@ -180,7 +291,7 @@ class _Loop:
         if self._is_due(self.config.validation.every):
             self._preview(metrics, stop)
 
-    def _preview(self, metrics: NoMetrics, stop: StopRequest) -> None:
+    def _preview(self, metrics: NoMetrics, stop: _StopRequest) -> None:
         step = self.trainer.steps_done
         try:
             for number, preview in enumerate(self.trainer.recipe.previews(self.trainer.checked)):
@@ -199,13 +310,13 @@ class _Loop:
     def _give_up(self, metrics: NoMetrics, reason: str) -> NoReturn:
         self._save(metrics)
         saved = f", and the weights are saved in {self.folder.checkpoints}" * bool(self.trainer.steps_done)
-        raise RunError(f"{reason}{saved}\n  {self.guard.finding}\n  {self.guard.way_out()}")
+        raise RunError(f"{reason}{saved}\n  {self.policy.finding}\n  {self.policy.advice()}")
 
-    def _step(self, stop: StopRequest) -> tuple[Row, str | None]:
-        """(the step's metrics, why it was not applied)"""
-        audited = self.guard.auditor.seconds
-        result, seconds = self.guard.step()
-        self._write_new_proofs()
+    def _step(self, stop: _StopRequest) -> tuple[Row, str | None]:
+        """Take a step. Return its metrics, and why it was not applied if it was not."""
+        audited = self.policy.auditor.seconds
+        result, seconds = self.policy.step()
+        self._update_certificate()
         self.skipped += not result.applied
         if result.step == self.first_step:
             stop.listen()  # until now there was nothing to save, and a signal could end a long compile at once
@@ -218,7 +329,7 @@ class _Loop:
             "seconds": round(seconds, 6),
             "tokens_per_second": round(result.tokens / seconds, 1),
         }
-        if audit_seconds := self.guard.auditor.seconds - audited:
+        if audit_seconds := self.policy.auditor.seconds - audited:
             row["audit_seconds"] = round(audit_seconds, 6)
         if self._is_due(self.config.validation.every) and (loss := self.trainer.validate()) is not None:
             row["validation_loss"] = loss
@@ -233,10 +344,11 @@ class _Loop:
         if self.trainer.admit():
             self.trainer.write_certificate(self.folder.certificate)
 
-    def _write_new_proofs(self) -> None:
-        """A step can add some by itself: for a compiled block, a new build or a new top-k."""
-        proofs, self.proofs = self.proofs, self.trainer.proofs
-        if self.trainer.ranks.all_reduce_max([self.proofs != proofs])[0]:
+    def _update_certificate(self) -> None:
+        """Write the certificate if the step has added to it: for a compiled block, a new build or a new top-k."""
+        before = self.certificate_entries
+        self.certificate_entries = len(self.trainer.gate.entries) + len(self.trainer.compile_check.entries)
+        if self.trainer.ranks.all_reduce_max([self.certificate_entries != before])[0]:
             self.trainer.write_certificate(self.folder.certificate)
 
     def _save(self, metrics: NoMetrics) -> None:
@@ -247,7 +359,7 @@ class _Loop:
 
     def _conclude(self, *, with_sample: bool) -> None:
         skipped = f", {self.skipped} skipped" if self.skipped else ""
-        skipped += f", {count} audits unfinished" if (count := self.guard.auditor.unfinished) else ""
+        skipped += f", {count} audits unfinished" if (count := self.policy.auditor.unfinished) else ""
         seconds = time.monotonic() - self.started
         self.display.say(
             f"finished {self.config.steps:,} steps{skipped} in {seconds:.0f} s; saved in {self.folder.path}"

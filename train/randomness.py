@@ -12,12 +12,12 @@ def _derive_seed(*key: int | str) -> int:
 
 
 def sample_generator(seed: int, step: int, sample: int, purpose: str) -> torch.Generator:
-    """A CPU generator whose draws do not depend on how the batch is split, or on what else has been drawn."""
+    """Return a CPU generator whose draws do not depend on how the batch is split, or on what else has been drawn."""
     return torch.Generator().manual_seed(_derive_seed(seed, step, sample, purpose))
 
 
 def seed_default_generators(device: torch.device, *key: int | str) -> None:
-    """Key what cannot be handed a generator: initialisation and dropout."""
+    """Seed torch's default generators from `key`, for what takes no generator: initialisation and dropout."""
     seed = _derive_seed(*key)
     # torch.manual_seed would also queue work for every backend that is not in use, on each call.
     torch.default_generator.manual_seed(seed)

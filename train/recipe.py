@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from twinops.models.layers import Linear
 from twinops.ops import Ops
-from twinops.train.config import OptimizerConfig
+from twinops.train.config import LoopConfig, OptimizerConfig
 from twinops.train.parallel.mesh import Mesh
 
 __all__ = ["Batch", "Objective", "Parts", "Preview", "Recipe"]
@@ -25,13 +25,14 @@ class Batch:
 
     tensors: Mapping[str, Tensor]
     weight: float
-    tokens: int  # for the rate of work
+    tokens: int  # for tokens per second
     ragged: Collection[str] = ()  # tensors whose length follows the data, and makes no new batch shape
     on_host: Collection[str] = ()  # tensors that stay on the CPU, such as a sparsity
     reaches_all: bool = True  # false where some parameters rightly get no gradient, as under a dropped caption
 
     @property
     def shapes(self) -> Hashable:
+        """Return the names, shapes and dtypes of the tensors that are not ragged."""
         return tuple((key, x.shape, x.dtype) for key, x in self.tensors.items() if key not in self.ragged)
 
 
@@ -44,7 +45,7 @@ class Objective:
     optimizer: OptimizerConfig
     no_weight_decay: Collection[str] = ()
     every: int = 1  # updated on the steps that are a multiple of this
-    may_be_silent: Collection[str] = ()  # how the names start of parameters that may rightly get no gradient
+    may_be_silent: Collection[str] = ()  # name prefixes of parameters that may rightly get no gradient
 
 
 @dataclass(frozen=True)
@@ -62,22 +63,6 @@ class Parts:
     def _saved_modules(self) -> dict[str, nn.Module]:
         return {name: module for name, module in self.saved.items() if isinstance(module, nn.Module)}
 
-    def _layers(self) -> dict[str, nn.Module]:
-        """The modules by their names. With several models, those start with the model's.
-
-        Plain projections are left out, since a hook on one would keep it from `shared_projections`.
-        """
-        models = (
-            {objective.name: objective.module for objective in self.objectives}
-            | self._saved_modules
-            | dict(self.frozen)
-        )
-        layers: dict[nn.Module, str] = {}
-        for prefix, model in models.items():
-            for name, module in model.named_modules(prefix=prefix if len(set(models.values())) > 1 else ""):
-                layers.setdefault(module, name)
-        return {name: module for module, name in layers.items() if name and type(module) is not Linear}
-
 
 @dataclass(frozen=True)
 class Preview:
@@ -88,19 +73,29 @@ class Preview:
     fps: float
 
 
-class Recipe(ABC):
-    """A kind of training. Its constructor reads and checks the user's input, so that bad input costs no compiling."""
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a recipe supports beyond data parallelism."""
 
+    sharding: bool = False  # `build` shards its models over the mesh, for FSDP, offload and tensor parallelism
+    sequence_parallel: bool = False  # `build` gives its models the mesh's sequence group
+    cuda_graphs: bool = False  # it has one objective, whose loss depends on nothing that the host holds
+    compile_ahead: bool = False  # its loss can run on ops that return garbage, and keeps nothing of that pass
+
+
+class Recipe(ABC):
+    """A kind of training. Its constructor reads and checks the user's input, so that bad input costs no compiling.
+
+    `capabilities` is not inherited: a subclass that replaced `build` and did not shard its model would silently get a
+    multiple of its gradient. One that keeps its parent's promises says `capabilities = Parent.capabilities`.
+    """
+
+    capabilities: ClassVar[Capabilities] = Capabilities()
     _mesh = Mesh()  # set by the trainer
 
     @property
-    def _is_built_in(self) -> bool:
-        """Others are only data parallel: a subclass that did not cut its model would get a multiple of its gradient."""
-        return type(self).__module__.startswith("twinops.")
-
-    @property
     def _data_as_read(self) -> str:
-        """All ranks must have the same."""
+        """Return a fingerprint of the data as this rank has read it. All ranks must have the same."""
         return self.fingerprint
 
     @property
@@ -110,7 +105,7 @@ class Recipe(ABC):
     @property
     @abstractmethod
     def fingerprint(self) -> str:
-        """Names the data by its content. A run resumes only on the same fingerprint."""
+        """Return a name for the content of the data. A run resumes only on the same fingerprint."""
 
     @abstractmethod
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
@@ -118,30 +113,60 @@ class Recipe(ABC):
 
     @abstractmethod
     def batch(self, step: int, samples: range) -> Batch:
-        """CPU tensors for these samples, which are numbered from the start of the run. A pure function."""
+        """Return CPU tensors for these samples, numbered from the start of the run. It must be a pure function."""
 
     @abstractmethod
     def loss(self, objective: str, tensors: Mapping[str, Tensor]) -> Tensor:
-        """The loss of one micro-batch, summed and not averaged. It must not wait for the GPU."""
+        """Return the loss of one micro-batch, summed and not averaged. It must not wait for the GPU."""
 
     def validation_batches(self, samples: int, batch_size: int) -> Iterable[Batch]:
-        """At most `samples` held-out samples, the same at every call, in batches of the training shape."""
+        """Return at most `samples` held-out samples, the same at every call, in batches of the training shape."""
         return ()
 
     def previews(self, checked: Callable[[], AbstractContextManager[None]]) -> Iterable[Preview]:
-        """Clips to look at, on each validation. The models run inside `checked()`."""
+        """Return clips to write on each validation. The models run inside `checked()`."""
         return ()
 
     def after_update(self, step: int) -> None:  # noqa: B027
-        """Called after each step that was applied: the place for an EMA."""
+        """Do what must follow each applied step, such as updating an EMA."""
 
     def save_extras(self, folder: Path) -> None:  # noqa: B027
         """Add to a checkpoint whatever makes it usable by itself, such as a tokenizer."""
 
     def describe(self) -> str | None:
-        """A line about the data, printed at the start."""
+        """Return a line about the data, which is printed at the start."""
         return None
 
     def sample(self, checked: Callable[[], AbstractContextManager[None]]) -> str | None:
-        """Text to print at the end. Calls on the training ops with new shapes belong inside `checked()`."""
+        """Return text to print at the end. Calls on the training ops with new shapes belong inside `checked()`."""
         return None
+
+
+def capabilities_of(recipe: Recipe) -> Capabilities:
+    """Return what the recipe's own class declares, and nothing that it inherits."""
+    return vars(type(recipe)).get("capabilities", Recipe.capabilities)
+
+
+class Resumed(NamedTuple):
+    """The run that is being continued."""
+
+    config: Any  # its stored settings, of the class that the recipe's `defaults` gives
+    checkpoint: Path  # its latest
+
+
+class Plan(NamedTuple):
+    """A run that is ready to start."""
+
+    config: Any  # as the run records it, with what a starting model decides filled in
+    open_recipe: Callable[[], Recipe]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RecipeEntry:
+    """A row of `registry.RECIPES`: all that `twinops train` needs to know of a recipe."""
+
+    plan: Callable[[Any, Resumed | None], Plan]  # from a config
+    # The config on which a table of settings is laid. Recipes that share a config class share this function.
+    defaults: Callable[[Mapping[str, Any]], LoopConfig]
+    families: Collection[str] = ()  # the values of the `family` setting, if the config has one
+    presets: Mapping[str, LoopConfig] = field(default_factory=dict)

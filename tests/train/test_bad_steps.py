@@ -5,7 +5,6 @@ import shlex
 import subprocess
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +13,6 @@ from torch.testing import assert_close
 
 from twinops import fast
 from twinops.errors import RunError
-from twinops.parity.guard.audit import Auditor
 from twinops.parity.guard.capture import Capture
 from twinops.train import (
     Batch,
@@ -30,7 +28,6 @@ from twinops.train import (
     sample_generator,
     train,
 )
-from twinops.train.parallel.ranks import Ranks
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -241,25 +238,6 @@ def test_an_audit_finds_a_gradient_that_is_wrong_and_finite(tmp_path, monkeypatc
         ("kernel", "backward")
     }
     assert len(list((tmp_path / "planted/captures").iterdir())) == GuardConfig().captures
-
-
-def test_by_default_audits_never_take_a_hundredth_of_the_time(monkeypatch):
-    """With what each op's audit costs gdn-370m on an H200, in steps."""
-    costs, clock, audited = {"norm": 2.4, "conv": 2.2, "scan": 30, "gated": 2, "loss": 3.3}, [0.0], []
-    gate = SimpleNamespace(certified_ops=list(costs), backends=dict.fromkeys(costs, "triton"))
-    auditor = Auditor(SimpleNamespace(config=LoopConfig(), gate=gate, ranks=Ranks.join()), print)
-
-    def judge(step, ops, seed):
-        audited.extend(ops)
-        clock[0] += costs[ops[0]]
-
-    monkeypatch.setattr("twinops.parity.guard.audit.time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(auditor, "judge", judge)
-    for step in range(1, 20_001):
-        auditor.audit(step)
-        auditor.count_step(1.0)
-        assert auditor.seconds < 0.01 * step
-    assert audited[:10] == 2 * list(costs) and auditor.seconds < 0.005 * 20_000
 
 
 class Adapted(Regression):

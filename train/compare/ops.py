@@ -1,7 +1,8 @@
-"""The same steps under two choices of ops, and the first call on which they part."""
+"""Take the same steps under two choices of ops, and find the first call on which they diverge."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -17,14 +18,29 @@ _CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Divergence:
+    """The first op call that is wrong under one of the choices."""
+
     step: int
     choice: str  # the one that is off
     reason: str
     capture: Capture  # its facts name the layer and the pass
 
 
+class ComparedStep(NamedTuple):
+    first: StepResult
+    second: StepResult
+    divergence: Divergence | None
+
+
+class _Failure(NamedTuple):
+    order: tuple[int, int]  # the pass, and the place within it
+    choice: str
+    reason: str
+    capture: Capture
+
+
 class _Judge:
-    """Each call of the first choice is put to both, on the same inputs, so no difference can build up over layers."""
+    """Judges both choices on the inputs of each call of the first, so that no difference builds up over layers."""
 
     def __init__(self, choices: tuple[str, str], device: torch.device) -> None:
         first, second = (describe_choice(choice, device) for choice in choices)
@@ -39,7 +55,7 @@ class _Judge:
         }
         self._device, self.calls, self.unsure = device, 0, 0
         self._forward_only: list[tuple[int, Capture]] = []
-        self._first: tuple[tuple[int, int], str, str, Capture] | None = None
+        self._first: _Failure | None = None
 
     def forward(self, call: Call) -> None:
         if call.op in self._sides and not call.has_backward:
@@ -52,7 +68,9 @@ class _Judge:
     def divergence(self, step: int) -> Divergence | None:
         while self._forward_only:
             self._judge(*self._forward_only.pop())
-        return None if self._first is None else Divergence(step, *self._first[1:])
+        if (first := self._first) is None:
+            return None
+        return Divergence(step, first.choice, first.reason, first.capture)
 
     def _judge(self, number: int, capture: Capture) -> None:
         self.calls += 1
@@ -62,13 +80,13 @@ class _Judge:
         for choice, verdict in verdicts:
             # Any forward pass comes before every backward pass, and those come in the order in which they are seen.
             order = (0, number) if verdict.symptom in outputs else (1, self.calls)
-            if verdict.status == "fail" and (self._first is None or order < self._first[0]):
+            if verdict.status == "fail" and (self._first is None or order < self._first.order):
                 facts = capture.facts | {"pass": "backward" if order[0] else "forward"}
-                self._first = order, choice, verdict.reason, replace(capture.to(_CPU), facts=facts)
+                self._first = _Failure(order, choice, verdict.reason, replace(capture.to(_CPU), facts=facts))
 
 
 class Comparison:
-    """No op goes through the gate here: a wrong one is what is sought, and no weights are kept."""
+    """Trains under two choices side by side. It bypasses the gate, since it seeks a wrong op and keeps no weights."""
 
     def __init__(self, config: LoopConfig, open_recipe: Callable[[], Recipe], choices: tuple[str, str]) -> None:
         self._trainers = []
@@ -78,14 +96,14 @@ class Comparison:
             self._trainers.append(trainer)
         self.judge = _Judge(choices, self._trainers[0].device)
 
-    def steps(self, count: int) -> Iterator[tuple[StepResult, StepResult, Divergence | None]]:
-        """Up to the step on which they part."""
+    def steps(self, count: int) -> Iterator[ComparedStep]:
+        """Yield up to `count` steps, ending with the one on which the choices diverge."""
         first, second = self._trainers
         for step in range(1, count + 1):
             first.admit()
             with first.taps.tracing(first.layers, self.judge):
                 result = first.step()
             divergence = self.judge.divergence(step)
-            yield result, second.step(), divergence
+            yield ComparedStep(result, second.step(), divergence)
             if divergence is not None:
                 return

@@ -1,1 +1,1 @@
-"""Language models: text in, a trained model and samples out."""
+"""Training of language models: text data, the recipe, presets, and loading a trained model."""

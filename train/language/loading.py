@@ -1,10 +1,10 @@
-"""Opening what a run has trained. A checkpoint holds its model's config and tokenizer, and needs nothing else."""
+"""Open what a run has trained. A checkpoint holds its model's config and tokenizer, and needs nothing else."""
 
 from pathlib import Path
 
 from twinops.errors import UsageError
-from twinops.models import GatedDeltaNet
 from twinops.models.folders import load_language_model
+from twinops.models.language import LanguageModel
 from twinops.ops import Ops
 from twinops.train.checkpoint.checkpoints import MANIFEST, Checkpoint
 from twinops.train.checkpoint.run_folder import RunFolder
@@ -14,11 +14,12 @@ __all__ = ["is_run_or_checkpoint", "load_trained"]
 
 
 def is_run_or_checkpoint(path: str | Path) -> bool:
+    """Return whether `path` is the folder of a run, or of one of its checkpoints."""
     return RunFolder(Path(path)).record.is_file() or (Path(path) / MANIFEST).is_file()
 
 
-def load_trained(path: str | Path, ops: Ops | None = None) -> tuple[GatedDeltaNet, Tokenizer]:
-    """The model of a checkpoint, or of a run's latest one: on the CPU, by default on the reference ops."""
+def load_trained(path: str | Path, ops: Ops | None = None) -> tuple[LanguageModel, Tokenizer]:
+    """Return the model and tokenizer of a checkpoint or a run: on the CPU, by default on the reference ops."""
     if not is_run_or_checkpoint(path):
         raise UsageError(f"{path} is neither a run nor a checkpoint")
     folder = model_folder(Path(path))
@@ -26,7 +27,7 @@ def load_trained(path: str | Path, ops: Ops | None = None) -> tuple[GatedDeltaNe
 
 
 def model_folder(path: Path) -> Path:
-    """The checked checkpoint that `path` is, or that is the latest of its run. Any other path is returned as it is."""
+    """Return the verified folder of a checkpoint, or of a run's latest one. Return any other path as it is."""
     if (path / MANIFEST).is_file():
         return Checkpoint.open(path, optimizers=False).folder
     if not is_run_or_checkpoint(path):

@@ -3,31 +3,38 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from twinops import models
 from twinops.errors import UsageError
-from twinops.models import GatedDeltaNet
+from twinops.models.folders import read_config
+from twinops.models.language import LanguageModel, build_language_model
 from twinops.models.weights import open_weights
 from twinops.ops import Ops
 from twinops.train.checkpoint.checkpoints import MANIFEST
 from twinops.train.config import TrainConfig
 from twinops.train.language.data import PackedText, TextBatch, open_corpus
+from twinops.train.language.data.byte_tokenizer import TOKENIZER
 from twinops.train.language.loading import model_folder
 from twinops.train.parallel.collecting import gather_tensors
 from twinops.train.parallel.layout import Layout
 from twinops.train.parallel.parallelize import Materializer, draw_in_turn, parallelize
-from twinops.train.recipe import Batch, Objective, Parts, Recipe
+from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Recipe, Resumed
 
 __all__ = ["LanguageModelRecipe"]
 
 
 class LanguageModelRecipe(Recipe):
-    model: GatedDeltaNet
+    """Trains any model of `LANGUAGE_MODELS` to predict the next token."""
+
+    capabilities = Capabilities(sharding=True, sequence_parallel=True, cuda_graphs=True, compile_ahead=True)
+    model: LanguageModel
 
     def __init__(self, config: TrainConfig) -> None:
         self.config = config
@@ -62,32 +69,33 @@ class LanguageModelRecipe(Recipe):
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
         start = None if self.config.start_from is None or resuming else model_folder(self.config.start_from)
         if self._mesh.layout.shards_weights:
-            self.model = self._cut_model(partial(GatedDeltaNet, self.config.model, ops), start, device)
+            self.model = self._build_sharded(ops, start, device)
         else:
             with device:  # a CPU takes seconds to draw a large model's weights
-                self.model = GatedDeltaNet(self.config.model, ops)
+                self.model = build_language_model(self.config.model, ops)
             if start is not None:
                 self.model.load_state_dict(models.load(start).state_dict())
-        self.model.model.sequence = self._mesh.sequence
+        self.model.set_sequence_group(self._mesh.sequence)
         objective = Objective("model", self.model, self.config.optimizer, self.model.no_weight_decay())
         return Parts([objective], saved={"model": self.model}, blocks=list(self.model.blocks))
 
-    def _cut_model(self, build: Callable[[], GatedDeltaNet], start: Path | None, device: torch.device) -> GatedDeltaNet:
+    def _build_sharded(self, ops: Ops, start: Path | None, device: torch.device) -> LanguageModel:
         from torch.distributed.fsdp import register_fsdp_forward_method
 
+        build = partial(build_language_model, self.config.model, ops)
         with torch.device("meta"):
             model = build()
         parallelize(model, self._mesh, list(model.blocks))
         register_fsdp_forward_method(model, "loss")
-        with Materializer(model, self._mesh, device) as filling:
+        with Materializer(model, self._mesh, device) as materializer:
             if start is None:
-                draw_in_turn(build, device, filling.take)
-            elif (start / MANIFEST).is_file():  # its shards are joined a tensor at a time
+                draw_in_turn(build, device, materializer.take)
+            elif (start / MANIFEST).is_file():  # a checkpoint's shards are read one tensor at a time
                 for name, stored in open_weights(start).items():
-                    filling.take(name, stored.read())
+                    materializer.take(name, stored.read())
             else:
                 for name, x in models.load(start).state_dict().items():
-                    filling.take(name, x)
+                    materializer.take(name, x)
         return model
 
     def batch(self, step: int, samples: range) -> Batch:
@@ -102,7 +110,7 @@ class LanguageModelRecipe(Recipe):
             yield _as_batch(self.text.validation_batch(rows[first : first + batch_size], batch_size))
 
     def save_extras(self, folder: Path) -> None:
-        """With these beside model.safetensors, a checkpoint is also a model folder."""
+        """Write config.json and the tokenizer, so that a checkpoint is also a model folder."""
         settings = self.config.model.to_dict() | {"dtype": "float32"}
         (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
         self.corpus.tokenizer.save(folder)
@@ -110,21 +118,21 @@ class LanguageModelRecipe(Recipe):
     def sample(self, checked: Callable[[], AbstractContextManager[None]]) -> str | None:
         if not self.config.sample.tokens:
             return None
-        on_gpu = self.model.model.norm.weight.is_cuda
+        on_gpu = next(self.model.parameters()).is_cuda
         if on_gpu and self._mesh.layout == Layout():
             with checked():
                 return self._continue_prompt(self.model)
         # On a CPU, compiling the ops for the shapes of decoding takes longer than sampling on the references.
-        # With a layout, rank 0 samples alone and on the CPU, since a token that differed would part the ranks.
+        # With a layout, rank 0 samples alone and on the CPU, since ranks that drew different tokens would diverge.
         weights = dict(gather_tensors(self.model.state_dict(), self._mesh.ranks))
         if not self._mesh.ranks.leads:
             return ""
         with torch.device("meta"):
-            twin = GatedDeltaNet(self.config.model, Ops())
+            twin = build_language_model(self.config.model)
         twin.load_state_dict(weights, assign=True)
         return self._continue_prompt(twin)
 
-    def _continue_prompt(self, model: GatedDeltaNet) -> str:
+    def _continue_prompt(self, model: LanguageModel) -> str:
         settings, tokenizer = self.config.sample, self.corpus.tokenizer
         new_ids = models.generate(
             model,
@@ -142,3 +150,27 @@ class LanguageModelRecipe(Recipe):
 def _as_batch(text: TextBatch) -> Batch:
     tensors = {"input_ids": text.input_ids, "labels": text.labels, "cu_seqlens": text.cu_seqlens}
     return Batch(tensors, weight=text.tokens, tokens=text.tokens, ragged=("cu_seqlens",))
+
+
+def defaults(settings: Mapping[str, Any]) -> TrainConfig:
+    return TrainConfig()
+
+
+def plan(config: TrainConfig, resumed: Resumed | None) -> Plan:
+    """Take the model's sizes and the tokenizer from the starting model, or from the resumed run."""
+    tokenizer = config.data.tokenizer
+    if resumed is not None:
+        # The checkpoint stands in for a starting model and a tokenizer that may be gone by now.
+        stored = resumed.config
+        if config.start_from is not None and config.start_from == stored.start_from:
+            config = replace(config, model=stored.model)
+        if tokenizer == stored.data.tokenizer and (tokenizer or stored.start_from):
+            tokenizer = str(resumed.checkpoint)
+    elif config.start_from is not None:
+        folder = model_folder(config.start_from)
+        model: Any = read_config(folder)
+        config = replace(config, model=model)
+        if tokenizer is None and (folder / TOKENIZER).is_file():
+            tokenizer = str(folder.absolute())
+    with_tokenizer = replace(config, data=replace(config.data, tokenizer=tokenizer))
+    return Plan(config, partial(LanguageModelRecipe, with_tokenizer))

@@ -26,7 +26,7 @@ class _Console(Console):
 
 
 class Display:
-    """Only rank 0 prints."""
+    """Prints lines and progress, on rank 0 only."""
 
     def __init__(self) -> None:
         self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=launcher.rank() > 0)
@@ -45,7 +45,7 @@ class Display:
             yield
             return
         columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
-        # Redrawn between steps: a drawing thread would take the interpreter from the code that feeds the GPU.
+        # Redrawn between steps: a drawing thread would take the GIL from the code that feeds the GPU.
         with Progress(*columns, console=self._console, auto_refresh=False) as self._bar:
             self._bar.add_task("starting", total=steps, completed=steps_done)
             yield
@@ -53,7 +53,7 @@ class Display:
 
     @contextmanager
     def counting(self, work: str, total: int) -> Iterator[Callable[[], None]]:
-        """Yields what to call as each item is done."""
+        """Show progress through `total` items. Yield a function to call after each."""
         done, said = 0, -math.inf
 
         def advance() -> None:

@@ -1,4 +1,4 @@
-"""Where each step's row goes: metrics.jsonl, TensorBoard, and Weights & Biases."""
+"""Write each step's row to metrics.jsonl, TensorBoard, and Weights & Biases."""
 
 import json
 import math
@@ -13,7 +13,7 @@ from twinops.errors import RunError, UsageError
 from twinops.train.checkpoint.run_folder import RunFolder, RunRecord
 from twinops.train.config import LoggingConfig
 from twinops.train.recipe import Preview
-from twinops.train.video.media import as_gif, write_mp4
+from twinops.train.reporting.clips import as_gif, write_mp4
 
 Row = Mapping[str, float | int | bool]
 
@@ -28,7 +28,7 @@ def import_wandb() -> ModuleType:
 
 
 def drop_rows_after(path: Path, step: int) -> None:
-    """Cut the file after the row of `step`. Later rows, and half a row, belong to steps that will be run again."""
+    """Truncate the file after the row of `step`. Later rows, and half a row, belong to steps that will be run again."""
     with path.open("a+b") as file:
         file.seek(0)
         kept = 0
@@ -40,7 +40,7 @@ def drop_rows_after(path: Path, step: int) -> None:
 
 
 def _step_of(line: bytes) -> float:
-    """-1 for a line that is no row. Such a line among the kept rows must not cost the rows after it."""
+    """Return a row's step, or -1 for a line that is no row, so that the rows after it are kept."""
     try:
         return int(json.loads(line)["step"])
     except (ValueError, KeyError, TypeError):
@@ -48,7 +48,7 @@ def _step_of(line: bytes) -> float:
 
 
 class NoMetrics(ExitStack):
-    """For every rank but the first."""
+    """Logs nothing. Every rank but the first has this in place of `Metrics`."""
 
     def write(self, row: Row) -> None: ...
 
@@ -99,7 +99,7 @@ class Metrics(NoMetrics):
             self._wandb.log({f"clips/{number}": video}, step=step)
 
     def flush_to_disk(self) -> None:
-        """Called before a checkpoint, since the rows that it covers will not be written again."""
+        """Sync the logs. This precedes a checkpoint, since the rows that it covers will not be written again."""
         os.fsync(self._file.fileno())
         if self._tensorboard:
             self._tensorboard.flush()

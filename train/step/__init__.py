@@ -1,1 +1,1 @@
-"""How a step's passes run."""
+"""The parts of a `Trainer`: its batches, its checked ops, how its passes execute, and the update."""

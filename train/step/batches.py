@@ -15,7 +15,9 @@ from twinops.train.recipe import Batch, Recipe
 from twinops.train.step.execution import Execution
 
 
-class _Summary(NamedTuple):
+class _BatchInfo(NamedTuple):
+    """What the other ranks are told of a micro-batch."""
+
     weight: float
     tokens: int
     reaches_all: bool
@@ -23,6 +25,8 @@ class _Summary(NamedTuple):
 
 
 class Totals(NamedTuple):
+    """A step's micro-batches, summed over all ranks."""
+
     weight: float
     tokens: int
     reaches_all: bool
@@ -30,14 +34,15 @@ class Totals(NamedTuple):
 
 
 class Batches:
-    """A data group has consecutive samples of each step. All of its ranks assemble the same ones."""
+    """Assembles micro-batches. A data-parallel group takes consecutive samples, the same on all of its ranks."""
 
     def __init__(self, recipe: Recipe, batch_size: int, execution: Execution, mesh: Mesh) -> None:
         self._recipe, self._batch_size, self._execution, self._mesh = recipe, batch_size, execution, mesh
         self._own: tuple[int, list[Batch]] = (0, [])
-        self._totals: tuple[int, Totals] = (0, Totals(0, 0, False, []))
+        self._totals: tuple[int, Totals] = (0, Totals(weight=0, tokens=0, reaches_all=False, shapes=[]))
 
     def own(self, step: int) -> list[Batch]:
+        """Return this rank's micro-batches. Those of the latest step are cached."""
         if self._own[0] != step:
             samples, size = self._batch_size // self._mesh.layout.data_groups, self._execution.micro_batch_size
             first = (step - 1) * self._batch_size + self._mesh.data_group * samples
@@ -46,29 +51,30 @@ class Batches:
         return self._own[1]
 
     def totals(self, step: int) -> Totals:
-        """On all ranks."""
+        """Return the step's totals. All ranks must call this, and bad data on one raises on all."""
         if self._totals[0] != step:
             ranks, layout = self._mesh.ranks, self._mesh.layout
             with ranks.together():
                 own = [
-                    _Summary(batch.weight, batch.tokens, batch.reaches_all, batch.shapes) for batch in self.own(step)
+                    _BatchInfo(batch.weight, batch.tokens, batch.reaches_all, batch.shapes) for batch in self.own(step)
                 ]
             groups = ranks.all_gather(own)[:: layout.sequence * layout.tensor]
             batches = [one for group in groups for one in group]
             weight, tokens = sum(one.weight for one in batches), sum(one.tokens for one in batches)
             shapes = [[one.shapes for one in at_once] for at_once in zip(*groups, strict=True)]
-            self._totals = (
-                step,
-                Totals(weight, tokens, bool(weight) and any(one.reaches_all for one in batches), shapes),
-            )
+            reaches_all = bool(weight) and any(one.reaches_all for one in batches)
+            self._totals = step, Totals(weight, tokens, reaches_all, shapes)
         return self._totals[1]
 
     def prefetch(self, step: int) -> None:
-        with suppress(UsageError):  # bad data is met again at the start of its own step, when this one can be saved
+        with suppress(UsageError):  # bad data raises again on its own step, once this step can be saved
             self.totals(step)
 
     def held_out(self, samples: int) -> Iterator[tuple[Batch, bool]]:
-        """(a batch, whether it counts). A group with none left repeats another's, since FSDP needs all ranks."""
+        """Yield each validation batch, and whether it counts.
+
+        A group with none left repeats another group's, since FSDP needs all ranks.
+        """
         mesh, batches = self._mesh, None
         while True:
             with mesh.ranks.together():

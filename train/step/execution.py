@@ -1,7 +1,7 @@
 """How a run executes: device, precision, micro-batch size, and what is wrapped around the model's blocks."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MethodType
 
 import torch
@@ -11,8 +11,9 @@ from twinops.devices import pick_device
 from twinops.errors import UsageError
 from twinops.ops import describe_choice, parse_choice
 from twinops.parity.gate.compiled_blocks import CompileCheck
-from twinops.train.config import LoopConfig, TrainConfig
+from twinops.train.config import LoopConfig
 from twinops.train.parallel.layout import Layout
+from twinops.train.recipe import Recipe, capabilities_of
 from twinops.train.step import recomputing
 from twinops.train.step.recomputing import Forward
 
@@ -22,13 +23,15 @@ def compute_dtype(device_type: str) -> torch.dtype:
 
 
 def autocast_on(device: torch.device) -> torch.autocast:
-    narrow = compute_dtype(device.type) == torch.bfloat16
-    # A cached cast from a pass without gradients would cut its weight out of a later pass with them.
-    return torch.autocast(device.type, torch.bfloat16, enabled=narrow, cache_enabled=False)
+    is_bf16 = compute_dtype(device.type) == torch.bfloat16
+    # A cached cast from a pass without gradients would detach its weight in a later pass with gradients.
+    return torch.autocast(device.type, torch.bfloat16, enabled=is_bf16, cache_enabled=False)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Execution:
+    """The settings of a config, resolved for this machine and this number of ranks."""
+
     device: torch.device
     micro_batch_size: int
     compile: bool
@@ -48,17 +51,37 @@ class Execution:
             size for size in range(min(config.micro_batch_size or samples, samples), 0, -1) if samples % size == 0
         )
         compiled = _should_compile(config, device)
-        wanted = isinstance(config, TrainConfig) and config.cuda_graphs
-        graphs = wanted and compiled and device.type == "cuda" and layout == Layout()
-        kept = config.keep_attention, config.recompute_ops
-        scans = config.keep_scans if isinstance(config, TrainConfig) else 0.0
-        return cls(device, size, compiled, config.activation_checkpointing, layout, *kept, graphs, scans)
+        # Only some configs have these two settings.
+        wants_graphs, keep_scans = getattr(config, "cuda_graphs", False), getattr(config, "keep_scans", 0.0)
+        return cls(
+            device=device,
+            micro_batch_size=size,
+            compile=compiled,
+            activation_checkpointing=config.activation_checkpointing,
+            layout=layout,
+            keep_attention=config.keep_attention,
+            recompute_ops=config.recompute_ops,
+            cuda_graphs=wants_graphs and compiled and device.type == "cuda" and layout == Layout(),
+            keep_scans=keep_scans,
+        )
+
+    def fitted_to(self, recipe: Recipe) -> "Execution":
+        """Refuse a layout that `recipe` does not support, and drop CUDA graphs unless it supports them."""
+        can, name = capabilities_of(recipe), type(recipe).__name__
+        shards, splits_sequences = self.layout.shards_weights, self.layout.sequence > 1
+        if (shards or splits_sequences) and not (can.sharding or can.sequence_parallel):
+            raise UsageError(f"{name} is only data parallel: leave the layout out")
+        if shards and not can.sharding:
+            raise UsageError(f"{name} cannot shard its weights: leave out --shard, --offload and --tensor-parallel")
+        if splits_sequences and not can.sequence_parallel:
+            raise UsageError(f"{name} has no sequence parallelism: leave out --sequence-parallel")
+        return replace(self, cuda_graphs=self.cuda_graphs and can.cuda_graphs)
 
     def autocast(self) -> torch.autocast:
         return autocast_on(self.device)
 
     def wrap(self, blocks: Sequence[nn.Module], check: CompileCheck) -> None:
-        """Checkpoint, then compile. Only `forward` is replaced, so names, hooks and deep copies are as before."""
+        """Checkpoint and compile each block. Only `forward` is replaced, so names, hooks and deep copies stay."""
         if not (self.compile or self.activation_checkpointing or self.recompute_ops):
             return
         forwards = [self._forward_of(number) for number in range(len(blocks))]
@@ -67,7 +90,7 @@ class Execution:
             block.forward = MethodType(wrapped[forward], block)
 
     def _forward_of(self, number: int) -> Forward:
-        # Spread evenly, what the blocks keep is freed about as fast as their gradients take its place.
+        # The blocks that keep more are spread evenly, so backward frees memory about as fast as gradients fill it.
         share = self.keep_attention if self.activation_checkpointing else self.keep_scans
         keeps = int((number + 1) * share) > int(number * share)
         if self.activation_checkpointing:
@@ -85,7 +108,7 @@ class Execution:
 
 def _should_compile(config: LoopConfig, device: torch.device) -> bool:
     # References loop in Python and read offsets on the host, which a whole graph cannot hold.
-    references = [op for op, form in parse_choice(config.ops).items() if form == "reference"]
+    references = [op for op, backend in parse_choice(config.ops).items() if backend == "reference"]
     if config.compile is None:
         return device.type == "cuda" and not references
     if config.compile and references:

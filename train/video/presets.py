@@ -1,4 +1,4 @@
-"""The named video configs."""
+"""The named configs of video transformers and VAEs."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from twinops.train.video.config import (
 )
 from twinops.train.video.vae_config import VaeConfig, VaeSizes
 
-# The one that Wan's authors publish with the model.
+# The negative prompt that Wan's authors publish with the model.
 _WAN_NEGATIVE = (
     "Bright tones, overexposed, static, blurred details, subtitles, style, works, paintings, images, static, overall "
     "gray, worst quality, low quality, JPEG compression residue, ugly, incomplete, extra fingers, poorly drawn hands, "
@@ -26,7 +26,7 @@ _WAN_NEGATIVE = (
 )
 
 
-def _constant(lr: float) -> OptimizerConfig:
+def _constant_lr(lr: float) -> OptimizerConfig:
     return OptimizerConfig(lr=lr, betas=(0.9, 0.999), weight_decay=0.01, warmup_share=0.0, final_lr_share=1.0)
 
 
@@ -61,7 +61,7 @@ _WAN = VideoConfig(
     batch_size=1,
     micro_batch_size=1,
     activation_checkpointing=True,
-    optimizer=_constant(1e-5),
+    optimizer=_constant_lr(1e-5),
     model=WanConfig(num_attention_heads=12, ffn_dim=8960, num_layers=30),
     attention=VideoAttention(kind="vsa", sparsity=0.8),
     data=ClipConfig(frames=77, height=448, width=832),
@@ -71,7 +71,7 @@ _WAN_14B = replace(
     start_from="Wan-AI/Wan2.1-T2V-14B-Diffusers",
     model=WanConfig(),
     attention=VideoAttention(kind="vsa", sparsity=0.9),
-    optimizer=_constant(1e-4),
+    optimizer=_constant_lr(1e-4),
     lora=LoraConfig(rank=32),
 )
 _HUNYUAN = replace(
@@ -110,7 +110,7 @@ _TINY_HUNYUAN15 = Hunyuan15Config(
     **_TINY_JOINT, in_channels=49, num_layers=3, text_embed_2_dim=64, image_embed_dim=48, task_type="t2v"
 )
 
-PRESETS: dict[str, VideoConfig | VaeConfig] = {
+PRESETS: dict[str, VideoConfig] = {
     "wan-tiny": _TINY,
     "wan-i2v-tiny": replace(_TINY, model=replace(_TINY_WAN, in_channels=50, image_dim=48, added_kv_proj_dim=128)),
     "wan-dmd-tiny": replace(
@@ -124,7 +124,7 @@ PRESETS: dict[str, VideoConfig | VaeConfig] = {
     ),
     "wan-1.3b": replace(_WAN, keep_attention=0.55),
     "wan-1.3b-dmd": replace(
-        _WAN, recipe="dmd", optimizer=_constant(2e-6), flow=FlowConfig(shift=8.0), ema=EmaConfig(decay=0.999)
+        _WAN, recipe="dmd", optimizer=_constant_lr(2e-6), flow=FlowConfig(shift=8.0), ema=EmaConfig(decay=0.999)
     ),
     "wan-14b": _WAN_14B,
     "wan-i2v-14b": replace(
@@ -133,7 +133,7 @@ PRESETS: dict[str, VideoConfig | VaeConfig] = {
         model=WanConfig(in_channels=36, image_dim=1280, added_kv_proj_dim=5120),
     ),
     "wan-14b-dmd": replace(
-        _WAN_14B, recipe="dmd", optimizer=_constant(2e-5), flow=FlowConfig(shift=8.0), ema=EmaConfig(decay=0.999)
+        _WAN_14B, recipe="dmd", optimizer=_constant_lr(2e-5), flow=FlowConfig(shift=8.0), ema=EmaConfig(decay=0.999)
     ),
     "hunyuan-tiny": replace(_TINY, family="hunyuan", model=_TINY_HUNYUAN),
     "hunyuan15-tiny": replace(_TINY, family="hunyuan15", model=_TINY_HUNYUAN15),
@@ -143,6 +143,8 @@ PRESETS: dict[str, VideoConfig | VaeConfig] = {
     "hunyuan15-i2v": replace(
         _HUNYUAN15, start_from="hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_i2v", model=Hunyuan15Config()
     ),
+}
+VAE_PRESETS = {
     "vae-tiny": VaeConfig(
         steps=300,
         batch_size=2,

@@ -1,9 +1,9 @@
-"""`twinops train`."""
+"""The `twinops train` command."""
 
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -13,9 +13,6 @@ from twinops.cli import options
 from twinops.cli import parallel_options as many
 from twinops.cli import video_options as video
 from twinops.errors import UsageError
-
-if TYPE_CHECKING:
-    from twinops.train.presets import Config
 
 
 def train(
@@ -116,8 +113,8 @@ def train(
         raise typer.Exit(128 + outcome.stopped_by)
 
 
-def settings_from(name: str | None, flags: dict[str, Any], assignments: list[str], resumed: Path | None) -> "Config":
-    """The named config, or else the resumed run's, or else the default preset, under the flags."""
+def settings_from(name: str | None, flags: dict[str, Any], assignments: list[str], resumed: Path | None) -> Any:
+    """Return the named config, or else the resumed run's, or else the default preset, with the flags applied."""
     from twinops.train.launch import stored_config
     from twinops.train.parallel.layout import refitted
     from twinops.train.presets import DEFAULT_PRESET, resolve
@@ -142,8 +139,9 @@ def settings_from(name: str | None, flags: dict[str, Any], assignments: list[str
     config = override(base, table)
     if is_stored and not is_laid_out:
         config = replace(config, parallel=refitted(config, launcher.world_size()))
-    if "attention.sparsity" in given and getattr(getattr(config, "attention", None), "kind", None) != "vsa":
+    settings = flatten(to_table(config))
+    if "attention.sparsity" in given and settings["attention.kind"] != "vsa":
         raise UsageError("--sparsity is for VSA: add --attention vsa")
-    if config.start_from is not None and "model" in table:
+    if settings.get("start_from") is not None and "model" in table:
         raise UsageError(f"the model's settings come from {config.start_from}, so --set cannot change them")
     return config

@@ -1,11 +1,13 @@
-"""What the video recipes share: the data's order, the trained model, its average, previews and checkpoints."""
+"""What the video recipes share: the data's order, the trained model, its EMA, previews and checkpoints."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,29 +18,29 @@ from twinops.models.video.folders import Description
 from twinops.ops import Ops
 from twinops.train.checkpoint.storage import write_record
 from twinops.train.randomness import sample_generator
-from twinops.train.recipe import Batch, Preview, Recipe, Weights
+from twinops.train.recipe import Batch, Plan, Preview, Recipe, RecipeEntry, Resumed, Weights
 from twinops.train.settings import to_table
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.encoders import padded
-from twinops.train.video.families import GUIDANCE
-from twinops.train.video.inputs import Inputs
+from twinops.train.video.families import FAMILIES, GUIDANCE
+from twinops.train.video.inputs import Inputs, with_absolute_places
 from twinops.train.video.latents import Row
 from twinops.train.video.networks import EMA, ORIGINS, Networks, trained_weights
 from twinops.train.video.order import BatchOrder, split_rows
 from twinops.train.video.previews import preview_requests
 from twinops.train.video.sampling import Sampling, decode, sample_latent
 from twinops.train.video.sharded_networks import ShardedNetworks
-from twinops.train.video.stored import BASE, EMA_WEIGHTS, LORA, MODEL
+from twinops.train.video.stored import BASE, EMA_WEIGHTS, LORA, MODEL, StoredModel
 from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, Shape
 
 SPARSITY = "sparsity"
 
 
 class VideoRecipe(Recipe):
-    """`resumed` is the checkpoint that the run goes on from."""
+    """The base of recipes that train a video transformer. `resumed` is the checkpoint that the run continues."""
 
     model: VideoTransformer
-    average: EMA | None = None
+    average: EMA | None = None  # of the model's weights
     needs_latents = True
     needs_negative = False
 
@@ -63,7 +65,7 @@ class VideoRecipe(Recipe):
             inputs.encoders.release()
 
     def open_origins(self) -> None:
-        """Add the other networks' to `origins`."""
+        """Add to `origins` where any other network's weights come from, such as a teacher's."""
 
     @property
     def fingerprint(self) -> str:
@@ -71,12 +73,17 @@ class VideoRecipe(Recipe):
 
     @property
     def _data_as_read(self) -> str:
-        """Nodes that each prepare raw clips into a cache of their own may order or round them differently."""
+        # Nodes that each prepare raw clips into a cache of their own may order or round them differently.
         return self.inputs.data.fingerprint
 
     @property
     def _reads_weights_after_update(self) -> bool:
-        return self.average is not None or not self._is_built_in
+        return self.average is not None or type(self).after_update is not VideoRecipe.after_update
+
+    @property
+    def _model_every(self) -> int:
+        """Return the number of steps between two updates of `model`."""
+        return 1
 
     def describe(self) -> str:
         sizes = [f"{count:,} of {self.inputs.space.size_of(shape)}" for shape, count in self._shapes.most_common()]
@@ -84,7 +91,7 @@ class VideoRecipe(Recipe):
         return f"{self.config.data.path or 'built-in moving shapes'}, {shown} ({len(self.held_out):,} held out)"
 
     def shape_of(self, row: Row) -> Shape:
-        """Of its latent. A row of text alone has the size in the settings."""
+        """Return the shape of the row's latent. A row of text alone has the size in the settings."""
         patch, columns = self.inputs.start.config.patch, self.family.widths(self.inputs.start.config)
         stored = [shape for column in (LATENT, FIRST_FRAME) if column in columns and (shape := row.shape(column))]
         if not stored:
@@ -100,7 +107,7 @@ class VideoRecipe(Recipe):
         return self.shape_of(row), row.shape(IMAGE)
 
     def read(self, row: Row) -> dict[str, Tensor]:
-        """Text is padded, and the latent normalised."""
+        """Return the row's tensors, with the text padded and the latent normalised."""
         tensors = padded(self.inputs.read(self.inputs.data, row), self.inputs.space.tokens)
         if (latent := tensors.pop(LATENT, None)) is not None and self.needs_latents:
             tensors[LATENT] = self.inputs.space.normalise(latent)
@@ -125,7 +132,7 @@ class VideoRecipe(Recipe):
         return Networks(ops, device, self.config.lora, self._mesh)
 
     def build_model(self, networks: Networks) -> dict[str, Weights]:
-        """Makes `model` and its average, and returns what a checkpoint holds of them."""
+        """Make `model` and its EMA, and return what a checkpoint holds of them."""
         self.model = networks.trainable(BASE, self.inputs.start, self.config.attention)
         saved: dict[str, Weights] = (
             {LORA: trained_weights(self.model)} if self.config.lora.rank else {MODEL: self.model}
@@ -136,12 +143,14 @@ class VideoRecipe(Recipe):
         return saved
 
     def after_update(self, step: int) -> None:
+        if step % self._model_every:
+            return
         self.sparsity = self.sparsity_at(step)
         if self.average is not None:
             self.average.update(step)
 
     def sampling(self) -> Sampling:
-        """How the trained model is sampled, unless told otherwise."""
+        """Return the default settings for sampling the trained model."""
         config, size = self.config, self.inputs.space.size_of(self._shapes.most_common(1)[0][0])
         embedded = config.sample.embedded_guidance
         return Sampling(
@@ -176,3 +185,22 @@ class VideoRecipe(Recipe):
             notes[LORA] = {"scale": (lora.alpha or lora.rank) / lora.rank, "base": base}
         Description(start.config, replace(self.config.attention, sparsity=self.sparsity), notes).write(folder)
         write_record(folder / ORIGINS, {role: origin.record() for role, origin in self.origins.items()})
+
+
+def video_entry(recipe: type[VideoRecipe], presets: Mapping[str, VideoConfig] | None = None) -> RecipeEntry:
+    """Return the registry's row for a recipe that trains any family of video transformers."""
+    return RecipeEntry(plan=partial(_plan, recipe), defaults=_defaults, families=FAMILIES, presets=presets or {})
+
+
+def _defaults(settings: Mapping[str, Any]) -> VideoConfig:
+    return VideoConfig(family=settings["family"], model=FAMILIES[settings["family"]].config_type())
+
+
+def _plan(recipe: type[VideoRecipe], config: VideoConfig, resumed: Resumed | None) -> Plan:
+    """Take the model's sizes from the starting model, or from the resumed run."""
+    config = with_absolute_places(config)
+    if config.start_from is not None:
+        model = resumed.config.model if resumed else StoredModel.open(config.start_from).description.config
+        if model.family == config.family:  # the recipe refuses any other family, and names it
+            config = replace(config, model=model)
+    return Plan(config, partial(recipe, config, resumed.checkpoint if resumed else None))

@@ -14,7 +14,7 @@ from torch import Tensor
 from twinops.errors import UsageError
 from twinops.models.video.base import VideoTransformer
 from twinops.ops import Ops
-from twinops.train.recipe import Batch, Objective, Parts, Weights
+from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Weights
 from twinops.train.video.encoders import padded
 from twinops.train.video.networks import trained_weights
 from twinops.train.video.noise import TIMESTEPS, by_sample, levels_of, noised, shifted
@@ -29,6 +29,9 @@ STUDENT, CRITIC, TEACHER = "student", "critic", "teacher"
 
 
 class DistillationRecipe(VideoRecipe):
+    """Distils a teacher into `model`, a student that samples in a few steps."""
+
+    capabilities = Capabilities(sharding=True, sequence_parallel=True, compile_ahead=True)
     critic: VideoTransformer
     teacher: VideoTransformer
 
@@ -39,6 +42,10 @@ class DistillationRecipe(VideoRecipe):
     @property
     def needs_negative(self) -> bool:  # type: ignore[override]
         return self.config.distill.guidance != 1
+
+    @property
+    def _model_every(self) -> int:
+        return self.config.distill.student_every
 
     def open_origins(self) -> None:
         config, start = self.config, self.inputs.start
@@ -64,6 +71,7 @@ class DistillationRecipe(VideoRecipe):
 
     @cached_property
     def levels(self) -> list[float]:
+        """Return the sigma of each of the student's timesteps."""
         return levels_of(self.timesteps, self.config.flow.shift)
 
     def sampling(self) -> Sampling:
@@ -94,10 +102,6 @@ class DistillationRecipe(VideoRecipe):
             training_only=others.keys() - {BASE},
         )
 
-    def after_update(self, step: int) -> None:
-        if step % self.config.distill.student_every == 0:
-            super().after_update(step)
-
     def batch(self, step: int, samples: range) -> Batch:
         rows = [self.order.row(sample) for sample in samples]
         shape, roles = self.shape_of(rows[0]), (STUDENT, CRITIC)
@@ -109,7 +113,7 @@ class DistillationRecipe(VideoRecipe):
         )
         rollouts = {}
         for role in roles:
-            # Its length tells the loss how many steps to roll out, which it could not ask the device.
+            # The tensor's length tells the loss how many steps to roll out, without a device sync.
             steps = self._rollout_steps(step, role, batch)
             noises = [[self._noise(step, sample, f"{role} {n}", shape) for sample in samples] for n in range(steps + 1)]
             rollouts[f"{role}.noise"] = torch.stack([torch.stack(one) for one in noises])
@@ -133,54 +137,54 @@ class DistillationRecipe(VideoRecipe):
     def _draws(self, step: int, sample: int, role: str, shape: Shape) -> dict[str, Tensor]:
         distill, generator = self.config.distill, self.generator(step, sample, role)
         chosen = self._chosen_step(generator)
-        score_level = shifted(
+        score_sigma = shifted(
             int(torch.randint(TIMESTEPS, (), generator=generator)) / TIMESTEPS, self.config.flow.shift
         )
         return {
             f"{role}.step": torch.tensor(chosen),
             f"{role}.timestep": torch.tensor(float(self.timesteps[chosen])),
             f"{role}.level": torch.tensor(self.levels[chosen]),
-            f"{role}.score_level": torch.tensor(min(max(score_level, distill.min_noise), distill.max_noise)),
+            f"{role}.score_level": torch.tensor(min(max(score_sigma, distill.min_noise), distill.max_noise)),
             f"{role}.score_noise": self._noise(step, sample, f"{role} score", shape),
         }
 
     def loss(self, objective: str, tensors: Mapping[str, Tensor]) -> Tensor:
         with torch.set_grad_enabled(objective == STUDENT and torch.is_grad_enabled()):
             x = self._student_sample(objective, tensors)
-        level, noise = tensors[f"{objective}.score_level"], tensors[f"{objective}.score_noise"]
-        noisy, time = noised(x.detach(), noise, level), TIMESTEPS * level
+        sigma, noise = tensors[f"{objective}.score_level"], tensors[f"{objective}.score_noise"]
+        noisy, time = noised(x.detach(), noise, sigma), TIMESTEPS * sigma
         if objective == CRITIC:
-            return _mean((self.family.velocity(self.critic, noisy, time, tensors) - (noise - x)).square()).sum()
+            return _sample_mean((self.family.velocity(self.critic, noisy, time, tensors) - (noise - x)).square()).sum()
         with torch.no_grad():
-            real = noisy - by_sample(level) * self._guided_teacher(noisy, time, tensors)
-            fake = noisy - by_sample(level) * self.family.velocity(self.critic, noisy, time, tensors)
+            real = noisy - by_sample(sigma) * self._guided_teacher(noisy, time, tensors)
+            fake = noisy - by_sample(sigma) * self.family.velocity(self.critic, noisy, time, tensors)
             # The floor is for 0 / 0 alone. A NaN stays one, so that the step is not applied and its cause is sought.
-            direction = (fake - real) / by_sample(_mean((x - real).abs())).clamp(min=torch.finfo(x.dtype).tiny)
-        return 0.5 * _mean((x - x.detach() + direction).square()).sum()
+            direction = (fake - real) / by_sample(_sample_mean((x - real).abs())).clamp(min=torch.finfo(x.dtype).tiny)
+        return 0.5 * _sample_mean((x - x.detach() + direction).square()).sum()
 
     def _guided_teacher(self, noisy: Tensor, time: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
-        toward = self.family.velocity(self.teacher, noisy, time, tensors)
+        conditional = self.family.velocity(self.teacher, noisy, time, tensors)
         if not self.needs_negative:
-            return toward
+            return conditional
         negative = {name: x.expand(len(noisy), *x.shape).contiguous() for name, x in self._negative.items()}
-        away = self.family.velocity(self.teacher, noisy, time, {**tensors, **negative})
-        return away.lerp(toward, self.config.distill.guidance)
+        unconditional = self.family.velocity(self.teacher, noisy, time, {**tensors, **negative})
+        return unconditional.lerp(conditional, self.config.distill.guidance)
 
     def _student_sample(self, role: str, tensors: Mapping[str, Tensor]) -> Tensor:
-        """The student's prediction at each sample's chosen step. Only that step has gradients."""
-        noises, level = tensors[f"{role}.noise"], tensors[f"{role}.level"]
+        """Return the student's prediction at each sample's chosen step. Only that step has gradients."""
+        noises, sigma = tensors[f"{role}.noise"], tensors[f"{role}.level"]
 
-        def predict(x: Tensor, time: Tensor, level: Tensor | float) -> Tensor:
-            return x - level * self.family.velocity(self.model, x, time, tensors, tensors[SPARSITY])
+        def predict(x: Tensor, time: Tensor, sigma: Tensor | float) -> Tensor:
+            return x - sigma * self.family.velocity(self.model, x, time, tensors, tensors[SPARSITY])
 
-        x = noises[0] if self.config.distill.simulate else noised(tensors[LATENT], noises[0], level)
+        x = noises[0] if self.config.distill.simulate else noised(tensors[LATENT], noises[0], sigma)
         with torch.no_grad():
             for done, noise in enumerate(noises[1:]):
-                clean = predict(x, torch.full_like(level, self.timesteps[done]), self.levels[done])
+                clean = predict(x, torch.full_like(sigma, self.timesteps[done]), self.levels[done])
                 x = noised(clean, noise, self.levels[done + 1]).where(by_sample(tensors[f"{role}.step"] > done), x)
-        return predict(x, tensors[f"{role}.timestep"], by_sample(level))
+        return predict(x, tensors[f"{role}.timestep"], by_sample(sigma))
 
 
-def _mean(x: Tensor) -> Tensor:
-    """For each sample."""
+def _sample_mean(x: Tensor) -> Tensor:
+    """Return the mean of each sample."""
     return x.flatten(1).mean(1)

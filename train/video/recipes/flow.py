@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from twinops.ops import Ops
-from twinops.train.recipe import Batch, Objective, Parts
+from twinops.train.recipe import Batch, Capabilities, Objective, Parts
 from twinops.train.video.latents import Row
 from twinops.train.video.noise import TIMESTEPS, draw_level, noised
 from twinops.train.video.order import held_out_batches
@@ -19,6 +19,10 @@ __all__ = ["FlowRecipe"]
 
 
 class FlowRecipe(VideoRecipe):
+    """Trains `model` by flow matching. A batch's "level" is each sample's sigma."""
+
+    capabilities = Capabilities(sharding=True, sequence_parallel=True, compile_ahead=True)
+
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
         networks = self.networks(ops, device)
         saved = self.build_model(networks)
@@ -49,9 +53,9 @@ class FlowRecipe(VideoRecipe):
         return self.collate([self.read(row) | own for row, own in zip(rows, drawn, strict=True)], shape, sparsity)
 
     def loss(self, objective: str, tensors: Mapping[str, Tensor]) -> Tensor:
-        clean, noise, level = tensors[LATENT], tensors["noise"], tensors["level"]
+        clean, noise, sigma = tensors[LATENT], tensors["noise"], tensors["level"]
         velocity = self.family.velocity(
-            self.model, noised(clean, noise, level), TIMESTEPS * level, tensors, tensors[SPARSITY]
+            self.model, noised(clean, noise, sigma), TIMESTEPS * sigma, tensors, tensors[SPARSITY]
         )
         return ((velocity - (noise - clean)).square().flatten(1).mean(1) * tensors["share"]).sum()
 

@@ -1,8 +1,9 @@
-"""Fine-tuning a video VAE: reconstruction, plus the divergence of its latents from unit noise."""
+"""Fine-tuning of a video VAE, on a reconstruction loss plus the KL divergence of its latents from a unit Gaussian."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,14 +13,14 @@ from torch import Tensor
 
 from twinops.errors import UsageError
 from twinops.models import WanConfig
-from twinops.models.hub import PIPELINE_INDEX, locate
+from twinops.models.hub import PIPELINE_INDEX, absolute, locate
 from twinops.models.video.vae import HUNYUAN, HUNYUAN15, build_vae, load_vae
 from twinops.models.weights import CONFIG, read_json_object
 from twinops.ops import Ops
 from twinops.train.language.loading import model_folder
 from twinops.train.parallel.parallelize import Materializer, parallelize
 from twinops.train.randomness import sample_generator
-from twinops.train.recipe import Batch, Objective, Parts, Preview, Recipe
+from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Preview, Recipe, Resumed
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.encoders import TINY, LatentSpace
 from twinops.train.video.inputs import Inputs
@@ -35,14 +36,15 @@ __all__ = ["VaeRecipe"]
 
 
 def pixel_inputs(config: VaeConfig) -> Inputs:
-    """The tiny codec loses nothing, so what is prepared with it holds the pixels."""
+    """Return the run's clips, prepared with the tiny codec, which is lossless and so keeps the pixels."""
     reader = WanConfig(patch_size=(1, 1, 1))
     return Inputs(VideoConfig(device=config.device, encoders=TINY, model=reader, data=config.data), captions=False)
 
 
 class VaeRecipe(Recipe):
-    """`resumed` is the checkpoint that the run goes on from."""
+    """Trains a HunyuanVideo VAE. `resumed` is the checkpoint that the run continues."""
 
+    capabilities = Capabilities(sharding=True, compile_ahead=True)
     model: Any
 
     def __init__(self, config: VaeConfig, resumed: Path | None = None) -> None:
@@ -84,13 +86,14 @@ class VaeRecipe(Recipe):
         if self._mesh.layout.shards_weights:
             weights = vae.state_dict()
             parallelize(torch.nn.Module.to(vae, "meta", torch.float32), self._mesh, blocks, [vae.encoder, vae.decoder])
-            with Materializer(vae, self._mesh, device) as filling:
+            with Materializer(vae, self._mesh, device) as materializer:
                 for name in list(weights):
-                    filling.take(name, weights.pop(name))
+                    materializer.take(name, weights.pop(name))
         else:
             torch.nn.Module.to(vae, device, torch.float32)
         self.model, self._device = vae.train(), device
-        key_biases = [name for name, _ in vae.named_parameters() if name.endswith("to_k.bias")]  # they move no softmax
+        # Softmax ignores a bias that all keys share.
+        key_biases = [name for name, _ in vae.named_parameters() if name.endswith("to_k.bias")]
         objective = Objective("model", vae, self.config.optimizer, may_be_silent=key_biases)
         return Parts([objective], {"model": vae}, blocks)
 
@@ -119,14 +122,14 @@ class VaeRecipe(Recipe):
         mean, log_variance = posterior.mean.float(), posterior.logvar.float()
         error = self.model.decode(mean + (log_variance / 2).exp() * tensors["noise"]).sample.float() - pixels
         reconstruction = (error.abs() if self.config.reconstruction == "l1" else error.square()).flatten(1).sum(1)
-        divergence = (mean.square() + log_variance.exp() - 1 - log_variance).flatten(1).sum(1) / 2
-        return ((reconstruction + self.config.kl_weight * divergence) * tensors["share"]).sum() / pixels[0].numel()
+        kl = (mean.square() + log_variance.exp() - 1 - log_variance).flatten(1).sum(1) / 2
+        return ((reconstruction + self.config.kl_weight * kl) * tensors["share"]).sum() / pixels[0].numel()
 
     def validation_batches(self, samples: int, batch_size: int) -> Iterator[Batch]:
         return held_out_batches(self._held_out[:samples], self._latent_shape, batch_size, partial(self._batch, 0))
 
     def previews(self, checked: Callable[[], AbstractContextManager[None]]) -> Iterator[Preview]:
-        """A clip beside its reconstruction."""
+        """Yield a clip beside its reconstruction."""
         row = (self._held_out or self._rows)[0]
         pixels = self._pixels(row)[None].to(self._device)
         with checked():
@@ -135,6 +138,15 @@ class VaeRecipe(Recipe):
 
     def save_extras(self, folder: Path) -> None:
         (folder / CONFIG).write_text(json.dumps(self._settings, indent=2) + "\n", encoding="utf-8")
+
+
+def defaults(settings: Mapping[str, Any]) -> VaeConfig:
+    return VaeConfig()
+
+
+def plan(config: VaeConfig, resumed: Resumed | None) -> Plan:
+    config = replace(config, start_from=config.start_from and absolute(config.start_from))
+    return Plan(config, partial(VaeRecipe, config, resumed.checkpoint if resumed else None))
 
 
 def _vae_folder(place: str) -> Path:

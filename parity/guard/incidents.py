@@ -1,0 +1,80 @@
+"""Keep the evidence of bad steps in a folder: a row each in incidents.jsonl, and captures of the calls at fault."""
+
+import json
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from twinops.parity.environment import describe_environment
+from twinops.parity.guard.investigation import Finding
+from twinops.parity.guard.step import Step
+
+_FORMAT_VERSION = 1
+_NAMES_SHOWN = 8
+_LONGEST_NAME = 64  # of an op or a backend in a file's name
+
+
+class Incidents:
+    """Writes into `folder`, which must exist. A failed write is printed and not raised: the run still has to save."""
+
+    def __init__(self, folder: Path, say: Callable[[str], None], *, max_captures: int) -> None:
+        self._folder, self._say, self._max_captures = folder, say, max_captures
+        self._log, self._captures = folder / "incidents.jsonl", folder / "captures"
+
+    def save_capture(self, step: Step, finding: Finding) -> Path | None:
+        """Save the finding's capture, if it has one, and say how to replay it. Return its path on all ranks."""
+        path, note = finding.on_its_rank(step.model.ranks, lambda: self._save(step, finding))
+        if note:
+            self._say(f"  {note}")
+        return path
+
+    def log_bad_step(
+        self, step: Step, problem: str | None, finding: Finding, *, capture: Path | None = None, pin: str | None = None
+    ) -> None:
+        """Add the row of a step that was not applied. `pin` is the choice of ops with which the run goes on."""
+        facts = {} if finding.capture is None else {"op": finding.capture.op, **finding.capture.facts}
+        file = capture and capture.relative_to(self._folder).as_posix()
+        self._append(step, problem=problem, cause=finding.cause, **facts, detail=finding.detail, capture=file, pin=pin)
+
+    def log_zero_gradients(self, step: Step, found: Mapping[str, str]) -> None:
+        """Print and log what `ZeroGradients.check` has found."""
+        for how in dict.fromkeys(found.values()):
+            names = [name for name, its in found.items() if its == how]
+            more = f", and {len(names) - _NAMES_SHOWN} more in {self._log.name}" * (len(names) > _NAMES_SHOWN)
+            self._say(f"step {step.number}: the gradient is {how} for {', '.join(names[:_NAMES_SHOWN])}{more}")
+            self._append(step, problem=f"the gradient is {how}", parameters=names)
+
+    def _save(self, step: Step, finding: Finding) -> tuple[Path | None, str]:
+        """Return the capture's path, and a line to print."""
+        if (capture := finding.capture) is None:
+            return None, ""
+        if len(list(self._captures.glob("*.safetensors"))) >= self._max_captures:
+            return None, f"no capture is saved, since {self._captures} holds as many as guard.captures allows"
+        backend = step.model.backend(capture.op)
+        environment = describe_environment(step.model.device, backend)
+        facts = {"step": step.number, "cause": finding.cause, "environment": environment}
+        path = self._captures / f"step-{step.number:08d}-{_file_safe(capture.op)}-{_file_safe(backend)}.safetensors"
+        try:
+            self._captures.mkdir(exist_ok=True)
+            replace(capture, facts=capture.facts | facts).save(path)
+        except OSError as error:
+            return None, f"the capture could not be written: {error}"
+        return path, f"to reproduce it: twinops replay {shlex.quote(str(path))}"
+
+    def _append(self, step: Step, /, **facts: Any) -> None:
+        if step.model.ranks.rank != 0:
+            return
+        known = {key: value for key, value in facts.items() if value is not None}
+        try:
+            with self._log.open("a", encoding="utf-8") as file:
+                file.write(json.dumps({"format_version": _FORMAT_VERSION, "step": step.number, **known}) + "\n")
+        except OSError as error:
+            self._say(f"  {self._log} could not be written: {error.strerror}")
+
+
+def _file_safe(name: str) -> str:
+    """Return `name` as part of a file's name. A user's backend may be called kernels/scan.py:forward."""
+    return re.sub(r"\W+", "_", name, flags=re.ASCII)[-_LONGEST_NAME:]

@@ -1,0 +1,39 @@
+"""Write a clip of uint8 frames [T, H, W, 3] as an MP4 file or a GIF."""
+
+import io
+from fractions import Fraction
+from pathlib import Path
+
+from torch import Tensor
+
+from twinops.errors import RunError
+from twinops.extras import import_extra
+from twinops.files import replacing
+
+_BT601 = 6  # PyAV's colour matrix. Unless the file names it, players guess another for large frames
+_LARGEST_GIF = 512
+
+
+def write_mp4(path: Path, frames: Tensor, fps: float) -> None:
+    """Write H.264 that any player opens. The file appears whole or not at all."""
+    av = import_extra("av", "writing video", "video")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial, av.open(str(partial.absolute()), "w", format="mp4") as file:
+            stream = file.add_stream("libx264", Fraction(fps).limit_denominator(1001), options={"crf": "12"})
+            codec = stream.codec_context
+            codec.height, codec.width, codec.pix_fmt, codec.colorspace = *frames.shape[1:3], "yuv420p", _BT601
+            for frame in frames.numpy():
+                file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+            file.mux(stream.encode())
+    except (av.FFmpegError, OSError) as error:
+        raise RunError(f"cannot write {path}: {error.strerror}") from error
+
+
+def as_gif(frames: Tensor, fps: float) -> bytes:
+    pictures = [import_extra("PIL.Image", "a clip in TensorBoard", "video").fromarray(x) for x in frames.numpy()]
+    for picture in pictures:
+        picture.thumbnail((_LARGEST_GIF, _LARGEST_GIF))
+    buffer = io.BytesIO()
+    pictures[0].save(buffer, "GIF", save_all=True, append_images=pictures[1:], duration=round(1000 / fps), loop=0)
+    return buffer.getvalue()

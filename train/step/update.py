@@ -1,0 +1,127 @@
+"""The update of a step: measure the gradients, and step every optimizer that is due or none of them."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from twinops.parity.guard.gradients import SpikeDetector, ZeroGradients
+from twinops.parity.guard.step import Rerun
+from twinops.train.config import LoopConfig
+from twinops.train.optim.optimizer import Optimizer, learning_rate
+from twinops.train.parallel.mesh import Mesh
+from twinops.train.recipe import Parts
+
+
+class Update(NamedTuple):
+    applied: bool
+    scalars: dict[str, float]
+    problem: str | None  # with a loss or a gradient norm
+    max_abs: dict[str, float]  # of each gradient
+
+
+class Updater:
+    """Holds an optimizer for each objective, and the history by which their gradients are judged."""
+
+    def __init__(self, config: LoopConfig, parts: Parts, mesh: Mesh, device: torch.device) -> None:
+        self.optimizers = [
+            Optimizer(objective, parts.blocks, mesh, device, config.parallel.overlap) for objective in parts.objectives
+        ]
+        if all(objective.every != 1 for objective in parts.objectives):
+            raise ValueError("a recipe needs an objective that is updated on every step")
+        self.spikes = SpikeDetector(config.guard.spike_factor)
+        self._zero_gradients = ZeroGradients(period=math.lcm(*(objective.every for objective in parts.objectives)))
+        self._steps = config.steps
+
+    def due(self, step: int) -> list[Optimizer]:
+        return [optimizer for optimizer in self.optimizers if step % optimizer.objective.every == 0]
+
+    def clear_gradients(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.clear_gradients()
+
+    def update(
+        self,
+        step: int,
+        losses: Sequence[Tensor],
+        *,
+        veto: bool,
+        before_update: Callable[[Sequence[Tensor]], None] | None,
+        while_waiting: Callable[[], None],
+    ) -> Update:
+        """Apply the gradients in `.grad`, unless a loss or norm is not finite, a norm spikes, or `veto` is set.
+
+        The device decides, so the host queues the whole update, runs `while_waiting`, and then waits only once.
+        """
+        due = self.due(step)
+        norms, max_abs = self._measure(due)
+        if before_update is not None:
+            before_update(norms)
+        spiked = [norm > self.spikes.limit(one.objective.name) for one, norm in zip(due, norms, strict=True)]
+        is_bad = torch.stack([*losses, *norms]).isfinite().all().logical_not() | torch.stack(spiked).any()
+        skip = (is_bad | veto).float()
+        read = _copy_to_host(torch.stack([skip, *losses, *norms, *max_abs.values()]))
+        rates = [learning_rate(optimizer.objective.optimizer, step, self._steps) for optimizer in due]
+        for optimizer, rate, norm in zip(due, rates, norms, strict=True):
+            optimizer.update(rate, norm, skip)
+            optimizer.clear_gradients()
+
+        while_waiting()
+        values = iter(read())
+        applied = not next(values)
+        loss_values, norm_values = ([next(values) for _ in due] for _ in range(2))
+        problem = None if applied else self._problem(due, loss_values, norm_values)
+        scalars: dict[str, float] = {}
+        for optimizer, loss, size, rate in zip(due, loss_values, norm_values, rates, strict=True):
+            prefix = self._prefix(optimizer)
+            scalars |= {f"{prefix}loss": loss, f"{prefix}grad_norm": size, f"{prefix}lr": rate}
+            if applied:
+                self.spikes.record(size, optimizer.objective.name)
+        return Update(applied, scalars, problem, dict(zip(max_abs, values, strict=True)))
+
+    def assess(self, step: int, losses: list[float]) -> Rerun:
+        """Judge `losses` and the gradients in `.grad` as `update` would, and change nothing."""
+        due = self.due(step)
+        norms, max_abs = self._measure(due)
+        finite = torch.stack(list(max_abs.values())).isfinite().tolist() if max_abs else []
+        not_finite = [name for name, is_finite in zip(max_abs, finite, strict=True) if not is_finite]
+        problem = self._problem(due, losses, [norm.item() for norm in norms])
+        return Rerun(problem, all(map(math.isfinite, losses)) and not not_finite, not_finite)
+
+    def find_zero_gradients(self, step: int, max_abs: Mapping[str, float]) -> dict[str, str]:
+        """Return the parameters whose gradient is newly "missing" or "all zero", but for those that may be."""
+        due = self.due(step)
+        names = (self._prefix(one) + name for one in due for name in one.names)
+        excused = tuple(self._prefix(one) + name for one in due for name in one.objective.may_be_silent)
+        return self._zero_gradients.check(
+            step, {name: max_abs.get(name) for name in names if not name.startswith(excused)}
+        )
+
+    def _measure(self, due: list[Optimizer]) -> tuple[list[Tensor], dict[str, Tensor]]:
+        """Return each objective's gradient norm, and each gradient's max abs."""
+        max_abs = {self._prefix(one) + name: x for one in due for name, x in one.gradient_peaks().items()}
+        return [optimizer.gradient_norm() for optimizer in due], max_abs
+
+    def _problem(self, due: list[Optimizer], losses: list[float], norms: list[float]) -> str | None:
+        for optimizer, loss, norm in zip(due, losses, norms, strict=True):
+            if problem := self.spikes.problem(loss, norm, optimizer.objective.name, prefix=self._prefix(optimizer)):
+                return problem
+        return None
+
+    def _prefix(self, optimizer: Optimizer) -> str:
+        return "" if optimizer is self.optimizers[0] else f"{optimizer.objective.name}/"
+
+
+def _copy_to_host(numbers: Tensor) -> Callable[[], list[float]]:
+    """Start a copy, and return a function that waits for it but not for work that is queued later."""
+    if not numbers.is_cuda:
+        return numbers.tolist
+    copy, copied = numbers.to("cpu", non_blocking=True), torch.cuda.current_stream(numbers.device).record_event()
+
+    def read() -> list[float]:
+        copied.synchronize()
+        return copy.tolist()
+
+    return read
