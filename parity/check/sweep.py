@@ -1,26 +1,181 @@
 """Running a check's cases: shared among workers, with a crash or a hang as one more verdict."""
 
+import faulthandler
 import math
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import cache
 from itertools import groupby
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from queue import SimpleQueue
+from typing import IO, NamedTuple
 
+import cloudpickle
+import torch
+
+from twinops.errors import RunError, UsageError
 from twinops.parity.check.plan import Step, is_compiled
 from twinops.parity.check.subject import Subject
-from twinops.parity.check.worker import Death, Job, Worker
 from twinops.parity.judge.axes import Cuts
 from twinops.parity.judge.cases import describe
+from twinops.parity.judge.outside import load_function
 from twinops.parity.judge.trial import TrialOptions, cut_case
 from twinops.parity.judge.verdicts import Verdict
+from twinops.parity.registry import find_spec
+from twinops.parity.specs import SPECS
 
 HANG = "hang"
 # For one forward or backward pass. On a GPU, and in twinops' own forms, a first pass compiles.
 _SECONDS_ON_A_CPU, _SECONDS_WITH_COMPILING = 30.0, 600.0
 _SECONDS_TO_TRACE = 15.0
+_START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import main; main(*map(int, sys.argv[1:3]))"
+_RESTART = "restart"
+_TIMEOUT = "Timeout"  # as faulthandler's watchdog begins its dump
+_SECONDS_TO_DUMP = 2.0
+
+
+@dataclass(frozen=True)
+class Job:
+    op: str
+    dtype: torch.dtype
+    case: str
+    shape: tuple[int, ...] | None
+    seed: int
+    seconds: float  # for each pass of the function
+    cuts: Cuts
+    known: frozenset[str]
+
+
+class Judged(NamedTuple):
+    verdict: Verdict
+    longest_pass: float
+
+
+class Death(NamedTuple):
+    hung: bool
+    how: str  # such as "SIGSEGV", or "exit status 3"
+    where: str  # the innermost Python frame, if it is known
+
+
+def pack(subject: Subject, *, by_value: bool = False) -> bytes:
+    """A function goes by its name if it can. `by_value` is for one whose module only this process can import."""
+    spec = subject.spec.name if SPECS.get(subject.spec.name) is subject.spec else subject.spec
+    if subject.source is not None and not by_value:
+        return cloudpickle.dumps(
+            (subject.spec.name, subject.device, None, subject.source, subject.form, subject.strict)
+        )
+    owners = (getattr(one, "__module__", "") for one in (subject.function, subject.spec.reference) if by_value)
+    modules = [sys.modules[name] for name in set(owners) & sys.modules.keys() if not name.startswith("twinops.")]
+    try:
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+        return cloudpickle.dumps((spec, subject.device, subject.function, None, subject.form, subject.strict))
+    except Exception as error:
+        raise UsageError(f"the function cannot be sent to another process ({error}): pass isolate=False") from error
+    finally:
+        for module in modules:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def _unpack(packed: bytes) -> Subject:
+    spec, device, function, source, form, strict = cloudpickle.loads(packed)
+    function = load_function(source) if source else function
+    if getattr(function, "__globals__", {}).get("__name__") == "__main__":  # torch.compile looks for its names there
+        vars(sys.modules["__main__"]).update(function.__globals__)
+    return Subject(find_spec(spec) if isinstance(spec, str) else spec, device, function, source, form, strict)
+
+
+class Worker:
+    """The parent's end. The process starts with the first job, and again after it has died."""
+
+    def __init__(self, subjects: list[Subject]) -> None:
+        self._subjects, self._closed = subjects, False
+        self._process: subprocess.Popen[bytes] | None = None
+        self._stacks = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def run(self, job: Job) -> Judged | Death:
+        if self._process is None:
+            self._start()
+        try:
+            self._connection.send(job)
+            reply = self._connection.recv()
+        except (EOFError, OSError):
+            reply = self._stop()
+        if isinstance(reply, Exception):
+            raise reply
+        if isinstance(reply, int):
+            return self._death(reply)
+        judged, usable = reply
+        if not usable:
+            self.restart()
+        return judged
+
+    def restart(self) -> None:
+        """The next job meets no state that an earlier one left."""
+        if self._process is not None and self._subjects[0].device.type == "cpu":
+            self._connection.send(_RESTART)
+            self._connection.recv()
+        else:
+            self._stop()
+
+    def close(self) -> None:
+        self._closed = True
+        self._stop()
+        self._stacks.close()
+
+    def _start(self) -> None:
+        if self._closed:
+            raise RunError("the check was stopped")
+        self._connection, theirs = Pipe()
+        handles = theirs.fileno(), self._stacks.fileno()
+        command = [sys.executable, "-c", _START, *map(str, handles), *sys.path]
+        self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=handles, start_new_session=True)
+        theirs.close()
+        try:
+            for by_value in (False, True):
+                self._connection.send([pack(subject, by_value=by_value) for subject in self._subjects])
+                if (problem := self._connection.recv()) is None:
+                    return
+        except (EOFError, OSError):
+            raise RunError(f"a worker ended before its first case, with {self._death(self._stop()).how}") from None
+        raise UsageError(f"another process cannot load the function ({problem}): pass isolate=False")
+
+    def _stop(self) -> int:
+        process, self._process = self._process, None
+        if process is None:
+            return 0
+        with suppress(subprocess.TimeoutExpired):
+            self._connection.close()
+            process.wait(0 if self._closed else 5)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        return process.wait()
+
+    def _death(self, status: int) -> Death:
+        self._stacks.seek(0)
+        stacks = self._stacks.read().decode(errors="replace")
+        self._stacks.seek(0)
+        self._stacks.truncate()
+        hung = stacks.startswith(_TIMEOUT)
+        frames = re.findall(
+            r'File "(.*)", line (\d+) in (.*)', stacks if hung else stacks.rpartition("Current thread")[2]
+        )
+        theirs = (one for one in frames if not re.search(r"/(torch|triton|twinops|parity)/|/threading\.py", one[0]))
+        where = next((f" in {name} ({os.path.basename(path)}:{line})" for path, line, name in theirs), "")
+        how = f"exit status {status}" if status >= 0 else signal.Signals(-status).name
+        return Death(hung, how, where)
 
 
 class Sweep(ExitStack):
@@ -107,3 +262,96 @@ class Sweep(ExitStack):
             seconds = self._timeout or (_SECONDS_TO_TRACE if tracing else _SECONDS_ON_A_CPU)
         # The check has failed by now, and need not wait as long again.
         return min(seconds, math.ceil(1 + 4 * self._longest_pass)) if self._has_hung and not tracing else seconds
+
+
+def _is_usable(device: torch.device) -> bool:
+    """After an illegal access, every CUDA call in the process fails."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+            torch.cuda.empty_cache()
+    except RuntimeError:
+        return False
+    return True
+
+
+@contextmanager
+def _deadline(seconds: float, stacks: IO[bytes]) -> Iterator[None]:
+    """Past it, every thread's stack is written, and the process ends."""
+
+    def end() -> None:
+        os.write(stacks.fileno(), f"{_TIMEOUT}\n".encode())
+        faulthandler.dump_traceback(stacks)
+        os._exit(1)
+
+    # The C watchdog reads frames while they change, and can crash on one. It is for a hang that holds the interpreter.
+    faulthandler.dump_traceback_later(seconds + _SECONDS_TO_DUMP, file=stacks, exit=True)
+    (timer := threading.Timer(seconds, end)).start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _judge(subject: Subject, step: Step, job: Job, stacks: IO[bytes]) -> Judged:
+    longest = 0.0
+
+    @contextmanager
+    def watch() -> Iterator[None]:
+        nonlocal longest
+        start = time.monotonic()
+        try:
+            with _deadline(job.seconds, stacks):
+                yield
+                if subject.device.type == "cuda":
+                    torch.cuda.synchronize(subject.device)
+        finally:
+            longest = max(longest, time.monotonic() - start)
+
+    return Judged(subject.judge(step, TrialOptions(job.seed, cuts=job.cuts, known=job.known, watch=watch)), longest)
+
+
+def _serve(connection: Connection, subjects: dict[str, Subject], stacks: IO[bytes]) -> None:
+    @cache
+    def steps(op: str, dtype: torch.dtype, shape: tuple[int, ...] | None) -> dict[str, Step]:
+        return {step.case.name: step for step in subjects[op].steps([dtype], shape)}
+
+    while (job := connection.recv()) != _RESTART:
+        subject = subjects[job.op]
+        try:
+            judged = _judge(subject, steps(job.op, job.dtype, job.shape)[job.case], job, stacks)
+            connection.send((judged, _is_usable(subject.device)))
+        except UsageError as error:
+            connection.send(UsageError(str(error)))
+        except Exception as error:
+            connection.send(
+                UsageError(f"{job.op}'s reference cannot run {job.case!r}: {type(error).__name__}: {error}")
+            )
+
+
+def main(connection_handle: int, stacks_handle: int) -> None:
+    connection, stacks = Connection(connection_handle), os.fdopen(stacks_handle, "wb")
+    torch.set_num_threads(1)
+    faulthandler.enable(stacks)
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            packed = connection.recv()
+            try:
+                subjects = {subject.spec.name: subject for subject in map(_unpack, packed)}
+            except Exception as error:
+                connection.send(f"{type(error).__name__}: {error}")
+            else:
+                connection.send(None)
+                break
+        if next(iter(subjects.values())).device.type != "cpu":
+            return _serve(connection, subjects, stacks)
+        # Forking from here replaces a dead process in milliseconds. CUDA does not survive a fork.
+        while True:
+            if not (child := os.fork()):
+                try:
+                    _serve(connection, subjects, stacks)
+                finally:
+                    sys.stdout.flush()
+                    os._exit(0)
+            connection.send(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))

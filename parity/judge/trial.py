@@ -11,9 +11,8 @@ from torch import Tensor
 
 from twinops.parity.judge.axes import Arguments, Cuts, apply_cuts
 from twinops.parity.judge.cases import Case, OpSpec, TensorSpec, describe, tensor_specs
-from twinops.parity.judge.heat import Heat, heat_of
 from twinops.parity.judge.tolerance import DRAWS_IN_DOUBT, Score, Status, block_energy, roundoff, score
-from twinops.parity.judge.verdicts import OVERFLOW, BrokenContract, Fault, Unjudged, Verdict
+from twinops.parity.judge.verdicts import OVERFLOW, BrokenContract, Fault, Heat, Unjudged, Verdict, heat_of
 
 Tensors = dict[str, Tensor]
 

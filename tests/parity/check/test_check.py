@@ -90,7 +90,7 @@ def test_a_crash_or_a_hang_is_one_verdict(twinops, tmp_path, monkeypatch):
 
 HANGS = """
 import ctypes, os, tempfile
-from twinops.parity.check.worker import _deadline
+from twinops.parity.check.sweep import _deadline
 
 def spins():
     while (lambda: True)():
