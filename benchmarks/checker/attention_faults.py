@@ -37,7 +37,7 @@ class _Flash(torch.autograd.Function):
 
 
 def flash(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, key_lengths: Tensor | None = None, fault: str = "") -> Tensor:
-    """Block-sparse attention whose backward makes P again from the log-sum, as kernels do. Sound with no fault."""
+    """Run block-sparse attention whose backward recomputes P from the LSE. It is correct unless given a `fault`."""
     query, key = (torch.arange(x.shape[1], device=x.device) for x in (q, k))
     real = key % 64 < (64 if key_lengths is None else key_lengths[key // 64])
     mask = mask[:, :, query // 64][..., key // 64]
@@ -62,7 +62,7 @@ def masks_by_subtracting(q: Tensor, k: Tensor, v: Tensor, *, tokens_per_frame: i
 def dq_sees_the_padding(
     q: Tensor, k: Tensor, v: Tensor, block_mask: Tensor, *, key_lengths: Tensor | None = None
 ) -> Tensor:
-    """dq does not mask a short block's empty slots."""
+    """dq does not mask a short block's padded keys."""
     return flash(q, k, v, block_mask, key_lengths, "unmasked dq")
 
 

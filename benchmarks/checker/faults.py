@@ -1,4 +1,4 @@
-"""The planted faults under `twinops check`, and under `allclose` on `randn`: `python -m benchmarks.checker.faults`."""
+"""Print which planted faults `twinops check` and `allclose` catch: `python -m benchmarks.checker.faults`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,13 +8,14 @@ from torch.nn.functional import logsigmoid, normalize
 
 from benchmarks.checker import attention_faults, row_faults, scan_faults  # noqa: F401
 from benchmarks.checker.planting import PLANTED, Op, Planted, good
-from twinops.parity import SPECS, Case, Verdict
+from twinops.parity import SPECS, Case, FaultKind, Verdict
 from twinops.parity.check.api import Options, choose_steps, subject_for
+from twinops.parity.judge.fault_kinds import kind_names
 from twinops.parity.judge.outside import Adapter
 from twinops.parity.judge.trial import Trial, TrialOptions
 
 CPU = torch.device("cpu")
-FAULTS = sorted(PLANTED, key=lambda fault: int(fault.kind[1:]))
+FAULTS = sorted(PLANTED, key=lambda fault: list(FaultKind).index(fault.kind))
 # The usual test: round shapes, and tolerances that sound code passes.
 _TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
 _SHAPES = {
@@ -28,30 +29,30 @@ _SHAPES = {
 
 def _usual_case(op: str, dtype: torch.dtype) -> Case:
     template: dict[str, Any] = dict(SPECS[op].shaped(dtype, _SHAPES.get(op, (2, 256, 4, 64))))
-    fills = dict.fromkeys(("q", "k", "v", "gate", "do"), lambda noise: noise)
+    initializers = dict.fromkeys(("q", "k", "v", "gate", "do"), lambda noise: noise)
     if op == "gated_delta_rule":
-        fills |= {"g": logsigmoid, "k": lambda noise: normalize(noise, dim=-1)}
+        initializers |= {"g": logsigmoid, "k": lambda noise: normalize(noise, dim=-1)}
     if op == "block_sparse_attention":
         template["block_mask"] = torch.rand(2, 4, 4, 4, generator=torch.Generator().manual_seed(0)).argsort(-1) < 2
-    return Case("randn", "", template, fills)
+    return Case("randn", "", template, fills=initializers)
 
 
 def allclose_rejects(op: str, function: Op) -> bool:
-    """In fp32 or in bf16, unless it rejects the sound op there too."""
+    """Return whether `allclose` on `randn` rejects the function, in a dtype in which it accepts the correct op."""
     return any(_is_close(op, getattr(good, op), dtype) and not _is_close(op, function, dtype) for dtype in _TOLERANCES)
 
 
 def _is_close(op: str, function: Op, dtype: torch.dtype) -> bool:
-    """On outputs and all gradients, after one call to warm up."""
+    """Compare outputs and all gradients with the reference's by `allclose`, after one warm-up call."""
     trial, tolerance = Trial(SPECS[op], _usual_case(op, dtype), Adapter(SPECS[op], function), CPU), _TOLERANCES[dtype]
     expected = trial.run_reference(trial.tensors)
     results = [trial.run({name: x.clone() for name, x in trial.tensors.items()}) for _ in range(2)][1]
     return all(torch.allclose(x.float(), expected[name].float(), tolerance, tolerance) for name, x in results.items())
 
 
-def failures(fault: Planted, kind: str = "", seed: int = 0) -> Iterator[Verdict]:
-    """Of the default check, in its order. `kind` keeps only the cases that aim at it."""
-    subject = subject_for(fault.op, fault.function, None, CPU, False)
+def failures(fault: Planted, kind: FaultKind | None = None, seed: int = 0) -> Iterator[Verdict]:
+    """Yield the failures of the default check, in order. With `kind`, only the cases that aim at it run."""
+    subject = subject_for(fault.op, fault.function, None, device=CPU, strict=False)
     steps = (step for step in choose_steps(subject, Options()) if not step.skip)
     verdicts = (
         subject.judge(step, TrialOptions(seed)) for step in steps if not kind or kind in step.case.kinds.split()
@@ -66,7 +67,7 @@ def main() -> None:
         first, close = next(failures(fault), None), allclose_rejects(fault.op, fault.function)
         caught = [caught[0] + close, caught[1] + (first is not None)]
         found = "caught" if close else "missed", first.case if first else "**missed**"
-        print("|", " | ".join((fault.kind, f"`{fault.op}`", fault.description, *found)), "|", flush=True)
+        print("|", " | ".join((kind_names(fault.kind), f"`{fault.op}`", fault.description, *found)), "|", flush=True)
     print(f"\nOf {len(FAULTS)} faults, allclose catches {caught[0]} and twinops {caught[1]}.")
 
 

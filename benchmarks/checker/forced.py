@@ -1,4 +1,4 @@
-"""fla's gated backward under each launch configuration: `python -m benchmarks.checker.forced [WARPS]`.
+"""Check fla's gated backward under each launch configuration: `python -m benchmarks.checker.forced [WARPS]`.
 
 fla reports that Triton 3.4 to 3.7.0 miscompiles some of them on Hopper. Up to 0.6.0 it has the two kernels of those
 reports. 0.6.2 fuses them into one, and leaves some of the configurations here out of its tuning on Hopper.
@@ -28,6 +28,8 @@ BATCH = (48, 139, 3)
 
 
 class Forced(NamedTuple):
+    """One launch configuration of one of fla's kernels, and the head sizes to check it at."""
+
     module: str
     kernel: str
     warps: int
@@ -42,17 +44,23 @@ def configurations() -> list[Forced]:
     if find_spec("fla.ops.gated_delta_rule.chunk_bwd_wy"):
         fused = "gated_delta_rule.chunk_bwd_wy", "chunk_gated_delta_rule_bwd_kernel_wy_dqkg"
         choices = product((2, 4), (2, 3), (32, 64), (64, 128))
-        return [Forced(*fused, *launch, {"BK": keys, "BV": values}, (128,)) for *launch, keys, values in choices]
+        return [
+            Forced(*fused, warps, stages, tiles={"BK": keys, "BV": values}, sizes=(128,))
+            for warps, stages, keys, values in choices
+        ]
     first, second = (
         ("common.chunk_o", "chunk_bwd_kernel_dqkwg"),
         ("gated_delta_rule.wy_fast", "prepare_wy_repr_bwd_kernel"),
     )
     choices = product(((first, False), (first, True), (second, False)), (2, 4), (2, 3, 4))
-    return [Forced(*kernel, *launch, {}, (64, 100, 128), narrow) for (kernel, narrow), *launch in choices]
+    return [
+        Forced(*kernel, warps, stages, tiles={}, sizes=(64, 100, 128), narrow=narrow)
+        for (kernel, narrow), warps, stages in choices
+    ]
 
 
 def force(forced: Forced) -> Any:
-    """The kernel's autotuner, left with one choice."""
+    """Leave the kernel's autotuner with one configuration, and return it."""
     skip_autotuning()
     module = import_module(f"fla.ops.{forced.module}")
     if forced.narrow:
@@ -71,7 +79,7 @@ def check(forced: Forced) -> str:
         step = subject.steps([torch.bfloat16], (*BATCH, size))[0]
         try:
             verdict = subject.judge(replace(step, case=replace(step.case, probes=(repeats(10),))), TrialOptions())
-        except RuntimeError:  # the size before has lost the GPU
+        except RuntimeError:  # an illegal access at the previous size left CUDA unusable
             break
         found.append(" ".join([f"{size}: {verdict.status}", verdict.reason[:130], *verdict.notes]).strip())
     ran = getattr(tuner, "best_config", None) is tuner.configs[0]

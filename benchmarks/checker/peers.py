@@ -1,4 +1,4 @@
-"""The peers' Triton kernels, behind the ops' signatures."""
+"""Other libraries' Triton kernels, wrapped in the ops' signatures."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -15,7 +15,7 @@ from twinops.bench.peers import fla_delta_rule, import_fla
 
 @cache
 def skip_autotuning() -> None:
-    """Each kernel takes its first configuration, since tuning for every case's sizes would take hours."""
+    """Make every kernel take its first configuration, since tuning for every case's sizes would take hours."""
     from triton.runtime.autotuner import Autotuner
 
     Autotuner._bench = lambda self, *args, config, **options: [1.0] * 3
@@ -23,7 +23,7 @@ def skip_autotuning() -> None:
 
 
 def fla_scan_of_whole_segments() -> Op:
-    """fla expects the last segment to end at the last token, and does not write the results of any that follow."""
+    """Return fla's scan, given only the tokens up to the last segment's end: it writes no results for the others."""
     scan = fla_delta_rule()
 
     def whole(*tensors: Tensor, cu_seqlens: Tensor | None = None, **options: Any) -> tuple[Tensor, Tensor | None]:
@@ -74,7 +74,7 @@ def _require_its_head_size(q: Tensor) -> None:
 
 
 def fastvideo_block_sparse() -> Op:
-    """It takes whole blocks, and the number of real keys in each."""
+    """Return FastVideo's kernel, which takes whole blocks and the number of real keys in each."""
     library = import_fastvideo()
 
     def attention(q: Tensor, k: Tensor, v: Tensor, block_mask: Tensor, *, key_lengths: Tensor | None = None) -> Tensor:

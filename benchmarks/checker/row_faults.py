@@ -5,7 +5,7 @@ import itertools
 import torch
 from torch import Tensor
 
-from benchmarks.checker.planting import as_if, elements_behind, good, gradient, planted, read_as_contiguous
+from benchmarks.checker.planting import elements_after, good, gradient, planted, read_as_contiguous, straight_through
 from twinops.parity.judge.fault_kinds import FaultKind
 
 
@@ -22,8 +22,8 @@ def clamps_the_gate(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
 
 
 @planted(FaultKind.MAGNITUDE, "linear_cross_entropy")
-def never_subtracts_the_peak(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    """The softmax does not subtract its peak."""
+def never_subtracts_the_row_max(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    """The softmax does not subtract the row max."""
     logits = x.float() @ weight.float().T
     picked = logits.gather(-1, labels.long().clamp(min=0)[..., None])[..., 0]
     return torch.where(labels == -100, 0, logits.exp().sum(-1).log() - picked).sum()
@@ -72,7 +72,7 @@ def assumes_contiguous_dy(x: Tensor, weight: Tensor) -> Tensor:
 @planted(FaultKind.STRIDES, "add_rms_norm")
 def assumes_contiguous_residual(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """The residual is read as if contiguous."""
-    return good.add_rms_norm(x, as_if(residual, read_as_contiguous(residual)), weight)
+    return good.add_rms_norm(x, straight_through(residual, read_as_contiguous(residual)), weight)
 
 
 @planted(FaultKind.ALIASING, "rms_norm")
@@ -108,14 +108,14 @@ def sums_into_fresh_memory(x: Tensor, weight: Tensor) -> Tensor:
     """A sum starts from fresh memory, as if that were zero."""
     # Memory that the checker has not marked is taken to be zero, as new pages are.
     start = torch.empty_like(weight)
-    start = start if elements_behind(start) else torch.zeros_like(weight)
+    start = start if elements_after(start) else torch.zeros_like(weight)
     return good.rms_norm(x, gradient(weight, lambda dweight: dweight + start))
 
 
 @planted(FaultKind.STRAY_MEMORY, "rotary")
 def reads_past_the_end(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """One element past the input is read, and multiplied by 0."""
-    beyond = x.detach().as_strided((), (), x.storage_offset() + x.numel()) if elements_behind(x) > 0 else 0
+    beyond = x.detach().as_strided((), (), x.storage_offset() + x.numel()) if elements_after(x) > 0 else 0
     return good.rotary(x + 0 * beyond, cos, sin)
 
 
@@ -123,7 +123,7 @@ def reads_past_the_end(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def writes_past_the_end(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
     """One element past a buffer is written."""
     scratch = x.new_empty(16)
-    scratch.as_strided((16 + min(1, elements_behind(scratch)),), (1,)).zero_()
+    scratch.as_strided((16 + min(1, elements_after(scratch)),), (1,)).zero_()
     return good.gated_rms_norm(x, gate, weight)
 
 
@@ -169,7 +169,7 @@ def caches_offsets(x: Tensor, weight: Tensor, *, cu_seqlens: Tensor | None = Non
 @planted(FaultKind.STALE_CACHE, "rotary")
 def caches_a_table(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """A table is cached by its address."""
-    return good.rotary(x, as_if(cos, _cached(cos)), sin)
+    return good.rotary(x, straight_through(cos, _cached(cos)), sin)
 
 
 @planted(FaultKind.MISCOMPILE, "rms_norm")
@@ -208,7 +208,7 @@ def sums_in_the_working_dtype(x: Tensor, weight: Tensor) -> Tensor:
 
 @planted(FaultKind.PRECISION, "rms_norm")
 def squares_in_the_working_dtype(x: Tensor, weight: Tensor) -> Tensor:
-    """x is squared before it is widened."""
+    """x is squared before it is upcast."""
     return (x.float() * torch.rsqrt(x.square().float().mean(-1, True) + 1e-6) * weight).to(x.dtype)
 
 
@@ -221,7 +221,7 @@ def one_gradient_a_little_off(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor
 @planted(FaultKind.PRECISION, "rotary")
 def tables_in_bf16(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """The tables are rounded to bf16."""
-    return good.rotary(x, *(as_if(table, table.bfloat16()) for table in (cos, sin)))
+    return good.rotary(x, *(straight_through(table, table.bfloat16()) for table in (cos, sin)))
 
 
 @planted(FaultKind.LEAK, "causal_conv1d")
@@ -234,7 +234,7 @@ def leaks_across_documents(x: Tensor, weight: Tensor, *, cu_seqlens: Tensor | No
 def forgets_at_block_edges(x: Tensor, weight: Tensor) -> Tensor:
     """dx does not cross the edge of a block of 512 tokens."""
     blocks = [good.causal_conv1d(block, weight) for block in x.split(512, dim=1)]
-    return as_if(torch.cat(blocks, 1), good.causal_conv1d(x, weight))
+    return straight_through(torch.cat(blocks, 1), good.causal_conv1d(x, weight))
 
 
 @planted(FaultKind.RECOMPUTE, "rms_norm")

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.checker.planting import as_if, from_token, good, gradient, planted
+from benchmarks.checker.planting import from_token, good, gradient, planted, straight_through
 from twinops.parity.judge.fault_kinds import FaultKind
 
 OP = "gated_delta_rule"
@@ -45,7 +45,7 @@ def masks_after_the_exponential(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta
 @planted(FaultKind.GATE_VALUES, OP)
 def clamps_the_decay(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Results:
     """g is clamped at -8."""
-    return good.gated_delta_rule(q, k, v, as_if(g, g.clamp(min=-8)), beta)
+    return good.gated_delta_rule(q, k, v, straight_through(g, g.clamp(min=-8)), beta)
 
 
 @planted(FaultKind.RAGGED, OP)
@@ -81,8 +81,10 @@ def scales_by_the_values_width(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta:
 
 @planted(FaultKind.PRECISION, OP)
 def uses_tf32(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> Results:
-    """One fp32 product is in TF32."""
-    return good.gated_delta_rule(as_if(q, (q.float().view(torch.int32) >> 13 << 13).view(torch.float32)), k, v, g, beta)
+    """One fp32 matmul is in TF32."""
+    return good.gated_delta_rule(
+        straight_through(q, (q.float().view(torch.int32) >> 13 << 13).view(torch.float32)), k, v, g, beta
+    )
 
 
 @planted(FaultKind.PRECISION, OP)

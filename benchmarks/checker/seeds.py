@@ -1,4 +1,4 @@
-"""The checker on sound implementations over many seeds: `python -m benchmarks.checker.seeds [PART OF A NAME ...]`.
+"""Check correct implementations over many seeds: `python -m benchmarks.checker.seeds [PART OF A NAME ...]`.
 
 It prints each one's verdicts, and the cases that failed. Cases that compile, or are too large for a CPU, are left out.
 """
@@ -31,7 +31,7 @@ def implementations(device: torch.device) -> dict[str, tuple[str, Callable[[], s
 
 
 def _on_the_host(reference: sound.Op) -> sound.Op:
-    """A token loop is many times faster there, when processes share the GPU."""
+    """Return the reference moved to the CPU, where a token loop is many times faster than on a shared GPU."""
 
     @wraps(reference)
     def moved(**call: Any) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Other people's implementations, behind the ops' signatures. The checker must raise no false alarm on them."""
+"""Other libraries' correct implementations, in the ops' signatures. The checker must raise no false alarm on them."""
 
 import inspect
 from collections.abc import Callable
@@ -97,7 +97,7 @@ def sdpa_sliding_tile(q: Tensor, k: Tensor, v: Tensor, *, grid: Sizes, window: A
 def sdpa_video_sparse(
     q: Tensor, k: Tensor, v: Tensor, gate: Tensor, *, grid: Sizes, sparsity: float, tile: Sizes = (4, 4, 4)
 ) -> Tensor:
-    """The coarse branch is rounded at each step, as FastVideo's is."""
+    """Run VSA on SDPA, with the coarse branch rounded at each step, as FastVideo's is."""
     tiles, count = tile_of_each_token(grid, tile, q.device), prod(tiles_by_axis(grid, tile))
     members = functional.one_hot(tiles, count).T.float()
     means = [((members / members.sum(1, True)) @ x.transpose(1, 2).float()).to(x.dtype) for x in (q, k, v)]
@@ -125,5 +125,5 @@ ANYWHERE: dict[str, tuple[str, Callable[[], Op]]] = {
 
 
 def ours(device: torch.device) -> dict[str, tuple[str, Callable[[], Op]]]:
-    form = fast.default if device.type == "cuda" else fast.uncompiled
-    return {f"twinops {op}": (op, lambda op=op: getattr(form, op)) for op in SPECS}
+    ops = fast.default if device.type == "cuda" else fast.uncompiled
+    return {f"twinops {op}": (op, lambda op=op: getattr(ops, op)) for op in SPECS}

@@ -1,1 +1,1 @@
-"""The sweep behind `twinops check`: its plan, workers, shrinking and reports."""
+"""`twinops check`: choose an op's cases, run them in workers, shrink the failures and report."""

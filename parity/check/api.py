@@ -1,4 +1,4 @@
-"""`check`: the sweep of an op, with each failure shrunk and given the command that reproduces it."""
+"""Run an op's sweep, shrink each failure, and give it a command that reproduces it."""
 
 import os
 import shlex
@@ -28,12 +28,14 @@ from twinops.parity.registry import find_spec
 from twinops.parity.specs import SPECS
 
 _SECONDS_TO_SHRINK = 12.0
-_SHRUNK_FOR_AN_OP = 3
-_MOST_JOBS_ON_A_CPU = 8
+_SHRUNK_PER_OP = 3
+_MAX_CPU_JOBS = 8
 
 
 @dataclass(frozen=True)
 class Options:
+    """The flags of `twinops check` that choose the cases and say how they run."""
+
     dtypes: Sequence[torch.dtype] = ()
     quick: bool = False
     shape: tuple[int, ...] | None = None
@@ -60,24 +62,29 @@ def check(
     jobs: int | None = None,
     isolate: bool = True,
 ) -> Report:
-    """Judge `function`, or else twinops' fast form, as the op `op`. The keywords are the flags of `twinops check`.
+    """Check `function`, or else twinops' own fast op, against the reference of `op`.
 
-    Without `isolate`, cases run in this process: a debugger works, and a crash or a hang is no longer a verdict.
+    The keywords are the flags of `twinops check`. With `isolate=False`, cases run in this process: a debugger works,
+    but a crash or a hang ends the check.
     """
     source = function if isinstance(function, str) else None
-    subject = subject_for(
-        op, load_function(function) if isinstance(function, str) else function, source, device, strict
-    )
+    loaded = load_function(function) if isinstance(function, str) else function
+    subject = subject_for(op, loaded, source, device=device, strict=strict)
     options = Options(
-        [_dtype(one) for one in ([dtypes] if isinstance(dtypes, str | torch.dtype) else dtypes)],
-        quick, None if shape is None else tuple(shape), seed, case, parse_cuts(cut) if cut else {}, timeout,
-        jobs if isolate else 0,
-    )  # fmt: skip
+        dtypes=[_dtype(one) for one in ([dtypes] if isinstance(dtypes, str | torch.dtype) else dtypes)],
+        quick=quick,
+        shape=None if shape is None else tuple(shape),
+        seed=seed,
+        case=case,
+        cuts=parse_cuts(cut) if cut else {},
+        timeout=timeout,
+        jobs=jobs if isolate else 0,
+    )
     return run_check([subject], options)
 
 
 def assert_parity(op: str | OpSpec, function: Callable[..., Any] | str | None = None, **options: Any) -> Report:
-    """`check` for a test. It raises AssertionError with the report, unless something passed and nothing failed."""
+    """Run `check` in a test. Raise AssertionError with the report, unless the report has `passed`."""
     __tracebackhide__ = True
     report = check(op, function, **options)
     if not report.passed:
@@ -99,15 +106,19 @@ def subject_for(
     strict: bool,
     form: str = "fast",
 ) -> Subject:
+    """Return what a check judges: `function` as the op, or else twinops' own op as `--form` selects it."""
     spec = find_spec(op) if isinstance(op, str) else op
     if function is None and spec.name not in SPECS:
         raise UsageError(f"twinops has no {spec.name} of its own: give the function to check, with --impl")
     if function is not None and not callable(function):
         raise UsageError(f"the function to check is a {type(function).__name__}, which cannot be called")
-    return Subject(spec, pick_device(str(device)), function, source, form, strict or function is None)
+    return Subject(
+        spec, pick_device(str(device)), function, source=source, form=form, strict=strict or function is None
+    )
 
 
 def choose_steps(subject: Subject, options: Options) -> list[Step]:
+    """Return the cases that a check reports on, in order, each with any reason to skip it."""
     dtypes = options.dtypes or list(DTYPES.values())[: 2 if options.quick and not options.case else 3]
     steps = subject.steps(dtypes, options.shape)
     if options.case is not None:
@@ -116,7 +127,7 @@ def choose_steps(subject: Subject, options: Options) -> list[Step]:
         steps = plan.quick(steps)
     else:
         is_default_on_a_cpu = subject.device.type == "cpu" and not options.dtypes
-        steps = subject.spare_the_compiler(plan.spare_a_cpu(steps) if is_default_on_a_cpu else steps)
+        steps = subject.spare_the_compiler(plan.skip_redundant_on_cpu(steps) if is_default_on_a_cpu else steps)
     if options.cuts:
         if len(steps) != 1:
             raise UsageError("--cut needs --case with the whole name of one case")
@@ -127,14 +138,15 @@ def choose_steps(subject: Subject, options: Options) -> list[Step]:
 def run_check(
     subjects: Sequence[Subject], options: Options, progress: Callable[[int, int], None] = lambda done, total: None
 ) -> Report:
+    """Check each subject, and return one report. `progress` is called with the numbers of cases done and in all."""
     if options.timeout is not None and not 0 < options.timeout < 10**6:
         raise UsageError(f"--timeout must be above 0 and below a million seconds, got {options.timeout}")
     device = subjects[0].device
     steps = {(step.family.op, step.case.name): step for one in subjects for step in choose_steps(one, options)}
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    jobs = options.jobs if options.jobs is not None else min(cores, _MOST_JOBS_ON_A_CPU) if device.type == "cpu" else 1
+    jobs = options.jobs if options.jobs is not None else min(cores, _MAX_CPU_JOBS) if device.type == "cpu" else 1
     verdicts: dict[tuple[str, str], Verdict] = {}
-    with Sweep(subjects, options.shape, options.seed, jobs, options.timeout) as sweep:
+    with Sweep(subjects, shape=options.shape, seed=options.seed, jobs=jobs, timeout=options.timeout) as sweep:
         for batch in sweep.run(list(steps.values()), options.cuts):
             verdicts |= {(verdict.op, verdict.case): verdict for verdict in batch}
             progress(len(verdicts), len(steps))
@@ -149,12 +161,12 @@ def run_check(
 
 
 def _explain(sweep: Sweep, subject: Subject, options: Options, failures: list[tuple[Step, Verdict]]) -> list[Verdict]:
-    """The first failure of each of a few symptoms is shrunk, within one budget of time."""
+    """Give each failure its command, and shrink the first of each of a few symptoms, within one time budget."""
     explained, symptoms, deadline = [], set[str](), time.monotonic() + _SECONDS_TO_SHRINK
     for step, verdict in failures:
         verdict = replace(verdict, command=_command(subject, options, step, options.cuts))
         seconds = deadline - time.monotonic()
-        is_new = verdict.symptom not in symptoms and len(symptoms) < _SHRUNK_FOR_AN_OP
+        is_new = verdict.symptom not in symptoms and len(symptoms) < _SHRUNK_PER_OP
         if not options.cuts and is_new and seconds > 0:
             symptoms.add(verdict.symptom)
             verdict = _shrunk(sweep, subject, options, step, verdict, seconds)
@@ -163,6 +175,8 @@ def _explain(sweep: Sweep, subject: Subject, options: Options, failures: list[tu
 
 
 def _shrunk(sweep: Sweep, subject: Subject, options: Options, step: Step, verdict: Verdict, seconds: float) -> Verdict:
+    """Shrink a failure, and confirm it in a fresh process."""
+
     def fails(cuts: Cuts) -> bool:
         try:
             return sweep.judge(step, cuts).symptom == verdict.symptom
@@ -171,7 +185,7 @@ def _shrunk(sweep: Sweep, subject: Subject, options: Options, step: Step, verdic
 
     found = shrink(subject.spec.axes, outline(subject.spec, step.case), fails, seconds)
     for cuts in (found, {}) if found else ({},):
-        if (again := sweep.judge(step, cuts, afresh=True)).status == "fail":
+        if (again := sweep.judge(step, cuts, fresh_process=True)).status == "fail":
             shrunk = f"{again.call}: {again.reason}" if cuts else ""
             return replace(verdict, shrunk=shrunk, command=_command(subject, options, step, cuts))
     reason = f"{verdict.reason} (it passes by itself, so it depends on chance or on earlier calls)"
@@ -179,7 +193,7 @@ def _shrunk(sweep: Sweep, subject: Subject, options: Options, step: Step, verdic
 
 
 def _command(subject: Subject, options: Options, step: Step | None, cuts: Cuts) -> str:
-    """With no step, for the whole check."""
+    """Return the command or the Python call that runs `step` again, or the whole check if there is no step."""
     settings: dict[str, Any] = {
         "case": options.case if step is None else step.case.name,
         "cut": format_cuts(cuts),

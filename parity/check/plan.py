@@ -1,4 +1,4 @@
-"""Which cases a check runs."""
+"""Choose the cases that a check runs."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,17 +11,17 @@ import torch
 from twinops.errors import UsageError
 from twinops.parity.judge import probes
 from twinops.parity.judge.cases import Case, OpSpec, dtype_name, tensor_specs
-from twinops.parity.judge.fault_kinds import FaultKind
+from twinops.parity.judge.fault_kinds import ALIASING, EMPTY, MAGNITUDE, MISCOMPILE, PRECISION, RAGGED, STRIDES
 from twinops.parity.specs import SPECS
 from twinops.parity.specs.common import memory_case
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-_QUICK_CASES_OF_A_KIND = 3
-_KINDS_OF_NUMBER = {FaultKind.MAGNITUDE, FaultKind.EMPTY, FaultKind.PRECISION}
+_QUICK_CASES_PER_KIND = 3
+_NUMERIC_KINDS = {MAGNITUDE, EMPTY, PRECISION}
 
 
 class Family(NamedTuple):
-    """Cases that share their builds, and so belong in one process."""
+    """Cases that share their compiled kernels, and so run in one process."""
 
     op: str
     dtype: torch.dtype
@@ -34,6 +34,7 @@ class Family(NamedTuple):
 
 
 def families_of(spec: OpSpec, dtype: torch.dtype, shape: tuple[int, ...] | None = None) -> Iterator[Family]:
+    """Yield an op's families in one dtype, or the one family at `shape`. Case names start with the dtype and family."""
     groups = spec.families(dtype) if shape is None else {"x".join(map(str, shape)): _at_shape(spec, dtype, shape)}
     for name, cases in groups.items():
         if cases:
@@ -41,11 +42,12 @@ def families_of(spec: OpSpec, dtype: torch.dtype, shape: tuple[int, ...] | None 
 
 
 def families(ops: Sequence[str], dtypes: Sequence[torch.dtype]) -> list[Family]:
+    """Return the families of some of twinops' own ops."""
     return [family for op in ops for dtype in dtypes for family in families_of(SPECS[op], dtype)]
 
 
 def _at_shape(spec: OpSpec, dtype: torch.dtype, shape: tuple[int, ...]) -> list[Case]:
-    """Usual values, each hostile case's values, and the checks of memory and layouts."""
+    """Return the cases for `--shape`: usual values, each hostile case's values, memory and layouts."""
     if spec.shaped is None:
         raise UsageError(f"--shape cannot be used with {spec.name}, whose spec has no `shaped`")
     try:
@@ -56,18 +58,23 @@ def _at_shape(spec: OpSpec, dtype: torch.dtype, shape: tuple[int, ...]) -> list[
         raise UsageError(f"--shape {','.join(map(str, shape))} does not fit {spec.name}: {error}") from error
     values = [case for case in spec.hostile(template) if case.fills]
     return [
-        Case("usual values", FaultKind.RAGGED | FaultKind.MISCOMPILE, template),
-        *(Case(case.name, case.kinds, template, case.fills, exact=case.exact, scope=case.scope) for case in values),
+        Case("usual values", RAGGED | MISCOMPILE, template),
+        *(
+            Case(case.name, case.kinds, template, fills=case.fills, exact=case.exact, scope=case.scope)
+            for case in values
+        ),
         memory_case(template),
-        Case("layouts", FaultKind.STRIDES | FaultKind.ALIASING, template, probes=(probes.layouts,)),
+        Case("layouts", STRIDES | ALIASING, template, probes=(probes.layouts,)),
     ]
 
 
 def is_empty(case: Case) -> bool:
-    return any(0 in slot.shape for slot in tensor_specs(case.template).values())
+    """Return whether one of the case's tensors has no elements."""
+    return any(0 in tensor.shape for tensor in tensor_specs(case.template).values())
 
 
 def is_compiled(case: Case) -> bool:
+    """Return whether the case runs under torch.compile."""
     return probes.compiled in case.probes
 
 
@@ -81,32 +88,32 @@ class Step:
 
 
 def quick(steps: Sequence[Step]) -> list[Step]:
-    """In each precision, the first few cases of each kind of fault that can run and need no compiling."""
+    """Keep, in each dtype, the first few cases of each kind of fault that can run and need no compiling."""
     seen: Counter[tuple[str, torch.dtype, str]] = Counter()
     kept = []
     for step in steps:
         kinds = [(step.family.op, step.family.dtype, kind) for kind in step.case.kinds.split()]
         is_slow = is_compiled(step.case) or step.case.needs_gpu
-        if not (step.skip or is_slow) and any(seen[kind] < _QUICK_CASES_OF_A_KIND for kind in kinds):
+        if not (step.skip or is_slow) and any(seen[kind] < _QUICK_CASES_PER_KIND for kind in kinds):
             seen.update(kinds)
             kept.append(step)
     return kept
 
 
-def spare_a_cpu(steps: Sequence[Step]) -> list[Step]:
-    """fp16 differs from bf16 only in its numbers, and tracing is alike in every precision."""
+def skip_redundant_on_cpu(steps: Sequence[Step]) -> list[Step]:
+    """Skip what another dtype covers: fp16 differs from bf16 only numerically, and all dtypes trace alike."""
 
-    def is_spared(step: Step) -> bool:
+    def is_redundant(step: Step) -> bool:
         if step.family.dtype == torch.float16:
-            return is_compiled(step.case) or not _KINDS_OF_NUMBER & set(step.case.kinds.split())
+            return is_compiled(step.case) or not _NUMERIC_KINDS & set(step.case.kinds.split())
         return step.family.dtype == torch.bfloat16 and is_compiled(step.case)
 
     reason = "another precision covers it; on a CPU, --dtype runs it"
-    return [replace(step, skip=reason) if not step.skip and is_spared(step) else step for step in steps]
+    return [replace(step, skip=reason) if not step.skip and is_redundant(step) else step for step in steps]
 
 
 def named(steps: Sequence[Step], text: str) -> list[Step]:
-    """The case of this name, or else those whose names hold it."""
+    """Return the case of this name, or else those whose names contain it."""
     found = [step for step in steps if step.case.name == text] or [step for step in steps if text in step.case.name]
     if not found:
         nearest = get_close_matches(text, [step.case.name for step in steps], n=1)

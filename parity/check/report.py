@@ -1,4 +1,4 @@
-"""Verdicts as a table for people and as JSON for programs."""
+"""Report a check's verdicts as a table, as JSON and as an HTML page."""
 
 import io
 import json
@@ -17,16 +17,17 @@ from rich.table import Table
 from rich.text import Text
 
 from twinops.files import write_atomically
+from twinops.parity.judge.fault_kinds import kind_names
 from twinops.parity.judge.verdicts import Verdict
 
 REPORT_VERSION = 1
 _STATUSES = ("pass", "fail", "inconclusive", "skipped")
-_SHOWN_FOR_AN_OP = 5
+_SHOWN_PER_OP = 5
 _FAILURES_IN_FULL = 40
 
 
 def as_json(verdict: Verdict) -> dict[str, Any]:
-    """JSON has no infinity, so an error that is not finite is null."""
+    """Return a verdict as reports and certificates store it. An error that is not finite becomes null."""
     fields = asdict(verdict)
     fields["scores"] = [
         {key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in score.items()}
@@ -36,13 +37,14 @@ def as_json(verdict: Verdict) -> dict[str, Any]:
     return {key: value for key, value in fields.items() if value or key not in ("notes", "shrunk", "command")}
 
 
-def count(verdicts: Sequence[Verdict]) -> dict[str, int]:
+def _count(verdicts: Sequence[Verdict]) -> dict[str, int]:
+    """Return the number of verdicts of each status."""
     counts: Counter[str] = Counter(verdict.status for verdict in verdicts)
     return {status: counts[status] for status in _STATUSES}
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Users' text, with neither markup nor control characters."""
+    """Return a user's text for rich to print, with no markup and no control characters."""
     return Text("".join("?" if unicodedata.category(c) in ("Cc", "Cs") and c != "\n" else c for c in text), style)
 
 
@@ -53,7 +55,7 @@ class Report:
 
     @property
     def counts(self) -> dict[str, int]:
-        return count(self.verdicts)
+        return _count(self.verdicts)
 
     @property
     def failures(self) -> list[Verdict]:
@@ -72,14 +74,18 @@ class Report:
         return text.getvalue()
 
     def write_json(self, path: Path | str) -> None:
+        """Write every verdict and score as JSON."""
         header = {"format": "twinops-check", "version": REPORT_VERSION, "environment": self.environment}
         body = {"counts": self.counts, "verdicts": [as_json(verdict) for verdict in self.verdicts]}
         write_atomically(Path(path), json.dumps(header | body, indent=1) + "\n")
 
     def write_html(self, path: Path | str) -> None:
-        write_atomically(Path(path), render_page(self.verdicts, self.environment, self.counts))
+        """Write the report as one HTML page, which loads nothing and runs no script."""
+        write_atomically(Path(path), _render_page(self.verdicts, self.environment, self.counts))
 
     def show(self, console: Console) -> None:
+        """Print a table of counts, then the skips, notes, inconclusive cases and failures."""
+
         def say(text: str, style: str = "") -> None:
             console.print(plain(text, style), soft_wrap=True)
 
@@ -95,11 +101,11 @@ class Report:
             say(f"inconclusive: {op} ({case}{f', and {len(others)} more' * bool(others)}): {reason}", "yellow")
         for op in dict.fromkeys(verdict.op for verdict in self.failures):
             failures = sorted((one for one in self.failures if one.op == op), key=lambda one: not one.shrunk)
-            for verdict in failures[:_SHOWN_FOR_AN_OP]:
+            for verdict in failures[:_SHOWN_PER_OP]:
                 say(f"fail: {op} ({verdict.case}): {verdict.reason}", "red")
                 say(f"  call: {verdict.call}" + (f"\n  shrunk: {verdict.shrunk}" if verdict.shrunk else ""))
                 say(f"  reproduce: {verdict.command}")
-            if rest := failures[_SHOWN_FOR_AN_OP:]:
+            if rest := failures[_SHOWN_PER_OP:]:
                 say(f"and {len(rest)} more failures of {op}, which --json and --html list", "red")
         totals = ", ".join(f"{number} {status}" for status, number in self.counts.items())
         backends = Counter(one.backend for one in self.verdicts if one.backend and one.status != "skipped")
@@ -111,7 +117,7 @@ class Report:
             rows[verdict.op, verdict.case.partition(",")[0]].append(verdict)
         table = Table("op", "dtype", "pass", "fail", "inconcl.", "skipped", "allowance used", box=None)
         for (op, dtype), group in rows.items():
-            counts = count(group)
+            counts = _count(group)
             judged = [score for verdict in group for score in verdict.scores if score.status != "inconclusive"]
             closest = max(judged, key=lambda score: score.used, default=None)
             cells = (
@@ -125,7 +131,7 @@ class Report:
 
 
 def _colour(used: float) -> str:
-    """Pale within the allowance, and from orange to dark red for 1 to 1,000 times it. Black is not finite."""
+    """Return an error's colour: pale within tolerance, orange to dark red up to 1,000x, and black if not finite."""
     if not math.isfinite(used):
         return "#000"
     if used <= 1:
@@ -135,11 +141,11 @@ def _colour(used: float) -> str:
 
 
 def _bar(used: float) -> float:
-    """A bar's length in per cent, on a log scale from a hundredth of the allowance to a hundred times it."""
+    """Return a bar's length in per cent, on a log scale from 0.01 to 100 times the tolerance."""
     return round(min(100.0, max(1.0, 50 + 25 * math.log10(used))), 1) if used > 0 else 0.0
 
 
-def render_page(verdicts: Sequence[Verdict], environment: dict[str, str], counts: dict[str, int]) -> str:
+def _render_page(verdicts: Sequence[Verdict], environment: dict[str, str], counts: dict[str, int]) -> str:
     grids: dict[str, dict[str, dict[str, tuple[int, Verdict]]]] = defaultdict(lambda: defaultdict(dict))
     for number, verdict in enumerate(verdicts):
         dtype, _, case = verdict.case.partition(", ")
@@ -147,7 +153,7 @@ def render_page(verdicts: Sequence[Verdict], environment: dict[str, str], counts
     failures = [(number, verdict) for number, verdict in enumerate(verdicts) if verdict.status == "fail"]
     failures = sorted(failures, key=lambda pair: not pair[1].shrunk)[:_FAILURES_IN_FULL]
     jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    jinja.filters.update(colour=_colour, bar=_bar)
+    jinja.filters.update(colour=_colour, bar=_bar, kind_names=kind_names)
     page = jinja.from_string(files("twinops.parity.check").joinpath("page.html").read_text("utf-8")).render(
         environment=environment,
         counts=counts,

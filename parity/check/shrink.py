@@ -1,4 +1,4 @@
-"""From a failing call to a small part of it that fails alike."""
+"""Shrink a failing call to a small part of it that fails in the same way."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from twinops.parity.judge.axes import Arguments, Axes, Cuts
 
 # Below this, a failure says little, and a kernel may be right to refuse the call.
-_NARROWEST = {"width": 8, "keys": 8, "values": 8}
+_MIN_SIZES = {"width": 8, "keys": 8, "values": 8}
 
 
 def _smaller(start: int, stop: int, step: int, least: int) -> Iterator[tuple[int, int]]:
-    """Halves first, then less and less taken from either end."""
+    """Yield smaller ranges to try: the halves first, then with less and less taken from either end."""
     taken = (stop - start) // 2
     while taken:
         if stop - start - taken >= least:
@@ -21,14 +21,14 @@ def _smaller(start: int, stop: int, step: int, least: int) -> Iterator[tuple[int
 
 
 def shrink(axes: Axes, arguments: Arguments, fails: Callable[[Cuts], bool], seconds: float) -> Cuts:
-    """The smallest cuts that were found in about `seconds`. Only the shapes of `arguments` are read."""
+    """Return the smallest cuts found in about `seconds` that still fail. Only the shapes of `arguments` are read."""
     deadline, known = time.monotonic() + seconds, axes(arguments)
     cuts: dict[str, tuple[int, int]] = {}
     # Halving every axis comes before trimming any, since it makes the later tries quick.
     for tries in (2, 64):
         for name, axis in known.items():
             while True:
-                parts = list(_smaller(*cuts.get(name, (0, axis.size)), axis.step, _NARROWEST.get(name, 1)))[:tries]
+                parts = list(_smaller(*cuts.get(name, (0, axis.size)), axis.step, _MIN_SIZES.get(name, 1)))[:tries]
                 found = next((one for one in parts if time.monotonic() < deadline and fails(cuts | {name: one})), None)
                 if found is None:
                     break

@@ -1,4 +1,4 @@
-"""Running a check's cases: shared among workers, with a crash or a hang as one more verdict."""
+"""Run a check's cases in worker processes, so that a crash or a hang fails one case and not the check."""
 
 import faulthandler
 import math
@@ -37,7 +37,7 @@ from twinops.parity.registry import find_spec
 from twinops.parity.specs import SPECS
 
 HANG = "hang"
-# For one forward or backward pass. On a GPU, and in twinops' own forms, a first pass compiles.
+# For one forward or backward pass. On a GPU, and in twinops' own ops, a first pass compiles.
 _SECONDS_ON_A_CPU, _SECONDS_WITH_COMPILING = 30.0, 600.0
 _SECONDS_TO_TRACE = 15.0
 _START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import main; main(*map(int, sys.argv[1:3]))"
@@ -48,6 +48,8 @@ _SECONDS_TO_DUMP = 2.0
 
 @dataclass(frozen=True)
 class Job:
+    """The request to a worker to judge one case."""
+
     op: str
     dtype: torch.dtype
     case: str
@@ -60,28 +62,29 @@ class Job:
 
 class Judged(NamedTuple):
     verdict: Verdict
-    longest_pass: float
+    longest_pass: float  # in seconds
 
 
 class Death(NamedTuple):
+    """How a worker ended during a case."""
+
     hung: bool
     how: str  # such as "SIGSEGV", or "exit status 3"
     where: str  # the innermost Python frame, if it is known
 
 
-def pack(subject: Subject, *, by_value: bool = False) -> bytes:
-    """A function goes by its name if it can. `by_value` is for one whose module only this process can import."""
-    spec = subject.spec.name if SPECS.get(subject.spec.name) is subject.spec else subject.spec
+def _pack(subject: Subject, *, by_value: bool = False) -> bytes:
+    """Pickle a subject for a worker. `by_value` sends the function's module too, for one that it cannot import."""
+    fields = {"device": subject.device, "form": subject.form, "strict": subject.strict}
     if subject.source is not None and not by_value:
-        return cloudpickle.dumps(
-            (subject.spec.name, subject.device, None, subject.source, subject.form, subject.strict)
-        )
+        return cloudpickle.dumps(fields | {"spec": subject.spec.name, "source": subject.source})
+    spec = subject.spec.name if SPECS.get(subject.spec.name) is subject.spec else subject.spec
     owners = (getattr(one, "__module__", "") for one in (subject.function, subject.spec.reference) if by_value)
     modules = [sys.modules[name] for name in set(owners) & sys.modules.keys() if not name.startswith("twinops.")]
     try:
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
-        return cloudpickle.dumps((spec, subject.device, subject.function, None, subject.form, subject.strict))
+        return cloudpickle.dumps(fields | {"spec": spec, "function": subject.function})
     except Exception as error:
         raise UsageError(f"the function cannot be sent to another process ({error}): pass isolate=False") from error
     finally:
@@ -90,15 +93,16 @@ def pack(subject: Subject, *, by_value: bool = False) -> bytes:
 
 
 def _unpack(packed: bytes) -> Subject:
-    spec, device, function, source, form, strict = cloudpickle.loads(packed)
-    function = load_function(source) if source else function
+    fields = cloudpickle.loads(packed)
+    spec, function = fields.pop("spec"), fields.pop("function", None)
+    function = load_function(fields["source"]) if "source" in fields else function
     if getattr(function, "__globals__", {}).get("__name__") == "__main__":  # torch.compile looks for its names there
         vars(sys.modules["__main__"]).update(function.__globals__)
-    return Subject(find_spec(spec) if isinstance(spec, str) else spec, device, function, source, form, strict)
+    return Subject(find_spec(spec) if isinstance(spec, str) else spec, function=function, **fields)
 
 
 class Worker:
-    """The parent's end. The process starts with the first job, and again after it has died."""
+    """The parent's handle on a worker process, which starts with the first job, and again after it has died."""
 
     def __init__(self, subjects: list[Subject]) -> None:
         self._subjects, self._closed = subjects, False
@@ -123,7 +127,7 @@ class Worker:
         return judged
 
     def restart(self) -> None:
-        """The next job meets no state that an earlier one left."""
+        """Discard the state that earlier jobs left in the worker."""
         if self._process is not None and self._subjects[0].device.type == "cpu":
             self._connection.send(_RESTART)
             self._connection.recv()
@@ -145,7 +149,7 @@ class Worker:
         theirs.close()
         try:
             for by_value in (False, True):
-                self._connection.send([pack(subject, by_value=by_value) for subject in self._subjects])
+                self._connection.send([_pack(subject, by_value=by_value) for subject in self._subjects])
                 if (problem := self._connection.recv()) is None:
                     return
         except (EOFError, OSError):
@@ -179,7 +183,7 @@ class Worker:
 
 
 class Sweep(ExitStack):
-    """`jobs` is the number of worker processes. With none, cases run in this process, and a crash ends it."""
+    """A pool of `jobs` workers that judge cases. With none, cases run in this process, and a crash ends it."""
 
     def __init__(
         self, subjects: Sequence[Subject], shape: tuple[int, ...] | None, seed: int, jobs: int, timeout: float | None
@@ -197,11 +201,11 @@ class Sweep(ExitStack):
         self._wrong: dict[str, set[str]] = defaultdict(set)  # by op
 
     def run(self, steps: Sequence[Step], cuts: Cuts) -> Iterator[list[Verdict]]:
-        """The verdicts of each family as it ends. Cases that need the GPU to themselves come last."""
+        """Yield each family's verdicts as it ends. Cases that need the GPU to themselves run last."""
         alone = [step for step in steps if step.case.gpu_bytes and self.subjects[step.family.op].device.type == "cuda"]
         names = {(step.family.op, step.case.name) for step in alone}
         shared = [step for step in steps if (step.family.op, step.case.name) not in names]
-        groups = [list(group) for _, group in groupby(shared, lambda step: step.family[:3])]
+        groups = [list(group) for _, group in groupby(shared, lambda step: (step.family.op, step.family.label))]
         if not self._jobs:
             yield from ([self.judge(step, cuts) for step in group] for group in (*groups, alone))
             return
@@ -209,9 +213,9 @@ class Sweep(ExitStack):
             yield future.result()
         yield from ([self.judge(step, cuts)] for step in alone)
 
-    def judge(self, step: Step, cuts: Cuts, *, afresh: bool = False) -> Verdict:
-        """One case, while nothing else runs."""
-        if afresh and self._jobs:
+    def judge(self, step: Step, cuts: Cuts, *, fresh_process: bool = False) -> Verdict:
+        """Judge one case while nothing else runs."""
+        if fresh_process and self._jobs:
             self._workers[0].restart()
         return self._judge(self._workers[0] if self._jobs else None, step, cuts)
 
@@ -236,7 +240,16 @@ class Sweep(ExitStack):
             return subject.judge(step, TrialOptions(self._seed, cuts=cuts))
         tracing = is_compiled(step.case) and subject.function is not None
         seconds = self._seconds(subject, tracing)
-        job = Job(step.family.op, step.family.dtype, step.case.name, self._shape, self._seed, seconds, cuts, known)
+        job = Job(
+            step.family.op,
+            step.family.dtype,
+            step.case.name,
+            shape=self._shape,
+            seed=self._seed,
+            seconds=seconds,
+            cuts=cuts,
+            known=known,
+        )
         reply = worker.run(job)
         if not isinstance(reply, Death):
             self._longest_pass = max(self._longest_pass, 0 if tracing else reply.longest_pass)
@@ -265,7 +278,7 @@ class Sweep(ExitStack):
 
 
 def _is_usable(device: torch.device) -> bool:
-    """After an illegal access, every CUDA call in the process fails."""
+    """Return False if the device is lost: after an illegal access, every CUDA call in the process fails."""
     try:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
@@ -277,14 +290,14 @@ def _is_usable(device: torch.device) -> bool:
 
 @contextmanager
 def _deadline(seconds: float, stacks: IO[bytes]) -> Iterator[None]:
-    """Past it, every thread's stack is written, and the process ends."""
+    """Write every thread's stack and end the process, if the block takes longer than `seconds`."""
 
     def end() -> None:
         os.write(stacks.fileno(), f"{_TIMEOUT}\n".encode())
         faulthandler.dump_traceback(stacks)
         os._exit(1)
 
-    # The C watchdog reads frames while they change, and can crash on one. It is for a hang that holds the interpreter.
+    # The C watchdog reads frames while they change, and can crash on one. It is for a hang that holds the GIL.
     faulthandler.dump_traceback_later(seconds + _SECONDS_TO_DUMP, file=stacks, exit=True)
     (timer := threading.Timer(seconds, end)).start()
     try:
@@ -331,6 +344,7 @@ def _serve(connection: Connection, subjects: dict[str, Subject], stacks: IO[byte
 
 
 def main(connection_handle: int, stacks_handle: int) -> None:
+    """Serve the parent's jobs. This is the entry point of a worker process."""
     connection, stacks = Connection(connection_handle), os.fdopen(stacks_handle, "wb")
     torch.set_num_threads(1)
     faulthandler.enable(stacks)

@@ -1,4 +1,4 @@
-"""Named axes along which a call can be cut to a smaller one."""
+"""Named axes, along which a failing call can be cut down to a smaller one."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -15,6 +15,8 @@ Cuts = Mapping[str, tuple[int, int]]
 
 
 class Axis(NamedTuple):
+    """One axis of a call. `cut(arguments, start, stop)` returns the call with only that range of it."""
+
     size: int
     cut: Callable[[Arguments, int, int], Arguments]
     step: int = 1  # a cut starts on a multiple of this
@@ -27,42 +29,44 @@ def no_axes(arguments: Arguments) -> dict[str, Axis]:
     return {}
 
 
-def narrowed(x: Tensor, axis: int, start: int, stop: int) -> Tensor:
-    """A contiguous tensor stays so, or the cut could bring out another fault than the one that it is to keep."""
-    part = x.narrow(axis, start, stop - start)
+def narrowed(x: Tensor, dim: int, start: int, stop: int) -> Tensor:
+    """Return `x.narrow`, contiguous if `x` is: other strides could expose another fault than the one being shrunk."""
+    part = x.narrow(dim, start, stop - start)
     return part.clone().contiguous() if x.is_contiguous() else part
 
 
 def along(
     arguments: Arguments,
-    places: Mapping[str, int],
+    dims: Mapping[str, int],
     then: Callable[[Arguments, int, int], Arguments] | None = None,
     step: int = 1,
 ) -> Axis:
-    """`places` gives the axis in each tensor, and its first entry the size. `then` gives other changed arguments.
+    """Return the axis that runs along `dims[name]` of each named tensor. The first entry gives its size.
 
-    A tensor whose axis is a multiple of the size, as with grouped heads, is cut in proportion. One of 1 broadcasts.
+    `then` returns the other arguments that a cut changes. A tensor whose dim is a multiple of the size, as with
+    grouped heads, is cut in proportion. A dim of 1 broadcasts, and is left alone.
     """
-    size = next(arguments[name].shape[axis] for name, axis in places.items())
+    size = next(arguments[name].shape[dim] for name, dim in dims.items())
 
     def cut(arguments: Arguments, start: int, stop: int) -> Arguments:
         changed = dict(arguments)
-        for name, axis in places.items():
-            if isinstance(x := arguments.get(name), Tensor) and (times := x.shape[axis] // size):
-                changed[name] = narrowed(x, axis, start * times, stop * times)
+        for name, dim in dims.items():
+            if isinstance(x := arguments.get(name), Tensor) and (group := x.shape[dim] // size):
+                changed[name] = narrowed(x, dim, start * group, stop * group)
         return changed | (then(changed, start, stop) if then else {})
 
     return Axis(size, cut, step)
 
 
 def leading(arguments: Arguments, *names: str) -> dict[str, Axis]:
-    """Every axis of the first tensor but its last."""
+    """Return an axis for every dim of the first named tensor but its last."""
     count = arguments[names[0]].ndim - 1
     labels = ["rows"] if count == 1 else ["batch", "tokens", "heads", *(f"axis{n}" for n in range(3, count))][:count]
-    return {label: along(arguments, dict.fromkeys(names, axis)) for axis, label in enumerate(labels)}
+    return {label: along(arguments, dict.fromkeys(names, dim)) for dim, label in enumerate(labels)}
 
 
 def apply_cuts(axes: Axes, arguments: Arguments, cuts: Cuts) -> Arguments:
+    """Return the arguments with every cut applied. Raise UsageError for a cut that does not fit."""
     for name, (start, stop) in cuts.items():
         known = axes(arguments)
         if name not in known:
@@ -80,6 +84,7 @@ def format_cuts(cuts: Cuts) -> str:
 
 
 def parse_cuts(text: str) -> Cuts:
+    """Parse the text of `--cut`, such as "tokens=64:75,heads=0:1"."""
     matches = [re.fullmatch(r"\s*(\w+)=([0-9]{1,18}):([0-9]{1,18})\s*", part) for part in text.split(",")]
     if not all(matches):
         raise UsageError(f"--cut must look like tokens=64:75,heads=0:1, got {text!r}")

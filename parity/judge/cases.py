@@ -1,4 +1,4 @@
-"""What is checked: an op's spec, and its cases as data. Tensors are drawn only when a case runs."""
+"""An op's spec and its cases, as data. Tensors are drawn only when a case runs."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,17 +14,17 @@ if TYPE_CHECKING:
 
 
 class TensorSpec(NamedTuple):
-    """A floating-point tensor that is yet to be drawn."""
+    """The shape and dtype of a floating-point tensor whose values are drawn later."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     def leading(self, *sizes: int) -> "TensorSpec":
-        """The same, with other sizes on the first axes."""
+        """Return a copy with these sizes on the first dims."""
         return TensorSpec((*sizes, *self.shape[len(sizes) :]), self.dtype)
 
 
-# A call's arguments by name: slots, integer tensors and plain options.
+# A call's arguments by name: tensor specs, integer tensors and plain options.
 Template = Mapping[str, Any]
 # Turns standard normal noise into an argument's values. A smaller result is expanded with a stride of 0.
 Initializer = Callable[[Tensor], Tensor]
@@ -33,13 +33,13 @@ Probe = Callable[["Trial"], None]
 
 
 # A longer call is checked at its own length: a fault that shows at one size alone has so far been at a large one.
-LONGEST_IN_A_RANGE = 4096
+MAX_RANGE_LENGTH = 4096
 
 
 class FreeSize(NamedTuple):
-    """A size that may differ between the calls that one certificate covers. `places` is its axis in each tensor.
+    """A size that may differ between the calls that one certificate covers. `places` is its dim in each tensor.
 
-    A length has ranges up to `longest`. Any other size is covered from 1 to the one that was checked.
+    A sequence length is certified in ranges, up to `longest`. Any other size is covered from 1 to the checked one.
     """
 
     name: str
@@ -49,10 +49,12 @@ class FreeSize(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """`kinds` are the faults that it aims at. `fills` go by argument, or by "d" and an output's name.
+    """One test of an op: the call, how its inputs are drawn, and any further checks.
 
-    A sound op never rounds the arguments in `exact` again, so their dtype earns no allowance.
-    An outside function may refuse an "optional" case, and gets a "house" case only in a strict check.
+    kinds: the kinds of fault that it aims at, such as `FaultKind.RAGGED | FaultKind.EMPTY`, or any words.
+    fills: initializers by argument, or by "d" and an output's name for an upstream gradient.
+    exact: arguments that a correct op never rounds again, so that their dtype adds nothing to the tolerance.
+    scope: an outside function may refuse an "optional" case, and gets a "house" case only in a strict check.
     """
 
     name: str
@@ -66,6 +68,7 @@ class Case:
     scope: Literal["core", "optional", "house"] = "core"
 
     def renamed(self, family: str) -> "Case":
+        """Return a copy whose name starts with `family`."""
         return replace(self, name=f"{family}: {self.name}")
 
 
@@ -73,58 +76,61 @@ class Case:
 class OpSpec:
     """Everything that the sweep, the gate, the tests and the benchmarks know about an op.
 
-    Every slot of a template is differentiated, unless the outputs are integers.
+    Every `TensorSpec` of a template is differentiated, unless the outputs are integers.
     """
 
     name: str
     reference: Callable[..., Any]
     # The name, shape and dtype of each output that is not None, in order.
     outputs: Callable[[Template], dict[str, TensorSpec]]
-    # Values like those in training, for the arguments that normal noise does not suit.
+    # Initializers with values like those in training, for the arguments that normal noise does not suit.
     fills: Callable[[Template], Mapping[str, Initializer]]
-    # Small, hard cases that keep a call's widths, dtypes and options, and so run the same builds of its kernels.
+    # Small, hard cases that keep a call's widths, dtypes and options, and so run the same compiled kernels.
     hostile: Callable[[Template], list[Case]]
-    # The sweep in one precision. The cases of a family share their builds.
+    # The sweep's cases in one dtype, by family. The cases of a family share their compiled kernels.
     families: Callable[[torch.dtype], dict[str, list[Case]]]
     # Arguments whose length or value changes with the data or the step. A signature has only their types.
     ragged: tuple[str, ...] = ()
     # For an op that makes a discrete choice: moves a trial's inputs away from ties, and fixes the reference's choice.
     settle: Probe | None = None
-    # Where a failing call can be cut.
+    # The axes along which a failing call is shrunk.
     axes: Axes = no_axes
-    # A call with no optional keyword, in a precision, from the numbers of `--shape`. Raises ValueError on others.
+    # A call with no optional keyword, from a dtype and the sizes of `--shape`. Raises ValueError if they do not fit.
     shaped: Callable[[torch.dtype, tuple[int, ...]], Template] | None = None
     # Arguments that the op rounds to the call's coarsest dtype. On a model's data, that error does not average out.
     narrowed: tuple[str, ...] = ()
-    # The rest is for outside functions. The error of each element of a result that usual algorithms add.
+    # Extra tolerance for outside functions: the error that the usual algorithms add to each element of a result.
     slack: Callable[["Trial"], Mapping[str, Tensor]] | None = None
-    # Arguments that may get no gradient, and outputs whose last axis may come in any order.
+    # For outside functions: arguments that may get no gradient, and outputs whose last dim may come in any order.
     constants: tuple[str, ...] = ()
     unordered: tuple[str, ...] = ()
     # False where the fast op is another library's kernel, which is then judged as an outside function is.
     strict: bool = True
-    # The reference's values in fp64 by a quicker way. It can pass a function, and only the reference can fail one.
+    # A quicker way to the reference's fp64 values. A function that fails against it is judged again by the reference.
     oracle: Callable[..., Any] | None = None
-    # The rest is for the gate. The sizes that have ranges, and how integer arguments follow once the slots are resized.
+    # The rest is for the gate. The sizes that it certifies in ranges, and how integer arguments follow a resize.
     free: Callable[[Template], Sequence[FreeSize]] = lambda template: ()
     refit: Callable[[Template], Template] = lambda template: template
-    # What a check costs, in elements, where that outgrows its tensors. It limits how far a range reaches.
+    # The cost of a check in elements, where that grows faster than its tensors. It limits how far a range reaches.
     work: Callable[[Template], int] = lambda template: 0
-    # A call at its own length, with other values of its `ragged` arguments.
+    # Cases at a call's own length, with other values of its `ragged` arguments.
     variations: Callable[[Template], list[Case]] = lambda template: []
     # What a call's host-side `ragged` arguments ask for, such as a top-k. Each new one is checked when it comes.
     setting: Callable[[Mapping[str, Any]], str] = lambda arguments: ""
 
 
 def optional(*cases: Case) -> list[Case]:
+    """Mark cases as ones that an outside function may refuse."""
     return [replace(case, scope="optional") if case.scope == "core" else case for case in cases]
 
 
-def house(*cases: Case) -> list[Case]:
+def strict_only(*cases: Case) -> list[Case]:
+    """Mark cases as ones that only a strict check runs."""
     return [replace(case, scope="house") for case in cases]
 
 
 def sizes_of(shape: tuple[int, ...], *names: str) -> tuple[int, ...]:
+    """Return the sizes of `--shape`. Raise ValueError unless there is one for each name."""
     if len(shape) != len(names):
         raise ValueError(f"it takes {','.join(names)}")
     return shape
@@ -135,21 +141,24 @@ def tensor_specs(template: Template) -> dict[str, TensorSpec]:
 
 
 def batch_and_tokens(template: Template, *names: str) -> list[FreeSize]:
-    """The first two axes of those of these tensors that the call has."""
+    """Return dims 0 and 1 of the named tensors as free sizes. A tensor that the call lacks is ignored."""
     given = [name for name in names if template.get(name) is not None]
-    return [FreeSize("batch", dict.fromkeys(given, 0)), FreeSize("tokens", dict.fromkeys(given, 1), LONGEST_IN_A_RANGE)]
+    return [FreeSize("batch", dict.fromkeys(given, 0)), FreeSize("tokens", dict.fromkeys(given, 1), MAX_RANGE_LENGTH)]
 
 
-def leading_sizes(template: Template, *names: str, most_rows: int = LONGEST_IN_A_RANGE) -> list[FreeSize]:
-    """Every axis but the last. The length is the longest of those after the batch: heads may come before tokens."""
+def leading_sizes(template: Template, *names: str, max_rows: int = MAX_RANGE_LENGTH) -> list[FreeSize]:
+    """Return every dim but the last of the named tensors as free sizes.
+
+    The longest dim after the batch counts as the sequence length, since heads may come before tokens.
+    """
     given = [name for name in names if template.get(name) is not None]
     *shape, _ = template[given[0]].shape
     if len(shape) < 2:
-        return [FreeSize("rows", dict.fromkeys(given, 0), most_rows)] * len(shape)
+        return [FreeSize("rows", dict.fromkeys(given, 0), max_rows)] * len(shape)
     labels = ["batch", *(["tokens"] if len(shape) == 2 else (f"axis{axis}" for axis in range(1, len(shape))))]
     length = max(range(1, len(shape)), key=shape.__getitem__)
     return [
-        FreeSize(label, dict.fromkeys(given, axis), LONGEST_IN_A_RANGE * (axis == length))
+        FreeSize(label, dict.fromkeys(given, axis), MAX_RANGE_LENGTH * (axis == length))
         for axis, label in enumerate(labels)
     ]
 
@@ -159,6 +168,8 @@ def is_mask_or_index(value: Any) -> bool:
 
 
 def template_of(arguments: Mapping[str, Any], ragged: tuple[str, ...]) -> Template:
+    """Return the template of a real call, with each floating-point tensor replaced by its shape and dtype."""
+
     def entry(name: str, value: Any) -> Any:
         if is_mask_or_index(value):
             return value.detach().clone()
@@ -175,7 +186,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def describe(template: Template, ragged: tuple[str, ...] = ()) -> str:
-    """A call on one line. With an op's `ragged` arguments, this is the call's signature."""
+    """Return a call as one line of text. With the op's `ragged` arguments, this is the call's signature."""
     parts = []
     for name, value in template.items():
         if isinstance(value, TensorSpec | Tensor):
@@ -194,6 +205,6 @@ def constant(value: float) -> Initializer:
     return lambda noise: torch.full_like(noise, value)
 
 
-def repeated(fill: Initializer = lambda noise: noise, axis: int = 0) -> Initializer:
-    """The same values all along an axis, as a view with a stride of 0."""
-    return lambda noise: fill(noise).narrow(axis, 0, 1)
+def repeated(initializer: Initializer = lambda noise: noise, axis: int = 0) -> Initializer:
+    """Return an initializer with the same values all along an axis, as a view with a stride of 0."""
+    return lambda noise: initializer(noise).narrow(axis, 0, 1)

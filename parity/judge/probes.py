@@ -1,4 +1,4 @@
-"""Checks that one call cannot make. Each reruns a trial's function under another condition."""
+"""Probes: checks that run a trial's function again under another condition, and raise Fault if it goes wrong."""
 
 import mmap
 import sys
@@ -15,16 +15,19 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from twinops._compat import DynamoError, dynamo_config
 from twinops.parity.judge.cases import Probe
-from twinops.parity.judge.trial import Tensors, Trial, largest_gap
+from twinops.parity.judge.trial import Tensors, Trial, max_difference
 from twinops.parity.judge.verdicts import Fault, Unjudged
 
 _BAND = 1024
 _MARKER = 7777.0
 # Two fp32 results a few ulps apart round to different 16-bit values about once in a thousand.
-_LEAST_AGREEMENT = 0.97
+_MIN_AGREEMENT = 0.97
+# Inputs that `isolated` makes large. Large keys or gates would make the scan overflow, and 0 * inf is no leak.
+_SAFE_TO_SCALE = ("x", "v", "dy", "do")
 
 
 def _in_band(x: Tensor, before: int = _BAND) -> Tensor:
+    """Return a copy of `x` with NaN before and after it in memory."""
     return x.new_full((before + x.numel() + _BAND,), nan)[before : before + x.numel()].view(x.shape).copy_(x)
 
 
@@ -34,7 +37,7 @@ def _transposed(x: Tensor) -> Tensor:
 
 
 def _columns_of_wider(x: Tensor, axes: int = 1) -> Tensor:
-    """As when one projection's output is split. Heads may be split off after the columns."""
+    """Return `x` as a slice of a wider buffer's last `axes` dims, as when a fused projection is split."""
     rows = x.flatten(-min(axes, x.ndim))
     nothing = torch.full_like(rows, nan)
     return torch.cat([nothing, rows, nothing], -1).chunk(3, -1)[1].view(x.shape)
@@ -49,7 +52,7 @@ _LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def layouts(trial: Trial) -> None:
-    """The same values with other strides, one tensor at a time."""
+    """Check the same values with other strides, one tensor at a time."""
     for name, x in trial.tensors.items():
         for layout, arrange in _LAYOUTS.items() if x.ndim else ():
             try:
@@ -57,7 +60,7 @@ def layouts(trial: Trial) -> None:
             except RuntimeError as error:
                 if "align" not in str(error) or "CUDA error" in str(error):
                     raise
-                trial.house_rule(f"it refuses {name} {layout}")
+                trial.fail_if_strict(f"it refuses {name} {layout}")
             else:
                 trial.require_right(results, f"with {name} {layout}")
     for name, x in trial.options.items():
@@ -67,7 +70,7 @@ def layouts(trial: Trial) -> None:
 
 
 def _untouched(elements: int, like: Tensor) -> Tensor:
-    """On a CPU, only the pages that are written take memory."""
+    """Allocate a flat buffer. On a CPU, only the pages that are written take memory."""
     if like.device.type != "cpu":
         return like.new_empty(elements)
     no_reserve = 0x4000 * (sys.platform == "linux")
@@ -79,7 +82,7 @@ def _untouched(elements: int, like: Tensor) -> Tensor:
 
 
 def huge_strides(trial: Trial) -> None:
-    """One tensor at a time, with the end of one of its first axes more than 2^31 elements from its start."""
+    """Check each tensor with a stride so large that offsets along dim 0 or 1 pass 2^31 elements."""
     for name, x in trial.tensors.items():
         for axis in (axis for axis in range(min(2, x.ndim - 1)) if x.shape[axis] > 1):
             first = x.movedim(axis, 0).contiguous()
@@ -91,7 +94,7 @@ def huge_strides(trial: Trial) -> None:
 
 
 def fused_layout(trial: Trial) -> None:
-    """All tensors at once as slices of wider buffers, which is how models pass them."""
+    """Check with all tensors as slices of wider buffers, which is how models pass them."""
     tensors = {name: _columns_of_wider(x, max(1, x.ndim - 2)) if x.ndim else x for name, x in trial.tensors.items()}
     trial.require_right(trial.run(tensors), "on slices of wider buffers")
 
@@ -119,7 +122,7 @@ def _marked_allocations(marker: float) -> Iterator[list[Tensor]]:
 
 
 def guard_bands(trial: Trial) -> None:
-    """Nothing outside the inputs is read, every element of the results is written, and nothing beyond them."""
+    """Check that nothing outside the inputs is read, and that the results are written in full and no further."""
     banded = {name: _in_band(x) for name, x in trial.tensors.items()}
     runs = []
     for marker in (nan, _MARKER):
@@ -132,7 +135,7 @@ def guard_bands(trial: Trial) -> None:
 
 
 def _other_integers(name: str, x: Tensor) -> Tensor:
-    """As valid as `x`, and no emptier."""
+    """Return another mask or index tensor that is as valid as `x`, and selects no less."""
     if x.dtype == torch.bool:
         return torch.ones_like(x)
     if name == "cu_seqlens":
@@ -141,11 +144,14 @@ def _other_integers(name: str, x: Tensor) -> Tensor:
 
 
 def repeats(times: int = 1) -> Probe:
-    """Other inputs in between, arguments changed in place and a second backward change no bit."""
+    """Return a probe that requires the same bits from `times` repeated calls.
+
+    It calls with other inputs in between, changes arguments in place, and runs a delayed and a second backward pass.
+    """
 
     def probe(trial: Trial) -> None:
         integers = {
-            name: torch.zeros_like(x) if trial.terms.strict else _other_integers(name, x)
+            name: torch.zeros_like(x) if trial.strict else _other_integers(name, x)
             for name, x in trial.options.items()
             if isinstance(x, Tensor)
         }
@@ -163,7 +169,7 @@ def repeats(times: int = 1) -> Probe:
         except RuntimeError as error:
             if "retain_graph=False" not in str(error):  # torch.compile reuses the buffers of a backward pass
                 raise
-            trial.house_rule("its backward pass cannot run twice")
+            trial.fail_if_strict("its backward pass cannot run twice")
             again = [trial.backward(leaves, outputs, trial.tensors)]
         for condition, gradients in zip(("in a delayed backward", "in a second backward"), again, strict=False):
             trial.require_same(gradients, condition)
@@ -171,8 +177,8 @@ def repeats(times: int = 1) -> Probe:
     return probe
 
 
-def _require_as_right(trial: Trial, results: Tensors, condition: str) -> None:
-    """Results with the bits of the first call's have been scored already."""
+def _require_right_if_changed(trial: Trial, results: Tensors, condition: str) -> None:
+    """Check the results' shapes and dtypes, and score those whose bits differ from the first call's."""
     for name, x in results.items():
         if (x.shape, x.dtype) != trial.expected[name]:
             raise Fault(f"{condition}, {name} has the shape {list(x.shape)} and the dtype {x.dtype}", name)
@@ -180,32 +186,32 @@ def _require_as_right(trial: Trial, results: Tensors, condition: str) -> None:
 
 
 def without_gradients(trial: Trial) -> None:
-    """As validation, sampling and a teacher call it."""
+    """Check under `torch.no_grad`, as validation, sampling and a teacher model call the op."""
     _, outputs = trial.forward(torch.no_grad()(trial.function), trial.tensors)
-    _require_as_right(trial, outputs, "without gradients")
+    _require_right_if_changed(trial, outputs, "without gradients")
 
 
 def under_autocast(trial: Trial) -> None:
-    """The fast ops ignore it."""
+    """Check that autocast leaves the results within tolerance. The fast ops ignore it."""
     autocasting = torch.autocast(trial.device.type, dtype=torch.bfloat16)(trial.function)
-    _require_as_right(trial, trial.run(trial.tensors, autocasting), "under autocast")
+    _require_right_if_changed(trial, trial.run(trial.tensors, autocasting), "under autocast")
 
 
 def frozen_inputs(trial: Trial) -> None:
-    """In inference mode, in a frozen layer, and with each input as the only one that is frozen, or that is not."""
+    """Check in inference mode, with all inputs frozen, and with each one as the only frozen or trainable input."""
     _, outputs = trial.forward(torch.inference_mode()(trial.function), trial.tensors, trial.inputs)
-    _require_as_right(trial, outputs, "in inference mode")
+    _require_right_if_changed(trial, outputs, "in inference mode")
     names = tuple(trial.inputs)
     subsets = [names, *((name,) for name in names), *(names[:at] + names[at + 1 :] for at in range(len(names)))]
     for frozen in filter(None, dict.fromkeys(subsets)):
         leaves, outputs = trial.forward(trial.function, trial.tensors, frozen)
         gradients = trial.backward(leaves, outputs, trial.tensors) if leaves else {}
         results = {name: x.detach() for name, x in outputs.items()} | gradients
-        _require_as_right(trial, results, f"with {', '.join(frozen)} frozen")
+        _require_right_if_changed(trial, results, f"with {', '.join(frozen)} frozen")
 
 
 def _region(trial: Trial) -> Callable[..., Any]:
-    """The op, with its inputs produced inside what is transformed."""
+    """Return the function with a producer op before each input, for checkpointing or torch.compile to wrap."""
 
     def region(**arguments: Any) -> Any:
         return trial.function(**{name: x * 1 if name in trial.inputs else x for name, x in arguments.items()})
@@ -214,7 +220,7 @@ def _region(trial: Trial) -> Callable[..., Any]:
 
 
 def recomputed(trial: Trial) -> None:
-    """Under checkpointing, where the ops that follow see the recomputed outputs too, and under autocast."""
+    """Check under activation checkpointing, recomputed outputs included, and under autocast."""
     region, returned = _region(trial), []
 
     def recording(**arguments: Any) -> Any:
@@ -227,14 +233,14 @@ def recomputed(trial: Trial) -> None:
     _, again = trial.forward(lambda **_: returned[-1], trial.tensors)
     trial.require_right({name: x.detach() for name, x in again.items()}, "when recomputed")
     # Plain PyTorch follows autocast, and is then only as good as bf16.
-    if trial.terms.strict or next(iter(trial.inputs.values())).dtype == torch.bfloat16:
+    if trial.strict or next(iter(trial.inputs.values())).dtype == torch.bfloat16:
         autocasting = torch.autocast(trial.device.type, dtype=torch.bfloat16)(region)
         trial.require_right(trial.run(trial.tensors, autocasting), "under autocast")
 
 
 def compiled(trial: Trial) -> None:
-    """Under torch.compile, alone and around checkpointing. An outside function may break the graph."""
-    region, strict = _region(trial), trial.terms.strict
+    """Check under torch.compile, alone and around checkpointing. An outside function may break the graph."""
+    region, strict = _region(trial), trial.strict
 
     def both(**arguments: Any) -> Any:
         return checkpoint(region, use_reentrant=False, **arguments)
@@ -254,7 +260,7 @@ def compiled(trial: Trial) -> None:
 
 
 def no_fallback(trial: Trial) -> None:
-    """A function that calls the reference would pass everything else."""
+    """Check that the function does not call the reference, which would pass every other check."""
     called = set()
     before = sys.getprofile()
     sys.setprofile(lambda frame, event, argument: called.add(frame.f_code))
@@ -263,60 +269,61 @@ def no_fallback(trial: Trial) -> None:
     finally:
         sys.setprofile(before)
     if getattr(trial.spec.reference, "__code__", None) in called and trial.function is not trial.spec.reference:
-        trial.house_rule(f"{', '.join(trial.outputs)} came from the reference itself")
+        trial.fail_if_strict(f"{', '.join(trial.outputs)} came from the reference itself")
 
 
 def rounds_like_reference(trial: Trial) -> None:
-    """An extra or a missing rounding is within any tolerance, but changes the last bit of many outputs."""
+    """Check that most outputs match the reference's bits. An extra rounding is within any tolerance, but not this."""
     _, expected = trial.forward(trial.spec.reference, trial.tensors)
     for name, x in expected.items():
         slack = 0 if x.element_size() == 2 else 2.0**-14 * x.abs().mean()
         agreement = ((trial.results[name] - x).abs() <= slack).double().mean().item()
-        if agreement < _LEAST_AGREEMENT:
-            share = f"in only {agreement:.0%}" if trial.terms.strict else f"in under {_LEAST_AGREEMENT:.0%}"
-            trial.house_rule(f"{name} is rounded as in the reference {share} of elements")
+        if agreement < _MIN_AGREEMENT:
+            share = f"in only {agreement:.0%}" if trial.strict else f"in under {_MIN_AGREEMENT:.0%}"
+            trial.fail_if_strict(f"{name} is rounded as in the reference {share} of elements")
 
 
 def isolated(condition: str, changed: Mapping[str, Any], kept: Mapping[str, Any]) -> Probe:
-    """Large values at the indices `changed` of some inputs change no bit at the indices `kept` of some results."""
+    """Return a probe that changes some inputs at the indices `changed`, and requires the same results at `kept`."""
 
     def probe(trial: Trial) -> None:
         tensors, other = {name: x.clone() for name, x in trial.tensors.items()}, trial.draw()
         for name in changed.keys() & tensors.keys():
-            tensors[name][changed[name]] = other[name][changed[name]] * (100 if name in _ANY_SIZE else 1)
+            tensors[name][changed[name]] = other[name][changed[name]] * (100 if name in _SAFE_TO_SCALE else 1)
         results = trial.run(tensors)
         for name in (name for name in kept if name in results):
-            if gap := largest_gap(results[name][kept[name]], trial.results[name][kept[name]]):
+            if gap := max_difference(results[name][kept[name]], trial.results[name][kept[name]]):
                 patched = trial.results[name].clone()
                 patched[kept[name]] = results[name][kept[name]]
                 trial.require_right({name: patched}, condition)
-                size = f"by up to {gap:.2e}" if trial.terms.strict else "within rounding"
-                trial.house_rule(f"{condition}, {name} changed {size}")
+                size = f"by up to {gap:.2e}" if trial.strict else "within rounding"
+                trial.fail_if_strict(f"{condition}, {name} changed {size}")
 
-    return _placed(probe)
+    return _with_fixed_indices(probe)
 
 
-def _placed(probe: Probe) -> Probe:
-    """Marks a probe that names places in the tensors, and so does not outlast a cut."""
-    probe.placed = True  # type: ignore[attr-defined]
+def _with_fixed_indices(probe: Probe) -> Probe:
+    """Mark a probe that indexes the tensors, so that a cut drops it."""
+    probe.has_fixed_indices = True  # type: ignore[attr-defined]
     return probe
 
 
-# Large keys or gates would make the scan overflow, and 0 * inf is no leak.
-_ANY_SIZE = ("x", "v", "dy", "do")
-
-
 def zero_at(index: Any, *names: str) -> Probe:
+    """Return a probe that requires the named results to be exactly zero at `index`."""
+
     def probe(trial: Trial) -> None:
         for name in names:
             if name in trial.results and bool(trial.results[name][index].any()):
                 raise Fault(f"{name} {list(trial.results[name].shape)} is not zero at tokens that do not count")
 
-    return _placed(probe)
+    return _with_fixed_indices(probe)
 
 
-def far_from_the_start(copies: int, *batched: str) -> Probe:
-    """The last of many copies of the batch is right too. `batched` names the arguments and outputs that grow."""
+def last_of_many_copies(copies: int, *batched: str) -> Probe:
+    """Return a probe that repeats the batch `copies` times, and checks the last copy.
+
+    `batched` names the arguments and outputs that have a batch dim.
+    """
 
     def probe(trial: Trial) -> None:
         def grow(name: str, x: Any) -> Any:
@@ -331,4 +338,4 @@ def far_from_the_start(copies: int, *batched: str) -> Probe:
         last = {name: results[name][-trial.truth[name].shape[0] :] for name in names}
         trial.require_right(last, f"in the last of {copies} copies of the batch")
 
-    return _placed(probe)
+    return _with_fixed_indices(probe)

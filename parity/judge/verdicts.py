@@ -1,4 +1,4 @@
-"""What a check says of one case."""
+"""The outcome of one case: its verdict, a heat map of its error, and the exceptions that lead to them."""
 
 import math
 from dataclasses import dataclass
@@ -10,22 +10,25 @@ from twinops.parity.judge.tolerance import Score, Status
 
 # The symptom of a case on which the reference is not finite either.
 OVERFLOW = "overflow"
-_MOST_CELLS = (24, 128)
+_MAX_CELLS = (24, 128)
 
 
 @dataclass(frozen=True)
 class Heat:
-    """`cells[row][column]` is the largest RMS error there, over the allowance. `sizes` are what the cells span."""
+    """A coarse map of a tensor's error. `cells[row][column]` is the largest RMS error there, over the tolerance."""
 
     tensor: str
     axes: tuple[str, str]  # of the rows and the columns
-    sizes: tuple[int, int]
-    strides: tuple[int, int]
+    sizes: tuple[int, int]  # of those axes in the tensor
+    strides: tuple[int, int]  # the elements that one cell spans
     cells: tuple[tuple[float, ...], ...]
 
 
-def heat_of(name: str, difference: Tensor, allowed: float, tokens: tuple[int, ...]) -> Heat:
-    """`allowed` is an RMS error. `tokens` are the batch and the lengths of the call's tensors, to tell what is what."""
+def heat_map(name: str, difference: Tensor, allowed: float, tokens: tuple[int, ...]) -> Heat:
+    """Return the heat map of a tensor's error, where `allowed` is the tolerance as an RMS error.
+
+    `tokens` holds the call's batch size and sequence lengths, by which a token dim is recognised.
+    """
     error = difference.double().square().nan_to_num(math.inf, math.inf)
     by_token = error.ndim > 2 and error.shape[0] == tokens[0] and error.shape[1] in tokens[1:]
     if error.ndim > 3:
@@ -38,14 +41,16 @@ def heat_of(name: str, difference: Tensor, allowed: float, tokens: tuple[int, ..
     else:
         grid, axes = error.reshape(1, -1), ("", "element")
     rows, columns = grid.shape
-    strides = -(-rows // _MOST_CELLS[0]), -(-columns // _MOST_CELLS[1])
+    strides = -(-rows // _MAX_CELLS[0]), -(-columns // _MAX_CELLS[1])
     pooled = max_pool2d(grid.cpu()[None], strides, ceil_mode=True)[0].sqrt()
     cells = (pooled / allowed).nan_to_num(0.0, math.inf).tolist()
-    return Heat(name, axes, (rows, columns), strides, tuple(map(tuple, cells)))
+    return Heat(name, axes, sizes=(rows, columns), strides=strides, cells=tuple(map(tuple, cells)))
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The outcome of one case, with the score of each output and gradient."""
+
     op: str
     case: str
     kinds: str
@@ -54,10 +59,10 @@ class Verdict:
     reason: str = ""
     scores: tuple[Score, ...] = ()
     backend: str = ""
-    notes: tuple[str, ...] = ()  # house rules that an outside function does not keep
-    symptom: str = ""  # of a failure, without its sizes: two failures with one symptom are taken for one fault
+    notes: tuple[str, ...] = ()  # strict rules that an outside function breaks
+    symptom: str = ""  # a failure without its sizes: failures that share it count as one fault
     heat: Heat | None = None
-    used: float = 0.0  # a failure's error over its bound, if it is one of value
+    used: float = 0.0  # error over tolerance, for a numerical failure
     shrunk: str = ""  # a smaller call that fails alike, and how it fails
     command: str = ""  # reproduces a failure
 
@@ -71,8 +76,8 @@ class Fault(Exception):
 
 
 class BrokenContract(Fault):
-    """Its results have the wrong number, shape or dtype."""
+    """The function's results have the wrong number, shape or dtype."""
 
 
 class Unjudged(Exception):
-    """The case cannot be put to this function. The message says why."""
+    """The case cannot be run on this function, and is skipped. The message says why."""

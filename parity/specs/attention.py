@@ -1,4 +1,4 @@
-"""What the specs of the attention ops share."""
+"""Templates, cases and axes that the specs of the attention ops share."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -39,30 +39,32 @@ def attention_outputs(template: Template) -> dict[str, TensorSpec]:
     return {"o": template["q"]}
 
 
-def no_fills(template: Template) -> dict[str, Initializer]:
+def no_initializers(template: Template) -> dict[str, Initializer]:
     return {}
 
 
-def heads(dtype: torch.dtype, *shape: int, names: Sequence[str] = ("q", "k", "v")) -> dict[str, Any]:
+def qkv(dtype: torch.dtype, *shape: int, names: Sequence[str] = ("q", "k", "v")) -> dict[str, Any]:
+    """Return a tensor spec of this shape for each of `names`."""
     return dict.fromkeys(names, TensorSpec(shape, dtype))
 
 
-def resized(template: Template, batch: int, tokens: int, count: int, /, **options: Any) -> dict[str, Any]:
-    """`count` is the number of heads."""
+def resized(template: Template, batch: int, tokens: int, heads: int, /, **options: Any) -> dict[str, Any]:
+    """Return the template with another batch size, length and number of heads, and with `options` set."""
     return {
         **template,
-        **{name: x.leading(batch, tokens, count) for name, x in tensor_specs(template).items()},
+        **{name: x.leading(batch, tokens, heads) for name, x in tensor_specs(template).items()},
         **options,
     }
 
 
 def queries_and_keys(template: Template) -> list[FreeSize]:
+    """Return the batch size and the numbers of queries and keys as free sizes."""
     (batch, _), (_, queries), (_, keys) = (batch_and_tokens(template, *names) for names in ("qkv", "q", "kv"))
     return [batch, queries._replace(name="queries"), keys._replace(name="keys")]
 
 
 def scores_work(template: Template) -> int:
-    """A score costs the reference about as much as eight elements of an input do."""
+    """Return the cost of a check in elements. A score costs the reference about as much as eight of them."""
     return 8 * prod(template["q"].shape[:3]) * template["k"].shape[1]
 
 
@@ -71,41 +73,39 @@ def _first_channel(value: float) -> Initializer:
 
 
 def value_cases(template: Template) -> list[Case]:
-    """For a template of one sample. Products of 16-bit numbers are exact in fp32, so large logits excuse no error."""
-    _, tokens, count, size = template["q"].shape
+    """Return cases with very small, very large and very negative logits, for a template of one sample.
+
+    q and k are `exact`: a 16-bit matmul that accumulates in fp32 need not round them again.
+    """
+    _, tokens, heads, head_dim = template["q"].shape
     # At scale 32, only one row in a hundred has two keys that matter, and so any dq.
-    copies = -(-_ROWS_FOR_A_GRADIENT // (tokens * count))
+    copies = -(-_ROWS_FOR_A_GRADIENT // (tokens * heads))
     many = {**template, **{name: x.leading(copies) for name, x in tensor_specs(template).items()}}
     if template.get("text_lengths") is not None:
         many["text_lengths"] = template["text_lengths"].repeat(copies)
-    # An empty slot's logit of 0 would outweigh these by more than fp32 can hold.
-    low = {"q": _first_channel(-144 / (template.get("scale") or size**-0.5)), "k": _first_channel(1)}
-    return [
-        *(
-            Case(
-                f"q and k at scale {scale:g}",
-                MAGNITUDE | PRECISION,
-                many if scale > 4 else template,
-                fills=dict.fromkeys("qk", times(scale)),
-                exact=("q", "k"),
-            )
-            for scale in (1e-3, 4, 16, 32)
-        ),
-        Case("logits near -144", MAGNITUDE | RAGGED, template, fills=low, exact=("q", "k")),
-    ]
+    # A padded key's logit of 0 would outweigh these by more than fp32 can hold.
+    low = {"q": _first_channel(-144 / (template.get("scale") or head_dim**-0.5)), "k": _first_channel(1)}
+
+    def scaled(scale: float) -> Case:
+        call, initializers = many if scale > 4 else template, dict.fromkeys("qk", times(scale))
+        return Case(f"q and k at scale {scale:g}", MAGNITUDE | PRECISION, call, fills=initializers, exact=("q", "k"))
+
+    negative = Case("logits near -144", MAGNITUDE | RAGGED, template, fills=low, exact=("q", "k"))
+    return [*map(scaled, (1e-3, 4, 16, 32)), negative]
 
 
-def samples_apart() -> Probe:
+def no_leak_between_samples() -> Probe:
+    """Return a probe that requires the first sample's results not to depend on the others."""
     others = dict.fromkeys(PER_TOKEN, s_[1:])
     return probes.isolated("when other samples changed", others, dict.fromkeys((*RESULTS, "selection"), s_[:1]))
 
 
-def on_grid(template: Template, batch: int, count: int, grid: Sequence[int], /, **options: Any) -> dict[str, Any]:
-    """With `count` heads. If the template has text, the first sample has some, the second none and the third all."""
+def on_grid(template: Template, batch: int, heads: int, grid: Sequence[int], /, **options: Any) -> dict[str, Any]:
+    """Return the template on a video grid. With text, the first sample has 3 tokens, the second 0 and the third 70."""
     if template.get("text_lengths") is None:
-        return resized(template, batch, prod(grid), count, grid=tuple(grid), **options)
+        return resized(template, batch, prod(grid), heads, grid=tuple(grid), **options)
     lengths = torch.tensor([3, 0, 70][:batch], dtype=template["text_lengths"].dtype)
-    return resized(template, batch, prod(grid) + 70, count, grid=tuple(grid), text_lengths=lengths, **options)
+    return resized(template, batch, prod(grid) + 70, heads, grid=tuple(grid), text_lengths=lengths, **options)
 
 
 def tile_size(template: Template) -> Sequence[int]:
@@ -113,7 +113,7 @@ def tile_size(template: Template) -> Sequence[int]:
 
 
 def small_grid(template: Template) -> tuple[int, ...]:
-    """1 x 2 x 3 tiles. If the template's grid is ragged, so is this one, with a last tile of very few tokens."""
+    """Return a grid of 1 x 2 x 3 tiles. If the template's grid is ragged, its last tile has very few tokens."""
     t, h, w = tile = tile_size(template)
     if any(length % size for length, size in zip(template["grid"], tile, strict=True)):
         return max(1, t - 1), h + 1, 2 * w + 1
@@ -121,6 +121,7 @@ def small_grid(template: Template) -> tuple[int, ...]:
 
 
 def text_cases(template: Template) -> list[Case]:
+    """Return a case that checks the padding of the text, if the template has text."""
     if template.get("text_lengths") is None:
         return []
     grid = small_grid(template)
@@ -135,18 +136,18 @@ def text_cases(template: Template) -> list[Case]:
 
 
 def flash_slack(trial: Trial) -> dict[str, Tensor]:
-    """A flash kernel takes delta from its rounded output, and P from fp32 logits that it has summed twice."""
+    """Return the error that a flash kernel adds: it takes delta from its rounded output, and recomputes P."""
     q, k, do = (rms(trial.tensors[name]) for name in ("q", "k", "do"))
-    size = trial.tensors["q"].shape[-1]
-    scale = abs(trial.options.get("scale") or size**-0.5)
-    ds = trial.unit / 2 * scale * size**0.5 * do * min(rms(trial.truth["o"]), rms(trial.tensors["v"]))
-    logits = 3 * scale * size**0.5 * q * k
+    head_dim = trial.tensors["q"].shape[-1]
+    scale = abs(trial.options.get("scale") or head_dim**-0.5)
+    ds = trial.unit / 2 * scale * head_dim**0.5 * do * min(rms(trial.truth["o"]), rms(trial.tensors["v"]))
+    logits = 3 * scale * head_dim**0.5 * q * k
     slack = {name: 2.0**-22 * logits * x.abs() for name, x in trial.truth.items()}
     return slack | {"dq": slack["dq"] + ds * k, "dk": slack["dk"] + ds * q}
 
 
 def head_axes(arguments: Arguments, *by_head: str) -> dict[str, Axis]:
-    """`by_head` names the integer arguments that are [B or 1, H or 1, ...]."""
+    """Return the batch and head axes. `by_head` names the integer arguments that are [B or 1, H or 1, ...]."""
 
     def windows(arguments: Arguments, start: int, stop: int) -> Arguments:
         window = arguments.get("window")
@@ -171,7 +172,7 @@ def _cut_grid(axis: int, arguments: Arguments, start: int, stop: int) -> Argumen
 
 
 def grid_axes(arguments: Arguments) -> dict[str, Axis]:
-    """A given selection numbers the tiles, so it holds the grid as it is."""
+    """Return the axes of a call on a grid. The grid cannot be cut if a given selection numbers its tiles."""
     names = () if arguments.get("selection") is not None else ("frames", "rows", "columns")
     grid = {
         name: Axis(arguments["grid"][axis], partial(_cut_grid, axis), tile_size(arguments)[axis])
@@ -181,5 +182,6 @@ def grid_axes(arguments: Arguments) -> dict[str, Axis]:
 
 
 def on_shape(dtype: torch.dtype, shape: tuple[int, ...], names: Sequence[str], **options: Any) -> Template:
-    batch, *grid, count, size = sizes_of(shape, "B", "frames", "rows", "columns", "H", "D")
-    return {**heads(dtype, batch, prod(grid), count, size, names=names), "grid": tuple(grid), **options}
+    """Return the template for the sizes of `--shape`."""
+    batch, *grid, heads, head_dim = sizes_of(shape, "B", "frames", "rows", "columns", "H", "D")
+    return {**qkv(dtype, batch, prod(grid), heads, head_dim, names=names), "grid": tuple(grid), **options}

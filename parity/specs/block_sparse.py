@@ -1,3 +1,5 @@
+"""The spec of `block_sparse_attention`."""
+
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +10,7 @@ from torch import Tensor
 from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along, narrowed
-from twinops.parity.judge.cases import Case, OpSpec, Template, house, optional, sizes_of
+from twinops.parity.judge.cases import Case, OpSpec, Template, optional, sizes_of, strict_only
 from twinops.parity.judge.fault_kinds import (
     BROADCAST,
     EMPTY,
@@ -26,11 +28,11 @@ from twinops.parity.specs.attention import (
     attention_outputs,
     flash_slack,
     head_axes,
-    heads,
-    no_fills,
+    no_initializers,
+    no_leak_between_samples,
+    qkv,
     queries_and_keys,
     resized,
-    samples_apart,
     scores_work,
     value_cases,
     width_axis,
@@ -38,25 +40,25 @@ from twinops.parity.specs.attention import (
 from twinops.parity.specs.common import (
     calling_cases,
     compiled_case,
-    far_cases,
+    eager_calling_cases,
     guarded,
+    huge_tensor_cases,
     many_heads_case,
     memory_case,
-    plain_calling_cases,
     race_case,
     stride_cases,
 )
 
 
 def _random_mask(*shape: int, kept: int | None = None) -> Tensor:
-    """Each row keeps `kept` blocks, or else about half of them and at least one."""
+    """Return a block mask whose rows keep `kept` blocks, or else about half of them and at least one."""
     noise = torch.rand(shape, generator=torch.Generator().manual_seed(0))
     rank = noise.argsort(-1).argsort(-1)
     return rank < kept if kept else (noise < 0.5) | (rank == 0)
 
 
 def _masked(template: Template, mask: Tensor) -> dict[str, Any]:
-    """`mask` in the form that the template has. Indices are in falling order."""
+    """Return the template with `mask`, as booleans or as indices, whichever it had. Indices are in falling order."""
     given, counts = template["block_mask"], template.get("block_counts")
     if given.dtype == torch.bool:
         return {**template, "block_mask": mask}
@@ -70,42 +72,42 @@ def _masked(template: Template, mask: Tensor) -> dict[str, Any]:
     }
 
 
-def _sized(template: Template, batch: int, count: int, queries: int, keys: int) -> dict[str, Any]:
-    """With `count` heads, a mask for each sample and head, and key blocks from one token to full if it has lengths."""
-    size, key = template["block_size"], template["k"].leading(batch, keys, count)
-    rows, columns = -(-queries // size), -(-keys // size)
-    sized = resized(template, batch, queries, count, k=key, v=key)
+def _sized(template: Template, batch: int, heads: int, queries: int, keys: int) -> dict[str, Any]:
+    """Return the template at these sizes, with a mask for each sample and head, and any key lengths from 1 to full."""
+    block, key = template["block_size"], template["k"].leading(batch, keys, heads)
+    rows, columns = -(-queries // block), -(-keys // block)
+    sized = resized(template, batch, queries, heads, k=key, v=key)
     if (lengths := template.get("key_lengths")) is not None:
-        pattern = torch.tensor([size, 1, max(1, size // 4), max(1, size - 1)], dtype=lengths.dtype)
+        pattern = torch.tensor([block, 1, max(1, block // 4), max(1, block - 1)], dtype=lengths.dtype)
         sized["key_lengths"] = pattern[torch.arange(columns) % 4]
-    return _masked(sized, _random_mask(batch, count, rows, columns))
+    return _masked(sized, _random_mask(batch, heads, rows, columns))
 
 
 def _hostile(template: Template) -> list[Case]:
-    size = template["block_size"]
-    short = size // 3 if template["q"].shape[1] % size or template["k"].shape[1] % size else 0
-    small, several = (_sized(template, n, n, (5 - n) * size - short, 3 * size - short) for n in (1, 2))
+    block = template["block_size"]
+    short = block // 3 if template["q"].shape[1] % block or template["k"].shape[1] % block else 0
+    small, several = (_sized(template, n, n, (5 - n) * block - short, 3 * block - short) for n in (1, 2))
     counts = _masked(small, torch.tensor([[[[0, 0, 1], [1, 1, 1], [0, 0, 0], [1, 1, 0]]]]).bool())
     unseen = _masked(small, torch.tensor([[[[1, 0, 0], [1, 0, 1], [1, 0, 1], [1, 0, 0]]]]).bool())
-    middle = s_[:, size : 2 * size]
+    middle = s_[:, block : 2 * block]
     apart = probes.isolated("when an unseen block changed", dict.fromkeys("kv", middle), dict.fromkeys(RESULTS, s_[:]))
-    blind = probes.zero_at(s_[:, 2 * size : 3 * size], "o", "dq")
+    blind = probes.zero_at(s_[:, 2 * block : 3 * block], "o", "dq")
     return [
         Case("rows keep 1, 3, 0 and 2 blocks", EMPTY | BROADCAST, counts, probes=(blind,)),
         Case("keys that nobody sees", EMPTY | LEAK, unseen, probes=(apart, probes.zero_at(middle, "dk", "dv"))),
-        Case("a mask for each sample and head", BROADCAST | LEAK, several, probes=(samples_apart(),)),
+        Case("a mask for each sample and head", BROADCAST | LEAK, several, probes=(no_leak_between_samples(),)),
         *value_cases(small),
         memory_case(small),
     ]
 
 
-def _at_own_size(template: Template, batch: int, count: int) -> Template:
-    return _sized(template, batch, count, template["q"].shape[1], template["k"].shape[1])
+def _at_own_size(template: Template, batch: int, heads: int) -> Template:
+    return _sized(template, batch, heads, template["q"].shape[1], template["k"].shape[1])
 
 
 def _variations(template: Template) -> list[Case]:
-    half, size = _at_own_size(template, 1, 1), template["block_size"]
-    one = _masked(half, _random_mask(1, 1, *(-(-template[name].shape[1] // size) for name in "qk"), kept=1))
+    half, block = _at_own_size(template, 1, 1), template["block_size"]
+    one = _masked(half, _random_mask(1, 1, *(-(-template[name].shape[1] // block) for name in "qk"), kept=1))
     return [
         Case("half of the blocks", MISCOMPILE | WRONG_PATH, half),
         Case("one block in each row", MISCOMPILE | WRONG_PATH, one),
@@ -114,10 +116,10 @@ def _variations(template: Template) -> list[Case]:
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     def call(
-        batch: int, count: int, queries: int, keys: int, size: int = 32, block: int = 64, **options: Any
+        batch: int, heads: int, queries: int, keys: int, head_dim: int = 32, block: int = 64, **options: Any
     ) -> Template:
-        unsized = {**heads(dtype, 1, 1, 1, size), "block_mask": torch.tensor(True), "block_size": block, **options}
-        return _sized(unsized, batch, count, queries, keys)
+        unsized = {**qkv(dtype, 1, 1, 1, head_dim), "block_mask": torch.tensor(True), "block_size": block, **options}
+        return _sized(unsized, batch, heads, queries, keys)
 
     whole, ragged, integer = call(1, 4, 512, 512, 128), call(2, 3, 139, 203), torch.zeros((), dtype=torch.int32)
     tiny, usual = call(2, 2, 19, 23, block=16), call(1, 1, 139, 139, 128, key_lengths=integer)
@@ -144,14 +146,14 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             Case("a mask for each sample", BROADCAST, _masked(ragged, _random_mask(2, 1, 3, 4))),
             Case("a mask for each head", BROADCAST, _masked(ragged, _random_mask(1, 3, 3, 4))),
             Case("a scale", MAGNITUDE, call(1, 1, 139, 139, scale=0.3)),
-            *house(
+            *strict_only(
                 Case("a negative scale", MAGNITUDE, call(1, 1, 139, 139, scale=-0.3)),
                 guarded("indices", EMPTY | BROADCAST, indices),
                 guarded("indices and counts", EMPTY | BROADCAST, counted),
             ),
         ],
         "no options": [
-            *plain_calling_cases(bare),
+            *eager_calling_cases(bare),
             *stride_cases(bare, {}, "do"),
             compiled_case(bare),
             Case("19 blocks", MISCOMPILE | PRECISION | WRONG_PATH, call(1, 1, 1216, 1216)),
@@ -174,7 +176,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             guarded("one key for each row", RAGGED | EMPTY, with_lengths(1, 1)),
             *optional(guarded("a block of no keys", EMPTY, with_lengths(0, 16))),
             race_case(call(1, 12, 4000, 4000, 128, key_lengths=integer)),
-            *far_cases(_masked(call(2, 8, 139, 139, 128), _random_mask(1, 8, 3, 3)), 10, *BATCHED),
+            *huge_tensor_cases(_masked(call(2, 8, 139, 139, 128), _random_mask(1, 8, 3, 3)), 10, *BATCHED),
         ],
         "other sizes": [
             *(guarded(f"heads of {n}", RAGGED | MISCOMPILE, call(1, 2, 75, 139, n)) for n in (40, 64, 96, 256)),
@@ -186,35 +188,35 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
 
 
 def _axes(arguments: Arguments) -> dict[str, Axis]:
-    size = arguments.get("block_size", 64)
+    block = arguments.get("block_size", 64)
 
-    def by_block(places: dict[str, int]) -> Callable[[Arguments, int, int], Arguments]:
+    def by_block(dims: dict[str, int]) -> Callable[[Arguments, int, int], Arguments]:
         return lambda call, start, stop: {
-            name: narrowed(call[name], axis, start // size, -(-stop // size))
-            for name, axis in places.items()
+            name: narrowed(call[name], axis, start // block, -(-stop // block))
+            for name, axis in dims.items()
             if call.get(name) is not None
         }
 
     axes = head_axes(arguments, "block_mask", "block_counts")
-    axes["queries"] = along(arguments, {"q": 1, "do": 1}, by_block({"block_mask": 2, "block_counts": 2}), size)
+    axes["queries"] = along(arguments, {"q": 1, "do": 1}, by_block({"block_mask": 2, "block_counts": 2}), block)
     if arguments["block_mask"].dtype == torch.bool:
-        axes["keys"] = along(arguments, {"k": 1, "v": 1}, by_block({"block_mask": 3, "key_lengths": 0}), size)
+        axes["keys"] = along(arguments, {"k": 1, "v": 1}, by_block({"block_mask": 3, "key_lengths": 0}), block)
     return axes | width_axis(arguments)
 
 
 def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
-    batch, tokens, count, _ = sizes_of(shape, "B", "T", "H", "D")
-    bare = {**heads(dtype, *shape), "block_mask": torch.tensor(True), "block_size": 64}
-    return _sized(bare, batch, count, tokens, tokens)
+    batch, tokens, heads, _ = sizes_of(shape, "B", "T", "H", "D")
+    bare = {**qkv(dtype, *shape), "block_mask": torch.tensor(True), "block_size": 64}
+    return _sized(bare, batch, heads, tokens, tokens)
 
 
 BLOCK_SPARSE_ATTENTION = OpSpec(
     "block_sparse_attention",
     reference.block_sparse_attention,
-    attention_outputs,
-    no_fills,
-    _hostile,
-    _families,
+    outputs=attention_outputs,
+    fills=no_initializers,
+    hostile=_hostile,
+    families=_families,
     ragged=("block_mask",),
     axes=_axes,
     shaped=_shaped,

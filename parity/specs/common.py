@@ -1,8 +1,8 @@
-"""Cases that every op has."""
+"""Cases and helpers that the specs of many ops share."""
 
 from collections.abc import Mapping
 from math import prod
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -28,9 +28,9 @@ from twinops.parity.judge.fault_kinds import (
 GIB = 2**30
 
 
-def plain_calling_cases(template: Template) -> list[Case]:
-    """The ways of calling an op that take no time to compile."""
-    widest = max(slot.dtype.itemsize for slot in tensor_specs(template).values())
+def eager_calling_cases(template: Template) -> list[Case]:
+    """Return the cases for other layouts, repeats, fallbacks and checkpointing. None needs torch.compile."""
+    widest = max(tensor.dtype.itemsize for tensor in tensor_specs(template).values())
     return [
         Case("layouts", STRIDES | ALIASING, template, probes=(probes.layouts,)),
         Case(
@@ -47,38 +47,41 @@ def compiled_case(template: Template, name: str = "compiled") -> Case:
 
 
 def calling_cases(
-    template: Template, other_length: Template, fills: Mapping[str, Initializer], *expand: str
+    template: Template, other_length: Template, initializers: Mapping[str, Initializer], *expand: str
 ) -> list[Case]:
-    """The ways of calling an op. `expand` names the tensors that are tried with a stride of 0."""
+    """Return the cases for every way of calling an op. `expand` names the tensors to try with a stride of 0."""
     return [
-        *plain_calling_cases(template),
-        *stride_cases(template, fills, *expand),
+        *eager_calling_cases(template),
+        *stride_cases(template, initializers, *expand),
         compiled_case(template),
         compiled_case(other_length, "compiled at another length"),
     ]
 
 
-def stride_cases(template: Template, fills: Mapping[str, Initializer], *names: str) -> list[Case]:
+def stride_cases(template: Template, initializers: Mapping[str, Initializer], *names: str) -> list[Case]:
+    """Return a case for each named tensor, in which it is expanded with a stride of 0."""
     return [
         Case(
             f"{name} with stride 0",
             STRIDES,
             template,
-            fills={name: repeated(fills[name]) if name in fills else repeated()},
+            fills={name: repeated(initializers[name]) if name in initializers else repeated()},
         )
         for name in names
     ]
 
 
 def many_rows_case(template: Template, *batched: str) -> Case:
-    """A grid's second and third axes end at 65,535. `template` must be tiny."""
+    """Return a case with more samples than a launch grid's second or third axis holds. `template` must be tiny."""
     copies = 66_000 // template[batched[0]].shape[0]
-    return Case("over 65,535 samples", OFFSET_OVERFLOW, template, probes=(probes.far_from_the_start(copies, *batched),))
+    return Case(
+        "over 65,535 samples", OFFSET_OVERFLOW, template, probes=(probes.last_of_many_copies(copies, *batched),)
+    )
 
 
 def many_heads_case(template: Template, copies: int, *batched: str) -> Case:
     """Return a GPU case that repeats the batch until it has more (sample, head) pairs than a launch grid's axis."""
-    probe = probes.far_from_the_start(copies, *batched)
+    probe = probes.last_of_many_copies(copies, *batched)
     return Case("over 65,535 heads", OFFSET_OVERFLOW, template, probes=(probe,), needs_gpu=True, gpu_bytes=4 * GIB)
 
 
@@ -92,10 +95,12 @@ def rms(x: torch.Tensor) -> float:
 
 
 def guarded(name: str, kinds: str, template: Template) -> Case:
+    """Return a case that also checks for stray reads and writes."""
     return Case(name, kinds, template, probes=(probes.guard_bands,))
 
 
 def memory_case(template: Template) -> Case:
+    """Return one case that checks stray accesses, slices of fused buffers and repeated calls."""
     return Case(
         "memory and repeats",
         RAGGED | STRIDES | ALIASING | STRAY_MEMORY | STALE_CACHE,
@@ -105,19 +110,21 @@ def memory_case(template: Template) -> Case:
 
 
 def race_case(template: Template) -> Case:
-    """`template` must be large enough to fill a GPU."""
+    """Return a GPU case that looks for races. `template` must be large enough to fill a GPU."""
     return Case("20 repeats on a full GPU", MISCOMPILE | RACE, template, probes=(probes.repeats(20),), needs_gpu=True)
 
 
-def far_cases(template: Template, tensors: int, *batched: str, elements: int = 2**31) -> list[Case]:
-    """Past `elements` in the largest batched argument, with room for `tensors` of that size.
+def huge_tensor_cases(template: Template, tensors: int, *batched: str, elements: int = 2**31) -> list[Case]:
+    """Return a GPU case whose largest batched argument passes `elements`, and that needs `tensors` of that size.
 
-    Offsets are computed alike in every precision, so only the smallest runs.
+    Offsets are computed alike in every dtype, so there is a case only in bf16.
     """
-    if all(slot.dtype != torch.bfloat16 for slot in tensor_specs(template).values()):
+    if all(tensor.dtype != torch.bfloat16 for tensor in tensor_specs(template).values()):
         return []
-    copies = elements // max(prod(slot.shape) for name, slot in tensor_specs(template).items() if name in batched) + 2
-    probe = probes.far_from_the_start(copies, *batched)
+    copies = (
+        elements // max(prod(tensor.shape) for name, tensor in tensor_specs(template).items() if name in batched) + 2
+    )
+    probe = probes.last_of_many_copies(copies, *batched)
     name = f"over 2^{elements.bit_length() - 1} elements"
     return [
         Case(name, OFFSET_OVERFLOW, template, probes=(probe,), needs_gpu=True, gpu_bytes=tensors * elements * 2 + GIB)
@@ -125,12 +132,12 @@ def far_cases(template: Template, tensors: int, *batched: str, elements: int = 2
 
 
 def offsets(template: Template, *values: int) -> torch.Tensor:
-    """Offsets in the dtype that the call has."""
+    """Return `values` as a cu_seqlens tensor, in the template's dtype for it."""
     return torch.tensor(values, dtype=template["cu_seqlens"].dtype)
 
 
 def with_segments(template: Template, tokens: int, segments: int) -> Template:
-    """With `tokens` cut at random places. Where each segment has a state, their number stays."""
+    """Return the template with `tokens` split into random segments. If each has a state, their number stays."""
     if template.get("cu_seqlens") is None:
         return template
     if template.get("initial_state") is not None:
@@ -140,7 +147,7 @@ def with_segments(template: Template, tokens: int, segments: int) -> Template:
 
 
 def packing_variations(template: Template, tokens: int) -> list[Case]:
-    """A run's first row may be one document, and a later one hundreds."""
+    """Return cases with one segment and with many: a run's first row may be one document, and a later one hundreds."""
     if template.get("cu_seqlens") is None:
         return []
     counts = {"one segment": 1, "many segments": tokens // 100 + 2}
@@ -148,7 +155,7 @@ def packing_variations(template: Template, tokens: int) -> list[Case]:
 
 
 def cut_offsets(arguments: Arguments, start: int, stop: int) -> Arguments:
-    """Segments that a cut empties go, unless they have states."""
+    """Return the cu_seqlens of a cut along tokens. Segments that it empties are dropped, unless they have states."""
     if (bounds := arguments.get("cu_seqlens")) is None:
         return {}
     moved = (bounds - start).clamp(0, stop - start)
@@ -159,11 +166,20 @@ def cut_offsets(arguments: Arguments, start: int, stop: int) -> Arguments:
     return {"cu_seqlens": kept if len(kept) > 1 else moved[:2]}
 
 
-# name, kinds, tokens, offsets, scope
-PACKINGS: tuple[tuple[str, str, int, tuple[int, ...], Literal["core", "house"]], ...] = (
-    ("ragged segments", RAGGED | LEAK, 203, (0, 1, 3, 66, 131, 203), "core"),
-    ("empty segments", EMPTY, 128, (0, 0, 64, 64, 128, 128), "core"),
-    ("tokens after the last segment", EMPTY | STRAY_MEMORY, 128, (0, 30, 100), "core"),
-    ("tokens in no segment", EMPTY | STRAY_MEMORY, 203, (5, 100), "house"),
-    ("only empty segments", EMPTY, 70, (0, 0, 0), "house"),
+class Packing(NamedTuple):
+    """One way to pack segments into a row of `tokens`."""
+
+    name: str
+    kinds: str
+    tokens: int
+    bounds: tuple[int, ...]
+    scope: Literal["core", "house"] = "core"
+
+
+PACKINGS = (
+    Packing("ragged segments", RAGGED | LEAK, tokens=203, bounds=(0, 1, 3, 66, 131, 203)),
+    Packing("empty segments", EMPTY, tokens=128, bounds=(0, 0, 64, 64, 128, 128)),
+    Packing("tokens after the last segment", EMPTY | STRAY_MEMORY, tokens=128, bounds=(0, 30, 100)),
+    Packing("tokens in no segment", EMPTY | STRAY_MEMORY, tokens=203, bounds=(5, 100), scope="house"),
+    Packing("only empty segments", EMPTY, tokens=70, bounds=(0, 0, 0), scope="house"),
 )

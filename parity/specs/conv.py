@@ -1,3 +1,5 @@
+"""The specs of `causal_conv1d` and `causal_conv1d_step`."""
+
 import torch
 from numpy import s_
 
@@ -32,20 +34,20 @@ from twinops.parity.specs.common import (
     calling_cases,
     compiled_case,
     cut_offsets,
-    far_cases,
+    eager_calling_cases,
     guarded,
+    huge_tensor_cases,
     many_rows_case,
     memory_case,
     offsets,
     packing_variations,
-    plain_calling_cases,
     race_case,
     stride_cases,
     with_segments,
 )
 
 
-def _fills(template: Template) -> dict[str, Initializer]:
+def _initializers(template: Template) -> dict[str, Initializer]:
     return {"weight": times(0.5)}
 
 
@@ -56,7 +58,7 @@ def _scaled(template: Template) -> list[Case]:
 
 
 def _packing_probes(bounds: tuple[int, ...]) -> tuple[Probe, ...]:
-    """Tokens before the last segment or in none do not reach it."""
+    """Return probes that require the last segment not to depend on other tokens, and zeros outside every segment."""
     before, last, after = s_[:, : bounds[-2]], s_[:, bounds[-2] : bounds[-1]], s_[:, bounds[-1] :]
     kept = {"y": last, "dx": last}
     return (
@@ -119,7 +121,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     return {
         "batch": [
             *_hostile(usual),
-            *calling_cases(usual, call(2, 30, 48), _fills(usual), "x", "dy", "weight"),
+            *calling_cases(usual, call(2, 30, 48), _initializers(usual), "x", "dy", "weight"),
             Case("rounded once", PRECISION, usual, probes=(probes.rounds_like_reference,)),
             Case("one token", RAGGED | BROADCAST, call(1, 1, 48)),
             Case("no tokens", EMPTY, call(2, 0, 48)),
@@ -133,7 +135,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "packed": optional(*_hostile(packed), *calling_cases(packed, call(1, 30, 48, cu=(0, 9, 9, 30)), {})),
         "no options": [
             *_hostile(bare),
-            *plain_calling_cases(bare),
+            *eager_calling_cases(bare),
             *stride_cases(bare, {}, "dy"),
             compiled_case(bare),
             *(
@@ -156,7 +158,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         ],
         "large": [
             race_case(call(1, 8192, 1024, bias=False, cu=(0, 100, 3000, 8192))),
-            *far_cases(call(2, 75, 1024, bias=False), 6, "x", "y"),
+            *huge_tensor_cases(call(2, 75, 1024, bias=False), 6, "x", "y"),
         ],
     }
 
@@ -193,7 +195,7 @@ def _step_families(dtype: torch.dtype) -> dict[str, list[Case]]:
     bare = _step_shaped(dtype, (2, 48))
     plain = [
         *_step_hostile(bare),
-        *plain_calling_cases(bare),
+        *eager_calling_cases(bare),
         compiled_case(bare),
         Case("one step", BROADCAST | LEAK, bare),
     ]
@@ -203,10 +205,10 @@ def _step_families(dtype: torch.dtype) -> dict[str, list[Case]]:
 CAUSAL_CONV1D = OpSpec(
     "causal_conv1d",
     reference.causal_conv1d,
-    lambda template: {"y": template["x"]},
-    _fills,
-    _hostile,
-    _families,
+    outputs=lambda template: {"y": template["x"]},
+    fills=_initializers,
+    hostile=_hostile,
+    families=_families,
     ragged=("cu_seqlens",),
     axes=_axes,
     shaped=_shaped,
@@ -217,10 +219,10 @@ CAUSAL_CONV1D = OpSpec(
 CAUSAL_CONV1D_STEP = OpSpec(
     "causal_conv1d_step",
     reference.causal_conv1d_step,
-    lambda template: {"y": template["x"], "new_state": template["state"]},
-    _fills,
-    _step_hostile,
-    _step_families,
+    outputs=lambda template: {"y": template["x"], "new_state": template["state"]},
+    fills=_initializers,
+    hostile=_step_hostile,
+    families=_step_families,
     axes=_axes,
     shaped=_step_shaped,
     free=_step_free,

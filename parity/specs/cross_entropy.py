@@ -1,3 +1,5 @@
+"""The spec of `linear_cross_entropy`."""
+
 import torch
 from numpy import s_
 from torch import Tensor
@@ -26,14 +28,14 @@ from twinops.parity.judge.fault_kinds import (
     RAGGED,
     WRONG_PATH,
 )
-from twinops.parity.specs.common import calling_cases, far_cases, memory_case, race_case
+from twinops.parity.specs.common import calling_cases, huge_tensor_cases, memory_case, race_case
 
 
 def _outputs(template: Template) -> dict[str, TensorSpec]:
     return {"loss": TensorSpec((), torch.promote_types(template["x"].dtype, torch.float32))}
 
 
-def _fills(template: Template) -> dict[str, Initializer]:
+def _initializers(template: Template) -> dict[str, Initializer]:
     return {"weight": times(template["x"].shape[-1] ** -0.5), "dloss": lambda noise: -0.3 - noise.sigmoid() / 2}
 
 
@@ -45,13 +47,13 @@ def _with_rows(template: Template, *rows: int, ignored: slice = s_[3::5]) -> Tem
     return {**template, "x": x, "labels": labels.view(rows).to(template["labels"].dtype)}
 
 
-def _first_channel(value: float, fill: Initializer) -> Initializer:
-    def filled(noise: Tensor) -> Tensor:
-        values = fill(noise).clone()
+def _first_channel(value: float, initializer: Initializer) -> Initializer:
+    def initialize(noise: Tensor) -> Tensor:
+        values = initializer(noise).clone()
         values[..., 0] = value
         return values
 
-    return filled
+    return initialize
 
 
 def _hostile(template: Template) -> list[Case]:
@@ -60,7 +62,7 @@ def _hostile(template: Template) -> list[Case]:
         probes.isolated("when ignored rows changed", {"x": s_[3::5]}, {"loss": ..., "dx": ..., "dweight": ...}),
         probes.zero_at(s_[3::5], "dx"),
     )
-    negative = {"x": _first_channel(-16, times(1)), "weight": _first_channel(8, _fills(template)["weight"])}
+    negative = {"x": _first_channel(-16, times(1)), "weight": _first_channel(8, _initializers(template)["weight"])}
     return [
         *(Case(f"scale {scale:g}", MAGNITUDE | RAGGED, small, fills={"x": times(scale)}) for scale in (1e-3, 16, 32)),
         Case("logits near -128", MAGNITUDE | RAGGED, small, fills=negative),
@@ -81,7 +83,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
 
     usual = call(259, 40, 2, 7)
     return {
-        "259 words": [*_hostile(usual), *calling_cases(usual, call(259, 40, 2, 11), _fills(usual), "x")],
+        "259 words": [*_hostile(usual), *calling_cases(usual, call(259, 40, 2, 11), _initializers(usual), "x")],
         "fp32 weight": [] if dtype == torch.float32 else optional(*_hostile(call(259, 40, 19, weight=torch.float32))),
         "32,000 words": optional(*_hostile(call(32000, 256, 19, weight=torch.float32))[1:3])
         if dtype == torch.bfloat16
@@ -103,7 +105,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             Case("one row", BROADCAST, call(259, 40, 1)),
             Case("no rows", EMPTY, call(259, 40, 0)),
         ],
-        "large": [race_case(call(50257, 256, 6000)), *far_cases(call(64, 1024, 64), 6, "x", "labels")],
+        "large": [race_case(call(50257, 256, 6000)), *huge_tensor_cases(call(64, 1024, 64), 6, "x", "labels")],
     }
 
 
@@ -120,10 +122,10 @@ def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
 LINEAR_CROSS_ENTROPY = OpSpec(
     "linear_cross_entropy",
     reference.linear_cross_entropy,
-    _outputs,
-    _fills,
-    _hostile,
-    _families,
+    outputs=_outputs,
+    fills=_initializers,
+    hostile=_hostile,
+    families=_families,
     axes=_axes,
     shaped=_shaped,
     narrowed=("weight",),

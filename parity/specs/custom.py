@@ -1,4 +1,4 @@
-"""A spec for an op of one's own, from the names of its axes."""
+"""Build the spec of a user's op from the names of its tensors' axes."""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -36,10 +36,11 @@ def op_spec(
     fills: Mapping[str, Initializer] | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> OpSpec:
-    """`inputs` and `outputs` give each floating-point tensor's axes, as in "batch tokens width".
+    """Return the spec of an op of your own, with cases for its values, sizes and layouts.
 
+    inputs, outputs: each floating-point tensor's axes, as in "batch tokens width".
     sizes: a small usual size for each axis. Each one that is not `fixed` is also tried from 1 to 1,100.
-    fp32: the tensors that stay in fp32 in every precision.
+    fp32: the tensors that stay in fp32 in every dtype.
     fills: for inputs that normal noise does not suit, a function from such noise to their values. The noise is
         also tried at other scales.
     options: the call's other arguments.
@@ -49,16 +50,16 @@ def op_spec(
     fills, options = dict(fills or {}), dict(options or {})
     _require_consistent(reference, inputs, outputs, axes, sizes, {*fp32, *fills}, {*fixed}, options)
 
-    def slot(tensor: str, dtype: torch.dtype, sizes: Mapping[str, int]) -> TensorSpec:
+    def tensor_spec(tensor: str, dtype: torch.dtype, sizes: Mapping[str, int]) -> TensorSpec:
         return TensorSpec(tuple(sizes[axis] for axis in axes[tensor]), torch.float32 if tensor in fp32 else dtype)
 
     def call(dtype: torch.dtype, **changed: int) -> Template:
-        return {**{tensor: slot(tensor, dtype, {**sizes, **changed}) for tensor in inputs}, **options}
+        return {**{tensor: tensor_spec(tensor, dtype, {**sizes, **changed}) for tensor in inputs}, **options}
 
     def results(template: Template) -> dict[str, TensorSpec]:
         given = {axis: size for x in inputs for axis, size in zip(axes[x], template[x].shape, strict=True)}
         dtype = next((template[tensor].dtype for tensor in inputs if tensor not in fp32), torch.float32)
-        return {tensor: slot(tensor, dtype, {**sizes, **given}) for tensor in outputs}
+        return {tensor: tensor_spec(tensor, dtype, {**sizes, **given}) for tensor in outputs}
 
     def hostile(template: Template) -> list[Case]:
         scaled = [tensor for tensor in inputs if tensor not in fills]
@@ -66,19 +67,19 @@ def op_spec(
             Case(f"scale {n:g}", MAGNITUDE | PRECISION, template, fills=dict.fromkeys(scaled, times(n)))
             for n in (1, 1e-3, 32, 16)
         )
-        # A fill gives an input its domain, so it is the fill's noise that is scaled.
-        filled = (
+        # An initializer keeps an input in its domain, so its noise is scaled, and not its result.
+        initialized = (
             Case(
                 f"{tensor} from noise at scale {n:g}",
                 MAGNITUDE | GATE_VALUES,
                 template,
-                fills={tensor: partial(_scaled, fill, n)},
+                fills={tensor: partial(_scaled, initializer, n)},
             )
             for n in (32, 1e-3, 4)
-            for tensor, fill in fills.items()
+            for tensor, initializer in fills.items()
         )
         first, *others = cases
-        return [first, *filled, *others, memory_case(template)]
+        return [first, *initialized, *others, memory_case(template)]
 
     def families(dtype: torch.dtype) -> dict[str, list[Case]]:
         free, expanded = [axis for axis in sizes if axis not in fixed], (*inputs, *(f"d{x}" for x in outputs))
@@ -94,18 +95,27 @@ def op_spec(
 
     def cuts(arguments: Arguments) -> dict[str, Axis]:
         by_tensor = {x if x in inputs else f"d{x}": names for x, names in axes.items()}
-        places = {axis: {x: names.index(axis) for x, names in by_tensor.items() if axis in names} for axis in sizes}
-        return {axis: along(arguments, places[axis]) for axis in sizes if axis not in fixed}
+        dims = {axis: {x: names.index(axis) for x, names in by_tensor.items() if axis in names} for axis in sizes}
+        return {axis: along(arguments, dims[axis]) for axis in sizes if axis not in fixed}
 
     def shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
         return call(dtype, **dict(zip(sizes, sizes_of(shape, *sizes), strict=True)))
 
     name = name or reference.__name__
-    return OpSpec(name, reference, results, lambda template: fills, hostile, families, axes=cuts, shaped=shaped)
+    return OpSpec(
+        name,
+        reference,
+        results,
+        fills=lambda template: fills,
+        hostile=hostile,
+        families=families,
+        axes=cuts,
+        shaped=shaped,
+    )
 
 
-def _scaled(fill: Initializer, scale: float, noise: torch.Tensor) -> torch.Tensor:
-    return fill(noise * scale)
+def _scaled(initializer: Initializer, scale: float, noise: torch.Tensor) -> torch.Tensor:
+    return initializer(noise * scale)
 
 
 def _require_consistent(

@@ -1,3 +1,5 @@
+"""The spec of `gated_delta_rule`."""
+
 from dataclasses import replace
 from typing import Any
 
@@ -19,9 +21,9 @@ from twinops.parity.judge.cases import (
     TensorSpec,
     batch_and_tokens,
     constant,
-    house,
     optional,
     sizes_of,
+    strict_only,
     times,
 )
 from twinops.parity.judge.fault_kinds import (
@@ -42,13 +44,13 @@ from twinops.parity.specs.common import (
     calling_cases,
     compiled_case,
     cut_offsets,
-    far_cases,
+    eager_calling_cases,
     guarded,
+    huge_tensor_cases,
     many_heads_case,
     memory_case,
     offsets,
     packing_variations,
-    plain_calling_cases,
     race_case,
     rms,
     stride_cases,
@@ -71,16 +73,16 @@ def _outputs(template: Template) -> dict[str, TensorSpec]:
 
 
 def _decay_by_head(slowest: float, fastest: float) -> Initializer:
-    """Head 0 decays at about 10^slowest a token, and the last at about 10^fastest."""
+    """Return an initializer for g: head 0 decays by about 10^slowest a token, and the last by about 10^fastest."""
     return lambda noise: -torch.logspace(slowest, fastest, noise.shape[-1], device=noise.device) * (noise / 2).exp()
 
 
-def _fills(template: Template) -> dict[str, Initializer]:
+def _initializers(template: Template) -> dict[str, Initializer]:
     # Slow decay, or a lost state would not show.
-    fills: dict[str, Initializer] = {"g": _decay_by_head(-2.5, -1), "beta": torch.sigmoid}
+    initializers: dict[str, Initializer] = {"g": _decay_by_head(-2.5, -1), "beta": torch.sigmoid}
     if not template.get("use_qk_l2norm_in_kernel"):
-        fills["k"] = lambda noise: normalize(noise, dim=-1)
-    return fills
+        initializers["k"] = lambda noise: normalize(noise, dim=-1)
+    return initializers
 
 
 def _resized(template: Template, batch: int, tokens: int, bounds: tuple[int, ...] = ()) -> Template:
@@ -107,25 +109,24 @@ def _resets(noise: Tensor) -> Tensor:
 
 def _value_cases(template: Template) -> list[Case]:
     scaled = ("q", "k", "v") if template.get("use_qk_l2norm_in_kernel") else ("q", "v")
-    fills: list[tuple[str, str, dict[str, Initializer]]] = [
-        ("no decay", GATE_VALUES | LEAK, {"g": constant(0)}),
-        (
-            "zeros among the gates",
-            GATE_VALUES,
-            {"g": lambda noise: noise.clamp(max=0) / 8, "beta": lambda n: n.clamp(0, 1)},
-        ),
-        ("fast and slow heads", GATE_VALUES | BROADCAST, {"g": _decay_by_head(-2, 1)}),
-        ("g = -5", GATE_VALUES, {"g": constant(-5)}),
-        ("g near -50", GATE_VALUES, {"g": lambda noise: noise - 50}),
-        ("bursts of decay", GATE_VALUES | PRECISION, {"g": _burst_then_slow}),
-        ("one key repeated", GATE_VALUES | PRECISION, {"k": _one_key, "beta": constant(0.9), "g": constant(0)}),
-        *((f"scale {scale:g}", MAGNITUDE, dict.fromkeys(scaled, times(scale))) for scale in (1e-3, 16, 32)),
+
+    def case(name: str, kinds: str, **initializers: Initializer) -> Case:
+        return Case(name, kinds, template, fills=initializers)
+
+    return [
+        case("no decay", GATE_VALUES | LEAK, g=constant(0)),
+        case("zeros among the gates", GATE_VALUES, g=lambda x: x.clamp(max=0) / 8, beta=lambda x: x.clamp(0, 1)),
+        case("fast and slow heads", GATE_VALUES | BROADCAST, g=_decay_by_head(-2, 1)),
+        case("g = -5", GATE_VALUES, g=constant(-5)),
+        case("g near -50", GATE_VALUES, g=lambda noise: noise - 50),
+        case("bursts of decay", GATE_VALUES | PRECISION, g=_burst_then_slow),
+        case("one key repeated", GATE_VALUES | PRECISION, k=_one_key, beta=constant(0.9), g=constant(0)),
+        *(case(f"scale {scale:g}", MAGNITUDE, **dict.fromkeys(scaled, times(scale))) for scale in (1e-3, 16, 32)),
     ]
-    return [Case(name, kinds, template, fills=fill) for name, kinds, fill in fills]
 
 
 def _packing_probes(bounds: tuple[int, ...]) -> tuple[Probe, ...]:
-    """Tokens before the last segment or in none do not reach it."""
+    """Return probes that require the last segment not to depend on other tokens, and zeros outside every segment."""
     before, last, after = s_[:, : bounds[-2]], s_[:, bounds[-2] : bounds[-1]], s_[:, bounds[-1] :]
     kept: dict[str, Any] = {"final_state": -1, "dinitial_state": -1, **dict.fromkeys(_PER_TOKEN_RESULTS, last)}
     return (
@@ -145,9 +146,9 @@ def _packing_cases(template: Template) -> list[Case]:
 
 
 def _long_case(template: Template, batch: int, tokens: int, bounds: tuple[int, ...] = ()) -> Case:
-    """The kernels cut such sequences along time. The decay is slow enough for every piece to reach the last."""
-    name, fills = "long segments" if bounds else "cut along time", {"g": _decay_by_head(-3.5, -2.5)}
-    return Case(name, PRECISION | LEAK, _resized(template, batch, tokens, bounds), fills=fills, needs_gpu=True)
+    """Return a GPU case so long that the kernels split it along time, with a decay so slow that every split counts."""
+    name, initializers = "long segments" if bounds else "cut along time", {"g": _decay_by_head(-3.5, -2.5)}
+    return Case(name, PRECISION | LEAK, _resized(template, batch, tokens, bounds), fills=initializers, needs_gpu=True)
 
 
 def _hostile(template: Template) -> list[Case]:
@@ -192,8 +193,10 @@ def _free(template: Template) -> list[FreeSize]:
 
 
 def _slack(trial: Trial) -> dict[str, Tensor]:
-    """What a chunked scan loses. Its decays are differences of running sums of g in fp32, and its dg is a sum of terms
-    that cancel. It also rounds each chunk's inverse, which costs more the more alike the chunk's keys are.
+    """Return the error that a chunked scan adds.
+
+    Its decays are differences of fp32 cumsums of g, and its dg is a sum of terms that cancel. It also rounds each
+    chunk's inverse, which costs more the more alike the chunk's keys are.
     """
     g, keys, truth = trial.tensors["g"], normalize(trial.tensors["k"].float(), dim=-1), trial.truth
     running = max(chunk.sum(1).abs().max().item() for chunk in g.split(_CHUNK, dim=1))
@@ -208,7 +211,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         batch: int,
         tokens: int,
         heads: tuple[int, int],
-        sizes: tuple[int, int],
+        head_dims: tuple[int, int],
         *,
         states: bool = True,
         normalise: bool = True,
@@ -216,12 +219,15 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         gates: torch.dtype = torch.float32,
         scale: float | None = None,
     ) -> Template:
-        key, gate = TensorSpec((batch, tokens, heads[0], sizes[0]), dtype), TensorSpec((batch, tokens, heads[1]), gates)
-        state = TensorSpec((len(cu) - 1 if cu else batch, heads[1], *sizes), torch.float32)
+        key, gate = (
+            TensorSpec((batch, tokens, heads[0], head_dims[0]), dtype),
+            TensorSpec((batch, tokens, heads[1]), gates),
+        )
+        state = TensorSpec((len(cu) - 1 if cu else batch, heads[1], *head_dims), torch.float32)
         return {
             "q": key,
             "k": key,
-            "v": TensorSpec((batch, tokens, heads[1], sizes[1]), dtype),
+            "v": TensorSpec((batch, tokens, heads[1], head_dims[1]), dtype),
             "g": gate,
             "beta": gate,
             "scale": scale,
@@ -235,51 +241,42 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     training = call(1, 139, (2, 2), (128, 128), states=False, cu=ragged)
     grouped = call(1, 139, (1, 3), (24, 40), cu=ragged)
     bare = _shaped(dtype, (2, 19, 3, 32))
-    plain: dict[str, Any] = {"states": False, "normalise": False}
+    no_options: dict[str, Any] = {"states": False, "normalise": False}
+    stateful, normed = call(2, 1, (3, 3), (32, 32), normalise=False), call(1, 70, (3, 3), (32, 32), states=False)
+    packed_stateful = call(1, 139, (1, 1), (32, 32), cu=ragged, normalise=False)
     mixed = call(3, 75, (2, 4), (32, 16), states=False, normalise=False, gates=dtype, scale=0.3)
     short_segments = _resized(grouped, 1, 650, tuple(n * n // 140 for n in range(301)))
     return {
         "heads of 64": [
             *_hostile(call(1, 2, (2, 2), (64, 64))),
-            *calling_cases(usual, call(2, 40, (1, 1), (64, 64)), _fills(usual), *_PER_TOKEN, "do", "initial_state"),
+            *calling_cases(
+                usual, call(2, 40, (1, 1), (64, 64)), _initializers(usual), *_PER_TOKEN, "do", "initial_state"
+            ),
             *(Case(f"{n} tokens", RAGGED | WRONG_PATH, _resized(usual, 2, n)) for n in (2, 31, 63, 64, 65, 139)),
             Case("no tokens", EMPTY, _resized(usual, 2, 0)),
             Case("beta up to 2", GATE_VALUES, _resized(usual, 1, 139), fills={"beta": lambda x: 2 * x.sigmoid()}),
-            *house(Case("g = -inf", GATE_VALUES, _resized(usual, 1, 139), fills={"g": _resets})),
+            *strict_only(Case("g = -inf", GATE_VALUES, _resized(usual, 1, 139), fills={"g": _resets})),
             Case("a long sequence", PRECISION, _resized(usual, 1, 1100), fills={"g": constant(-1e-4)}),
         ],
         "no options": [
             *_hostile(_shaped(dtype, (1, 2, 3, 32))),
-            *plain_calling_cases(bare),
+            *eager_calling_cases(bare),
             *stride_cases(bare, {}, "do"),
             compiled_case(_resized(bare, 2, 5)),
             *(guarded(f"{n} tokens", RAGGED | WRONG_PATH, _resized(bare, 1, n)) for n in (1, 64, 65)),
             Case("a long sequence", MISCOMPILE | PRECISION, _resized(bare, 1, 530), fills={"g": constant(-1e-4)}),
-            Case("wider values", BROADCAST, call(2, 70, (3, 3), (16, 32), **plain)),
-            *optional(Case("grouped heads", BROADCAST, call(2, 70, (2, 4), (32, 32), **plain))),
+            Case("wider values", BROADCAST, call(2, 70, (3, 3), (16, 32), **no_options)),
+            *optional(Case("grouped heads", BROADCAST, call(2, 70, (2, 4), (32, 32), **no_options))),
         ],
         "one option": [
-            guarded("a scale", WRONG_PATH, call(2, 70, (3, 3), (32, 32), scale=0.3, **plain)),
+            guarded("a scale", WRONG_PATH, call(2, 70, (3, 3), (32, 32), scale=0.3, **no_options)),
+            *(guarded(f"states and {n} tokens", RAGGED | LEAK, _resized(stateful, 2, n)) for n in (1, 64, 139)),
             *(
-                guarded(
-                    f"states and {tokens} tokens", RAGGED | LEAK, call(2, tokens, (3, 3), (32, 32), normalise=False)
-                )
-                for tokens in (1, 64, 139)
-            ),
-            *(
-                Case(
-                    f"the norm at scale {scale:g}",
-                    MAGNITUDE,
-                    call(1, 70, (3, 3), (32, 32), states=False),
-                    fills=dict.fromkeys("qk", times(scale)),
-                )
+                Case(f"the norm at scale {scale:g}", MAGNITUDE, normed, fills=dict.fromkeys("qk", times(scale)))
                 for scale in (1e-4, 16)
             ),
-            *_packing_cases(call(1, 139, (1, 1), (32, 32), cu=ragged, **plain))[:3],
-            *(
-                case.renamed("states")
-                for case in _packing_cases(call(1, 139, (1, 1), (32, 32), cu=ragged, normalise=False))[:2]
-            ),
+            *_packing_cases(call(1, 139, (1, 1), (32, 32), cu=ragged, **no_options))[:3],
+            *(case.renamed("states") for case in _packing_cases(packed_stateful)[:2]),
         ],
         "one token": optional(*_hostile(call(3, 1, (2, 4), (48, 80)))),
         "packed heads of 128": [
@@ -291,7 +288,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             race_case(call(16, 300, (8, 8), (128, 128))),
             _long_case(call(1, 2, (2, 2), (128, 128)), 2, 800),
             *(replace(case, needs_gpu=True) for case in stride_cases(call(2, 70, (2, 2), (128, 128)), {}, *"qv", "do")),
-            *far_cases(call(2, 139, (8, 8), (128, 128)), 22, *_BATCHED, elements=2**30),
+            *huge_tensor_cases(call(2, 139, (8, 8), (128, 128)), 22, *_BATCHED, elements=2**30),
         ],
         "packed and grouped": optional(
             *_packing_cases(grouped),
@@ -313,18 +310,18 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             guarded("values of 192", RAGGED | MISCOMPILE, call(1, 139, (1, 1), (96, 192), states=False, cu=ragged))
         ],
         "heads of 16": [many_heads_case(call(3, 5, (2, 2), (16, 16)), 11_000, *_BATCHED)],
-        "wide values": far_cases(call(2, 192, (8, 8), (16, 128), states=False), 9, *_BATCHED),
-        "wide keys": far_cases(call(2, 192, (8, 8), (128, 16), states=False), 9, *_BATCHED),
+        "wide values": huge_tensor_cases(call(2, 192, (8, 8), (16, 128), states=False), 9, *_BATCHED),
+        "wide keys": huge_tensor_cases(call(2, 192, (8, 8), (128, 16), states=False), 9, *_BATCHED),
     }
 
 
 GATED_DELTA_RULE = OpSpec(
     "gated_delta_rule",
     reference.gated_delta_rule,
-    _outputs,
-    _fills,
-    _hostile,
-    _families,
+    outputs=_outputs,
+    fills=_initializers,
+    hostile=_hostile,
+    families=_families,
     ragged=("cu_seqlens",),
     axes=_axes,
     shaped=_shaped,

@@ -1,3 +1,5 @@
+"""The spec of `dense_attention`."""
+
 from collections.abc import Mapping
 from typing import Any
 
@@ -26,10 +28,10 @@ from twinops.parity.specs.attention import (
     attention_outputs,
     flash_slack,
     head_axes,
-    heads,
-    no_fills,
+    no_initializers,
+    no_leak_between_samples,
+    qkv,
     queries_and_keys,
-    samples_apart,
     scores_work,
     value_cases,
     width_axis,
@@ -37,12 +39,12 @@ from twinops.parity.specs.attention import (
 from twinops.parity.specs.common import calling_cases, full_size_case, guarded, memory_case, race_case
 
 # Decoding has a new number of keys for each token.
-_MOST_CACHED_KEYS = 2**20
+_MAX_CACHED_KEYS = 2**20
 
 
-def _mask(batch: int, count: int, queries: int, keys: int) -> Tensor:
-    """One row for all queries is padding, and a row for each is a sliding window. Samples and heads differ."""
-    key, turn = torch.arange(keys), torch.arange(batch)[:, None] + 2 * torch.arange(count)
+def _mask(batch: int, heads: int, queries: int, keys: int) -> Tensor:
+    """Return a padding mask if `queries` is 1, and otherwise a sliding window. Samples and heads differ."""
+    key, turn = torch.arange(keys), torch.arange(batch)[:, None] + 2 * torch.arange(heads)
     seen = (keys * (2 + turn % 5) // 7).clamp(min=2)[..., None, None]
     if queries == 1:
         return key < seen
@@ -51,28 +53,28 @@ def _mask(batch: int, count: int, queries: int, keys: int) -> Tensor:
 
 
 def _with_a_new_mask(template: Template) -> Template:
-    """One that fits the tensors, and broadcasts along the axes that the template's does."""
+    """Return the template with a mask that fits its tensors, and broadcasts along the same dims as before."""
     if (mask := template.get("mask")) is None:
         return template
-    batch, queries, count, _ = template["q"].shape
-    samples, by_head, rows = (size if mask.shape[axis] > 1 else 1 for axis, size in enumerate((batch, count, queries)))
+    batch, queries, heads, _ = template["q"].shape
+    samples, by_head, rows = (size if mask.shape[axis] > 1 else 1 for axis, size in enumerate((batch, heads, queries)))
     return {**template, "mask": _mask(samples, by_head, rows, template["k"].shape[1])}
 
 
-def _resized(template: Template, batch: int, queries: int, keys: int, count: int) -> Template:
-    others = {name: template[name].leading(batch, keys, count) for name in "kv"}
-    return _with_a_new_mask({**template, "q": template["q"].leading(batch, queries, count), **others})
+def _resized(template: Template, batch: int, queries: int, keys: int, heads: int) -> Template:
+    others = {name: template[name].leading(batch, keys, heads) for name in "kv"}
+    return _with_a_new_mask({**template, "q": template["q"].leading(batch, queries, heads), **others})
 
 
 def _free(template: Template) -> list[FreeSize]:
     if template.get("causal"):
         return batch_and_tokens(template, *"qkv")
     batch, queries, keys = queries_and_keys(template)
-    return [batch, queries, keys._replace(longest=_MOST_CACHED_KEYS) if template["q"].shape[1] == 1 else keys]
+    return [batch, queries, keys._replace(longest=_MAX_CACHED_KEYS) if template["q"].shape[1] == 1 else keys]
 
 
 def _setting(arguments: Mapping[str, Any]) -> str:
-    """SDPA builds another plan for each way in which a mask broadcasts."""
+    """Name the dims along which the mask varies, since SDPA builds another plan for each way of broadcasting."""
     if (mask := arguments.get("mask")) is None:
         return ""
     axes = [name for name, size in zip(("sample", "head", "query"), mask.shape, strict=False) if size > 1]
@@ -80,46 +82,42 @@ def _setting(arguments: Mapping[str, Any]) -> str:
 
 
 def _settle(trial: Trial) -> None:
-    """Where no query has two keys, dq and dk are zero and can show nothing. A signature stands for any mask."""
+    """Replace a mask under which no query sees two keys: dq and dk would be zero, and so go unchecked."""
     mask = trial.options.get("mask")
-    if mask is not None and not trial.terms.live and not bool((mask.count_nonzero(-1) > 1).any()):
+    if mask is not None and not trial.live and not bool((mask.count_nonzero(-1) > 1).any()):
         trial.options["mask"] = torch.ones_like(mask)
 
 
 def _slack(trial: Trial) -> dict[str, Tensor]:
-    """A call with one key has a dq and dk of zero, which any slack would swamp."""
+    """Return `flash_slack`, unless there is one key: dq and dk are then zero, and any slack would swamp them."""
     return {} if trial.tensors["k"].shape[1] == 1 else flash_slack(trial)
 
 
 def _other_upstream_strides(trial: Trial) -> None:
-    """cuDNN keeps the plan of a shape's first backward pass, with the strides of that upstream gradient."""
+    """Check a second backward with other strides: cuDNN keeps the plan, and strides, of a shape's first one."""
     heads_first = trial.tensors["do"].transpose(1, 2).contiguous().transpose(1, 2)
     trial.require_right(trial.run(trial.tensors | {"do": heads_first}), "in a second backward with other strides")
 
 
 def _hostile(template: Template) -> list[Case]:
-    """All have one shape, since cuDNN builds a plan for each. It has the 2,048 rows that large logits need for a dq."""
+    """Return hard cases of one shape, since cuDNN builds a plan for each. Large logits need its 2,048 rows for a dq."""
     small = _resized(template, 4, 131, 131 if template["q"].shape[1] == template["k"].shape[1] else 77, 4)
+
+    def scaled(scale: int) -> Case:
+        large = dict.fromkeys("qk", times(scale))
+        return Case(f"logits at scale {scale**2}", MAGNITUDE | PRECISION, small, fills=large, exact=("q", "k"))
+
     return [
         Case("a second backward with other strides", STRIDES | STALE_CACHE, small, probes=(_other_upstream_strides,)),
-        *(
-            Case(
-                f"logits at scale {scale**2}",
-                MAGNITUDE | PRECISION,
-                small,
-                fills=dict.fromkeys("qk", times(scale)),
-                exact=("q", "k"),
-            )
-            for scale in (4, 16)
-        ),
+        *map(scaled, (4, 16)),
         memory_case(small),
     ]
 
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
-    def call(batch: int, queries: int, keys: int, count: int = 2, size: int = 32, **options: Any) -> Template:
-        others = heads(dtype, batch, keys, count, size, names="kv")
-        return {"q": TensorSpec((batch, queries, count, size), dtype), **others, **options}
+    def call(batch: int, queries: int, keys: int, heads: int = 2, head_dim: int = 32, **options: Any) -> Template:
+        others = qkv(dtype, batch, keys, heads, head_dim, names="kv")
+        return {"q": TensorSpec((batch, queries, heads, head_dim), dtype), **others, **options}
 
     def masked(samples: int, by_head: int, rows: int) -> Template:
         return call(2, 37, 45, 3, mask=_mask(samples, by_head, rows, 45))
@@ -136,7 +134,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             *_hostile(call(1, 5, 5)),
             *value_cases(call(1, 67, 67)),
             *calling_cases(call(2, 7, 5), call(2, 9, 6), {}, "q", "k", "do"),
-            Case("a batch of 2", BROADCAST | LEAK, call(2, 37, 45, 3), probes=(samples_apart(),)),
+            Case("a batch of 2", BROADCAST | LEAK, call(2, 37, 45, 3), probes=(no_leak_between_samples(),)),
             guarded("one query", RAGGED | BROADCAST, call(2, 1, 37)),
             guarded("two keys", RAGGED | WRONG_PATH, call(2, 37, 2)),
             guarded("1,100 keys", RAGGED | MISCOMPILE | PRECISION, call(1, 67, 1100, 1)),
@@ -173,16 +171,16 @@ def _axes(arguments: Arguments) -> dict[str, Axis]:
 
 
 def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
-    return heads(dtype, *sizes_of(shape, "B", "T", "H", "D"))
+    return qkv(dtype, *sizes_of(shape, "B", "T", "H", "D"))
 
 
 DENSE_ATTENTION = OpSpec(
     "dense_attention",
     reference.dense_attention,
-    attention_outputs,
-    no_fills,
-    _hostile,
-    _families,
+    outputs=attention_outputs,
+    fills=no_initializers,
+    hostile=_hostile,
+    families=_families,
     settle=_settle,
     axes=_axes,
     shaped=_shaped,

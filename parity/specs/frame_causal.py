@@ -1,3 +1,5 @@
+"""The spec of `frame_causal_attention`."""
+
 from typing import Any
 
 import torch
@@ -6,7 +8,7 @@ from numpy import s_
 from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
-from twinops.parity.judge.cases import Case, OpSpec, Template, batch_and_tokens, house, sizes_of
+from twinops.parity.judge.cases import Case, OpSpec, Template, batch_and_tokens, sizes_of, strict_only
 from twinops.parity.judge.fault_kinds import (
     BROADCAST,
     EMPTY,
@@ -22,15 +24,22 @@ from twinops.parity.specs.attention import (
     attention_outputs,
     flash_slack,
     head_axes,
-    heads,
-    no_fills,
+    no_initializers,
+    no_leak_between_samples,
+    qkv,
     resized,
-    samples_apart,
     scores_work,
     value_cases,
     width_axis,
 )
-from twinops.parity.specs.common import calling_cases, far_cases, full_size_case, guarded, memory_case, race_case
+from twinops.parity.specs.common import (
+    calling_cases,
+    full_size_case,
+    guarded,
+    huge_tensor_cases,
+    memory_case,
+    race_case,
+)
 
 
 def _causal_case(template: Template) -> Case:
@@ -39,7 +48,7 @@ def _causal_case(template: Template) -> Case:
     checks = (
         probes.isolated("when later frames changed", dict.fromkeys("qkv", later), {"o": first, "dq": first}),
         probes.isolated("when earlier upstream gradients changed", {"do": first}, {"dk": later, "dv": later}),
-        samples_apart(),
+        no_leak_between_samples(),
     )
     return Case("causal, at a batch of 2", BROADCAST | LEAK, template, probes=checks)
 
@@ -51,13 +60,13 @@ def _hostile(template: Template) -> list[Case]:
 
 
 def _in_whole_frames(template: Template) -> Template:
-    (batch, tokens, count, _), frame = template["q"].shape, template["tokens_per_frame"]
-    return resized(template, batch, max(1, tokens // frame) * frame, count)
+    (batch, tokens, heads, _), frame = template["q"].shape, template["tokens_per_frame"]
+    return resized(template, batch, max(1, tokens // frame) * frame, heads)
 
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
-    def call(batch: int, frames: int, frame: int, count: int = 1, size: int = 32, **options: Any) -> Template:
-        return {**heads(dtype, batch, frames * frame, count, size), "tokens_per_frame": frame, **options}
+    def call(batch: int, frames: int, frame: int, heads: int = 1, head_dim: int = 32, **options: Any) -> Template:
+        return {**qkv(dtype, batch, frames * frame, heads, head_dim), "tokens_per_frame": frame, **options}
 
     large = ((1, 17, 1024, 1, 512), (1, 16, 1560, 1, 1024), (2, 5, 6240, 1, 512), (21, 1, 6240, 1, 384))
     return {
@@ -70,19 +79,17 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             guarded("one token", RAGGED, call(2, 1, 1)),
             Case("no tokens", EMPTY, call(2, 0, 5)),
             Case("a scale", MAGNITUDE, call(1, 3, 7, scale=0.3)),
-            *house(*(Case(f"a scale of {scale:g}", MAGNITUDE, call(1, 3, 7, scale=scale)) for scale in (-0.3, 0.0))),
+            *strict_only(
+                *(Case(f"a scale of {scale:g}", MAGNITUDE, call(1, 3, 7, scale=scale)) for scale in (-0.3, 0.0))
+            ),
             guarded("small frames in two slices", RAGGED | LEAK | WRONG_PATH, call(1, 6, 101)),
             guarded("a slice for each frame", RAGGED | MISCOMPILE | LEAK | WRONG_PATH, call(1, 2, 515)),
         ],
         "wide heads": [
-            *(
-                case.renamed(f"width {size}")
-                for size in (384, 512, 1024)
-                for case in _hostile(call(1, 1, 16, 1, size))[:5:2]
-            ),
+            *(case.renamed(f"width {n}") for n in (384, 512, 1024) for case in _hostile(call(1, 1, 16, 1, n))[:5:2]),
             race_case(call(2, 4, 1024, 1, 512)),
             *(full_size_case("x".join(map(str, sizes)), call(*sizes)) for sizes in large),
-            *far_cases(call(2, 2, 64, 1, 512), 24, *BATCHED),
+            *huge_tensor_cases(call(2, 2, 64, 1, 512), 24, *BATCHED),
         ],
     }
 
@@ -94,17 +101,17 @@ def _axes(arguments: Arguments) -> dict[str, Axis]:
 
 
 def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
-    batch, frames, frame, count, size = sizes_of(shape, "B", "frames", "tokens in a frame", "H", "D")
-    return {**heads(dtype, batch, frames * frame, count, size), "tokens_per_frame": frame}
+    batch, frames, frame, heads, head_dim = sizes_of(shape, "B", "frames", "tokens in a frame", "H", "D")
+    return {**qkv(dtype, batch, frames * frame, heads, head_dim), "tokens_per_frame": frame}
 
 
 FRAME_CAUSAL_ATTENTION = OpSpec(
     "frame_causal_attention",
     reference.frame_causal_attention,
-    attention_outputs,
-    no_fills,
-    _hostile,
-    _families,
+    outputs=attention_outputs,
+    fills=no_initializers,
+    hostile=_hostile,
+    families=_families,
     axes=_axes,
     shaped=_shaped,
     slack=flash_slack,

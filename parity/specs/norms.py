@@ -1,3 +1,5 @@
+"""The specs of `rms_norm`, `add_rms_norm` and `gated_rms_norm`."""
+
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -9,26 +11,26 @@ from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along, leading
 from twinops.parity.judge.cases import (
-    LONGEST_IN_A_RANGE,
+    MAX_RANGE_LENGTH,
     Case,
     FreeSize,
     Initializer,
     OpSpec,
     Template,
     TensorSpec,
-    house,
     leading_sizes,
     optional,
+    strict_only,
     tensor_specs,
     times,
 )
 from twinops.parity.judge.fault_kinds import BROADCAST, EMPTY, MAGNITUDE, MISCOMPILE, PRECISION, RAGGED, WRONG_PATH
-from twinops.parity.specs.common import calling_cases, far_cases, many_rows_case, memory_case, race_case
+from twinops.parity.specs.common import calling_cases, huge_tensor_cases, many_rows_case, memory_case, race_case
 
 # Each entry of the launch table, with both sides of the first thresholds.
 _WIDTHS = (2, 128, 129, 1024, 1536, 4096, 5120, 20000)
 # transformers gives the gated norm one row for each head of each token.
-_MOST_HEAD_ROWS = 2**20
+_MAX_HEAD_ROWS = 2**20
 
 
 def _outputs(template: Template) -> dict[str, TensorSpec]:
@@ -38,13 +40,16 @@ def _outputs(template: Template) -> dict[str, TensorSpec]:
     return {"y": x, "total": TensorSpec(x.shape, torch.promote_types(x.dtype, residual.dtype))}
 
 
-def _fills(template: Template) -> dict[str, Initializer]:
+def _initializers(template: Template) -> dict[str, Initializer]:
     return {"weight": lambda noise: 1 - template.get("weight_offset", 0.0) + noise / 4}
 
 
 def _with_rows(template: Template, rows: int) -> Template:
-    rowwise = {name: slot for name, slot in tensor_specs(template).items() if name != "weight"}
-    return {**template, **{name: TensorSpec((rows, slot.shape[-1]), slot.dtype) for name, slot in rowwise.items()}}
+    rowwise = {name: tensor for name, tensor in tensor_specs(template).items() if name != "weight"}
+    return {
+        **template,
+        **{name: TensorSpec((rows, tensor.shape[-1]), tensor.dtype) for name, tensor in rowwise.items()},
+    }
 
 
 def _hostile(template: Template) -> list[Case]:
@@ -61,6 +66,8 @@ def _hostile(template: Template) -> list[Case]:
 
 
 def _families(second: str | None, dtype: torch.dtype) -> dict[str, list[Case]]:
+    """Return the sweep's cases. `second` names the norm's second input, if it has one."""
+
     def call(*shape: int, weight: torch.dtype | None = dtype, other: torch.dtype = dtype, **options: Any) -> Template:
         tensors = {"x": TensorSpec(shape, dtype)} | ({second: TensorSpec(shape, other)} if second else {})
         return {**tensors, "weight": None if weight is None else TensorSpec(shape[-1:], weight), **options}
@@ -76,7 +83,7 @@ def _families(second: str | None, dtype: torch.dtype) -> dict[str, list[Case]]:
         ),
         Case("rounded once", PRECISION, usual, probes=rounding),
         Case("large eps", MAGNITUDE, call(67, 96, eps=0.5)),
-        *house(Case("no eps", MAGNITUDE | RAGGED, call(67, 96, eps=0.0))),
+        *strict_only(Case("no eps", MAGNITUDE | RAGGED, call(67, 96, eps=0.0))),
         Case("rows of zeros", EMPTY, usual, fills={"x": zero_rows, "residual": lambda noise: noise * 0}),
         Case("one row", RAGGED | BROADCAST, call(1, 96)),
         Case("four axes", BROADCAST, call(2, 5, 3, 96)),
@@ -101,7 +108,7 @@ def _families(second: str | None, dtype: torch.dtype) -> dict[str, list[Case]]:
             many_rows_case(call(3, 16), *batched),
             race_case(call(8192, 1024)),
             replace(race_case(call(65536, 128)), name="20 repeats on narrow rows"),
-            *far_cases(call(64, 1024), 7, *batched),
+            *huge_tensor_cases(call(64, 1024), 7, *batched),
         ],
     }
 
@@ -111,8 +118,8 @@ def _axes(arguments: Arguments) -> dict[str, Axis]:
     return leading(arguments, *rowwise) | {"width": along(arguments, dict.fromkeys((*rowwise, "weight"), -1))}
 
 
-def _free(most_rows: int, template: Template) -> list[FreeSize]:
-    return leading_sizes(template, "x", "residual", "gate", most_rows=most_rows)
+def _free(max_rows: int, template: Template) -> list[FreeSize]:
+    return leading_sizes(template, "x", "residual", "gate", max_rows=max_rows)
 
 
 def _spec(function: Callable[..., Any], second: str | None) -> OpSpec:
@@ -122,9 +129,19 @@ def _spec(function: Callable[..., Any], second: str | None) -> OpSpec:
         }
 
     families = partial(_families, second)
-    free = partial(_free, _MOST_HEAD_ROWS if second == "gate" else LONGEST_IN_A_RANGE)
+    free = partial(_free, _MAX_HEAD_ROWS if second == "gate" else MAX_RANGE_LENGTH)
     name = function.__name__
-    return OpSpec(name, function, _outputs, _fills, _hostile, families, axes=_axes, shaped=shaped, free=free)
+    return OpSpec(
+        name,
+        function,
+        _outputs,
+        fills=_initializers,
+        hostile=_hostile,
+        families=families,
+        axes=_axes,
+        shaped=shaped,
+        free=free,
+    )
 
 
 RMS_NORM = _spec(reference.rms_norm, None)

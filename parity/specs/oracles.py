@@ -1,6 +1,7 @@
-"""Quicker ways to a reference's values. They share no code with the fast ops, and are tested against the reference."""
+"""Quicker ways to compute a reference's values. They share no code with the fast ops."""
 
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ def chunked_delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """`reference.gated_delta_rule` in fp64, whatever the inputs' dtype, with one step for each chunk of tokens."""
+    """Compute `reference.gated_delta_rule` in fp64, whatever the inputs' dtype, a chunk of tokens at a time."""
     check_delta_rule(q, k, v, g, beta, initial_state, cu_seqlens)
     (batch, tokens, heads, values), keys = v.shape, q.shape[-1]
     if cu_seqlens is not None:
@@ -48,15 +49,18 @@ def chunked_delta_rule(
         checkpoint(_scan, rows, running, *part, use_reentrant=False) if at_once < heads else _scan(rows, running, *part)
         for part in zip(*(x.split(at_once, 1) for x in (state[order], q, k, v, g, beta)), strict=True)
     ]
-    o, final = (torch.cat(pieces, 1) for pieces in zip(*parts, strict=True))
+    o, final = (torch.cat(by_head, 1) for by_head in zip(*parts, strict=True))
     return o.view(batch, tokens, heads, values), final[order.argsort()] if output_final_state else None
 
 
-def _schedule(bounds: list[int], padding: int, device: torch.device) -> tuple[Tensor, list[int], Tensor]:
-    """Lay out the chunks step by step, with the longest sequence first, so that those still running are a prefix.
+class _Schedule(NamedTuple):
+    rows: Tensor  # [chunks, CHUNK]: each chunk's tokens
+    running: list[int]  # the number of sequences in each step
+    order: Tensor  # the sequences, longest first
 
-    Return each chunk's rows [chunks, CHUNK], how many sequences run in each step, and the sequences in that order.
-    """
+
+def _schedule(bounds: list[int], padding: int, device: torch.device) -> _Schedule:
+    """Lay out the chunks step by step, with the longest sequence first, so that those still running are a prefix."""
     spans = list(pairwise(bounds))
     order = sorted(range(len(spans)), key=lambda sequence: spans[sequence][0] - spans[sequence][1])
     steps: list[list[tuple[int, int]]] = []
@@ -67,7 +71,7 @@ def _schedule(bounds: list[int], padding: int, device: torch.device) -> tuple[Te
     chunks = torch.tensor([chunk for step in steps for chunk in step], dtype=torch.int64, device=device).view(-1, 2)
     rows = chunks[:, :1] + torch.arange(_CHUNK, device=device)
     sequences = torch.tensor(order, dtype=torch.int64, device=device)
-    return rows.where(rows < chunks[:, 1:], padding), [len(step) for step in steps], sequences
+    return _Schedule(rows.where(rows < chunks[:, 1:], padding), [len(step) for step in steps], sequences)
 
 
 def _scan(rows: Tensor, running: list[int], state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,3 +1,5 @@
+"""The spec of `shared_projections`."""
+
 from functools import partial
 from typing import Any
 
@@ -30,7 +32,14 @@ from twinops.parity.judge.fault_kinds import (
 )
 from twinops.parity.judge.probes import isolated
 from twinops.parity.judge.trial import Trial
-from twinops.parity.specs.common import calling_cases, far_cases, guarded, many_rows_case, memory_case, race_case
+from twinops.parity.specs.common import (
+    calling_cases,
+    guarded,
+    huge_tensor_cases,
+    many_rows_case,
+    memory_case,
+    race_case,
+)
 
 _WEIGHTS = tuple(f"weight{n}" for n in range(6))
 _OUTPUTS = tuple(f"y{n}" for n in range(6))
@@ -38,7 +47,7 @@ _UPSTREAM = tuple(f"d{name}" for name in _OUTPUTS)
 
 
 def resized(template: Template, *leading: int) -> dict[str, Any]:
-    """The same weights, for x [*leading, D]."""
+    """Return the template with the same weights, for x [*leading, D]."""
     return {**template, "x": TensorSpec((*leading, template["x"].shape[-1]), template["x"].dtype)}
 
 
@@ -48,12 +57,12 @@ def _outputs(template: Template) -> dict[str, TensorSpec]:
     return {y: TensorSpec((*x.shape[:-1], given[weight].shape[0]), x.dtype) for y, weight in pairs if weight in given}
 
 
-def _fills(template: Template) -> dict[str, Initializer]:
+def _initializers(template: Template) -> dict[str, Initializer]:
     return dict.fromkeys(_WEIGHTS, times(template["x"].shape[-1] ** -0.5))
 
 
 def _frozen(trial: Trial) -> None:
-    """A signature does not say which inputs learn, and the backward pass leaves out the work for the others."""
+    """Check with some inputs frozen: the backward pass skips their work, and no signature says which they are."""
 
     def call(frozen: list[str], **arguments: Any) -> Any:
         return trial.function(**{name: x.detach() if name in frozen else x for name, x in arguments.items()})
@@ -107,7 +116,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "large": [
             many_rows_case(call((3, 16), 72, 5), "x", *_OUTPUTS),
             race_case(call((8192, 1024), 1024, 1024, 2048, 8, 8, 2048)),
-            *far_cases(call((64, 1024), 128, 8), 4, "x", *_OUTPUTS),
+            *huge_tensor_cases(call((64, 1024), 128, 8), 4, "x", *_OUTPUTS),
         ],
     }
 
@@ -125,10 +134,10 @@ def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
 SHARED_PROJECTIONS = OpSpec(
     "shared_projections",
     reference.shared_projections,
-    _outputs,
-    _fills,
-    _hostile,
-    _families,
+    outputs=_outputs,
+    fills=_initializers,
+    hostile=_hostile,
+    families=_families,
     axes=_axes,
     shaped=_shaped,
     narrowed=_WEIGHTS,

@@ -1,10 +1,12 @@
+"""The spec of `rotary`."""
+
 import torch
 
 from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import (
-    LONGEST_IN_A_RANGE,
+    MAX_RANGE_LENGTH,
     Case,
     FreeSize,
     Initializer,
@@ -26,10 +28,10 @@ from twinops.parity.judge.fault_kinds import (
     STRAY_MEMORY,
     WRONG_PATH,
 )
-from twinops.parity.specs.common import calling_cases, far_cases, many_rows_case, memory_case, race_case
+from twinops.parity.specs.common import calling_cases, huge_tensor_cases, many_rows_case, memory_case, race_case
 
 
-def _fills(template: Template) -> dict[str, Initializer]:
+def _initializers(template: Template) -> dict[str, Initializer]:
     return {"cos": lambda noise: (3 * noise).cos(), "sin": lambda noise: (3 * noise).sin()}
 
 
@@ -63,7 +65,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         far = _tables(*reference.rotary_tables(torch.arange(13) + 1_000_000, 64))
         families[pairing] = [
             *_hostile(usual),
-            *calling_cases(usual, call((2, 20, 3, 64)), _fills(usual), "x", "dy", "cos"),
+            *calling_cases(usual, call((2, 20, 3, 64)), _initializers(usual), "x", "dy", "cos"),
             Case("rounded once", PRECISION, usual, probes=(probes.rounds_like_reference,)),
             Case("tables for each sample", BROADCAST, call((2, 13, 3, 64), 2, 13, 32)),
             *optional(Case("one table with a batch axis", BROADCAST, call((2, 13, 3, 64), 1, 13, 32))),
@@ -81,7 +83,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             Case("no tokens", EMPTY, call((2, 0, 3, 64))),
             Case("video tables", BROADCAST, call((1, 60, 12, 128)), fills=video),
             race_case(call((2, 4096, 12, 128))),
-            *far_cases(call((2, 60, 12, 128)), 18, "x", "y"),
+            *huge_tensor_cases(call((2, 60, 12, 128)), 18, "x", "y"),
         ]
     return families
 
@@ -99,7 +101,7 @@ def _free(template: Template) -> list[FreeSize]:
     shape, tables = template["cos"].shape, ("cos", "sin")
     by_sample = dict.fromkeys(tables, 0) if len(shape) == 3 and shape[0] > 1 else {}
     tokens = {"x": 1, **dict.fromkeys(tables, len(shape) - 2)}
-    return [FreeSize("batch", {"x": 0, **by_sample}), FreeSize("tokens", tokens, LONGEST_IN_A_RANGE)]
+    return [FreeSize("batch", {"x": 0, **by_sample}), FreeSize("tokens", tokens, MAX_RANGE_LENGTH)]
 
 
 def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
@@ -113,10 +115,10 @@ def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
 ROTARY = OpSpec(
     "rotary",
     reference.rotary,
-    lambda template: {"y": template["x"]},
-    _fills,
-    _hostile,
-    _families,
+    outputs=lambda template: {"y": template["x"]},
+    fills=_initializers,
+    hostile=_hostile,
+    families=_families,
     axes=_axes,
     shaped=_shaped,
     constants=("cos", "sin"),

@@ -1,3 +1,5 @@
+"""The spec of `sliding_tile_attention`."""
+
 from collections.abc import Mapping
 from typing import Any
 
@@ -16,16 +18,23 @@ from twinops.parity.specs.attention import (
     attention_outputs,
     flash_slack,
     grid_axes,
-    heads,
-    no_fills,
+    no_initializers,
+    no_leak_between_samples,
     on_grid,
     on_shape,
-    samples_apart,
+    qkv,
     small_grid,
     text_cases,
     value_cases,
 )
-from twinops.parity.specs.common import calling_cases, far_cases, full_size_case, guarded, memory_case, race_case
+from twinops.parity.specs.common import (
+    calling_cases,
+    full_size_case,
+    guarded,
+    huge_tensor_cases,
+    memory_case,
+    race_case,
+)
 
 _BY_HEAD = ((1, 1, 3), (3, 3, 1), (1, 3, 3))
 
@@ -39,7 +48,7 @@ def _hostile(template: Template) -> list[Case]:
             "several samples",
             BROADCAST | LEAK,
             on_grid(template, 2, 3, grid, window=_BY_HEAD[0]),
-            probes=(samples_apart(),),
+            probes=(no_leak_between_samples(),),
         ),
         *value_cases(small),
         *text_cases(small),
@@ -58,9 +67,9 @@ def _setting(arguments: Mapping[str, Any]) -> str:
 
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
-    def call(batch: int, count: int, grid: tuple[int, ...], size: int = 32, **options: Any) -> Template:
-        bare = {**heads(dtype, 1, 1, 1, size), "window": (1, 1, 3), "tile": (1, 2, 4), **options}
-        return on_grid(bare, batch, count, grid)
+    def call(batch: int, heads: int, grid: tuple[int, ...], head_dim: int = 32, **options: Any) -> Template:
+        bare = {**qkv(dtype, 1, 1, 1, head_dim), "window": (1, 1, 3), "tile": (1, 2, 4), **options}
+        return on_grid(bare, batch, heads, grid)
 
     later, first = dict.fromkeys(PER_TOKEN, s_[:, 15:]), dict.fromkeys(RESULTS, s_[:, :15])
     apart = probes.isolated("when frames outside the window changed", later, first)
@@ -72,10 +81,8 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             *calling_cases(call(2, 2, (1, 3, 4)), call(2, 2, (2, 2, 5)), {}, "q", "v", "do"),
             Case("one frame in a window", LEAK, call(1, 1, (3, 3, 5)), probes=(apart,)),
             *(
-                guarded(
-                    f"a window of {size} in 6 tiles", RAGGED | WRONG_PATH, call(1, 1, (1, 2, 21), window=(1, 1, size))
-                )
-                for size in (1, 3, 4, 5, 13)
+                guarded(f"a window of {n} in 6 tiles", RAGGED | WRONG_PATH, call(1, 1, (1, 2, 21), window=(1, 1, n)))
+                for n in (1, 3, 4, 5, 13)
             ),
             guarded("sliding on every axis", RAGGED, call(1, 1, (5, 4, 9), tile=(1, 1, 2), window=(3, 3, 3))),
             *optional(guarded("an axis for each head", RAGGED | BROADCAST, each_axis)),
@@ -90,7 +97,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
                 full_size_case("x".join(map(str, grid)), call(1, 2, grid, 128, **large))
                 for grid in (*WAN_GRIDS, (18, 48, 80))
             ),
-            *far_cases(call(2, 8, (6, 8, 9), 128, **large), 10, *BATCHED),
+            *huge_tensor_cases(call(2, 8, (6, 8, 9), 128, **large), 10, *BATCHED),
         ],
     }
 
@@ -98,10 +105,10 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
 SLIDING_TILE_ATTENTION = OpSpec(
     "sliding_tile_attention",
     reference.sliding_tile_attention,
-    attention_outputs,
-    no_fills,
-    _hostile,
-    _families,
+    outputs=attention_outputs,
+    fills=no_initializers,
+    hostile=_hostile,
+    families=_families,
     ragged=("window",),
     axes=grid_axes,
     shaped=lambda dtype, shape: on_shape(dtype, shape, "qkv", window=(3, 3, 3), tile=(4, 4, 4)),

@@ -1,4 +1,4 @@
-"""VSA and its selection. A near-tie in the top-k is no fault, so trials are moved away from ties."""
+"""The specs of `video_sparse_attention` and `select_tiles`. Near-ties in the top-k are no fault, and are redrawn."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from twinops import reference
-from twinops.parity.judge.cases import Case, Initializer, OpSpec, Template, TensorSpec, constant, house
+from twinops.parity.judge.cases import Case, Initializer, OpSpec, Template, TensorSpec, constant, strict_only
 from twinops.parity.judge.fault_kinds import BROADCAST, EMPTY, LEAK, MISCOMPILE, PRECISION, RAGGED, WRONG_PATH
 from twinops.parity.judge.tolerance import roundoff
 from twinops.parity.judge.trial import Trial
@@ -22,10 +22,10 @@ from twinops.parity.specs.attention import (
     attention_outputs,
     flash_slack,
     grid_axes,
-    heads,
+    no_leak_between_samples,
     on_grid,
     on_shape,
-    samples_apart,
+    qkv,
     small_grid,
     text_cases,
     tile_size,
@@ -34,11 +34,11 @@ from twinops.parity.specs.attention import (
 from twinops.parity.specs.common import (
     calling_cases,
     compiled_case,
-    far_cases,
+    eager_calling_cases,
     full_size_case,
     guarded,
+    huge_tensor_cases,
     memory_case,
-    plain_calling_cases,
     race_case,
     rms,
     stride_cases,
@@ -49,12 +49,12 @@ from twinops.reference.video_sparse_attention import tile_means, tile_scores
 
 # Two scores closer than this share of the largest that their means could give may swap in fp32.
 _TIE = 2.0**-18
-_MOST_DRAWS = 200
+_MAX_DRAWS = 200
 _CHOICE = ("sparsity", "top_k", "selection")
 
 
-def _fills(template: Template) -> dict[str, Initializer]:
-    """Tokens of a tile resemble each other, as in a video. On plain noise, the coarse dq and dk vanish in rounding."""
+def _initializers(template: Template) -> dict[str, Initializer]:
+    """Make a tile's tokens alike, as in a video. On plain noise, the coarse dq and dk vanish in rounding."""
     grid, tile = template["grid"], tile_size(template)
 
     def alike(noise: Tensor) -> Tensor:
@@ -75,13 +75,13 @@ def _untie(trial: Trial) -> None:
     if kept == count_tiles(grid, tile) or trial.tensors["q"].numel() == 0:
         return
     keys = tile_means(trial.tensors["k"].double(), grid, tile)
-    for _ in range(_MOST_DRAWS):
+    for _ in range(_MAX_DRAWS):
         q = trial.tensors["q"]
         queries = tile_means(q.double(), grid, tile)
         last, left_out = (queries @ keys.mT).topk(kept + 1).values[..., -2:].unbind(-1)
         largest = queries.norm(dim=-1) * keys.norm(dim=-1).amax(-1, keepdim=True)
         margin = _TIE * largest
-        if not trial.terms.strict:  # FastVideo rounds the means and the scores to the inputs' dtype
+        if not trial.strict:  # FastVideo rounds the means and the scores to the inputs' dtype
             margin += 2 * roundoff(q.dtype) * (last.abs() + left_out.abs() + largest * q.shape[-1] ** -0.5)
             margin += 2 * torch.finfo(q.dtype).tiny * torch.finfo(q.dtype).eps * q.shape[-1] ** 0.5
         tied = last - left_out < margin
@@ -89,12 +89,12 @@ def _untie(trial: Trial) -> None:
             return
         again = pad(tied[..., tile_of_each_token(grid, tile, q.device)], (0, q.shape[1] - prod(grid)))
         trial.tensors["q"] = torch.where(again.mT[..., None], trial.draw()["q"], q)
-    if not trial.terms.strict:
+    if not trial.strict:
         raise Unjudged("some tiles' scores are too close to tell a rounded selection from a wrong one")
 
 
 def _slack(trial: Trial) -> dict[str, Tensor]:
-    """FastVideo rounds the coarse branch's logits too. Up to about 2, that is no more than any other rounding."""
+    """Return `flash_slack` plus the error of rounding the coarse logits, as FastVideo does. It counts above about 2."""
     q, k = trial.tensors["q"], trial.tensors["k"]
     noise = trial.unit * max(0.0, rms(tile_scores(q, k, trial.options["grid"], tile_size(trial.options))) - 2)
     gate = rms(trial.tensors["gate"]) if "gate" in trial.tensors else 1.0
@@ -103,7 +103,7 @@ def _slack(trial: Trial) -> dict[str, Tensor]:
 
 
 def _settle(trial: Trial) -> None:
-    """The reference keeps one selection, or the noise that measures rounding's cost would change it."""
+    """Fix the reference's selection, which the noise that estimates the cost of rounding could otherwise change."""
     if trial.options.get("selection") is None:
         _untie(trial)
         options = {name: value for name, value in trial.options.items() if name != "selection" and value is not None}
@@ -116,21 +116,21 @@ def _random_selection(*shape: int, kept: int) -> Tensor:
 
 
 def _keeping(template: Template, kept: int) -> dict[str, Any]:
-    """The call with so many tiles kept, said in the way that it has: a sparsity, a top-k or a selection."""
-    (batch, _, count, _), tiles = template["q"].shape, count_tiles(template["grid"], tile_size(template))
+    """Return the template with `kept` tiles kept, as a sparsity, a top-k or a selection, whichever it had."""
+    (batch, _, heads, _), tiles = template["q"].shape, count_tiles(template["grid"], tile_size(template))
     cleared = {**template, **{name: None for name in _CHOICE if name in template}}
     if (given := template.get("selection")) is None:
-        by_count = template.get("top_k") is not None
-        return cleared | ({"top_k": kept} if by_count else {"sparsity": 1 - (kept - 0.5) / tiles})
-    return cleared | {"selection": _random_selection(batch, count, tiles, tiles, kept=kept).to(given.dtype)}
+        by_top_k = template.get("top_k") is not None
+        return cleared | ({"top_k": kept} if by_top_k else {"sparsity": 1 - (kept - 0.5) / tiles})
+    return cleared | {"selection": _random_selection(batch, heads, tiles, tiles, kept=kept).to(given.dtype)}
 
 
-def _small(template: Template, batch: int, count: int, kept: int = 2) -> dict[str, Any]:
-    return _keeping(on_grid(template, batch, count, small_grid(template)), kept)
+def _small(template: Template, batch: int, heads: int, kept: int = 2) -> dict[str, Any]:
+    return _keeping(on_grid(template, batch, heads, small_grid(template)), kept)
 
 
 def _variations(template: Template) -> list[Case]:
-    """At a sparsity of 0 any selection is right, so a ramp's first step shows nothing of its later ones."""
+    """Return cases that keep few and many tiles: a sparsity ramp starts at 0, where any selection is right."""
     one_head, tiles = on_grid(template, 1, 1, template["grid"]), count_tiles(template["grid"], tile_size(template))
     counts = sorted({1, tiles // 5 + 1, max(1, tiles - 1)})
     return [Case(f"{kept} of {tiles} tiles kept", MISCOMPILE | WRONG_PATH, _keeping(one_head, kept)) for kept in counts]
@@ -143,10 +143,12 @@ def _setting(arguments: Mapping[str, Any]) -> str:
 def _shared_cases(template: Template) -> list[Case]:
     small = _small(template, 1, 1)
     return [
-        Case("several samples and heads", BROADCAST | LEAK, _small(template, 2, 3), probes=(samples_apart(),)),
+        Case(
+            "several samples and heads", BROADCAST | LEAK, _small(template, 2, 3), probes=(no_leak_between_samples(),)
+        ),
         Case("one tile kept", EMPTY, _small(template, 1, 1, 1)),
         Case("every tile kept", WRONG_PATH, _small(template, 1, 1, 6)),
-        *house(Case("all scores tied", EMPTY | WRONG_PATH, small, fills={"q": constant(0)})),
+        *strict_only(Case("all scores tied", EMPTY | WRONG_PATH, small, fills={"q": constant(0)})),
         memory_case(small),
     ]
 
@@ -163,18 +165,18 @@ def _hostile_selections(template: Template) -> list[Case]:
 
 
 def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[Case]]:
-    def call(batch: int, count: int, grid: tuple[int, ...], size: int = 32, **options: Any) -> Template:
+    def call(batch: int, heads: int, grid: tuple[int, ...], head_dim: int = 32, **options: Any) -> Template:
         names = ("q", "k") if selecting else ("q", "k", "v", "gate")
-        unsized = {**heads(dtype, 1, 1, 1, size, names=names), "sparsity": 0.6, "tile": (4, 4, 4), **options}
-        return on_grid(unsized, batch, count, grid)
+        unsized = {**qkv(dtype, 1, 1, 1, head_dim, names=names), "sparsity": 0.6, "tile": (4, 4, 4), **options}
+        return on_grid(unsized, batch, heads, grid)
 
-    def wan(grid: tuple[int, ...], count: int, sparsity: float) -> Case:
+    def wan(grid: tuple[int, ...], heads: int, sparsity: float) -> Case:
         name = f"{'x'.join(map(str, grid))} at sparsity {sparsity}"
-        return full_size_case(name, call(1, count, grid, 128, sparsity=sparsity))
+        return full_size_case(name, call(1, heads, grid, 128, sparsity=sparsity))
 
     hostile, tiny = _hostile_selections if selecting else _hostile, call(2, 2, (1, 3, 5), tile=(1, 2, 4))
     bare, expanded = call(2, 2, (1, 5, 6)), ("k",) if selecting else ("k", "gate", "do")
-    boxed = call(2, 2, (4, 8, 8), 128)  # on Hopper, its tiles come through descriptors
+    tma = call(2, 2, (4, 8, 8), 128)  # on Hopper, its tiles are loaded by TMA
     text = {"text_lengths": torch.zeros(1, dtype=torch.int32)}
     families = {
         "ragged grids": [
@@ -187,20 +189,20 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
             race_case(call(1, 12, (9, 22, 22), 128)),
             wan(WAN_GRIDS[2], 12, 0.8),
             wan(WAN_GRIDS[3], 2, 0.9),
-            *far_cases(call(2, 8, (5, 5, 6), 128), 15, *BATCHED, "selection"),
+            *huge_tensor_cases(call(2, 8, (5, 5, 6), 128), 15, *BATCHED, "selection"),
         ],
         "whole grids": [
             *hostile(call(1, 1, (4, 8, 8), 128, sparsity=None, top_k=2)),
             Case("by sparsity", WRONG_PATH, call(1, 2, (8, 8, 12), 128)),
             race_case(call(1, 12, (12, 20, 20), 128)),
-            *(replace(case, needs_gpu=True) for case in stride_cases(boxed, _fills(boxed), *expanded)),
+            *(replace(case, needs_gpu=True) for case in stride_cases(tma, _initializers(tma), *expanded)),
             wan(WAN_GRIDS[0], 2, 0.8),
             wan(WAN_GRIDS[1], 12, 0.8),
         ],
         "text": [*hostile(call(1, 1, (5, 6, 7), 64, **text)), race_case(call(2, 8, (9, 22, 22), 64, **text))],
         "no options": [
-            *plain_calling_cases(bare),
-            *stride_cases(bare, _fills(bare), expanded[-1]),
+            *eager_calling_cases(bare),
+            *stride_cases(bare, _initializers(bare), expanded[-1]),
             compiled_case(bare),
             Case("35 tiles", RAGGED | MISCOMPILE | PRECISION | WRONG_PATH, call(1, 1, (2, 18, 27), sparsity=0.8)),
         ],
@@ -224,7 +226,7 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
         padded = torch.tensor([[[[1, -1, 1], [-1, -1, -1], [0, 3, 1], [-1, 3, -1]]]], dtype=torch.int32)
         families["a given selection and no gate"] = [
             *_hostile(given),
-            *house(
+            *strict_only(
                 guarded(
                     "padded and repeated entries", EMPTY | BROADCAST, on_grid(given, 2, 2, (2, 5, 6), selection=padded)
                 )
@@ -234,18 +236,18 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
 
 
 def _selection(template: Template) -> dict[str, TensorSpec]:
-    batch, _, count, _ = template["q"].shape
+    batch, _, heads, _ = template["q"].shape
     tiles = count_tiles(template["grid"], tile_size(template))
-    return {"selection": TensorSpec((batch, count, tiles, _kept(template)), torch.int64)}
+    return {"selection": TensorSpec((batch, heads, tiles, _kept(template)), torch.int64)}
 
 
 VIDEO_SPARSE_ATTENTION = OpSpec(
     "video_sparse_attention",
     reference.video_sparse_attention,
-    attention_outputs,
-    _fills,
-    _hostile,
-    _families,
+    outputs=attention_outputs,
+    fills=_initializers,
+    hostile=_hostile,
+    families=_families,
     ragged=_CHOICE,
     settle=_settle,
     axes=grid_axes,
@@ -257,10 +259,10 @@ VIDEO_SPARSE_ATTENTION = OpSpec(
 SELECT_TILES = OpSpec(
     "select_tiles",
     reference.select_tiles,
-    _selection,
-    _fills,
-    _hostile_selections,
-    lambda dtype: _families(dtype, selecting=True),
+    outputs=_selection,
+    fills=_initializers,
+    hostile=_hostile_selections,
+    families=lambda dtype: _families(dtype, selecting=True),
     ragged=_CHOICE,
     settle=_untie,
     axes=grid_axes,

@@ -78,7 +78,7 @@ def test_a_failure_is_shrunk_and_its_command_reproduces_it(twinops, tmp_path):
 
 @pytest.mark.usefixtures("kernels")
 def test_a_crash_or_a_hang_is_one_verdict(twinops, tmp_path, monkeypatch):
-    monkeypatch.setattr(import_module("twinops.parity.check.api"), "_SHRUNK_FOR_AN_OP", 1)
+    monkeypatch.setattr(import_module("twinops.parity.check.api"), "_SHRUNK_PER_OP", 1)
     words = ["--case", "fp32, widths", "--timeout", 5, "--jobs", 1, "--device", "cpu", "--json", "report.json"]
     assert twinops("check", "rms_norm", "--impl", "my_kernels.py:dies", *words).status == 1
     found = {case.rpartition(" ")[2]: verdict for case, verdict in verdicts(tmp_path).items()}

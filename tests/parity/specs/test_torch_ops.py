@@ -13,7 +13,7 @@ from twinops.parity import SPECS, Case, Gate, TensorSpec, judge
 from twinops.parity.check.subject import Subject
 from twinops.parity.gate.ranges import resized
 from twinops.parity.guard.capture import Capture
-from twinops.parity.judge.cases import house, template_of
+from twinops.parity.judge.cases import strict_only, template_of
 from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.judge.trial import Trial
 from twinops.parity.specs import projections
@@ -121,7 +121,7 @@ def test_attention_is_one_graph_around_sdpa_and_ignores_autocast(kind):
 
 def test_a_spec_that_is_not_strict_gets_no_house_cases():
     spec = replace(
-        ATTENTION, families=lambda dtype: {"all": house(Case("beyond", FaultKind.MAGNITUDE, attention_call()))}
+        ATTENTION, families=lambda dtype: {"all": strict_only(Case("beyond", FaultKind.MAGNITUDE, attention_call()))}
     )
     subject = Subject(spec, CPU)
     assert not subject.strict and [step.skip for step in subject.steps([torch.float32])] == [
@@ -132,7 +132,7 @@ def test_a_spec_that_is_not_strict_gets_no_house_cases():
 def test_a_capture_with_frozen_weights_is_replayed_on_torch(twinops, tmp_path):
     arguments = {"x": torch.randn(5, 8), "weight0": torch.randn(70, 8), "weight1": torch.randn(3, 8)}
     case = Case("frozen", "", template_of(arguments, ()))
-    upstream = {f"d{name}": torch.ones(slot.shape) for name, slot in PROJECTIONS.outputs(case.template).items()}
+    upstream = {f"d{name}": torch.ones(tensor.shape) for name, tensor in PROJECTIONS.outputs(case.template).items()}
     dx = (arguments["weight0"].sum(0) + arguments["weight1"].sum(0)).expand(5, 8)
     Capture("shared_projections", arguments, upstream, {"dx": dx}).save(tmp_path / "capture")
     result = twinops("replay", tmp_path / "capture", "--device", "cpu")
