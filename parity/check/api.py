@@ -88,7 +88,8 @@ def assert_parity(op: str | OpSpec, function: Callable[..., Any] | str | None = 
     __tracebackhide__ = True
     report = check(op, function, **options)
     if not report.passed:
-        raise AssertionError(f"{'parity failed' if report.failures else 'no case could be judged'}\n{report}")
+        problem = "parity failed" if report.failures else f"no case could be judged for {', '.join(report.unjudged)}"
+        raise AssertionError(f"{problem}\n{report}")
     return report
 
 
@@ -120,7 +121,9 @@ def subject_for(
 def choose_steps(subject: Subject, options: Options) -> list[Step]:
     """Return the cases that a check reports on, in order, each with any reason to skip it."""
     dtypes = options.dtypes or list(DTYPES.values())[: 2 if options.quick and not options.case else 3]
-    steps = subject.steps(dtypes, options.shape)
+    steps: list[Step] = []
+    for dtype in dtypes:
+        steps += subject.steps([dtype], options.shape) or [plan.no_cases(subject.spec.name, dtype)]
     if options.case is not None:
         steps = plan.named(steps, options.case)
     elif options.quick:
@@ -157,7 +160,8 @@ def run_check(
     environment = describe_environment(device, next((one.backend for one in subjects if one.backend != TORCH), TORCH))
     if subjects[0].function is not None:
         environment["function"] = subjects[0].source or getattr(subjects[0].function, "__qualname__", "a callable")
-    return Report(tuple(verdicts[key] for key in steps), environment | {"seed": str(options.seed)})
+    required = tuple(map(dtype_name, options.dtypes))
+    return Report(tuple(verdicts[key] for key in steps), environment | {"seed": str(options.seed)}, required)
 
 
 def _explain(sweep: Sweep, subject: Subject, options: Options, failures: list[tuple[Step, Verdict]]) -> list[Verdict]:

@@ -38,7 +38,16 @@ def families_of(spec: OpSpec, dtype: torch.dtype, shape: tuple[int, ...] | None 
     groups = spec.families(dtype) if shape is None else {"x".join(map(str, shape)): _at_shape(spec, dtype, shape)}
     for name, cases in groups.items():
         if cases:
-            yield Family(spec.name, dtype, name, tuple(case.renamed(f"{dtype_name(dtype)}, {name}") for case in cases))
+            label = f"{dtype_name(dtype)}, {name}"
+            yield Family(spec.name, dtype, name, tuple(case.renamed(label) for case in _named_apart(cases)))
+
+
+def _named_apart(cases: Sequence[Case]) -> Iterator[Case]:
+    """Number the cases that repeat a name. Verdicts go by name, so only one of them would run."""
+    seen: Counter[str] = Counter()
+    for case in cases:
+        seen[case.name] += 1
+        yield case if seen[case.name] == 1 else replace(case, name=f"{case.name} ({seen[case.name]})")
 
 
 def families(ops: Sequence[str], dtypes: Sequence[torch.dtype]) -> list[Family]:
@@ -87,17 +96,28 @@ class Step:
     skip: str | None = None
 
 
+def no_cases(op: str, dtype: torch.dtype) -> Step:
+    """Return a skipped step for a dtype in which a spec has no cases, so that the report lists that dtype."""
+    case = Case(f"{dtype_name(dtype)}, no cases", "", {})
+    return Step(Family(op, dtype, "no cases", (case,)), case, skip="the op's spec has no cases in this dtype")
+
+
 def quick(steps: Sequence[Step]) -> list[Step]:
-    """Keep, in each dtype, the first few cases of each kind of fault that can run and need no compiling."""
+    """Keep, in each dtype, the first few cases of each kind of fault that can run and need no compiling.
+
+    A dtype that has none keeps all of its cases as skipped, so that the report says why nothing ran in it.
+    """
     seen: Counter[tuple[str, torch.dtype, str]] = Counter()
     kept = []
     for step in steps:
-        kinds = [(step.family.op, step.family.dtype, kind) for kind in step.case.kinds.split()]
+        kinds = [(step.family.op, step.family.dtype, kind) for kind in step.case.kinds.split() or [""]]
         is_slow = is_compiled(step.case) or step.case.needs_gpu
         if not (step.skip or is_slow) and any(seen[kind] < _QUICK_CASES_PER_KIND for kind in kinds):
             seen.update(kinds)
             kept.append(step)
-    return kept
+    covered = {(step.family.op, step.family.dtype) for step in kept}
+    others = (step for step in steps if (step.family.op, step.family.dtype) not in covered)
+    return kept + [replace(step, skip=step.skip or "--quick leaves it out") for step in others]
 
 
 def skip_redundant_on_cpu(steps: Sequence[Step]) -> list[Step]:

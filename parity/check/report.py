@@ -43,6 +43,10 @@ def _count(verdicts: Sequence[Verdict]) -> dict[str, int]:
     return {status: counts[status] for status in _STATUSES}
 
 
+def _is_judged(verdicts: Sequence[Verdict]) -> bool:
+    return any(verdict.status in ("pass", "fail") for verdict in verdicts)
+
+
 def plain(text: str, style: str = "") -> Text:
     """Return a user's text for rich to print, with no markup and no control characters."""
     return Text("".join("?" if unicodedata.category(c) in ("Cc", "Cs") and c != "\n" else c for c in text), style)
@@ -50,8 +54,11 @@ def plain(text: str, style: str = "") -> Text:
 
 @dataclass(frozen=True)
 class Report:
+    """The verdicts of a check. `required_dtypes` are those that were asked for by name."""
+
     verdicts: tuple[Verdict, ...]
     environment: dict[str, str]
+    required_dtypes: tuple[str, ...] = ()
 
     @property
     def counts(self) -> dict[str, int]:
@@ -62,9 +69,21 @@ class Report:
         return [verdict for verdict in self.verdicts if verdict.status == "fail"]
 
     @property
+    def unjudged(self) -> list[str]:
+        """Return each op and dtype in which no case passed or failed, as in "rms_norm in bf16"."""
+        return [f"{op} in {dtype}" for (op, dtype), group in self._by_op_and_dtype().items() if not _is_judged(group)]
+
+    @property
     def passed(self) -> bool:
-        """Something passed, and nothing failed."""
-        return self.counts["pass"] > 0 and not self.failures
+        """Return whether nothing failed, and each op passed a case, and one in each dtype that was asked for.
+
+        By default a function may decline a whole dtype, as kernels for 16 bits do fp32. `unjudged` then lists it.
+        """
+        groups = self._by_op_and_dtype()
+        judged = {key for key, group in groups.items() if _is_judged(group)}
+        required = {(op, dtype) for op, dtype in groups if dtype in self.required_dtypes}
+        every_op = {op for op, _ in judged} == {op for op, _ in groups}
+        return bool(judged) and every_op and required <= judged and not self.failures
 
     def __bool__(self) -> bool:
         return self.passed
@@ -81,7 +100,7 @@ class Report:
 
     def write_html(self, path: Path | str) -> None:
         """Write the report as one HTML page, which loads nothing and runs no script."""
-        write_atomically(Path(path), _render_page(self.verdicts, self.environment, self.counts))
+        write_atomically(Path(path), _render_page(self))
 
     def show(self, console: Console) -> None:
         """Print a table of counts, then the skips, notes, inconclusive cases and failures."""
@@ -107,16 +126,21 @@ class Report:
                 say(f"  reproduce: {verdict.command}")
             if rest := failures[_SHOWN_PER_OP:]:
                 say(f"and {len(rest)} more failures of {op}, which --json and --html list", "red")
+        if self.unjudged:
+            say(f"not judged, since no case passed or failed: {', '.join(self.unjudged)}", "yellow")
         totals = ", ".join(f"{number} {status}" for status, number in self.counts.items())
         backends = Counter(one.backend for one in self.verdicts if one.backend and one.status != "skipped")
         say(totals + f" ({', '.join(f'{number} {name}' for name, number in backends.items())})" * bool(backends))
 
-    def _table(self) -> Table:
-        rows = defaultdict(list)
+    def _by_op_and_dtype(self) -> dict[tuple[str, str], list[Verdict]]:
+        groups = defaultdict(list)
         for verdict in self.verdicts:
-            rows[verdict.op, verdict.case.partition(",")[0]].append(verdict)
+            groups[verdict.op, verdict.case.partition(",")[0]].append(verdict)
+        return groups
+
+    def _table(self) -> Table:
         table = Table("op", "dtype", "pass", "fail", "inconcl.", "skipped", "allowance used", box=None)
-        for (op, dtype), group in rows.items():
+        for (op, dtype), group in self._by_op_and_dtype().items():
             counts = _count(group)
             judged = [score for verdict in group for score in verdict.scores if score.status != "inconclusive"]
             closest = max(judged, key=lambda score: score.used, default=None)
@@ -145,7 +169,8 @@ def _bar(used: float) -> float:
     return round(min(100.0, max(1.0, 50 + 25 * math.log10(used))), 1) if used > 0 else 0.0
 
 
-def _render_page(verdicts: Sequence[Verdict], environment: dict[str, str], counts: dict[str, int]) -> str:
+def _render_page(report: Report) -> str:
+    verdicts = report.verdicts
     grids: dict[str, dict[str, dict[str, tuple[int, Verdict]]]] = defaultdict(lambda: defaultdict(dict))
     for number, verdict in enumerate(verdicts):
         dtype, _, case = verdict.case.partition(", ")
@@ -155,8 +180,9 @@ def _render_page(verdicts: Sequence[Verdict], environment: dict[str, str], count
     jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     jinja.filters.update(colour=_colour, bar=_bar, kind_names=kind_names)
     page = jinja.from_string(files("twinops.parity.check").joinpath("page.html").read_text("utf-8")).render(
-        environment=environment,
-        counts=counts,
+        environment=report.environment,
+        counts=report.counts,
+        unjudged=report.unjudged,
         grids=grids,
         dtypes=list(dict.fromkeys(verdict.case.partition(", ")[0] for verdict in verdicts)),
         failures=failures,

@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from html.parser import HTMLParser
 from importlib import import_module
 
@@ -14,9 +15,10 @@ from hypothesis import strategies as st
 
 from twinops import fast, reference
 from twinops.errors import UsageError
-from twinops.parity import SPECS, assert_parity, check, op_spec, register
+from twinops.parity import SPECS, Case, FaultKind, Report, Verdict, assert_parity, check, op_spec, register
 from twinops.parity.check.plan import families
 from twinops.parity.check.shrink import shrink
+from twinops.parity.judge.fault_kinds import kind_names
 from twinops.parity.judge.outside import Adapter
 from twinops.parity.judge.trial import Trial, TrialOptions, outline
 
@@ -96,10 +98,10 @@ def spins():
     while (lambda: True)():
         pass
 
-def holds_the_interpreter():
+def holds_the_gil():
     ctypes.PyDLL(None).pause()
 
-for hang in [spins] * 150 + [holds_the_interpreter]:
+for hang in [spins] * 150 + [holds_the_gil]:
     stacks = tempfile.TemporaryFile()
     if not (child := os.fork()):
         with _deadline(0.005 if hang is spins else 1, stacks):
@@ -109,7 +111,7 @@ for hang in [spins] * 150 + [holds_the_interpreter]:
     dump = stacks.read().decode()
     # On a busy machine, the time may be up before the call.
     assert dump.startswith("Timeout") and "in <module>" in dump, dump
-assert "in holds_the_interpreter" in dump
+assert "in holds_the_gil" in dump
 """
 
 
@@ -190,7 +192,12 @@ def test_any_cut_of_a_case_is_a_call_that_the_reference_takes(chosen, data):
         cuts[name] = start, data.draw(st.integers(start + 1, axis.size))
     trial = Trial(SPECS[op], case, getattr(reference, op), torch.device("cpu"), TrialOptions(cuts=cuts))
     trial.first_call()
-    assert all(x.isfinite().all() for x in trial.results.values())
+    assert trial.results.keys() == trial.expected.keys() and all(x.isfinite().all() for x in trial.results.values())
+
+
+def test_the_cut_cases_cover_every_op():
+    assert {op for op, _ in SMALL} == set(SPECS)
+    assert all(SPECS[op].axes(outline(SPECS[op], case)) for op, case in SMALL)
 
 
 @given(st.integers(0, 999), st.integers(0, 6))
@@ -240,10 +247,98 @@ def test_users_text_stays_text(tmp_path):
 
     spec = op_spec(lambda x: 2 * x, inputs={"x": "n"}, outputs={"y": "n"}, sizes={"n": 3}, name=name)
     report = check(spec, raising, case="fp32, usual sizes: scale 16", isolate=False)
-    report.write_html(tmp_path / "page.html")
-    page = Page((tmp_path / "page.html").read_text())
+    page = page_of(report, tmp_path)
     assert not page.tags & {"script", "img", "link"} and page.links == ["#v0"] and f"ValueError: {name}" in page.text
     assert name.replace("\x1b", "?") in str(report)
+
+
+DOUBLE = op_spec(lambda x: 2 * x, inputs={"x": "n"}, outputs={"y": "n"}, sizes={"n": 8}, name="double")
+
+
+def doubling(*cases, dtypes=(torch.float32, torch.bfloat16, torch.float16)):
+    """Return the spec of 2 * x, with a case for each (name, kinds) in each of `dtypes`."""
+
+    def small(dtype):
+        return {"all": [Case(name, kinds, DOUBLE.shaped(dtype, (8,))) for name, kinds in cases if dtype in dtypes]}
+
+    return replace(DOUBLE, families=small)
+
+
+def only_in_bf16(x):
+    if x.dtype != torch.bfloat16:
+        raise NotImplementedError("it takes bf16")
+    return 2 * x
+
+
+def page_of(report, folder):
+    report.write_html(folder / "page.html")
+    return Page((folder / "page.html").read_text())
+
+
+def test_people_read_kinds_by_name_and_files_keep_their_codes(tmp_path):
+    spec = doubling(("ours", FaultKind.RAGGED | FaultKind.STRAY_MEMORY), ("theirs", "off by one"))
+    report = check(spec, DOUBLE.reference, dtypes="fp32", isolate=False)
+    report.write_json(tmp_path / "report.json")
+    assert [one["kinds"] for one in verdicts(tmp_path).values()] == ["K3 K8", "off by one"]
+    text = page_of(report, tmp_path).text
+    assert "ragged, stray memory" in text and "off by one" in text and FaultKind.RAGGED not in text + str(report)
+
+
+def test_every_kind_has_its_released_code_and_a_name_of_its_own():
+    assert list(FaultKind) == [f"K{n}" for n in range(1, 17)]
+    assert len(set(map(kind_names, FaultKind)) - set(FaultKind)) == 16
+    assert kind_names(FaultKind.MAGNITUDE | "mine" | FaultKind.PRECISION) == "magnitude, mine, precision"
+
+
+@pytest.mark.parametrize("quick", [False, True])
+@pytest.mark.parametrize(
+    ("spec", "function", "reason"),
+    [
+        (doubling(("usual", FaultKind.MAGNITUDE)), only_in_bf16, "it takes bf16"),
+        (doubling(("usual", FaultKind.MAGNITUDE), dtypes=[torch.bfloat16]), DOUBLE.reference, "no cases in this dtype"),
+    ],
+    ids=["declined", "no cases"],
+)
+def test_a_dtype_with_nothing_judged_is_named_and_fails_if_it_was_asked_for(spec, function, reason, quick, tmp_path):
+    usual = check(spec, function, quick=quick, isolate=False)
+    assert usual.passed and usual.unjudged == ["double in fp32", "double in fp16"][: 2 - quick]
+    line = "no case passed or failed: double in fp32"
+    assert reason in str(usual) and line in str(usual) and line in page_of(usual, tmp_path).text
+    with pytest.raises(AssertionError, match=r"^no case could be judged for double in fp32\n"):
+        assert_parity(spec, function, dtypes=["fp32", "bf16"], quick=quick, isolate=False)
+    judged = assert_parity(spec, function, dtypes=["bf16"], quick=quick, isolate=False)
+    assert judged.unjudged == [] and "not judged" not in (str(judged) + page_of(judged, tmp_path).text).lower()
+
+
+def test_the_command_fails_on_a_dtype_with_nothing_judged(twinops):
+    words = ["--case", "wide values", "--dtype", "bf16", "--device", "cpu"]
+    result = twinops("check", "gated_delta_rule", *words)
+    assert result.status == 2 and "needs a GPU" in result.out and "failed: gated_delta_rule in bf16" in result.out
+
+
+@pytest.mark.parametrize("status", ["skipped", "inconclusive"])
+def test_one_ops_passes_do_not_cover_for_another(status):
+    passed = Verdict("rms_norm", "fp32, usual", "", call="", status="pass")
+    report = Report((passed, replace(passed, op="rotary", status=status)), {})
+    assert not report.passed and report.unjudged == ["rotary in fp32"]
+    assert Report((passed, replace(passed, status=status)), {}).passed and not Report((), {}).passed
+
+
+def test_a_quick_check_says_why_nothing_ran():
+    spec = replace(
+        DOUBLE, families=lambda dtype: {"all": [Case("big", "", DOUBLE.shaped(dtype, (8,)), needs_gpu=True)]}
+    )
+    report = check(spec, DOUBLE.reference, quick=True, device="cpu", isolate=False)
+    assert not report.passed and [one.reason for one in report.verdicts] == ["needs a GPU"] * 2
+
+
+@pytest.mark.parametrize("quick", [False, True])
+def test_cases_with_no_kind_or_with_one_name_all_run(quick):
+    report = check(doubling(("same", ""), ("same", "")), DOUBLE.reference, dtypes="fp32", quick=quick, isolate=False)
+    assert {one.case: one.status for one in report.verdicts} == {
+        "fp32, all: same": "pass",
+        "fp32, all: same (2)": "pass",
+    }
 
 
 def test_the_heat_map_shows_a_bad_tail_block():

@@ -14,28 +14,62 @@ from twinops.fast.op import OPS
 from twinops.parity import SPECS
 from twinops.parity.check.plan import DTYPES, families
 from twinops.parity.check.subject import Subject
+from twinops.parity.judge.fault_kinds import EMPTY, GATE_VALUES, LEAK, MAGNITUDE, MISCOMPILE, PRECISION, FaultKind
 from twinops.parity.judge.trial import TrialOptions
 
 FAMILIES = families(list(SPECS), list(DTYPES.values()))
-# With no optional keyword, these have nothing that can be empty (4), one build (11), or no boundary (14).
+# Every case of these families needs a GPU. Any other family must pass a case on a CPU.
+GPU_ONLY = {
+    "causal_conv1d": {"large"},
+    "linear_cross_entropy": {"large"},
+    "gated_delta_rule": {"keys of 256", "heads of 16", "wide values", "wide keys"},
+    "dense_attention": {"large"},
+}
+# With no optional keyword, these ops have nothing that can be empty, a single compiled kernel, or no boundary.
 NO_SUCH_FAULT = {
-    **dict.fromkeys(("rms_norm", "add_rms_norm", "gated_rms_norm"), frozenset({14})),
-    "rotary": {4, 14},
-    "causal_conv1d": {4},
-    "causal_conv1d_step": {4, 11},
-    "gated_delta_rule": {4},
-    "sliding_tile_attention": {4},
-    "frame_causal_attention": {4},
-    "dense_attention": {4},
-    "shared_projections": {4},
+    **dict.fromkeys(("rms_norm", "add_rms_norm", "gated_rms_norm"), frozenset({LEAK})),
+    "rotary": {EMPTY, LEAK},
+    "causal_conv1d": {EMPTY},
+    "causal_conv1d_step": {EMPTY, MISCOMPILE},
+    "gated_delta_rule": {EMPTY},
+    "sliding_tile_attention": {EMPTY},
+    "frame_causal_attention": {EMPTY},
+    "dense_attention": {EMPTY},
+    "shared_projections": {EMPTY},
 }
 
 
-def failures(family, huge=True):
-    subject = Subject(SPECS[family.op], torch.device("cuda"))
-    steps = [step for step in subject.steps([family.dtype]) if step.family.name == family.name]
-    verdicts = (subject.judge(step, TrialOptions()) for step in steps if huge or not step.case.gpu_bytes)
-    return [f"{verdict.case}: {verdict.reason}" for verdict in verdicts if verdict.status == "fail"]
+def run_family(family, device, form="fast", huge=True):
+    """Judge a family's cases in this process. Without `huge`, leave out those that need gigabytes."""
+    subject, verdicts = Subject(SPECS[family.op], torch.device(device), form=form), []
+    for step in subject.steps([family.dtype]):
+        if step.family.name == family.name and (huge or not step.case.gpu_bytes):
+            if step.case.gpu_bytes:  # what earlier cases left in the allocator's cache would not count as free
+                torch.cuda.empty_cache()
+            needs_a_gpu = step.case.needs_gpu and device == "cpu"
+            verdicts.append(subject.unjudged(step, step.skip) if needs_a_gpu else subject.judge(step, TrialOptions()))
+    return verdicts
+
+
+def assert_ran_and_passed(verdicts):
+    assert [f"{one.case}: {one.reason}" for one in verdicts if one.status == "fail"] == []
+    assert any(one.status == "pass" for one in verdicts), f"no case passed: {[one.reason for one in verdicts]}"
+
+
+def families_without_a_pass(op, passed):
+    """Return the families that should have a case among the names in `passed` on a CPU, and have none."""
+
+    def runs(case, dtype):
+        # By default, a CPU runs fp16 only on the cases about range and precision.
+        return not case.needs_gpu and (dtype != torch.float16 or {MAGNITUDE, EMPTY, PRECISION} & {*case.kinds.split()})
+
+    return [
+        family.label
+        for family in FAMILIES
+        if family.op == op and family.name not in GPU_ONLY.get(op, ())
+        if any(runs(case, family.dtype) for case in family.cases)
+        if not passed & {case.name for case in family.cases}
+    ]
 
 
 def check(tmp_path, *arguments):
@@ -46,26 +80,52 @@ def check(tmp_path, *arguments):
 
 
 @pytest.mark.parametrize("op", SPECS)
+def test_the_first_family_in_fp32(op):
+    family = families([op], [torch.float32])[0]
+    verdicts = run_family(family, "cpu", form="uncompiled")
+    assert_ran_and_passed(verdicts)
+    assert [one.status for one in verdicts] == ["skipped" if case.needs_gpu else "pass" for case in family.cases]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", SPECS)
 def test_on_a_cpu(op, tmp_path):
     report = check(tmp_path, op, "--device", "cpu", "--jobs", "1")
     passed = [verdict for verdict in report["verdicts"] if verdict["status"] == "pass"]
     assert {verdict["backend"] for verdict in passed} == ({"torch"} if OPS[op].native else {"compiled", "uncompiled"})
     assert {verdict["case"][:4] for verdict in passed} == set(DTYPES)
+    assert families_without_a_pass(op, {verdict["case"] for verdict in passed}) == []
+
+
+def test_the_gpu_only_families_are_those_with_no_case_for_a_cpu():
+    found = {(family.op, family.name) for family in FAMILIES if all(case.needs_gpu for case in family.cases)}
+    assert found == {(op, name) for op, names in GPU_ONLY.items() for name in names}
+
+
+def test_a_family_in_which_nothing_ran_does_not_pass():
+    *others, large = (family for family in FAMILIES if family.op == "causal_conv1d" and family.dtype == torch.float32)
+    for verdicts in ([], run_family(large, "cpu")):
+        with pytest.raises(AssertionError, match="no case passed"):
+            assert_ran_and_passed(verdicts)
+    passed = {case.name for family in FAMILIES for case in family.cases} - {case.name for case in others[1].cases}
+    assert families_without_a_pass("causal_conv1d", passed) == ["fp32, packed"]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: f"{family.op}, {family.label}")
 def test_the_kernels_on_a_gpu(family):
-    assert failures(family) == []
+    assert_ran_and_passed(run_family(family, "cuda"))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "family", families(list(SPECS), [torch.bfloat16]), ids=lambda family: f"{family.op}, {family.name}"
+    "family",
+    [one for one in FAMILIES if one.dtype == torch.bfloat16 and not all(case.gpu_bytes for case in one.cases)],
+    ids=lambda family: f"{family.op}, {family.name}",
 )
 def test_the_conservative_table_on_a_gpu(family, monkeypatch):
     monkeypatch.setattr(launch, "TUNED", {})
-    assert failures(family, huge=False) == []
+    assert_ran_and_passed(run_family(family, "cuda", huge=False))
 
 
 @pytest.mark.parametrize("op", SPECS)
@@ -78,10 +138,15 @@ def test_a_function_with_no_optional_keyword_meets_every_kind_of_fault_on_a_cpu(
 
     bare.__signature__ = inspect.Signature(wanted)
     steps = Subject(SPECS[op], torch.device("cpu"), bare, strict=False).steps([torch.bfloat16])
-    kinds = {int(kind[1:]) for step in steps if not step.skip for kind in step.case.kinds.split()}
-    assert kinds == set(range(1, 17)) - NO_SUCH_FAULT.get(op, set()) - ({2} if op != "gated_delta_rule" else set())
+    kinds = {kind for step in steps if not step.skip for kind in step.case.kinds.split()}
+    assert kinds == set(FaultKind) - NO_SUCH_FAULT.get(op, set()) - (
+        {GATE_VALUES} if op != "gated_delta_rule" else set()
+    )
 
 
 def test_no_two_cases_share_a_name():
-    names = Counter((family.op, case.name) for family in FAMILIES for case in family.cases)
-    assert [name for name, times in names.items() if times > 1] == []
+    groups = (
+        (op, dtype, *group) for op in SPECS for dtype in DTYPES.values() for group in SPECS[op].families(dtype).items()
+    )
+    names = Counter((op, dtype, family, case.name) for op, dtype, family, cases in groups for case in cases)
+    assert names and [name for name, times in names.items() if times > 1] == []

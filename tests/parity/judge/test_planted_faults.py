@@ -10,20 +10,20 @@ from benchmarks.checker.attention_faults import flash
 from benchmarks.checker.faults import FAULTS, allclose_rejects, failures
 from benchmarks.checker.sound import ANYWHERE
 from twinops import fast, reference
-from twinops.parity import SPECS, Case, TensorSpec, check, judge
+from twinops.parity import SPECS, Case, FaultKind, TensorSpec, check, judge
 from twinops.parity.check.plan import families
 
 CPU, good = torch.device("cpu"), fast.uncompiled
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.kind}-{fault.function.__name__}")
+@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.kind.name.lower()}-{fault.function.__name__}")
 def test_a_planted_fault_is_rejected(fault):
     caught = next(failures(fault, fault.kind), None)
     assert caught is not None and not re.match("raised|expected", caught.reason), caught
 
 
 def test_the_faults_are_many_and_of_every_kind():
-    assert len(FAULTS) >= 40 and {fault.kind for fault in FAULTS} == {f"K{n}" for n in range(1, 17)}
+    assert len(FAULTS) >= 40 and {fault.kind for fault in FAULTS} == set(FaultKind)
 
 
 def test_the_usual_test_is_no_straw_man():
@@ -60,7 +60,7 @@ def constant_tables(x, cos, sin):
         ("rotary", "bf16, halves: one head", constant_tables, "cos gets no gradient"),
     ],
 )
-def test_a_house_rule_is_a_note_unless_the_check_is_strict(op, case, function, words):
+def test_a_strict_rule_is_a_note_unless_the_check_is_strict(op, case, function, words):
     usual, strict = (check(op, function, case=case, strict=x, device="cpu", isolate=False) for x in (False, True))
     assert usual.passed and words in usual.verdicts[0].notes[0]
     assert words in strict.failures[0].reason

@@ -24,7 +24,7 @@ def assert_same_in_fp64(case):
     trial = Trial(SCAN, case, reference.gated_delta_rule, CPU)
     tensors = {name: x.double() for name, x in trial.tensors.items()}
     wanted, found = trial.run(tensors), trial.run(tensors, oracles.chunked_delta_rule)
-    assert found.keys() == wanted.keys()
+    assert found.keys() == wanted.keys() == trial.expected.keys()
     for name, x in wanted.items():
         assert found[name].shape == x.shape and (found[name] - x).norm() <= 1e-10 * x.norm(), name
 

@@ -34,7 +34,9 @@ def projections_call():
 
 
 def hostile_failures(spec, template, function):
-    verdicts = (judge(spec, case, function, CPU) for case in spec.hostile(template))
+    verdicts = [judge(spec, case, function, CPU) for case in spec.hostile(template)]
+    assert verdicts and not any(verdict.status == "skipped" for verdict in verdicts)
+    assert any(verdict.status in ("pass", "fail") for verdict in verdicts)
     return {verdict.case: verdict.reason for verdict in verdicts if verdict.status == "fail"}
 
 
@@ -119,7 +121,7 @@ def test_attention_is_one_graph_around_sdpa_and_ignores_autocast(kind):
     assert_close(*((o, torch.autograd.grad(o.square().sum(), (q, k, v))) for o in outputs), atol=1e-4, rtol=1e-4)
 
 
-def test_a_spec_that_is_not_strict_gets_no_house_cases():
+def test_a_spec_that_is_not_strict_gets_no_strict_only_cases():
     spec = replace(
         ATTENTION, families=lambda dtype: {"all": strict_only(Case("beyond", FaultKind.MAGNITUDE, attention_call()))}
     )
