@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.testing import assert_close
 
 from twinops import fast
 from twinops.errors import RunError
+from twinops.ops import REGISTERED, RegisteredOp
 from twinops.parity.guard.capture import Capture
 from twinops.train import (
     Batch,
@@ -28,6 +30,9 @@ from twinops.train import (
     sample_generator,
     train,
 )
+from twinops.train.parallel.ranks import ALONE
+from twinops.train.step.checked_ops import CheckedOps
+from twinops.train.step.execution import Execution
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -134,9 +139,9 @@ def plant(monkeypatch, forward=lambda y, odd: y, backward=lambda dgate, odd: dga
     monkeypatch.setattr(fast, "gated_rms_norm", faulty)
 
 
-def run(tmp_path, recipe=None, *, steps=10, resume=False, device="cpu", saving=None, **guard):
+def run(tmp_path, recipe=None, *, steps=10, resume=False, device="cpu", saving=None, ops="fast", **guard):
     config = LoopConfig(steps=steps, batch_size=4, device=device, guard=GuardConfig(**guard), compile=False)
-    config = replace(config, logging=LoggingConfig(tensorboard=False), **({saving: True} if saving else {}))
+    config = replace(config, ops=ops, logging=LoggingConfig(tensorboard=False), **({saving: True} if saving else {}))
     run_recipe(config, lambda: recipe or Regression(), tmp_path, resume=resume)
     incidents = lines(tmp_path / "incidents.jsonl") if (tmp_path / "incidents.jsonl").exists() else []
     return [row["step"] for row in lines(tmp_path / "metrics.jsonl") if row["skipped"]], incidents
@@ -168,6 +173,27 @@ def test_a_pinned_op_takes_the_step_again_and_stays_pinned(tmp_path, monkeypatch
     assert skipped == [] and incident["pin"] == "fast,gated_rms_norm=reference"
     assert incident["pin"] in capsys.readouterr().out and incident["pin"] in (tmp_path / "pinned/run.json").read_text()
     assert_close(weights(tmp_path / "pinned", 10), weights(tmp_path / "sound", 10))
+
+
+def test_a_users_kernel_is_captured_under_a_plain_name_and_pinned_away(tmp_path, monkeypatch):
+    def norm(x, gate, weight):
+        return fast.uncompiled.gated_rms_norm(x, gate, weight).masked_fill(gate == 77, torch.nan)
+
+    monkeypatch.setitem(sys.modules, "own_kernels", SimpleNamespace(norm=norm))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    skipped, (incident,) = run(tmp_path, ops="fast,gated_rms_norm=own_kernels:norm", policy="pin")
+    assert skipped == [] and (incident["cause"], incident["pin"]) == ("kernel", "fast,gated_rms_norm=compiled")
+    assert incident["capture"] == "captures/step-00000008-gated_rms_norm-own_kernels_norm.safetensors"
+    assert Capture.load(tmp_path / incident["capture"]).facts["environment"]["backend"] == "own_kernels:norm"
+
+
+def test_only_a_pin_to_a_reference_stops_compiling(monkeypatch):
+    monkeypatch.setitem(REGISTERED, "unused", RegisteredOp(torch.neg, kernel=None, spec=None))
+    execution = replace(Execution.plan(LoopConfig(device="cpu")), compile=True)
+    ops = CheckedOps("fast", execution, ALONE, log=None)
+    for backend, is_eager in (("compiled", False), ("reference", True)):
+        ops.switch_to(f"fast,rotary={backend}")
+        assert ops.forces_eager == is_eager
 
 
 def test_a_fault_that_does_not_come_back_is_not_blamed_on_anything(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from twinops import _compat
-from twinops.ops import Ops, describe_choice
+from twinops.ops import Ops, describe_choice, parse_choice
 from twinops.parity import Gate, ParityFailure
 from twinops.parity.gate.compiled_blocks import CompileCheck, start_compile_workers
 from twinops.parity.gate.first_use import Host, hosted_by
@@ -39,7 +39,8 @@ class CheckedOps:
     def switch_to(self, choice: str) -> None:
         """Serve the models with another choice of ops, through a new gate."""
         self._open_gate(choice)
-        self.forces_eager = self._execution.compile and "reference" in self.gate.backends.values()
+        # Not `gate.backends`, where any op that was registered without a kernel counts as a reference.
+        self.forces_eager = self._execution.compile and "reference" in parse_choice(choice).values()
 
     def _open_gate(self, choice: str) -> None:
         device = self._execution.device
