@@ -1,37 +1,63 @@
-"""Between config dataclasses and plain tables: TOML files, `--set key=value` and the run's own record."""
+"""Convert between config dataclasses and plain tables: TOML files, `--set key=value` and run.json."""
 
 import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
 from difflib import get_close_matches
+from enum import Enum, auto
+from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import tomli_w
+from pydantic import TypeAdapter, ValidationError
 
-from twinops.errors import UsageError
+from twinops.errors import UsageError, require_known
 from twinops.files import find_path, read_text
+from twinops.models._settings import annotations_of, as_tuples
+from twinops.models.language import LANGUAGE_MODELS, LanguageConfig
 
 Config = TypeVar("Config")
 Table = dict[str, Any]
 
 _NONE = "none"  # TOML has no null
-_PLACES = ("start_from", "encoders", "data.tokenizer", "distill.teacher", "distill.critic")  # a path or a name
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+_DEFAULT_MODEL_TYPE = "gated_deltanet"
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
+_adapter: Any = cache(TypeAdapter)
 
 
-class _Typed(str):
+class Mark(Enum):
+    """What a field can say of itself in its `Annotated` metadata."""
+
+    MAY_CHANGE = auto()  # in a resumed run. On a section, it covers every key within
+    MAY_GROW = auto()  # in a resumed run
+    PATH_OR_NAME = auto()  # text that may be a path, in which a control character is a backslash that TOML has read
+
+
+class _Argument(str):
     """Text from the command line. Whether `12` is a number or a prompt depends on the key it is given to."""
 
 
+class ConfigTable(Table):
+    """A table that knows its config, for callers of `allowed_changes` that pass `to_table(config)`."""
+
+    config: Any = None
+
+    def __reduce__(self) -> tuple[type, tuple[Table]]:
+        return dict, (dict(self),)
+
+
 def to_table(config: Any) -> Table:
-    """`config` in the types of JSON."""
-    return {field.name: _plain(getattr(config, field.name)) for field in fields(config)}
+    """Return `config` as nested dicts of JSON's types."""
+    table = ConfigTable(to_plain(config))
+    table.config = config
+    return table
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
+    """Return a nested table's values by their dotted keys."""
     flat: Table = {}
     for key, value in table.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
@@ -39,6 +65,7 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
 
 
 def nest(dotted: Mapping[str, Any]) -> Table:
+    """Return the nested table for values under dotted keys."""
     table: Table = {}
     for path, value in dotted.items():
         *sections, key = path.split(".")
@@ -52,121 +79,162 @@ def nest(dotted: Mapping[str, Any]) -> Table:
 
 
 def parse_assignment(text: str) -> tuple[str, str]:
+    """Split the argument of `--set` into its key and its value, which `override` parses by the key's type."""
     key, equals, value = text.partition("=")
     if not (equals and key.strip()):
         raise UsageError(f"--set takes KEY=VALUE, such as optimizer.lr=3e-4, not {text!r}")
-    return key.strip(), _Typed(value)
+    return key.strip(), _Argument(value)
 
 
 def override(config: Config, changes: Mapping[str, Any]) -> Config:
-    """`config` with the values of the nested table `changes`, each checked for name, type and range."""
-    return _override(config, changes, "", list(flatten(to_table(config))))
+    """Return `config` with the values of the nested table `changes`, each checked for name, type and range."""
+    return _override(config, changes, "", list(flatten(to_plain(config))))
 
 
 def read_toml(path: Path) -> Table:
     text = read_text(path)
     try:
         return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        hint = "; put a path with backslashes in single quotes" * any(
-            word in str(error) for word in ("\\", "hex", "Unicode")
-        )
+    except (ValueError, RecursionError) as error:
+        hint = "; put a path with backslashes in single quotes" * bool(re.search(r"\\|hex|Unicode", str(error)))
         raise UsageError(f"{path} is not valid TOML: {error}{hint}") from error
 
 
 def to_toml(table: Table) -> str:
     # A file name may hold bytes that are not text, which TOML cannot spell.
-    return tomli_w.dumps(_swap(table, None, _NONE)).encode(errors="replace").decode()
+    return tomli_w.dumps(_substitute(table, None, _NONE)).encode(errors="replace").decode()
 
 
-def _plain(value: Any) -> Any:
+def to_plain(value: Any) -> Any:
+    """Return a config, or a field's value, in JSON's types."""
     if is_dataclass(value):
-        return to_table(value)
+        # Gated DeltaNet's model_type is left out, as in the runs that were stored before there was a choice.
+        model_type = getattr(value, "model_type", _DEFAULT_MODEL_TYPE)
+        tag = {} if model_type == _DEFAULT_MODEL_TYPE else {"model_type": to_plain(model_type)}
+        return tag | {field.name: to_plain(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [to_plain(item) for item in value]
     return str(value) if isinstance(value, Path) else value
 
 
-def _swap(value: Any, old: str | None, new: str | None) -> Any:
+def _substitute(value: Any, old: str | None, new: str | None) -> Any:
     if isinstance(value, dict):
-        return {key: _swap(item, old, new) for key, item in value.items()}
+        return {key: _substitute(item, old, new) for key, item in value.items()}
     if isinstance(value, list):
-        return [_swap(item, old, new) for item in value]
+        return [_substitute(item, old, new) for item in value]
     return new if value == old else value
 
 
 def _override(config: Any, changes: Mapping[str, Any], prefix: str, known: list[str]) -> Any:
-    hints = get_type_hints(type(config))
-    names = [field.name for field in fields(config)]
+    hints, names = get_type_hints(type(config)), [field.name for field in fields(config)]
     values = {}
     for given, value in changes.items():
-        if (key := given.lower()) not in names:
-            raise UsageError(f"unknown key {prefix + given!r}{_suggestion(prefix, key, names, known)}")
-        if key in values:
-            raise UsageError(f"{prefix}{key} is set twice, in different letter case")
-        current = getattr(config, key)
-        if not is_dataclass(hints[key]):
-            values[key] = _convert(value, hints[key], prefix + key, current)
-        elif isinstance(value, dict):
-            values[key] = _override(current, value, f"{prefix}{key}.", known)
-        else:
-            raise UsageError(f"{prefix}{key} is a section: set a key in it, such as {key}.{fields(current)[0].name}")
-    if hasattr(config, "from_dict"):
-        return config.from_dict(config.to_dict() | values)
-    return replace(config, **values)
+        if (name := given.lower()) not in names:
+            raise UsageError(f"unknown key {prefix + given!r}{_suggestion(prefix, name, names, known)}")
+        key, current = prefix + name, getattr(config, name)
+        if name in values:
+            raise UsageError(f"{key} is set twice, in different letter case")
+        if not is_dataclass(current):
+            values[name] = _convert(value, hints[name], key, current)
+            if Mark.PATH_OR_NAME in annotations_of(type(config), name):
+                _require_no_escapes(key, values[name])
+            continue
+        if not isinstance(value, dict):
+            raise UsageError(f"{key} is a section: set a key in it, such as {key}.{fields(current)[0].name}")
+        if hints[name] is LanguageConfig:
+            current, value = _choose_model(current, value, key)
+        values[name] = _override(current, value, f"{key}.", known)
+    try:
+        return replace(config, **values)
+    except UsageError as error:
+        # A model's config names its keys as config.json does, without the section.
+        if re.split(r"[ .]", str(error))[0] in names:
+            raise UsageError(f"{prefix}{error}") from None
+        raise
 
 
-def _suggestion(prefix: str, key: str, siblings: list[str], known: list[str]) -> str:
-    by_last_name = {path.rpartition(".")[2]: path for path in known} | {name: prefix + name for name in siblings}
-    if nearest := get_close_matches(key, by_last_name, n=1):
+def _choose_model(current: Any, table: Table, key: str) -> tuple[Any, Table]:
+    """Return the config that the rest of `table` applies to, and that rest. Another model starts at its defaults."""
+    rest = dict(table)
+    if given := next((name for name in table if name.lower() == "model_type"), None):
+        model_type = _convert(rest.pop(given), str, f"{key}.model_type")
+        require_known(f"{key}.model_type", model_type, LANGUAGE_MODELS)
+        if model_type != current.model_type:
+            current = LANGUAGE_MODELS[model_type].config_type()
+    return current, rest
+
+
+def _suggestion(prefix: str, name: str, siblings: list[str], known: list[str]) -> str:
+    by_last_name = {path.rpartition(".")[2]: path for path in known} | {one: prefix + one for one in siblings}
+    if nearest := get_close_matches(name, by_last_name, n=1):
         return f" (did you mean {by_last_name[nearest[0]]}?)"
     return f"; choose from {', '.join(siblings)}"
 
 
-def _read(value: Any) -> Any:
-    """Command-line text as the TOML value that it spells, or as it is."""
+def _convert(given: Any, hint: Any, key: str, current: Any = None) -> Any:
+    """Return a table's value as the type `hint`. pydantic's lax mode would take `true` and "1.000" for numbers."""
+    options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    types, value = _leaf_types(hint), _parse(given)
+    if not types <= _TYPE_NAMES.keys():
+        # A structure that its own config checks, such as a model's `attn`. A table is merged into the present one.
+        value, base = _substitute(value, _NONE, None), to_plain(current)
+        base = base[0] if isinstance(base, list) and len(base) == 1 else base
+        return base | value if isinstance(base, dict) and isinstance(value, dict) else value
+    is_list = any(get_origin(option) is tuple for option in options)
+    if types <= {bool, int, float}:
+        value = _unquote(value)
+    elif isinstance(given, _Argument) and not is_list and not isinstance(value, str):
+        value = str(given)
+    if NoneType in options and value in (None, _NONE):
+        return None
+    if any(... in get_args(option) for option in options) and not isinstance(value, list | tuple):
+        value = [value]
+    if Path in types and isinstance(value, str | Path) and value != "":
+        _require_no_escapes(key, value)
+        value = find_path(value).absolute()
+    try:
+        return _adapter(hint).validate_python(as_tuples(value), strict=True)
+    except ValidationError:
+        raise UsageError(f"{key} must be {_describe(hint)}, not {value!r}") from None
+
+
+def _leaf_types(hint: Any) -> set[Any]:
+    if get_origin(hint) in (Union, UnionType, tuple):
+        return {leaf for inner in get_args(hint) if inner not in (NoneType, ...) for leaf in _leaf_types(inner)}
+    return {hint}
+
+
+def _describe(hint: Any) -> str:
+    items = [item for item in get_args(hint) if item is not NoneType]
+    if get_origin(hint) is tuple:
+        return f"a list of {f'{len(items)} ' * (... not in items)}values, each {_describe(items[0])}"
+    return " or ".join(map(_describe, items)) or _TYPE_NAMES[hint]
+
+
+def _parse(value: Any) -> Any:
+    """Return command-line text as the TOML value that it spells, or else as it is."""
     if isinstance(value, dict):
-        return {key: _read(item) for key, item in value.items()}
-    if not isinstance(value, _Typed):
+        return {key: _parse(item) for key, item in value.items()}
+    if not isinstance(value, _Argument):
         return value
     try:
         return tomllib.loads(f"value = {value}")["value"]
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         try:
             return float(value)  # .5 and 1. are not TOML
         except ValueError:
             return str(value)
 
 
-def _convert(given: Any, hint: Any, key: str, current: Any) -> Any:
-    options = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
-    kinds = [option for option in options if option is not NoneType]
-    in_quotes = isinstance(given, str) and {int, float, bool}.issuperset(kinds)
-    value = _read(_Typed(given.lower()) if in_quotes else given)
-    if NoneType in options and value in (None, _NONE):
-        return None
-    if isinstance(given, _Typed) and kinds in ([str], [Path]) and not isinstance(value, str):
-        value = str(given)
-    if len(kinds) == 1 and get_origin(kinds[0]) is tuple and ... not in (items := get_args(kinds[0])):
-        if not isinstance(value, list | tuple) or len(value) != len(items):
-            raise UsageError(f"{key} must be a list of {len(items)} values, not {value!r}")
-        return tuple(_convert(item, kind, key, None) for item, kind in zip(value, items, strict=True))
-    if len(kinds) == 1 and get_origin(kinds[0]) is tuple and not is_dataclass(items[0]):
-        listed = value if isinstance(value, list | tuple) else [value]
-        return tuple(_convert(item, items[0], key, None) for item in listed)
-    if not all(kind in _KINDS for kind in kinds):
-        # A structure that its own config checks, such as a model's `attn`.
-        value, base = _swap(value, _NONE, None), _plain(current)
-        base = base[0] if isinstance(base, list) and len(base) == 1 else base
-        return base | value if isinstance(base, dict) and isinstance(value, dict) else value
-    if isinstance(value, str) and (Path in kinds or key in _PLACES) and re.search("[\0\b\f\n\r\t]", value):
+def _unquote(value: Any) -> Any:
+    """Parse numbers and flags that were saved in quotes, in any letter case."""
+    if isinstance(value, list | tuple):
+        return [_unquote(item) for item in value]
+    return _parse(_Argument(value.lower())) if isinstance(value, str) else value
+
+
+def _require_no_escapes(key: str, value: Any) -> None:
+    if isinstance(value, str) and re.search("[\0\b\f\n\r\t]", value):
         raise UsageError(f"{key} is {value!r}: put a path with backslashes in single quotes")
-    if type(value) in kinds:
-        return value
-    if float in kinds and type(value) is int and abs(value) < 1e300:
-        return float(value)
-    if Path in kinds and isinstance(value, str | Path) and value != "":
-        return find_path(value).absolute()
-    raise UsageError(f"{key} must be {' or '.join(_KINDS[kind] for kind in kinds)}, not {value!r}")

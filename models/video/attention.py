@@ -3,48 +3,45 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from math import prod
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
-from twinops import errors
-from twinops.models._settings import require, require_known
+from twinops.errors import require_known
+from twinops.models._settings import Real, Settings, as_tuples, one_of, require
 from twinops.models.groups import ALONE, Group
 from twinops.ops import Ops
 
 Grid = tuple[int, int, int]
 
-
-def _is_three(sizes: Any) -> bool:
-    return isinstance(sizes, tuple | list) and len(sizes) == 3 and all(type(n) is int and n >= 1 for n in sizes)
+_Extent = Annotated[int, Field(strict=True, ge=1)]
+_Box = Annotated[tuple[_Extent, _Extent, _Extent], Field(strict=True, description="three whole numbers above 0")]
+_Window = Annotated[
+    _Box | Annotated[tuple[_Box, ...], Field(strict=True, min_length=1)],
+    Field(description="three whole numbers above 0, or three for each head"),
+]
 
 
 @dataclass(frozen=True, kw_only=True)
-class VideoAttention:
+class VideoAttention(Settings, section="attention"):
     """`dense`, `vsa` at a sparsity, or `sliding` with a window of tiles: one (T, H, W), or one for each head."""
 
-    kind: str = "dense"
-    sparsity: float = 0.0
-    tile: tuple[int, int, int] = (4, 4, 4)
-    window: Any = (3, 3, 3)
+    kind: Annotated[str, one_of("dense", "vsa", "sliding")] = "dense"
+    sparsity: Annotated[Real, Field(ge=0, le=1, description="from 0 to 1")] = 0.0
+    tile: _Box = (4, 4, 4)
+    window: _Window = (3, 3, 3)
 
     def __post_init__(self) -> None:
-        errors.require_known("attention.kind", str(self.kind), ("dense", "vsa", "sliding"))
-        valid = type(self.sparsity) in (int, float) and 0 <= self.sparsity <= 1
-        require(valid, f"attention.sparsity must be from 0 to 1, got {self.sparsity!r}")
-        require(_is_three(self.tile), f"attention.tile must be three whole numbers above 0, got {self.tile!r}")
-        by_head = isinstance(self.window, tuple | list) and len(self.window) > 0 and all(map(_is_three, self.window))
-        require(
-            by_head or _is_three(self.window),
-            f"attention.window must be three whole numbers above 0, or three for each head, got {self.window!r}",
-        )
-        object.__setattr__(self, "tile", tuple(self.tile))
-        object.__setattr__(self, "window", tuple(map(tuple, self.window)) if by_head else tuple(self.window))
+        for name in ("tile", "window"):
+            object.__setattr__(self, name, as_tuples(getattr(self, name)))
+        super().__post_init__()
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "VideoAttention":
-        require_known(settings, [field.name for field in fields(cls)], "attention setting")
+        for key in settings:
+            require_known("attention setting", key, [field.name for field in fields(cls)])
         return cls(**settings)
 
     def to_dict(self) -> dict[str, Any]:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from twinops.models._settings import MAX_LAYERS, require, require_integer, require_known
+from twinops.errors import require_known
+from twinops.models._settings import Dim, Settings, as_tuples, require
 from twinops.models.groups import ALONE, Group
 from twinops.models.layers import upcast
 from twinops.models.video.attention import Grid, VideoAttention
@@ -19,25 +20,23 @@ GATE = "to_gate_compress"
 
 
 @dataclass(frozen=True, kw_only=True)
-class TransformerConfig:
+class TransformerConfig(Settings):
+    """The keys that every video transformer has. A subclass gives them defaults, and inherits their constraints."""
+
     family: ClassVar[str]
     class_name: ClassVar[str]
 
-    num_attention_heads: int
-    attention_head_dim: int
-    in_channels: int
-    out_channels: int
-
-    def __post_init__(self) -> None:
-        for name in (field.name for field in fields(self) if field.name.endswith("_layers")):
-            require_integer(name, getattr(self, name), int(name == "num_layers"), MAX_LAYERS)
+    num_attention_heads: Dim
+    attention_head_dim: Dim
+    in_channels: Dim
+    out_channels: Dim
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> Self:
-        given: dict[str, Any] = {
-            key: tuple(x) if isinstance(x, list) else x for key, x in settings.items() if not key.startswith("_")
-        }
-        require_known(given, [field.name for field in fields(cls)], "model setting")
+        """Parse diffusers' config.json. An unknown key is an error."""
+        given = {key: as_tuples(value) for key, value in settings.items() if not key.startswith("_")}
+        for key in given:
+            require_known("model setting", key, [field.name for field in fields(cls)])
         if "out_channels" in given and given["out_channels"] is None:
             given["out_channels"] = given.get("in_channels", cls.__dataclass_fields__["in_channels"].default)
         return cls(**given)

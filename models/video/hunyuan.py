@@ -1,15 +1,15 @@
 """The HunyuanVideo transformer, for text-to-video."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
-from twinops.models._settings import require, require_flag, require_integer
+from twinops.models._settings import Dim, Flag, unsupported
 from twinops.models.video.attention import VideoAttention, VideoLayout
 from twinops.models.video.base import TwoLayers
-from twinops.models.video.joint import JointConfig, JointTransformer, SingleBlock, TimeEmbedder
+from twinops.models.video.joint import JointConfig, JointTransformer, OptionalDepth, SingleBlock, TimeEmbedder
 from twinops.ops import Ops
 
 
@@ -24,18 +24,12 @@ class HunyuanConfig(JointConfig):
     in_channels: int = 16
     out_channels: int = 16
     num_layers: int = 20
-    num_single_layers: int = 40
+    num_single_layers: OptionalDepth = 40
     patch_size: int = 2
     text_embed_dim: int = 4096
-    pooled_projection_dim: int = 768
-    guidance_embeds: bool = True
-    image_condition_type: str | None = None
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_integer("pooled_projection_dim", self.pooled_projection_dim)
-        require_flag("guidance_embeds", self.guidance_embeds)
-        require(self.image_condition_type is None, "image_condition_type is set: HunyuanVideo-I2V is not supported")
+    pooled_projection_dim: Dim = 768
+    guidance_embeds: Flag = True
+    image_condition_type: Annotated[str | None, unsupported("HunyuanVideo-I2V models")] = None
 
 
 class HunyuanTransformer(JointTransformer):

@@ -1,13 +1,13 @@
 """The HunyuanVideo-1.5 transformer, for text-to-video and image-to-video."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu
 
-from twinops.models._settings import require, require_integer
+from twinops.models._settings import Dim, Satisfies, one_of, require
 from twinops.models.video.attention import VideoAttention
 from twinops.models.video.base import WideLayerNorm
 from twinops.models.video.joint import JointConfig, JointTransformer, TimeEmbedder
@@ -29,18 +29,11 @@ class Hunyuan15Config(JointConfig):
     num_layers: int = 54
     patch_size: int = 1
     text_embed_dim: int = 3584
-    text_embed_2_dim: int = 1472
-    image_embed_dim: int = 1152
+    text_embed_2_dim: Dim = 1472
+    image_embed_dim: Dim = 1152
     target_size: int = 640
-    task_type: str = "i2v"
-    use_meanflow: bool = False
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_integer("text_embed_2_dim", self.text_embed_2_dim)
-        require_integer("image_embed_dim", self.image_embed_dim)
-        require(self.task_type in ("t2v", "i2v"), f"task_type must be t2v or i2v, got {self.task_type!r}")
-        require(not self.use_meanflow, "use_meanflow is set: step-distilled 1.5 models are not supported")
+    task_type: Annotated[str, one_of("t2v", "i2v")] = "i2v"
+    use_meanflow: Annotated[bool, Satisfies("false (MeanFlow models are not supported)", lambda on: not on)] = False
 
 
 class _GlyphProjection(nn.Module):

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import gelu, pad, silu
 
-from twinops.models._settings import require, require_integer, require_positive
+from twinops.models._settings import MAX_LAYERS, Depth, Dim, Scale, one_of, require, whole
 from twinops.models.layers import NormWeight, upcast
 from twinops.models.video.attention import Grid, VideoAttention, VideoLayout, attend
 from twinops.models.video.base import (
@@ -26,35 +27,29 @@ from twinops.ops import Ops, video_rotary_tables
 
 _EPS, _FREQUENCIES = 1e-6, 256
 
+OptionalDepth = Annotated[int, whole(0, MAX_LAYERS)]
+_Even = Annotated[int, Field(strict=True, gt=0, multiple_of=2)]
+_RopeAxes = Annotated[tuple[_Even, _Even, _Even], Field(strict=True, description="three even numbers above 0")]
+
 
 @dataclass(frozen=True, kw_only=True)
 class JointConfig(TransformerConfig):
-    num_layers: int
-    text_embed_dim: int
-    patch_size: int
-    patch_size_t: int = 1
+    num_layers: Depth
+    text_embed_dim: Dim
+    patch_size: Dim
+    patch_size_t: Dim = 1
     attention_head_dim: int = 128
-    num_refiner_layers: int = 2
-    mlp_ratio: float = 4.0
-    qk_norm: str = "rms_norm"
-    rope_theta: float = 256.0
-    rope_axes_dim: tuple[int, int, int] = (16, 56, 56)
+    num_refiner_layers: OptionalDepth = 2
+    mlp_ratio: Scale = 4.0
+    qk_norm: Annotated[str, one_of("rms_norm")] = "rms_norm"
+    rope_theta: Scale = 256.0
+    rope_axes_dim: _RopeAxes = (16, 56, 56)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        sizes = "num_attention_heads", "attention_head_dim", "in_channels", "out_channels", "text_embed_dim"
-        for name in (*sizes, "patch_size", "patch_size_t"):
-            require_integer(name, getattr(self, name))
-        require_positive("mlp_ratio", self.mlp_ratio)
-        require_positive("rope_theta", self.rope_theta)
-        require(self.qk_norm == "rms_norm", f"qk_norm must be rms_norm, got {self.qk_norm!r}")
-        bands = self.rope_axes_dim
-        even = (
-            isinstance(bands, tuple) and len(bands) == 3 and all(type(n) is int and n > 0 and n % 2 == 0 for n in bands)
-        )
         require(
-            even and sum(bands) == self.attention_head_dim,
-            f"rope_axes_dim must be three even numbers that add up to attention_head_dim, got {bands!r}",
+            sum(self.rope_axes_dim) == self.attention_head_dim,
+            f"rope_axes_dim must add up to attention_head_dim ({self.attention_head_dim}), not {self.rope_axes_dim}",
         )
 
     @property

@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
-from twinops.models._settings import require, require_flag, require_integer, require_positive
+from twinops.models._settings import MAX_SIZE, Depth, Dim, Flag, Scale, require, unsupported
 from twinops.models.groups import Group
 from twinops.models.layers import NormWeight, upcast
 from twinops.models.video.attention import Grid, VideoAttention, VideoLayout, attend
@@ -25,6 +26,10 @@ from twinops.models.video.base import (
 )
 from twinops.ops import Ops, video_rotary_tables
 
+_HeadDim = Annotated[Dim, Field(ge=6, multiple_of=2, description=f"an even number from 6 to {MAX_SIZE}")]
+_Patch = Annotated[tuple[Dim, Dim, Dim], Field(strict=True, description="three whole numbers above 0")]
+_EvenDim = Annotated[Dim, Field(multiple_of=2, description=f"an even number from 2 to {MAX_SIZE}")]
+
 
 @dataclass(frozen=True, kw_only=True)
 class WanConfig(TransformerConfig):
@@ -34,41 +39,26 @@ class WanConfig(TransformerConfig):
     class_name: ClassVar[str] = "WanTransformer3DModel"
 
     num_attention_heads: int = 40
-    attention_head_dim: int = 128
+    attention_head_dim: _HeadDim = 128
     in_channels: int = 16
     out_channels: int = 16
-    patch_size: tuple[int, int, int] = (1, 2, 2)
-    text_dim: int = 4096
-    freq_dim: int = 256
-    ffn_dim: int = 13824
-    num_layers: int = 40
-    cross_attn_norm: bool = True
-    qk_norm: str | None = "rms_norm_across_heads"  # diffusers normalises whatever this says
-    eps: float = 1e-6
-    image_dim: int | None = None
+    patch_size: _Patch = (1, 2, 2)
+    text_dim: Dim = 4096
+    freq_dim: _EvenDim = 256
+    ffn_dim: Dim = 13824
+    num_layers: Depth = 40
+    cross_attn_norm: Flag = True
+    qk_norm: str | None = "rms_norm_across_heads"  # ignored, as diffusers ignores it
+    eps: Scale = 1e-6
+    image_dim: Dim | None = None
     added_kv_proj_dim: int | None = None
-    rope_max_seq_len: int = 1024  # no limit here: the tables are made for each grid
-    pos_embed_seq_len: int | None = None
+    rope_max_seq_len: int = 1024  # ignored: the rotary tables are computed for each grid
+    pos_embed_seq_len: Annotated[int | None, unsupported("first-and-last-frame models")] = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("num_attention_heads", "in_channels", "out_channels", "text_dim", "ffn_dim"):
-            require_integer(name, getattr(self, name))
-        for name, least in (("attention_head_dim", 6), ("freq_dim", 2)):
-            require_integer(name, getattr(self, name), least)
-            require(getattr(self, name) % 2 == 0, f"{name} must be even, got {getattr(self, name)}")
-        three = isinstance(self.patch_size, tuple) and len(self.patch_size) == 3
-        require(three, f"patch_size must be three whole numbers, got {self.patch_size!r}")
-        for size in self.patch_size:
-            require_integer("patch_size", size)
-        require_flag("cross_attn_norm", self.cross_attn_norm)
-        require_positive("eps", self.eps)
-        if self.image_dim is not None:
-            require_integer("image_dim", self.image_dim)
-        require(self.added_kv_proj_dim in (None, self.width), f"added_kv_proj_dim must be none or {self.width}")
-        require(
-            self.pos_embed_seq_len is None, "pos_embed_seq_len is set: first-and-last-frame models are not supported"
-        )
+        added = self.added_kv_proj_dim
+        require(added in (None, self.width), f"added_kv_proj_dim must be none or {self.width}, not {added!r}")
 
     @property
     def patch(self) -> Grid:

@@ -9,7 +9,7 @@ from transformers.models.llama import modeling_llama as llama
 from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from twinops.models import GatedDeltaNet, generate
-from twinops.models.language.gated_deltanet.context import TokenLayout
+from twinops.models.language.mixers import TokenLayout
 from twinops.train import resolve
 
 IDS = torch.randint(50, (2, 20), generator=torch.Generator().manual_seed(0))

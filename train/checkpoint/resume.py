@@ -1,54 +1,34 @@
-"""Which settings may differ between a run and its continuation."""
+"""Compare the settings of a stored run with those that it is to resume with."""
 
 import json
 from collections.abc import Mapping
+from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
 from twinops.errors import UsageError
-from twinops.train.settings import flatten
-
-# These leave the maths as it is, up to rounding. Data and video models are held by their fingerprints instead.
-_FREE = {
-    "ops",
-    "device",
-    "compile",
-    "cuda_graphs",
-    "activation_checkpointing",
-    "keep_attention",
-    "keep_scans",
-    "recompute_ops",
-    "micro_batch_size",
-    "max_skipped_in_a_row",
-    "guard",
-    "parallel",
-    "checkpoint",
-    "validation",
-    "logging",
-    "sample",
-    "data.path",
-    "data.tokenizer",
-    "encoders",
-    "tile_vae",
-    "distill.teacher",
-    "distill.critic",
-}
-# Settings that are newer than some runs, and that could not have changed them.
-_NEWER = {"optimizer.momentum", "optimizer.muon_scale"}
+from twinops.models._settings import annotations_of
+from twinops.train.settings import ConfigTable, Mark, flatten, to_plain, to_table
 
 
-def allowed_changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
-    """A line for each setting that differs. Raises if any of them would make it another run."""
-    before, after = flatten(stored), flatten(wanted)
+def allowed_changes(stored: Mapping[str, Any], config: Any) -> list[str]:
+    """Return a line for each setting of `config` that differs from the table `stored`.
+
+    Raise unless each is marked `MAY_CHANGE`, or `MAY_GROW` and has grown. A key that `stored` lacks is newer than the
+    run, and counts as its default.
+    """
+    config = config.config if isinstance(config, ConfigTable) else config
+    before, after = flatten(_with_defaults(stored, config)), flatten(to_table(config))
     allowed, refused = [], []
     for key in before | after:
         old, new = before.get(key), after.get(key)
-        if old == new or (key not in before and (key in _NEWER or key.partition(".")[0] in _FREE)):
+        if old == new:
             continue
         change = f"{key} from {json.dumps(old, ensure_ascii=False)} to {json.dumps(new, ensure_ascii=False)}"
-        if key == "steps" and after[key] > before[key]:
-            allowed.append(f"{change}, which stretches the learning-rate schedule")
-        elif key in _FREE or key.partition(".")[0] in _FREE or (key == "start_from" and "distill.teacher" in after):
+        marks = _marks(config, key)
+        if Mark.MAY_CHANGE in marks:
             allowed.append(change)
+        elif Mark.MAY_GROW in marks and isinstance(old, int | float) and new is not None and new > old:
+            allowed.append(change + ", which stretches the learning-rate schedule" * (key == "steps"))
         else:
             refused.append(change)
     if refused:
@@ -57,3 +37,33 @@ def allowed_changes(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> lis
             "or start a new run from its weights with --model"
         )
     return allowed
+
+
+def _marks(config: Any, key: str) -> list[Any]:
+    """Return the metadata of the field at the dotted `key`, and of the sections around it."""
+    name, _, rest = key.partition(".")
+    if not (is_dataclass(config) and name in {field.name for field in fields(config)}):
+        return []
+    return annotations_of(type(config), name) + _marks(getattr(config, name), rest)
+
+
+def _with_defaults(stored: Any, value: Any, default: Any = None) -> Any:
+    """Return `stored`, the table of an earlier `value`, with a default for each key that it lacks.
+
+    `default` is the default of the field that holds `value`. A section's may differ from that of its class.
+    """
+    if isinstance(stored, list) and isinstance(value, list | tuple) and len(stored) == len(value):
+        return [_with_defaults(*pair) for pair in zip(stored, value, strict=True)]
+    if not (isinstance(stored, Mapping) and is_dataclass(value)):
+        return stored
+    filled = dict(stored)
+    for field in fields(value):
+        if type(default) is type(value):
+            inner = getattr(default, field.name)
+        else:
+            inner = field.default if field.default_factory is MISSING else field.default_factory()
+        if field.name in stored:
+            filled[field.name] = _with_defaults(stored[field.name], getattr(value, field.name), inner)
+        elif inner is not MISSING:
+            filled[field.name] = to_plain(inner)
+    return filled

@@ -2,22 +2,36 @@
 
 import math
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
-from twinops.errors import require_known
+from pydantic import Field
+
 from twinops.models import VideoAttention, WanConfig
+from twinops.models._settings import Satisfies, Settings, one_of
 from twinops.models.video.base import TransformerConfig
-from twinops.train.config import LoopConfig, above_zero, at_least, require, within
+from twinops.train.config import BelowOne, Count, LoopConfig, Natural, NonNegative, Number, Positive, Share, require
+from twinops.train.settings import Mark
 
 __all__ = ["VideoConfig"]
 
 MAX_PIXELS = 2**31
 
+_FALLING = Satisfies(
+    "a falling list of numbers, at most 1000 and above 0",
+    lambda steps: len(steps) > 0 and all(a > b for a, b in pairwise((1000.001, *steps, 0))),
+)
+Timesteps = Annotated[tuple[float, ...], _FALLING]
+Fps = Annotated[Number, Field(ge=0.01, le=1000, description="from 0.01 to 1000")]
+# A folder, a run or a hub name.
+Source = Annotated[str | None, Satisfies("a folder or a name", lambda name: name != ""), Mark.PATH_OR_NAME]
+_Buckets = Annotated[tuple[tuple[Count, Count, Count], ...], Field(description="a list of [T, H, W], each at least 1")]
+_Sigma = Annotated[Number, Field(gt=0, le=1, description="above 0 and at most 1")]
+
 
 def require_timesteps(key: str, timesteps: tuple[float, ...]) -> None:
-    falling = all(a > b for a, b in zip((1000.001, *timesteps), (*timesteps, 0), strict=True))
-    require(len(timesteps) > 0 and falling, key, "a falling list of numbers, at most 1000 and above 0", list(timesteps))
+    require(_FALLING.test(timesteps), key, _FALLING.description, list(timesteps))
 
 
 class Size(NamedTuple):
@@ -33,63 +47,44 @@ class Size(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClipConfig:
-    path: Path | None = None  # None is built-in clips of moving shapes
-    frames: int = 81
-    height: int = 480
-    width: int = 832
-    fps: float = 16.0
-    buckets: tuple[tuple[int, int, int], ...] = ()  # more sizes, each [frames, height, width]
-    latent_frames: int | None = None  # prepared latents are cut to this length
-    validation_share: float = 0.0
+class ClipConfig(Settings, section="data"):
+    path: Annotated[Path | None, Mark.MAY_CHANGE] = None  # None is built-in clips of moving shapes
+    frames: Count = 81
+    height: Count = 480
+    width: Count = 832
+    fps: Fps = 16.0
+    buckets: _Buckets = ()  # more sizes
+    latent_frames: Count | None = None  # prepared latents are truncated to this length
+    validation_share: BelowOne = 0.0
 
     def __post_init__(self) -> None:
-        for name in ("frames", "height", "width"):
-            at_least(1, f"data.{name}", getattr(self, name))
-        for bucket in self.buckets:
-            require(min(bucket) >= 1, "data.buckets", "sizes of at least 1", list(bucket))
+        super().__post_init__()
         for size in self.sizes:
             size.require_within_limit()
-        require(0.01 <= self.fps <= 1000, "data.fps", "from 0.01 to 1000", self.fps)
-        above_zero("data.latent_frames", self.latent_frames)
-        share = self.validation_share
-        require(0 <= share < 1, "data.validation_share", "at least 0 and below 1", share)
 
     @property
     def sizes(self) -> list[Size]:
+        """The main size and the buckets, without duplicates."""
         return list(dict.fromkeys(map(Size._make, [(self.frames, self.height, self.width), *self.buckets])))
 
 
 @dataclass(frozen=True, kw_only=True)
-class FlowConfig:
-    shift: float = 3.0
-    timesteps: str = "uniform"
-    logit_mean: float = 0.0
-    logit_std: float = 1.0
-    mode_scale: float = 1.29
-    caption_dropout: float = 0.1
-    embedded_guidance: float = 1.0  # what a model that takes one is told
-
-    def __post_init__(self) -> None:
-        above_zero("flow.shift", self.shift)
-        at_least(0, "flow.embedded_guidance", self.embedded_guidance)
-        require_known("flow.timesteps", self.timesteps, ("uniform", "logit_normal", "mode"))
-        require(math.isfinite(self.logit_mean), "flow.logit_mean", "finite", self.logit_mean)
-        above_zero("flow.logit_std", self.logit_std)
-        require(-1 <= self.mode_scale <= 1.75, "flow.mode_scale", "from -1 to 1.75", self.mode_scale)
-        require(0 <= self.caption_dropout <= 1, "flow.caption_dropout", "from 0 to 1", self.caption_dropout)
+class FlowConfig(Settings, section="flow"):
+    shift: Positive = 3.0
+    timesteps: Annotated[str, one_of("uniform", "logit_normal", "mode")] = "uniform"
+    logit_mean: Number = 0.0
+    logit_std: Positive = 1.0
+    mode_scale: Annotated[Number, Field(ge=-1, le=1.75, description="from -1 to 1.75")] = 1.29
+    caption_dropout: Share = 0.1
+    embedded_guidance: NonNegative = 1.0  # the input of a guidance-distilled model
 
 
 @dataclass(frozen=True, kw_only=True)
-class RampConfig:
+class RampConfig(Settings, section="ramp"):
     """VSA's sparsity starts at 0 and rises by `rate` every `every` steps, up to `attention.sparsity`."""
 
-    rate: float = 0.0  # 0 starts at the full sparsity
-    every: int = 1
-
-    def __post_init__(self) -> None:
-        require(0 <= self.rate <= 1, "ramp.rate", "from 0 to 1", self.rate)
-        at_least(1, "ramp.every", self.every)
+    rate: Share = 0.0  # 0 starts at the full sparsity
+    every: Count = 1
 
     def sparsity(self, step: int, final: float) -> float:
         # Rounded, since 30 * 0.03 is below 0.9 and would keep one tile more.
@@ -97,74 +92,55 @@ class RampConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoraConfig:
-    rank: int = 0  # 0 trains all weights
-    alpha: float | None = None  # None is the rank
-    targets: tuple[str, ...] = ()  # the ends of layers' names; none means attention's projections and gates
-
-    def __post_init__(self) -> None:
-        within(0, 2**14, "lora.rank", self.rank)
-        above_zero("lora.alpha", self.alpha)
+class LoraConfig(Settings, section="lora"):
+    rank: Annotated[Natural, Field(le=2**14, description="at least 0 and at most 16,384")] = 0  # 0 is no LoRA
+    alpha: Positive | None = None  # None is the rank
+    targets: tuple[str, ...] = ()  # suffixes of layer names; by default, attention's projections and gates
 
 
 @dataclass(frozen=True, kw_only=True)
-class EmaConfig:
-    decay: float = 0.0  # 0 keeps no average
-    start_step: int = 0
-
-    def __post_init__(self) -> None:
-        require(0 <= self.decay < 1, "ema.decay", "at least 0 and below 1", self.decay)
-        at_least(0, "ema.start_step", self.start_step)
+class EmaConfig(Settings, section="ema"):
+    decay: BelowOne = 0.0  # 0 keeps no EMA
+    start_step: Natural = 0
 
 
 @dataclass(frozen=True, kw_only=True)
-class DistillConfig:
-    timesteps: tuple[float, ...] = (1000.0, 757.0, 522.0)
-    warp: bool = False  # whether `timesteps` are still to be shifted
-    student_every: int = 5
-    guidance: float = 4.5
-    min_noise: float = 0.02
-    max_noise: float = 0.98
+class DistillConfig(Settings, section="distill"):
+    timesteps: Timesteps = (1000.0, 757.0, 522.0)
+    warp: bool = False  # whether flow.shift is applied to `timesteps`
+    student_every: Count = 5
+    guidance: NonNegative = 4.5
+    min_noise: _Sigma = 0.02
+    max_noise: _Sigma = 0.98
     simulate: bool = True
-    teacher: str | None = None  # None is the model that the student starts from
-    critic: str | None = None
-    critic_lr: float | None = None  # None is the student's
+    teacher: Annotated[Source, Mark.MAY_CHANGE] = None  # None is the model that the student starts from
+    critic: Annotated[Source, Mark.MAY_CHANGE] = None
+    critic_lr: NonNegative | None = None  # None is the student's
 
     def __post_init__(self) -> None:
-        require_timesteps("distill.timesteps", self.timesteps)
-        at_least(1, "distill.student_every", self.student_every)
-        at_least(0, "distill.guidance", self.guidance)
-        require(0 < self.max_noise <= 1, "distill.max_noise", "above 0 and at most 1", self.max_noise)
-        require(0 < self.min_noise <= self.max_noise, "distill.min_noise", "above 0, up to max_noise", self.min_noise)
-        at_least(0, "distill.critic_lr", self.critic_lr or 0)
+        super().__post_init__()
+        require(self.min_noise <= self.max_noise, "distill.min_noise", "above 0, up to max_noise", self.min_noise)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PreviewConfig:
+class PreviewConfig(Settings, section="sample"):
     prompts: Path | None = None  # None takes the data's first samples
-    clips: int | None = None  # the most; None is all of `prompts`, or one of the data
-    steps: int = 50
-    guidance: float = 5.0
-    shift: float | None = None  # None is flow.shift
-    embedded_guidance: float | None = None  # None is flow.embedded_guidance
+    clips: Natural | None = None  # an upper bound; None is all of `prompts`, or one sample of the data
+    steps: Count = 50
+    guidance: NonNegative = 5.0
+    shift: Positive | None = None  # None is flow.shift
+    embedded_guidance: NonNegative | None = None  # None is flow.embedded_guidance
     ema: bool = False
-    tile_vae: bool = False  # for decoding alone, which shares the device with training
-
-    def __post_init__(self) -> None:
-        at_least(0, "sample.clips", self.clips or 0)
-        at_least(1, "sample.steps", self.steps)
-        at_least(0, "sample.guidance", self.guidance)
-        above_zero("sample.shift", self.shift)
-        at_least(0, "sample.embedded_guidance", self.embedded_guidance or 0)
+    tile_vae: bool = False  # only for decoding, which shares the device with training
 
 
 @dataclass(frozen=True, kw_only=True)
 class VideoConfig(LoopConfig):
     family: str = "wan"
-    recipe: str = "flow"
-    start_from: str | None = None  # a folder, run or hub name; its sizes replace `model`
-    encoders: str | None = None  # "tiny", or a pipeline; None is the model's own, or else the data's
-    tile_vae: bool = False
+    recipe: Annotated[str, one_of("flow", "dmd")] = "flow"
+    start_from: Annotated[Source, Mark.MAY_CHANGE] = None  # the initial weights, whose config replaces `model`
+    encoders: Annotated[Source, Mark.MAY_CHANGE] = None  # "tiny" or a pipeline; None is the model's, else the data's
+    tile_vae: Annotated[bool, Mark.MAY_CHANGE] = False
     negative_prompt: str = ""
     model: TransformerConfig = field(default_factory=WanConfig)
     attention: VideoAttention = field(default_factory=VideoAttention)
@@ -174,20 +150,13 @@ class VideoConfig(LoopConfig):
     distill: DistillConfig = field(default_factory=DistillConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     ema: EmaConfig = field(default_factory=EmaConfig)
-    sample: PreviewConfig = field(default_factory=PreviewConfig)
+    sample: Annotated[PreviewConfig, Mark.MAY_CHANGE] = field(default_factory=PreviewConfig)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(
-            self.family == self.model.family, "family", f"{self.model.family}, as the preset's model is", self.family
-        )
-        require_known("recipe", self.recipe, ("flow", "dmd"))
+        family = self.model.family
+        require(self.family == family, "family", f"{family}, as the preset's model is", self.family)
         require(self.ema.decay > 0 or not self.sample.ema, "ema.decay", "above 0 when sample.ema is on", self.ema.decay)
-        places = {"start_from": self.start_from, "encoders": self.encoders}
-        for key, place in (
-            places | {f"distill.{key}": getattr(self.distill, key) for key in ("teacher", "critic")}
-        ).items():
-            require(place != "", key, "a folder or a name", place)
 
     @property
     def model_parts(self) -> tuple[int, int]:

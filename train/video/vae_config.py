@@ -1,12 +1,12 @@
 """The settings of a run that trains a VAE."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from twinops.errors import require_known
+from twinops.models._settings import Satisfies, Settings, one_of
 from twinops.models.video.vae import HUNYUAN, HUNYUAN15
-from twinops.train.config import LoopConfig, at_least, require
-from twinops.train.video.config import ClipConfig
+from twinops.train.config import Count, LoopConfig, NonNegative, require
+from twinops.train.video.config import ClipConfig, Source
 
 __all__ = ["VaeConfig"]
 
@@ -14,24 +14,23 @@ VAE = "vae"
 
 
 @dataclass(frozen=True, kw_only=True)
-class VaeSizes:
-    """Of a new VAE. It compresses time by 4, and space by 2 for each level after the first."""
+class VaeSizes(Settings, section="model"):
+    """The architecture of a new VAE. It compresses time by 4, and space by 2 for each level after the first."""
 
-    kind: str = "hunyuan"
+    kind: Annotated[str, one_of("hunyuan", "hunyuan15")] = "hunyuan"
     channels: tuple[int, ...] = (128, 256, 512, 512)
-    latent_channels: int = 16
-    layers_per_block: int = 2
-    norm_groups: int = 32  # HunyuanVideo's alone
+    latent_channels: Count = 16
+    layers_per_block: Count = 2
+    norm_groups: Count = 32  # only for kind "hunyuan"
 
     def __post_init__(self) -> None:
-        require_known("model.kind", self.kind, ("hunyuan", "hunyuan15"))
+        super().__post_init__()
         levels = (4,) if self.kind == "hunyuan" else (3, 4, 5)
         fits = len(self.channels) in levels and min(self.channels) > 0
         require(fits, "model.channels", f"{' or '.join(map(str, levels))} numbers above 0", list(self.channels))
-        for name in ("latent_channels", "layers_per_block", "norm_groups"):
-            at_least(1, f"model.{name}", getattr(self, name))
 
     def for_diffusers(self) -> dict[str, Any]:
+        """Return the content of diffusers' config.json."""
         own = {"_class_name": HUNYUAN, "norm_num_groups": self.norm_groups}
         return (own if self.kind == "hunyuan" else {"_class_name": HUNYUAN15}) | {
             "block_out_channels": self.channels,
@@ -43,17 +42,13 @@ class VaeSizes:
 
 @dataclass(frozen=True, kw_only=True)
 class VaeConfig(LoopConfig):
-    family: str = VAE
-    start_from: str | None = None  # a VAE's folder, a pipeline, a run or a hub name, in place of `model`
-    reconstruction: str = "l1"
-    kl_weight: float = 1e-6
+    family: Annotated[str, Satisfies(f"{VAE}, as the preset is", lambda family: family == VAE)] = VAE
+    start_from: Source = None  # a VAE or a pipeline, whose config replaces `model`
+    reconstruction: Annotated[str, one_of("l1", "l2")] = "l1"
+    kl_weight: NonNegative = 1e-6
     model: VaeSizes = field(default_factory=VaeSizes)
     data: ClipConfig = field(default_factory=lambda: ClipConfig(frames=17, height=256, width=256))
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(self.family == VAE, "family", f"{VAE}, as the preset is", self.family)
-        require(self.start_from != "", "start_from", "a folder or a name", self.start_from)
         require(self.data.latent_frames is None, "data.latent_frames", "none for a VAE", self.data.latent_frames)
-        require_known("reconstruction", self.reconstruction, ("l1", "l2"))
-        at_least(0, "kl_weight", self.kl_weight)

@@ -1,13 +1,18 @@
-"""fla's `config.json` for Gated DeltaNet, checked and frozen."""
+"""The config of Gated DeltaNet, with the keys of flash-linear-attention's (fla's) config.json."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
-from twinops.models._settings import MAX_LAYERS, require, require_flag, require_integer, require_known, require_positive
+from pydantic import Field
 
-# Keys that say how fla or transformers runs or files a model, not what the model computes.
+from twinops.errors import require_known
+from twinops.models._settings import Depth, Dim, Flag, Real, Scale, Settings, as_tuples, one_of, require, whole
+
+_Index = Annotated[int, whole(0)]
+
+# Keys that say how fla or transformers runs or stores a model, not what the model computes.
 _WITHOUT_EFFECT = frozenset(
     {"architectures", "auto_map", "dtype", "model_type", "name_or_path", "torch_dtype", "transformers_version"}
     | {"attn_implementation", "output_attentions", "output_hidden_states", "return_dict", "use_cache"}
@@ -29,28 +34,21 @@ _FIXED: dict[str, Any] = {
 
 
 @dataclass(frozen=True)
-class AttentionConfig:
+class AttentionConfig(Settings, section="attn"):
     """Softmax attention in place of the delta rule, in the listed layers. Its head size is hidden_size / num_heads."""
 
-    layers: tuple[int, ...]
-    num_heads: int
-    num_kv_heads: int | None = None
-    qkv_bias: bool = False
-    window_size: int | None = None
-    rope_theta: float = 10000.0
-    rotary_dim: int | None = None
-    o_bias: bool = False
+    layers: Annotated[tuple[_Index, ...], Field(strict=True, description="a list of layer numbers")]
+    num_heads: Dim
+    num_kv_heads: Dim | None = None
+    qkv_bias: Flag = False
+    window_size: Dim | None = None
+    rope_theta: Annotated[Real, Field(gt=0, le=1e18, description="a number above 0 and at most 1e18")] = 10000.0
+    rotary_dim: Dim | None = None
+    o_bias: Flag = False
 
     def __post_init__(self) -> None:
-        require(isinstance(self.layers, list | tuple), f"attn.layers must be a list, got {self.layers!r}")
-        object.__setattr__(self, "layers", tuple(self.layers))
-        require_integer("attn.num_heads", self.num_heads)
-        for name in ("num_kv_heads", "window_size", "rotary_dim"):
-            if getattr(self, name) is not None:
-                require_integer(f"attn.{name}", getattr(self, name))
-        require_flag("attn.qkv_bias", self.qkv_bias)
-        require_flag("attn.o_bias", self.o_bias)
-        require_positive("attn.rope_theta", self.rope_theta, most=1e18)
+        object.__setattr__(self, "layers", as_tuples(self.layers))
+        super().__post_init__()
         require(
             self.num_heads % self.key_heads == 0,
             f"attn.num_heads ({self.num_heads}) must be a multiple of attn.num_kv_heads ({self.key_heads})",
@@ -62,63 +60,68 @@ class AttentionConfig:
 
 
 @dataclass(frozen=True)
-class GatedDeltaNetConfig:
-    """The fields and defaults are fla's. `attn` also takes fla's form, a dict or a list of dicts."""
+class GatedDeltaNetConfig(Settings):
+    """The fields and defaults are fla's. `attn` also takes what fla does: a dict or a list of dicts."""
 
     model_type: ClassVar[str] = "gated_deltanet"
 
-    hidden_size: int = 2048
-    num_hidden_layers: int = 21
-    num_heads: int = 6
-    num_v_heads: int | None = None
-    head_dim: int = 256
-    expand_v: float = 2.0
-    conv_size: int = 4
-    use_gate: bool = True
-    output_gate_activation: str = "swish"
-    use_short_conv: bool = True
-    allow_neg_eigval: bool = False
-    hidden_ratio: float | None = 4
-    intermediate_size: int | None = None
-    hidden_act: str = "swish"
-    norm_eps: float = 1e-6
-    vocab_size: int = 32000
-    max_position_embeddings: int = 2048
-    tie_word_embeddings: bool = False
-    initializer_range: float = 0.02
-    bos_token_id: int | None = 1
-    eos_token_id: int | None = 2
-    pad_token_id: int | None = None
+    hidden_size: Dim = 2048
+    num_hidden_layers: Depth = 21
+    num_heads: Dim = 6
+    num_v_heads: Dim | None = None
+    head_dim: Dim = 256
+    expand_v: Scale = 2.0
+    conv_size: Dim = 4
+    use_gate: Flag = True
+    output_gate_activation: Annotated[str, one_of("swish", "silu", "sigmoid")] = "swish"
+    use_short_conv: Flag = True
+    allow_neg_eigval: Flag = False
+    hidden_ratio: Scale | None = 4
+    intermediate_size: Dim | None = None
+    hidden_act: Annotated[str, one_of("swish")] = "swish"
+    norm_eps: Scale = 1e-6
+    vocab_size: Dim = 32000
+    max_position_embeddings: Dim = 2048
+    tie_word_embeddings: Flag = False
+    initializer_range: Scale = 0.02
+    bos_token_id: _Index | None = 1
+    eos_token_id: _Index | None = 2
+    pad_token_id: _Index | None = None
     attn: tuple[AttentionConfig, ...] | None = None
 
     def __post_init__(self) -> None:
-        self._check_values()
+        super().__post_init__()
+        require(
+            (self.pad_token_id or 0) < self.vocab_size,
+            f"pad_token_id must be below vocab_size ({self.vocab_size}), not {self.pad_token_id}",
+        )
         require(
             self.value_heads % self.num_heads == 0,
             f"num_v_heads ({self.value_heads}) must be a multiple of num_heads ({self.num_heads})",
         )
         require(
             math.isclose(self.head_dim * self.expand_v, self.value_size, rel_tol=1e-5),
-            f"head_dim times expand_v must be a whole number, got {self.head_dim} times {self.expand_v}",
+            f"head_dim times expand_v must be a whole number, not {self.head_dim} times {self.expand_v}",
         )
         object.__setattr__(self, "attn", _parse_attention(self.attn))
         self._check_attention()
 
     @classmethod
-    def from_dict(cls, settings: Mapping[str, Any]) -> "GatedDeltaNetConfig":
-        """Read fla's keys, old ones included. An unknown key or a feature that is not implemented is an error."""
-        names = {field.name for field in fields(cls)}
-        public = [key for key in settings if not key.startswith("_")]
-        require_known(public, names | _WITHOUT_EFFECT | _FIXED.keys(), "model setting")
+    def from_dict(cls, settings: Mapping[str, Any]) -> Self:
+        """Parse fla's config.json, old keys included. An unknown key or an unimplemented feature is an error."""
+        names = [field.name for field in fields(cls)]
+        for key in settings:
+            if not (key.startswith("_") or key in _WITHOUT_EFFECT or key in _FIXED):
+                require_known("model setting", key, names)
         model_type = settings.get("model_type", cls.model_type)
-        require(model_type == cls.model_type, f"model_type must be {cls.model_type!r}, got {model_type!r}")
+        require(model_type == cls.model_type, f"model_type must be {cls.model_type!r}, not {model_type!r}")
         for key, implemented in _FIXED.items():
             value = settings.get(key, implemented)
             require(value == implemented, f"{key} = {value!r} is not implemented; only {implemented!r} is")
         return cls(**{key: value for key, value in settings.items() if key in names})
 
     def to_dict(self) -> dict[str, Any]:
-        """What fla reads as `config.json`."""
+        """Return the content of fla's config.json."""
         groups = [asdict(group) | {"layers": list(group.layers)} for group in self.attn or ()]
         # Older fla releases read only a single dict.
         attn = groups[0] if len(groups) == 1 else groups or None
@@ -139,35 +142,15 @@ class GatedDeltaNetConfig:
         return self.intermediate_size or 256 * math.ceil(two_thirds / 256)
 
     def attention_in(self, layer: int) -> AttentionConfig | None:
-        """The settings of a softmax layer, or None for a delta-rule layer."""
+        """Return the settings of a softmax layer, or None for a delta-rule layer."""
         return next((group for group in self.attn or () if layer in group.layers), None)
-
-    def _check_values(self) -> None:
-        for name in ("hidden_size", "num_heads", "head_dim", "conv_size", "vocab_size", "max_position_embeddings"):
-            require_integer(name, getattr(self, name))
-        require_integer("num_hidden_layers", self.num_hidden_layers, most=MAX_LAYERS)
-        for name, least in (("num_v_heads", 1), ("intermediate_size", 1), ("bos_token_id", 0), ("eos_token_id", 0)):
-            if getattr(self, name) is not None:
-                require_integer(name, getattr(self, name), least)
-        if self.pad_token_id is not None:
-            require_integer("pad_token_id", self.pad_token_id, 0, self.vocab_size - 1)
-        for name in ("expand_v", "norm_eps", "initializer_range"):
-            require_positive(name, getattr(self, name))
-        if self.hidden_ratio is not None:
-            require_positive("hidden_ratio", self.hidden_ratio)
-        for name in ("use_gate", "use_short_conv", "allow_neg_eigval", "tie_word_embeddings"):
-            require_flag(name, getattr(self, name))
-        require(self.hidden_act == "swish", f"hidden_act = {self.hidden_act!r} is not implemented; only 'swish' is")
-        require(
-            self.output_gate_activation in ("swish", "silu", "sigmoid"),
-            f"output_gate_activation must be swish, silu or sigmoid, got {self.output_gate_activation!r}",
-        )
 
     def _check_attention(self) -> None:
         taken: set[int] = set()
         for group in self.attn or ():
             for layer in group.layers:
-                require_integer("each of attn.layers", layer, 0, self.num_hidden_layers - 1)
+                last = self.num_hidden_layers - 1
+                require(layer <= last, f"attn.layers must be from 0 to {last}, not {layer}")
                 require(layer not in taken, f"attn.layers lists layer {layer} twice")
                 taken.add(layer)
             head_size, left_over = divmod(self.hidden_size, group.num_heads)
@@ -178,18 +161,20 @@ class GatedDeltaNetConfig:
             rotated = group.rotary_dim or head_size
             require(
                 rotated % 2 == 0 and rotated <= head_size,
-                f"attn.rotary_dim must be even and at most the head size ({head_size}), got {rotated}",
+                f"attn.rotary_dim must be even and at most the head size ({head_size}), not {rotated}",
             )
 
 
 def _parse_attention(attn: Any) -> tuple[AttentionConfig, ...] | None:
+    """Return fla's `attn`, which is a dict or a list of them, as configs."""
     if attn is None:
         return None
     groups = []
     for group in attn if isinstance(attn, list | tuple) else [attn]:
         if not isinstance(group, AttentionConfig):
-            require(isinstance(group, Mapping), f"attn must be a table or a list of tables, got {group!r}")
-            require_known(group, [field.name for field in fields(AttentionConfig)], "attn setting")
+            require(isinstance(group, Mapping), f"attn must be a table or a list of tables, not {group!r}")
+            for key in group:
+                require_known("attn setting", str(key), [field.name for field in fields(AttentionConfig)])
             require("layers" in group and "num_heads" in group, "attn needs both layers and num_heads")
             group = AttentionConfig(**group)
         groups.append(group)
