@@ -1,4 +1,4 @@
-"""Which self-attention a video transformer uses."""
+"""The self-attention of a video transformer: its settings, and the call of the op that they choose."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
@@ -26,7 +26,10 @@ _Window = Annotated[
 
 @dataclass(frozen=True, kw_only=True)
 class VideoAttention(Settings, section="attention"):
-    """`dense`, `vsa` at a sparsity, or `sliding` with a window of tiles: one (T, H, W), or one for each head."""
+    """The kind of self-attention: `dense`, `vsa` at a sparsity, or `sliding` with a window.
+
+    A window counts tiles. It is one (T, H, W), or one for each head.
+    """
 
     kind: Annotated[str, one_of("dense", "vsa", "sliding")] = "dense"
     sparsity: Annotated[Real, Field(ge=0, le=1, description="from 0 to 1")] = 0.0
@@ -49,73 +52,64 @@ class VideoAttention(Settings, section="attention"):
 
     @property
     def gated(self) -> bool:
+        """Whether blocks have VSA's gate on the compressed branch."""
         return self.kind == "vsa"
 
     def require_heads(self, heads: int) -> None:
+        """Raise unless there is one window, or one for each of `heads`."""
         if self.kind == "sliding" and isinstance(self.window[0], tuple):
             count = len(self.window)
             require(count in (1, heads), f"attention.window has {count} windows, but the model has {heads} heads")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class VideoLayout:
-    """What one forward pass tells its self-attention layers."""
+    """How the tokens of one forward pass are arranged and sharded, for its self-attention layers."""
 
-    grid: Grid  # all of it, whichever tokens this rank holds
-    cos: Tensor  # for this rank's tokens
+    grid: Grid  # the full grid, whichever shard of it this rank holds
+    cos: Tensor  # the rotary tables of this rank's tokens
     sin: Tensor
     sparsity: float | Tensor
-    text_lengths: Tensor | None = None  # [B]: how many of the tokens after the grid are real
-    text_tokens: int = 0  # with the padding
-    sequence: Group = ALONE  # the ranks that share the tokens
-    tensor: Group = ALONE  # the ranks that share each layer's heads
+    text_lengths: Tensor | None = None  # [B]: how many of the text tokens, which follow the grid, are not padding
+    text_tokens: int = 0  # padding included
+    sequence: Group = ALONE  # the sequence-parallel group
+    tensor: Group = ALONE  # the tensor-parallel group
 
     @property
     def streams(self) -> tuple[int, ...]:
+        """The lengths of the video and of any text, which are sharded separately."""
         return (prod(self.grid), self.text_tokens) if self.text_tokens else (prod(self.grid),)
 
 
 def attend(
     ops: Ops, attention: VideoAttention, layout: VideoLayout, q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None
 ) -> Tensor:
-    """Self-attention for [B, tokens, H, D]: this rank's share of the grid in raster order, and then of any text."""
+    """Compute self-attention for [B, tokens, H, D]: this rank's shard of the grid in raster order, then of any text."""
     group, heads = layout.sequence, q.shape[2]
-    window = _own_windows(attention.window, layout, heads)
-    if group.size == 1:
-        return _attend_whole(ops, attention, layout, window, q, k, v, gate)
-    given = [q, k, v] if gate is None else [q, k, v, gate]
-    q, k, v, *gates = group.to_heads(torch.cat(given), layout.streams).chunk(len(given))
-    o = _attend_whole(ops, attention, layout, window, q, k, v, gates[0] if gates else None)
-    return group.to_tokens(o, layout.streams, heads)
+    if group.size > 1:  # Ulysses: one all-to-all gives each rank all tokens of some heads
+        inputs = [q, k, v] if gate is None else [q, k, v, gate]
+        q, k, v, *gates = group.to_heads(torch.cat(inputs), layout.streams).chunk(len(inputs))
+        gate = gates[0] if gates else None
+    grid, tile, lengths = layout.grid, attention.tile, layout.text_lengths
+    if attention.kind == "vsa":
+        o = ops.video_sparse_attention(
+            q, k, v, gate, grid=grid, sparsity=layout.sparsity, tile=tile, text_lengths=lengths
+        )
+    elif attention.kind == "sliding":
+        window = _local_windows(attention.window, layout, heads)
+        o = ops.sliding_tile_attention(q, k, v, grid=grid, window=window, tile=tile, text_lengths=lengths)
+    elif lengths is None:
+        o = ops.dense_attention(q, k, v)
+    else:
+        key_mask = torch.arange(q.shape[1], device=q.device) < prod(grid) + lengths[:, None]
+        o = ops.dense_attention(q, k, v, key_mask[:, None, None])
+    return group.to_tokens(o, layout.streams, heads) if group.size > 1 else o
 
 
-def _own_windows(window: Any, layout: VideoLayout, heads: int) -> Any:
-    """Where each head has a window: those of the heads that this rank attends with."""
+def _local_windows(window: Any, layout: VideoLayout, heads: int) -> Any:
+    """Return the windows of this rank's heads, or `window` if all heads share it."""
     if not isinstance(window[0], tuple) or len(window) != heads * layout.tensor.size:
         return window
     share = layout.sequence.share(heads)
-    own = range(layout.sequence.rank * share, (layout.sequence.rank + 1) * share)
-    return tuple(window[layout.tensor.rank * heads + min(head, heads - 1)] for head in own)
-
-
-def _attend_whole(
-    ops: Ops,
-    attention: VideoAttention,
-    layout: VideoLayout,
-    window: Any,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    gate: Tensor | None,
-) -> Tensor:
-    grid, tile, lengths = layout.grid, attention.tile, layout.text_lengths
-    if attention.kind == "vsa":
-        return ops.video_sparse_attention(
-            q, k, v, gate, grid=grid, sparsity=layout.sparsity, tile=tile, text_lengths=lengths
-        )
-    if attention.kind == "sliding":
-        return ops.sliding_tile_attention(q, k, v, grid=grid, window=window, tile=tile, text_lengths=lengths)
-    if lengths is None:
-        return ops.dense_attention(q, k, v)
-    real = torch.arange(q.shape[1], device=q.device) < prod(grid) + lengths[:, None]
-    return ops.dense_attention(q, k, v, real[:, None, None])
+    local = range(layout.sequence.rank * share, (layout.sequence.rank + 1) * share)
+    return tuple(window[layout.tensor.rank * heads + min(head, heads - 1)] for head in local)

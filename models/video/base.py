@@ -1,4 +1,4 @@
-"""What the video transformers share: settings under diffusers' names, and the edges of the model."""
+"""What the video transformers share: base classes with diffusers' names, embeddings and small layers."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
@@ -54,21 +54,21 @@ class TransformerConfig(Settings):
 
     @property
     def inner_width(self) -> int:
-        """Of the feed-forward layers."""
+        """The hidden size of the feed-forward layers."""
         raise NotImplementedError
 
     @property
     def tensor_parts(self) -> int:
-        """The most equal parts that a block can be cut into."""
+        """The largest tensor-parallel size. Every other one divides it."""
         return gcd(self.num_attention_heads, self.inner_width)
 
 
 class VideoTransformer(nn.Module):
-    """`forward` takes diffusers' argument names, and `sparsity` in place of the one in `attention`."""
+    """A diffusion transformer. `forward` takes diffusers' arguments, and `sparsity` to override `attention`'s."""
 
     # Tensors that published files hold and that no model reads.
     unused: ClassVar[tuple[str, ...]] = ()
-    # Set from outside: the ranks that share a sample's tokens, and those that share each block's heads.
+    # The sequence-parallel and the tensor-parallel group, which are set from outside.
     sequence = tensor = ALONE
 
     def __init__(self, config: TransformerConfig, ops: Ops, attention: VideoAttention | None = None) -> None:
@@ -83,39 +83,40 @@ class VideoTransformer(nn.Module):
 
     @property
     def idle(self) -> tuple[str, ...]:
-        """How the names start of parameters that may rightly get no gradient."""
+        """The name prefixes of parameters whose gradient may be zero in a correct run."""
         return ()
 
     @property
     def device(self) -> torch.device:
-        """Where it computes. Its matrices may be offloaded, and its vectors never are."""
+        """The compute device, read from a 1-D parameter, since matrices may be offloaded."""
         return next(x for x in self.parameters() if x.ndim == 1).device
 
     def grid_of(self, latents: Tensor) -> Grid:
+        """Return the (T, H, W) of the patches of `latents`, or raise if its shape does not fit the model."""
         shape, patch, channels = list(latents.shape), self.config.patch, self.config.in_channels
         require(
             len(shape) == 5 and shape[1] == channels, f"hidden_states must be [B, {channels}, T, H, W], not {shape}"
         )
-        whole = all(length and length % size == 0 for length, size in zip(shape[2:], patch, strict=True))
-        require(whole, f"hidden_states is {shape}, which patches of {list(patch)} do not divide")
+        divisible = all(length and length % size == 0 for length, size in zip(shape[2:], patch, strict=True))
+        require(divisible, f"hidden_states is {shape}, which patches of {list(patch)} do not divide")
         return shape[2] // patch[0], shape[3] // patch[1], shape[4] // patch[2]
 
 
 class PatchEmbedding(nn.Conv3d):
-    """[B, C, T, H, W] -> [B, this rank's tokens, width]. Patches do not overlap, so this is a matrix product."""
+    """Embed [B, C, T, H, W] as [B, local tokens, width]. Patches do not overlap, so this is a matmul."""
 
     def __init__(self, channels: int, width: int, patch: Grid) -> None:
         super().__init__(channels, width, patch, patch)
 
     def forward(self, x: Tensor, sequence: Group = ALONE) -> Tensor:
         (batch, channels, frames, height, width), (t, h, w) = x.shape, self.kernel_size
-        cut = x.reshape(batch, channels, frames // t, t, height // h, h, width // w, w)
-        patches = cut.permute(0, 2, 4, 6, 1, 3, 5, 7).reshape(batch, -1, channels * prod(self.kernel_size))
+        split = x.reshape(batch, channels, frames // t, t, height // h, h, width // w, w)
+        patches = split.permute(0, 2, 4, 6, 1, 3, 5, 7).reshape(batch, -1, channels * prod(self.kernel_size))
         return linear(sequence.shard(patches, 1).to(self.weight.dtype), self.weight.flatten(1), self.bias)
 
 
 class WideLinear(nn.Linear):
-    """In fp32 whatever the weights' dtype and autocast say: bf16 cannot tell timestep 522 from 520."""
+    """A linear layer in fp32, whatever its dtype and autocast, since bf16 cannot tell timestep 522 from 520."""
 
     def forward(self, x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
@@ -123,13 +124,15 @@ class WideLinear(nn.Linear):
             return linear(x.to(weight.dtype), weight, self.bias.to(weight.dtype))
 
 
-class ZeroLinear(nn.Linear):
+class ZeroInitLinear(nn.Linear):
     def reset_parameters(self) -> None:
         nn.init.zeros_(self.weight)
         nn.init.zeros_(self.bias)
 
 
-class TwoLayers(nn.Module):
+class MLPEmbedder(nn.Module):
+    """Two linear layers with an activation between them, which embed a timestep or text."""
+
     def __init__(self, inputs: int, width: int, activation: nn.Module, layer: type[nn.Linear] = nn.Linear) -> None:
         super().__init__()
         self.linear_1, self.activation, self.linear_2 = layer(inputs, width), activation, layer(width, width)
@@ -139,6 +142,8 @@ class TwoLayers(nn.Module):
 
 
 class FeedForward(nn.Module):
+    """A two-layer MLP with the parameter names of diffusers' `FeedForward`."""
+
     def __init__(self, inputs: int, inner: int, outputs: int, activation: nn.Module) -> None:
         super().__init__()
         first = nn.ModuleDict({"proj": nn.Linear(inputs, inner)})
@@ -148,8 +153,8 @@ class FeedForward(nn.Module):
         return self.net[2](self.net[1](self.net[0].proj(x)))
 
 
-class WideLayerNorm(nn.LayerNorm):
-    """The result is in fp32, so that a modulation after it rounds only once."""
+class FP32LayerNorm(nn.LayerNorm):
+    """A layer norm that returns fp32, so that a modulation after it rounds only once."""
 
     def forward(self, x: Tensor) -> Tensor:
         x = upcast(x)
@@ -157,8 +162,8 @@ class WideLayerNorm(nn.LayerNorm):
         return nn.functional.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
 
 
-def timestep_features(timestep: Tensor, width: int) -> Tensor:
-    """fp32 [B, width]: cosines, then sines."""
+def timestep_embedding(timestep: Tensor, width: int) -> Tensor:
+    """Return the sinusoidal embedding [B, width] in fp32: cosines, then sines."""
     require(timestep.ndim == 1, f"timestep must be [B], one for each sample, not {list(timestep.shape)}")
     exponents = torch.arange(width // 2, dtype=torch.float64, device=timestep.device) / (width // 2)
     angles = timestep.double()[:, None] * 10000.0**-exponents

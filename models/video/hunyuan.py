@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from twinops.models._settings import Dim, Flag, unsupported
 from twinops.models.video.attention import VideoAttention, VideoLayout
-from twinops.models.video.base import TwoLayers
+from twinops.models.video.base import MLPEmbedder
 from twinops.models.video.joint import JointConfig, JointTransformer, OptionalDepth, SingleBlock, TimeEmbedder
 from twinops.ops import Ops
 
@@ -37,7 +37,7 @@ class HunyuanTransformer(JointTransformer):
 
     def __init__(self, config: HunyuanConfig, ops: Ops, attention: VideoAttention | None = None) -> None:
         super().__init__(config, ops, attention)
-        pooled = TwoLayers(config.pooled_projection_dim, config.width, nn.SiLU())
+        pooled = MLPEmbedder(config.pooled_projection_dim, config.width, nn.SiLU())
         self.time_text_embed: Any = nn.ModuleDict(
             {"timestep_embedder": TimeEmbedder(config.width), "text_embedder": pooled}
         )
@@ -52,7 +52,7 @@ class HunyuanTransformer(JointTransformer):
 
     @property
     def idle(self) -> tuple[str, ...]:
-        """Data may come without pooled text."""
+        """The base class's prefixes and the pooled text's projection, since data may have no pooled text."""
         return *super().idle, "time_text_embed.text_embedder.linear_1.weight"
 
     def forward(
@@ -66,18 +66,18 @@ class HunyuanTransformer(JointTransformer):
         *,
         sparsity: float | Tensor | None = None,
     ) -> Tensor:
-        """The velocity [B, C, T, H, W]. `guidance` [B] is 1000 times the guidance that the model is to imitate."""
-        embedders, real = self.time_text_embed, encoder_attention_mask.bool()
+        """Predict the velocity [B, C, T, H, W]. `guidance` [B] is 1000 times the embedded guidance scale."""
+        embedders, mask = self.time_text_embed, encoder_attention_mask.bool()
         time = embedders.timestep_embedder(timestep) + embedders.text_embedder(pooled_projections.to(self.input_dtype))
         if self.config.guidance_embeds:
             if guidance is None:
                 raise ValueError("the model embeds its guidance: give guidance, such as 6000 for each sample")
             time = time + embedders.guidance_embedder(guidance)
-        text = self.context_embedder(encoder_hidden_states.to(self.input_dtype), timestep, real)
-        return self.denoise(hidden_states, text, real, time, sparsity)
+        text = self.context_embedder(encoder_hidden_states.to(self.input_dtype), timestep, mask)
+        return self.denoise(hidden_states, text, mask, time, sparsity)
 
     def last_blocks(self, x: Tensor, text: Tensor, time: Tensor, layout: VideoLayout) -> Tensor:
-        both = torch.cat([x, text], 1)
+        tokens = torch.cat([x, text], 1)
         for block in self.single_transformer_blocks:
-            both = block(both, time, layout)
-        return both[:, : x.shape[1]]
+            tokens = block(tokens, time, layout)
+        return tokens[:, : x.shape[1]]

@@ -9,7 +9,7 @@ from torch.nn.functional import gelu
 
 from twinops.models._settings import Dim, Satisfies, one_of, require
 from twinops.models.video.attention import VideoAttention
-from twinops.models.video.base import WideLayerNorm
+from twinops.models.video.base import FP32LayerNorm
 from twinops.models.video.joint import JointConfig, JointTransformer, TimeEmbedder
 from twinops.ops import Ops
 
@@ -39,7 +39,7 @@ class Hunyuan15Config(JointConfig):
 class _GlyphProjection(nn.Module):
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.norm = WideLayerNorm(inputs)
+        self.norm = FP32LayerNorm(inputs)
         self.linear_1, self.linear_2 = nn.Linear(inputs, _GLYPH_WIDTH), nn.Linear(_GLYPH_WIDTH, _GLYPH_WIDTH)
         self.linear_3 = nn.Linear(_GLYPH_WIDTH, width)
 
@@ -50,7 +50,7 @@ class _GlyphProjection(nn.Module):
 class _ImageProjection(nn.Module):
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.norm_in, self.norm_out = WideLayerNorm(inputs), WideLayerNorm(width)
+        self.norm_in, self.norm_out = FP32LayerNorm(inputs), FP32LayerNorm(width)
         self.linear_1, self.linear_2 = nn.Linear(inputs, inputs), nn.Linear(inputs, width)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class Hunyuan15Transformer(JointTransformer):
 
     @property
     def idle(self) -> tuple[str, ...]:
-        """Most captions quote no text."""
+        """The base class's prefixes, the glyph projection (most captions quote no text), and t2v's image embedder."""
         return *super().idle, "context_embedder_2", *["image_embedder"] * (self.config.task_type == "t2v")
 
     def forward(
@@ -85,15 +85,15 @@ class Hunyuan15Transformer(JointTransformer):
         *,
         sparsity: float | Tensor | None = None,
     ) -> Tensor:
-        """The velocity [B, C, T, H, W]. `image_embeds` of None or of zeros mean text-to-video, and None costs less."""
+        """Predict the velocity [B, C, T, H, W]. For text-to-video, `image_embeds` is zeros or, faster, None."""
         require(timestep_r is None, "timestep_r is for MeanFlow models, which are not supported")
-        kinds, dtype, real = self.cond_type_embed.weight, self.input_dtype, encoder_attention_mask.bool()
-        parts = [(self.context_embedder(encoder_hidden_states.to(dtype), timestep, real) + kinds[0], real)]
+        types, dtype, mask = self.cond_type_embed.weight, self.input_dtype, encoder_attention_mask.bool()
+        parts = [(self.context_embedder(encoder_hidden_states.to(dtype), timestep, mask) + types[0], mask)]
         if (glyphs := encoder_hidden_states_2) is not None:
             if encoder_attention_mask_2 is None:
                 raise ValueError("encoder_hidden_states_2 needs its encoder_attention_mask_2")
-            parts.insert(0, (self.context_embedder_2(glyphs.to(dtype)) + kinds[1], encoder_attention_mask_2.bool()))
+            parts.insert(0, (self.context_embedder_2(glyphs.to(dtype)) + types[1], encoder_attention_mask_2.bool()))
         if (image := image_embeds) is not None:
-            parts.insert(0, (self.image_embedder(image.to(dtype)) + kinds[2], image.any().expand(image.shape[:2])))
-        context, real = (torch.cat(each, 1) for each in zip(*parts, strict=True))
-        return self.denoise(hidden_states, context, real, self.time_embed.timestep_embedder(timestep), sparsity)
+            parts.insert(0, (self.image_embedder(image.to(dtype)) + types[2], image.any().expand(image.shape[:2])))
+        context, mask = (torch.cat(each, 1) for each in zip(*parts, strict=True))
+        return self.denoise(hidden_states, context, mask, self.time_embed.timestep_embedder(timestep), sparsity)

@@ -1,4 +1,4 @@
-"""What both Hunyuan transformers are made of: a text refiner, and blocks that attend over video and text together."""
+"""The layers of both Hunyuan transformers: a token refiner, and blocks with joint attention over video and text."""
 
 from dataclasses import dataclass
 from math import prod
@@ -14,14 +14,14 @@ from twinops.models.layers import NormWeight, upcast
 from twinops.models.video.attention import Grid, VideoAttention, VideoLayout, attend
 from twinops.models.video.base import (
     FeedForward,
+    FP32LayerNorm,
+    MLPEmbedder,
     PatchEmbedding,
     TransformerConfig,
-    TwoLayers,
     VideoTransformer,
-    WideLayerNorm,
     WideLinear,
-    ZeroLinear,
-    timestep_features,
+    ZeroInitLinear,
+    timestep_embedding,
 )
 from twinops.ops import Ops, video_rotary_tables
 
@@ -61,16 +61,16 @@ class JointConfig(TransformerConfig):
         return int(self.width * self.mlp_ratio)
 
 
-class TimeEmbedder(TwoLayers):
+class TimeEmbedder(MLPEmbedder):
     def __init__(self, width: int) -> None:
         super().__init__(_FREQUENCIES, width, nn.SiLU(), WideLinear)
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(timestep_features(x, _FREQUENCIES))
+        return super().forward(timestep_embedding(x, _FREQUENCIES))
 
 
 class Modulation(nn.Module):
-    """[B, width] -> `count` vectors [B, 1, width] in fp32."""
+    """AdaLN's projection, from [B, width] to `count` shifts, scales and gates [B, 1, width] in fp32."""
 
     def __init__(self, width: int, count: int) -> None:
         super().__init__()
@@ -80,38 +80,38 @@ class Modulation(nn.Module):
         return upcast(self.linear(silu(time).to(self.linear.weight.dtype)))[:, None].chunk(self.count, -1)
 
 
-def _modulated(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+def _modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return (nn.functional.layer_norm(upcast(x), x.shape[-1:], eps=_EPS) * (1 + scale) + shift).to(x.dtype)
 
 
-def _added(x: Tensor, strength: Tensor, change: Tensor) -> Tensor:
-    return (x + strength * change).to(x.dtype)
+def _gated_add(x: Tensor, gate: Tensor, branch: Tensor) -> Tensor:
+    return (x + gate * branch).to(x.dtype)
 
 
 class _RefinerBlock(nn.Module):
     def __init__(self, config: JointConfig, ops: Ops) -> None:
         super().__init__()
         self.ops, self.heads, width = ops, config.num_attention_heads, config.width
-        self.norm1, self.norm2 = WideLayerNorm(width, _EPS), WideLayerNorm(width, _EPS)
+        self.norm1, self.norm2 = FP32LayerNorm(width, _EPS), FP32LayerNorm(width, _EPS)
         self.attn: Any = nn.ModuleDict({name: nn.Linear(width, width) for name in ("to_q", "to_k", "to_v")})
         self.attn["to_out"] = nn.ModuleList([nn.Linear(width, width)])
         self.ff = FeedForward(width, 4 * width, width, nn.SiLU())
         self.norm_out = Modulation(width, 2)
 
-    def forward(self, x: Tensor, time: Tensor, keys: Tensor) -> Tensor:
-        (strength, ff_strength), h = self.norm_out(time), self.norm1(x).to(x.dtype)
+    def forward(self, x: Tensor, time: Tensor, key_mask: Tensor) -> Tensor:
+        (attn_gate, ff_gate), h = self.norm_out(time), self.norm1(x).to(x.dtype)
         q, k, v = (self.attn[name](h).unflatten(-1, (self.heads, -1)) for name in ("to_q", "to_k", "to_v"))
-        o = self.ops.dense_attention(q, k, v, keys[:, None, None])
-        x = _added(x, strength, self.attn.to_out[0](o.flatten(2)))
-        return _added(x, ff_strength, self.ff(self.norm2(x).to(x.dtype)))
+        o = self.ops.dense_attention(q, k, v, key_mask[:, None, None])
+        x = _gated_add(x, attn_gate, self.attn.to_out[0](o.flatten(2)))
+        return _gated_add(x, ff_gate, self.ff(self.norm2(x).to(x.dtype)))
 
 
 class TokenRefiner(nn.Module):
-    """A few layers of attention over the text, which know the timestep. What it gives for padding means nothing."""
+    """A few self-attention blocks over the text, conditioned on the timestep. Its output at padding is arbitrary."""
 
     def __init__(self, config: JointConfig, ops: Ops) -> None:
         super().__init__()
-        pooled = TwoLayers(config.text_embed_dim, config.width, nn.SiLU())
+        pooled = MLPEmbedder(config.text_embed_dim, config.width, nn.SiLU())
         self.time_text_embed: Any = nn.ModuleDict(
             {"timestep_embedder": TimeEmbedder(config.width), "text_embedder": pooled}
         )
@@ -119,25 +119,28 @@ class TokenRefiner(nn.Module):
         blocks = nn.ModuleList(_RefinerBlock(config, ops) for _ in range(config.num_refiner_layers))
         self.token_refiner: Any = nn.ModuleDict({"refiner_blocks": blocks})
 
-    def forward(self, text: Tensor, timestep: Tensor, real: Tensor) -> Tensor:
-        text, count = text.where(real[..., None], 0), real.sum(1, keepdim=True)
+    def forward(self, text: Tensor, timestep: Tensor, mask: Tensor) -> Tensor:
+        text, count = text.where(mask[..., None], 0), mask.sum(1, keepdim=True)
         mean = (upcast(text).sum(1) / count.clamp(min=1)).to(text.dtype)
         time = self.time_text_embed.timestep_embedder(timestep) + self.time_text_embed.text_embedder(mean)
         x = self.proj_in(text)
         for block in self.token_refiner.refiner_blocks:
-            x = block(x, time, real | (count == 0))  # a softmax over no keys would give NaN
+            x = block(x, time, mask | (count == 0))  # a softmax over no keys would give NaN
         return x
 
 
 class _JointAttention(nn.Module):
-    """With `own_text`, text has its own projections. Otherwise it comes in `x`, and the output is not projected."""
+    """Attention over video and text, before the output projection.
 
-    def __init__(self, config: JointConfig, ops: Ops, attention: VideoAttention, *, own_text: bool) -> None:
+    With `dual_stream`, text has projections of its own. Otherwise it is part of `x`.
+    """
+
+    def __init__(self, config: JointConfig, ops: Ops, attention: VideoAttention, *, dual_stream: bool) -> None:
         super().__init__()
         self.ops, self.attention, self.head_size, width = ops, attention, config.attention_head_dim, config.width
         self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
         self.norm_q, self.norm_k = (NormWeight(config.attention_head_dim) for _ in range(2))
-        if own_text:
+        if dual_stream:
             self.add_q_proj, self.add_k_proj, self.add_v_proj = (nn.Linear(width, width) for _ in range(3))
             self.norm_added_q, self.norm_added_k = (NormWeight(config.attention_head_dim) for _ in range(2))
             self.to_out, self.to_add_out = nn.ModuleList([nn.Linear(width, width)]), nn.Linear(width, width)
@@ -159,43 +162,46 @@ class _JointAttention(nn.Module):
 
 
 class DualBlock(nn.Module):
-    """Video and text have weights of their own, and meet in attention."""
+    """A dual-stream (MMDiT) block: video and text have separate weights, and attend jointly."""
 
     def __init__(self, config: JointConfig, ops: Ops, attention: VideoAttention) -> None:
         super().__init__()
         width, inner = config.width, config.inner_width
         self.norm1, self.norm1_context = Modulation(width, 6), Modulation(width, 6)
-        self.attn = _JointAttention(config, ops, attention, own_text=True)
-        self.to_gate_compress = ZeroLinear(width, width) if attention.gated else None
+        self.attn = _JointAttention(config, ops, attention, dual_stream=True)
+        self.to_gate_compress = ZeroInitLinear(width, width) if attention.gated else None
         self.ff, self.ff_context = (FeedForward(width, inner, width, nn.GELU("tanh")) for _ in range(2))
 
     def forward(self, x: Tensor, text: Tensor, time: Tensor, layout: VideoLayout) -> tuple[Tensor, Tensor]:
-        for_x, for_text = self.norm1(time), self.norm1_context(time)  # shift, scale and strength, twice
-        h = _modulated(x, *for_x[:2])
-        gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
-        o, text_o = self.attn(h, _modulated(text, *for_text[:2]), gate, layout).split([x.shape[1], text.shape[1]], 1)
-        x, text = _added(x, for_x[2], self.attn.to_out[0](o)), _added(text, for_text[2], self.attn.to_add_out(text_o))
-        x = _added(x, for_x[5], self.ff(_modulated(x, *for_x[3:5])))
-        return x, _added(text, for_text[5], self.ff_context(_modulated(text, *for_text[3:5])))
+        x_mod, text_mod = self.norm1(time), self.norm1_context(time)  # shift, scale and gate, for attn and then ff
+        h = _modulate(x, *x_mod[:2])
+        vsa_gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
+        joint = self.attn(h, _modulate(text, *text_mod[:2]), vsa_gate, layout)
+        o, text_o = joint.split([x.shape[1], text.shape[1]], 1)
+        x = _gated_add(x, x_mod[2], self.attn.to_out[0](o))
+        text = _gated_add(text, text_mod[2], self.attn.to_add_out(text_o))
+        x = _gated_add(x, x_mod[5], self.ff(_modulate(x, *x_mod[3:5])))
+        return x, _gated_add(text, text_mod[5], self.ff_context(_modulate(text, *text_mod[3:5])))
 
 
 class SingleBlock(nn.Module):
-    """One stream of video and then text, with attention and the feed-forward layer side by side."""
+    """A single-stream block over video and then text, with attention and the feed-forward layer in parallel."""
 
     def __init__(self, config: JointConfig, ops: Ops, attention: VideoAttention) -> None:
         super().__init__()
         width, inner = config.width, config.inner_width
         self.norm = Modulation(width, 3)
-        self.attn = _JointAttention(config, ops, attention, own_text=False)
-        self.to_gate_compress = ZeroLinear(width, width) if attention.gated else None
+        self.attn = _JointAttention(config, ops, attention, dual_stream=False)
+        self.to_gate_compress = ZeroInitLinear(width, width) if attention.gated else None
         self.proj_mlp, self.proj_out = nn.Linear(width, inner), nn.Linear(width + inner, width)
 
     def forward(self, x: Tensor, time: Tensor, layout: VideoLayout) -> Tensor:
-        shift, scale, strength = self.norm(time)
-        h = _modulated(x, shift, scale)
-        gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
-        both = self.attn(h, None, gate, layout), gelu(self.proj_mlp(h), approximate="tanh")
-        return _added(x, strength, self.proj_out(torch.cat([layout.tensor.all_gather(one, -1) for one in both], -1)))
+        shift, scale, gate = self.norm(time)
+        h = _modulate(x, shift, scale)
+        vsa_gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
+        branches = self.attn(h, None, vsa_gate, layout), gelu(self.proj_mlp(h), approximate="tanh")
+        gathered = torch.cat([layout.tensor.all_gather(branch, -1) for branch in branches], -1)
+        return _gated_add(x, gate, self.proj_out(gathered))
 
 
 class JointTransformer(VideoTransformer):
@@ -222,9 +228,9 @@ class JointTransformer(VideoTransformer):
     def denoise(
         self, latents: Tensor, text: Tensor, real: Tensor, time: Tensor, sparsity: float | Tensor | None
     ) -> Tensor:
-        """The velocity, for embedded text [B, tokens, width] of which the tokens at `real` are not padding."""
+        """Predict the velocity from embedded text [B, tokens, width]. The mask `real` is False at its padding."""
         config, grid = self.config, self.grid_of(latents)
-        # Sparse attention takes a count, so real tokens move to the front. Text has no positions to be upset.
+        # Sparse attention takes lengths, so padding moves to the end. Text has no rotary positions to disturb.
         order = real.logical_not().byte().argsort(dim=1, stable=True)
         text = text.where(real[..., None], 0).take_along_dim(order[..., None], 1)
         sequence, text_tokens = self.sequence, text.shape[1]
@@ -233,7 +239,16 @@ class JointTransformer(VideoTransformer):
         cos, sin = (sequence.shard(table, 0) for table in tables)
         cos, sin = pad(cos, (0, 0, 0, text.shape[1]), value=1.0), pad(sin, (0, 0, 0, text.shape[1]))
         sparsity = self.attention.sparsity if sparsity is None else sparsity
-        layout = VideoLayout(grid, cos, sin, sparsity, real.sum(1), text_tokens, sequence, self.tensor)
+        layout = VideoLayout(
+            grid=grid,
+            cos=cos,
+            sin=sin,
+            sparsity=sparsity,
+            text_lengths=real.sum(1),
+            text_tokens=text_tokens,
+            sequence=sequence,
+            tensor=self.tensor,
+        )
 
         x = self.x_embedder.proj(latents, sequence)
         text = text.to(x.dtype)
@@ -242,17 +257,18 @@ class JointTransformer(VideoTransformer):
         for block in self.transformer_blocks:
             x, text = block(x, text, time, layout)
         scale, shift = self.norm_out(time)
-        patches = self.proj_out(_modulated(self.last_blocks(x, text, time, layout), shift, scale))
+        patches = self.proj_out(_modulate(self.last_blocks(x, text, time, layout), shift, scale))
         patches = sequence.all_gather(patches, 1, prod(grid))
-        cut = patches.reshape(len(x), *grid, -1, *config.patch).permute(0, 4, 1, 5, 2, 6, 3, 7)
-        return cut.reshape(len(x), -1, *latents.shape[2:])
+        unpatched = patches.reshape(len(x), *grid, -1, *config.patch).permute(0, 4, 1, 5, 2, 6, 3, 7)
+        return unpatched.reshape(len(x), -1, *latents.shape[2:])
 
     def last_blocks(self, x: Tensor, text: Tensor, time: Tensor, layout: VideoLayout) -> Tensor:
+        """Run any blocks after the dual-stream ones, and return the video tokens."""
         return x
 
     @property
     def idle(self) -> tuple[str, ...]:
-        """Nothing reads the text after the last block, and a bias on all keys moves no softmax."""
+        """The last block's text output, which nothing reads, and the refiner's key biases, which softmax cancels."""
         last = f"transformer_blocks.{self.config.num_layers - 1}"
         text = [f"{last}.{name}" for name in ("attn.add_q_proj", "attn.norm_added_q", "attn.to_add_out", "ff_context")]
         refiners = range(self.config.num_refiner_layers)

@@ -15,14 +15,14 @@ from twinops.models.layers import NormWeight, upcast
 from twinops.models.video.attention import Grid, VideoAttention, VideoLayout, attend
 from twinops.models.video.base import (
     FeedForward,
+    FP32LayerNorm,
+    MLPEmbedder,
     PatchEmbedding,
     TransformerConfig,
-    TwoLayers,
     VideoTransformer,
-    WideLayerNorm,
     WideLinear,
-    ZeroLinear,
-    timestep_features,
+    ZeroInitLinear,
+    timestep_embedding,
 )
 from twinops.ops import Ops, video_rotary_tables
 
@@ -77,26 +77,28 @@ class _Attention(nn.Module):
         self.to_out = nn.ModuleList([nn.Linear(width, width)])
         self.norm_q, self.norm_k = NormWeight(width), NormWeight(width)
 
-    def split(self, x: Tensor) -> Tensor:
+    def split_heads(self, x: Tensor) -> Tensor:
         return x.unflatten(-1, (-1, self.head_size))
 
-    def normed(self, x: Tensor, norm: NormWeight, tensor: Group) -> Tensor:
-        """Split into heads, after a norm across all of them."""
+    def qk_norm(self, x: Tensor, norm: NormWeight, tensor: Group) -> Tensor:
+        """Apply an RMS norm across all heads, and split into heads."""
         if tensor.size == 1:
-            return self.split(self.ops.rms_norm(x, norm.weight, self.eps))
-        # Other ranks hold the other heads, and only the mean square has to travel.
+            return self.split_heads(self.ops.rms_norm(x, norm.weight, self.eps))
+        # Other ranks hold the other heads, and only the mean square needs an all-reduce.
         square = tensor.all_reduce_gradient(tensor.all_reduce(upcast(x).square().mean(-1, keepdim=True))) / tensor.size
         weight = tensor.shard(tensor.all_reduce_gradient(norm.weight), 0)
-        return self.split((upcast(x) * (square + self.eps).rsqrt() * weight).to(x.dtype))
+        return self.split_heads((upcast(x) * (square + self.eps).rsqrt() * weight).to(x.dtype))
 
 
 class _SelfAttention(_Attention):
     def forward(self, x: Tensor, gate: Tensor | None, attention: VideoAttention, layout: VideoLayout) -> Tensor:
         cos, sin, tensor = layout.cos, layout.sin, layout.tensor
-        q = self.ops.rotary(self.normed(self.to_q(x), self.norm_q, tensor), cos, sin, interleaved=True)
-        k = self.ops.rotary(self.normed(self.to_k(x), self.norm_k, tensor), cos, sin, interleaved=True)
-        gate = None if gate is None else self.split(gate)
-        return self.to_out[0](attend(self.ops, attention, layout, q, k, self.split(self.to_v(x)), gate).flatten(2))
+        q = self.ops.rotary(self.qk_norm(self.to_q(x), self.norm_q, tensor), cos, sin, interleaved=True)
+        k = self.ops.rotary(self.qk_norm(self.to_k(x), self.norm_k, tensor), cos, sin, interleaved=True)
+        gate = None if gate is None else self.split_heads(gate)
+        return self.to_out[0](
+            attend(self.ops, attention, layout, q, k, self.split_heads(self.to_v(x)), gate).flatten(2)
+        )
 
 
 class _CrossAttention(_Attention):
@@ -107,11 +109,14 @@ class _CrossAttention(_Attention):
             self.norm_added_k = NormWeight(config.width)
 
     def forward(self, x: Tensor, text: Tensor, image: Tensor | None, tensor: Group) -> Tensor:
-        q = self.normed(self.to_q(x), self.norm_q, tensor)
-        k, v = self.normed(self.to_k(text), self.norm_k, tensor), self.split(self.to_v(text))
+        q = self.qk_norm(self.to_q(x), self.norm_q, tensor)
+        k, v = self.qk_norm(self.to_k(text), self.norm_k, tensor), self.split_heads(self.to_v(text))
         o = self.ops.dense_attention(q, k, v)
         if image is not None:
-            k, v = self.normed(self.add_k_proj(image), self.norm_added_k, tensor), self.split(self.add_v_proj(image))
+            k, v = (
+                self.qk_norm(self.add_k_proj(image), self.norm_added_k, tensor),
+                self.split_heads(self.add_v_proj(image)),
+            )
             o = o + self.ops.dense_attention(q, k, v)
         return self.to_out[0](o.flatten(2))
 
@@ -120,28 +125,28 @@ class _Block(nn.Module):
     def __init__(self, config: WanConfig, ops: Ops, attention: VideoAttention) -> None:
         super().__init__()
         self.attention, width = attention, config.width
-        self.norm = WideLayerNorm(width, config.eps, elementwise_affine=False)
+        self.norm = FP32LayerNorm(width, config.eps, elementwise_affine=False)
         self.attn1 = _SelfAttention(config, ops)
-        self.to_gate_compress = ZeroLinear(width, width) if attention.gated else None
-        self.norm2 = WideLayerNorm(width, config.eps) if config.cross_attn_norm else nn.Identity()
+        self.to_gate_compress = ZeroInitLinear(width, width) if attention.gated else None
+        self.norm2 = FP32LayerNorm(width, config.eps) if config.cross_attn_norm else nn.Identity()
         self.attn2 = _CrossAttention(config, ops)
         self.ffn = FeedForward(width, config.ffn_dim, width, nn.GELU("tanh"))
         self.scale_shift_table = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
 
     def forward(self, x: Tensor, text: Tensor, image: Tensor | None, modulation: Tensor, layout: VideoLayout) -> Tensor:
-        shift, scale, strength, ffn_shift, ffn_scale, ffn_strength = (self.scale_shift_table + modulation).chunk(6, 1)
+        shift, scale, attn_gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + modulation).chunk(6, 1)
         h = (self.norm(x) * (1 + scale) + shift).to(x.dtype)
-        gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
-        x = (x + strength * self.attn1(h, gate, self.attention, layout)).to(x.dtype)
+        vsa_gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
+        x = (x + attn_gate * self.attn1(h, vsa_gate, self.attention, layout)).to(x.dtype)
         x = x + self.attn2(self.norm2(x).to(x.dtype), text, image, layout.tensor)
         h = (self.norm(x) * (1 + ffn_scale) + ffn_shift).to(x.dtype)
-        return (x + ffn_strength * self.ffn(h)).to(x.dtype)
+        return (x + ffn_gate * self.ffn(h)).to(x.dtype)
 
 
 class _ImageEmbedder(nn.Module):
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
-        self.norm1, self.norm2 = WideLayerNorm(inputs), WideLayerNorm(width)
+        self.norm1, self.norm2 = FP32LayerNorm(inputs), FP32LayerNorm(width)
         self.ff = FeedForward(inputs, inputs, width, nn.GELU())
 
     def forward(self, x: Tensor) -> Tensor:
@@ -149,12 +154,12 @@ class _ImageEmbedder(nn.Module):
         return self.norm2(x).to(x.dtype)
 
 
-class _Conditions(nn.Module):
+class _ConditionEmbedder(nn.Module):
     def __init__(self, config: WanConfig) -> None:
         super().__init__()
-        self.time_embedder = TwoLayers(config.freq_dim, config.width, nn.SiLU(), WideLinear)
+        self.time_embedder = MLPEmbedder(config.freq_dim, config.width, nn.SiLU(), WideLinear)
         self.time_proj = WideLinear(config.width, 6 * config.width)
-        self.text_embedder = TwoLayers(config.text_dim, config.width, nn.GELU("tanh"))
+        self.text_embedder = MLPEmbedder(config.text_dim, config.width, nn.GELU("tanh"))
         self.image_embedder = None if config.image_dim is None else _ImageEmbedder(config.image_dim, config.width)
 
 
@@ -166,9 +171,9 @@ class WanTransformer(VideoTransformer):
         super().__init__(config, ops, attention)
         width = config.width
         self.patch_embedding = PatchEmbedding(config.in_channels, width, config.patch)
-        self.condition_embedder = _Conditions(config)
+        self.condition_embedder = _ConditionEmbedder(config)
         self.blocks = nn.ModuleList(_Block(config, ops, self.attention) for _ in range(config.num_layers))
-        self.norm_out = WideLayerNorm(width, config.eps, elementwise_affine=False)
+        self.norm_out = FP32LayerNorm(width, config.eps, elementwise_affine=False)
         self.proj_out = nn.Linear(width, config.out_channels * prod(config.patch))
         self.scale_shift_table = nn.Parameter(torch.randn(1, 2, width) / width**0.5)
 
@@ -185,15 +190,15 @@ class WanTransformer(VideoTransformer):
         *,
         sparsity: float | Tensor | None = None,
     ) -> Tensor:
-        """The velocity [B, C, T, H, W], for timesteps [B] from 0 to 1000 and text [B, tokens, text_dim]."""
+        """Predict the velocity [B, C, T, H, W], for timesteps [B] from 0 to 1000 and text [B, tokens, text_dim]."""
         config, conditions, grid = self.config, self.condition_embedder, self.grid_of(hidden_states)
-        band = 2 * (config.attention_head_dim // 6)
-        bands = config.attention_head_dim - 2 * band, band, band
-        cos, sin = (self.sequence.shard(x, 0) for x in video_rotary_tables(grid, bands, device=hidden_states.device))
+        spatial = 2 * (config.attention_head_dim // 6)
+        axes = config.attention_head_dim - 2 * spatial, spatial, spatial
+        cos, sin = (self.sequence.shard(x, 0) for x in video_rotary_tables(grid, axes, device=hidden_states.device))
         sparsity = self.attention.sparsity if sparsity is None else sparsity
-        layout = VideoLayout(grid, cos, sin, sparsity, sequence=self.sequence, tensor=self.tensor)
+        layout = VideoLayout(grid=grid, cos=cos, sin=sin, sparsity=sparsity, sequence=self.sequence, tensor=self.tensor)
 
-        time = conditions.time_embedder(timestep_features(timestep, config.freq_dim))
+        time = conditions.time_embedder(timestep_embedding(timestep, config.freq_dim))
         modulation = conditions.time_proj(silu(time)).unflatten(1, (6, -1))
         text, image = self._context(encoder_hidden_states, encoder_hidden_states_image)
         x = self.patch_embedding(hidden_states, self.sequence)
@@ -203,10 +208,11 @@ class WanTransformer(VideoTransformer):
         shift, scale = (upcast(self.scale_shift_table) + time[:, None]).chunk(2, 1)
         patches = self.proj_out((self.norm_out(x) * (1 + scale) + shift).to(x.dtype))
         patches = self.sequence.all_gather(patches, 1, prod(grid))
-        cut = patches.reshape(len(x), *grid, *config.patch, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
-        return cut.reshape(len(x), -1, *hidden_states.shape[2:])
+        unpatched = patches.reshape(len(x), *grid, *config.patch, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
+        return unpatched.reshape(len(x), -1, *hidden_states.shape[2:])
 
     def _context(self, text: Tensor, image: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Embed the text and the image. Without projections of its own, the image joins the text."""
         conditions, dtype = self.condition_embedder, self.patch_embedding.weight.dtype
         text = conditions.text_embedder(text.to(dtype))
         if image is None:

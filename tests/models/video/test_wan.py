@@ -74,7 +74,7 @@ def test_a_sparsity_and_a_window_take_effect(folder):
     assert_near(vsa(**inputs, sparsity=0.0), dense)
 
 
-def test_fastwans_gates_are_loaded_and_feed_on_the_modulated_input(tmp_path):
+def test_fastwans_gates_are_loaded_and_read_the_modulated_input(tmp_path):
     theirs = wan_transformer()
     theirs.save_pretrained(tmp_path)
     weights = load_file(tmp_path / FILE)
@@ -84,11 +84,11 @@ def test_fastwans_gates_are_loaded_and_feed_on_the_modulated_input(tmp_path):
     save_file(weights | {"blocks.0.attn2.norm_added_q.weight": torch.ones(16)}, tmp_path / FILE)
     gates, modulated, inputs = [], [], inputs_for(WAN)
 
-    def noting(q, k, v, gate, **settings):
+    def recording(q, k, v, gate, **settings):
         gates.append(gate)
         return reference.video_sparse_attention(q, k, v, gate, **settings)
 
-    models.load(tmp_path, Ops(video_sparse_attention=noting))(**inputs)
+    models.load(tmp_path, Ops(video_sparse_attention=recording))(**inputs)
     theirs.blocks[0].attn1.register_forward_pre_hook(lambda _, arguments: modulated.append(arguments[0]))
     theirs(**inputs)
     wanted = modulated[0] @ weights["blocks.0.to_gate_compress.weight"].T + weights["blocks.0.to_gate_compress.bias"]
@@ -109,11 +109,11 @@ def test_timesteps_and_tables_stay_in_fp32(folder, tmp_path):
     diffusers.WanTransformer3DModel.from_pretrained(folder, torch_dtype=torch.bfloat16).save_pretrained(tmp_path)
     seen = []
 
-    def noting(x, cos, sin, **settings):
+    def recording(x, cos, sin, **settings):
         seen.append((x.dtype, cos.dtype, sin.dtype))
         return reference.rotary(x, cos, sin, **settings)
 
-    for model in (models.load(tmp_path, Ops(rotary=noting)), models.load(folder, Ops(rotary=noting)).bfloat16()):
+    for model in (models.load(tmp_path, Ops(rotary=recording)), models.load(folder, Ops(rotary=recording)).bfloat16()):
         times = []
         model.condition_embedder.time_proj.register_forward_hook(lambda *call, times=times: times.append(call[2]))
         for autocast in (False, True):
@@ -161,13 +161,13 @@ def test_dense_attention_is_right_under_upstream_gradients_of_two_layouts(padded
     """torch 2.11's cuDNN attention gives a wrong dq on the second of these."""
     torch.manual_seed(0)
     q, k, v, upstream = torch.randn(4, 2, 1003, 4, 128, device="cuda", dtype=torch.bfloat16)
-    real = (torch.arange(1003) < torch.tensor([[700], [901]])).cuda()[:, None, None] if padded else None
-    wide, narrow = (
+    mask = (torch.arange(1003) < torch.tensor([[700], [901]])).cuda()[:, None, None] if padded else None
+    fp64, bf16 = (
         [x.double().requires_grad_() for x in (q, k, v)],
         [x.requires_grad_() for x in (q.clone(), k.clone(), v.clone())],
     )
-    truth = torch.autograd.grad(reference.dense_attention(*wide, real), wide, upstream.double())
+    truth = torch.autograd.grad(reference.dense_attention(*fp64, mask), fp64, upstream.double())
     for layout in (upstream, upstream.transpose(1, 2).contiguous().transpose(1, 2)):
-        found = torch.autograd.grad(fast.dense_attention(*narrow, real), narrow, layout)
+        found = torch.autograd.grad(fast.dense_attention(*bf16, mask), bf16, layout)
         for got, wanted in zip(found, truth, strict=True):
             assert_near(got.double(), wanted, bound=0.01)
