@@ -1,10 +1,8 @@
-"""Video and image files. Frames are uint8 [T, H, W, 3], and pixels are fp32 [3, T, H, W] from -1 to 1."""
+"""Read video and image files. Frames are uint8 [T, H, W, 3], and pixels are fp32 [3, T, H, W] from -1 to 1."""
 
-import io
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from fractions import Fraction
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -14,15 +12,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from twinops.errors import RunError, UsageError
+from twinops.errors import UsageError
 from twinops.extras import import_extra
-from twinops.files import replacing
 from twinops.train.video.config import Size
 
 VIDEO_SUFFIXES = tuple(f".{end}" for end in "mp4 m4v mov mkv webm avi gif mpg mpeg mts wmv flv ogv".split())  # noqa: SIM905
-
-_BT601 = 6  # the matrix by which PyAV converts; players guess another for large frames that do not say
-_LARGEST_GIF = 512
 
 
 class BadClip(UsageError):
@@ -114,28 +108,3 @@ def read_image(path: Path, height: int, width: int) -> Tensor:
             return fit(torch.from_numpy(np.array(upright.convert("RGB"))), height, width)
     except (OSError, pictures.DecompressionBombError) as error:
         raise BadClip(f"{path} cannot be read as an image: {getattr(error, 'strerror', None) or error}") from error
-
-
-def write_mp4(path: Path, frames: Tensor, fps: float) -> None:
-    """Write H.264 that any player opens. The file appears whole or not at all."""
-    av = import_extra("av", "writing video", "video")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as partial, av.open(str(partial.absolute()), "w", format="mp4") as file:
-            stream = file.add_stream("libx264", Fraction(fps).limit_denominator(1001), options={"crf": "12"})
-            codec = stream.codec_context
-            codec.height, codec.width, codec.pix_fmt, codec.colorspace = *frames.shape[1:3], "yuv420p", _BT601
-            for frame in frames.numpy():
-                file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
-            file.mux(stream.encode())
-    except (av.FFmpegError, OSError) as error:
-        raise RunError(f"cannot write {path}: {error.strerror}") from error
-
-
-def as_gif(frames: Tensor, fps: float) -> bytes:
-    pictures = [import_extra("PIL.Image", "a clip in TensorBoard", "video").fromarray(x) for x in frames.numpy()]
-    for picture in pictures:
-        picture.thumbnail((_LARGEST_GIF, _LARGEST_GIF))
-    buffer = io.BytesIO()
-    pictures[0].save(buffer, "GIF", save_all=True, append_images=pictures[1:], duration=round(1000 / fps), loop=0)
-    return buffer.getvalue()

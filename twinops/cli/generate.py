@@ -63,9 +63,9 @@ def generate(
     from twinops.train.language.loading import model_folder
     from twinops.train.parallel.mesh import sampling_mesh
     from twinops.train.parallel.ranks import Ranks
+    from twinops.train.reporting.clips import write_mp4
     from twinops.train.reporting.display import Display
     from twinops.train.video.encoders import EncoderOptions
-    from twinops.train.video.media import write_mp4
     from twinops.train.video.sampling import encoders_for, generate_clips, sampling_for
     from twinops.train.video.stored import StoredModel
 

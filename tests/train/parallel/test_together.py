@@ -33,7 +33,7 @@ from twinops.train import (
     run_recipe,
 )
 from twinops.train.checkpoint.checkpoints import Checkpoint
-from twinops.train.guard import Guard
+from twinops.train.loop import BadStepPolicy
 
 UPDATE = "twinops.train.optim.optimizer.Optimizer.update"
 LOOP = LoopConfig(steps=10, batch_size=4, device="cpu", compile=False, logging=LoggingConfig(tensorboard=False))
@@ -73,7 +73,7 @@ def test_a_bad_step_on_one_rank_is_handled_as_one_process_does(odd, policy, caus
 
 def nan_in_one_ranks_backward_pass():
     plants.uncompiled()
-    sound, plain = fast.gated_rms_norm, Guard.step
+    sound, plain = fast.gated_rms_norm, BadStepPolicy.step
 
     def faulty(x, *rest, **options):
         if (x := x * 1).requires_grad and launcher.rank() == 1 and steps == [3]:
@@ -84,7 +84,7 @@ def nan_in_one_ranks_backward_pass():
         steps[:] = [self._trainer.steps_done + 1]
         return plain(self)
 
-    steps, fast.gated_rms_norm, Guard.step = [], faulty, step
+    steps, fast.gated_rms_norm, BadStepPolicy.step = [], faulty, step
 
 
 def test_a_nan_that_spreads_over_a_sharded_group_is_traced_to_its_rank(config_file):

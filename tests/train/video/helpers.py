@@ -2,9 +2,9 @@ import json
 
 import torch
 
+from twinops.train.reporting.clips import write_mp4
 from twinops.train.video.clips import moving_shapes
 from twinops.train.video.config import Size
-from twinops.train.video.media import write_mp4
 
 
 def assert_near(ours, theirs, name="", bound=1e-4):

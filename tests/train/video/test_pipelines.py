@@ -36,7 +36,7 @@ def their_frames(preset, pipeline, picture):
 
 def our_frames(twinops, monkeypatch, preset, model, *more):
     written = []
-    monkeypatch.setattr("twinops.train.video.media.write_mp4", lambda path, frames, fps: written.append(frames))
+    monkeypatch.setattr("twinops.train.reporting.clips.write_mp4", lambda path, frames, fps: written.append(frames))
     flags = ["--prompt", PROMPT, "--negative-prompt", "blur", "--steps", 3, "--seed", 7, *SIZE, *more]
     result = twinops("generate", "--model", model, *flags, *["--image", "first.png"] * ("i2v" in preset))
     assert result.status == 0, result.err
