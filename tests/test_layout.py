@@ -11,7 +11,7 @@ SHARED = {"errors", "extras", "files", "devices", "launcher", "__version__"}
 MAY_IMPORT = {
     "reference": set(),
     "fast": {"reference"},
-    "parity": {"reference", "fast", "ops"} | SHARED,
+    "parity": {"reference", "fast", "ops", "outside"} | SHARED,
     "models": {"ops"} | SHARED,
     "train": {"models", "parity", "ops"} | SHARED,
 }

@@ -168,8 +168,7 @@ def plan(config: TrainConfig, resumed: Resumed | None) -> Plan:
             tokenizer = str(resumed.checkpoint)
     elif config.start_from is not None:
         folder = model_folder(config.start_from)
-        model: Any = read_config(folder)
-        config = replace(config, model=model)
+        config = replace(config, model=read_config(folder))
         if tokenizer is None and (folder / TOKENIZER).is_file():
             tokenizer = str(folder.absolute())
     with_tokenizer = replace(config, data=replace(config.data, tokenizer=tokenizer))
