@@ -1,4 +1,4 @@
-"""`twinops check` on other people's functions, as they would run it."""
+"""Test `twinops check` on users' functions, as they would run it."""
 
 import json
 import shlex
@@ -62,6 +62,11 @@ def kernels(tmp_path):
     sys.modules.pop("my_kernels", None)
 
 
+@pytest.fixture
+def no_shrinking(monkeypatch):
+    monkeypatch.setattr(import_module("twinops.parity.check.api"), "_SHRUNK_PER_OP", 0)
+
+
 def verdicts(tmp_path):
     report = json.loads((tmp_path / "report.json").read_text(), parse_constant=pytest.fail)
     return {verdict["case"]: verdict for verdict in report["verdicts"]}
@@ -115,11 +120,13 @@ assert "in holds_the_gil" in dump
 """
 
 
+@pytest.mark.slow
 def test_the_stack_of_a_hang_is_always_whole():
-    """faulthandler's watchdog alone dies on a changing frame about once in a hundred times."""
+    """Hang 151 times, since faulthandler's watchdog alone crashes on a changing frame once in about a hundred."""
     subprocess.run([sys.executable, "-c", HANGS], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("kernels")
 def test_exit_statuses_and_an_op_of_ones_own(twinops):
     words = ["--jobs", 1, "--dtype", "bf16"]
@@ -131,6 +138,7 @@ def test_exit_statuses_and_an_op_of_ones_own(twinops):
     assert "with --impl" in twinops("check", "softplus").err
 
 
+@pytest.mark.usefixtures("no_shrinking")
 def test_the_pytest_helper_takes_a_closure_to_another_process():
     def scaled(factor):
         return lambda x, weight: fast.uncompiled.rms_norm(x, weight) * factor
@@ -341,6 +349,7 @@ def test_cases_with_no_kind_or_with_one_name_all_run(quick):
     }
 
 
+@pytest.mark.usefixtures("no_shrinking")
 def test_the_heat_map_shows_a_bad_tail_block():
     def scan(q, k, v, g, beta):
         o, _ = fast.uncompiled.gated_delta_rule(q, k, v, g, beta)

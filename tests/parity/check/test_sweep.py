@@ -1,4 +1,4 @@
-"""The whole sweep, on each backend that this machine has."""
+"""Run twinops' own ops through their cases, on each backend that this machine has."""
 
 import inspect
 import json

@@ -6,17 +6,29 @@ from functools import partial
 import pytest
 import torch
 
+from benchmarks.checker import faults, row_faults
 from benchmarks.checker.attention_faults import flash
 from benchmarks.checker.faults import FAULTS, allclose_rejects, failures
+from benchmarks.checker.scan_faults import dg_a_little_off, forgets_old_chunks
 from benchmarks.checker.sound import ANYWHERE
 from twinops import fast, reference
 from twinops.parity import SPECS, Case, FaultKind, TensorSpec, check, judge
 from twinops.parity.check.plan import families
 
 CPU, good = torch.device("cpu"), fast.uncompiled
+# The faults in the scan and in attention take seconds each, so all but one are left to the slow sweep.
+QUICK_FAULTS = [
+    one for one in FAULTS if one.function.__module__ == row_faults.__name__ or one.function is forgets_old_chunks
+]
 
 
-@pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: f"{fault.kind.name.lower()}-{fault.function.__name__}")
+def slow_unless(quick, values):
+    return [pytest.param(value, marks=() if value in quick else pytest.mark.slow) for value in values]
+
+
+@pytest.mark.parametrize(
+    "fault", slow_unless(QUICK_FAULTS, FAULTS), ids=lambda fault: f"{fault.kind.name.lower()}-{fault.function.__name__}"
+)
 def test_a_planted_fault_is_rejected(fault):
     caught = next(failures(fault, fault.kind), None)
     assert caught is not None and not re.match("raised|expected", caught.reason), caught
@@ -24,15 +36,21 @@ def test_a_planted_fault_is_rejected(fault):
 
 def test_the_faults_are_many_and_of_every_kind():
     assert len(FAULTS) >= 40 and {fault.kind for fault in FAULTS} == set(FaultKind)
+    assert {fault.kind for fault in QUICK_FAULTS} == set(FaultKind)
+
+
+def test_the_table_of_faults_names_their_kinds(monkeypatch, capsys):
+    monkeypatch.setattr(faults, "FAULTS", [one for one in FAULTS if one.function is row_faults.no_epsilon])
+    faults.main()
+    assert "| magnitude | `rms_norm` | No epsilon | missed | fp32, width 96: scale 0.001 |" in capsys.readouterr().out
 
 
 def test_the_usual_test_is_no_straw_man():
-    by_name = {fault.function.__name__: fault for fault in FAULTS}
-    assert allclose_rejects("gated_delta_rule", by_name["dg_a_little_off"].function)
-    assert not allclose_rejects("gated_delta_rule", by_name["forgets_old_chunks"].function)
+    assert allclose_rejects("gated_delta_rule", dg_a_little_off)
+    assert not allclose_rejects("gated_delta_rule", forgets_old_chunks)
 
 
-@pytest.mark.parametrize("name", ANYWHERE)
+@pytest.mark.parametrize("name", slow_unless(["torch rms_norm", "torch cross_entropy"], ANYWHERE))
 def test_sound_code_raises_no_false_alarm(name):
     op, build = ANYWHERE[name]
     report = check(op, build(), quick=True, seed=len(name), device="cpu", isolate=False)
@@ -66,6 +84,7 @@ def test_a_strict_rule_is_a_note_unless_the_check_is_strict(op, case, function, 
     assert words in strict.failures[0].reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "usual", "strict"),
     [("", "pass", "pass"), ("rounded delta", "pass", "fail"), ("prescale", "fail", "fail")],

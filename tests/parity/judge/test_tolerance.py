@@ -1,3 +1,5 @@
+"""Test the tolerance rule on results with a known error."""
+
 import pytest
 import torch
 from hypothesis import given

@@ -1,4 +1,4 @@
-"""The scan's chunked oracle against the token loop that defines it."""
+"""Compare the scan's chunked oracle with the token loop that defines it."""
 
 import ast
 from dataclasses import replace

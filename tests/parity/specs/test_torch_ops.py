@@ -1,4 +1,4 @@
-"""The two ops on PyTorch's own kernels: what their specs reject, and how the checker treats them."""
+"""Test the specs of the two ops that run PyTorch's own kernels."""
 
 from dataclasses import replace
 
