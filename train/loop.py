@@ -88,7 +88,7 @@ def _set_up(
         if run.has_steps() and not resume:
             raise UsageError(f"{run.path} already holds a run: add --resume to continue it, or choose another --out")
         stored = run.read_record() if run.has_steps() else None
-        changes = allowed_changes(stored.config, to_table(config)) if stored else []
+        changes = allowed_changes(stored.config, config) if stored else []
         checkpoint = run.latest_checkpoint(ranks=ranks)
     with ranks.together(patient=True):
         recipe = open_recipe()

@@ -40,20 +40,9 @@ class _Argument(str):
     """Text from the command line. Whether `12` is a number or a prompt depends on the key it is given to."""
 
 
-class ConfigTable(Table):
-    """A table that knows its config, for callers of `allowed_changes` that pass `to_table(config)`."""
-
-    config: Any = None
-
-    def __reduce__(self) -> tuple[type, tuple[Table]]:
-        return dict, (dict(self),)
-
-
 def to_table(config: Any) -> Table:
     """Return `config` as nested dicts of JSON's types."""
-    table = ConfigTable(to_plain(config))
-    table.config = config
-    return table
+    return to_plain(config)
 
 
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:

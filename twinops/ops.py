@@ -114,7 +114,7 @@ def parse_choice(choice: str) -> dict[str, str]:
         elif ":" in backend:
             raise UsageError(f"--ops: say which op {backend} serves, as in fast,gated_delta_rule={backend}")
         else:
-            require_known("form", backend, _FOR_ALL_OPS, "--ops: ")
+            require_known("backend", backend, _FOR_ALL_OPS, "--ops: ")
             if default is not None:
                 raise UsageError(f"--ops names both {default} and {backend} for all ops: pin single ops as OP=BACKEND")
             default = backend
@@ -126,7 +126,7 @@ def parse_choice(choice: str) -> dict[str, str]:
 
 def _require_backend(op: str, backend: str) -> None:
     if ":" not in backend:
-        require_known("form", backend, [*_FOR_ALL_OPS, *(OPS[op].kernel_backends if op in OPS else ())], "--ops: ")
+        require_known("backend", backend, [*_FOR_ALL_OPS, *(OPS[op].kernel_backends if op in OPS else ())], "--ops: ")
     elif not all(backend.rpartition(":")):
         raise UsageError(f"--ops: a kernel of your own is MODULE:FUNCTION or FILE.py:FUNCTION, got {backend!r}")
     if backend == FAST and op in REGISTERED and REGISTERED[op].kernel is None:

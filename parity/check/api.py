@@ -12,6 +12,8 @@ import torch
 from twinops.devices import pick_device
 from twinops.errors import UsageError
 from twinops.fast.backends import TORCH
+from twinops.ops import REGISTERED
+from twinops.outside import load_function, source_of
 from twinops.parity.check import plan
 from twinops.parity.check.plan import DTYPES, Step
 from twinops.parity.check.report import Report
@@ -21,7 +23,6 @@ from twinops.parity.check.sweep import Sweep
 from twinops.parity.environment import describe_environment
 from twinops.parity.judge.axes import Cuts, format_cuts, parse_cuts
 from twinops.parity.judge.cases import OpSpec, dtype_name
-from twinops.parity.judge.outside import load_function, source_of
 from twinops.parity.judge.trial import cut_case, outline
 from twinops.parity.judge.verdicts import Verdict
 from twinops.parity.registry import find_spec
@@ -107,10 +108,12 @@ def subject_for(
     strict: bool,
     form: str = "fast",
 ) -> Subject:
-    """Return what a check judges: `function` as the op, or else twinops' own op as `--form` selects it."""
+    """Return what a check judges: `function` as the op, or else its registered kernel or twinops' own."""
     spec = find_spec(op) if isinstance(op, str) else op
     if function is None and spec.name not in SPECS:
-        raise UsageError(f"twinops has no {spec.name} of its own: give the function to check, with --impl")
+        if spec.name not in REGISTERED or (kernel := REGISTERED[spec.name].kernel) is None:
+            raise UsageError(f"twinops has no {spec.name} of its own: give the function to check, with --impl")
+        function = kernel.function
     if function is not None and not callable(function):
         raise UsageError(f"the function to check is a {type(function).__name__}, which cannot be called")
     return Subject(

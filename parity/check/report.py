@@ -47,7 +47,7 @@ def _is_judged(verdicts: Sequence[Verdict]) -> bool:
     return any(verdict.status in ("pass", "fail") for verdict in verdicts)
 
 
-def plain(text: str, style: str = "") -> Text:
+def safe_text(text: str, style: str = "") -> Text:
     """Return a user's text for rich to print, with no markup and no control characters."""
     return Text("".join("?" if unicodedata.category(c) in ("Cc", "Cs") and c != "\n" else c for c in text), style)
 
@@ -106,7 +106,7 @@ class Report:
         """Print a table of counts, then the skips, notes, inconclusive cases and failures."""
 
         def say(text: str, style: str = "") -> None:
-            console.print(plain(text, style), soft_wrap=True)
+            console.print(safe_text(text, style), soft_wrap=True)
 
         console.print(self._table())
         for reason, times in Counter(one.reason for one in self.verdicts if one.status == "skipped").most_common(12):
@@ -150,7 +150,7 @@ class Report:
                 *map(str, counts.values()),
                 "" if closest is None else f"{closest.share} {closest.tensor}",
             )
-            table.add_row(*map(plain, cells), style="red" if counts["fail"] else None)
+            table.add_row(*map(safe_text, cells), style="red" if counts["fail"] else None)
         return table
 
 

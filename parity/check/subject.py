@@ -66,13 +66,13 @@ class Subject:
             return "Triton's interpreter computes bf16 wrongly"
         return "needs a GPU" if case.needs_gpu and self.device.type != "cuda" else None
 
-    def unjudged(self, step: Step, reason: str) -> Verdict:
+    def skipped(self, step: Step, reason: str) -> Verdict:
         return Verdict(self.spec.name, step.case.name, step.case.kinds, describe(step.case.template), "skipped", reason)
 
     def judge(self, step: Step, terms: TrialOptions) -> Verdict:
         needed = step.case.gpu_bytes * (self.device.type == "cuda")
         if needed and torch.cuda.mem_get_info(self.device)[0] < needed:
-            return self.unjudged(step, f"needs {needed / 2**30:.0f} GiB of free GPU memory")
+            return self.skipped(step, f"needs {needed / 2**30:.0f} GiB of free GPU memory")
         form = self._serving(step)
         function = self.adapter or getattr(form, self.spec.name)
         try:
@@ -80,7 +80,7 @@ class Subject:
                 self.spec, step.case, function, self.device, replace(terms, strict=self.strict)
             )
         except torch.OutOfMemoryError:
-            return self.unjudged(step, "ran out of GPU memory; try fewer --jobs")
+            return self.skipped(step, "ran out of GPU memory; try fewer --jobs")
         return replace(verdict, backend=OUTSIDE if self.adapter else form.backend_of(self.spec.name, self.device))
 
     def _serving(self, step: Step) -> FastOps:

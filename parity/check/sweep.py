@@ -26,11 +26,11 @@ import cloudpickle
 import torch
 
 from twinops.errors import RunError, UsageError
+from twinops.outside import load_function
 from twinops.parity.check.plan import Step, is_compiled
 from twinops.parity.check.subject import Subject
 from twinops.parity.judge.axes import Cuts
 from twinops.parity.judge.cases import describe
-from twinops.parity.judge.outside import load_function
 from twinops.parity.judge.trial import TrialOptions, cut_case
 from twinops.parity.judge.verdicts import Verdict
 from twinops.parity.registry import find_spec
@@ -235,7 +235,7 @@ class Sweep(ExitStack):
     def _judge(self, worker: Worker | None, step: Step, cuts: Cuts, known: frozenset[str] = frozenset()) -> Verdict:
         subject = self.subjects[step.family.op]
         if step.skip:
-            return subject.unjudged(step, step.skip)
+            return subject.skipped(step, step.skip)
         if worker is None:
             return subject.judge(step, TrialOptions(self._seed, cuts=cuts))
         tracing = is_compiled(step.case) and subject.function is not None
@@ -255,13 +255,13 @@ class Sweep(ExitStack):
             self._longest_pass = max(self._longest_pass, 0 if tracing else reply.longest_pass)
             return reply.verdict
         if reply.hung and tracing:
-            return subject.unjudged(
+            return subject.skipped(
                 step, f"torch.compile took over {seconds:g} s to trace it; --timeout gives it longer"
             )
         self._has_hung |= reply.hung
         reason = f"did not return in {seconds:g} s" if reply.hung else f"ended its process with {reply.how}"
         return replace(
-            subject.unjudged(step, reason + reply.where),
+            subject.skipped(step, reason + reply.where),
             status="fail",
             call=describe(cut_case(subject.spec, step.case, cuts).template),
             symptom=HANG if reply.hung else reply.how,

@@ -27,7 +27,7 @@ from twinops.parity.judge import probes
 from twinops.parity.judge.cases import Case, OpSpec, Template, describe
 from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.judge.outside import judge_with_retries, skip_declined
-from twinops.parity.judge.trial import Trial, TrialOptions, judge, plain_autograd
+from twinops.parity.judge.trial import Trial, TrialOptions, default_autograd, judge
 
 CERTIFICATE_FORMAT, CERTIFICATE_VERSION = "twinops-certificate", 1
 OWN_CASE = "the run's own shapes"
@@ -212,7 +212,7 @@ class Certifier:
                 # If it raises, its verdict will tell.
                 with (
                     suppress(Exception),
-                    plain_autograd(self._device),
+                    default_autograd(self._device),
                     torch.autograd.set_multithreading_enabled(False),
                 ):
                     trial = Trial(replace(self.spec, settle=None), case, self.function, self._device)

@@ -18,8 +18,8 @@ class Host(NamedTuple):
 
     ops: Ops
     device_type: str
-    forms: Mapping[str, tuple[str, ...]]  # for each op, the forms of a module that the run serves
-    left_out: Callable[[str, str], None]  # is told the op and the form of any other fast call
+    backends: Mapping[str, tuple[str, ...]]  # for each op, the backends of a module that the run serves
+    left_out: Callable[[str, str], None]  # is told the op and the backend of any other fast call
 
 
 class _Hosting:
@@ -54,8 +54,8 @@ class FirstUse:
     def _by_device(self, op: str, backend: str) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             device = device_of((*args, *kwargs.values()))
-            if (host := _hosting.host) is not None and backend != REFERENCE and op in host.forms:
-                if device.type == host.device_type and backend in host.forms[op]:
+            if (host := _hosting.host) is not None and backend != REFERENCE and op in host.backends:
+                if device.type == host.device_type and backend in host.backends[op]:
                     return getattr(host.ops, op)(*args, **kwargs)
                 if not torch.compiler.is_compiling():
                     host.left_out(op, backend)

@@ -5,7 +5,16 @@ from math import prod
 
 from torch import Tensor
 
-from twinops.parity.judge.cases import Case, FreeSize, OpSpec, Template, TensorSpec, describe, dtype_name, tensor_specs
+from twinops.parity.judge.cases import (
+    Case,
+    DynamicSize,
+    OpSpec,
+    Template,
+    TensorSpec,
+    describe,
+    dtype_name,
+    tensor_specs,
+)
 from twinops.parity.judge.fault_kinds import FaultKind
 
 # The least and the most of each free size, by its name.
@@ -16,7 +25,7 @@ _FIRST_TOP, _GROWTH = 256, 4
 _MOST_ELEMENTS = 2**26
 
 
-def _free_sizes(free: Sequence[FreeSize], template: Template) -> dict[str, int]:
+def _free_sizes(free: Sequence[DynamicSize], template: Template) -> dict[str, int]:
     """Return the call's free sizes by name, or none if its tensors disagree on one, so that the call fails."""
     sizes = {}
     for size in free:

@@ -62,7 +62,8 @@ class Incidents:
             replace(capture, facts=capture.facts | facts).save(path)
         except OSError as error:
             return None, f"the capture could not be written: {error}"
-        return path, f"to reproduce it: twinops replay {shlex.quote(str(path))}"
+        users_kernel = ["--impl", backend] if ":" in backend else []
+        return path, f"to reproduce it: {shlex.join(['twinops', 'replay', str(path), *users_kernel])}"
 
     def _append(self, step: Step, /, **facts: Any) -> None:
         if step.model.ranks.rank != 0:

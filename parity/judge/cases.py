@@ -36,7 +36,7 @@ Probe = Callable[["Trial"], None]
 MAX_RANGE_LENGTH = 4096
 
 
-class FreeSize(NamedTuple):
+class DynamicSize(NamedTuple):
     """A size that may differ between the calls that one certificate covers. `places` is its dim in each tensor.
 
     A sequence length is certified in ranges, up to `longest`. Any other size is covered from 1 to the checked one.
@@ -109,7 +109,7 @@ class OpSpec:
     # A quicker way to the reference's fp64 values. A function that fails against it is judged again by the reference.
     oracle: Callable[..., Any] | None = None
     # The rest is for the gate. The sizes that it certifies in ranges, and how integer arguments follow a resize.
-    free: Callable[[Template], Sequence[FreeSize]] = lambda template: ()
+    free: Callable[[Template], Sequence[DynamicSize]] = lambda template: ()
     refit: Callable[[Template], Template] = lambda template: template
     # The cost of a check in elements, where that grows faster than its tensors. It limits how far a range reaches.
     work: Callable[[Template], int] = lambda template: 0
@@ -140,13 +140,16 @@ def tensor_specs(template: Template) -> dict[str, TensorSpec]:
     return {name: value for name, value in template.items() if isinstance(value, TensorSpec)}
 
 
-def batch_and_tokens(template: Template, *names: str) -> list[FreeSize]:
+def batch_and_tokens(template: Template, *names: str) -> list[DynamicSize]:
     """Return dims 0 and 1 of the named tensors as free sizes. A tensor that the call lacks is ignored."""
     given = [name for name in names if template.get(name) is not None]
-    return [FreeSize("batch", dict.fromkeys(given, 0)), FreeSize("tokens", dict.fromkeys(given, 1), MAX_RANGE_LENGTH)]
+    return [
+        DynamicSize("batch", dict.fromkeys(given, 0)),
+        DynamicSize("tokens", dict.fromkeys(given, 1), MAX_RANGE_LENGTH),
+    ]
 
 
-def leading_sizes(template: Template, *names: str, max_rows: int = MAX_RANGE_LENGTH) -> list[FreeSize]:
+def leading_sizes(template: Template, *names: str, max_rows: int = MAX_RANGE_LENGTH) -> list[DynamicSize]:
     """Return every dim but the last of the named tensors as free sizes.
 
     The longest dim after the batch counts as the sequence length, since heads may come before tokens.
@@ -154,11 +157,11 @@ def leading_sizes(template: Template, *names: str, max_rows: int = MAX_RANGE_LEN
     given = [name for name in names if template.get(name) is not None]
     *shape, _ = template[given[0]].shape
     if len(shape) < 2:
-        return [FreeSize("rows", dict.fromkeys(given, 0), max_rows)] * len(shape)
+        return [DynamicSize("rows", dict.fromkeys(given, 0), max_rows)] * len(shape)
     labels = ["batch", *(["tokens"] if len(shape) == 2 else (f"axis{axis}" for axis in range(1, len(shape))))]
     length = max(range(1, len(shape)), key=shape.__getitem__)
     return [
-        FreeSize(label, dict.fromkeys(given, axis), MAX_RANGE_LENGTH * (axis == length))
+        DynamicSize(label, dict.fromkeys(given, axis), MAX_RANGE_LENGTH * (axis == length))
         for axis, label in enumerate(labels)
     ]
 

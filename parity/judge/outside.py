@@ -7,12 +7,10 @@ from typing import Any
 
 import torch
 
-from twinops.outside import Declined, OutsideKernel, load_function, source_of
+from twinops.outside import Declined, OutsideKernel
 from twinops.parity.judge.cases import Case, OpSpec
 from twinops.parity.judge.trial import TrialOptions, judge
-from twinops.parity.judge.verdicts import Unjudged, Verdict
-
-__all__ = ["Adapter", "judge_with_retries", "load_function", "skip_declined", "source_of"]
+from twinops.parity.judge.verdicts import SkipCase, Verdict
 
 # A failure under this many times its bound must recur on these other draws of the inputs.
 _NARROW = 3.0
@@ -25,7 +23,7 @@ def skip_declined() -> Iterator[None]:
     try:
         yield
     except Declined as error:
-        raise Unjudged(str(error)) from error
+        raise SkipCase(str(error)) from error
 
 
 class Adapter(OutsideKernel):
@@ -38,7 +36,7 @@ class Adapter(OutsideKernel):
         try:
             return self.call(arguments)
         except Declined as error:
-            raise Unjudged(str(error)) from error
+            raise SkipCase(str(error)) from error
 
 
 def judge_with_retries(

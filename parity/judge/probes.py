@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from twinops._compat import DynamoError, dynamo_config
 from twinops.parity.judge.cases import Probe
 from twinops.parity.judge.trial import Tensors, Trial, max_difference
-from twinops.parity.judge.verdicts import Fault, Unjudged
+from twinops.parity.judge.verdicts import Fault, SkipCase
 
 _BAND = 1024
 _MARKER = 7777.0
@@ -77,7 +77,7 @@ def _untouched(elements: int, like: Tensor) -> Tensor:
     try:
         pages = mmap.mmap(-1, elements * like.element_size(), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
     except OSError as error:
-        raise Unjudged(f"needs more address space ({error.strerror})") from error
+        raise SkipCase(f"needs more address space ({error.strerror})") from error
     return torch.frombuffer(pages, dtype=like.dtype)
 
 
@@ -255,7 +255,7 @@ def compiled(trial: Trial) -> None:
             except DynamoError as error:
                 if strict:
                     raise
-                raise Unjudged(f"torch.compile cannot trace it ({type(error).__name__})") from error
+                raise SkipCase(f"torch.compile cannot trace it ({type(error).__name__})") from error
             trial.require_right(results, condition)
 
 

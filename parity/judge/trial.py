@@ -12,7 +12,7 @@ from torch import Tensor
 from twinops.parity.judge.axes import Arguments, Cuts, apply_cuts
 from twinops.parity.judge.cases import Case, OpSpec, TensorSpec, describe, tensor_specs
 from twinops.parity.judge.tolerance import DRAWS_IN_DOUBT, Score, Status, block_energy, roundoff, score
-from twinops.parity.judge.verdicts import OVERFLOW, BrokenContract, Fault, Heat, Unjudged, Verdict, heat_map
+from twinops.parity.judge.verdicts import OVERFLOW, BrokenContract, Fault, Heat, SkipCase, Verdict, heat_map
 
 Tensors = dict[str, Tensor]
 
@@ -314,7 +314,7 @@ def max_difference(a: Tensor, b: Tensor) -> float:
 
 
 @contextmanager
-def plain_autograd(device: torch.device) -> Iterator[None]:
+def default_autograd(device: torch.device) -> Iterator[None]:
     """Turn off any inference mode and autocast that the caller is in."""
     with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
         yield
@@ -354,10 +354,10 @@ def judge(
         names = ", ".join(trial.reference_overflows())
         return verdict("inconclusive", f"the reference's {names} is not finite", symptom=OVERFLOW)
 
-    with plain_autograd(device):
+    with default_autograd(device):
         try:
             trial = Trial(spec, case, function, device, options)
-        except Unjudged as why:
+        except SkipCase as why:
             return verdict("skipped", str(why))
         trial.compute_truth()
         if trial.reference_overflows():
@@ -369,7 +369,7 @@ def judge(
             trial.require_scores(scores, trial.results)
             for probe in trial.case.probes:
                 probe(trial)
-        except Unjudged as why:
+        except SkipCase as why:
             return verdict("skipped", str(why))
         except BrokenContract as fault:
             return refusal(str(fault), f"form of {fault.symptom}")

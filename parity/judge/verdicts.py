@@ -79,5 +79,5 @@ class BrokenContract(Fault):
     """The function's results have the wrong number, shape or dtype."""
 
 
-class Unjudged(Exception):
+class SkipCase(Exception):
     """The case cannot be run on this function, and is skipped. The message says why."""

@@ -13,7 +13,7 @@ from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import (
     Case,
-    FreeSize,
+    DynamicSize,
     Initializer,
     Probe,
     Template,
@@ -57,7 +57,7 @@ def resized(template: Template, batch: int, tokens: int, heads: int, /, **option
     }
 
 
-def queries_and_keys(template: Template) -> list[FreeSize]:
+def queries_and_keys(template: Template) -> list[DynamicSize]:
     """Return the batch size and the numbers of queries and keys as free sizes."""
     (batch, _), (_, queries), (_, keys) = (batch_and_tokens(template, *names) for names in ("qkv", "q", "kv"))
     return [batch, queries._replace(name="queries"), keys._replace(name="keys")]

@@ -8,7 +8,7 @@ from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import (
     Case,
-    FreeSize,
+    DynamicSize,
     Initializer,
     OpSpec,
     Probe,
@@ -168,9 +168,9 @@ def _step_hostile(template: Template) -> list[Case]:
     return [*_scaled(small), memory_case(small)]
 
 
-def _step_free(template: Template) -> list[FreeSize]:
+def _step_free(template: Template) -> list[DynamicSize]:
     tokens = batch_and_tokens(template, "x")[1:] if len(template["x"].shape) == 3 else []
-    return [FreeSize("batch", {"x": 0, "state": 0}), *tokens]
+    return [DynamicSize("batch", {"x": 0, "state": 0}), *tokens]
 
 
 def _step_families(dtype: torch.dtype) -> dict[str, list[Case]]:

@@ -13,7 +13,7 @@ from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import (
     Case,
-    FreeSize,
+    DynamicSize,
     Initializer,
     OpSpec,
     Probe,
@@ -185,7 +185,7 @@ def _axes(arguments: Arguments) -> dict[str, Axis]:
     }
 
 
-def _free(template: Template) -> list[FreeSize]:
+def _free(template: Template) -> list[DynamicSize]:
     batch, tokens = batch_and_tokens(template, *_PER_TOKEN)
     if template.get("initial_state") is not None and template.get("cu_seqlens") is None:
         batch = batch._replace(places={**batch.places, "initial_state": 0})

@@ -10,7 +10,16 @@ from torch import Tensor
 from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
-from twinops.parity.judge.cases import Case, FreeSize, OpSpec, Template, TensorSpec, batch_and_tokens, sizes_of, times
+from twinops.parity.judge.cases import (
+    Case,
+    DynamicSize,
+    OpSpec,
+    Template,
+    TensorSpec,
+    batch_and_tokens,
+    sizes_of,
+    times,
+)
 from twinops.parity.judge.fault_kinds import (
     BROADCAST,
     EMPTY,
@@ -66,7 +75,7 @@ def _resized(template: Template, batch: int, queries: int, keys: int, heads: int
     return _with_a_new_mask({**template, "q": template["q"].leading(batch, queries, heads), **others})
 
 
-def _free(template: Template) -> list[FreeSize]:
+def _free(template: Template) -> list[DynamicSize]:
     if template.get("causal"):
         return batch_and_tokens(template, *"qkv")
     batch, queries, keys = queries_and_keys(template)

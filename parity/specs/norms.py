@@ -13,7 +13,7 @@ from twinops.parity.judge.axes import Arguments, Axis, along, leading
 from twinops.parity.judge.cases import (
     MAX_RANGE_LENGTH,
     Case,
-    FreeSize,
+    DynamicSize,
     Initializer,
     OpSpec,
     Template,
@@ -118,7 +118,7 @@ def _axes(arguments: Arguments) -> dict[str, Axis]:
     return leading(arguments, *rowwise) | {"width": along(arguments, dict.fromkeys((*rowwise, "weight"), -1))}
 
 
-def _free(max_rows: int, template: Template) -> list[FreeSize]:
+def _free(max_rows: int, template: Template) -> list[DynamicSize]:
     return leading_sizes(template, "x", "residual", "gate", max_rows=max_rows)
 
 

@@ -8,7 +8,7 @@ from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import (
     MAX_RANGE_LENGTH,
     Case,
-    FreeSize,
+    DynamicSize,
     Initializer,
     OpSpec,
     Template,
@@ -97,11 +97,11 @@ def _axes(arguments: Arguments) -> dict[str, Axis]:
     }
 
 
-def _free(template: Template) -> list[FreeSize]:
+def _free(template: Template) -> list[DynamicSize]:
     shape, tables = template["cos"].shape, ("cos", "sin")
     by_sample = dict.fromkeys(tables, 0) if len(shape) == 3 and shape[0] > 1 else {}
     tokens = {"x": 1, **dict.fromkeys(tables, len(shape) - 2)}
-    return [FreeSize("batch", {"x": 0, **by_sample}), FreeSize("tokens", tokens, MAX_RANGE_LENGTH)]
+    return [DynamicSize("batch", {"x": 0, **by_sample}), DynamicSize("tokens", tokens, MAX_RANGE_LENGTH)]
 
 
 def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:

@@ -14,7 +14,7 @@ from twinops.parity.judge.cases import Case, Initializer, OpSpec, Template, Tens
 from twinops.parity.judge.fault_kinds import BROADCAST, EMPTY, LEAK, MISCOMPILE, PRECISION, RAGGED, WRONG_PATH
 from twinops.parity.judge.tolerance import roundoff
 from twinops.parity.judge.trial import Trial
-from twinops.parity.judge.verdicts import Unjudged
+from twinops.parity.judge.verdicts import SkipCase
 from twinops.parity.specs.attention import (
     BATCHED,
     PER_TOKEN,
@@ -90,7 +90,7 @@ def _untie(trial: Trial) -> None:
         again = pad(tied[..., tile_of_each_token(grid, tile, q.device)], (0, q.shape[1] - prod(grid)))
         trial.tensors["q"] = torch.where(again.mT[..., None], trial.draw()["q"], q)
     if not trial.strict:
-        raise Unjudged("some tiles' scores are too close to tell a rounded selection from a wrong one")
+        raise SkipCase("some tiles' scores are too close to tell a rounded selection from a wrong one")
 
 
 def _slack(trial: Trial) -> dict[str, Tensor]:

@@ -155,6 +155,7 @@ def test_a_fault_that_only_real_data_shows_is_captured_and_replayed(tmp_path, tw
     (incident,) = rows(tmp_path / "run" / "incidents.jsonl")
     assert (incident["op"], incident["pass"]) == ("swiglu", "backward")
     replayed = twinops("replay", tmp_path / "run" / incident["capture"])
+    assert f"--impl {__name__}:wrong_on_a_marker" in replayed.out  # which also holds what the run printed
     assert replayed.status == 1 and "reproduced, the kernel: dgate" in replayed.out
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from twinops.errors import UsageError
 from twinops.models._settings import annotations_of
-from twinops.train.settings import ConfigTable, Mark, flatten, to_plain, to_table
+from twinops.train.settings import Mark, flatten, to_plain, to_table
 
 
 def allowed_changes(stored: Mapping[str, Any], config: Any) -> list[str]:
@@ -16,7 +16,6 @@ def allowed_changes(stored: Mapping[str, Any], config: Any) -> list[str]:
     Raise unless each is marked `MAY_CHANGE`, or `MAY_GROW` and has grown. A key that `stored` lacks is newer than the
     run, and counts as its default.
     """
-    config = config.config if isinstance(config, ConfigTable) else config
     before, after = flatten(_with_defaults(stored, config)), flatten(to_table(config))
     allowed, refused = [], []
     for key in before | after:

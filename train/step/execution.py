@@ -96,7 +96,7 @@ class Execution:
         if self.activation_checkpointing:
             return recomputing.keeping_attention if keeps else recomputing.keeping_inputs
         if self.recompute_ops:
-            return recomputing.keeping_products_and_scans if keeps else recomputing.keeping_products
+            return recomputing.keeping_matmuls_and_scans if keeps else recomputing.keeping_matmuls
         return recomputing.keeping_all
 
     def describe(self) -> str:

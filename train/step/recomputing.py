@@ -65,11 +65,11 @@ def keeping_all(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(block).forward(block, *args, **kwargs)
 
 
-def keeping_products(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def keeping_matmuls(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return _checkpointed(block, args, kwargs, context_fn=partial(_matmul_contexts, False, is_compiling()))
 
 
-def keeping_products_and_scans(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+def keeping_matmuls_and_scans(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return _checkpointed(block, args, kwargs, context_fn=partial(_matmul_contexts, True, is_compiling()))
 
 

@@ -137,7 +137,7 @@ class PreviewConfig(Settings, section="sample"):
 @dataclass(frozen=True, kw_only=True)
 class VideoConfig(LoopConfig):
     family: str = "wan"
-    recipe: Annotated[str, one_of("flow", "dmd")] = "flow"
+    recipe: str = "flow"  # a row of train/registry.py
     start_from: Annotated[Source, Mark.MAY_CHANGE] = None  # the initial weights, whose config replaces `model`
     encoders: Annotated[Source, Mark.MAY_CHANGE] = None  # "tiny" or a pipeline; None is the model's, else the data's
     tile_vae: Annotated[bool, Mark.MAY_CHANGE] = False

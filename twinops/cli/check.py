@@ -38,7 +38,7 @@ def check(
     from twinops.parity import SPECS
     from twinops.parity.check.api import Options, run_check, subject_for
     from twinops.parity.check.plan import DTYPES
-    from twinops.parity.check.report import plain
+    from twinops.parity.check.report import safe_text
     from twinops.parity.judge.axes import parse_cuts
 
     names = list(dict.fromkeys(ops or SPECS))
@@ -51,7 +51,8 @@ def check(
         raise UsageError("--form is for twinops' own ops, and cannot go with --impl")
     words = dtype and [word.strip() for one in dtype for word in one.split(",")]
     dtypes = [DTYPES[name] for name in chosen("dtype", words, DTYPES)] if words else []
-    options = Options(dtypes, quick, _sizes(shape), seed, case, parse_cuts(cut) if cut else {}, timeout, jobs)
+    cuts = parse_cuts(cut) if cut else {}
+    options = Options(dtypes, quick, shape=_sizes(shape), seed=seed, case=case, cuts=cuts, timeout=timeout, jobs=jobs)
     require_writable("--json", json_path)
     require_writable("--html", html_path)
     function = None if impl is None else load_function(impl)  # its module may register the op
@@ -66,12 +67,12 @@ def check(
     if html_path is not None:
         report.write_html(html_path)
     facts = report.environment
-    console.print(plain(", ".join(f"{key} {facts[key]}" for key in ("device", "torch", "triton") if key in facts)))
+    console.print(safe_text(", ".join(f"{key} {facts[key]}" for key in ("device", "torch", "triton") if key in facts)))
     report.show(console)
     if report.failures:
         raise typer.Exit(1)
     if not report.passed:
-        raise UsageError("no case could be judged")
+        raise UsageError(f"no case could be judged for {', '.join(report.unjudged)}")
 
 
 def _sizes(shape: str | None) -> tuple[int, ...] | None:

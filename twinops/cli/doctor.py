@@ -20,12 +20,12 @@ def doctor(
     from twinops.fast.backends import TRITON, UNCOMPILED
     from twinops.fast.common.configs import is_tuned
     from twinops.ops import describe_choice
-    from twinops.parity.check.report import plain
+    from twinops.parity.check.report import safe_text
     from twinops.parity.environment import describe_environment
     from twinops.parity.gate.certificate import Entry, cached_entries, certificate_folder, describe_entry
 
     def say(text: str) -> None:
-        Console().print(plain(text), soft_wrap=True)
+        Console().print(safe_text(text), soft_wrap=True)
 
     where = pick_device(device)
     backends, facts = describe_choice(ops, where), describe_environment(where, "reference")

@@ -26,13 +26,13 @@ def replay(
     from twinops.ops import fast_backends
     from twinops.outside import load_function
     from twinops.parity.check.api import subject_for
-    from twinops.parity.check.report import Report, plain
+    from twinops.parity.check.report import Report, safe_text
     from twinops.parity.environment import describe_environment
     from twinops.parity.guard.capture import Capture
     from twinops.parity.guard.replay import Replay
 
     def say(text: str) -> None:
-        Console().print(plain(text), soft_wrap=True)
+        Console().print(safe_text(text), soft_wrap=True)
 
     require_writable("--out", out)
     require_writable("--html", html_path)

@@ -47,7 +47,7 @@ def run_family(family, device, form="fast", huge=True):
             if step.case.gpu_bytes:  # what earlier cases left in the allocator's cache would not count as free
                 torch.cuda.empty_cache()
             needs_a_gpu = step.case.needs_gpu and device == "cpu"
-            verdicts.append(subject.unjudged(step, step.skip) if needs_a_gpu else subject.judge(step, TrialOptions()))
+            verdicts.append(subject.skipped(step, step.skip) if needs_a_gpu else subject.judge(step, TrialOptions()))
     return verdicts
 
 
