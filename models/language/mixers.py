@@ -19,6 +19,7 @@ LayerCache = dict[str, Tensor]
 class LanguageConfig(Protocol):
     """The config keys that every model of fla's has, which the shared layers and the trainer read."""
 
+    __dataclass_fields__: ClassVar[dict[str, Any]]  # it is a frozen dataclass
     model_type: ClassVar[str]
 
     @property
