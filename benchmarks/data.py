@@ -22,8 +22,7 @@ from twinops.train.reporting.clips import write_mp4
 from twinops.train.video.clips import moving_shapes
 from twinops.train.video.config import Size
 from twinops.train.video.inputs import Inputs
-from twinops.train.video.latents import LatentSet
-from twinops.train.video.order import BatchOrder
+from twinops.train.video.latents import BatchOrder, LatentSet
 
 TEXT_BYTES, CLIPS, SIZE = 50 * 10**6, 1000, Size(9, 96, 96)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from twinops.models.weights import Box
-from twinops.train.parallel.collecting import merge_shards
+from twinops.train.parallel.shards import merge_shards
 
 TOLERANCE = 1e-5
 # A tensor whose bound could hide a fault of this share of its norm is inconclusive.

@@ -30,8 +30,8 @@ from twinops.train.compare.differences import (
 from twinops.train.compare.rounding import MOST_PASSES, SLACK, Losses, Repeats, perturbed, weights_of
 from twinops.train.config import LoopConfig, ParallelConfig
 from twinops.train.optim.optimizer import Optimizer
-from twinops.train.parallel.collecting import gather_shards, merge_shards
 from twinops.train.parallel.ranks import ALONE, Ranks
+from twinops.train.parallel.shards import gather_shards, merge_shards
 from twinops.train.recipe import Recipe
 from twinops.train.step import execution
 from twinops.train.trainer import StepResult, Trainer

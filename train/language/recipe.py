@@ -20,11 +20,11 @@ from twinops.ops import Ops
 from twinops.train.checkpoint.checkpoints import MANIFEST
 from twinops.train.config import TrainConfig
 from twinops.train.language.data import PackedText, TextBatch, open_corpus
-from twinops.train.language.data.byte_tokenizer import TOKENIZER
+from twinops.train.language.data.tokenizer import TOKENIZER
 from twinops.train.language.loading import model_folder
-from twinops.train.parallel.collecting import gather_tensors
 from twinops.train.parallel.layout import Layout
 from twinops.train.parallel.parallelize import Materializer, draw_in_turn, parallelize
+from twinops.train.parallel.shards import gather_tensors
 from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Recipe, Resumed
 
 __all__ = ["LanguageModelRecipe"]

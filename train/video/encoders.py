@@ -1,19 +1,22 @@
-"""The VAE, text encoders and image encoder around a transformer: their interface, and those of a diffusers pipeline."""
+"""The VAE, text and image encoders around a transformer: their interface, a diffusers pipeline's, and tiny ones."""
 
 import gc
 import json
+import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from hashlib import shake_128
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d, pixel_shuffle, pixel_unshuffle
 
 from twinops.errors import RunError, UsageError
 from twinops.extras import import_extra
@@ -23,11 +26,18 @@ from twinops.models.weights import read_json_object
 from twinops.parity import Gate
 from twinops.train.reporting.display import Display
 from twinops.train.video.config import Size
+from twinops.train.video.media import to_pixels
+from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, TEXT
 
 TINY = "tiny"
 
 _CPU = torch.device("cpu")
 _LIBRARIES = ("diffusers", "transformers")
+
+# The tiny encoders have no weights. Prepared data depends on each of their numbers.
+_TIME, _SPACE = 2, 2
+_CHANNELS = 3 * _TIME * _SPACE**2
+_TEXT_WIDTH, _TEXT_TOKENS = 64, 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -272,3 +282,38 @@ def _require_no_code(path: Path, settings: dict[str, Any], chooses_class: bool) 
             raise UsageError(f"{path} names code to run under {key}, and twinops runs none from a file")
         if isinstance(value, dict):
             _require_no_code(path, value, chooses_class)
+
+
+class TinyEncoders(Encoders):
+    """A lossless codec that folds 2x2x2 pixels into channels, and a text encoder that hashes each word."""
+
+    place = TINY
+    space = LatentSpace(channels=_CHANNELS, time=_TIME, space=_SPACE, std=(0.25,), tokens={TEXT: _TEXT_TOKENS})
+
+    @property
+    def widths(self) -> dict[str, int]:
+        return {LATENT: _CHANNELS, FIRST_FRAME: _CHANNELS, IMAGE: 48} | dict.fromkeys(self.space.tokens, _TEXT_WIDTH)
+
+    def encode_video(self, pixels: Tensor) -> Tensor:
+        frames = torch.cat([pixels[:, :1].expand(-1, _TIME - 1, -1, -1), pixels], 1).transpose(0, 1)
+        return pixel_unshuffle(frames.reshape(-1, 3 * _TIME, *pixels.shape[2:]), _SPACE).transpose(0, 1).contiguous()
+
+    def decode_video(self, latent: Tensor) -> Tensor:
+        frames = pixel_shuffle(latent.transpose(0, 1), _SPACE).unflatten(1, (_TIME, 3)).flatten(0, 1)
+        return frames[_TIME - 1 :].transpose(0, 1)
+
+    def encode_text(self, text: str) -> dict[str, Tensor]:
+        words = re.findall(r"\w+|[^\w\s]", text.casefold())[:_TEXT_TOKENS]
+        vectors = [_vector(word) + _vector(f"at {place}") / 4 for place, word in enumerate(words)]
+        return {TEXT: torch.stack(vectors) if vectors else torch.zeros(0, _TEXT_WIDTH)}
+
+    def encode_image(self, frame: Tensor) -> Tensor:
+        return pixel_unshuffle(adaptive_avg_pool2d(to_pixels(frame[None])[:, 0], 16), 4).flatten(1).T.contiguous()
+
+    def scheduler(self, shift: float | None) -> Any:
+        return import_extra("diffusers", "sampling", "video").FlowMatchEulerDiscreteScheduler(shift=shift or 1.0)
+
+
+def _vector(word: str) -> Tensor:
+    digest = shake_128(word.encode(errors="backslashreplace")).digest(_TEXT_WIDTH)
+    return (torch.tensor(list(digest)) - 127.5) / 74  # a variance of 1

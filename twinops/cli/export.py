@@ -49,7 +49,7 @@ def _export_language_model(folder: Path, out: Path, dtype: str | None, video_fla
     from twinops.models.weights import CONFIG
     from twinops.parity.check.plan import DTYPES
     from twinops.train.language.data import load_tokenizer
-    from twinops.train.language.data.byte_tokenizer import TOKENIZER
+    from twinops.train.language.data.tokenizer import TOKENIZER
 
     network = models.load(folder)
     video.refuse(video_flags, "a video model")

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 
 from tests.train.video.helpers import metrics, settings
 from twinops.errors import UsageError
-from twinops.train.video import latents, order
-from twinops.train.video.latents import LatentSet, Row, RowGroup
-from twinops.train.video.order import BatchOrder
+from twinops.train.video import latents
+from twinops.train.video.latents import BatchOrder, LatentSet, Row, RowGroup
 
 QUICK = settings("ops=reference", "logging.tensorboard=false", "model.num_layers=1", "model.num_attention_heads=1")
 
@@ -74,8 +73,7 @@ def test_a_file_that_is_cut_short_is_named(tmp_path):
 def test_a_large_set_is_streamed_and_each_row_group_is_read_once_an_epoch(tmp_path, monkeypatch):
     write(tmp_path, [fastvideo_row(n) for n in range(120)], row_group_size=4)
     monkeypatch.setattr(latents, "_READ_AT_ONCE_BYTES", 0)
-    for module in (latents, order):
-        monkeypatch.setattr(module, "WINDOW_BYTES", 35_000)
+    monkeypatch.setattr(latents, "WINDOW_BYTES", 35_000)
     reads, read = [], parquet.ParquetFile.read_row_group
     monkeypatch.setattr(parquet.ParquetFile, "read_row_group", lambda *call: reads.append(call[1]) or read(*call))
     data = LatentSet(tmp_path)

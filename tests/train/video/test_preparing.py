@@ -15,10 +15,10 @@ from twinops.errors import UsageError
 from twinops.train.reporting.clips import write_mp4
 from twinops.train.video.clips import find_clips
 from twinops.train.video.config import Size
+from twinops.train.video.encoders import TinyEncoders
 from twinops.train.video.latents import LatentSet
 from twinops.train.video.media import read_clip, read_image, to_frames, to_pixels
 from twinops.train.video.prompts import read_prompts
-from twinops.train.video.tiny import TinyEncoders
 
 
 def prepare(twinops, *more, data="raw", preset="wan-tiny"):

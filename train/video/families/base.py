@@ -7,10 +7,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from twinops.models.video.base import VideoTransformer
-from twinops.train.video.encoders import TINY, EncoderOptions, Encoders, LatentSpace, PipelineEncoders
+from twinops.train.video.encoders import TINY, EncoderOptions, Encoders, LatentSpace, PipelineEncoders, TinyEncoders
 from twinops.train.video.media import to_pixels
 from twinops.train.video.table import FIRST_FRAME, IMAGE, TEXT
-from twinops.train.video.tiny import TinyEncoders
 
 GUIDANCE = "embedded_guidance"  # the one condition that is not stored
 

@@ -14,10 +14,9 @@ from twinops.extras import import_extra
 from twinops.models import Hunyuan15Config, HunyuanConfig
 from twinops.models.video.vae import HUNYUAN, HUNYUAN15
 from twinops.models.weights import read_json_object
-from twinops.train.video.encoders import EncoderOptions, Encoders, LatentSpace, PipelineEncoders
+from twinops.train.video.encoders import EncoderOptions, Encoders, LatentSpace, PipelineEncoders, TinyEncoders
 from twinops.train.video.families.base import GUIDANCE, Conditions, Family
 from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, TEXT, TEXT_2
-from twinops.train.video.tiny import TinyEncoders
 
 _SPACE = LatentSpace(channels=16, time=4, space=8, std=(1 / 0.476986,), tokens={TEXT: 256, TEXT_2: 1})
 _SPACE_15 = LatentSpace(channels=32, time=4, space=16, std=(1 / 1.03682,), tokens={TEXT: 1000, TEXT_2: 256})

@@ -24,12 +24,9 @@ from twinops.train.video.config import VideoConfig
 from twinops.train.video.encoders import padded
 from twinops.train.video.families import FAMILIES, GUIDANCE
 from twinops.train.video.inputs import Inputs, with_absolute_places
-from twinops.train.video.latents import Row
-from twinops.train.video.networks import EMA, ORIGINS, Networks, trained_weights
-from twinops.train.video.order import BatchOrder, split_rows
-from twinops.train.video.previews import preview_requests
-from twinops.train.video.sampling import Sampling, decode, sample_latent
-from twinops.train.video.sharded_networks import ShardedNetworks
+from twinops.train.video.latents import BatchOrder, Row, split_rows
+from twinops.train.video.networks import EMA, ORIGINS, Networks, ShardedNetworks, trained_weights
+from twinops.train.video.sampling import Sampling, decode, preview_requests, sample_latent
 from twinops.train.video.stored import BASE, EMA_WEIGHTS, LORA, MODEL, StoredModel
 from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, Shape
 

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from twinops.ops import Ops
 from twinops.train.recipe import Batch, Capabilities, Objective, Parts
-from twinops.train.video.latents import Row
+from twinops.train.video.latents import Row, held_out_batches
 from twinops.train.video.noise import TIMESTEPS, draw_level, noised
-from twinops.train.video.order import held_out_batches
 from twinops.train.video.recipes.base import SPARSITY, VideoRecipe
 from twinops.train.video.table import LATENT
 

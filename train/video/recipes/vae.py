@@ -22,14 +22,12 @@ from twinops.train.parallel.parallelize import Materializer, parallelize
 from twinops.train.randomness import sample_generator
 from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Preview, Recipe, Resumed
 from twinops.train.video.config import VideoConfig
-from twinops.train.video.encoders import TINY, LatentSpace
+from twinops.train.video.encoders import TINY, LatentSpace, TinyEncoders
 from twinops.train.video.inputs import Inputs
-from twinops.train.video.latents import Row
+from twinops.train.video.latents import BatchOrder, Row, held_out_batches, split_rows
 from twinops.train.video.media import to_frames
-from twinops.train.video.order import BatchOrder, held_out_batches, split_rows
 from twinops.train.video.preparing import read_manifest
 from twinops.train.video.table import LATENT
-from twinops.train.video.tiny import TinyEncoders
 from twinops.train.video.vae_config import VaeConfig
 
 __all__ = ["VaeRecipe"]
