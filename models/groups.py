@@ -20,7 +20,7 @@ class Group:
     size: int = 1
     rank: int = 0
 
-    def share(self, length: int) -> int:
+    def shard_length(self, length: int) -> int:
         """Return how many of `length` tokens or heads each rank holds, padding included."""
         return -(-length // self.size)
 
@@ -28,7 +28,7 @@ class Group:
         """Return this rank's shard of a replicated tensor."""
         if self.size == 1:
             return x
-        share = self.share(x.shape[dim])
+        share = self.shard_length(x.shape[dim])
         return self._padded(x, dim, padding).narrow(dim, self.rank * share, share).contiguous()
 
     def all_gather(self, x: Tensor, dim: int, length: int | None = None) -> Tensor:
@@ -53,7 +53,7 @@ class Group:
         if self.size == 1:
             return x
         by_source = _AllToAll.apply(self._padded(x, 2).unflatten(2, (self.size, -1)).movedim(2, 0), self)
-        streams = by_source.movedim(0, 1).split([self.share(length) for length in lengths], 2)
+        streams = by_source.movedim(0, 1).split([self.shard_length(length) for length in lengths], 2)
         whole = [stream.flatten(1, 2)[:, :length] for stream, length in zip(streams, lengths, strict=True)]
         return torch.cat(whole, 1) if len(whole) > 1 else whole[0]
 

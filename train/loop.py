@@ -67,7 +67,7 @@ def run_recipe(
     with Ranks.join(config.parallel.timeout).watched() as ranks:
         with ranks.together():
             Execution.plan(config, ranks.size)
-            if config.logging.wandb_project and ranks.leads:
+            if config.logging.wandb_project and ranks.is_main:
                 import_wandb()
         display = Display()
         with claim(out, ranks) as run:
@@ -103,7 +103,7 @@ def _set_up(
 
     record = RunRecord(stored.run_id if stored else uuid.uuid4().hex, recipe.fingerprint, to_table(config))
     with ranks.together(patient=True):
-        if ranks.leads:
+        if ranks.is_main:
             run.write_record(record)
             remove_partial_checkpoints(run.checkpoints)
             remove_partial_checkpoints(run.snapshots)
@@ -199,7 +199,7 @@ class BadStepPolicy:
         self._say(f"  pinned: the step is taken again, and the run goes on, with --ops {pin}")
         trainer.take_back()
         trainer.use_ops(pin)
-        trainer.ranks.on_lead(lambda: self._run.write_record(replace(self._record, config=to_table(trainer.config))))
+        trainer.ranks.on_main(lambda: self._run.write_record(replace(self._record, config=to_table(trainer.config))))
         trainer.admit()
         trainer.write_certificate(self._run.certificate)
         return self.step()
@@ -249,13 +249,13 @@ class _Loop:
     def run(self) -> Outcome:
         trainer, steps = self.trainer, self.config.steps
         if trainer.steps_done >= steps:
-            trainer.ranks.on_lead(lambda: drop_rows_after(self.folder.metrics, trainer.steps_done))
+            trainer.ranks.on_main(lambda: drop_rows_after(self.folder.metrics, trainer.steps_done))
             self.display.say(f"all {steps:,} steps are done: give a larger --steps to go on")
             return Outcome(self.folder.path, trainer.steps_done)
         self._admit()
         with trainer.ranks.together():
             logs = self.folder, self.record, self.config.logging, trainer.steps_done
-            metrics = Metrics(*logs) if trainer.ranks.leads else NoMetrics()
+            metrics = Metrics(*logs) if trainer.ranks.is_main else NoMetrics()
         with metrics, _StopRequest(trainer.ranks) as stop, self.display.progress(trainer.steps_done, steps):
             while trainer.steps_done < steps and not stop.received():
                 self._advance(metrics, stop)

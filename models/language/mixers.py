@@ -79,7 +79,7 @@ class TokenLayout(NamedTuple):
         """All-to-all from [B, T, channels of local heads] to [B, local tokens, channels of all heads]."""
         if self.sequence.size == 1:
             return x
-        by_head = x.unflatten(-1, (self.sequence.share(heads), -1))
+        by_head = x.unflatten(-1, (self.sequence.shard_length(heads), -1))
         return self.sequence.to_tokens(by_head, [self.tokens], heads).flatten(2)
 
 

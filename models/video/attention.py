@@ -110,6 +110,6 @@ def _local_windows(window: Any, layout: VideoLayout, heads: int) -> Any:
     """Return the windows of this rank's heads, or `window` if all heads share it."""
     if not isinstance(window[0], tuple) or len(window) != heads * layout.tensor.size:
         return window
-    share = layout.sequence.share(heads)
+    share = layout.sequence.shard_length(heads)
     local = range(layout.sequence.rank * share, (layout.sequence.rank + 1) * share)
     return tuple(window[layout.tensor.rank * heads + min(head, heads - 1)] for head in local)

@@ -101,11 +101,11 @@ def _save(trainer: Trainer, parent: Path, *, weights_only: bool) -> Path:
     trainer.settle()
     try:
         with _writing(folder, ranks):
-            if ranks.leads:
+            if ranks.is_main:
                 partial.mkdir(parents=True)
         expected = _write_tensors(trainer, partial, folder, weights_only)
         with _writing(folder, ranks):
-            if ranks.leads:
+            if ranks.is_main:
                 trainer.recipe.save_extras(partial)
         # Each rank reads back and flushes a share, since a large model's files take minutes.
         paths = ranks.broadcast(0, sorted(partial.rglob("*")))
@@ -113,7 +113,7 @@ def _save(trainer: Trainer, parent: Path, *, weights_only: bool) -> Path:
             checksums = _flush_and_checksum(paths[ranks.rank :: ranks.size], partial)
         files = dict(sorted(item for own in ranks.gather(checksums) for item in own.items()))
         with _writing(folder, ranks):
-            if ranks.leads:
+            if ranks.is_main:
                 _write_manifest(trainer, partial, files, expected)
                 if weights_only and folder.exists():  # from before a kill, after which the step was taken again
                     shutil.rmtree(folder)
@@ -121,7 +121,7 @@ def _save(trainer: Trainer, parent: Path, *, weights_only: bool) -> Path:
                 flush_to_disk(parent)
                 flush_to_disk(parent.parent)
     finally:
-        if ranks.leads:
+        if ranks.is_main:
             shutil.rmtree(partial, ignore_errors=True)
     return folder
 
@@ -138,7 +138,7 @@ def _writing(folder: Path, ranks: Ranks) -> Iterator[None]:
 def save_checkpoint(trainer: Trainer, parent: Path) -> Path:
     """Write the trainer's state under `parent`, and only then drop the checkpoints that are no longer kept."""
     folder = _save(trainer, parent, weights_only=False)
-    trainer.ranks.on_lead(lambda: _drop_old(parent, trainer.config.checkpoint.keep))
+    trainer.ranks.on_main(lambda: _drop_old(parent, trainer.config.checkpoint.keep))
     return folder
 
 
@@ -178,7 +178,7 @@ def _write_tensors(trainer: Trainer, partial: Path, folder: Path, weights_only: 
 
                 save_shards(tensors, partial / name, ranks)
                 expected[name] = shapes
-            elif ranks.leads:
+            elif ranks.is_main:
                 on_host = {key: local(tensor).cpu().contiguous() for key, tensor in tensors.items()}
                 save_file(on_host, partial / f"{name}.safetensors", metadata={"format": "pt"})
     return expected

@@ -80,7 +80,7 @@ def claim(out: Path | None, ranks: Ranks = ALONE) -> Iterator[RunFolder]:
             held.enter_context(holding(path, RunFolder(path).record.name))
             return path
 
-        path = ranks.on_lead(hold)
+        path = ranks.on_main(hold)
         ranks.require_shared(path / LOCK)
         yield RunFolder(path)
 

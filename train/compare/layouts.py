@@ -74,7 +74,7 @@ class LayoutComparison:
         # The same micro-batches, so that dropout is the same too.
         single = replace(config, parallel=ParallelConfig(), micro_batch_size=self.trainer.execution.micro_batch_size)
         with ranks.together(patient=True):
-            if ranks.leads:
+            if ranks.is_main:
                 self._single = Trainer(single, open_recipe(), ranks=ALONE)
                 self._single.graphs = None  # a replay would miss a perturbation, and a layout has none either
 
@@ -90,7 +90,7 @@ class LayoutComparison:
             # Weights are read only after the next step's passes, so that an overlapped all-gather does overlap them.
             ours = self.trainer.step(before_update=self._before_update)
             yield self._weights_compared
-            yield self._ranks.on_lead(partial(self._compare_gradients, ours))
+            yield self._ranks.on_main(partial(self._compare_gradients, ours))
         self._read_weights()
         yield self._weights_compared
 
@@ -99,7 +99,7 @@ class LayoutComparison:
         self._norms = [one.to("cpu", copy=True) for one in norms]
         self._gradients = self._gather(_gradients(self.trainer))
         goes_on = self._in_bf16 and self._weights_compared.divergence is None
-        self._was_repeated = goes_on and self._ranks.on_lead(self._needs_repeats)
+        self._was_repeated = goes_on and self._ranks.on_main(self._needs_repeats)
         if self._was_repeated:
             gradients = [(x, x.grad) for x in _trained(self.trainer).values()]
             self._repeat_passes()
@@ -109,7 +109,7 @@ class LayoutComparison:
     def _read_weights(self) -> None:
         self.trainer.settle()
         weights = self._gather(_trained(self.trainer))
-        self._weights_compared = self._ranks.on_lead(partial(self._compare_weights, weights))
+        self._weights_compared = self._ranks.on_main(partial(self._compare_weights, weights))
 
     def _gather(self, tensors: Mapping[str, Tensor]) -> dict[str, Shards]:
         """Gather each tensor's shards on rank 0. A replica with the same bits takes no memory."""
@@ -138,12 +138,12 @@ class LayoutComparison:
 
     def _repeat_passes(self) -> None:
         """Repeat the passes on all ranks, until rank 0 has its verdicts."""
-        if self._ranks.on_lead(partial(self._start_repeats, *self._pass_in_layout())):
+        if self._ranks.on_main(partial(self._start_repeats, *self._pass_in_layout())):
             return
         for repeat in range(1, MOST_PASSES):
             with perturbed(self.trainer, repeat):
                 got, losses = self._pass_in_layout()
-            if self._ranks.on_lead(partial(self._add_repeat, repeat, got, losses)):
+            if self._ranks.on_main(partial(self._add_repeat, repeat, got, losses)):
                 return
 
     def _start_repeats(self, again: Mapping[str, Shards], losses: Mapping[str, Tensor]) -> bool:

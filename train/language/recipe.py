@@ -23,7 +23,7 @@ from twinops.train.language.data import PackedText, TextBatch, open_corpus
 from twinops.train.language.data.tokenizer import TOKENIZER
 from twinops.train.language.loading import model_folder
 from twinops.train.parallel.layout import Layout
-from twinops.train.parallel.parallelize import Materializer, draw_in_turn, parallelize
+from twinops.train.parallel.parallelize import Materializer, init_layer_by_layer, parallelize
 from twinops.train.parallel.shards import gather_tensors
 from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Recipe, Resumed
 
@@ -89,13 +89,13 @@ class LanguageModelRecipe(Recipe):
         register_fsdp_forward_method(model, "loss")
         with Materializer(model, self._mesh, device) as materializer:
             if start is None:
-                draw_in_turn(build, device, materializer.take)
+                init_layer_by_layer(build, device, materializer.load)
             elif (start / MANIFEST).is_file():  # a checkpoint's shards are read one tensor at a time
                 for name, stored in open_weights(start).items():
-                    materializer.take(name, stored.read())
+                    materializer.load(name, stored.read())
             else:
                 for name, x in models.load(start).state_dict().items():
-                    materializer.take(name, x)
+                    materializer.load(name, x)
         return model
 
     def batch(self, step: int, samples: range) -> Batch:
@@ -125,7 +125,7 @@ class LanguageModelRecipe(Recipe):
         # On a CPU, compiling the ops for the shapes of decoding takes longer than sampling on the references.
         # With a layout, rank 0 samples alone and on the CPU, since ranks that drew different tokens would diverge.
         weights = dict(gather_tensors(self.model.state_dict(), self._mesh.ranks))
-        if not self._mesh.ranks.leads:
+        if not self._mesh.ranks.is_main:
             return ""
         with torch.device("meta"):
             twin = build_language_model(self.config.model)

@@ -71,7 +71,7 @@ class Optimizer:
         dist.all_reduce(squares)
         return squares.sqrt()
 
-    def gradient_peaks(self) -> dict[str, Tensor]:
+    def gradient_max_abs(self) -> dict[str, Tensor]:
         """Return the largest magnitude in each gradient. A norm could underflow to 0."""
         if not (gradients := {name: x for name, x in self._gradients().items() if self._trained[name].numel()}):
             return {}

@@ -59,7 +59,7 @@ def min_world_size(wanted: ParallelConfig) -> int:
     return wanted.tensor * (data_ranks if wanted.replicate else lcm(data_ranks, wanted.sequence))
 
 
-def refitted(config: LoopConfig, world: int) -> ParallelConfig:
+def fit_layout(config: LoopConfig, world: int) -> ParallelConfig:
     """Return the config's layout if it works on `world` ranks, and otherwise the nearest one that does."""
     if _problem(config, world) is None:
         return config.parallel
@@ -104,7 +104,7 @@ def _suggest_flags(config: LoopConfig, world: int) -> str:
     """Return flags that would work, in full so that they override a file. A larger batch comes first, if enough."""
     suggestions = []
     for kept in (replace(config, batch_size=world), config):
-        layout = refitted(kept, world)
+        layout = fit_layout(kept, world)
         data_ranks = world // layout.tensor
         groups = data_ranks // layout.sequence
         sizes = {"replicate": data_ranks // (layout.shard or 1), "shard": layout.shard}

@@ -141,14 +141,14 @@ class Materializer:
     def __exit__(self, kind: object, *_: object) -> None:
         assert kind is not None or not self._empty, f"{min(self._empty)} was given no value"
 
-    def take(self, name: str, whole: Tensor) -> None:
+    def load(self, name: str, whole: Tensor) -> None:
         """Copy this rank's shard of `whole` into a parameter. Of a memory-mapped tensor, no more is read."""
         parameter = self.parameters[name]
         local(parameter).copy_(whole.detach()[box_of(parameter).slices])
         self._empty.discard(name)
 
 
-def draw_in_turn(build: Callable[[], nn.Module], device: torch.device, take: TensorSink) -> None:
+def init_layer_by_layer(build: Callable[[], nn.Module], device: torch.device, take: TensorSink) -> None:
     """Draw the same weights as `build` on `device`, but pass each layer's to `take` and free them once it is built."""
     made: list[nn.Parameter] = []
 

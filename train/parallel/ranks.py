@@ -64,11 +64,11 @@ class Ranks:
         return cls._joined
 
     @classmethod
-    def have_met(cls) -> bool:
+    def is_joined(cls) -> bool:
         return cls._joined is not None
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def all_gather(self, value: Value, *, patient: bool = False) -> list[Value]:
@@ -80,7 +80,7 @@ class Ranks:
 
     def gather(self, value: Value) -> list[Value]:
         """Return each rank's value on rank 0, and an empty list on the others."""
-        values = [value] * self.size * self.leads
+        values = [value] * self.size * self.is_main
         if self.size > 1:
             dist.gather_object(value, values or None, dst=0, group=self._patient_group)
         return values
@@ -118,10 +118,10 @@ class Ranks:
         else:
             self._share_error(None, patient)
 
-    def on_lead(self, work: Callable[[], Value]) -> Value:
+    def on_main(self, work: Callable[[], Value]) -> Value:
         """Run `work` on rank 0, however long it takes, and broadcast its result or its error."""
         with self.together(patient=True):
-            result = work() if self.leads else None
+            result = work() if self.is_main else None
         return cast(Value, self.broadcast(0, result))
 
     def require_same(self, what: str, value: object) -> None:
@@ -292,10 +292,10 @@ def distributed_map(
                     raise result
                 yield result
 
-    while not ranks.leads and (held := ranks.scatter([])) is not None:
+    while not ranks.is_main and (held := ranks.scatter([])) is not None:
         ranks.gather(attempt(held))
     try:
         yield mapped
     finally:
-        if ranks.leads:
+        if ranks.is_main:
             ranks.scatter([None] * ranks.size)

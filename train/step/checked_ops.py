@@ -117,6 +117,6 @@ class CheckedOps:
 
     def write_certificate(self, path: Path) -> None:
         by_rank = self._ranks.gather((self.gate.entries, self.compile_check.entries))
-        if self._ranks.leads:
+        if self._ranks.is_main:
             calls, blocks = ([entry for entries in kind for entry in entries] for kind in zip(*by_rank, strict=True))
             self.gate.write(path, calls, blocks)

@@ -101,7 +101,7 @@ class Updater:
 
     def _measure(self, due: list[Optimizer]) -> tuple[list[Tensor], dict[str, Tensor]]:
         """Return each objective's gradient norm, and each gradient's max abs."""
-        max_abs = {self._prefix(one) + name: x for one in due for name, x in one.gradient_peaks().items()}
+        max_abs = {self._prefix(one) + name: x for one in due for name, x in one.gradient_max_abs().items()}
         return [optimizer.gradient_norm() for optimizer in due], max_abs
 
     def _problem(self, due: list[Optimizer], losses: list[float], norms: list[float]) -> str | None:

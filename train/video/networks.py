@@ -22,7 +22,7 @@ from twinops.models.weights import open_tensors, prefix_errors
 from twinops.ops import Ops
 from twinops.train.checkpoint.storage import read_record
 from twinops.train.parallel.mesh import Mesh
-from twinops.train.parallel.parallelize import Materializer, TensorSink, draw_in_turn, parallelize
+from twinops.train.parallel.parallelize import Materializer, TensorSink, init_layer_by_layer, parallelize
 from twinops.train.parallel.shards import local
 from twinops.train.step import execution
 from twinops.train.video.config import EmaConfig, LoraConfig
@@ -41,7 +41,7 @@ class Origin:
     attention: VideoAttention
     place: str | None = None
     fingerprint: str | None = None
-    lasts: bool = False  # False for random weights, and for a run's, since a run drops old checkpoints
+    is_persistent: bool = False  # False for random weights, and for a run's, since a run drops old checkpoints
     stored: StoredModel | None = None  # None for random weights, and where a checkpoint stands in
 
     @classmethod
@@ -53,7 +53,7 @@ class Origin:
             attention,
             place=stored.place,
             fingerprint=stored.fingerprint,
-            lasts=not stored.is_checkpoint,
+            is_persistent=not stored.is_checkpoint,
             stored=stored,
         )
 
@@ -70,11 +70,11 @@ class Origin:
             return origin
         config = VIDEO_MODELS[record["family"]].config_type.from_dict(record["config"])
         attention = VideoAttention.from_dict(record["attention"])
-        return cls(config, attention, place=place, fingerprint=record["fingerprint"], lasts=record["lasts"])
+        return cls(config, attention, place=place, fingerprint=record["fingerprint"], is_persistent=record["lasts"])
 
     def record(self) -> dict[str, Any]:
         model = {"family": self.config.family, "config": self.config.to_dict(), "attention": self.attention.to_dict()}
-        return model | {"place": self.place, "fingerprint": self.fingerprint, "lasts": self.lasts}
+        return model | {"place": self.place, "fingerprint": self.fingerprint, "lasts": self.is_persistent}
 
 
 class Networks:
@@ -87,7 +87,9 @@ class Networks:
         self._ops, self._device, self._lora, self._mesh = ops, device, lora, mesh
         self._initial: dict[Origin, dict[str, Tensor]] = {}
         self._frozen: dict[Origin, dict[str, Tensor]] = {}
-        self.passing: dict[str, dict[str, Tensor]] = {}  # frozen weights that only a checkpoint can keep, by name
+        self.frozen_to_save: dict[
+            str, dict[str, Tensor]
+        ] = {}  # frozen weights that only a checkpoint can keep, by name
 
     def trainable(self, name: str, origin: Origin, attention: VideoAttention) -> VideoTransformer:
         if self._lora.rank:
@@ -104,8 +106,8 @@ class Networks:
             self._frozen[origin] = for_inference(
                 origin.config, initial if self._lora.rank else dict(initial), self._device
             )
-            if not origin.lasts:
-                self.passing[name] = self._frozen[origin]
+            if not origin.is_persistent:
+                self.frozen_to_save[name] = self._frozen[origin]
         return self._assemble(origin, self._frozen[origin], attention).requires_grad_(False)
 
     def _initial_weights(self, origin: Origin) -> dict[str, Tensor]:
@@ -215,7 +217,7 @@ class ShardedNetworks(Networks):
     def _network(
         self, name: str, origin: Origin, attention: VideoAttention, *, frozen: bool, lora: bool
     ) -> VideoTransformer:
-        is_saved = frozen and not origin.lasts and origin not in self._saved_as
+        is_saved = frozen and not origin.is_persistent and origin not in self._saved_as
         if is_saved:
             self._saved_as[origin] = name
         stream, meta_state = self._source(origin)
@@ -242,7 +244,7 @@ class ShardedNetworks(Networks):
 
             def take(key: str, x: Tensor) -> None:
                 if key in names:
-                    materializer.take(names[key], x)
+                    materializer.load(names[key], x)
                 elif key in kept:
                     kept[key].copy_(x)
 
@@ -250,7 +252,7 @@ class ShardedNetworks(Networks):
             _stream((factors | new_gates).items(), take)
             stream(take)
         if is_saved:
-            self.passing[name] = kept
+            self.frozen_to_save[name] = kept
         return model
 
     def _source(self, origin: Origin) -> tuple[Callable[[TensorSink], None], dict[str, Tensor]]:
@@ -267,14 +269,14 @@ class ShardedNetworks(Networks):
         if origin not in self._rng_states:
             self._rng_states[origin] = self._generator.get_state()
             if self._lora.rank:  # its factors must be drawn after the weights, and are needed before them
-                draw_in_turn(make, self._device, lambda *_: None)
+                init_layer_by_layer(make, self._device, lambda *_: None)
         return partial(self._draw, make, self._rng_states[origin]), meta_state
 
     def _draw(self, make: Callable[[], VideoTransformer], state: Tensor, take: TensorSink) -> None:
         """Draw an origin's random weights. Each of its networks gets the same, and the generator advances once."""
         now = self._generator.get_state()
         self._generator.set_state(state)
-        draw_in_turn(make, self._device, take)
+        init_layer_by_layer(make, self._device, take)
         if not now.equal(state):
             self._generator.set_state(now)
 

@@ -11,11 +11,11 @@ from twinops.train.video.config import FlowConfig
 TIMESTEPS = 1000
 
 
-def shifted(sigma: float, shift: float) -> float:
+def shift_sigma(sigma: float, shift: float) -> float:
     return shift * sigma / (1 + (shift - 1) * sigma)
 
 
-def draw_level(config: FlowConfig, generator: torch.Generator) -> float:
+def draw_sigma(config: FlowConfig, generator: torch.Generator) -> float:
     """Draw a training sigma from the configured distribution."""
     if config.timesteps == "logit_normal":
         u = (config.logit_mean + config.logit_std * torch.randn((), generator=generator)).sigmoid().item()
@@ -23,21 +23,21 @@ def draw_level(config: FlowConfig, generator: torch.Generator) -> float:
         u = torch.rand((), generator=generator).item()
     if config.timesteps == "mode":
         u = 1 - u - config.mode_scale * (math.cos(math.pi * u / 2) ** 2 - 1 + u)
-    return shifted(1 - min(max(math.floor(TIMESTEPS * u), 0), TIMESTEPS - 1) / TIMESTEPS, config.shift)
+    return shift_sigma(1 - min(max(math.floor(TIMESTEPS * u), 0), TIMESTEPS - 1) / TIMESTEPS, config.shift)
 
 
-def levels_of(timesteps: Sequence[float], shift: float | None) -> list[float]:
+def sigmas_of(timesteps: Sequence[float], shift: float | None) -> list[float]:
     """Return each timestep's sigma: the nearest in the shifted table, as in FastVideo. At shift 8, 757 is 0.756757."""
     if shift is None:
         return [timestep / TIMESTEPS for timestep in timesteps]
-    entries = [shifted(number / TIMESTEPS, shift) for number in range(1, TIMESTEPS + 1)]
+    entries = [shift_sigma(number / TIMESTEPS, shift) for number in range(1, TIMESTEPS + 1)]
     return [min(entries, key=lambda entry: abs(TIMESTEPS * entry - timestep)) for timestep in timesteps]
 
 
-def by_sample(sigma: Tensor) -> Tensor:
+def per_sample(sigma: Tensor) -> Tensor:
     return sigma.view(-1, 1, 1, 1, 1)
 
 
-def noised(clean: Tensor, noise: Tensor, sigma: Tensor | float) -> Tensor:
-    sigma = by_sample(sigma) if isinstance(sigma, Tensor) else sigma
+def add_noise(clean: Tensor, noise: Tensor, sigma: Tensor | float) -> Tensor:
+    sigma = per_sample(sigma) if isinstance(sigma, Tensor) else sigma
     return (1 - sigma) * clean + sigma * noise

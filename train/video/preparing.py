@@ -97,7 +97,7 @@ class Preparer:
 
         with ExitStack() as held:
             held.callback(self.encoders.release)
-            done, number = ranks.on_lead(begin)
+            done, number = ranks.on_main(begin)
             ranks.require_shared(out / LOCK)
             waiting = [clip for clip in clips if clip.name not in done]
             first, end = (len(waiting) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
@@ -108,7 +108,7 @@ class Preparer:
             skipped = [problem for problems in ranks.all_gather(own) for problem in problems]
             for problem in skipped[len(own) :]:
                 Display().say(f"skipped: {problem}")
-            ranks.on_lead(finish)
+            ranks.on_main(finish)
         return Prepared(len(waiting) - len(skipped), len(clips) - len(waiting), skipped)
 
     def _encode(self, clips: Sequence[Clip], chunks: "_Chunks", title: str) -> list[str]:
@@ -202,7 +202,7 @@ class _Chunks:
     def __init__(self, folder: Path, number: int, ranks: Ranks) -> None:
         self._folder, self._number, self._written = folder, number, time.monotonic()
         self._digits = 1 if ranks.size == 1 else 9  # files are read in name order
-        self._partial = folder / (_PARTIAL if ranks.leads else f".writing-{ranks.rank}.partial")
+        self._partial = folder / (_PARTIAL if ranks.is_main else f".writing-{ranks.rank}.partial")
         self._waiting: list[tuple[dict[str, Any], str]] = []
 
     def __enter__(self) -> "_Chunks":

@@ -24,7 +24,7 @@ from twinops.train.video.inputs import Inputs, require_fit
 from twinops.train.video.latents import LatentSet, Row, holds_embeddings
 from twinops.train.video.media import read_image, to_frames
 from twinops.train.video.networks import for_inference
-from twinops.train.video.noise import levels_of, noised
+from twinops.train.video.noise import add_noise, sigmas_of
 from twinops.train.video.prompts import Prompt, read_prompts
 from twinops.train.video.stored import StoredModel
 from twinops.train.video.table import FIRST_FRAME, LATENT
@@ -123,9 +123,9 @@ def sample_latent(
             with torch.autocast(device.type, enabled=False):
                 x = scheduler.step(v, timestep, x, return_dict=False)[0]
         return x[0].cpu()
-    sigmas = levels_of(settings.timesteps, settings.shift)
+    sigmas = sigmas_of(settings.timesteps, settings.shift)
     for number, (timestep, sigma) in enumerate(zip(settings.timesteps, sigmas, strict=True)):
-        x = noised(x, noise(), sigma) if number else x
+        x = add_noise(x, noise(), sigma) if number else x
         x = x - sigma * velocity(x, float(timestep))
     return x[0].cpu()
 

@@ -47,7 +47,7 @@ def _run() -> None:
             raise
         from twinops.train.parallel.ranks import Ranks
 
-        if Ranks.have_met():
+        if Ranks.is_joined():
             raise
         # Settings that are refused before the ranks have met are then still refused once.
         with Ranks.join().watched():

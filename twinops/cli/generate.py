@@ -88,7 +88,7 @@ def generate(
             unused = sampling | {"out": out, "prompts": prompts, "image": image, "weights": weights, "base": base}
             unused |= {"attention": attention, "sparsity": sparsity, "encoders": encoders, "tile_vae": tile_vae}
             unused |= {"offload_text_encoder": offload_text_encoder or None, "sequence_parallel": sequence_parallel}
-            if not ranks.leads:
+            if not ranks.is_main:
                 return None
             return _continue_text(
                 folder, prompt, gate, where, seed=seed, video_flags=_as_flags(unused), **video.given(for_text)
@@ -105,7 +105,7 @@ def generate(
             raise UsageError(f"--sparsity is for VSA, and --attention is {attention}")
         chosen = video.given({"kind": attention or (None if sparsity is None else "vsa"), "sparsity": sparsity})
         wanted = _prompts(prompt, prompts, image, stored.description.config)
-        paths = ranks.on_lead(lambda: _paths(out, len(wanted)))
+        paths = ranks.on_main(lambda: _paths(out, len(wanted)))
         own, groups = mesh.data_group, mesh.layout.data_groups
         clips = generate_clips(
             stored,

@@ -67,9 +67,9 @@ def _prepare_text(settings: "TrainConfig", name: str | None, data: Path, out: Pa
 
     tokenizer = text.open_tokenizer(settings.data.tokenizer or "bytes")
     with ranks.together(patient=True), distributed_map(tokenizer.encode_pieces, ranks) as encode_each:
-        if ranks.leads:
+        if ranks.is_main:
             corpus = text.prepare(data.expanduser(), out.expanduser(), tokenizer, encode_each=encode_each)
-    if not ranks.leads:
+    if not ranks.is_main:
         return
     print(f"prepared {corpus.documents:,} documents, {corpus.tokens:,} tokens, in {out}")
     if name is not None:

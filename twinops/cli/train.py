@@ -116,7 +116,7 @@ def train(
 def settings_from(name: str | None, flags: dict[str, Any], assignments: list[str], resumed: Path | None) -> Any:
     """Return the named config, or else the resumed run's, or else the default preset, with the flags applied."""
     from twinops.train.launch import stored_config
-    from twinops.train.parallel.layout import refitted
+    from twinops.train.parallel.layout import fit_layout
     from twinops.train.presets import DEFAULT_PRESET, resolve
     from twinops.train.settings import flatten, nest, override, parse_assignment, to_table
 
@@ -138,7 +138,7 @@ def settings_from(name: str | None, flags: dict[str, Any], assignments: list[str
         base = replace(base, parallel=replace(base.parallel, replicate=None, shard=None, sequence=1, tensor=1))
     config = override(base, table)
     if is_stored and not is_laid_out:
-        config = replace(config, parallel=refitted(config, launcher.world_size()))
+        config = replace(config, parallel=fit_layout(config, launcher.world_size()))
     settings = flatten(to_table(config))
     if "attention.sparsity" in given and settings["attention.kind"] != "vsa":
         raise UsageError("--sparsity is for VSA: add --attention vsa")

@@ -107,7 +107,7 @@ def test_a_sharded_run_previews_exports_and_starts_another(twinops, small):
 
 
 def holding_little(config_file):
-    made, held, take = [], [], Materializer.take
+    made, held, take = [], [], Materializer.load
 
     def measuring(self, name, whole):
         held.append(
@@ -115,7 +115,7 @@ def holding_little(config_file):
         )
         take(self, name, whole)
 
-    Materializer.take = measuring
+    Materializer.load = measuring
     register_module_parameter_registration_hook(lambda _, __, x: made.append(x))
     config, open_recipe = plan(replace(resolve(str(config_file)), parallel=ParallelConfig(shard=2)))
     recipe = Trainer(config, open_recipe()).recipe

@@ -10,7 +10,7 @@ from twinops.cli.parallel_options import SIZES
 from twinops.cli.train import settings_from
 from twinops.errors import UsageError
 from twinops.train import ParallelConfig, resolve
-from twinops.train.parallel.layout import FLAGS, Layout, min_world_size, refitted
+from twinops.train.parallel.layout import FLAGS, Layout, fit_layout, min_world_size
 
 sizes = st.integers(1, 8)
 layouts = st.builds(ParallelConfig, replicate=st.none() | sizes, shard=st.none() | sizes, sequence=sizes, tensor=sizes)
@@ -35,7 +35,7 @@ def test_every_way_out_that_is_named_works(preset, layout, world, batch):
 @pytest.mark.parametrize(("world", "shard", "sequence"), [(8, 8, 4), (4, 4, 4), (6, 6, 6), (16, 8, 8), (1, None, 1)])
 def test_a_resumed_run_gets_the_nearest_layout(world, shard, sequence):
     config = replace(resolve("wan-14b"), batch_size=2, parallel=ParallelConfig(shard=8, sequence=4))
-    assert refitted(config, world) == ParallelConfig(shard=shard, sequence=sequence)
+    assert fit_layout(config, world) == ParallelConfig(shard=shard, sequence=sequence)
 
 
 @pytest.mark.parametrize(

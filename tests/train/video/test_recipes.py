@@ -16,7 +16,7 @@ from twinops.ops import Ops
 from twinops.train import Trainer
 from twinops.train.launch import plan
 from twinops.train.video.config import FlowConfig, RampConfig
-from twinops.train.video.noise import draw_level, levels_of
+from twinops.train.video.noise import draw_sigma, sigmas_of
 from twinops.train.video.stored import StoredModel
 
 SMALL = ["ops=reference", "data.frames=3", "data.height=20", "data.width=8", "validation.every=0"]
@@ -178,7 +178,7 @@ def test_the_ramp_reaches_its_end_exactly_and_reaches_the_op():
 
 
 def test_fastwans_levels():
-    assert levels_of([1000, 757, 522], 8) == pytest.approx([1, 0.756757, 0.521739], abs=1e-6)
+    assert sigmas_of([1000, 757, 522], 8) == pytest.approx([1, 0.756757, 0.521739], abs=1e-6)
     warped = trainer_for("wan-dmd-tiny", "distill.warp=true", "distill.timesteps=[1000,500]", "flow.shift=3").recipe
     assert warped.sampling().timesteps == (1000, 750)
 
@@ -186,13 +186,13 @@ def test_fastwans_levels():
 @pytest.mark.parametrize("scheme, middle_share", [("uniform", 0.5), ("logit_normal", 0.728), ("mode", 0.733)])
 def test_timestep_sampling(scheme, middle_share):
     generator = torch.Generator().manual_seed(0)
-    levels = torch.tensor([draw_level(FlowConfig(shift=1.0, timesteps=scheme), generator) for _ in range(4000)])
+    levels = torch.tensor([draw_sigma(FlowConfig(shift=1.0, timesteps=scheme), generator) for _ in range(4000)])
     assert ((levels - 0.5).abs() < 0.25).float().mean() == pytest.approx(middle_share, abs=0.025)
 
 
 @given(st.floats(0.1, 20), st.integers(0, 999))
 def test_a_shift_moves_a_level_by_its_formula(shift, seed):
-    plain, moved = (draw_level(FlowConfig(shift=one), torch.Generator().manual_seed(seed)) for one in (1.0, shift))
+    plain, moved = (draw_sigma(FlowConfig(shift=one), torch.Generator().manual_seed(seed)) for one in (1.0, shift))
     assert 0 < plain <= 1 and moved == pytest.approx(shift * plain / (1 + (shift - 1) * plain))
 
 

@@ -169,7 +169,7 @@ class VideoRecipe(Recipe):
                 with checked(), self.average.in_use() if self.average and self.config.sample.ema else nullcontext():
                     latent = sample_latent(self.model, encoders, request, self.negative, self.config.seed, sparsity)
                 with ranks.together(patient=True):  # all ranks sample, since they share the model
-                    frames = decode(encoders, latent) if ranks.leads else torch.empty(0)
+                    frames = decode(encoders, latent) if ranks.is_main else torch.empty(0)
                 yield Preview(request.caption, frames, request.sampling.fps)
         finally:
             encoders.release()
@@ -178,7 +178,7 @@ class VideoRecipe(Recipe):
         start, encoders, lora = self.inputs.start, self.inputs.encoders, self.config.lora
         notes: dict[str, object] = {"encoders": encoders and encoders.place, "sampling": to_table(self.sampling())}
         if lora.rank:
-            base = {"place": start.place, "fingerprint": start.fingerprint} if start.lasts else None
+            base = {"place": start.place, "fingerprint": start.fingerprint} if start.is_persistent else None
             notes[LORA] = {"scale": (lora.alpha or lora.rank) / lora.rank, "base": base}
         Description(start.config, replace(self.config.attention, sparsity=self.sparsity), notes).write(folder)
         write_record(folder / ORIGINS, {role: origin.record() for role, origin in self.origins.items()})

@@ -17,7 +17,7 @@ from twinops.ops import Ops
 from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Weights
 from twinops.train.video.encoders import padded
 from twinops.train.video.networks import trained_weights
-from twinops.train.video.noise import TIMESTEPS, by_sample, levels_of, noised, shifted
+from twinops.train.video.noise import TIMESTEPS, add_noise, per_sample, shift_sigma, sigmas_of
 from twinops.train.video.recipes.base import SPARSITY, VideoRecipe
 from twinops.train.video.sampling import Sampling
 from twinops.train.video.stored import BASE
@@ -67,12 +67,14 @@ class DistillationRecipe(VideoRecipe):
     @cached_property
     def timesteps(self) -> tuple[float, ...]:
         given, shift = self.config.distill.timesteps, self.config.flow.shift
-        return tuple(TIMESTEPS * shifted(t / TIMESTEPS, shift) for t in given) if self.config.distill.warp else given
+        return (
+            tuple(TIMESTEPS * shift_sigma(t / TIMESTEPS, shift) for t in given) if self.config.distill.warp else given
+        )
 
     @cached_property
     def levels(self) -> list[float]:
         """Return the sigma of each of the student's timesteps."""
-        return levels_of(self.timesteps, self.config.flow.shift)
+        return sigmas_of(self.timesteps, self.config.flow.shift)
 
     def sampling(self) -> Sampling:
         flow, few = self.config.flow, replace(super().sampling(), timesteps=self.timesteps, guidance=1.0)
@@ -92,7 +94,7 @@ class DistillationRecipe(VideoRecipe):
                 STUDENT, self.model, config.optimizer, every=config.distill.student_every, may_be_silent=self.model.idle
             ),
         ]
-        others: dict[str, Weights] = {CRITIC: trained_weights(self.critic), **networks.passing}
+        others: dict[str, Weights] = {CRITIC: trained_weights(self.critic), **networks.frozen_to_save}
         blocks = [*self.model.layers, *self.critic.layers, *self.teacher.layers]
         return Parts(
             objectives,
@@ -137,7 +139,7 @@ class DistillationRecipe(VideoRecipe):
     def _draws(self, step: int, sample: int, role: str, shape: Shape) -> dict[str, Tensor]:
         distill, generator = self.config.distill, self.generator(step, sample, role)
         chosen = self._chosen_step(generator)
-        score_sigma = shifted(
+        score_sigma = shift_sigma(
             int(torch.randint(TIMESTEPS, (), generator=generator)) / TIMESTEPS, self.config.flow.shift
         )
         return {
@@ -152,14 +154,14 @@ class DistillationRecipe(VideoRecipe):
         with torch.set_grad_enabled(objective == STUDENT and torch.is_grad_enabled()):
             x = self._student_sample(objective, tensors)
         sigma, noise = tensors[f"{objective}.score_level"], tensors[f"{objective}.score_noise"]
-        noisy, time = noised(x.detach(), noise, sigma), TIMESTEPS * sigma
+        noisy, time = add_noise(x.detach(), noise, sigma), TIMESTEPS * sigma
         if objective == CRITIC:
             return _sample_mean((self.family.velocity(self.critic, noisy, time, tensors) - (noise - x)).square()).sum()
         with torch.no_grad():
-            real = noisy - by_sample(sigma) * self._guided_teacher(noisy, time, tensors)
-            fake = noisy - by_sample(sigma) * self.family.velocity(self.critic, noisy, time, tensors)
+            real = noisy - per_sample(sigma) * self._guided_teacher(noisy, time, tensors)
+            fake = noisy - per_sample(sigma) * self.family.velocity(self.critic, noisy, time, tensors)
             # The floor is for 0 / 0 alone. A NaN stays one, so that the step is not applied and its cause is sought.
-            direction = (fake - real) / by_sample(_sample_mean((x - real).abs())).clamp(min=torch.finfo(x.dtype).tiny)
+            direction = (fake - real) / per_sample(_sample_mean((x - real).abs())).clamp(min=torch.finfo(x.dtype).tiny)
         return 0.5 * _sample_mean((x - x.detach() + direction).square()).sum()
 
     def _guided_teacher(self, noisy: Tensor, time: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
@@ -177,12 +179,12 @@ class DistillationRecipe(VideoRecipe):
         def predict(x: Tensor, time: Tensor, sigma: Tensor | float) -> Tensor:
             return x - sigma * self.family.velocity(self.model, x, time, tensors, tensors[SPARSITY])
 
-        x = noises[0] if self.config.distill.simulate else noised(tensors[LATENT], noises[0], sigma)
+        x = noises[0] if self.config.distill.simulate else add_noise(tensors[LATENT], noises[0], sigma)
         with torch.no_grad():
             for done, noise in enumerate(noises[1:]):
                 clean = predict(x, torch.full_like(sigma, self.timesteps[done]), self.levels[done])
-                x = noised(clean, noise, self.levels[done + 1]).where(by_sample(tensors[f"{role}.step"] > done), x)
-        return predict(x, tensors[f"{role}.timestep"], by_sample(sigma))
+                x = add_noise(clean, noise, self.levels[done + 1]).where(per_sample(tensors[f"{role}.step"] > done), x)
+        return predict(x, tensors[f"{role}.timestep"], per_sample(sigma))
 
 
 def _sample_mean(x: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 from twinops.ops import Ops
 from twinops.train.recipe import Batch, Capabilities, Objective, Parts
 from twinops.train.video.latents import Row, held_out_batches
-from twinops.train.video.noise import TIMESTEPS, draw_level, noised
+from twinops.train.video.noise import TIMESTEPS, add_noise, draw_sigma
 from twinops.train.video.recipes.base import SPARSITY, VideoRecipe
 from twinops.train.video.table import LATENT
 
@@ -26,7 +26,7 @@ class FlowRecipe(VideoRecipe):
         networks = self.networks(ops, device)
         saved = self.build_model(networks)
         objective = Objective("model", self.model, self.config.optimizer, may_be_silent=self.model.idle)
-        return Parts([objective], saved | networks.passing, self.model.layers)
+        return Parts([objective], saved | networks.frozen_to_save, self.model.layers)
 
     def batch(self, step: int, samples: range) -> Batch:
         chance = self.config.flow.caption_dropout
@@ -44,7 +44,7 @@ class FlowRecipe(VideoRecipe):
         drawn = [
             {
                 "noise": torch.randn(shape, generator=self.generator(step, sample, "noise")),
-                "level": torch.tensor(draw_level(self.config.flow, self.generator(step, sample, "level"))),
+                "level": torch.tensor(draw_sigma(self.config.flow, self.generator(step, sample, "level"))),
                 "share": torch.tensor(1.0),
             }
             for sample in samples
@@ -54,7 +54,7 @@ class FlowRecipe(VideoRecipe):
     def loss(self, objective: str, tensors: Mapping[str, Tensor]) -> Tensor:
         clean, noise, sigma = tensors[LATENT], tensors["noise"], tensors["level"]
         velocity = self.family.velocity(
-            self.model, noised(clean, noise, sigma), TIMESTEPS * sigma, tensors, tensors[SPARSITY]
+            self.model, add_noise(clean, noise, sigma), TIMESTEPS * sigma, tensors, tensors[SPARSITY]
         )
         return ((velocity - (noise - clean)).square().flatten(1).mean(1) * tensors["share"]).sum()
 

@@ -86,7 +86,7 @@ class VaeRecipe(Recipe):
             parallelize(torch.nn.Module.to(vae, "meta", torch.float32), self._mesh, blocks, [vae.encoder, vae.decoder])
             with Materializer(vae, self._mesh, device) as materializer:
                 for name in list(weights):
-                    materializer.take(name, weights.pop(name))
+                    materializer.load(name, weights.pop(name))
         else:
             torch.nn.Module.to(vae, device, torch.float32)
         self.model, self._device = vae.train(), device
