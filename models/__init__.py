@@ -1,8 +1,8 @@
 """Language and video models, each written once against an `Ops` bundle."""
 
 from twinops.models.folders import load, save
-from twinops.models.language.gated_deltanet.config import AttentionConfig, GatedDeltaNetConfig
-from twinops.models.language.gated_deltanet.model import GatedDeltaNet
+from twinops.models.language.config import AttentionConfig
+from twinops.models.language.gated_deltanet import GatedDeltaNet, GatedDeltaNetConfig
 from twinops.models.language.sampling import generate
 from twinops.models.video.attention import VideoAttention
 from twinops.models.video.hunyuan import HunyuanConfig, HunyuanTransformer

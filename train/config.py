@@ -59,20 +59,6 @@ def require(holds: bool, key: str, wanted: str, value: object) -> None:
         raise UsageError(f"{key} must be {wanted}, not {value!r}")
 
 
-# These three serve `Sampling` in train/video/sampling.py alone.
-def at_least(lowest: int, key: str, value: float) -> None:
-    require(lowest <= value < math.inf, key, f"a finite number, at least {lowest}", value)
-
-
-def within(lowest: int, highest: int, key: str, value: int) -> None:
-    at_least(lowest, key, value)
-    require(value <= highest, key, f"at most {highest:,}", value)
-
-
-def above_zero(key: str, value: float | None) -> None:
-    require(value is None or 0 < value < math.inf, key, "a finite number above 0", value)
-
-
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Settings, section="optimizer"):
     name: Annotated[str, one_of("adamw", "muon")] = "adamw"

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from twinops.ops import Ops
 from twinops.train.config import LoopConfig, OptimizerConfig
 from twinops.train.parallel.mesh import Mesh
+from twinops.train.parallel.ranks import Ranks
 
 __all__ = ["Batch", "Objective", "Parts", "Preview", "Recipe"]
 
@@ -162,11 +163,24 @@ class Plan(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Preparation:
+    """What `twinops prepare` was asked for, beyond a config's settings."""
+
+    data: Path
+    out: Path
+    ranks: Ranks
+    config_name: str | None
+    model: str | None
+    offload_text_encoder: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class RecipeEntry:
-    """A row of `registry.RECIPES`: all that `twinops train` needs to know of a recipe."""
+    """A row of `registry.RECIPES`: all that the commands need to know of a recipe."""
 
     plan: Callable[[Any, Resumed | None], Plan]  # from a config
     # The config on which a table of settings is laid. Recipes that share a config class share this function.
     defaults: Callable[[Mapping[str, Any]], LoopConfig]
     families: Collection[str] = ()  # the values of the `family` setting, if the config has one
     presets: Mapping[str, LoopConfig] = field(default_factory=dict)
+    prepare: Callable[[Any, Preparation], None] | None = None  # does `twinops prepare` for a config, on all ranks

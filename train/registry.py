@@ -16,10 +16,14 @@ from twinops.train.video.vae_config import VAE
 
 # By a config's `recipe` setting. A config without that setting gets the first row that takes its `family`.
 RECIPES: dict[str, RecipeEntry] = {
-    "language": RecipeEntry(plan=language.plan, defaults=language.defaults, presets=language_presets.PRESETS),
+    "language": RecipeEntry(
+        plan=language.plan, defaults=language.defaults, presets=language_presets.PRESETS, prepare=language.prepare
+    ),
     "flow": video_entry(FlowRecipe, presets=video_presets.PRESETS),
     "dmd": video_entry(DistillationRecipe),
-    "vae": RecipeEntry(plan=vae.plan, defaults=vae.defaults, families=[VAE], presets=video_presets.VAE_PRESETS),
+    "vae": RecipeEntry(
+        plan=vae.plan, defaults=vae.defaults, families=[VAE], presets=video_presets.VAE_PRESETS, prepare=vae.prepare
+    ),
 }
 
 

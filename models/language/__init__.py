@@ -2,8 +2,8 @@
 
 from twinops.errors import UsageError
 from twinops.models.language.base import LanguageModel as LanguageModel
-from twinops.models.language.gated_deltanet.model import GatedDeltaNet
-from twinops.models.language.mixers import LanguageConfig as LanguageConfig
+from twinops.models.language.config import LanguageConfig as LanguageConfig
+from twinops.models.language.gated_deltanet import GatedDeltaNet
 from twinops.ops import Ops
 
 # By the `model_type` of Hugging Face's config.json.

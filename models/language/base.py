@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from twinops.errors import UsageError
 from twinops.models.groups import ALONE, Group
-from twinops.models.language.mixers import Cache, LanguageConfig, LayerCache, SoftmaxMixer, TokenLayout, layer_layouts
+from twinops.models.language.config import LanguageConfig
+from twinops.models.language.mixers import Cache, LayerCache, SoftmaxMixer, TokenLayout, layer_layouts
 from twinops.models.layers import Embedding, Linear, NormWeight, compute_dtype, project, upcast
 from twinops.ops import Ops
 

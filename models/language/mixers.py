@@ -1,55 +1,19 @@
-"""The token mixers of a hybrid language model, and what they read: its config, the token layout and the cache."""
+"""The token mixers of a hybrid language model, and what they read: the token layout and the cache."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
 from twinops.models.groups import ALONE, Group
-from twinops.models.language.gated_deltanet.config import AttentionConfig
+from twinops.models.language.config import AttentionConfig, LanguageConfig
 from twinops.models.layers import Linear
 from twinops.ops import Ops, rotary_tables
 
 LayerCache = dict[str, Tensor]
-
-
-class LanguageConfig(Protocol):
-    """The config keys that every model of fla's has, which the shared layers and the trainer read."""
-
-    __dataclass_fields__: ClassVar[dict[str, Any]]  # it is a frozen dataclass
-    model_type: ClassVar[str]
-
-    @property
-    def hidden_size(self) -> int: ...
-    @property
-    def num_hidden_layers(self) -> int: ...
-    @property
-    def mlp_size(self) -> int: ...
-    @property
-    def vocab_size(self) -> int: ...
-    @property
-    def norm_eps(self) -> float: ...
-    @property
-    def initializer_range(self) -> float: ...
-    @property
-    def tie_word_embeddings(self) -> bool: ...
-    @property
-    def pad_token_id(self) -> int | None: ...
-    @property
-    def eos_token_id(self) -> int | None: ...
-
-    def attention_in(self, layer: int) -> AttentionConfig | None:
-        """Return the settings of a softmax layer, or None for a layer with the model's own mixer."""
-
-    @classmethod
-    def from_dict(cls, settings: Mapping[str, Any]) -> "LanguageConfig":
-        """Parse the content of config.json."""
-
-    def to_dict(self) -> dict[str, Any]:
-        """Return the content of config.json."""
 
 
 @dataclass

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from twinops.models.video.base import GATE, TransformerConfig, VideoTransformer, WideLinear
+from twinops.models.video.base import GATE, FP32Linear, TransformerConfig, VideoTransformer
 from twinops.models.video.hunyuan import HunyuanConfig, HunyuanTransformer
 from twinops.models.video.hunyuan15 import Hunyuan15Config, Hunyuan15Transformer
 from twinops.models.video.wan import WanConfig, WanTransformer
@@ -35,4 +35,4 @@ TENSOR_PLAN = {
 
 def fp32_layers(model: nn.Module) -> set[nn.Module]:
     """Return the linear layers that compute in fp32 even under autocast."""
-    return {layer for layer in model.modules() if isinstance(layer, WideLinear)}
+    return {layer for layer in model.modules() if isinstance(layer, FP32Linear)}

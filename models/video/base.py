@@ -115,7 +115,7 @@ class PatchEmbedding(nn.Conv3d):
         return linear(sequence.shard(patches, 1).to(self.weight.dtype), self.weight.flatten(1), self.bias)
 
 
-class WideLinear(nn.Linear):
+class FP32Linear(nn.Linear):
     """A linear layer in fp32, whatever its dtype and autocast, since bf16 cannot tell timestep 522 from 520."""
 
     def forward(self, x: Tensor) -> Tensor:

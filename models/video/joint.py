@@ -15,11 +15,11 @@ from twinops.models.video.attention import Grid, VideoAttention, VideoLayout, at
 from twinops.models.video.base import (
     FeedForward,
     FP32LayerNorm,
+    FP32Linear,
     MLPEmbedder,
     PatchEmbedding,
     TransformerConfig,
     VideoTransformer,
-    WideLinear,
     ZeroInitLinear,
     timestep_embedding,
 )
@@ -63,7 +63,7 @@ class JointConfig(TransformerConfig):
 
 class TimeEmbedder(MLPEmbedder):
     def __init__(self, width: int) -> None:
-        super().__init__(_FREQUENCIES, width, nn.SiLU(), WideLinear)
+        super().__init__(_FREQUENCIES, width, nn.SiLU(), FP32Linear)
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(timestep_embedding(x, _FREQUENCIES))

@@ -16,11 +16,11 @@ from twinops.models.video.attention import Grid, VideoAttention, VideoLayout, at
 from twinops.models.video.base import (
     FeedForward,
     FP32LayerNorm,
+    FP32Linear,
     MLPEmbedder,
     PatchEmbedding,
     TransformerConfig,
     VideoTransformer,
-    WideLinear,
     ZeroInitLinear,
     timestep_embedding,
 )
@@ -157,8 +157,8 @@ class _ImageEmbedder(nn.Module):
 class _ConditionEmbedder(nn.Module):
     def __init__(self, config: WanConfig) -> None:
         super().__init__()
-        self.time_embedder = MLPEmbedder(config.freq_dim, config.width, nn.SiLU(), WideLinear)
-        self.time_proj = WideLinear(config.width, 6 * config.width)
+        self.time_embedder = MLPEmbedder(config.freq_dim, config.width, nn.SiLU(), FP32Linear)
+        self.time_proj = FP32Linear(config.width, 6 * config.width)
         self.text_embedder = MLPEmbedder(config.text_dim, config.width, nn.GELU("tanh"))
         self.image_embedder = None if config.image_dim is None else _ImageEmbedder(config.image_dim, config.width)
 

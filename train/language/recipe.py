@@ -19,13 +19,15 @@ from twinops.models.weights import open_weights
 from twinops.ops import Ops
 from twinops.train.checkpoint.checkpoints import MANIFEST
 from twinops.train.config import TrainConfig
-from twinops.train.language.data import PackedText, TextBatch, open_corpus
+from twinops.train.language.data import PackedText, TextBatch, open_corpus, open_tokenizer
+from twinops.train.language.data import prepare as prepare_text
 from twinops.train.language.data.tokenizer import TOKENIZER
 from twinops.train.language.loading import model_folder
 from twinops.train.parallel.layout import Layout
 from twinops.train.parallel.parallelize import Materializer, init_layer_by_layer, parallelize
+from twinops.train.parallel.ranks import distributed_map
 from twinops.train.parallel.shards import gather_tensors
-from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Recipe, Resumed
+from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Preparation, Recipe, Resumed
 
 __all__ = ["LanguageModelRecipe"]
 
@@ -173,3 +175,21 @@ def plan(config: TrainConfig, resumed: Resumed | None) -> Plan:
             tokenizer = str(folder.absolute())
     with_tokenizer = replace(config, data=replace(config.data, tokenizer=tokenizer))
     return Plan(config, partial(LanguageModelRecipe, with_tokenizer))
+
+
+def prepare(config: TrainConfig, asked: Preparation) -> None:
+    """Tokenise text into a folder, on all ranks, and say what it holds."""
+    if asked.model is not None or asked.offload_text_encoder:
+        raise UsageError(f"{'--offload-text-encoder' if asked.model is None else '--model'} is for a video preset")
+    tokenizer, ranks = open_tokenizer(config.data.tokenizer or "bytes"), asked.ranks
+    with ranks.together(patient=True), distributed_map(tokenizer.encode_pieces, ranks) as encode_each:
+        if ranks.is_main:
+            corpus = prepare_text(asked.data.expanduser(), asked.out.expanduser(), tokenizer, encode_each=encode_each)
+    if not ranks.is_main:
+        return
+    print(f"prepared {corpus.documents:,} documents, {corpus.tokens:,} tokens, in {asked.out}")
+    if asked.config_name is not None:
+        try:
+            corpus.require_vocabulary(config.model.vocab_size)
+        except UsageError as error:
+            raise UsageError(f"{asked.out} is whole, but does not fit {asked.config_name}: {error}") from error

@@ -30,10 +30,6 @@ _Buckets = Annotated[tuple[tuple[Count, Count, Count], ...], Field(description="
 _Sigma = Annotated[Number, Field(gt=0, le=1, description="above 0 and at most 1")]
 
 
-def require_timesteps(key: str, timesteps: tuple[float, ...]) -> None:
-    require(_FALLING.test(timesteps), key, _FALLING.description, list(timesteps))
-
-
 class Size(NamedTuple):
     frames: int
     height: int

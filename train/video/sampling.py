@@ -2,22 +2,24 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from twinops.errors import RunError, UsageError
 from twinops.extras import import_extra
+from twinops.models._settings import Settings
 from twinops.models.groups import ALONE, Group
 from twinops.models.video.base import TransformerConfig, VideoTransformer
 from twinops.models.video.folders import assemble
 from twinops.models.weights import prefix_errors
 from twinops.parity import Gate
-from twinops.train.config import above_zero, at_least, require, within
+from twinops.train.config import Count, Integer, NonNegative, Positive
 from twinops.train.settings import override
 from twinops.train.step.execution import autocast_on
-from twinops.train.video.config import Size, require_timesteps
+from twinops.train.video.config import Fps, Size, Timesteps
 from twinops.train.video.encoders import EncoderOptions, Encoders, padded
 from twinops.train.video.families import GUIDANCE, Conditions, family_of
 from twinops.train.video.inputs import Inputs, require_fit
@@ -31,29 +33,21 @@ from twinops.train.video.table import FIRST_FRAME, LATENT
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampling:
-    frames: int = 81
-    height: int = 480
-    width: int = 832
-    fps: float = 16.0
-    steps: int = 50
-    guidance: float = 5.0
-    embedded_guidance: float = 6.0  # for a model that takes one
+class Sampling(Settings):
+    frames: Count = 81
+    height: Count = 480
+    width: Count = 832
+    fps: Fps = 16.0
+    steps: Annotated[Integer, Field(ge=1, le=10_000, description="at least 1 and at most 10,000")] = 50
+    guidance: NonNegative = 5.0
+    embedded_guidance: NonNegative = 6.0  # for a model that takes one
     negative_prompt: str = ""
-    shift: float | None = None  # None is the scheduler's own
-    timesteps: tuple[float, ...] | None = None  # a distilled model's, in place of `steps`
+    shift: Positive | None = None  # None is the scheduler's own
+    timesteps: Timesteps | None = None  # a distilled model's, in place of `steps`
 
     def __post_init__(self) -> None:
-        for name in ("frames", "height", "width"):
-            at_least(1, name, getattr(self, name))
+        super().__post_init__()
         self.size.require_within_limit()
-        within(1, 10_000, "steps", self.steps)
-        at_least(0, "guidance", self.guidance)
-        at_least(0, "embedded_guidance", self.embedded_guidance)
-        require(0.01 <= self.fps <= 1000, "fps", "from 0.01 to 1000", self.fps)
-        above_zero("shift", self.shift)
-        if self.timesteps is not None:
-            require_timesteps("timesteps", self.timesteps)
 
     @property
     def size(self) -> Size:

@@ -19,7 +19,6 @@ from twinops.parity import SPECS, Case, FaultKind, Gate, TensorSpec
 from twinops.parity.judge.cases import Initializer, Template
 from twinops.parity.judge.trial import Trial
 from twinops.train import LanguageModelRecipe, Trainer, resolve
-from twinops.train.settings import to_table
 
 OURS = "twinops"
 # A peer that is further than this from our result is not doing the same work.
@@ -106,7 +105,7 @@ def _fla_step(recipe: LanguageModelRecipe) -> Run:
 
     config = recipe.config
     with _GPU:
-        model = GatedDeltaNetForCausalLM(GatedDeltaNetConfig(**to_table(config)["model"], use_cache=False)).train()
+        model = GatedDeltaNetForCausalLM(GatedDeltaNetConfig(**asdict(config.model), use_cache=False)).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     ids = recipe.batch(1, range(config.batch_size)).tensors["input_ids"].to(_GPU)
 

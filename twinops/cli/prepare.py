@@ -1,17 +1,13 @@
 """`twinops prepare`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 from twinops.cli import video_options as video
 from twinops.cli.train import settings_from
 from twinops.errors import UsageError
-
-if TYPE_CHECKING:
-    from twinops.train import TrainConfig
-    from twinops.train.parallel.ranks import Ranks
 
 
 def prepare(
@@ -33,11 +29,10 @@ def prepare(
     assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
 ) -> None:
     """Tokenise text, or encode clips, once, into a folder for `train --data`."""
-    from twinops.train import TrainConfig, VaeConfig
     from twinops.train.parallel.ranks import Ranks
-    from twinops.train.reporting.display import Display
-    from twinops.train.video.inputs import Inputs
-    from twinops.train.video.recipes.vae import pixel_inputs
+    from twinops.train.recipe import Preparation
+    from twinops.train.registry import find_recipe
+    from twinops.train.settings import to_table
 
     flags = video.data_flags(encoders, frames, height, width, fps) | {
         "start_from": model,
@@ -45,35 +40,10 @@ def prepare(
         "tile_vae": tile_vae,
     }
     settings = settings_from(config, flags | {"data.path": data, "data.tokenizer": tokenizer}, assignments or [], None)
+    if (work := find_recipe(to_table(settings)).prepare) is None:
+        raise UsageError(f"the recipe of {config} has nothing to prepare")
     with Ranks.join(settings.parallel.timeout).watched() as ranks:
-        if isinstance(settings, TrainConfig):
-            video.refuse({"--model": model, "--offload-text-encoder": offload_text_encoder or None}, "a video preset")
-            return _prepare_text(settings, config, data, out, ranks)
-        inputs = (
-            pixel_inputs(settings)
-            if isinstance(settings, VaeConfig)
-            else Inputs(settings, offload=offload_text_encoder)
+        options = Preparation(
+            data=data, out=out, ranks=ranks, config_name=config, model=model, offload_text_encoder=offload_text_encoder
         )
-        done = inputs.prepare(out.expanduser(), ranks)
-    earlier, skipped = f", {done.found:,} of them earlier" * bool(done.found), len(done.skipped)
-    Display().say(
-        f"prepared {done.added + done.found:,} samples{earlier}, in {out}" + f"; skipped {skipped:,}" * bool(skipped)
-    )
-
-
-def _prepare_text(settings: "TrainConfig", name: str | None, data: Path, out: Path, ranks: "Ranks") -> None:
-    from twinops.train.language import data as text
-    from twinops.train.parallel.ranks import distributed_map
-
-    tokenizer = text.open_tokenizer(settings.data.tokenizer or "bytes")
-    with ranks.together(patient=True), distributed_map(tokenizer.encode_pieces, ranks) as encode_each:
-        if ranks.is_main:
-            corpus = text.prepare(data.expanduser(), out.expanduser(), tokenizer, encode_each=encode_each)
-    if not ranks.is_main:
-        return
-    print(f"prepared {corpus.documents:,} documents, {corpus.tokens:,} tokens, in {out}")
-    if name is not None:
-        try:
-            corpus.require_vocabulary(settings.model.vocab_size)
-        except UsageError as error:
-            raise UsageError(f"{out} is whole, but does not fit {name}: {error}") from error
+        work(settings, options)

@@ -18,7 +18,8 @@ from twinops.models.video.folders import Description
 from twinops.ops import Ops
 from twinops.train.checkpoint.storage import write_record
 from twinops.train.randomness import sample_generator
-from twinops.train.recipe import Batch, Plan, Preview, Recipe, RecipeEntry, Resumed, Weights
+from twinops.train.recipe import Batch, Plan, Preparation, Preview, Recipe, RecipeEntry, Resumed, Weights
+from twinops.train.reporting.display import Display
 from twinops.train.settings import to_table
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.encoders import padded
@@ -186,7 +187,21 @@ class VideoRecipe(Recipe):
 
 def video_entry(recipe: type[VideoRecipe], presets: Mapping[str, VideoConfig] | None = None) -> RecipeEntry:
     """Return the registry's row for a recipe that trains any family of video transformers."""
-    return RecipeEntry(plan=partial(_plan, recipe), defaults=_defaults, families=FAMILIES, presets=presets or {})
+    return RecipeEntry(
+        plan=partial(_plan, recipe), defaults=_defaults, families=FAMILIES, presets=presets or {}, prepare=_prepare
+    )
+
+
+def prepare_clips(inputs: Inputs, asked: Preparation) -> None:
+    """Encode clips or prompts into a folder, on all ranks, and say what it holds."""
+    done = inputs.prepare(asked.out.expanduser(), asked.ranks)
+    earlier = f", {done.found:,} of them earlier" * bool(done.found)
+    skipped = f"; skipped {len(done.skipped):,}" * bool(done.skipped)
+    Display().say(f"prepared {done.added + done.found:,} samples{earlier}, in {asked.out}{skipped}")
+
+
+def _prepare(config: VideoConfig, asked: Preparation) -> None:
+    prepare_clips(Inputs(config, offload=asked.offload_text_encoder), asked)
 
 
 def _defaults(settings: Mapping[str, Any]) -> VideoConfig:

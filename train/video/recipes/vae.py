@@ -20,13 +20,14 @@ from twinops.ops import Ops
 from twinops.train.language.loading import model_folder
 from twinops.train.parallel.parallelize import Materializer, parallelize
 from twinops.train.randomness import sample_generator
-from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Preview, Recipe, Resumed
+from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Preparation, Preview, Recipe, Resumed
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.encoders import TINY, LatentSpace, TinyEncoders
 from twinops.train.video.inputs import Inputs
 from twinops.train.video.latents import BatchOrder, Row, held_out_batches, split_rows
 from twinops.train.video.media import to_frames
 from twinops.train.video.preparing import read_manifest
+from twinops.train.video.recipes.base import prepare_clips
 from twinops.train.video.table import LATENT
 from twinops.train.video.vae_config import VaeConfig
 
@@ -150,3 +151,7 @@ def plan(config: VaeConfig, resumed: Resumed | None) -> Plan:
 def _vae_folder(place: str) -> Path:
     folder = model_folder(locate(place, [PIPELINE_INDEX, CONFIG, "*vae/*", "diffusion_pytorch_model*.safetensors*"]))
     return folder / "vae" if (folder / PIPELINE_INDEX).is_file() else folder
+
+
+def prepare(config: VaeConfig, asked: Preparation) -> None:
+    prepare_clips(pixel_inputs(config), asked)

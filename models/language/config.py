@@ -1,4 +1,4 @@
-"""The config of Gated DeltaNet, with the keys of flash-linear-attention's (fla's) config.json."""
+"""What the configs of all language models share, with the keys of flash-linear-attention's (fla's) config.json."""
 
 import math
 from collections.abc import Mapping
@@ -8,9 +8,9 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field
 
 from twinops.errors import require_known
-from twinops.models._settings import Depth, Dim, Flag, Real, Scale, Settings, as_tuples, one_of, require, whole
+from twinops.models._settings import Dim, Flag, Real, Settings, as_tuples, require, whole
 
-_Index = Annotated[int, whole(0)]
+Index = Annotated[int, whole(0)]
 
 # Keys that say how fla or transformers runs or stores a model, not what the model computes.
 _WITHOUT_EFFECT = frozenset(
@@ -20,24 +20,12 @@ _WITHOUT_EFFECT = frozenset(
     | {"expand_k"}  # in old files; head_dim sets the key size
 )
 
-# Keys that would change the model, each with the only value that is implemented.
-_FIXED: dict[str, Any] = {
-    "attnres_block_size": None,
-    "use_l2warp": False,
-    "norm_first": False,
-    "conv_bias": False,
-    "qk_activation": "silu",
-    "qk_norm": "l2",
-    "use_beta": True,
-    "use_output_norm": True,
-}
-
 
 @dataclass(frozen=True)
 class AttentionConfig(Settings, section="attn"):
     """Softmax attention in place of the delta rule, in the listed layers. Its head size is hidden_size / num_heads."""
 
-    layers: Annotated[tuple[_Index, ...], Field(strict=True, description="a list of layer numbers")]
+    layers: Annotated[tuple[Index, ...], Field(strict=True, description="a list of layer numbers")]
     num_heads: Dim
     num_kv_heads: Dim | None = None
     qkv_bias: Flag = False
@@ -59,49 +47,36 @@ class AttentionConfig(Settings, section="attn"):
         return self.num_kv_heads or self.num_heads
 
 
-@dataclass(frozen=True)
-class GatedDeltaNetConfig(Settings):
-    """The fields and defaults are fla's. `attn` also takes what fla does: a dict or a list of dicts."""
+class LanguageConfig(Settings):
+    """The base of a model's config, which is a frozen dataclass with at least the fields below.
 
-    model_type: ClassVar[str] = "gated_deltanet"
+    It declares them itself, in its own order and with its own defaults.
+    """
 
-    hidden_size: Dim = 2048
-    num_hidden_layers: Depth = 21
-    num_heads: Dim = 6
-    num_v_heads: Dim | None = None
-    head_dim: Dim = 256
-    expand_v: Scale = 2.0
-    conv_size: Dim = 4
-    use_gate: Flag = True
-    output_gate_activation: Annotated[str, one_of("swish", "silu", "sigmoid")] = "swish"
-    use_short_conv: Flag = True
-    allow_neg_eigval: Flag = False
-    hidden_ratio: Scale | None = 4
-    intermediate_size: Dim | None = None
-    hidden_act: Annotated[str, one_of("swish")] = "swish"
-    norm_eps: Scale = 1e-6
-    vocab_size: Dim = 32000
-    max_position_embeddings: Dim = 2048
-    tie_word_embeddings: Flag = False
-    initializer_range: Scale = 0.02
-    bos_token_id: _Index | None = 1
-    eos_token_id: _Index | None = 2
-    pad_token_id: _Index | None = None
-    attn: tuple[AttentionConfig, ...] | None = None
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    model_type: ClassVar[str]
+    _architecture: ClassVar[str]  # fla's class
+    _fixed: ClassVar[
+        Mapping[str, Any]
+    ] = {}  # keys that would change the model, with the only value that is implemented
+
+    hidden_size: int
+    num_hidden_layers: int
+    hidden_ratio: float | None
+    intermediate_size: int | None
+    vocab_size: int
+    norm_eps: float
+    initializer_range: float
+    tie_word_embeddings: bool
+    pad_token_id: int | None
+    eos_token_id: int | None
+    attn: tuple[AttentionConfig, ...] | None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(
             (self.pad_token_id or 0) < self.vocab_size,
             f"pad_token_id must be below vocab_size ({self.vocab_size}), not {self.pad_token_id}",
-        )
-        require(
-            self.value_heads % self.num_heads == 0,
-            f"num_v_heads ({self.value_heads}) must be a multiple of num_heads ({self.num_heads})",
-        )
-        require(
-            math.isclose(self.head_dim * self.expand_v, self.value_size, rel_tol=1e-5),
-            f"head_dim times expand_v must be a whole number, not {self.head_dim} times {self.expand_v}",
         )
         object.__setattr__(self, "attn", _parse_attention(self.attn))
         self._check_attention()
@@ -111,11 +86,11 @@ class GatedDeltaNetConfig(Settings):
         """Parse fla's config.json, old keys included. An unknown key or an unimplemented feature is an error."""
         names = [field.name for field in fields(cls)]
         for key in settings:
-            if not (key.startswith("_") or key in _WITHOUT_EFFECT or key in _FIXED):
+            if not (key.startswith("_") or key in _WITHOUT_EFFECT or key in cls._fixed):
                 require_known("model setting", key, names)
         model_type = settings.get("model_type", cls.model_type)
         require(model_type == cls.model_type, f"model_type must be {cls.model_type!r}, not {model_type!r}")
-        for key, implemented in _FIXED.items():
+        for key, implemented in cls._fixed.items():
             value = settings.get(key, implemented)
             require(value == implemented, f"{key} = {value!r} is not implemented; only {implemented!r} is")
         return cls(**{key: value for key, value in settings.items() if key in names})
@@ -125,16 +100,8 @@ class GatedDeltaNetConfig(Settings):
         groups = [asdict(group) | {"layers": list(group.layers)} for group in self.attn or ()]
         # Older fla releases read only a single dict.
         attn = groups[0] if len(groups) == 1 else groups or None
-        identity = {"model_type": self.model_type, "architectures": ["GatedDeltaNetForCausalLM"]}
+        identity = {"model_type": self.model_type, "architectures": [self._architecture]}
         return identity | asdict(self) | {"attn": attn}
-
-    @property
-    def value_heads(self) -> int:
-        return self.num_v_heads or self.num_heads
-
-    @property
-    def value_size(self) -> int:
-        return int(self.head_dim * self.expand_v)
 
     @property
     def mlp_size(self) -> int:
@@ -142,7 +109,7 @@ class GatedDeltaNetConfig(Settings):
         return self.intermediate_size or 256 * math.ceil(two_thirds / 256)
 
     def attention_in(self, layer: int) -> AttentionConfig | None:
-        """Return the settings of a softmax layer, or None for a delta-rule layer."""
+        """Return the settings of a softmax layer, or None for a layer with the model's own mixer."""
         return next((group for group in self.attn or () if layer in group.layers), None)
 
     def _check_attention(self) -> None:

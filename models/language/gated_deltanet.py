@@ -1,16 +1,81 @@
-"""Gated DeltaNet: its mixer, in the shared hybrid model."""
+"""Gated DeltaNet: its config and its mixer, in the shared hybrid model."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from twinops.models._settings import Depth, Dim, Flag, Scale, one_of, require
 from twinops.models.language.base import LanguageModel
-from twinops.models.language.gated_deltanet.config import GatedDeltaNetConfig
+from twinops.models.language.config import AttentionConfig, Index, LanguageConfig
 from twinops.models.language.mixers import ConvWeight, DeltaRuleMixer, LayerCache, TokenLayout
 from twinops.models.layers import Linear, NormWeight, project, upcast
 from twinops.ops import Ops
+
+
+@dataclass(frozen=True)
+class GatedDeltaNetConfig(LanguageConfig):
+    """The fields and defaults are fla's. `attn` also takes what fla does: a dict or a list of dicts."""
+
+    model_type: ClassVar[str] = "gated_deltanet"
+    _architecture: ClassVar[str] = "GatedDeltaNetForCausalLM"
+    _fixed: ClassVar[Mapping[str, Any]] = {
+        "attnres_block_size": None,
+        "use_l2warp": False,
+        "norm_first": False,
+        "conv_bias": False,
+        "qk_activation": "silu",
+        "qk_norm": "l2",
+        "use_beta": True,
+        "use_output_norm": True,
+    }
+
+    hidden_size: Dim = 2048
+    num_hidden_layers: Depth = 21
+    num_heads: Dim = 6
+    num_v_heads: Dim | None = None
+    head_dim: Dim = 256
+    expand_v: Scale = 2.0
+    conv_size: Dim = 4
+    use_gate: Flag = True
+    output_gate_activation: Annotated[str, one_of("swish", "silu", "sigmoid")] = "swish"
+    use_short_conv: Flag = True
+    allow_neg_eigval: Flag = False
+    hidden_ratio: Scale | None = 4
+    intermediate_size: Dim | None = None
+    hidden_act: Annotated[str, one_of("swish")] = "swish"
+    norm_eps: Scale = 1e-6
+    vocab_size: Dim = 32000
+    max_position_embeddings: Dim = 2048
+    tie_word_embeddings: Flag = False
+    initializer_range: Scale = 0.02
+    bos_token_id: Index | None = 1
+    eos_token_id: Index | None = 2
+    pad_token_id: Index | None = None
+    attn: tuple[AttentionConfig, ...] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.value_heads % self.num_heads == 0,
+            f"num_v_heads ({self.value_heads}) must be a multiple of num_heads ({self.num_heads})",
+        )
+        require(
+            math.isclose(self.head_dim * self.expand_v, self.value_size, rel_tol=1e-5),
+            f"head_dim times expand_v must be a whole number, not {self.head_dim} times {self.expand_v}",
+        )
+
+    @property
+    def value_heads(self) -> int:
+        return self.num_v_heads or self.num_heads
+
+    @property
+    def value_size(self) -> int:
+        return int(self.head_dim * self.expand_v)
 
 
 class GatedDeltaNetMixer(DeltaRuleMixer):

@@ -1,1 +1,0 @@
-"""The Gated DeltaNet language model, with the config keys and parameter names of flash-linear-attention (fla)."""
