@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from twinops.reference._arguments import check_norm
-from twinops.reference._precision import upcast
+from twinops.reference._common import upcast
 from twinops.reference.rms_norm import rms_norm
 
 

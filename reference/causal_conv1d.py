@@ -5,8 +5,7 @@ from torch import Tensor
 from torch.nn.functional import pad, silu
 
 from twinops.reference._arguments import check_conv, check_conv_step
-from twinops.reference._precision import upcast, without_autocast
-from twinops.reference._segments import segment_positions
+from twinops.reference._common import segment_positions, upcast, without_autocast
 
 
 def causal_conv1d(

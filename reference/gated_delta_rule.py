@@ -2,8 +2,7 @@ import torch
 from torch import Tensor
 
 from twinops.reference._arguments import check_delta_rule
-from twinops.reference._precision import upcast, without_autocast
-from twinops.reference._streaming import scan_in_pieces, scan_segments
+from twinops.reference._common import scan_in_pieces, scan_segments, upcast, without_autocast
 
 L2_NORM_EPS = 1e-6
 

@@ -2,7 +2,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from twinops.reference._arguments import check_norm
-from twinops.reference._precision import upcast
+from twinops.reference._common import upcast
 from twinops.reference.rms_norm import rms_norm
 
 

@@ -2,8 +2,7 @@ import torch
 from torch import Tensor
 
 from twinops.reference._arguments import check_cross_entropy, check_labels
-from twinops.reference._precision import upcast, without_autocast
-from twinops.reference._streaming import sum_over_rows
+from twinops.reference._common import sum_over_rows, upcast, without_autocast
 
 _LOGITS_AT_ONCE = 2**26
 

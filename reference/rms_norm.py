@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from twinops.reference._arguments import check_norm
-from twinops.reference._precision import upcast
+from twinops.reference._common import upcast
 
 
 def rms_norm(

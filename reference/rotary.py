@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from twinops.reference._arguments import check_rotary
-from twinops.reference._precision import upcast
+from twinops.reference._common import upcast
 
 
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:

@@ -2,7 +2,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from twinops.reference._arguments import check_projections
-from twinops.reference._precision import without_autocast
+from twinops.reference._common import without_autocast
 
 
 def shared_projections(

@@ -1,8 +1,8 @@
 import torch
 from torch import Tensor
 
+from twinops.reference._attention import tile_attention
 from twinops.reference._attention_arguments import Sizes, Window, check_sliding_tile, tiles_by_axis
-from twinops.reference._tiles import tile_attention
 
 
 def window_mask(windows: Tensor, tiles: Sizes) -> Tensor:

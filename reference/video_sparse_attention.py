@@ -4,10 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from twinops.reference._attention import mask_from_indices
+from twinops.reference._attention import mask_from_indices, tile_attention, tile_of_each_token
 from twinops.reference._attention_arguments import Sizes, check_video_sparse, count_tiles, tiles_by_axis, tiles_kept
-from twinops.reference._precision import upcast, without_autocast
-from twinops.reference._tiles import tile_attention, tile_of_each_token
+from twinops.reference._common import upcast, without_autocast
 
 
 def tile_means(x: Tensor, grid: Sizes, tile: Sizes) -> Tensor:

@@ -1,51 +1,19 @@
-"""How tensors are handed to kernels, and the small device functions that every kernel uses."""
+"""How tensors are handed to kernels, and the small device functions that every kernel uses.
 
-from functools import cache
-from math import prod
+Packed sequences on the device. Nothing here makes the host wait.
+
+The scan cuts each sequence into chunks, and gives each chunk a slot in its buffers. Segment n starts at slot
+offsets[n] // CHUNK + n. That leaves room for all its chunks, needs no table, and bounds the slots by T // CHUNK + N.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from twinops.fast.common.launching import Kernel
+from twinops.fast.common.launching import Kernel, ceil_div
 
-# Kernels add a 64-bit base to 32-bit offsets within a tile of at most 128 rows.
-_LARGEST_ROW_STRIDE = 2**31 // 128
 LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-def dense(x: Tensor) -> Tensor:
-    """`x`, contiguous and 16-byte aligned, so that its address never selects another build of a kernel."""
-    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
-
-
-def as_rows(x: Tensor, inner_axes: int = 1) -> Tensor:
-    """`x` as [rows, width] with unit stride along a row. An aligned slice of a wider buffer is not copied."""
-    width = prod(x.shape[-inner_axes:])
-    rows = x.reshape(-1, width)
-    stride = rows.stride(0)
-    aligned = stride % 16 == 0 and width % 16 == 0 and rows.data_ptr() % 16 == 0
-    if rows.stride(1) == 1 and aligned and stride < _LARGEST_ROW_STRIDE:
-        return rows
-    return dense(rows).as_strided(rows.shape, (width, 1))
-
-
-def optional(x: Tensor | None) -> Tensor | None:
-    return None if x is None else dense(x)
-
-
-def ceil_div(count: int, block: int) -> int:
-    return -(-count // block)
-
-
-def power_of_two(size: int, at_least: int = 1) -> int:
-    return max(at_least, 1 << (size - 1).bit_length())
-
-
-@cache
-def multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
 @triton.jit
@@ -106,3 +74,135 @@ def sum_partials(partial: Tensor, dtype: torch.dtype) -> Tensor:
     total = partial.new_empty(width, dtype=dtype)
     _sum_rows[(ceil_div(width, 16),)](partial, total, rows, width, 512, 16, num_warps=8)
     return total
+
+
+_BLOCK = 256
+
+
+@Kernel
+@triton.jit(debug=True, do_not_specialize=["segments", "tokens"])
+def _check_and_locate(
+    offsets: tl.tensor,
+    positions: tl.tensor,
+    order: tl.tensor,
+    segments: tl.tensor,
+    tokens: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    start = tl.load(offsets + index, mask=index < segments, other=0)
+    end = tl.load(offsets + index + 1, mask=index < segments, other=0)
+    tl.device_assert(
+        (start >= 0) & (start <= end) & (end <= tokens),
+        "cu_seqlens must not decrease, and must lie between 0 and the number of tokens",
+    )
+    if order is not None:
+        ahead = tl.zeros((BLOCK,), tl.int32)
+        for first in range(0, segments, 32):
+            other = first + tl.arange(0, 32)[:, None]
+            exists = other < segments
+            length = tl.load(offsets + other + 1, mask=exists, other=0) - tl.load(offsets + other, mask=exists, other=0)
+            longer = (length > (end - start)[None, :]) | ((length == (end - start)[None, :]) & (other < index[None, :]))
+            ahead += tl.sum((longer & exists).to(tl.int32), 0)
+        tl.store(order + ahead, index, mask=index < segments)
+    if positions is not None:
+        # Binary search for the last segment that starts at or before each token.
+        low = tl.zeros((BLOCK,), tl.int32)
+        remaining = segments
+        while remaining > 1:
+            half = remaining // 2
+            low = tl.where(tl.load(offsets + low + half) <= index, low + half, low)
+            remaining -= half
+        position = index - tl.load(offsets + low)
+        inside = (position >= 0) & (index < tl.load(offsets + segments))
+        tl.store(positions + index, tl.where(inside, position, -1).to(tl.int32), mask=index < tokens)
+
+
+def longest_first(offsets: Tensor, tokens: int) -> Tensor:
+    """The segments by falling length, since a long one that starts late keeps the GPU waiting. Checks the offsets."""
+    segments = offsets.shape[0] - 1
+    order = offsets.new_empty(segments, dtype=torch.int32)
+    _check_and_locate[(ceil_div(segments, _BLOCK),)](offsets, None, order, segments, tokens, _BLOCK)
+    return order
+
+
+def segment_positions(offsets: Tensor, tokens: int) -> Tensor:
+    """[tokens]: the place of each token in its segment, or -1 for a token in none. Checks the offsets too."""
+    segments = offsets.shape[0] - 1
+    positions = offsets.new_empty(tokens, dtype=torch.int32)
+    _check_and_locate[(ceil_div(max(segments, tokens), _BLOCK),)](offsets, positions, None, segments, tokens, _BLOCK)
+    return positions
+
+
+@triton.jit
+def sequence_span(
+    offsets: tl.tensor, sequence: tl.tensor, tokens: tl.tensor, CHUNK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The first row (64-bit), the length and the first slot (64-bit) of a sequence."""
+    if offsets is None:
+        start = sequence.to(tl.int64) * tokens
+        length = tokens
+        slot = sequence.to(tl.int64) * tl.cdiv(tokens, CHUNK)
+    else:
+        start = tl.load(offsets + sequence).to(tl.int64)
+        length = (tl.load(offsets + sequence + 1) - start).to(tl.int32)
+        slot = start // CHUNK + sequence
+    return start, length, slot
+
+
+@triton.jit
+def sequence_at(offsets: tl.tensor, row: tl.tensor, sequences: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    """The last sequence that starts at or before a row, or else the first."""
+    if offsets is None:
+        sequence = (row // tokens).to(tl.int32)
+    else:
+        sequence = sequences * 0
+        remaining = sequences
+        while remaining > 1:
+            half = remaining // 2
+            sequence = tl.where(tl.load(offsets + sequence + half) <= row, sequence + half, sequence)
+            remaining -= half
+    return sequence
+
+
+@triton.jit
+def chunk_span(
+    offsets: tl.tensor, slot: tl.tensor, sequences: tl.tensor, tokens: tl.tensor, CHUNK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The first row (64-bit) and the length of the chunk in a slot. An unused slot has a length of at most 0."""
+    if offsets is None:
+        sequence = slot // tl.cdiv(tokens, CHUNK)
+    else:
+        sequence = slot * 0
+        remaining = sequences
+        while remaining > 1:
+            half = remaining // 2
+            middle = sequence + half
+            sequence = tl.where(tl.load(offsets + middle) // CHUNK + middle <= slot, middle, sequence)
+            remaining -= half
+    start, length, first_slot = sequence_span(offsets, sequence, tokens, CHUNK)
+    done = (slot - first_slot).to(tl.int32) * CHUNK
+    return start + done, tl.where(done < 0, 0, tl.minimum(length - done, CHUNK))
+
+
+@triton.jit
+def clear_unowned(
+    x: tl.tensor,
+    offsets: tl.tensor,
+    slot: tl.tensor,
+    head: tl.tensor,
+    heads: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    WIDTH: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """In x [T, heads, WIDTH], zero those of rows slot * CHUNK onwards, CHUNK in all, that no segment owns."""
+    first, last = tl.load(offsets), tl.load(offsets + sequences)
+    start = slot.to(tl.int64) * CHUNK
+    if (start < tokens) & ((start < first) | (start + CHUNK > last)):
+        row = start + tl.arange(0, CHUNK)[:, None]
+        unowned = (row < tokens) & ((row < first) | (row >= last))
+        for block in range(0, WIDTH, 16):
+            column = block + tl.arange(0, 16)[None, :]
+            tl.store(x + (row * heads + head) * WIDTH + column, 0.0, mask=unowned & (column < WIDTH))

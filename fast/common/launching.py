@@ -4,12 +4,18 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cache
+from math import prod
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from twinops._compat import AsyncCompileMode, FutureKernel
 from twinops.fast.builds import build_name, report_build
+
+# Kernels add a 64-bit base to 32-bit offsets within a tile of at most 128 rows.
+_LARGEST_ROW_STRIDE = 2**31 // 128
 
 
 class _Ahead(threading.local):
@@ -57,3 +63,36 @@ def compiling_ahead(device: torch.device) -> Iterator[None]:
                 loaders.submit(load, compiled)
     finally:
         _ahead.builds = None
+
+
+def dense(x: Tensor) -> Tensor:
+    """`x`, contiguous and 16-byte aligned, so that its address never selects another build of a kernel."""
+    return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
+
+
+def as_rows(x: Tensor, inner_axes: int = 1) -> Tensor:
+    """`x` as [rows, width] with unit stride along a row. An aligned slice of a wider buffer is not copied."""
+    width = prod(x.shape[-inner_axes:])
+    rows = x.reshape(-1, width)
+    stride = rows.stride(0)
+    aligned = stride % 16 == 0 and width % 16 == 0 and rows.data_ptr() % 16 == 0
+    if rows.stride(1) == 1 and aligned and stride < _LARGEST_ROW_STRIDE:
+        return rows
+    return dense(rows).as_strided(rows.shape, (width, 1))
+
+
+def optional(x: Tensor | None) -> Tensor | None:
+    return None if x is None else dense(x)
+
+
+def ceil_div(count: int, block: int) -> int:
+    return -(-count // block)
+
+
+def power_of_two(size: int, at_least: int = 1) -> int:
+    return max(at_least, 1 << (size - 1).bit_length())
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
-from twinops.fast.common.outputs import blank, outputs, present
+from twinops.fast.common.library import blank, outputs, present
 
 
 @torch.library.custom_op("twinops::locate_tokens", mutates_args=())

@@ -6,8 +6,7 @@ from torch.nn.functional import pad
 
 from twinops.fast.common.steps import step
 from twinops.fast.norm.torch import silu_slope
-from twinops.reference._precision import upcast
-from twinops.reference._segments import segment_positions
+from twinops.reference._common import segment_positions, upcast
 
 
 def locate(cu_seqlens: Tensor, tokens: int) -> Tensor:

@@ -18,9 +18,8 @@ import triton.language as tl
 from torch import Tensor
 
 from twinops.fast.common.configs import Tile, table_for
-from twinops.fast.common.kernels import as_rows, ceil_div, dense, optional, sigmoid, silu_slope, sum_partials
-from twinops.fast.common.launching import Kernel
-from twinops.fast.common.segments import segment_positions
+from twinops.fast.common.kernels import segment_positions, sigmoid, silu_slope, sum_partials
+from twinops.fast.common.launching import Kernel, as_rows, ceil_div, dense, optional
 
 
 @triton.jit

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
-from twinops.fast.common.matmul import add_matmul, matmul
+from twinops.fast.common.library import add_matmul, matmul
 from twinops.reference._arguments import check_labels
-from twinops.reference._precision import upcast
+from twinops.reference._common import upcast
 
 _LOGITS_AT_ONCE = 2**27
 

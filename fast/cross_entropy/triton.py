@@ -15,8 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from twinops.fast.common.configs import table_for
-from twinops.fast.common.kernels import dense
-from twinops.fast.common.launching import Kernel
+from twinops.fast.common.launching import Kernel, dense
 
 
 @Kernel

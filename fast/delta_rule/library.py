@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import TRITON, backend_name, running
-from twinops.fast.common.outputs import blank, outputs, present
+from twinops.fast.common.library import blank, outputs, present
 from twinops.fast.delta_rule._chunks import ScanCall, allocate_chunks, is_one_token
 from twinops.reference._arguments import check_offsets
 

@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from twinops._compat import fused_sdp_choice
 from twinops.fast.builds import current_ticket, report_build
-from twinops.reference._precision import without_autocast
+from twinops.reference._common import without_autocast
 
 _ALIGNMENT = 16  # bytes, which SDPA's GPU kernels load at once
 

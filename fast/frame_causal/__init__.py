@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from twinops import reference
-from twinops.fast.common.matmul import with_positive_scale
+from twinops.fast.common.library import with_positive_scale
 from twinops.fast.frame_causal import library
 from twinops.fast.op import FastOps, Op
 from twinops.reference._attention_arguments import check_frame_causal

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
-from twinops.fast.common.matmul import add_matmul, matmul
-from twinops.fast.common.outputs import blank, wide_like
-from twinops.reference._precision import upcast
+from twinops.fast.common.library import add_matmul, blank, matmul, wide_like
+from twinops.reference._common import upcast
 
 _SCORES_AT_ONCE = 2**24
 _SCORES_AT_ONCE_ON_A_GPU = 2**26

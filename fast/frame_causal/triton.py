@@ -14,8 +14,8 @@ import triton.language as tl
 from torch import Tensor
 
 from twinops.fast.common.configs import table_for
-from twinops.fast.common.kernels import LOG2_E, ceil_div, dense
-from twinops.fast.common.launching import Kernel
+from twinops.fast.common.kernels import LOG2_E
+from twinops.fast.common.launching import Kernel, ceil_div, dense
 
 
 @triton.jit

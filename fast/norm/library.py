@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
-from twinops.fast.common.outputs import outputs, present
+from twinops.fast.common.library import outputs, present
 
 
 @torch.library.custom_op("twinops::norm", mutates_args=())

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from twinops.fast.common.steps import step
-from twinops.reference._precision import upcast
+from twinops.reference._common import upcast
 
 
 def silu_slope(x: Tensor) -> Tensor:

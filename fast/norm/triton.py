@@ -19,19 +19,8 @@ import triton.language as tl
 from torch import Tensor
 
 from twinops.fast.common.configs import NormLaunch, entry_for, table_for
-from twinops.fast.common.kernels import (
-    as_rows,
-    ceil_div,
-    load_tile,
-    multiprocessors,
-    optional,
-    power_of_two,
-    sigmoid,
-    silu_slope,
-    store_tile,
-    sum_partials,
-)
-from twinops.fast.common.launching import Kernel
+from twinops.fast.common.kernels import load_tile, sigmoid, silu_slope, store_tile, sum_partials
+from twinops.fast.common.launching import Kernel, as_rows, ceil_div, multiprocessors, optional, power_of_two
 
 
 @triton.jit

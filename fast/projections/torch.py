@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinops.reference._precision import without_autocast
+from twinops.reference._common import without_autocast
 
 # A product with this few outputs takes as long as reading its input, so several take no longer than one.
 NARROW = 64

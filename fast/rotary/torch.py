@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from twinops.fast.common.steps import step
-from twinops.reference._precision import upcast
+from twinops.reference._common import upcast
 
 
 def pairs_of(x: Tensor, pairs: int, interleaved: bool) -> tuple[Tensor, Tensor]:

@@ -10,8 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from twinops.fast.common.configs import table_for
-from twinops.fast.common.kernels import as_rows, ceil_div, dense, power_of_two
-from twinops.fast.common.launching import Kernel
+from twinops.fast.common.launching import Kernel, as_rows, ceil_div, dense, power_of_two
 
 
 @Kernel

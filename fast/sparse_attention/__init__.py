@@ -7,11 +7,9 @@ from twinops import reference
 from twinops._compat import guard_scalar, has_static_value
 from twinops.fast.backends import SizeLimit
 from twinops.fast.common.configs import CONSERVATIVE
-from twinops.fast.common.matmul import with_positive_scale
+from twinops.fast.common.library import with_positive_scale
 from twinops.fast.op import FastOps, Keep, Op
-from twinops.fast.sparse_attention import _video
-from twinops.fast.sparse_attention._masks import listed_mask, run_slots, sliding_mask, tile_slots
-from twinops.fast.sparse_attention.library import sparse_attention
+from twinops.fast.sparse_attention import library
 from twinops.reference._attention_arguments import (
     Sizes,
     Window,
@@ -40,12 +38,15 @@ def block_sparse_attention(
     """Attend from q [B, T, H, D] to k, v [B, S, H, D], under a bool or an index mask of blocks."""
     check_block_sparse(q, k, v, block_mask, block_size, key_lengths, block_counts)
     backend = _dispatch(ops, "block_sparse_attention", q)
-    queries, keys = run_slots(q.detach(), block_size, None), run_slots(k.detach(), block_size, key_lengths)
+    queries, keys = (
+        library.run_slots(q.detach(), block_size, None),
+        library.run_slots(k.detach(), block_size, key_lengths),
+    )
     if block_mask.dtype != torch_bool:
-        block_mask = listed_mask(block_mask, keys.shape[1], block_counts)
+        block_mask = library.listed_mask(block_mask, keys.shape[1], block_counts)
     q, scale = with_positive_scale(q, scale)
     geometry = key_lengths is not None, [1, 1, block_size], [1, 1, 1]
-    return sparse_attention(q, k, v, block_mask, queries, keys, *geometry, scale, backend)[0]
+    return library.sparse_attention(q, k, v, block_mask, queries, keys, *geometry, scale, backend)[0]
 
 
 def select_tiles(
@@ -63,8 +64,8 @@ def select_tiles(
     check_video_sparse(q, k, k, None, grid, tile, None, text_lengths)
     backend, tiles = _dispatch(ops, "select_tiles", q), int(guard_scalar(count_tiles(grid, tile)))
     kept = tiles_kept(tiles, guard_scalar(sparsity) if isinstance(sparsity, float) else sparsity, top_k)
-    slots = tile_slots(q.detach(), list(grid), list(tile), text_lengths)
-    return _video.select_tiles(q.detach(), k.detach(), slots, tiles, kept, backend)
+    slots = library.tile_slots(q.detach(), list(grid), list(tile), text_lengths)
+    return library.select_tiles(q.detach(), k.detach(), slots, tiles, kept, backend)
 
 
 def video_sparse_attention(
@@ -90,9 +91,9 @@ def video_sparse_attention(
         # A graph can leave a float open only where it is an operand of arithmetic on tensors.
         sparsity = ones((), dtype=float64, device="cpu") * sparsity
     ramped, fixed = (sparsity, None) if isinstance(sparsity, Tensor) else (None, sparsity)
-    slots = tile_slots(q.detach(), list(grid), list(tile), text_lengths)
+    slots = library.tile_slots(q.detach(), list(grid), list(tile), text_lengths)
     geometry = text_lengths is not None, list(tile), list(grid)
-    return _video.video_attention(q, k, v, gate, slots, tiles, *geometry, backend, selection, ramped, fixed, top_k)[0]
+    return library.video_attention(q, k, v, gate, slots, tiles, *geometry, backend, selection, ramped, fixed, top_k)[0]
 
 
 def sliding_tile_attention(
@@ -109,10 +110,10 @@ def sliding_tile_attention(
     """Attend within a window of tiles, one for all heads or one for each, in the raster order of `grid`."""
     windows = check_sliding_tile(q, k, v, grid, window, tile, text_lengths)
     backend = _dispatch(ops, "sliding_tile_attention", q)
-    slots = tile_slots(q.detach(), list(grid), list(tile), text_lengths)
-    mask = sliding_mask(slots, [size for one in windows for size in one], list(grid), list(tile), backend)
+    slots = library.tile_slots(q.detach(), list(grid), list(tile), text_lengths)
+    mask = library.sliding_mask(slots, [size for one in windows for size in one], list(grid), list(tile), backend)
     geometry = text_lengths is not None, list(tile), list(grid)
-    return sparse_attention(q, k, v, mask, slots, slots, *geometry, q.shape[-1] ** -0.5, backend)[0]
+    return library.sparse_attention(q, k, v, mask, slots, slots, *geometry, q.shape[-1] ** -0.5, backend)[0]
 
 
 def _dispatch(ops: FastOps, op: str, q: Tensor, gate: Tensor | None = None) -> str:

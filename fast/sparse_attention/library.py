@@ -1,13 +1,76 @@
-"""Attention under a mask of blocks, whatever their geometry."""
+"""Masks and slot tables. They are ops so that a compiled model runs the very code that was checked.
 
+Attention under a mask of blocks, whatever their geometry.
+
+Video sparse attention: the coarse branch and the selection in fp32 here, and the fine branch in a backend.
+
+With the tiles' means Qm, Km and Vm:   C = softmax(scale Qm Km^T),   coarse = C Vm.
+The gradient of a mean is shared by the tile's tokens, and the backends add it as they store their own.
+"""
+
+from math import prod
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from twinops.fast.backends import running
-from twinops.fast.common.outputs import blank, wide_like
-from twinops.fast.sparse_attention._blocks import REST_DTYPE, Blocks, SparseCall
+from twinops._compat import softmax_backward
+from twinops.fast.backends import running, under_ticket
+from twinops.fast.builds import report_selection, report_setting
+from twinops.fast.common.library import blank, outputs, present, wide_like
+from twinops.fast.sparse_attention import _blocks
+from twinops.fast.sparse_attention._blocks import REST_DTYPE, Blocks, SparseCall, slot_width, with_text
+from twinops.reference._attention import mask_from_indices
+from twinops.reference._attention_arguments import count_tiles, tiles_by_axis, tiles_kept
+from twinops.reference.sliding_tile_attention import window_mask
+
+
+@torch.library.custom_op("twinops::run_slots", mutates_args=())
+def run_slots(x: Tensor, size: int, lengths: Tensor | None) -> Tensor:
+    return _blocks.run_slots(x.shape[1], size, lengths, x.device)
+
+
+@run_slots.register_fake
+def _allocate_runs(x: Tensor, size: int, lengths: Tensor | None) -> Tensor:
+    return x.new_empty(1, (x.shape[1] + size - 1) // size, slot_width(size), dtype=torch.int32)
+
+
+@torch.library.custom_op("twinops::tile_slots", mutates_args=())
+def tile_slots(x: Tensor, grid: list[int], tile: list[int], text_lengths: Tensor | None) -> Tensor:
+    return _blocks.tile_slots(x.shape[1], grid, tile, text_lengths, x.device)
+
+
+@tile_slots.register_fake
+def _allocate_tiles(x: Tensor, grid: list[int], tile: list[int], text_lengths: Tensor | None) -> Tensor:
+    width = slot_width(prod(tile))
+    count = count_tiles(grid, tile) + (x.shape[1] - prod(grid) + width - 1) // width
+    return x.new_empty(1 if text_lengths is None else x.shape[0], count, width, dtype=torch.int32)
+
+
+@torch.library.custom_op("twinops::listed_mask", mutates_args=())
+def listed_mask(indices: Tensor, columns: int, counts: Tensor | None) -> Tensor:
+    return mask_from_indices("block_mask", indices, columns, counts).clone(memory_format=torch.contiguous_format)
+
+
+@listed_mask.register_fake
+def _allocate_listed(indices: Tensor, columns: int, counts: Tensor | None) -> Tensor:
+    return indices.new_empty(*indices.shape[:-1], columns, dtype=torch.bool)
+
+
+@torch.library.custom_op("twinops::sliding_mask", mutates_args=())
+def sliding_mask(slots: Tensor, windows: list[int], grid: list[int], tile: list[int], backend: str) -> Tensor:
+    by_head = torch.tensor(windows).view(-1, 3)
+    with under_ticket(backend):
+        report_setting(window=by_head.squeeze(0).tolist())
+    by_head = by_head.to(slots.device, non_blocking=True)
+    return with_text(window_mask(by_head, tiles_by_axis(grid, tile)), slots.shape[1])
+
+
+@sliding_mask.register_fake
+def _allocate_sliding(slots: Tensor, windows: list[int], grid: list[int], tile: list[int], backend: str) -> Tensor:
+    return slots.new_empty(1, len(windows) // 3, slots.shape[1], slots.shape[1], dtype=torch.bool)
 
 
 @torch.library.custom_op("twinops::sparse_attention", mutates_args=())
@@ -82,3 +145,154 @@ def _differentiate(ctx: Any, do: Tensor | None, *_: Tensor | None) -> tuple[Tens
 
 
 sparse_attention.register_autograd(_differentiate, setup_context=_save)
+
+
+def _sizes(slots: Tensor, tiles: int) -> Tensor:
+    return (slots[0, :tiles] >= 0).sum(1, keepdim=True)
+
+
+def _means(module: ModuleType, slots: Tensor, tiles: int, *tensors: Tensor) -> Tensor:
+    return torch.stack([module.block_sums(x, slots[:1, :tiles])[0] for x in tensors]) / _sizes(slots, tiles)
+
+
+def _scores(means: Tensor) -> Tensor:
+    # In fp64, since a program that allows TF32 products would otherwise select other tiles.
+    q, k = means[:2].double() if means.is_cuda else means[:2]
+    return ((q * means.shape[-1] ** -0.5) @ k.mT).to(means.dtype)
+
+
+def _select(module: ModuleType, scores: Tensor, kept: int, sparsity: float | Tensor | None = None) -> Tensor:
+    report_setting(sparsity=sparsity, top_k=kept if sparsity is None else None)
+    report_selection(mask := module.best(scores, kept))
+    return mask
+
+
+def _for_every_block(by_tile: Tensor, slots: Tensor) -> Tensor:
+    """Text has no part in the coarse branch."""
+    text = slots.shape[1] - by_tile.shape[-2]
+    return pad(by_tile, (0, 0, 0, text)) if text else by_tile
+
+
+@torch.library.custom_op("twinops::select_tiles", mutates_args=())
+def select_tiles(q: Tensor, k: Tensor, slots: Tensor, tiles: int, kept: int, backend: str) -> Tensor:
+    if q.numel() == 0:
+        return _allocate_selection(q, k, slots, tiles, kept)
+    with running(backend, "sparse_attention", q) as module:
+        mask = _select(module, _scores(_means(module, slots, tiles, q, k)), kept)
+    return mask.to(torch.uint8).argsort(dim=-1, descending=True, stable=True)[..., :kept].contiguous()
+
+
+@select_tiles.register_fake
+def _allocate_selection(q: Tensor, k: Tensor, slots: Tensor, tiles: int, kept: int, *_: Any) -> Tensor:
+    return q.new_empty(q.shape[0], q.shape[2], tiles, kept, dtype=torch.int64)
+
+
+@torch.library.custom_op("twinops::video_attention", mutates_args=())
+def video_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor | None,
+    slots: Tensor,
+    tiles: int,
+    gaps: bool,
+    tile: list[int],
+    grid: list[int],
+    backend: str,
+    selection: Tensor | None,
+    ramped_sparsity: Tensor | None,
+    sparsity: float | None,
+    top_k: int | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """(o, rest, summary, means, mask). No shape depends on the sparsity, so a ramp compiles nothing."""
+    given = sparsity if ramped_sparsity is None else ramped_sparsity
+    kept = 0 if selection is not None else tiles_kept(tiles, given, top_k)
+    if q.numel() == 0:
+        return _allocate_video(q, k, v, gate, slots, tiles)
+    with running(backend, "sparse_attention", q) as module:
+        means = _means(module, slots, tiles, q, k, v)
+        scores = _scores(means)
+        if selection is None:
+            mask = _select(module, scores, kept, given)
+        else:
+            mask = mask_from_indices("selection", selection, tiles).expand(scores.shape).clone()
+        mask, coarse = with_text(mask, slots.shape[1]), _for_every_block(scores.softmax(-1) @ means[2], slots)
+        del scores
+        call = SparseCall(q, k, v, Blocks(mask, slots, slots, gaps, tile, grid), q.shape[-1] ** -0.5, gate, coarse)
+        o, rest, summary = module.forward(call)
+    return o, rest, summary, means, mask
+
+
+@video_attention.register_fake
+def _allocate_video(
+    q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, slots: Tensor, tiles: int, *_: Any
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    (batch, heads, size), (blocks, width) = (q.shape[0], *q.shape[2:]), slots.shape[1:]
+    summary, means = wide_like(q, 2, batch, heads, blocks, width), wide_like(q, 3, batch, heads, tiles, size)
+    mask = q.new_empty(batch, heads, blocks, blocks, dtype=torch.bool)
+    return q.new_empty(q.shape), q.new_empty(q.shape, dtype=REST_DTYPE), summary, means, mask
+
+
+def _coarse_gradients(
+    module: ModuleType, do: Tensor, gate: Tensor | None, means: Tensor, slots: Tensor, gaps: bool
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """(coarse; what each token of a block adds to dq, dk and dv; dgate)"""
+    (q, k, v), tiles = means, means.shape[3]
+    weights = _scores(means).softmax(-1)
+    coarse = _for_every_block(weights @ v, slots)
+    sums, dgate = module.block_sums(do, slots, gaps, gate, coarse)
+    dcoarse = sums[:, :, :tiles]
+    dscores = softmax_backward((dcoarse * q.shape[-1] ** -0.5) @ v.mT, weights, -1, weights.dtype)
+    dmeans = torch.empty_like(means)
+    for into, left, right in zip(dmeans, (dscores, dscores.mT, weights.mT), (k, q, dcoarse), strict=True):
+        torch.matmul(left, right, out=into)
+    return coarse, _for_every_block(dmeans.div_(_sizes(slots, tiles)), slots), dgate
+
+
+@torch.library.custom_op("twinops::video_attention_backward", mutates_args=())
+def video_attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    gate: Tensor | None,
+    slots: Tensor,
+    o: Tensor,
+    rest: Tensor,
+    summary: Tensor,
+    means: Tensor,
+    mask: Tensor,
+    do: Tensor,
+    gaps: bool,
+    tile: list[int],
+    grid: list[int],
+    backend: str,
+) -> list[Tensor]:
+    """[dq, dk, dv, dgate]"""
+    if q.numel() == 0:
+        return _zero_video_gradients(q, k, v, gate)
+    with running(backend, "sparse_attention", q) as module:
+        coarse, shared, dgate = _coarse_gradients(module, do, gate, means, slots, gaps)
+        call = SparseCall(q, k, v, Blocks(mask, slots, slots, gaps, tile, grid), q.shape[-1] ** -0.5, gate, coarse)
+        return outputs(q, *module.backward(call, do, o, rest, summary, shared), dgate)
+
+
+@video_attention_backward.register_fake
+def _zero_video_gradients(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, *_: Any) -> list[Tensor]:
+    return blank(q, q, k, v, gate)
+
+
+def _save_video(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.options = inputs[6:10]
+    ctx.save_for_backward(*inputs[:5], *output)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate_video(ctx: Any, do: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+    if do is None:
+        return (None,) * 14
+    saved = ctx.saved_tensors
+    return *present(video_attention_backward(*saved, do, *ctx.options), *saved[:4]), *[None] * 10
+
+
+video_attention.register_autograd(_differentiate_video, setup_context=_save_video)

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 
 from twinops.fast.common.steps import step
 from twinops.fast.sparse_attention._blocks import REST_DTYPE, Blocks, SparseCall
-from twinops.reference._precision import upcast
+from twinops.reference._common import upcast
 
 _SLOTS_IN_A_STEP = 256
 _SCORES_AT_ONCE = 2**20

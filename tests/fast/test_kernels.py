@@ -19,14 +19,14 @@ from hypothesis import strategies as st
 from tests.fast.interpreter import patch_once_for_each_launch
 from twinops import fast
 from twinops.fast.backends import INTERPRETING
-from twinops.fast.common import segments
+from twinops.fast.common import kernels
 from twinops.fast.delta_rule import _chunks as chunks
 from twinops.fast.op import OPS
 from twinops.fast.sparse_attention import triton as sparse
 from twinops.parity import SPECS, Case, TensorSpec, judge
 from twinops.parity.check.plan import families
 from twinops.parity.judge.fault_kinds import FaultKind
-from twinops.reference._segments import segment_positions
+from twinops.reference._common import segment_positions
 
 if INTERPRETING:
     patch_once_for_each_launch()
@@ -131,8 +131,8 @@ def test_convolutions_across_programs(bounds, packed, taps):
 def test_order_and_positions(bounds):
     offsets = torch.tensor(bounds, dtype=torch.int32, device=DEVICE)
     by_length = offsets.diff().argsort(descending=True, stable=True)
-    assert segments.longest_first(offsets, 600).tolist() == by_length.tolist()
-    assert segments.segment_positions(offsets, 600).tolist() == segment_positions(offsets, 600).tolist()
+    assert kernels.longest_first(offsets, 600).tolist() == by_length.tolist()
+    assert kernels.segment_positions(offsets, 600).tolist() == segment_positions(offsets, 600).tolist()
 
 
 @on_kernels

@@ -100,7 +100,7 @@ def test_loss_matches_torch(logits_at_once, monkeypatch):
 @pytest.mark.parametrize("theirs", [qwen.torch_recurrent_gated_delta_rule, qwen.torch_chunk_gated_delta_rule])
 @pytest.mark.parametrize("states_kept", [2**27, 1])
 def test_scan_matches_transformers(theirs, states_kept, monkeypatch):
-    monkeypatch.setattr("twinops.reference._streaming._STATE_ELEMENTS_KEPT", states_kept)
+    monkeypatch.setattr("twinops.reference._common._STATE_ELEMENTS_KEPT", states_kept)
 
     def called(function, repeats):
         def call(q, k, v, g, beta, state):

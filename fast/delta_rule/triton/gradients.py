@@ -1,4 +1,14 @@
-"""dQ and dK, and the terms of dg and dbeta, from what the two scans stored. One program a chunk and value head.
+"""dg and dbeta, from the terms that `chunk_gradients` leaves for each token. One program a chunk and value head.
+
+    dbeta[t] = staying[t] + leaving[t] + kept[t]
+    dg[t]    = sum over i >= t of (arriving[i] - beta[i] leaving[i]) + sum over j < t of beta[j] kept[j]
+             + gamma_last carried
+
+Summed from the end, what arrives less what leaves is the paths with i >= t > j. So every term of dg has passed through
+exp(g[t]). Terms that have not are left out, not added and then subtracted, and dg keeps its relative precision under
+strong decay.
+
+dQ and dK, and the terms of dg and dbeta, from what the two scans stored. One program a chunk and value head.
 
     from_o = scale (dO E^T) * Gamma        from_v = -strict_lower((dV E^T) * Gamma)
     Z = dO S^T        Y = dV S^T           X = E dS+^T
@@ -12,15 +22,16 @@
     kept[j]     = rho[j] K[j].X[j]         carried = sum(S * dS+)
 
 Here beta scales columns. In the code, each of these also takes the reciprocal norms of its rows and columns.
+
+The last step for dQ or dK, where no program of `chunk_gradients` saw all of it.
 """
 
 import triton
 import triton.language as tl
 
-from twinops.fast.common.kernels import load_tile, product
+from twinops.fast.common.kernels import chunk_span, clear_unowned, load_tile, product, store_tile
 from twinops.fast.common.launching import Kernel
-from twinops.fast.common.segments import chunk_span
-from twinops.fast.delta_rule.triton.chunk import (
+from twinops.fast.delta_rule.triton.chunks import (
     FACTORS,
     HIGH,
     K_IN,
@@ -32,10 +43,73 @@ from twinops.fast.delta_rule.triton.chunk import (
     decay_to_end,
     load_factor,
     load_gate,
+    load_last,
+    load_rows,
+    reciprocal_norm,
+    store_rows,
     through_norm,
 )
-from twinops.fast.delta_rule.triton.gates import ARRIVING, CARRIED, KEPT, LEAVING, STAYING, TERMS
-from twinops.fast.delta_rule.triton.tiles import load_rows, store_rows
+
+# `terms` is [slots, HV, TERMS, CHUNK].
+STAYING = tl.constexpr(0)
+LEAVING = tl.constexpr(1)
+ARRIVING = tl.constexpr(2)
+KEPT = tl.constexpr(3)
+CARRIED = tl.constexpr(4)  # one number
+TERMS = tl.constexpr(5)
+
+
+@triton.jit
+def _add_runs(
+    total: tl.tensor, but_last: tl.tensor, next_total: tl.tensor, next_but_last: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    return total + next_total, total + next_but_last
+
+
+@Kernel
+@triton.jit(do_not_specialize=["sequences", "tokens", "heads"])
+def gate_gradients(
+    terms: tl.tensor,
+    factors: tl.tensor,
+    beta_in: tl.tensor,
+    offsets: tl.tensor,
+    dg_out: tl.tensor,
+    dbeta_out: tl.tensor,
+    dq: tl.tensor,
+    dk: tl.tensor,
+    dv: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """It also gives tokens in no segment their zeros, in every gradient."""
+    slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    start, length = chunk_span(offsets, slot, sequences, tokens, CHUNK)
+    if offsets is not None:
+        clear_unowned(dq, offsets, slot, head, heads, sequences, tokens, K, CHUNK)
+        clear_unowned(dk, offsets, slot, head, heads, sequences, tokens, K, CHUNK)
+        clear_unowned(dv, offsets, slot, head, heads, sequences, tokens, V, CHUNK)
+        clear_unowned(dg_out, offsets, slot, head, heads, sequences, tokens, 1, CHUNK)
+        clear_unowned(dbeta_out, offsets, slot, head, heads, sequences, tokens, 1, CHUNK)
+    if length <= 0:
+        return
+
+    block = tl.program_id(0).to(tl.int64)
+    terms += block * (TERMS * CHUNK)
+    at, token = start * heads + head, tl.arange(0, CHUNK)
+    beta = load_gate(beta_in + at, heads, length, CHUNK)
+    leaving, kept = load_factor(terms, LEAVING, CHUNK), load_factor(terms, KEPT, CHUNK)
+    _, kept_before = tl.associative_scan((beta * kept, tl.zeros_like(kept)), 0, _add_runs)
+    dg = tl.cumsum(load_factor(terms, ARRIVING, CHUNK) - beta * leaving, 0, reverse=True)
+    dg += kept_before + tl.exp2(load_last(factors + block * (FACTORS * CHUNK), HIGH, CHUNK)) * tl.load(
+        terms + CARRIED * CHUNK
+    )
+    dbeta = load_factor(terms, STAYING, CHUNK) + leaving + kept
+    tl.store(dg_out + at + token * heads, dg.to(dg_out.dtype.element_ty), mask=token < length)
+    tl.store(dbeta_out + at + token * heads, dbeta.to(dbeta_out.dtype.element_ty), mask=token < length)
 
 
 @triton.jit
@@ -198,3 +272,33 @@ def chunk_gradients(
             dq = through_norm(dq, q, rq)
         store_rows(dq_out, start, length, head * K + key, keys, dq)
     tl.store(terms + ARRIVING * CHUNK + token, arriving)
+
+
+@Kernel
+@triton.jit(do_not_specialize=["rows", "key_heads", "group"])
+def join_gradients(
+    partial: tl.tensor,
+    x_in: tl.tensor,
+    dx_out: tl.tensor,
+    x_stride: tl.tensor,
+    rows: tl.tensor,
+    key_heads: tl.tensor,
+    group: tl.tensor,
+    NORMALISE: tl.constexpr,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Sum a group's value heads, then undo the L2 norm."""
+    start, head = (tl.program_id(0) // key_heads).to(tl.int64) * ROWS, tl.program_id(0) % key_heads
+    count = tl.minimum(rows - start, ROWS).to(tl.int32)
+    at = start * key_heads + head
+    dx = tl.zeros((ROWS, KEYS), tl.float32)
+    for member in range(group):
+        dx += load_tile(partial + (at * group + member) * K, key_heads * group * K, count, K, ROWS, KEYS)
+    if NORMALISE:
+        x = load_tile(x_in + start * x_stride + head * K, x_stride, count, K, ROWS, KEYS)
+        # A token in no segment has no gradient, whatever its x holds.
+        x = tl.where(tl.sum(tl.abs(dx), 1)[:, None] == 0.0, 0.0, x.to(tl.float32))
+        dx = through_norm(dx, x, reciprocal_norm(x))
+    store_tile(dx_out + at * K, key_heads * K, count, K, dx)

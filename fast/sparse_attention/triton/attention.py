@@ -1,6 +1,14 @@
-"""dQ and delta for a block of queries, and then dK and dV for a block of keys.
+"""O, rest and the summary, by a running softmax. An empty slot gets a peak of inf, which makes its P zero.
+
+dQ and delta for a block of queries, and then dK and dV for a block of keys.
 
 P and dS enter their products in bf16 for bf16 inputs, and in fp32 otherwise: among many keys, they underflow in fp16.
+
+The sum of each block's tokens, in fp32. With a gate, x is dO:
+
+sums = sum(dO * gate)        dgate = dO * coarse
+
+The mask of each row's highest scores, with no sort: a threshold is found a bit at a time.
 """
 
 import triton
@@ -8,17 +16,89 @@ import triton.language as tl
 
 from twinops.fast.common.kernels import LOG2_E, product
 from twinops.fast.common.launching import Kernel
-from twinops.fast.sparse_attention.triton.lists import box_pattern
-from twinops.fast.sparse_attention.triton.rows import (
+from twinops.fast.sparse_attention.triton.indexing import (
     block_vector,
+    box_pattern,
+    fetch,
     gated_coarse,
     gather,
     head_of,
     in_registers,
+    list_of,
     locate,
     scatter,
+    start_walk,
+    take_step,
 )
-from twinops.fast.sparse_attention.triton.walk import fetch, list_of, start_walk, take_step
+
+# Finite, so that a step whose slots are all empty gives exp2(-inf), and not exp2(inf - inf).
+_LOWEST = tl.constexpr(-3.0e38)
+
+
+@Kernel
+@triton.jit(do_not_specialize=["heads", "query_blocks", "key_blocks"])
+def attend(
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    query_slots: tl.tuple,
+    key_slots: tl.tuple,
+    lists: tl.tuple,
+    k_boxes: tl.tensor_descriptor,
+    v_boxes: tl.tensor_descriptor,
+    gate: tl.tuple,
+    coarse: tl.tensor,
+    o: tl.tuple,
+    rest: tl.tuple,
+    peaks: tl.tensor,
+    log_sums: tl.tensor,
+    scale: tl.tensor,
+    heads: tl.tensor,
+    query_blocks: tl.tensor,
+    key_blocks: tl.tensor,
+    D: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SLOTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    PIECE: tl.constexpr,
+    RAGGED: tl.constexpr,
+    BOX: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = q[0].dtype.element_ty
+    sample, head, block, part = locate(None, heads, query_blocks, SLOTS // ROWS)
+    own, slot = (sample * heads + head) * query_blocks + block, part * ROWS + tl.arange(0, ROWS)
+    query = tl.load(query_slots[0] + sample * query_slots[1] + block * SLOTS + slot)
+    queries = gather(head_of(q, sample, head), q[2], query, D, WIDTH, RAGGED)
+    listed, table = list_of(lists, sample, head, block), key_slots[0] + sample * key_slots[1]
+
+    scale *= LOG2_E
+    peak, total = tl.full((ROWS,), _LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
+    weighted = tl.zeros((ROWS, WIDTH), tl.float32)
+    for LOOSE in tl.static_range(BOX is None, 1 + (BOX is None or RAGGED)):
+        steps, walk, ahead = start_walk(listed, table, LOOSE, PIECE, COLUMNS)
+        for step in range(steps):
+            key, is_real, ahead = take_step(walk, ahead, step, LOOSE, COLUMNS)
+            keys = fetch(k, k_boxes, sample, head, key, D, WIDTH, COLUMNS)
+            values = fetch(v, v_boxes, sample, head, key, D, WIDTH, COLUMNS)
+            scores = product(queries, tl.trans(keys), None, DTYPE)
+            if LOOSE and RAGGED:
+                scores = tl.where(is_real[None, :], scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            p, shrink = tl.exp2((scores - new_peak[:, None]) * scale), tl.exp2((peak - new_peak) * scale)
+            peak, total = new_peak, total * shrink + tl.sum(p, 1)
+            weighted = product(p, values, weighted * shrink[:, None], DTYPE)
+
+    total = tl.where(total == 0, 1.0, total)  # a row with no keys
+    tl.store(peaks + own * SLOTS + slot, tl.where(query < 0, float("inf"), peak))
+    tl.store(log_sums + own * SLOTS + slot, tl.log2(total))
+    weighted /= total[:, None]
+    if coarse is not None:
+        weighted += gated_coarse(gate, coarse, sample, head, own, query, D, WIDTH)
+    rounded = weighted.to(DTYPE)
+    scatter(head_of(o, sample, head), o[2], query, rounded, D)
+    scatter(head_of(rest, sample, head), rest[2], query, weighted - rounded.to(tl.float32), D)
+
 
 # In place of the delta of a row whose dS is zero.
 _UNMIXED = tl.constexpr(float("inf"))
@@ -185,3 +265,69 @@ def key_gradients(
         dv += block_vector(shared_dv, own, D, WIDTH)
     scatter(head_of(dk_out, sample, head), dk_out[2], key, dk, D)
     scatter(head_of(dv_out, sample, head), dv_out[2], key, dv, D)
+
+
+@Kernel
+@triton.jit(do_not_specialize=["heads", "blocks"])
+def sum_blocks(
+    x: tl.tuple,
+    gate: tl.tuple,
+    coarse: tl.tensor,
+    slots: tl.tuple,
+    sums: tl.tensor,
+    dgate: tl.tuple,
+    heads: tl.tensor,
+    blocks: tl.tensor,
+    D: tl.constexpr,
+    WIDTH: tl.constexpr,
+    SLOTS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    # Heads change fastest, as they do in memory.
+    place = tl.program_id(0).to(tl.int64)
+    sample, block, head = place // heads // blocks, place // heads % blocks, place % heads
+    own = (sample * heads + head) * blocks + block
+    total = tl.zeros((ROWS, WIDTH), tl.float32)
+    for first in range(0, SLOTS, ROWS):
+        token = tl.load(slots[0] + sample * slots[1] + block * SLOTS + first + tl.arange(0, ROWS))
+        tile = gather(head_of(x, sample, head), x[2], token, D, WIDTH, True).to(tl.float32)
+        if gate is not None:
+            scatter(head_of(dgate, sample, head), dgate[2], token, tile * block_vector(coarse, own, D, WIDTH), D)
+            tile *= gather(head_of(gate, sample, head), gate[2], token, D, WIDTH, True).to(tl.float32)
+        total += tile
+    column = tl.arange(0, WIDTH)
+    tl.store(sums + own * D + column, tl.sum(total, 0), mask=column < D)
+
+
+@triton.jit
+def _ranks(scores: tl.tensor, column: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    """Unsigned integers in the order of the scores, and 0 beyond the row."""
+    score = tl.load(scores + column, mask=column < columns)
+    bits = score.to(tl.uint32, bitcast=True)
+    return tl.where(column < columns, tl.where(score < 0, bits ^ 0xFFFFFFFF, bits | 0x80000000), 0)
+
+
+@triton.jit
+def _count_above(scores: tl.tensor, columns: tl.tensor, rank: tl.tensor, AT_ONCE: tl.constexpr) -> tl.tensor:
+    count = 0
+    for first in range(0, columns, AT_ONCE):
+        count += tl.sum((_ranks(scores, first + tl.arange(0, AT_ONCE), columns) > rank).to(tl.int32))
+    return count
+
+
+@Kernel
+@triton.jit(do_not_specialize=["columns", "kept"])
+def mark_best(scores: tl.tensor, mask: tl.tensor, columns: tl.tensor, kept: tl.tensor, AT_ONCE: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64) * columns
+    lowest, bit = tl.zeros((), tl.uint32), tl.full((), 0x80000000, tl.uint32)
+    while bit != 0:
+        count = _count_above(scores + row, columns, (lowest | bit) - 1, AT_ONCE)
+        lowest, bit = tl.where(count >= kept, lowest | bit, lowest), tl.where(count == kept, 0, bit >> 1)
+    ties_left = kept - _count_above(scores + row, columns, lowest, AT_ONCE)
+    for first in range(0, columns, AT_ONCE):
+        column = first + tl.arange(0, AT_ONCE)
+        rank = _ranks(scores + row, column, columns)
+        tied = (rank == lowest).to(tl.int32)
+        is_kept = (rank > lowest) | ((tied != 0) & (tl.cumsum(tied, 0) <= ties_left))
+        tl.store(mask + row + column, is_kept, mask=column < columns)
+        ties_left -= tl.sum(tied)

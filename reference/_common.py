@@ -1,4 +1,9 @@
-"""Wrappers that let a short definition run at a real model's size. They change memory use, not values."""
+"""The precision that references compute in.
+
+Packed sequences: segment n is tokens cu_seqlens[n] to cu_seqlens[n + 1] of a batch of one.
+
+Wrappers that let a short definition run at a real model's size. They change memory use, not values.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,6 +14,25 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from twinops.reference._arguments import check_offsets
+
+
+def upcast(x: Tensor) -> Tensor:
+    """`x` in fp32, or in fp64 if it already is."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def without_autocast(x: Tensor) -> torch.autocast:
+    return torch.autocast(x.device.type, enabled=False)
+
+
+def segment_positions(cu_seqlens: Tensor, tokens: int) -> Tensor:
+    """[tokens]: the place of each token in its segment, or -1 for a token in none."""
+    check_offsets(cu_seqlens, tokens)
+    offsets = cu_seqlens.long().contiguous()
+    token = torch.arange(tokens, device=offsets.device)
+    segment = torch.searchsorted(offsets, token, right=True) - 1
+    return torch.where((segment >= 0) & (token < offsets[-1]), token - offsets[segment], -1)
+
 
 # (state [N, ...], *inputs [N, T, ...]) -> (outputs [N, T, ...], state)
 Scan = Callable[..., tuple[Tensor, Tensor]]
