@@ -1,4 +1,4 @@
-"""The definition of right: each op in plain PyTorch, with gradients from autograd.
+"""The definition of each op, in eager PyTorch, with gradients from autograd.
 
 References ignore autocast and keep fp64. They compute in at least fp32, except that `shared_projections` leaves the
 accumulation to PyTorch's matmul.

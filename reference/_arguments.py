@@ -1,4 +1,4 @@
-"""What each op accepts. The reference and the fast op call the same check."""
+"""Argument checks of the ops other than attention. The reference and the fast op call the same one."""
 
 import torch
 from torch import Tensor
@@ -8,7 +8,7 @@ from twinops._compat import assert_async
 ACTIVATIONS = (None, "silu", "swish")
 
 
-def expect(name: str, x: Tensor | None, layout: str, *sizes: int | None) -> None:
+def check_shape(name: str, x: Tensor | None, layout: str, *sizes: int | None) -> None:
     """Require one axis for each of `sizes`, where None is any size."""
     if x is None:
         return
@@ -17,7 +17,7 @@ def expect(name: str, x: Tensor | None, layout: str, *sizes: int | None) -> None
         raise ValueError(f"{name} must have shape {layout} = [{wanted}], got {list(x.shape)}")
 
 
-def floats(**tensors: Tensor | None) -> None:
+def check_floats(**tensors: Tensor | None) -> None:
     """Require floating-point tensors on the device of the first."""
     device = None
     for name, x in tensors.items():
@@ -30,7 +30,7 @@ def floats(**tensors: Tensor | None) -> None:
             raise ValueError(f"{name} is on {x.device} and the other inputs on {device}: move it with .to()")
 
 
-def integers(name: str, x: Tensor, like: Tensor) -> None:
+def check_integers(name: str, x: Tensor, like: Tensor) -> None:
     if x.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{name} must be int32 or int64, got {x.dtype}")
     if x.device != like.device:
@@ -40,7 +40,7 @@ def integers(name: str, x: Tensor, like: Tensor) -> None:
 def _check_packing(cu_seqlens: Tensor | None, x: Tensor) -> None:
     if cu_seqlens is None:
         return
-    integers("cu_seqlens", cu_seqlens, x)
+    check_integers("cu_seqlens", cu_seqlens, x)
     if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < 2:
         raise ValueError(f"cu_seqlens must hold N + 1 offsets for N >= 1 segments, got shape {list(cu_seqlens.shape)}")
     if x.shape[0] != 1:
@@ -66,25 +66,25 @@ def check_labels(labels: Tensor, vocabulary: int, ignore_index: int) -> None:
 
 
 def check_norm(x: Tensor, weight: Tensor | None, eps: float, **same_shape: Tensor) -> None:
-    floats(x=x, weight=weight, **same_shape)
+    check_floats(x=x, weight=weight, **same_shape)
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"x must have shape [..., D] with D >= 1, got {list(x.shape)}")
-    expect("weight", weight, "[D]", x.shape[-1])
+    check_shape("weight", weight, "[D]", x.shape[-1])
     for name, other in same_shape.items():
-        expect(name, other, "of x", *x.shape)
+        check_shape(name, other, "of x", *x.shape)
     if eps < 0:
         raise ValueError(f"eps must not be negative, got {eps}")
 
 
 def check_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> None:
-    floats(x=x, cos=cos, sin=sin)
-    expect("x", x, "[B, T, H, D]", None, None, None, None)
+    check_floats(x=x, cos=cos, sin=sin)
+    check_shape("x", x, "[B, T, H, D]", None, None, None, None)
     batch, tokens, _, width = x.shape
     if cos.ndim == 3:
-        expect("cos", cos, "[B, T, R/2]", 1 if cos.shape[0] == 1 else batch, tokens, None)
+        check_shape("cos", cos, "[B, T, R/2]", 1 if cos.shape[0] == 1 else batch, tokens, None)
     else:
-        expect("cos", cos, "[T, R/2]", tokens, None)
-    expect("sin", sin, "of cos", *cos.shape)
+        check_shape("cos", cos, "[T, R/2]", tokens, None)
+    check_shape("sin", sin, "of cos", *cos.shape)
     if not 0 < 2 * cos.shape[-1] <= width:
         raise ValueError(
             f"cos and sin hold one value a pair, so 1 to {width // 2} for x of width {width}, got {cos.shape[-1]}: "
@@ -95,10 +95,10 @@ def check_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> None:
 def check_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, cu_seqlens: Tensor | None = None
 ) -> None:
-    floats(x=x, weight=weight, bias=bias)
-    expect("x", x, "[B, T, C]", None, None, None)
-    expect("weight", weight, "[C, W]", x.shape[2], None)
-    expect("bias", bias, "[C]", x.shape[2])
+    check_floats(x=x, weight=weight, bias=bias)
+    check_shape("x", x, "[B, T, C]", None, None, None)
+    check_shape("weight", weight, "[C, W]", x.shape[2], None)
+    check_shape("bias", bias, "[C]", x.shape[2])
     if weight.numel() == 0:
         raise ValueError(f"weight must have at least one channel and one tap, got shape {list(weight.shape)}")
     if activation not in ACTIVATIONS:
@@ -107,37 +107,37 @@ def check_conv(
 
 
 def check_conv_step(x: Tensor, state: Tensor, weight: Tensor) -> None:
-    floats(x=x, state=state)
+    check_floats(x=x, state=state)
     if x.ndim not in (2, 3):
         raise ValueError(f"x must have shape [B, C] or [B, T, C], got {list(x.shape)}")
-    expect("state", state, "[B, C, S]", x.shape[0], x.shape[-1], None)
-    expect("weight", weight, "[C, W]", x.shape[-1], None)
+    check_shape("state", state, "[B, C, S]", x.shape[0], x.shape[-1], None)
+    check_shape("weight", weight, "[C, W]", x.shape[-1], None)
     if state.shape[2] < weight.shape[1] - 1:
         raise ValueError(f"state must hold at least W - 1 = {weight.shape[1] - 1} past inputs, got {state.shape[2]}")
 
 
 def check_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor) -> None:
-    floats(x=x, weight=weight)
+    check_floats(x=x, weight=weight)
     if x.ndim == 0:
         raise ValueError("x must have shape [..., D], got a scalar")
-    expect("weight", weight, "[vocabulary, D]", None, x.shape[-1])
+    check_shape("weight", weight, "[vocabulary, D]", None, x.shape[-1])
     if weight.numel() == 0:
         raise ValueError(f"weight must not be empty, got shape {list(weight.shape)}")
-    integers("labels", labels, x)
-    expect("labels", labels, "of x without its last axis", *x.shape[:-1])
+    check_integers("labels", labels, x)
+    check_shape("labels", labels, "of x without its last axis", *x.shape[:-1])
 
 
 def check_projections(x: Tensor, *weights: Tensor | None) -> list[Tensor]:
-    """Returns the weights that are given."""
+    """Check the arguments, and return the weights that are given."""
     given = [weight for weight in weights if weight is not None]
     if len(given) < 2 or any(weight is None for weight in weights[: len(given)]):
         raise ValueError("give two or more weights, from weight0 on and with no None between them")
     named = {f"weight{number}": weight for number, weight in enumerate(given)}
-    floats(x=x, **named)
+    check_floats(x=x, **named)
     if x.ndim == 0 or x.shape[-1] == 0:
         raise ValueError(f"x must have shape [..., D] with D >= 1, got {list(x.shape)}")
     for name, weight in named.items():
-        expect(name, weight, "[outputs, D]", None, x.shape[-1])
+        check_shape(name, weight, "[outputs, D]", None, x.shape[-1])
     return given
 
 
@@ -146,11 +146,11 @@ def check_delta_rule(
 ) -> None:
     if g is None or beta is None:
         raise ValueError("g and beta are required: pass zeros for no decay, and ones for full updates")
-    floats(q=q, k=k, v=v, g=g, beta=beta, initial_state=initial_state)
-    expect("q", q, "[B, T, H, K]", None, None, None, None)
+    check_floats(q=q, k=k, v=v, g=g, beta=beta, initial_state=initial_state)
+    check_shape("q", q, "[B, T, H, K]", None, None, None, None)
     batch, tokens, heads, key_size = q.shape
-    expect("k", k, "[B, T, H, K]", *q.shape)
-    expect("v", v, "[B, T, HV, V]", batch, tokens, None, None)
+    check_shape("k", k, "[B, T, H, K]", *q.shape)
+    check_shape("v", v, "[B, T, HV, V]", batch, tokens, None, None)
     value_heads, value_size = v.shape[2:]
     if heads * key_size * value_heads * value_size == 0:
         raise ValueError(f"q and v need at least one head and one channel, got {list(q.shape)} and {list(v.shape)}")
@@ -158,8 +158,8 @@ def check_delta_rule(
         raise ValueError(f"v has {value_heads} heads, which must be a multiple of the {heads} of q and k")
     if not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"q, k and v must share one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
-    expect("g", g, "[B, T, HV]", batch, tokens, value_heads)
-    expect("beta", beta, "[B, T, HV]", batch, tokens, value_heads)
+    check_shape("g", g, "[B, T, HV]", batch, tokens, value_heads)
+    check_shape("beta", beta, "[B, T, HV]", batch, tokens, value_heads)
     _check_packing(cu_seqlens, q)
     sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
-    expect("initial_state", initial_state, "[N, HV, K, V]", sequences, value_heads, key_size, value_size)
+    check_shape("initial_state", initial_state, "[N, HV, K, V]", sequences, value_heads, key_size, value_size)

@@ -1,7 +1,4 @@
-"""Softmax attention under a dense mask, which defines every attention op.
-
-Attention between the tiles of a video, and the text that may follow it.
-"""
+"""Softmax attention under a dense mask, which defines every attention op, and under a mask of a video's tiles."""
 
 from collections.abc import Callable
 from math import prod
@@ -20,19 +17,19 @@ _SCORES_AT_ONCE_ON_A_GPU = 2**27
 def masked_attention(
     q: Tensor, k: Tensor, v: Tensor, visible: Callable[[Tensor], Tensor], scale: float | None
 ) -> Tensor:
-    """`visible(queries)` gives the rows of the mask [B or 1, H or 1, queries, keys] for these token numbers.
+    """Return attention as [B, T, H, D] in at least fp32. A query that sees no key gives zeros.
 
-    The result is [B, T, H, D] in at least fp32. A query that sees no key gives zeros.
+    `visible(queries)` gives the rows of the mask [B or 1, H or 1, queries, keys] for these token indices.
     """
     scale = q.shape[-1] ** -0.5 if scale is None else scale
     k, v = upcast(k).transpose(1, 2), upcast(v).transpose(1, 2)
 
     def attend(q: Tensor, queries: Tensor) -> Tensor:
         mask = visible(queries)
-        blind = ~mask.any(-1, keepdim=True)
+        no_keys = ~mask.any(-1, keepdim=True)
         with without_autocast(q):
-            scores = (q.permute(1, 2, 0, 3) @ k.mT * scale).masked_fill(~(mask | blind), -torch.inf)
-            return (scores.softmax(-1) @ v).masked_fill(blind, 0).permute(2, 0, 1, 3)
+            scores = (q.permute(1, 2, 0, 3) @ k.mT * scale).masked_fill(~(mask | no_keys), -torch.inf)
+            return (scores.softmax(-1) @ v).masked_fill(no_keys, 0).permute(2, 0, 1, 3)
 
     rows = max(1, (_SCORES_AT_ONCE_ON_A_GPU if q.is_cuda else _SCORES_AT_ONCE) // max(1, k.shape[:3].numel()))
     queries = torch.arange(q.shape[1], device=q.device)
@@ -40,7 +37,7 @@ def masked_attention(
 
 
 def mask_from_indices(name: str, indices: Tensor, blocks: int, counts: Tensor | None = None) -> Tensor:
-    """[..., blocks], true at each index of a row. -1 lists nothing, and nor do entries past a row's count."""
+    """Return bool [..., blocks], true at each index of a row. -1 lists nothing, and nor do entries past its count."""
     if counts is not None:
         check_range("block_counts", counts, 0, indices.shape[-1])
         indices = indices.masked_fill(torch.arange(indices.shape[-1], device=counts.device) >= counts[..., None], -1)
@@ -50,7 +47,7 @@ def mask_from_indices(name: str, indices: Tensor, blocks: int, counts: Tensor | 
 
 
 def tile_of_each_token(grid: Sizes, tile: Sizes, device: torch.device) -> Tensor:
-    """[T * H * W]. Tokens and tiles are both numbered in raster order."""
+    """Return the tile index of each token, as [T * H * W]. Tokens and tiles are both in raster order."""
     t, h, w = (torch.arange(length, device=device) // size for length, size in zip(grid, tile, strict=True))
     _, rows, columns = tiles_by_axis(grid, tile)
     return ((t[:, None, None] * rows + h[:, None]) * columns + w).flatten()
@@ -59,7 +56,7 @@ def tile_of_each_token(grid: Sizes, tile: Sizes, device: torch.device) -> Tensor
 def tile_attention(
     q: Tensor, k: Tensor, v: Tensor, tile_mask: Tensor, grid: Sizes, tile: Sizes, text_lengths: Tensor | None
 ) -> Tensor:
-    """Attention under `tile_mask` [B or 1, H or 1, tiles, tiles]. Text is one more tile, linked to all others."""
+    """Attend under `tile_mask` [B or 1, H or 1, tiles, tiles]. Text is one more tile, linked to all others."""
     video, text = prod(grid), q.shape[1] - prod(grid)
     tile_of = pad(tile_of_each_token(grid, tile, q.device), (0, text), value=tile_mask.shape[-1])
     tile_mask = pad(tile_mask, (0, 1, 0, 1), value=True)

@@ -1,4 +1,4 @@
-"""What the attention ops accept. The reference and the fast op call the same check."""
+"""Argument checks of the attention ops. The reference and the fast op call the same one."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from twinops.reference._arguments import expect, floats, integers, require
+from twinops.reference._arguments import check_floats, check_integers, check_shape, require
 
 Sizes = Sequence[int]
 Window = Sizes | Sequence[Sizes] | Tensor
@@ -16,24 +16,24 @@ def _is_count(value: object) -> bool:
     return isinstance(value, int) and not isinstance(value, bool) and value >= 1
 
 
-def _count(name: str, value: int) -> None:
+def _check_count(name: str, value: int) -> None:
     if not _is_count(value):
         raise ValueError(f"{name} must be a whole number, at least 1, got {value!r}")
 
 
-def _three(name: str, sizes: object) -> None:
+def _check_sizes(name: str, sizes: object) -> None:
     if not (isinstance(sizes, tuple | list) and len(sizes) == 3 and all(_is_count(size) for size in sizes)):
         raise ValueError(f"{name} must be three whole numbers (T, H, W), each at least 1, got {sizes!r}")
 
 
 def _check_heads(q: Tensor, k: Tensor, v: Tensor, *, same_length: bool = True) -> None:
-    floats(q=q, k=k, v=v)
-    expect("q", q, "[B, T, H, D]", None, None, None, None)
+    check_floats(q=q, k=k, v=v)
+    check_shape("q", q, "[B, T, H, D]", None, None, None, None)
     batch, tokens, heads, size = q.shape
     if size == 0:
         raise ValueError(f"q must have a head size of at least 1, got shape {list(q.shape)}")
-    expect("k", k, "[B, T, H, D]", batch, tokens if same_length else None, heads, size)
-    expect("v", v, "[B, T, H, D]", *k.shape)
+    check_shape("k", k, "[B, T, H, D]", batch, tokens if same_length else None, heads, size)
+    check_shape("v", v, "[B, T, H, D]", *k.shape)
     for name, x in (("k", k), ("v", v)):
         if x.dtype != q.dtype:
             raise ValueError(f"{name} is {x.dtype} and q is {q.dtype}: cast them to one dtype")
@@ -41,7 +41,7 @@ def _check_heads(q: Tensor, k: Tensor, v: Tensor, *, same_length: bool = True) -
 
 def _check_by_head(name: str, x: Tensor, q: Tensor, layout: str, *sizes: int | None) -> None:
     leading = [1 if x.ndim > axis and x.shape[axis] == 1 else size for axis, size in enumerate(q.shape[0:3:2])]
-    expect(name, x, f"[B or 1, H or 1, {layout}]", *leading, *sizes)
+    check_shape(name, x, f"[B or 1, H or 1, {layout}]", *leading, *sizes)
     if x.device != q.device:
         raise ValueError(f"{name} is on {x.device} and the other inputs on {q.device}: move it with .to()")
 
@@ -71,7 +71,7 @@ def check_block_sparse(
     block_counts: Tensor | None,
 ) -> None:
     _check_heads(q, k, v, same_length=False)
-    _count("block_size", block_size)
+    _check_count("block_size", block_size)
     query_blocks, key_blocks = ((x.shape[1] + block_size - 1) // block_size for x in (q, k))
     if block_mask.dtype == torch.bool:
         _check_by_head("block_mask", block_mask, q, "query blocks, key blocks", query_blocks, key_blocks)
@@ -82,11 +82,11 @@ def check_block_sparse(
     else:
         raise ValueError(f"block_mask must be bool, or indices in int32 or int64, got {block_mask.dtype}")
     if block_counts is not None:
-        integers("block_counts", block_counts, q)
-        expect("block_counts", block_counts, "of block_mask without its last axis", *block_mask.shape[:3])
+        check_integers("block_counts", block_counts, q)
+        check_shape("block_counts", block_counts, "of block_mask without its last axis", *block_mask.shape[:3])
     if key_lengths is not None:
-        integers("key_lengths", key_lengths, q)
-        expect("key_lengths", key_lengths, "[key blocks]", key_blocks)
+        check_integers("key_lengths", key_lengths, q)
+        check_shape("key_lengths", key_lengths, "[key blocks]", key_blocks)
 
 
 def check_range(name: str, x: Tensor, lowest: int, highest: int) -> None:
@@ -94,15 +94,15 @@ def check_range(name: str, x: Tensor, lowest: int, highest: int) -> None:
 
 
 def _check_grid(q: Tensor, grid: Sizes, tile: Sizes, text_lengths: Tensor | None) -> None:
-    _three("grid", grid)
-    _three("tile", tile)
+    _check_sizes("grid", grid)
+    _check_sizes("tile", tile)
     video = grid[0] * grid[1] * grid[2]
     if video > q.shape[1] or (video < q.shape[1] and text_lengths is None):
         hint = ": if text follows the video, give text_lengths" if video < q.shape[1] else ""
         raise ValueError(f"grid {tuple(grid)} has {video} tokens, but q has {q.shape[1]}{hint}")
     if text_lengths is not None:
-        integers("text_lengths", text_lengths, q)
-        expect("text_lengths", text_lengths, "[B]", q.shape[0])
+        check_integers("text_lengths", text_lengths, q)
+        check_shape("text_lengths", text_lengths, "[B]", q.shape[0])
 
 
 def tiles_by_axis(grid: Sizes, tile: Sizes) -> list[int]:
@@ -125,18 +125,18 @@ def check_video_sparse(
     text_lengths: Tensor | None,
 ) -> None:
     _check_heads(q, k, v)
-    floats(q=q, gate=gate)
-    expect("gate", gate, "[B, T, H, D]", *q.shape)
+    check_floats(q=q, gate=gate)
+    check_shape("gate", gate, "[B, T, H, D]", *q.shape)
     _check_grid(q, grid, tile, text_lengths)
     if selection is not None:
-        integers("selection", selection, q)
+        check_integers("selection", selection, q)
         _check_by_head("selection", selection, q, "tiles, top_k", count_tiles(grid, tile), None)
 
 
 def tiles_kept(tiles: int, sparsity: float | Tensor | None, top_k: int | None) -> int:
-    """How many tiles each tile attends to. The ceiling is taken in doubles, with their rounding, as FastVideo does."""
+    """Return how many tiles each tile attends to. The ceiling is taken in doubles, as FastVideo does."""
     if top_k is not None and sparsity is None:
-        _count("top_k", top_k)
+        _check_count("top_k", top_k)
         return min(top_k, tiles)
     if sparsity is None or top_k is not None:
         raise ValueError(f"give one of sparsity and top_k, got sparsity={sparsity} and top_k={top_k}")
@@ -152,7 +152,7 @@ def tiles_kept(tiles: int, sparsity: float | Tensor | None, top_k: int | None) -
 def check_sliding_tile(
     q: Tensor, k: Tensor, v: Tensor, grid: Sizes, window: Window, tile: Sizes, text_lengths: Tensor | None
 ) -> list[Sizes]:
-    """Returns one window for all heads, or one for each."""
+    """Check the arguments, and return one window for all heads, or one for each."""
     _check_heads(q, k, v)
     _check_grid(q, grid, tile, text_lengths)
     given = window.tolist() if isinstance(window, Tensor) else window
@@ -161,7 +161,7 @@ def check_sliding_tile(
     if len(windows) not in (1, q.shape[2]):
         raise ValueError(f"window must be one (T, H, W) or one for each of {q.shape[2]} heads, got {len(windows)}")
     for one in windows:
-        _three("window", one)
+        _check_sizes("window", one)
     return windows
 
 
@@ -171,6 +171,6 @@ def check_frame_causal(q: Tensor, k: Tensor, v: Tensor, tokens_per_frame: int) -
 
 
 def check_frames(tokens: int, tokens_per_frame: int) -> None:
-    _count("tokens_per_frame", tokens_per_frame)
+    _check_count("tokens_per_frame", tokens_per_frame)
     if tokens % tokens_per_frame:
         raise ValueError(f"tokens_per_frame must divide the {tokens} tokens, got {tokens_per_frame}")

@@ -1,8 +1,7 @@
-"""The precision that references compute in.
+"""What the references share: their precision, packed sequences, and wrappers that bound their memory.
 
-Packed sequences: segment n is tokens cu_seqlens[n] to cu_seqlens[n + 1] of a batch of one.
-
-Wrappers that let a short definition run at a real model's size. They change memory use, not values.
+In a packed batch of one, segment n is tokens cu_seqlens[n] to cu_seqlens[n + 1]. The wrappers let a short definition
+run at a real model's size, and change no value.
 """
 
 from collections import defaultdict
@@ -17,7 +16,7 @@ from twinops.reference._arguments import check_offsets
 
 
 def upcast(x: Tensor) -> Tensor:
-    """`x` in fp32, or in fp64 if it already is."""
+    """Return x in fp32, or in fp64 if it already is."""
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
@@ -26,7 +25,7 @@ def without_autocast(x: Tensor) -> torch.autocast:
 
 
 def segment_positions(cu_seqlens: Tensor, tokens: int) -> Tensor:
-    """[tokens]: the place of each token in its segment, or -1 for a token in none."""
+    """Return each token's position in its segment, or -1 for a token in none."""
     check_offsets(cu_seqlens, tokens)
     offsets = cu_seqlens.long().contiguous()
     token = torch.arange(tokens, device=offsets.device)
@@ -41,12 +40,12 @@ _STATE_ELEMENTS_KEPT = 2**27
 
 
 def sum_over_rows(function: Callable[..., Tensor], rows: int, *inputs: Tensor) -> Tensor:
-    """The sum of a scalar `function` over the slices of `map_over_rows`."""
+    """Return the sum of a scalar `function` over the slices of `map_over_rows`."""
     return map_over_rows(lambda *piece: function(*piece)[None], rows, *inputs).sum()
 
 
 def map_over_rows(function: Callable[..., Tensor], rows: int, *inputs: Tensor) -> Tensor:
-    """Join `function` over slices of `rows` rows, recomputing each slice in the backward pass."""
+    """Concatenate `function` over slices of `rows` rows, recomputing each slice in the backward pass."""
     if inputs[0].shape[0] <= rows:
         return function(*inputs)
     slices = zip(*(x.split(rows) for x in inputs), strict=True)
@@ -54,7 +53,7 @@ def map_over_rows(function: Callable[..., Tensor], rows: int, *inputs: Tensor) -
 
 
 def scan_in_pieces(scan: Scan, state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-    """Run `scan`; where a state for every token is too much to keep, keep one for each piece and recompute the rest."""
+    """Run `scan`. Where a state for every token is too much memory, checkpoint it in pieces along time."""
     tokens = inputs[0].shape[1]
     if tokens * state.numel() <= _STATE_ELEMENTS_KEPT or not torch.is_grad_enabled():
         return scan(state, *inputs)

@@ -7,10 +7,10 @@ from twinops.reference.rms_norm import rms_norm
 
 
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
-    """(rms_norm(x + residual), x + residual), where the norm sees the sum before it is rounded.
+    """Return (rms_norm(x + residual), x + residual), where the norm sees the sum before it is rounded.
 
-    x and residual are [..., D]. The normed value has the dtype of x and the sum the wider of the two dtypes, so an
-    fp32 residual stream stays fp32.
+    x and residual are [..., D]. The normed value has the dtype of x and the sum the promoted dtype, so an fp32
+    residual stream stays fp32.
     """
     check_norm(x, weight, eps, residual=residual)
     total = upcast(x) + upcast(residual)

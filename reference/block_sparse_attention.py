@@ -16,7 +16,7 @@ def block_sparse_attention(
     scale: float | None = None,
     block_counts: Tensor | None = None,
 ) -> Tensor:
-    """Softmax attention in which each block of queries sees only some blocks of keys.
+    """Return softmax attention in which each block of queries sees only some blocks of keys.
 
     q is [B, T, H, D], and k and v are [B, S, H, D]. The last block of each may be short. scale defaults to D^-0.5.
     block_mask: bool [B or 1, H or 1, query blocks, key blocks]; or integers [B or 1, H or 1, query blocks, any], the

@@ -7,7 +7,7 @@ from twinops.reference._attention_arguments import check_dense
 
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, causal: bool = False) -> Tensor:
-    """softmax(q k^T / sqrt(D)) v, for q [B, T, H, D] and k, v [B, S, H, D].
+    """Return softmax(q k^T / sqrt(D)) v, for q [B, T, H, D] and k, v [B, S, H, D].
 
     mask: bool [B or 1, H or 1, T or 1, S], true where a query sees a key. Every query must see one.
     With `causal`, which takes no mask and needs S = T, a query sees its own key and the earlier ones.

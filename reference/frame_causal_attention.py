@@ -11,7 +11,7 @@ def _rows_of_mask(queries: Tensor, tokens: int, tokens_per_frame: int) -> Tensor
 
 
 def frame_causal_mask(tokens: int, tokens_per_frame: int, *, device: torch.device | str | None = None) -> Tensor:
-    """bool [tokens, tokens], true where a query (row) sees a key (column). It broadcasts over any batch and heads."""
+    """Return bool [tokens, tokens], true where a query (row) sees a key (column), for any batch and heads."""
     check_frames(tokens, tokens_per_frame)
     return _rows_of_mask(torch.arange(tokens, device=device), tokens, tokens_per_frame)
 
@@ -19,7 +19,7 @@ def frame_causal_mask(tokens: int, tokens_per_frame: int, *, device: torch.devic
 def frame_causal_attention(
     q: Tensor, k: Tensor, v: Tensor, *, tokens_per_frame: int, scale: float | None = None
 ) -> Tensor:
-    """Softmax attention in which a token sees all of its own frame and of the earlier ones.
+    """Return softmax attention in which a token sees all of its own frame and of the earlier ones.
 
     q, k, v: [B, frames * tokens_per_frame, H, D]. scale defaults to D^-0.5.
     """

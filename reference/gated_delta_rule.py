@@ -8,7 +8,7 @@ L2_NORM_EPS = 1e-6
 
 
 def _recurrence(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-    """The definition. state is [N, HV, K, V]; each token's q, k and v are row vectors."""
+    """Run the recurrence token by token. state is [N, HV, K, V]; each token's q, k and v are row vectors."""
     per_token = (q[..., None, :], k[..., None, :], v[..., None, :], g.exp()[..., None, None], beta[..., None, None])
     outputs = []
     with without_autocast(q):
@@ -32,7 +32,7 @@ def gated_delta_rule(
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """For each value head: S' = exp(g) S;  S = S' + beta k (v - S'^T k)^T;  o = scale S^T q.
+    """Scan each value head: S' = exp(g) S;  S = S' + beta k (v - S'^T k)^T;  o = scale S^T q.
 
     q, k: [B, T, H, K]. v: [B, T, HV, V]; value head j uses key head j // (HV / H).
     g (the log decay, at most 0) and beta: [B, T, HV]. scale defaults to K^-0.5.

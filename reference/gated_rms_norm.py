@@ -7,6 +7,6 @@ from twinops.reference.rms_norm import rms_norm
 
 
 def gated_rms_norm(x: Tensor, gate: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
-    """rms_norm(x) * weight * silu(gate), rounded once to the dtype of x. x and gate are [..., D]."""
+    """Return rms_norm(x) * weight * silu(gate), rounded once to the dtype of x. x and gate are [..., D]."""
     check_norm(x, weight, eps, gate=gate)
     return (rms_norm(upcast(x), weight, eps) * silu(upcast(gate))).to(x.dtype)

@@ -8,7 +8,7 @@ _LOGITS_AT_ONCE = 2**26
 
 
 def linear_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor, *, ignore_index: int = -100) -> Tensor:
-    """The summed cross-entropy of the logits x @ weight.T, as an fp32 scalar (fp64 for fp64 inputs).
+    """Return the summed cross-entropy of the logits x @ weight.T, as an fp32 scalar (fp64 for fp64 inputs).
 
     x is [..., D], weight [vocabulary, D] and labels [...]. Labels are not shifted, and `ignore_index` adds nothing.
     """

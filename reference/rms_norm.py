@@ -13,16 +13,16 @@ def rms_norm(
     weight_offset: float = 0.0,
     round_before_weight: bool = False,
 ) -> Tensor:
-    """x / sqrt(mean(x^2) + eps) * (weight_offset + weight), over the last axis.
+    """Return x / sqrt(mean(x^2) + eps) * (weight_offset + weight), over the last axis.
 
-    x is [..., D] and weight [D]; with no weight there is no product. The result has the dtype of x, and is rounded
+    x is [..., D] and weight [D]; with no weight nothing scales it. The result has the dtype of x, and is rounded
     once. `round_before_weight` also rounds the normalised value to that dtype, as Llama does.
     """
     check_norm(x, weight, eps)
-    wide = upcast(x)
-    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    dtype, x = x.dtype, upcast(x)
+    normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps)
     if weight is None:
-        return normed.to(x.dtype)
+        return normed.to(dtype)
     if round_before_weight:
-        normed = normed.to(x.dtype).to(wide.dtype)
-    return (normed * (weight_offset + upcast(weight))).to(x.dtype)
+        normed = normed.to(dtype).to(x.dtype)
+    return (normed * (weight_offset + upcast(weight))).to(dtype)

@@ -24,7 +24,7 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) ->
 
 
 def rotary_tables(positions: Tensor, width: int, theta: float = 10000.0) -> tuple[Tensor, Tensor]:
-    """fp32 (cos, sin) of positions * theta^(-2i / width), each [*positions.shape, width / 2]."""
+    """Return fp32 (cos, sin) of positions * theta^(-2i / width), each [*positions.shape, width / 2]."""
     if positions.dtype in (torch.float16, torch.bfloat16):
         raise ValueError(f"positions in {positions.dtype} cannot tell neighbouring tokens apart: pass integers")
     if width < 2 or width % 2:
@@ -37,7 +37,7 @@ def rotary_tables(positions: Tensor, width: int, theta: float = 10000.0) -> tupl
 def video_rotary_tables(
     grid: Sequence[int], widths: Sequence[int], theta: float = 10000.0, *, device: torch.device | str | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Tables for a (T, H, W) grid in raster order: one band of `widths` an axis, each [T * H * W, sum(widths) / 2]."""
+    """Return (cos, sin), each [T * H * W, sum(widths) / 2], for a grid in raster order: a band of `widths` an axis."""
     if len(grid) != len(widths):
         raise ValueError(f"widths needs one entry for each axis of grid {tuple(grid)}, got {tuple(widths)}")
     axes = torch.meshgrid(*(torch.arange(size, device=device) for size in grid), indexing="ij")

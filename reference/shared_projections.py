@@ -14,7 +14,7 @@ def shared_projections(
     weight4: Tensor | None = None,
     weight5: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """x @ weight.T for each weight given, for x [..., D] and weights [any, D].
+    """Return x @ weight.T for each weight given, for x [..., D] and weights [any, D].
 
     Weights are rounded to the dtype of x, as autocast rounds them, and the matmuls run in that dtype.
     """

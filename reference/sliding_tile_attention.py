@@ -6,7 +6,7 @@ from twinops.reference._attention_arguments import Sizes, Window, check_sliding_
 
 
 def window_mask(windows: Tensor, tiles: Sizes) -> Tensor:
-    """[1, heads, tiles, tiles], for windows [heads, 3]. At an edge, a window slides inward and keeps its size."""
+    """Return the mask [1, heads, tiles, tiles] of windows [heads, 3]. At an edge, a window slides inward."""
     places = torch.meshgrid(*(torch.arange(count, device=windows.device) for count in tiles), indexing="ij")
     mask = windows.new_ones((), dtype=torch.bool)
     for place, count, reach in zip(places, tiles, (windows // 2).T[..., None, None], strict=True):
@@ -18,7 +18,7 @@ def window_mask(windows: Tensor, tiles: Sizes) -> Tensor:
 def sliding_tile_attention(
     q: Tensor, k: Tensor, v: Tensor, *, grid: Sizes, window: Window, tile: Sizes, text_lengths: Tensor | None = None
 ) -> Tensor:
-    """Softmax attention in which a tile sees the tiles up to window // 2 from its window's centre, on each axis.
+    """Return attention in which a tile sees the tiles up to window // 2 from its window's centre, on each axis.
 
     q, k, v: [B, tokens, H, D], in the raster order of grid = (T, H, W). Tiles at the far edges may be short.
     window: (T, H, W) counted in tiles, or one such for each head.

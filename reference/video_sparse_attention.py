@@ -10,7 +10,7 @@ from twinops.reference._common import upcast, without_autocast
 
 
 def tile_means(x: Tensor, grid: Sizes, tile: Sizes) -> Tensor:
-    """[B, tokens, H, D] -> [B, H, tiles, D]: the mean of each tile's tokens, of which an edge tile has fewer."""
+    """Pool x [B, tokens, H, D] to [B, H, tiles, D]: the mean of each tile's tokens. An edge tile has fewer."""
 
     def sums(x: Tensor) -> Tensor:
         x = x.permute(0, 2, 3, 1).unflatten(-1, tuple(grid))
@@ -37,9 +37,9 @@ def select_tiles(
     tile: Sizes = (4, 4, 4),
     text_lengths: Tensor | None = None,
 ) -> Tensor:
-    """int64 [B, H, tiles, kept]: the key tiles with the highest pooled scores, in rising order of their numbers.
+    """Return the key tiles with the highest pooled scores, in rising order, as int64 [B, H, tiles, kept].
 
-    kept is ceil((1 - sparsity) * tiles) or top_k, held between 1 and tiles. A tie goes to the lower number.
+    kept is ceil((1 - sparsity) * tiles) or top_k, held between 1 and tiles. A tie goes to the lower index.
     """
     check_video_sparse(q, k, k, None, grid, tile, None, text_lengths)
     kept = tiles_kept(count_tiles(grid, tile), sparsity, top_k)
@@ -60,7 +60,7 @@ def video_sparse_attention(
     selection: Tensor | None = None,
     text_lengths: Tensor | None = None,
 ) -> Tensor:
-    """fine + gate * coarse. Fine attention sees the tokens of the selected tiles, and coarse the means of all tiles.
+    """Return fine + gate * coarse. Fine attention sees the selected tiles' tokens, and coarse all tiles' means.
 
     q, k, v, gate: [B, tokens, H, D], in the raster order of grid = (T, H, W). No gate means a gate of ones.
     selection: [B or 1, H or 1, tiles, any], padded with -1, in place of `select_tiles` and its sparsity or top_k.

@@ -1,4 +1,4 @@
-"""Every kernel is launched through `Kernel`, which reports the build that ran."""
+"""The host's side of a Triton launch: the `Kernel` decorator, and the layouts in which kernels take tensors."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -26,10 +26,10 @@ _ahead = _Ahead()
 
 
 class Kernel:
-    """Decorates a `triton.jit` function that the host launches."""
+    """A `triton.jit` function that the host launches. Each launch reports the build that ran."""
 
     def __init__(self, function: Any) -> None:
-        self.function, self._name = function, function.fn.__name__
+        self.function, self.name = function, function.fn.__name__
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         def launch(*arguments: Any, **options: Any) -> None:
@@ -38,14 +38,14 @@ class Kernel:
                 _ahead.builds[id(compiled)] = compiled
             else:
                 # The hash is Triton's cache key: source, specialisation, options, compiler and assembler.
-                report_build(build_name(self._name, "interpreted" if compiled is None else compiled.hash))
+                report_build(build_name(self.name, "interpreted" if compiled is None else compiled.hash))
 
         return launch
 
 
 @contextmanager
 def compiling_ahead(device: torch.device) -> Iterator[None]:
-    """A build that fails to compile raises when it is launched in earnest."""
+    """Compile and load, in parallel, the kernels launched in here. One that fails raises at its real launch."""
 
     def load(compiled: Any) -> None:
         with torch.cuda.device(device):
@@ -65,34 +65,34 @@ def compiling_ahead(device: torch.device) -> Iterator[None]:
         _ahead.builds = None
 
 
-def dense(x: Tensor) -> Tensor:
-    """`x`, contiguous and 16-byte aligned, so that its address never selects another build of a kernel."""
+def aligned(x: Tensor) -> Tensor:
+    """Return x contiguous and 16-byte aligned, so that its address never selects another build of a kernel."""
     return x if x.is_contiguous() and x.data_ptr() % 16 == 0 else x.clone(memory_format=torch.contiguous_format)
 
 
 def as_rows(x: Tensor, inner_axes: int = 1) -> Tensor:
-    """`x` as [rows, width] with unit stride along a row. An aligned slice of a wider buffer is not copied."""
+    """Return x as [rows, width] with unit stride along a row. An aligned slice of a larger buffer is not copied."""
     width = prod(x.shape[-inner_axes:])
     rows = x.reshape(-1, width)
     stride = rows.stride(0)
-    aligned = stride % 16 == 0 and width % 16 == 0 and rows.data_ptr() % 16 == 0
-    if rows.stride(1) == 1 and aligned and stride < _LARGEST_ROW_STRIDE:
+    is_aligned = stride % 16 == 0 and width % 16 == 0 and rows.data_ptr() % 16 == 0
+    if rows.stride(1) == 1 and is_aligned and stride < _LARGEST_ROW_STRIDE:
         return rows
-    return dense(rows).as_strided(rows.shape, (width, 1))
+    return aligned(rows).as_strided(rows.shape, (width, 1))
 
 
-def optional(x: Tensor | None) -> Tensor | None:
-    return None if x is None else dense(x)
+def aligned_or_none(x: Tensor | None) -> Tensor | None:
+    return None if x is None else aligned(x)
 
 
 def ceil_div(count: int, block: int) -> int:
     return -(-count // block)
 
 
-def power_of_two(size: int, at_least: int = 1) -> int:
+def next_power_of_2(size: int, at_least: int = 1) -> int:
     return max(at_least, 1 << (size - 1).bit_length())
 
 
 @cache
-def multiprocessors(device: torch.device) -> int:
+def sm_count(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1

@@ -1,7 +1,4 @@
-"""What `torch.library` asks of outputs: each is a tensor, contiguous like its fake, and shares memory with no other.
-
-Matrix products whose results are at least fp32, on tensor cores where the operands have 16 bits.
-"""
+"""What the `torch.library` ops share: outputs and gradients in the form that it asks for, and fp32 matmuls."""
 
 from typing import Any
 
@@ -11,7 +8,8 @@ from torch import Tensor
 from twinops.reference._common import upcast
 
 
-def outputs(like: Tensor, *results: Tensor | None) -> list[Tensor]:
+def as_outputs(like: Tensor, *results: Tensor | None) -> list[Tensor]:
+    """Return the results as a library op must: contiguous tensors that share no memory. None becomes an empty one."""
     tensors: list[Tensor] = []
     for result in results:
         tensor = like.new_empty(0) if result is None else result.contiguous()
@@ -20,18 +18,24 @@ def outputs(like: Tensor, *results: Tensor | None) -> list[Tensor]:
     return tensors
 
 
-def wide_like(x: Tensor, *shape: int) -> Tensor:
-    """An empty tensor in fp32, or in fp64 if `x` is."""
+def empty_upcast(x: Tensor, *shape: int) -> Tensor:
+    """Return an empty tensor in fp32, or in fp64 if x is."""
     return x.new_empty(shape, dtype=torch.promote_types(x.dtype, torch.float32))
 
 
-def blank(like: Tensor, *inputs: Tensor | None) -> list[Tensor]:
-    """Zero gradients for `inputs`: the fake of a backward, and its value where there are no tokens."""
-    return outputs(like, *(None if x is None else x.new_zeros(x.shape) for x in inputs))
+def zero_gradients(like: Tensor, *inputs: Tensor | None) -> list[Tensor]:
+    """Return zero gradients for `inputs`: the fake of a backward, and its value where there are no tokens."""
+    return as_outputs(like, *(None if x is None else x.new_zeros(x.shape) for x in inputs))
 
 
-def present(gradients: list[Tensor], *inputs: Tensor | None) -> list[Tensor | None]:
+def none_if_absent(gradients: list[Tensor], *inputs: Tensor | None) -> list[Tensor | None]:
+    """Undo `as_outputs` for gradients: an input that was None gets None."""
     return [None if x is None else gradient for gradient, x in zip(gradients, inputs, strict=True)]
+
+
+def for_every_input(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Return what a backward must: the gradients of the op's first inputs, and None for each of the others."""
+    return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
 
 
 def _on_tensor_cores(a: Tensor) -> bool:
@@ -39,19 +43,19 @@ def _on_tensor_cores(a: Tensor) -> bool:
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """Of two matrices, or of two batches of them."""
+    """Return a @ b in at least fp32, for matrices or batches of them. 16-bit operands use tensor cores."""
     if _on_tensor_cores(a):
         return (torch.mm if a.ndim == 2 else torch.bmm)(a, b, out_dtype=torch.float32)
     return upcast(a) @ upcast(b)
 
 
-def add_matmul(total: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
-    """total += scale * a @ b."""
+def add_matmul(acc: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
+    """Add scale * a @ b to `acc`, in the precision of `matmul`."""
     add: Any = torch.addmm if a.ndim == 2 else torch.baddbmm
     if _on_tensor_cores(a):
-        add(total, a, b, out_dtype=torch.float32, alpha=scale, out=total)
+        add(acc, a, b, out_dtype=torch.float32, alpha=scale, out=acc)
     else:
-        add(total, upcast(a), upcast(b), alpha=scale, out=total)
+        add(acc, upcast(a), upcast(b), alpha=scale, out=acc)
 
 
 def with_positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:

@@ -1,4 +1,4 @@
-"""Functions that run under torch.compile, or as they are, at the caller's choice."""
+"""The steps of the torch backends: functions that run under torch.compile or eagerly, as the caller chooses."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -31,7 +31,7 @@ _choice = _Choice()
 
 @contextmanager
 def compiling_steps(enabled: bool) -> Iterator[None]:
-    """Holds for the body of one op. The op's backward gets its backend as an argument, and enters this again."""
+    """Choose whether steps are compiled, for the body of one op. Its backward enters this again."""
     before, _choice.compile = _choice.compile, enabled
     try:
         yield
@@ -41,7 +41,7 @@ def compiling_steps(enabled: bool) -> Iterator[None]:
 
 @contextmanager
 def _usual_modes() -> Iterator[None]:
-    """Dynamo keys its graphs on these modes, so with the caller's, a call would not run the graph that was checked."""
+    """Set fixed modes. Dynamo keys its graphs on them, so with the caller's, an unchecked graph could run."""
     with (
         torch.compiler.set_stance("default"),  # a model that runs eagerly still gets the backend that it asked for
         torch.inference_mode(False),
@@ -54,7 +54,7 @@ def _usual_modes() -> Iterator[None]:
 
 
 def _any_length(x: Any, axes: int) -> Any:
-    """`x` in the one layout that the builds know, so that only its shape and dtype choose among them."""
+    """Return x in the one layout that the builds know, with its first `axes` axes marked dynamic."""
     if not isinstance(x, Tensor):
         return x
     if x.storage_offset() or x.is_inference():
@@ -74,7 +74,10 @@ def _reporting(label: str, keys: list[str], graph: Graph) -> Graph:
 
 
 def step(varying: int, axes: int = 1) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """One build serves every length of the first `axes` axes of the first `varying` arguments, and every layout."""
+    """Return a decorator that makes a function a step.
+
+    One build serves every layout, and every length of the first `axes` axes of the first `varying` arguments.
+    """
 
     def decorate(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         @cache
@@ -88,7 +91,7 @@ def step(varying: int, axes: int = 1) -> Callable[[Callable[Arguments, Result]],
             if not _choice.compile:
                 return function(*args, **kwargs)
             with _usual_modes():
-                marked = (_any_length(x, axes if place < varying else 0) for place, x in enumerate(args))
+                marked = (_any_length(x, axes if index < varying else 0) for index, x in enumerate(args))
                 return compiled()(*marked, **kwargs)
 
         return run

@@ -22,7 +22,7 @@ def causal_conv1d(
     check_conv(x, weight, bias, activation, cu_seqlens)
     backend = ops.dispatch("causal_conv1d", x, weight, bias)
     positions = None if cu_seqlens is None else library.locate_tokens(cu_seqlens, x.shape[1], backend)
-    return library.conv(x, weight, bias, positions, activation is not None, backend)
+    return library.conv(x, weight, bias, positions, silu=activation is not None, backend=backend)
 
 
 def causal_conv1d_step(

@@ -1,15 +1,17 @@
+"""The library ops behind causal_conv1d."""
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
-from twinops.fast.common.library import blank, outputs, present
+from twinops.fast.common.library import as_outputs, for_every_input, none_if_absent, zero_gradients
 
 
 @torch.library.custom_op("twinops::locate_tokens", mutates_args=())
 def locate_tokens(cu_seqlens: Tensor, tokens: int, backend: str) -> Tensor:
-    """The place of each token in its segment, or -1 for a token in none."""
+    """Return each token's position in its segment, or -1 for a token in none."""
     with running(backend, "conv", cu_seqlens) as module:
         return module.locate(cu_seqlens, tokens)
 
@@ -36,16 +38,16 @@ def _allocate(x: Tensor, *_: Any) -> Tensor:
 def conv_backward(
     dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor | None, silu: bool, backend: str
 ) -> list[Tensor]:
-    """[dx, dweight, dbias]"""
+    """Return [dx, dweight, dbias]."""
     if x.numel() == 0:
         return _zero_gradients(dy, x, weight, bias)
     with running(backend, "conv", x) as module:
-        return outputs(x, *module.backward(dy, x, weight, bias, positions, silu))
+        return as_outputs(x, *module.backward(dy, x, weight, bias, positions, silu))
 
 
 @conv_backward.register_fake
 def _zero_gradients(dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> list[Tensor]:
-    return blank(x, x, weight, bias)
+    return zero_gradients(x, x, weight, bias)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -56,7 +58,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, weight, bias, positions = ctx.saved_tensors
     gradients = conv_backward(dy, x, weight, bias, positions, ctx.silu, ctx.backend)
-    return *present(gradients, x, weight, bias), None, None, None
+    return for_every_input(ctx, *none_if_absent(gradients, x, weight, bias))
 
 
 conv.register_autograd(_differentiate, setup_context=_save)

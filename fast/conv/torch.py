@@ -1,4 +1,4 @@
-"""Depthwise causal convolution over all rows at once. `kernels/conv.py` gives the equations."""
+"""Depthwise causal convolution over all rows at once. triton.py gives the equations."""
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ def _positions(x: Tensor, positions: Tensor | None) -> Tensor:
 
 
 def _earlier(x: Tensor, position: Tensor, taps: int) -> list[Tensor]:
-    """What each tap reads, in the order of the weight's columns."""
+    """Return the shifted x that each tap reads, in the order of the weight's columns."""
     padded, rows = pad(upcast(x), (0, 0, taps - 1, 0)), x.shape[0]
     return [torch.where(position >= taps - 1 - tap, padded[tap : tap + rows], 0) for tap in range(taps)]
 

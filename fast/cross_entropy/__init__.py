@@ -16,7 +16,8 @@ def linear_cross_entropy(
     backend = ops.dispatch("linear_cross_entropy", x, weight)
     want_dx, want_dweight = (is_grad_enabled() and tensor.requires_grad for tensor in (x, weight))
     rows, labels = x.reshape(x.shape[:-1].numel(), x.shape[-1]), labels.reshape(-1)
-    return library.cross_entropy(rows, weight, labels, ignore_index, want_dx, want_dweight, backend)[0]
+    loss, *_ = library.cross_entropy(rows, weight, labels, ignore_index, want_dx, want_dweight, backend)
+    return loss
 
 
 LINEAR_CROSS_ENTROPY = Op(reference.linear_cross_entropy, linear_cross_entropy, "cross_entropy")

@@ -4,12 +4,10 @@ from torch import Tensor
 
 from twinops import reference
 from twinops.fast.backends import SizeLimit
-from twinops.fast.common.configs import CONSERVATIVE
 from twinops.fast.delta_rule import library
+from twinops.fast.delta_rule.configs import MAX_KEY_SIZE
 from twinops.fast.op import FastOps, Keep, Op
 from twinops.reference._arguments import check_delta_rule
-
-_WIDEST_KEY = max(CONSERVATIVE.scan_bf16)
 
 
 def gated_delta_rule(
@@ -30,11 +28,11 @@ def gated_delta_rule(
     check_delta_rule(q, k, v, g, beta, initial_state, cu_seqlens)
     keys = q.shape[-1]
     backend = ops.dispatch(
-        "gated_delta_rule", q, g, beta, initial_state, limit=SizeLimit("a key size", keys, _WIDEST_KEY)
+        "gated_delta_rule", q, g, beta, initial_state, limit=SizeLimit("a key size", keys, MAX_KEY_SIZE)
     )
     o, final, *_ = library.delta_rule(
-        q, k, v, g, beta, initial_state, cu_seqlens, keys**-0.5 if scale is None else scale,
-        use_qk_l2norm_in_kernel, output_final_state, backend,
+        q, k, v, g, beta, initial_state, cu_seqlens, scale=keys**-0.5 if scale is None else scale,
+        l2norm=use_qk_l2norm_in_kernel, want_final=output_final_state, backend=backend,
     )  # fmt: skip
     return o, final if output_final_state else None
 

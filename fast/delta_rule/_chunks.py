@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from twinops.fast.common.configs import ScanLaunch, entry_for, table_for
+from twinops.fast.delta_rule.configs import config_for
 
 FACTORS_PER_TOKEN = 7
 # A piece's state is as large as this many tokens of k and v, so shorter pieces would move more than they save.
@@ -19,13 +19,17 @@ class ScanCall(NamedTuple):
     g: Tensor
     beta: Tensor
     initial: Tensor | None
-    offsets: Tensor | None
+    cu_seqlens: Tensor | None
     scale: float
-    normalise: bool
+    l2norm: bool
+
+    @property
+    def token_inputs(self) -> tuple[Tensor, ...]:
+        return self.q, self.k, self.v, self.g, self.beta
 
     @property
     def state_shape(self) -> tuple[int, int, int, int]:
-        sequences = self.q.shape[0] if self.offsets is None else self.offsets.shape[0] - 1
+        sequences = self.q.shape[0] if self.cu_seqlens is None else self.cu_seqlens.shape[0] - 1
         return sequences, self.v.shape[2], self.q.shape[3], self.v.shape[3]
 
     @property
@@ -33,41 +37,48 @@ class ScanCall(NamedTuple):
         return torch.promote_types(self.v.dtype, torch.float32)
 
 
-def scan_launch(q: Tensor) -> ScanLaunch:
-    table = table_for(q.device)
-    return entry_for(table.scan_bf16 if q.dtype == torch.bfloat16 else table.scan_fp32, q.shape[-1])
+class Chunks(NamedTuple):
+    """What the kernels' forward saves for the backward. triton/chunks.py gives the layout of the first two."""
+
+    triangles: Tensor  # P and A, for each slot and value head
+    factors: Tensor
+    boundary_states: Tensor  # [boundaries, HV, K, V]: S where a long sequence is split
+    maps: Tensor  # [boundaries, HV, K, K]: the M of the piece that ends there
 
 
 def is_one_token(call: ScanCall) -> bool:
-    return call.offsets is None and call.q.shape[1] == 1
+    return call.cu_seqlens is None and call.q.shape[1] == 1
 
 
 def count_slots(call: ScanCall, chunk: int) -> int:
-    """An upper bound on the number of chunks that does not read the offsets."""
+    """Return an upper bound on the number of chunks, without reading `cu_seqlens`."""
     batch, tokens = call.q.shape[:2]
-    if call.offsets is None:
+    if call.cu_seqlens is None:
         return batch * ((tokens + chunk - 1) // chunk)
-    return tokens // chunk + call.offsets.shape[0] - 1
+    return tokens // chunk + call.cu_seqlens.shape[0] - 1
 
 
 def piece_length(call: ScanCall) -> int:
-    """The tokens of a fair share of the work, in whole chunks. A sequence of more than two shares is cut."""
-    launch, (batch, tokens, heads, values) = scan_launch(call.q), call.v.shape
-    work, share = batch * tokens * heads * ((values + 127) // 128), launch.side_by_side * launch.chunk
-    return torch.sym_max((work + share - 1) // share * launch.chunk, _SHORTEST_PIECE)
+    """Return the tokens of one program's share of the work, in whole chunks. A sequence of over two is split."""
+    config, (batch, tokens, heads, values) = config_for(call.q), call.v.shape
+    work, share = batch * tokens * heads * ((values + 127) // 128), config.concurrent_scans * config.chunk
+    return torch.sym_max((work + share - 1) // share * config.chunk, _SHORTEST_PIECE)
 
 
-def count_joints(call: ScanCall) -> int:
-    """An upper bound on the places where sequences are cut."""
-    (batch, tokens), piece = call.q.shape[:2], piece_length(call)
-    return (batch * tokens - 1) // piece * torch.sym_min((tokens - 1) // (2 * piece), 1) if batch * tokens else 0
+def count_boundaries(call: ScanCall) -> int:
+    """Return an upper bound on the number of places where sequences are split."""
+    (batch, tokens), piece_len = call.q.shape[:2], piece_length(call)
+    is_split = torch.sym_min((tokens - 1) // (2 * piece_len), 1)
+    return (batch * tokens - 1) // piece_len * is_split if batch * tokens else 0
 
 
-def allocate_chunks(call: ScanCall) -> list[Tensor]:
-    """P and A, and the factors, for each slot and value head; and S and M, for each joint and value head."""
-    q, chunk, (_, heads, keys, values) = call.q, scan_launch(call.q).chunk, call.state_shape
-    slots, joints = count_slots(call, chunk), count_joints(call)
+def allocate_chunks(call: ScanCall) -> Chunks:
+    q, chunk, (_, heads, keys, values) = call.q, config_for(call.q).chunk, call.state_shape
+    slots, boundaries = count_slots(call, chunk), count_boundaries(call)
     dtype, parts = (torch.bfloat16, 3) if q.dtype == torch.bfloat16 else (torch.float32, 2)
-    wide = (slots, heads, FACTORS_PER_TOKEN, chunk), (joints, heads, keys, values), (joints, heads, keys, keys)
-    triangles = q.new_empty(slots, heads, parts, chunk * (chunk + 8) // 2, dtype=dtype)
-    return [triangles, *(q.new_empty(shape, dtype=torch.float32) for shape in wide)]
+    return Chunks(
+        triangles=q.new_empty(slots, heads, parts, chunk * (chunk + 8) // 2, dtype=dtype),
+        factors=q.new_empty(slots, heads, FACTORS_PER_TOKEN, chunk, dtype=torch.float32),
+        boundary_states=q.new_empty(boundaries, heads, keys, values, dtype=torch.float32),
+        maps=q.new_empty(boundaries, heads, keys, keys, dtype=torch.float32),
+    )

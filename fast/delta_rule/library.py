@@ -1,10 +1,12 @@
+"""The library ops behind gated_delta_rule."""
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from twinops.fast.backends import TRITON, backend_name, running
-from twinops.fast.common.library import blank, outputs, present
+from twinops.fast.common.library import as_outputs, for_every_input, none_if_absent, zero_gradients
 from twinops.fast.delta_rule._chunks import ScanCall, allocate_chunks, is_one_token
 from twinops.reference._arguments import check_offsets
 
@@ -17,31 +19,31 @@ def delta_rule(
     g: Tensor,
     beta: Tensor,
     initial: Tensor | None,
-    offsets: Tensor | None,
+    cu_seqlens: Tensor | None,
     scale: float,
-    normalise: bool,
+    l2norm: bool,
     want_final: bool,
     backend: str,
 ) -> list[Tensor]:
-    """[o, the final state, *what the backward needs]"""
-    call = ScanCall(q, k, v, g, beta, initial, offsets, scale, normalise)
-    if offsets is not None and (offsets.is_cpu or q.numel() == 0):
-        check_offsets(offsets, q.shape[1])
+    """Return [o, the final state, *what the backward needs]."""
+    call = ScanCall(q, k, v, g, beta, initial, cu_seqlens, scale, l2norm)
+    if cu_seqlens is not None and (cu_seqlens.is_cpu or q.numel() == 0):
+        check_offsets(cu_seqlens, q.shape[1])
     if q.numel() == 0:
-        results = _allocate(*call, want_final, backend)
-        results[1].zero_() if initial is None or not want_final else results[1].copy_(initial)
-        return results
+        o, final, *chunks = _allocate(*call, want_final, backend)
+        return [o, final.zero_() if initial is None or not want_final else final.copy_(initial), *chunks]
     with running(backend, "delta_rule", q) as module:
         o, final, chunks = module.forward(call, want_final)
-    return outputs(q, o, final, *chunks)
+    return as_outputs(q, o, final, *chunks)
 
 
 @delta_rule.register_fake
 def _allocate(*arguments: Any) -> list[Tensor]:
-    call, (want_final, backend) = ScanCall(*arguments[:-2]), arguments[-2:]
+    *fields, want_final, backend = arguments
+    call = ScanCall(*fields)
     final = call.v.new_empty(call.state_shape, dtype=call.state_dtype) if want_final else None
-    chunks = allocate_chunks(call) if backend_name(backend) == TRITON and not is_one_token(call) else []
-    return outputs(call.q, call.v.new_empty(call.v.shape), final, *chunks)
+    chunks = allocate_chunks(call) if backend_name(backend) == TRITON and not is_one_token(call) else ()
+    return as_outputs(call.q, call.v.new_empty(call.v.shape), final, *chunks)
 
 
 @torch.library.custom_op("twinops::delta_rule_backward", mutates_args=())
@@ -52,49 +54,53 @@ def delta_rule_backward(
     g: Tensor,
     beta: Tensor,
     initial: Tensor | None,
-    offsets: Tensor | None,
+    cu_seqlens: Tensor | None,
     chunks: list[Tensor],
     do: Tensor,
     dfinal: Tensor | None,
     scale: float,
-    normalise: bool,
+    l2norm: bool,
     backend: str,
 ) -> list[Tensor]:
-    """[dq, dk, dv, dg, dbeta, dinitial]"""
-    call = ScanCall(q, k, v, g, beta, initial, offsets, scale, normalise)
+    """Return [dq, dk, dv, dg, dbeta, dinitial]."""
+    call = ScanCall(q, k, v, g, beta, initial, cu_seqlens, scale, l2norm)
     if q.numel() == 0:
-        gradients = _zero_gradients(*call)
-        if initial is not None and dfinal is not None:
-            gradients[-1].copy_(dfinal)
-        return gradients
+        *gradients, dinitial = _zero_gradients(*call)
+        return [*gradients, dinitial if initial is None or dfinal is None else dinitial.copy_(dfinal)]
     with running(backend, "delta_rule", q) as module:
-        return outputs(q, *module.backward(call, chunks, do, dfinal))
+        return as_outputs(q, *module.backward(call, chunks, do, dfinal))
 
 
 @delta_rule_backward.register_fake
-def _zero_gradients(*arguments: Any) -> list[Tensor]:
-    return blank(arguments[0], *arguments[:6])
+def _zero_gradients(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial: Tensor | None, *_: Any
+) -> list[Tensor]:
+    return zero_gradients(q, q, k, v, g, beta, initial)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    *tensors, ctx.scale, ctx.normalise, ctx.want_final, ctx.backend = inputs
-    ctx.save_for_backward(*tensors, *output[2:])
-    ctx.mark_non_differentiable(*output[2:])
+    *tensors, ctx.scale, ctx.l2norm, ctx.want_final, ctx.backend = inputs
+    _o, _final, *chunks = output
+    ctx.save_for_backward(*tensors, *chunks)
+    ctx.mark_non_differentiable(*chunks)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor | None, ...]:
-    q, k, v, g, beta, initial, offsets, *chunks = ctx.saved_tensors
-    do = torch.zeros_like(v) if gradients[0] is None else gradients[0]
-    dfinal = gradients[1] if ctx.want_final else None
-    if ctx.want_final and dfinal is None:
+    q, k, v, g, beta, initial, cu_seqlens, *chunks = ctx.saved_tensors
+    do, dfinal, *_ = gradients
+    if do is None:
+        do = torch.zeros_like(v)
+    if not ctx.want_final:
+        dfinal = None
+    elif dfinal is None:
         # Leaving it out would run another build of the kernels than the one that was certified.
-        call = ScanCall(q, k, v, g, beta, initial, offsets, ctx.scale, ctx.normalise)
+        call = ScanCall(q, k, v, g, beta, initial, cu_seqlens, ctx.scale, ctx.l2norm)
         dfinal = v.new_zeros(call.state_shape, dtype=call.state_dtype)
     results = delta_rule_backward(
-        q, k, v, g, beta, initial, offsets, chunks, do, dfinal, ctx.scale, ctx.normalise, ctx.backend
+        q, k, v, g, beta, initial, cu_seqlens, chunks, do, dfinal, ctx.scale, ctx.l2norm, ctx.backend
     )
-    return *present(results, q, k, v, g, beta, initial), None, None, None, None, None
+    return for_every_input(ctx, *none_if_absent(results, q, k, v, g, beta, initial))
 
 
 delta_rule.register_autograd(_differentiate, setup_context=_save)

@@ -1,4 +1,4 @@
-"""The chunked gated delta rule, in the names of `kernels/delta_rule`.
+"""The chunked gated delta rule, in the names of triton/__init__.py.
 
 Each chunk's effect on the state is an affine map, S+ = M S + b. One compiled step builds the maps of all chunks, a
 short loop carries the state through them, and a second step gives the gradients of all chunks.
@@ -18,24 +18,24 @@ _CHUNK = 32
 
 
 class _ChunkIndex:
-    """Where each token sits in [slots, heads, CHUNK, ...]. Unused places hold zeros, which leave the state alone."""
+    """The index of each token in [slots, heads, CHUNK, ...]. Padding holds zeros, which leave the state alone."""
 
     def __init__(self, call: ScanCall) -> None:
         (batch, tokens), device = call.q.shape[:2], call.q.device
         self.shape, self.dtype, self.slots = (batch, tokens), call.state_dtype, count_slots(call, _CHUNK)
         self.batch = batch
-        if call.offsets is None:
-            offsets = torch.arange(batch + 1, device=device) * tokens
+        if call.cu_seqlens is None:
+            cu_seqlens = torch.arange(batch + 1, device=device) * tokens
             self.first = torch.arange(batch, device=device) * (self.slots // batch)
         else:
-            check_offsets(call.offsets, tokens)
-            offsets = call.offsets.long()
-            self.first = offsets[:-1] // _CHUNK + torch.arange(offsets.shape[0] - 1, device=device)
+            check_offsets(call.cu_seqlens, tokens)
+            cu_seqlens = call.cu_seqlens.long()
+            self.first = cu_seqlens[:-1] // _CHUNK + torch.arange(cu_seqlens.shape[0] - 1, device=device)
         slot = torch.arange(self.slots, device=device)
         self.sequence = (torch.searchsorted(self.first, slot, right=True) - 1).clamp(min=0)
-        start = offsets[self.sequence] + (slot - self.first[self.sequence]) * _CHUNK
+        start = cu_seqlens[self.sequence] + (slot - self.first[self.sequence]) * _CHUNK
         row = start[:, None] + torch.arange(_CHUNK, device=device)
-        owned = (row >= offsets[self.sequence, None]) & (row < offsets[self.sequence + 1, None])
+        owned = (row >= cu_seqlens[self.sequence, None]) & (row < cu_seqlens[self.sequence + 1, None])
         self.row = torch.where(owned, row, batch * tokens).flatten()
         self.last = torch.cat([self.first[1:], self.first.new_full((1,), self.slots)]) - 1
 
@@ -50,7 +50,7 @@ class _ChunkIndex:
         return result[:-1].unflatten(0, self.shape).clone()
 
     def carry(self, maps: Tensor, shifts: Tensor, start: Tensor | None, reverse: bool) -> tuple[Tensor, Tensor]:
-        """The state that enters each slot, and the one that leaves each sequence."""
+        """Return the state that enters each slot, and the one that leaves each sequence."""
         # The rows of a batch advance together. Packed segments are one row, in which the state is set afresh.
         entry, exit_ = (self.last, self.first) if reverse else (self.first, self.last)
         fresh = torch.zeros(self.slots, dtype=torch.bool, device=maps.device).index_fill_(0, entry, True)
@@ -68,13 +68,13 @@ class _ChunkIndex:
 
 
 class _Chunk(NamedTuple):
-    """q and k are after the L2 norm, one for each value head. Vectors over tokens are columns."""
+    """The terms of every chunk. q and k are L2-normed and repeated for each value head; gamma and rho are columns."""
 
     q: Tensor
     k: Tensor
     gamma: Tensor
     rho: Tensor
-    between: Tensor
+    decay_mask: Tensor
     qk: Tensor
     kk: Tensor
 
@@ -88,34 +88,44 @@ def _earlier(like: Tensor) -> Tensor:
     return token[:, None] > token[None, :]
 
 
-def _chunk(q: Tensor, k: Tensor, g: Tensor, normalise: bool) -> _Chunk:
-    if normalise:
+def _chunk(q: Tensor, k: Tensor, g: Tensor, l2norm: bool) -> _Chunk:
+    if l2norm:
         q, k = q * _reciprocal_norm(q), k * _reciprocal_norm(k)
     q, k = (x.repeat_interleave(g.shape[1] // x.shape[1], dim=1) for x in (q, k))
     earlier = _earlier(g)
-    # Each gap is summed by itself, since a difference of two running sums loses it after strong decay.
-    between = torch.where(earlier.T, 0, torch.where(earlier, g[..., None], 0).cumsum(-2).exp())
-    return _Chunk(q, k, g.cumsum(-1).exp()[..., None], between[..., -1, :, None], between, q @ k.mT, k @ k.mT)
+    # Each span of g is summed by itself, since a difference of two cumsums loses it after strong decay.
+    decay_mask = torch.where(earlier.T, 0, torch.where(earlier, g[..., None], 0).cumsum(-2).exp())
+    return _Chunk(q, k, g.cumsum(-1).exp()[..., None], decay_mask[..., -1, :, None], decay_mask, q @ k.mT, k @ k.mT)
+
+
+class _Maps(NamedTuple):
+    """Each chunk's affine maps, S+ = M S + b and O = R S + c, with its A and P."""
+
+    m: Tensor
+    b: Tensor
+    r: Tensor
+    c: Tensor
+    a: Tensor
+    p: Tensor
 
 
 @step(varying=5)
-def _maps(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float, normalise: bool
-) -> tuple[Tensor, ...]:
-    """(M, b, R, c, A, P), where S+ = M S + b and O = R S + c."""
-    q, k, gamma, rho, between, qk, kk = _chunk(q, k, g, normalise)
-    written = between * beta[..., None, :]
+def _maps(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float, l2norm: bool) -> tuple[Tensor, ...]:
+    """Return the fields of `_Maps`."""
+    q, k, gamma, rho, decay_mask, qk, kk = _chunk(q, k, g, l2norm)
+    decay_beta = decay_mask * beta[..., None, :]
     identity = torch.eye(_CHUNK, dtype=q.dtype, device=q.device).expand_as(kk)
-    a = torch.linalg.solve_triangular(kk * written, identity, upper=False, unitriangular=True)
-    p = scale * qk * written
+    a = torch.linalg.solve_triangular(kk * decay_beta, identity, upper=False, unitriangular=True)
+    p = scale * qk * decay_beta
     u, w, stored = a @ v, a @ (gamma * k), (rho * beta[..., None] * k).mT
     decay = gamma[..., -1:, :] * torch.eye(k.shape[-1], dtype=q.dtype, device=q.device)
     return decay - stored @ w, stored @ u, scale * gamma * q - p @ w, p @ u, a, p
 
 
-def _finish(dx: Tensor, x: Tensor, normalise: bool) -> Tensor:
+def _input_gradient(dx: Tensor, x: Tensor, l2norm: bool) -> Tensor:
+    """Return the gradient of q or k: sum a group's value heads, and backpropagate through the L2 norm."""
     dx = dx.unflatten(1, (x.shape[1], -1)).sum(2)
-    if not normalise:
+    if not l2norm:
         return dx
     reciprocal = _reciprocal_norm(x)
     unit = x * reciprocal
@@ -135,42 +145,43 @@ def _gradients(
     state: Tensor,
     dstate: Tensor,
     scale: float,
-    normalise: bool,
+    l2norm: bool,
 ) -> tuple[Tensor, ...]:
-    q, k, gamma, rho, between, qk, kk = _chunk(q_in, k_in, g, normalise)
-    earlier, across, beta = _earlier(g), beta[..., None, :], beta[..., None]
+    """Return (dq, dk, dv, dg, dbeta), by the equations in triton/gradients.py."""
+    q, k, gamma, rho, decay_mask, qk, kk = _chunk(q_in, k_in, g, l2norm)
+    earlier, column_beta, beta = _earlier(g), beta[..., None, :], beta[..., None]
     e = a @ (v - gamma * (k @ state))
     dv = a.mT @ (p.mT @ do + rho * beta * (k @ dstate))
-    from_o, from_v = scale * (do @ e.mT) * between, torch.where(earlier, (dv @ e.mT) * between, 0)
-    paths = from_o * qk - from_v * kk
+    dqk, dkk = scale * (do @ e.mT) * decay_mask, torch.where(earlier, (dv @ e.mT) * decay_mask, 0)
+    paths = dqk * qk - dkk * kk
     z, y, x = scale * gamma * (do @ state.mT), gamma * (dv @ state.mT), rho * (e @ dstate.mT)
-    from_o, from_v = from_o * across, from_v * across
-    dq = z + from_o @ k
-    dk = beta * x - y + from_o.mT @ q - (from_v + from_v.mT) @ k
-    kept = (k * x).sum(-1)
+    dqk, dkk = dqk * column_beta, dkk * column_beta
+    dq = z + dqk @ k
+    dk = beta * x - y + dqk.mT @ q - (dkk + dkk.mT) @ k
+    to_state = (k * x).sum(-1)
     # For row i and column j of `reaching`, the paths from token j or the incoming state that end at i or later.
-    reaching = (paths * across).flip(-2).cumsum(-2).flip(-2) + kept[..., None, :] * across
+    reaching = (paths * column_beta).flip(-2).cumsum(-2).flip(-2) + to_state[..., None, :] * column_beta
     dg = torch.where(earlier, reaching, 0).sum(-1) + (q * z - k * y).sum(-1).flip(-1).cumsum(-1).flip(-1)
     dg = dg + gamma[..., -1, :] * (state * dstate).sum((-2, -1))[..., None]
-    return _finish(dq, q_in, normalise), _finish(dk, k_in, normalise), dv, dg, paths.sum(-2) + kept
+    return _input_gradient(dq, q_in, l2norm), _input_gradient(dk, k_in, l2norm), dv, dg, paths.sum(-2) + to_state
 
 
 def forward(call: ScanCall, want_final: bool) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-    layout = _ChunkIndex(call)
-    q, k, v, g, beta = map(layout.gather, call[:5])
-    maps, shifts, readout, local, _, _ = _maps(q, k, v, g, beta, call.scale, call.normalise)
-    states, final = layout.carry(maps, shifts, call.initial, reverse=False)
-    return layout.scatter(readout @ states + local, call.v.dtype), final if want_final else None, []
+    index = _ChunkIndex(call)
+    q, k, v, g, beta = map(index.gather, call.token_inputs)
+    maps = _Maps(*_maps(q, k, v, g, beta, call.scale, call.l2norm))
+    states, final = index.carry(maps.m, maps.b, call.initial, reverse=False)
+    return index.scatter(maps.r @ states + maps.c, call.v.dtype), final if want_final else None, []
 
 
 def backward(
     call: ScanCall, chunks: list[Tensor], do: Tensor, dfinal: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
-    layout = _ChunkIndex(call)
-    q, k, v, g, beta, do = map(layout.gather, (*call[:5], do))
-    maps, shifts, readout, _, a, p = _maps(q, k, v, g, beta, call.scale, call.normalise)
-    states, _ = layout.carry(maps, shifts, call.initial, reverse=False)
-    dstates, dinitial = layout.carry(maps.mT, readout.mT @ do, dfinal, reverse=True)
-    gradients = _gradients(q, k, v, g, beta, a, p, do, states, dstates, call.scale, call.normalise)
-    dq, dk, dv, dg, dbeta = (layout.scatter(dx, x.dtype) for dx, x in zip(gradients, call[:5], strict=True))
+    index = _ChunkIndex(call)
+    q, k, v, g, beta, do = map(index.gather, (*call.token_inputs, do))
+    maps = _Maps(*_maps(q, k, v, g, beta, call.scale, call.l2norm))
+    states, _ = index.carry(maps.m, maps.b, call.initial, reverse=False)
+    dstates, dinitial = index.carry(maps.m.mT, maps.r.mT @ do, dfinal, reverse=True)
+    gradients = _gradients(q, k, v, g, beta, maps.a, maps.p, do, states, dstates, call.scale, call.l2norm)
+    dq, dk, dv, dg, dbeta = (index.scatter(dx, x.dtype) for dx, x in zip(gradients, call.token_inputs, strict=True))
     return dq, dk, dv, dg, dbeta, None if call.initial is None else dinitial.to(call.initial.dtype)

@@ -20,8 +20,11 @@ def dense_attention(
 
 
 def _is_self_attention(op: Any, args: tuple[Any, ...]) -> bool:
-    """Cross-attention on text is cheap to recompute, and its result is as large."""
-    return op in (sdpa_cudnn, sdpa_flash, sdpa_efficient, sdpa_flash_cpu) and args[0].shape[2] == args[1].shape[2]
+    """Return whether a call is SDPA with as many keys as queries. Cross-attention on text is cheap to recompute."""
+    if op not in (sdpa_cudnn, sdpa_flash, sdpa_efficient, sdpa_flash_cpu):
+        return False
+    q, k, *_ = args
+    return q.shape[2] == k.shape[2]
 
 
 DENSE_ATTENTION = Op(

@@ -18,11 +18,11 @@ _ALIGNMENT = 16  # bytes, which SDPA's GPU kernels load at once
 
 
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
-    """q [B, T, H, D], k and v [B, S, H, D] -> [B, T, H, D]."""
+    """Return [B, T, H, D], for q [B, T, H, D] and k, v [B, S, H, D]."""
     if k.shape[1] == 1:  # dq and dk are zero, where SDPA would leave rounding errors that no check can bound
         return v + 0 * q + 0 * k
     # SDPA chooses its kernel by strides too, and a certificate holds for any.
-    q, k, v = (_packed(x).transpose(1, 2) for x in (q, k, v))
+    q, k, v = (_aligned(x).transpose(1, 2) for x in (q, k, v))
     mask = None if mask is None else mask.contiguous()
     if not torch.compiler.is_compiling() and current_ticket():  # a compiled graph holds its choice
         report_build(f"sdpa {SDPBackend(fused_sdp_choice(q, k, v, mask, is_causal=causal)).name.lower()}")
@@ -32,8 +32,8 @@ def dense_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal
     return _ContiguousGradient.apply(o.transpose(1, 2))
 
 
-def _packed(x: Tensor) -> Tensor:
-    """Contiguous and aligned. The compiler aligns a graph's tensors itself."""
+def _aligned(x: Tensor) -> Tensor:
+    """Return x contiguous and aligned. The compiler aligns a graph's tensors itself."""
     x = x.contiguous()
     return x if torch.compiler.is_compiling() or x.storage_offset() * x.element_size() % _ALIGNMENT == 0 else x.clone()
 
@@ -45,4 +45,4 @@ class _ContiguousGradient(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _packed(gradient)
+        return _aligned(gradient)

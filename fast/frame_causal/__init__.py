@@ -15,7 +15,8 @@ def frame_causal_attention(
     """Attend to a token's own and earlier frames, for q, k, v [B, T, H, D], with no dense mask."""
     check_frame_causal(q, k, v, tokens_per_frame)
     q, scale = with_positive_scale(q, scale)
-    return library.frame_causal(q, k, v, tokens_per_frame, scale, ops.dispatch("frame_causal_attention", q))[0]
+    o, *_ = library.frame_causal(q, k, v, tokens_per_frame, scale, ops.dispatch("frame_causal_attention", q))
+    return o
 
 
 FRAME_CAUSAL_ATTENTION = Op(reference.frame_causal_attention, frame_causal_attention, "frame_causal")

@@ -1,4 +1,4 @@
-"""RMSNorm: plain, after a residual add, or before a gate."""
+"""RMSNorm: alone, after a residual add, or before a gate."""
 
 from typing import Any
 
@@ -6,12 +6,10 @@ from torch import Tensor
 
 from twinops import reference
 from twinops.fast.backends import SizeLimit
-from twinops.fast.common.configs import CONSERVATIVE
 from twinops.fast.norm import library
+from twinops.fast.norm.configs import MAX_WIDTH
 from twinops.fast.op import FastOps, Keep, Op, library_op
 from twinops.reference._arguments import check_norm
-
-_WIDEST_ROW = max(CONSERVATIVE.norm)
 
 
 def rms_norm(
@@ -25,7 +23,8 @@ def rms_norm(
 ) -> Tensor:
     """Return x / sqrt(mean(x^2) + eps) * (weight_offset + weight), for x [..., D] and weight [D]."""
     check_norm(x, weight, eps)
-    return _norm(ops, "rms_norm", x, None, None, weight, eps, weight_offset, round_before_weight)[0].view(x.shape)
+    y, _ = _norm(ops, "rms_norm", x, weight, eps, offset=weight_offset, round_first=round_before_weight)
+    return y.view(x.shape)
 
 
 def add_rms_norm(
@@ -33,28 +32,30 @@ def add_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """Return (rms_norm(x + residual), x + residual), for x and residual [..., D]."""
     check_norm(x, weight, eps, residual=residual)
-    normed, total = _norm(ops, "add_rms_norm", x, residual, None, weight, eps)
+    normed, total = _norm(ops, "add_rms_norm", x, weight, eps, residual=residual)
     return normed.view(x.shape), total.view(x.shape)
 
 
 def gated_rms_norm(ops: FastOps, x: Tensor, gate: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     """Return rms_norm(x) * weight * silu(gate), for x and gate [..., D]."""
     check_norm(x, weight, eps, gate=gate)
-    return _norm(ops, "gated_rms_norm", x, None, gate, weight, eps)[0].view(x.shape)
+    y, _ = _norm(ops, "gated_rms_norm", x, weight, eps, gate=gate)
+    return y.view(x.shape)
 
 
 def _norm(
     ops: FastOps,
     op: str,
     x: Tensor,
-    residual: Tensor | None,
-    gate: Tensor | None,
     weight: Tensor | None,
     eps: float,
+    *,
+    residual: Tensor | None = None,
+    gate: Tensor | None = None,
     offset: float = 0.0,
     round_first: bool = False,
 ) -> list[Tensor]:
-    backend = ops.dispatch(op, x, residual, gate, weight, limit=SizeLimit("a width", x.shape[-1], _WIDEST_ROW))
+    backend = ops.dispatch(op, x, residual, gate, weight, limit=SizeLimit("a width", x.shape[-1], MAX_WIDTH))
     residual, gate = (None if other is None else _rows(other) for other in (residual, gate))
     return library.norm(_rows(x), residual, gate, weight, eps, offset, round_first, backend)
 
@@ -64,7 +65,7 @@ def _rows(x: Tensor) -> Tensor:
 
 
 def _adds_a_residual(op: Any, args: tuple[Any, ...]) -> bool:
-    return op is library_op("norm") and args[1] is not None
+    return op is library_op("norm") and args[1] is not None  # (x, residual, ...)
 
 
 RMS_NORM = Op(reference.rms_norm, rms_norm, "norms")

@@ -1,4 +1,4 @@
-"""One op serves rms_norm, add_rms_norm and gated_rms_norm, on rows [R, D]."""
+"""The one library op behind rms_norm, add_rms_norm and gated_rms_norm, on rows [R, D]."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
-from twinops.fast.common.library import outputs, present
+from twinops.fast.common.library import as_outputs, for_every_input, none_if_absent
 
 
 @torch.library.custom_op("twinops::norm", mutates_args=())
@@ -20,17 +20,17 @@ def norm(
     round_first: bool,
     backend: str,
 ) -> list[Tensor]:
-    """[y, x + residual]"""
+    """Return [y, x + residual]."""
     if x.numel() == 0:
         return _allocate(x, residual)
     with running(backend, "norm", x) as module:
-        return outputs(x, *module.forward(x, residual, gate, weight, eps, offset, round_first))
+        return as_outputs(x, *module.forward(x, residual, gate, weight, eps, offset, round_first))
 
 
 @norm.register_fake
 def _allocate(x: Tensor, residual: Tensor | None, *_: Any) -> list[Tensor]:
     total = None if residual is None else x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
-    return outputs(x, x.new_empty(x.shape), total)
+    return as_outputs(x, x.new_empty(x.shape), total)
 
 
 @torch.library.custom_op("twinops::norm_backward", mutates_args=())
@@ -46,11 +46,13 @@ def norm_backward(
     round_first: bool,
     backend: str,
 ) -> list[Tensor]:
-    """[dx, dresidual, dgate, dweight]"""
+    """Return [dx, dresidual, dgate, dweight]."""
     if dy.numel() == 0:
         return _zero_gradients(dy, dtotal, total, gate, weight, dresidual_dtype)
     with running(backend, "norm", dy) as module:
-        return outputs(dy, *module.backward(dy, dtotal, total, gate, weight, eps, offset, round_first, dresidual_dtype))
+        return as_outputs(
+            dy, *module.backward(dy, dtotal, total, gate, weight, eps, offset, round_first, dresidual_dtype)
+        )
 
 
 @norm_backward.register_fake
@@ -65,13 +67,14 @@ def _zero_gradients(
 ) -> list[Tensor]:
     dresidual = None if dresidual_dtype is None else dy.new_zeros(dy.shape, dtype=dresidual_dtype)
     dgate, dweight = (None if x is None else x.new_zeros(x.shape) for x in (gate, weight))
-    return outputs(dy, dy.new_zeros(dy.shape), dresidual, dgate, dweight)
+    return as_outputs(dy, dy.new_zeros(dy.shape), dresidual, dgate, dweight)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     x, residual, gate, weight, *ctx.options = inputs
     ctx.dtype, ctx.residual_dtype = x.dtype, None if residual is None else residual.dtype
-    ctx.save_for_backward(x if residual is None else output[1], gate, weight)
+    _, total = output
+    ctx.save_for_backward(x if residual is None else total, gate, weight)
     ctx.set_materialize_grads(False)
 
 
@@ -86,7 +89,7 @@ def _differentiate(ctx: Any, gradients: list[Tensor | None]) -> tuple[Tensor | N
         dtotal = torch.zeros_like(total)
     # x and the residual get a copy each: were they one tensor, accumulating into one .grad would change the other.
     results = norm_backward(dy, dtotal if has_residual else None, total, gate, weight, ctx.residual_dtype, *ctx.options)
-    return *present(results, dy, total if has_residual else None, gate, weight), *[None] * len(ctx.options)
+    return for_every_input(ctx, *none_if_absent(results, dy, total if has_residual else None, gate, weight))
 
 
 norm.register_autograd(_differentiate, setup_context=_save)

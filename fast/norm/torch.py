@@ -1,4 +1,4 @@
-"""RMSNorm on rows [R, D]. `kernels/norm.py` gives the equations."""
+"""RMSNorm on rows [R, D]. triton.py gives the equations."""
 
 import torch
 from torch import Tensor

@@ -18,9 +18,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from twinops.fast.common.configs import NormLaunch, entry_for, table_for
+from twinops.fast.common.configs import for_device, for_size
 from twinops.fast.common.kernels import load_tile, sigmoid, silu_slope, store_tile, sum_partials
-from twinops.fast.common.launching import Kernel, as_rows, ceil_div, multiprocessors, optional, power_of_two
+from twinops.fast.common.launching import Kernel, aligned_or_none, as_rows, ceil_div, next_power_of_2, sm_count
+from twinops.fast.norm.configs import TABLE
 
 
 @triton.jit
@@ -107,7 +108,7 @@ def _norm_backward(
         if gate is not None:
             z = load_tile(gate + row * gate_stride, gate_stride, count, WIDTH, ROWS, COLUMNS).to(tl.float32)
         if dtotal is not None:
-            passed = load_tile(dtotal + row * dtotal_stride, dtotal_stride, count, WIDTH, ROWS, COLUMNS)
+            dtotal_tile = load_tile(dtotal + row * dtotal_stride, dtotal_stride, count, WIDTH, ROWS, COLUMNS)
         # With eps = 0 a row of padding has an infinite rstd, which must not reach dweight.
         rstd = tl.where(tl.arange(0, ROWS)[:, None] < count, _rstd(total, eps, WIDTH), 0.0)
         normed = total * rstd
@@ -125,7 +126,7 @@ def _norm_backward(
             dnormed *= gain
         result = rstd * (dnormed - normed * (tl.sum(dnormed * normed, 1, keep_dims=True) * (1.0 / WIDTH)))
         if dtotal is not None:
-            result += passed
+            result += dtotal_tile
         store_tile(dx + row * WIDTH, WIDTH, count, WIDTH, result)
         if dresidual is not None:
             store_tile(dresidual + row * WIDTH, WIDTH, count, WIDTH, result)
@@ -133,13 +134,9 @@ def _norm_backward(
         store_tile(dweight_partial + tl.program_id(0) * WIDTH, 0, 1, WIDTH, tl.sum(dweight, 0, keep_dims=True))
 
 
-def _launch(x: Tensor) -> NormLaunch:
-    return entry_for(table_for(x.device).norm, x.shape[-1])
-
-
-def _rows_and_strides(*tensors: Tensor | None) -> tuple[list[Tensor | None], list[int]]:
-    rows = [None if x is None else as_rows(x) for x in tensors]
-    return rows, [0 if x is None else x.stride(0) for x in rows]
+def _strided_rows(x: Tensor | None) -> tuple[Tensor | None, int]:
+    """Return x as a kernel takes it, and its row stride."""
+    return (None, 0) if x is None else (rows := as_rows(x), rows.stride(0))
 
 
 def forward(
@@ -151,14 +148,16 @@ def forward(
     offset: float,
     round_first: bool,
 ) -> tuple[Tensor, Tensor | None]:
+    """Return (y, total or None)."""
     rows, width = x.shape
-    tile = _launch(x).forward
+    tile = for_size(for_device(TABLE, x.device), width).forward
     y = x.new_empty(x.shape)
     total = None if residual is None else x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
-    inputs, strides = _rows_and_strides(x, residual, gate)
+    (x_rows, x_stride), (residual, residual_stride), (gate, gate_stride) = map(_strided_rows, (x, residual, gate))
     _norm_forward[(ceil_div(rows, tile.rows),)](
-        *inputs, optional(weight), y, total, *strides, rows, eps, offset,
-        round_first, width, tile.rows, power_of_two(width), **tile.options,
+        x_rows, residual, gate, aligned_or_none(weight), y, total, x_stride, residual_stride, gate_stride, rows, eps,
+        offset, ROUND_FIRST=round_first, WIDTH=width, ROWS=tile.rows, COLUMNS=next_power_of_2(width),
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return y, total
 
@@ -174,18 +173,21 @@ def backward(
     round_first: bool,
     dresidual_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """Return (dx, dresidual, dgate, dweight)."""
     rows, width = dy.shape
-    launch = _launch(dy)
-    tile = launch.backward
-    programs = min(ceil_div(rows, tile.rows), launch.backward_programs_per_sm * multiprocessors(dy.device))
+    config = for_size(for_device(TABLE, dy.device), width)
+    tile = config.backward
+    programs = min(ceil_div(rows, tile.rows), config.backward_programs_per_sm * sm_count(dy.device))
     dx = dy.new_empty(dy.shape)
     dresidual = None if dresidual_dtype is None else dy.new_empty(dy.shape, dtype=dresidual_dtype)
     dgate = None if gate is None else gate.new_empty(gate.shape)
-    partial = None if weight is None else dy.new_empty(programs, width, dtype=torch.float32)
-    inputs, strides = _rows_and_strides(dy, dtotal, total, gate)
+    dweight_partial = None if weight is None else dy.new_empty(programs, width, dtype=torch.float32)
+    (dy_rows, dy_stride), (dtotal, dtotal_stride) = _strided_rows(dy), _strided_rows(dtotal)
+    (total_rows, total_stride), (gate, gate_stride) = _strided_rows(total), _strided_rows(gate)
     _norm_backward[(programs,)](
-        *inputs, optional(weight), dx, dresidual, dgate, partial, *strides, rows, eps, offset,
-        round_first, width, tile.rows, power_of_two(width), tile.stages, num_warps=tile.warps,
+        dy_rows, dtotal, total_rows, gate, aligned_or_none(weight), dx, dresidual, dgate, dweight_partial, dy_stride,
+        dtotal_stride, total_stride, gate_stride, rows, eps, offset, ROUND_FIRST=round_first, WIDTH=width,
+        ROWS=tile.rows, COLUMNS=next_power_of_2(width), STAGES=tile.stages, num_warps=tile.warps,
     )  # fmt: skip
-    dweight = None if weight is None or partial is None else sum_partials(partial, weight.dtype)
+    dweight = None if weight is None or dweight_partial is None else sum_partials(dweight_partial, weight.dtype)
     return dx, dresidual, dgate, dweight

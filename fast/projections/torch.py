@@ -11,21 +11,21 @@ from torch import Tensor
 
 from twinops.reference._common import without_autocast
 
-# A product with this few outputs takes as long as reading its input, so several take no longer than one.
+# A matmul with this few outputs takes as long as reading its input, so several take no longer than one.
 NARROW = 64
 
 
 def shared_projections(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """x [..., D] @ weight.T for each weight. The results of the narrow ones are columns of one tensor."""
+    """Return x [..., D] @ weight.T for each weight. The results of the narrow ones are columns of one tensor."""
     with without_autocast(x):
         narrow = [weight.to(x.dtype) for weight in weights if len(weight) <= NARROW]
-        wide = [weight for weight in weights if len(weight) > NARROW]
-        operands = x.reshape(-1, x.shape[-1]), *([torch.cat(narrow)] if narrow else []), *wide
+        others = [weight for weight in weights if len(weight) > NARROW]
+        operands = x.reshape(-1, x.shape[-1]), *([torch.cat(narrow)] if narrow else []), *others
         # With nothing to differentiate, Dynamo would take the x of some calls of `_Products` for its ctx.
         differentiated = torch.is_grad_enabled() and any(one.requires_grad for one in operands)
         results = list(_Products.apply(*operands) if differentiated else _products(*operands))
-    pieces = list(results.pop(0).split([len(weight) for weight in narrow], -1)) if narrow else []
-    ordered = [(pieces if len(weight) <= NARROW else results).pop(0) for weight in weights]
+    columns = list(results.pop(0).split([len(weight) for weight in narrow], -1)) if narrow else []
+    ordered = [(columns if len(weight) <= NARROW else results).pop(0) for weight in weights]
     return tuple(y.view(*x.shape[:-1], y.shape[-1]) for y in ordered)
 
 
@@ -36,9 +36,9 @@ def _products(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
 # Asked for exact strides, the compiler would write each operand a second time.
 @torch.library.custom_op("twinops::summed_products", mutates_args=(), tags=(torch.Tag.flexible_layout,))
 def _summed_products(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
-    """Each product adds to the sum as it writes. The compiler would store them all, and then read them again."""
+    """Return the sum of left @ right, accumulated in place. The compiler would store each, and read it again."""
     total = _allocate(lefts, rights)
-    torch.mm(lefts[0], rights[0], out=total)  # with `out`, as in place, autocast leaves a product alone
+    torch.mm(lefts[0], rights[0], out=total)  # with `out`, as in place, autocast leaves a matmul alone
     for left, right in zip(lefts[1:], rights[1:], strict=True):
         total.addmm_(left, right)
     return total
@@ -56,12 +56,12 @@ class _Products(torch.autograd.Function):
         return _products(x, *weights)
 
     @staticmethod
-    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         (x, *weights), (wants_dx, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
         with without_autocast(x):
-            dx = _summed_products(list(upstream), [weight.to(x.dtype) for weight in weights]) if wants_dx else None
+            dx = _summed_products(list(dys), [weight.to(x.dtype) for weight in weights]) if wants_dx else None
             dweights = [
                 (dy.T @ x).to(weight.dtype) if is_wanted else None
-                for dy, weight, is_wanted in zip(upstream, weights, wanted, strict=True)
+                for dy, weight, is_wanted in zip(dys, weights, wanted, strict=True)
             ]
         return dx, *dweights

@@ -1,9 +1,12 @@
+"""The library op behind rotary. Its backward is the same op with the other `sign` of sin."""
+
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
+from twinops.fast.common.library import for_every_input
 from twinops.fast.rotary.torch import pairs_of
 
 
@@ -33,7 +36,7 @@ def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (a, b), (da, db) = (pairs_of(tensor, cos.shape[-1], ctx.interleaved) for tensor in (x, dy))
         dcos = (da * a + db * b).sum(2).sum_to_size(cos.shape).to(cos.dtype)
         dsin = (ctx.sign * (db * a - da * b).sum(2).sum_to_size(sin.shape)).to(sin.dtype)
-    return rotary(dy, cos, sin, ctx.interleaved, -ctx.sign, ctx.backend), dcos, dsin, None, None, None
+    return for_every_input(ctx, rotary(dy, cos, sin, ctx.interleaved, -ctx.sign, ctx.backend), dcos, dsin)
 
 
 rotary.register_autograd(_differentiate, setup_context=_save)

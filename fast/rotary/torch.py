@@ -8,6 +8,7 @@ from twinops.reference._common import upcast
 
 
 def pairs_of(x: Tensor, pairs: int, interleaved: bool) -> tuple[Tensor, Tensor]:
+    """Return the first and the second channel of every pair, upcast."""
     head = upcast(x[..., : 2 * pairs])
     return (head[..., 0::2], head[..., 1::2]) if interleaved else (head[..., :pairs], head[..., pairs:])
 

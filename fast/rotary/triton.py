@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from twinops.fast.common.configs import table_for
-from twinops.fast.common.launching import Kernel, as_rows, ceil_div, dense, power_of_two
+from twinops.fast.common.configs import for_device
+from twinops.fast.common.launching import Kernel, aligned, as_rows, ceil_div, next_power_of_2
+from twinops.fast.rotary.configs import TABLE
 
 
 @Kernel
@@ -61,12 +62,13 @@ def _rotate(
 def forward(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, sign: float) -> Tensor:
     batch, tokens, heads, width = x.shape
     pairs, rows = cos.shape[-1], batch * tokens * heads
-    tile = table_for(x.device).rotary
-    tile_rows = max(1, tile.rows * tile.columns // power_of_two(width))
+    tile = for_device(TABLE, x.device)
+    tile_rows = max(1, tile.rows * tile.columns // next_power_of_2(width))
     y, by_token = x.new_empty(x.shape), as_rows(x, 2)
     _rotate[(ceil_div(rows, tile_rows),)](
-        by_token, dense(cos), dense(sin), y, by_token.stride(0), rows, cos.numel() // pairs, sign,
-        interleaved, heads, width, pairs, tile_rows, power_of_two(pairs), power_of_two(width - 2 * pairs),
-        **tile.options,
+        by_token, aligned(cos), aligned(sin), y, token_stride=by_token.stride(0), rows=rows,
+        table_rows=cos.numel() // pairs, sign=sign, INTERLEAVED=interleaved, HEADS=heads, WIDTH=width, PAIRS=pairs,
+        ROWS=tile_rows, PAIR_BLOCK=next_power_of_2(pairs), REST_BLOCK=next_power_of_2(width - 2 * pairs),
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return y

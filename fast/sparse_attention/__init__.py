@@ -6,10 +6,10 @@ from torch import bool as torch_bool
 from twinops import reference
 from twinops._compat import guard_scalar, has_static_value
 from twinops.fast.backends import SizeLimit
-from twinops.fast.common.configs import CONSERVATIVE
 from twinops.fast.common.library import with_positive_scale
 from twinops.fast.op import FastOps, Keep, Op
 from twinops.fast.sparse_attention import library
+from twinops.fast.sparse_attention.configs import MAX_HEAD_SIZE
 from twinops.reference._attention_arguments import (
     Sizes,
     Window,
@@ -19,8 +19,6 @@ from twinops.reference._attention_arguments import (
     count_tiles,
     tiles_kept,
 )
-
-_WIDEST_HEAD = max(CONSERVATIVE.sparse_bf16)
 
 
 def block_sparse_attention(
@@ -45,8 +43,11 @@ def block_sparse_attention(
     if block_mask.dtype != torch_bool:
         block_mask = library.listed_mask(block_mask, keys.shape[1], block_counts)
     q, scale = with_positive_scale(q, scale)
-    geometry = key_lengths is not None, [1, 1, block_size], [1, 1, 1]
-    return library.sparse_attention(q, k, v, block_mask, queries, keys, *geometry, scale, backend)[0]
+    o, *_ = library.sparse_attention(
+        q, k, v, block_mask, queries, keys, gaps=key_lengths is not None, tile=[1, 1, block_size], grid=[1, 1, 1],
+        scale=scale, backend=backend,
+    )  # fmt: skip
+    return o
 
 
 def select_tiles(
@@ -88,12 +89,15 @@ def video_sparse_attention(
     if selection is None and not compiler.is_compiling():
         tiles_kept(tiles, sparsity, top_k)  # the op would name a wrong type less clearly
     if isinstance(sparsity, float) and compiler.is_compiling() and not has_static_value(sparsity):
-        # A graph can leave a float open only where it is an operand of arithmetic on tensors.
+        # A graph can keep a float symbolic only where it is an operand of arithmetic on tensors.
         sparsity = ones((), dtype=float64, device="cpu") * sparsity
     ramped, fixed = (sparsity, None) if isinstance(sparsity, Tensor) else (None, sparsity)
     slots = library.tile_slots(q.detach(), list(grid), list(tile), text_lengths)
-    geometry = text_lengths is not None, list(tile), list(grid)
-    return library.video_attention(q, k, v, gate, slots, tiles, *geometry, backend, selection, ramped, fixed, top_k)[0]
+    o, *_ = library.video_attention(
+        q, k, v, gate, slots, tiles, gaps=text_lengths is not None, tile=list(tile), grid=list(grid), backend=backend,
+        selection=selection, ramped_sparsity=ramped, sparsity=fixed, top_k=top_k,
+    )  # fmt: skip
+    return o
 
 
 def sliding_tile_attention(
@@ -112,12 +116,15 @@ def sliding_tile_attention(
     backend = _dispatch(ops, "sliding_tile_attention", q)
     slots = library.tile_slots(q.detach(), list(grid), list(tile), text_lengths)
     mask = library.sliding_mask(slots, [size for one in windows for size in one], list(grid), list(tile), backend)
-    geometry = text_lengths is not None, list(tile), list(grid)
-    return library.sparse_attention(q, k, v, mask, slots, slots, *geometry, q.shape[-1] ** -0.5, backend)[0]
+    o, *_ = library.sparse_attention(
+        q, k, v, mask, queries=slots, keys=slots, gaps=text_lengths is not None, tile=list(tile), grid=list(grid),
+        scale=q.shape[-1] ** -0.5, backend=backend,
+    )  # fmt: skip
+    return o
 
 
 def _dispatch(ops: FastOps, op: str, q: Tensor, gate: Tensor | None = None) -> str:
-    return ops.dispatch(op, q, gate, limit=SizeLimit("a head size", q.shape[-1], _WIDEST_HEAD))
+    return ops.dispatch(op, q, gate, limit=SizeLimit("a head size", q.shape[-1], MAX_HEAD_SIZE))
 
 
 _KEEP = Keep.calls_of("attention", "sparse_attention", "video_attention")

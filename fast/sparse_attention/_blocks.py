@@ -1,6 +1,6 @@
-"""Which token lies in which slot of which block. The sparse attention backends know no other geometry.
+"""Slot tables, which map each slot of each block to a token. The backends know no other geometry.
 
-A slot table is int32 [B or 1, blocks, width]. It holds token numbers, with each block's tokens first and -1 after them.
+A slot table is int32 [B or 1, blocks, width]. It holds token indices, with each block's tokens first and -1 after them.
 """
 
 from collections.abc import Sequence
@@ -14,14 +14,16 @@ from torch.nn.functional import pad
 
 from twinops.reference._attention_arguments import Sizes, check_range
 
-WIDEST_STEP = 64
-# Of what rounding takes from an output. It needs range, and only a few bits.
-REST_DTYPE = torch.bfloat16
+_MAX_BLOCK_N = 64
+# Of the output's rounding error, which needs range, and only a few bits.
+RESIDUAL_DTYPE = torch.bfloat16
 
 
 class Blocks(NamedTuple):
+    """A block mask, with the slot tables of its rows and columns."""
+
     mask: Tensor  # bool [B or 1, H or 1, query blocks, key blocks]
-    queries: Tensor
+    queries: Tensor  # a slot table
     keys: Tensor
     gaps: bool  # whether some token may lie in no slot
     # A hint for kernels: most blocks are tiles of these sizes, in a raster grid of those.
@@ -33,8 +35,16 @@ class Blocks(NamedTuple):
         return self._replace(mask=self.mask.mT, queries=self.keys, keys=self.queries)
 
 
+class Attended(NamedTuple):
+    """What a backend's forward returns, and its backward gets."""
+
+    o: Tensor
+    o_residual: Tensor  # the exact output less `o`
+    stats: Tensor  # [2, B, H, query blocks, slots]: each row's max, and the log of its sum
+
+
 class SparseCall(NamedTuple):
-    """q, k, v and gate are [B, T, H, D]. The output gains gate * coarse, for a `coarse` [B, H, query blocks, D]."""
+    """The inputs of a call: q, k, v and gate [B, T, H, D]. The output gains gate * coarse [B, H, query blocks, D]."""
 
     q: Tensor
     k: Tensor
@@ -46,20 +56,20 @@ class SparseCall(NamedTuple):
 
 
 def slot_width(tokens: int) -> int:
-    """The slots of a block of so many tokens: a whole number of any kernel's steps."""
+    """Return the slots in a block of so many tokens: a multiple of every kernel's BLOCK_N."""
     if tokens <= 32:
         return 16 if tokens <= 16 else 32
-    return (tokens + WIDEST_STEP - 1) // WIDEST_STEP * WIDEST_STEP
+    return (tokens + _MAX_BLOCK_N - 1) // _MAX_BLOCK_N * _MAX_BLOCK_N
 
 
-def _counting(count: int, device: torch.device) -> Tensor:
+def _arange(count: int, device: torch.device) -> Tensor:
     return torch.arange(count, dtype=torch.int32, device=device)
 
 
 def run_slots(tokens: int, size: int, lengths: Tensor | None, device: torch.device) -> Tensor:
-    """Blocks of `size` neighbouring tokens, of which only the first `lengths` are real."""
-    slot = _counting(slot_width(size), device)
-    token = _counting(-(-tokens // size), device)[:, None] * size + slot
+    """Return the slot table of blocks of `size` consecutive tokens, of which only the first `lengths` are real."""
+    slot = _arange(slot_width(size), device)
+    token = _arange(-(-tokens // size), device)[:, None] * size + slot
     if lengths is not None:
         check_range("key_lengths", lengths, 0, size)
     return torch.where((slot < (size if lengths is None else lengths[:, None])) & (token < tokens), token, -1)[None]
@@ -67,20 +77,24 @@ def run_slots(tokens: int, size: int, lengths: Tensor | None, device: torch.devi
 
 @lru_cache(maxsize=16)
 def _video_slots(grid: tuple[int, ...], tile: tuple[int, ...], device: torch.device, stream: Any) -> Tensor:
-    """Kept, since its dozens of small kernels would run in every layer. Another stream could read it too early."""
+    """Return the slot table of a grid's tiles.
+
+    It is cached, since its dozens of small kernels would run in every layer; by stream, since another could read it
+    too early.
+    """
     width = slot_width(prod(tile))
-    corners = torch.meshgrid(*(_counting(n, device)[::size] for n, size in zip(grid, tile, strict=True)), indexing="ij")
-    # A slot's number has one digit for each axis, in the base of the tile's own extent.
-    rest, token = _counting(width, device), torch.zeros((), dtype=torch.int32, device=device)
+    corners = torch.meshgrid(*(_arange(n, device)[::size] for n, size in zip(grid, tile, strict=True)), indexing="ij")
+    # A slot's index has one digit for each axis, in the base of the tile's own extent.
+    remainder, token = _arange(width, device), torch.zeros((), dtype=torch.int32, device=device)
     for axis in (2, 1, 0):
         corner = corners[axis].reshape(-1, 1)
         extent = (grid[axis] - corner).clamp(max=tile[axis])
-        token, rest = token + (corner + rest % extent) * prod(grid[axis + 1 :]), rest // extent
-    return torch.where(rest == 0, token, -1)[None]
+        token, remainder = token + (corner + remainder % extent) * prod(grid[axis + 1 :]), remainder // extent
+    return torch.where(remainder == 0, token, -1)[None]
 
 
 def tile_slots(tokens: int, grid: Sizes, tile: Sizes, text_lengths: Tensor | None, device: torch.device) -> Tensor:
-    """A block for each tile of the grid, and then blocks for the text."""
+    """Return a slot table with a block for each tile of the grid, and then blocks for the text."""
     on_gpu = device.type == "cuda"
     # A CUDA graph must make its own: what it records has not run, and what it reads must outlive it.
     make = _video_slots.__wrapped__ if on_gpu and torch.cuda.is_current_stream_capturing() else _video_slots
@@ -90,12 +104,12 @@ def tile_slots(tokens: int, grid: Sizes, tile: Sizes, text_lengths: Tensor | Non
         return video
     text = tokens - prod(grid)
     check_range("text_lengths", text_lengths, 0, text)
-    place = _counting(-(-text // width) * width, device).view(-(-text // width), width)
-    real = place < text_lengths.clamp(max=text)[:, None, None]
-    return torch.cat([video.expand(len(text_lengths), -1, -1), torch.where(real, prod(grid) + place, -1)], dim=1)
+    position = _arange(-(-text // width) * width, device).view(-(-text // width), width)
+    real = position < text_lengths.clamp(max=text)[:, None, None]
+    return torch.cat([video.expand(len(text_lengths), -1, -1), torch.where(real, prod(grid) + position, -1)], dim=1)
 
 
 def with_text(tile_mask: Tensor, blocks: int) -> Tensor:
-    """The blocks after the tiles see, and are seen by, every block."""
+    """Pad a mask of tiles to `blocks`. The text's blocks see, and are seen by, every block."""
     text = blocks - tile_mask.shape[-1]
     return pad(tile_mask, (0, text, 0, text), value=True) if text else tile_mask.contiguous()

@@ -1,11 +1,10 @@
-"""Masks and slot tables. They are ops so that a compiled model runs the very code that was checked.
+"""The library ops behind sparse attention: slot tables and masks, attention under a mask, and video sparse attention.
 
-Attention under a mask of blocks, whatever their geometry.
+Slot tables and masks are ops so that a compiled model runs the very code that was checked.
 
-Video sparse attention: the coarse branch and the selection in fp32 here, and the fine branch in a backend.
-
-With the tiles' means Qm, Km and Vm:   C = softmax(scale Qm Km^T),   coarse = C Vm.
-The gradient of a mean is shared by the tile's tokens, and the backends add it as they store their own.
+Video sparse attention runs its coarse branch and its top-k here, in fp32, and its fine branch in a backend. With the
+tiles' means Qm, Km and Vm:   coarse = softmax(scale Qm Km^T) Vm.   Each of a tile's tokens gets an equal share of a
+mean's gradient, `dmeans`, which the backends add as they store their own.
 """
 
 from math import prod
@@ -19,9 +18,9 @@ from torch.nn.functional import pad
 from twinops._compat import softmax_backward
 from twinops.fast.backends import running, under_ticket
 from twinops.fast.builds import report_selection, report_setting
-from twinops.fast.common.library import blank, outputs, present, wide_like
+from twinops.fast.common.library import as_outputs, empty_upcast, for_every_input, none_if_absent, zero_gradients
 from twinops.fast.sparse_attention import _blocks
-from twinops.fast.sparse_attention._blocks import REST_DTYPE, Blocks, SparseCall, slot_width, with_text
+from twinops.fast.sparse_attention._blocks import RESIDUAL_DTYPE, Attended, Blocks, SparseCall, slot_width, with_text
 from twinops.reference._attention import mask_from_indices
 from twinops.reference._attention_arguments import count_tiles, tiles_by_axis, tiles_kept
 from twinops.reference.sliding_tile_attention import window_mask
@@ -87,17 +86,17 @@ def sparse_attention(
     scale: float,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """(o, what rounding took from it, summary)"""
+    """Return the fields of `Attended`: (o, o_residual, stats)."""
     if q.numel() == 0 or k.numel() == 0:
         return _allocate(q, k, v, mask, queries)
     with running(backend, "sparse_attention", q) as module:
-        return module.forward(SparseCall(q, k, v, Blocks(mask, queries, keys, gaps, tile, grid), scale))
+        return tuple(module.forward(SparseCall(q, k, v, Blocks(mask, queries, keys, gaps, tile, grid), scale)))
 
 
 @sparse_attention.register_fake
 def _allocate(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, queries: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    summary = wide_like(q, 2, q.shape[0], q.shape[2], *queries.shape[1:])
-    return q.new_zeros(q.shape), q.new_zeros(q.shape, dtype=REST_DTYPE), summary
+    stats = empty_upcast(q, 2, q.shape[0], q.shape[2], *queries.shape[1:])
+    return q.new_zeros(q.shape), q.new_zeros(q.shape, dtype=RESIDUAL_DTYPE), stats
 
 
 @torch.library.custom_op("twinops::sparse_attention_backward", mutates_args=())
@@ -109,8 +108,8 @@ def sparse_attention_backward(
     queries: Tensor,
     keys: Tensor,
     o: Tensor,
-    rest: Tensor,
-    summary: Tensor,
+    o_residual: Tensor,
+    stats: Tensor,
     do: Tensor,
     gaps: bool,
     tile: list[int],
@@ -118,57 +117,61 @@ def sparse_attention_backward(
     scale: float,
     backend: str,
 ) -> list[Tensor]:
-    """[dq, dk, dv]"""
+    """Return [dq, dk, dv]."""
     if q.numel() == 0 or k.numel() == 0:
         return _zero_gradients(q, k, v)
     with running(backend, "sparse_attention", q) as module:
-        return module.backward(
-            SparseCall(q, k, v, Blocks(mask, queries, keys, gaps, tile, grid), scale), do, o, rest, summary, None
-        )
+        call = SparseCall(q, k, v, Blocks(mask, queries, keys, gaps, tile, grid), scale)
+        return module.backward(call, do, Attended(o, o_residual, stats))
 
 
 @sparse_attention_backward.register_fake
 def _zero_gradients(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> list[Tensor]:
-    return blank(q, q, k, v)
+    return zero_gradients(q, q, k, v)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.options = inputs[6:]
-    ctx.save_for_backward(*inputs[:6], *output)
-    ctx.mark_non_differentiable(*output[1:])
+    *tensors, ctx.gaps, ctx.tile, ctx.grid, ctx.scale, ctx.backend = inputs
+    o, o_residual, stats = output
+    ctx.save_for_backward(*tensors, o, o_residual, stats)
+    ctx.mark_non_differentiable(o_residual, stats)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, do: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-    gradients = [None] * 3 if do is None else sparse_attention_backward(*ctx.saved_tensors, do, *ctx.options)
-    return *gradients, *[None] * 8
+    if do is None:
+        return for_every_input(ctx)
+    gradients = sparse_attention_backward(*ctx.saved_tensors, do, ctx.gaps, ctx.tile, ctx.grid, ctx.scale, ctx.backend)
+    return for_every_input(ctx, *gradients)
 
 
 sparse_attention.register_autograd(_differentiate, setup_context=_save)
 
 
-def _sizes(slots: Tensor, tiles: int) -> Tensor:
+def _tile_sizes(slots: Tensor, tiles: int) -> Tensor:
     return (slots[0, :tiles] >= 0).sum(1, keepdim=True)
 
 
-def _means(module: ModuleType, slots: Tensor, tiles: int, *tensors: Tensor) -> Tensor:
-    return torch.stack([module.block_sums(x, slots[:1, :tiles])[0] for x in tensors]) / _sizes(slots, tiles)
+def _tile_means(module: ModuleType, slots: Tensor, tiles: int, *tensors: Tensor) -> Tensor:
+    """Return [len(tensors), B, H, tiles, D]: the mean of each tile's tokens."""
+    return torch.stack([module.block_sums(x, slots[:1, :tiles])[0] for x in tensors]) / _tile_sizes(slots, tiles)
 
 
-def _scores(means: Tensor) -> Tensor:
-    # In fp64, since a program that allows TF32 products would otherwise select other tiles.
+def _tile_scores(means: Tensor) -> Tensor:
+    # In fp64, since a program that allows TF32 matmuls would otherwise select other tiles.
     q, k = means[:2].double() if means.is_cuda else means[:2]
     return ((q * means.shape[-1] ** -0.5) @ k.mT).to(means.dtype)
 
 
 def _select(module: ModuleType, scores: Tensor, kept: int, sparsity: float | Tensor | None = None) -> Tensor:
+    """Return the mask of each row's top-k scores, and report it to the gate."""
     report_setting(sparsity=sparsity, top_k=kept if sparsity is None else None)
     report_selection(mask := module.best(scores, kept))
     return mask
 
 
-def _for_every_block(by_tile: Tensor, slots: Tensor) -> Tensor:
-    """Text has no part in the coarse branch."""
+def _pad_for_text(by_tile: Tensor, slots: Tensor) -> Tensor:
+    """Add rows of zeros for the text's blocks, which have no part in the coarse branch."""
     text = slots.shape[1] - by_tile.shape[-2]
     return pad(by_tile, (0, 0, 0, text)) if text else by_tile
 
@@ -178,7 +181,7 @@ def select_tiles(q: Tensor, k: Tensor, slots: Tensor, tiles: int, kept: int, bac
     if q.numel() == 0:
         return _allocate_selection(q, k, slots, tiles, kept)
     with running(backend, "sparse_attention", q) as module:
-        mask = _select(module, _scores(_means(module, slots, tiles, q, k)), kept)
+        mask = _select(module, _tile_scores(_tile_means(module, slots, tiles, q, k)), kept)
     return mask.to(torch.uint8).argsort(dim=-1, descending=True, stable=True)[..., :kept].contiguous()
 
 
@@ -204,23 +207,23 @@ def video_attention(
     sparsity: float | None,
     top_k: int | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """(o, rest, summary, means, mask). No shape depends on the sparsity, so a ramp compiles nothing."""
+    """Return (o, o_residual, stats, means, mask). No shape depends on the sparsity, so a ramp compiles nothing."""
     given = sparsity if ramped_sparsity is None else ramped_sparsity
     kept = 0 if selection is not None else tiles_kept(tiles, given, top_k)
     if q.numel() == 0:
         return _allocate_video(q, k, v, gate, slots, tiles)
     with running(backend, "sparse_attention", q) as module:
-        means = _means(module, slots, tiles, q, k, v)
-        scores = _scores(means)
+        means = _tile_means(module, slots, tiles, q, k, v)
+        scores = _tile_scores(means)
         if selection is None:
             mask = _select(module, scores, kept, given)
         else:
             mask = mask_from_indices("selection", selection, tiles).expand(scores.shape).clone()
-        mask, coarse = with_text(mask, slots.shape[1]), _for_every_block(scores.softmax(-1) @ means[2], slots)
+        mask, coarse = with_text(mask, slots.shape[1]), _pad_for_text(scores.softmax(-1) @ means[2], slots)
         del scores
         call = SparseCall(q, k, v, Blocks(mask, slots, slots, gaps, tile, grid), q.shape[-1] ** -0.5, gate, coarse)
-        o, rest, summary = module.forward(call)
-    return o, rest, summary, means, mask
+        o, o_residual, stats = module.forward(call)
+    return o, o_residual, stats, means, mask
 
 
 @video_attention.register_fake
@@ -228,25 +231,25 @@ def _allocate_video(
     q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, slots: Tensor, tiles: int, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     (batch, heads, size), (blocks, width) = (q.shape[0], *q.shape[2:]), slots.shape[1:]
-    summary, means = wide_like(q, 2, batch, heads, blocks, width), wide_like(q, 3, batch, heads, tiles, size)
+    stats, means = empty_upcast(q, 2, batch, heads, blocks, width), empty_upcast(q, 3, batch, heads, tiles, size)
     mask = q.new_empty(batch, heads, blocks, blocks, dtype=torch.bool)
-    return q.new_empty(q.shape), q.new_empty(q.shape, dtype=REST_DTYPE), summary, means, mask
+    return q.new_empty(q.shape), q.new_empty(q.shape, dtype=RESIDUAL_DTYPE), stats, means, mask
 
 
 def _coarse_gradients(
     module: ModuleType, do: Tensor, gate: Tensor | None, means: Tensor, slots: Tensor, gaps: bool
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """(coarse; what each token of a block adds to dq, dk and dv; dgate)"""
+    """Return (coarse, dmeans, dgate). dmeans is what each token of a block adds to dq, dk and dv."""
     (q, k, v), tiles = means, means.shape[3]
-    weights = _scores(means).softmax(-1)
-    coarse = _for_every_block(weights @ v, slots)
+    weights = _tile_scores(means).softmax(-1)
+    coarse = _pad_for_text(weights @ v, slots)
     sums, dgate = module.block_sums(do, slots, gaps, gate, coarse)
     dcoarse = sums[:, :, :tiles]
     dscores = softmax_backward((dcoarse * q.shape[-1] ** -0.5) @ v.mT, weights, -1, weights.dtype)
     dmeans = torch.empty_like(means)
     for into, left, right in zip(dmeans, (dscores, dscores.mT, weights.mT), (k, q, dcoarse), strict=True):
         torch.matmul(left, right, out=into)
-    return coarse, _for_every_block(dmeans.div_(_sizes(slots, tiles)), slots), dgate
+    return coarse, _pad_for_text(dmeans.div_(_tile_sizes(slots, tiles)), slots), dgate
 
 
 @torch.library.custom_op("twinops::video_attention_backward", mutates_args=())
@@ -257,8 +260,8 @@ def video_attention_backward(
     gate: Tensor | None,
     slots: Tensor,
     o: Tensor,
-    rest: Tensor,
-    summary: Tensor,
+    o_residual: Tensor,
+    stats: Tensor,
     means: Tensor,
     mask: Tensor,
     do: Tensor,
@@ -267,32 +270,34 @@ def video_attention_backward(
     grid: list[int],
     backend: str,
 ) -> list[Tensor]:
-    """[dq, dk, dv, dgate]"""
+    """Return [dq, dk, dv, dgate]."""
     if q.numel() == 0:
         return _zero_video_gradients(q, k, v, gate)
     with running(backend, "sparse_attention", q) as module:
-        coarse, shared, dgate = _coarse_gradients(module, do, gate, means, slots, gaps)
+        coarse, dmeans, dgate = _coarse_gradients(module, do, gate, means, slots, gaps)
         call = SparseCall(q, k, v, Blocks(mask, slots, slots, gaps, tile, grid), q.shape[-1] ** -0.5, gate, coarse)
-        return outputs(q, *module.backward(call, do, o, rest, summary, shared), dgate)
+        return as_outputs(q, *module.backward(call, do, Attended(o, o_residual, stats), dmeans), dgate)
 
 
 @video_attention_backward.register_fake
 def _zero_video_gradients(q: Tensor, k: Tensor, v: Tensor, gate: Tensor | None, *_: Any) -> list[Tensor]:
-    return blank(q, q, k, v, gate)
+    return zero_gradients(q, q, k, v, gate)
 
 
 def _save_video(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.options = inputs[6:10]
-    ctx.save_for_backward(*inputs[:5], *output)
-    ctx.mark_non_differentiable(*output[1:])
+    q, k, v, gate, slots, _tiles, ctx.gaps, ctx.tile, ctx.grid, ctx.backend, *_ = inputs
+    o, *for_backward = output
+    ctx.save_for_backward(q, k, v, gate, slots, o, *for_backward)
+    ctx.mark_non_differentiable(*for_backward)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate_video(ctx: Any, do: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
     if do is None:
-        return (None,) * 14
-    saved = ctx.saved_tensors
-    return *present(video_attention_backward(*saved, do, *ctx.options), *saved[:4]), *[None] * 10
+        return for_every_input(ctx)
+    q, k, v, gate, *others = ctx.saved_tensors
+    gradients = video_attention_backward(q, k, v, gate, *others, do, ctx.gaps, ctx.tile, ctx.grid, ctx.backend)
+    return for_every_input(ctx, *none_if_absent(gradients, q, k, v, gate))
 
 
 video_attention.register_autograd(_differentiate_video, setup_context=_save_video)

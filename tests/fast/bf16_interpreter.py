@@ -1,6 +1,6 @@
 """Judge an op's kernels in bf16, with Hopper's table, on a CPU: `python -m tests.fast.bf16_interpreter OP PATTERN`.
 
-Triton's interpreter holds bf16 as integers, multiplies those, and truncates where a GPU rounds. This mends it.
+Triton's interpreter holds bf16 as integers, multiplies those, and truncates where a GPU rounds. This patches both.
 """
 
 import os
@@ -18,40 +18,40 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 from tests.fast.interpreter import patch_once_for_each_launch
 from twinops import fast
 from twinops.fast import backends
-from twinops.fast.common import configs as launch
+from twinops.fast.common import configs
 from twinops.parity import SPECS, judge
 from twinops.parity.check.plan import families
 
 original_cast = InterpreterBuilder.cast_impl
 
 
-def widened(handle):
+def upcast(handle):
     return (handle.data.astype(np.uint32) << 16).view(np.float32) if handle.dtype.scalar == tl.bfloat16 else handle.data
 
 
 def cast(builder, source, dtype):
     if source.dtype.scalar == tl.bfloat16:
-        source = TensorHandle(widened(source), tl.float32)
+        source = TensorHandle(upcast(source), tl.float32)
     if dtype.scalar != tl.bfloat16:
         return original_cast(builder, source, dtype)
     rounded = torch.from_numpy(np.array(source.data, np.float32)).bfloat16()
     return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
-def dot(builder, a, b, running, precision, *_):
-    operands = widened(a), widened(b)
+def dot(builder, a, b, acc, precision, *_):
+    operands = upcast(a), upcast(b)
     if str(precision).endswith("TF32"):
         operands = [
             (np.ascontiguousarray(x, np.float32).view(np.uint32) >> 13 << 13).view(np.float32) for x in operands
         ]
-    return TensorHandle(np.matmul(*operands, dtype=np.float32) + running.data, tl.float32)
+    return TensorHandle(np.matmul(*operands, dtype=np.float32) + acc.data, tl.float32)
 
 
 if __name__ == "__main__":
     patch_once_for_each_launch()
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
     backends.check_triton_limits = lambda *args, **options: None
-    launch.TUNED[0, 0] = launch.HOPPER
+    configs.TUNED[0, 0] = configs.HOPPER
     spec = SPECS[sys.argv[1]]
     for family in families([spec.name], [torch.bfloat16]):
         for case in family.cases:

@@ -12,7 +12,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
-from twinops.fast.common import configs as launch
+from twinops.fast.common import configs
+from twinops.fast.common.configs import for_device, is_tuned, launch_tables
 from twinops.fast.conv import triton as conv
 from twinops.fast.cross_entropy import triton as cross_entropy
 from twinops.fast.delta_rule import triton as delta_rule
@@ -21,6 +22,7 @@ from twinops.fast.norm import triton as norm
 from twinops.fast.op import FastOps
 from twinops.fast.rotary import triton as rotary
 
+CPU = torch.device("cpu")
 KERNELS = FastOps(lambda device_type: "triton")
 
 
@@ -40,7 +42,7 @@ class AbsentGpu:
 
 @contextmanager
 def compiling_for(architecture):
-    """Within this, a launch compiles its kernel and adds it to the list, and runs nothing."""
+    """Yield a list, to which each launch in here adds its compiled kernel. Nothing runs."""
     kernels, run = [], JITFunction.run
 
     def compile_only(self, *args, **kwargs):
@@ -49,12 +51,12 @@ def compiling_for(architecture):
     driver.set_active(AbsentGpu(architecture))
     with ExitStack() as stack:
         stack.enter_context(patch.object(JITFunction, "run", compile_only))
-        stack.enter_context(patch.object(launch, "_capability", lambda device: divmod(architecture, 10)))
+        stack.enter_context(patch.object(configs, "_capability", lambda device: divmod(architecture, 10)))
         yield kernels
 
 
 def has_buffer_race(ttgir):
-    """Whether a product is left running on a tile with one buffer, which the loop's next load then overwrites."""
+    """Return whether a matmul is left running on a tile with one buffer, which the loop's next load then overwrites."""
     single, in_flight = set(), False
     for line in ttgir.splitlines():
         result, *operands = re.findall(r"%[\w.]+", line) or [None]
@@ -70,7 +72,7 @@ def has_buffer_race(ttgir):
 
 
 def has_broken_descriptor(sass):
-    """Whether both halves of an operand's descriptor are made from one register, as ptxas 12.8 sometimes does."""
+    """Return whether both halves of a wgmma descriptor are made from one register, as ptxas 12.8 sometimes does."""
     low = r"UIADD3 UR\d+, (UP\d), (UR\d+), 0x\w+, URZ ?;"
     high = r"UIADD3\.X UR\d+, \2, (?:0x40000040|-0x7fffffe0|-0x3ffffff0), URZ, \1"
     return re.search(rf"{low}(?:(?!\1,|\2,).)*?{high}", sass, re.DOTALL) is not None
@@ -79,8 +81,10 @@ def has_broken_descriptor(sass):
 def launch_scan(dtype, keys, values, *, group=1, packed=True, tokens=256, states=True):
     q, v = torch.empty(1, tokens, 2, keys, dtype=dtype), torch.empty(1, tokens, 2 * group, values, dtype=dtype)
     g, state = torch.empty(v.shape[:3]), torch.empty(1, 2 * group, keys, values) if states else None
-    call = ScanCall(q, q, v, g, g, state, torch.tensor([0, tokens], dtype=torch.int32) if packed else None, 1.0, True)
-    delta_rule.backward(call, delta_rule.forward(call, states)[2], v, state)
+    cu_seqlens = torch.tensor([0, tokens], dtype=torch.int32) if packed else None
+    call = ScanCall(q, q, v, g, g, state, cu_seqlens, scale=1.0, l2norm=True)
+    _, _, chunks = delta_rule.forward(call, want_final=states)
+    delta_rule.backward(call, chunks, do=v, dfinal=state)
 
 
 def launch_video(dtype, size, grid=(5, 8, 8)):
@@ -89,29 +93,30 @@ def launch_video(dtype, size, grid=(5, 8, 8)):
 
 
 def launch_every_entry():
-    table = launch.table_for(torch.device("cpu"))
-    for dtype, entries in ((torch.bfloat16, table.scan_bf16), (torch.float32, table.scan_fp32)):
+    tables = {folder: for_device(table, CPU) for folder, table in launch_tables().items()}
+    for dtype, entries in tables["delta_rule"].items():
         for keys in entries:
-            launch_scan(dtype, keys, 256, tokens=1024 if dtype == torch.bfloat16 else 256)  # long enough to be cut
+            launch_scan(dtype, keys, 256, tokens=1024 if dtype == torch.bfloat16 else 256)  # long enough to be split
     launch_scan(torch.bfloat16, 128, 128, states=False)
     launch_scan(torch.bfloat16, 128, 128, packed=False, tokens=1)
-    for dtype, entries in ((torch.bfloat16, table.sparse_bf16), (torch.float32, table.sparse_fp32)):
+    for dtype, entries in tables["sparse_attention"].items():
         for size in entries:
             launch_video(dtype, size)
-    if table is not launch.CONSERVATIVE:  # other builds of the same entries, for the sake of the race on Hopper
+    if is_tuned(CPU):  # other builds of the same entries, for the sake of the race on Hopper
         launch_video(torch.bfloat16, 128, (4, 8, 8))
         launch_video(torch.float16, 128)
         launch_scan(torch.bfloat16, 16, 32, packed=False, states=False)
     q = torch.zeros(1, 32, 1, 512, dtype=torch.bfloat16, requires_grad=True)
     KERNELS.frame_causal_attention(q, q, q, tokens_per_frame=16).backward(q.detach())
-    for width in table.norm:
+    for width in tables["norm"]:
         x = torch.empty(64, width)
-        norm.forward(x, x, None, x[0], 1e-6, 0.0, False)
-        norm.backward(x, x, x, None, x[0], 1e-6, 0.0, False, None)
+        options = {"gate": None, "weight": x[0], "eps": 1e-6, "offset": 0.0, "round_first": False}
+        norm.forward(x, residual=x, **options)
+        norm.backward(x, dtotal=x, total=x, dresidual_dtype=None, **options)
     x = torch.empty(1, 64, 1024, dtype=torch.bfloat16)
-    rotary.forward(x.view(1, 64, 8, 128), torch.empty(64, 64), torch.empty(64, 64), True, 1.0)
-    conv.forward(x, torch.empty(1024, 4), None, None, True)
-    conv.backward(x, x, torch.empty(1024, 4), None, None, True)
+    rotary.forward(x.view(1, 64, 8, 128), torch.empty(64, 64), torch.empty(64, 64), interleaved=True, sign=1.0)
+    conv.forward(x, torch.empty(1024, 4), bias=None, positions=None, silu=True)
+    conv.backward(x, x, torch.empty(1024, 4), bias=None, positions=None, silu=True)
     logits, labels = torch.empty(8, 32000), torch.zeros(8, dtype=torch.int64)
     cross_entropy.losses(logits, labels, torch.bfloat16)
 

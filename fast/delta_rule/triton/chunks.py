@@ -1,10 +1,13 @@
-"""What the scan's kernels share: the layout of what `prepare_chunks` leaves for each chunk, and the L2 norm.
+"""What the scan's kernels share, and the kernel for all that does not depend on the state. For each chunk and head:
 
-Tiles of a matrix whose rows are tokens, moved by Hopper's copy engine or else through pointers.
+    high + low = c log2(e)           gamma = 2^high           rho = exp(c_last - c)
+    rq, rk     = the reciprocal L2 norms of the rows of q and k, or 1
+    decay_beta = Gamma (beta rk)     which scales columns
+    P          = (scale rq) (q k^T * decay_beta)
+    A          = (I + lower)^-1      lower = strict_lower(rk (k k^T * decay_beta))
 
-The copy engine needs no address, mask or register for each element. Those are half of a scan's instructions otherwise.
-
-Everything about a chunk that does not depend on the state: A, P and the factors. One program a chunk and head.
+Matrices whose rows are tokens move by TMA on Hopper, and otherwise through pointers. TMA needs no address, mask or
+register for each element, and those are half of a scan's instructions otherwise.
 """
 
 from typing import Any
@@ -14,7 +17,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ragged_indices
 
-from twinops.fast.common.kernels import LOG2_E, chunk_span, clear_unowned, load_tile, product, store_tile
+from twinops.fast.common.kernels import LOG2_E, chunk_span, load_tile, matmul, store_tile, zero_padding
 from twinops.fast.common.launching import Kernel
 from twinops.fast.delta_rule._chunks import FACTORS_PER_TOKEN
 from twinops.reference.gated_delta_rule import L2_NORM_EPS
@@ -27,14 +30,14 @@ K_OUT = tl.constexpr(2)  # rho * beta * rk
 RQ = tl.constexpr(3)
 RK = tl.constexpr(4)
 HIGH = tl.constexpr(5)  # c in base 2, rounded to fp32
-LOW = tl.constexpr(6)  # what that took: after a run of strong decay, HIGH alone is too coarse to subtract
+LOW = tl.constexpr(6)  # the rounding error: after a run of strong decay, HIGH alone is too coarse to subtract
 FACTORS = tl.constexpr(FACTORS_PER_TOKEN)
 
-# `triangles` is [slots, HV, parts, size]. In bf16, a third part holds what rounding took from A: where keys repeat,
+# `triangles` is [slots, HV, parts, size]. In bf16, a third part holds A's rounding error: where keys repeat,
 # A's rows cancel, but their errors do not.
 P = tl.constexpr(0)
 A = tl.constexpr(1)
-A_REST = tl.constexpr(2)
+A_RESIDUAL = tl.constexpr(2)
 
 _EPS = tl.constexpr(L2_NORM_EPS)
 
@@ -46,16 +49,16 @@ def reciprocal_root(squares: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def reciprocal_norm(x: tl.tensor) -> tl.tensor:
-    """For each row of x, or for a vector."""
-    wide = x.to(tl.float32)
-    return reciprocal_root(tl.sum(wide * wide, -1))
+    """Return the reciprocal L2 norm of each row of x, or of a vector."""
+    x32 = x.to(tl.float32)
+    return reciprocal_root(tl.sum(x32 * x32, -1))
 
 
 @triton.jit
-def through_norm(d: tl.tensor, x: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
-    """The gradient of each row of x, from `d`, which treats its reciprocal norm as a constant."""
-    wide = x.to(tl.float32)
-    return d - wide * (tl.sum(d * wide, 1) * reciprocal * reciprocal)[:, None]
+def l2norm_backward(d: tl.tensor, x: tl.tensor, reciprocal: tl.tensor) -> tl.tensor:
+    """Return the gradient of each row of x, given `d`, which treats its reciprocal norm as a constant."""
+    x32 = x.to(tl.float32)
+    return d - x32 * (tl.sum(d * x32, 1) * reciprocal * reciprocal)[:, None]
 
 
 @triton.jit
@@ -68,7 +71,7 @@ def load_gate(gate: tl.tensor, heads: tl.tensor, length: tl.tensor, CHUNK: tl.co
 def skip_chunks(
     triangles: tl.tensor, factors: tl.tensor, count: tl.tensor, CHUNK: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Both addresses, `count` pairs of a slot and a head further on. The functions below read from there."""
+    """Advance both pointers by `count` (slot, head) pairs. The loads below read from there."""
     PARTS: tl.constexpr = 2 if triangles.dtype.element_ty == tl.float32 else 3
     return triangles + count * (PARTS * CHUNK * (CHUNK + 8) // 2), factors + count * (FACTORS * CHUNK)
 
@@ -84,8 +87,8 @@ def load_last(factors: tl.tensor, FACTOR: tl.constexpr, CHUNK: tl.constexpr) -> 
 
 
 @triton.jit
-def decay_between(high: tl.tensor, low: tl.tensor) -> tl.tensor:
-    """Gamma."""
+def decay_mask(high: tl.tensor, low: tl.tensor) -> tl.tensor:
+    """Return Gamma."""
     token = tl.arange(0, high.shape[0])
     gap = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
     return tl.exp2(tl.where(token[:, None] >= token[None, :], gap, float("-inf")))
@@ -93,13 +96,13 @@ def decay_between(high: tl.tensor, low: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decay_to_end(factors: tl.tensor, high: tl.tensor, low: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    """rho."""
+    """Return rho."""
     return tl.exp2((load_last(factors, HIGH, CHUNK) - high) + (load_last(factors, LOW, CHUNK) - low))
 
 
 @triton.jit
 def _triangle(triangles: tl.tensor, PART: tl.constexpr, CHUNK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """(addresses, mask). Each row is kept as far as the end of the run of 8 columns that holds its diagonal."""
+    """Return the pointers and mask of a packed triangle. Each row is stored up to a multiple of 8 columns."""
     row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     width = (row // 8 + 1) * 8
     at = triangles + (width * (row // 8 * 4 + row % 8) + column)
@@ -108,33 +111,34 @@ def _triangle(triangles: tl.tensor, PART: tl.constexpr, CHUNK: tl.constexpr) -> 
 
 @triton.jit
 def load_triangle(triangles: tl.tensor, PART: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    at, kept = _triangle(triangles, PART, CHUNK)
-    return tl.load(at, mask=kept, other=0.0)
+    at, is_stored = _triangle(triangles, PART, CHUNK)
+    return tl.load(at, mask=is_stored, other=0.0)
 
 
 @triton.jit
-def store_triangle(triangles: tl.tensor, PART: tl.constexpr, square: tl.tensor) -> None:
-    at, kept = _triangle(triangles, PART, square.shape[0])
-    tl.store(at, square.to(triangles.dtype.element_ty), mask=kept)
+def store_triangle(triangles: tl.tensor, PART: tl.constexpr, matrix: tl.tensor) -> None:
+    at, is_stored = _triangle(triangles, PART, matrix.shape[0])
+    tl.store(at, matrix.to(triangles.dtype.element_ty), mask=is_stored)
 
 
 @triton.jit
 def times_inverse(x: tl.tensor, triangles: tl.tensor, TRANSPOSED: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    """x A, or x A^T."""
+    """Return x A, or x A^T."""
     DTYPE: tl.constexpr = triangles.dtype.element_ty
     a = load_triangle(triangles, A, CHUNK)
-    result = product(x, tl.trans(a) if TRANSPOSED else a, None, DTYPE)
+    result = matmul(x, tl.trans(a) if TRANSPOSED else a, None, DTYPE)
     if tl.float32 != DTYPE:
-        rest = load_triangle(triangles, A_REST, CHUNK)
-        result = product(x, tl.trans(rest) if TRANSPOSED else rest, result, DTYPE)
+        residual = load_triangle(triangles, A_RESIDUAL, CHUNK)
+        result = matmul(x, tl.trans(residual) if TRANSPOSED else residual, result, DTYPE)
     return result
 
 
-def in_tiles(matrix: Tensor | None, rows: int, columns: int, described: bool) -> Any:
-    """What a kernel takes. A descriptor is for one shape of tile, and cannot end a tile early along a row."""
-    if matrix is None:
-        return None
-    return create_ragged_descriptor(matrix, [rows, columns]) if described else (matrix, matrix.stride(0))
+def tile_source(matrix: Tensor, rows: int, columns: int, tma: bool) -> Any:
+    """Return a matrix as kernels take it: a TMA descriptor, or else (pointer, row stride).
+
+    A descriptor is for one shape of tile, and cannot end a tile early along a row.
+    """
+    return create_ragged_descriptor(matrix, [rows, columns]) if tma else (matrix, matrix.stride(0))
 
 
 @triton.jit
@@ -147,7 +151,7 @@ def load_rows(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
-    """[ROWS, COLUMNS] from a 64-bit `row` and `column`, with zeros beyond `rows` and `columns`."""
+    """Load [ROWS, COLUMNS] from a 64-bit `row` and `column`, with zeros beyond `rows` and `columns`."""
     if isinstance(matrix, tl.tensor_descriptor):
         tile = load_ragged(matrix, row.to(tl.int32), rows, [0, column])
     else:
@@ -174,7 +178,7 @@ def store_rows(
 
 @triton.jit
 def _invert(lower: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr, CHUNK: tl.constexpr) -> tl.tensor:
-    """(I + lower)^-1, doubling the diagonal blocks: [[X, 0], [L, Y]]^-1 = [[X^-1, 0], [-Y^-1 L X^-1, Y^-1]].
+    """Return (I + lower)^-1, by doubling diagonal blocks: [[X, 0], [L, Y]]^-1 = [[X^-1, 0], [-Y^-1 L X^-1, Y^-1]].
 
     Every intermediate is the inverse of a block, so nothing grows as the powers of `lower` do on repeated keys.
     """
@@ -193,9 +197,9 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr, CHUN
 
 
 @triton.jit
-def _diagonal(square: tl.tensor) -> tl.tensor:
-    token = tl.arange(0, square.shape[0])
-    return tl.sum(tl.where(token[:, None] == token[None, :], square, 0.0), 1)
+def _diagonal(matrix: tl.tensor) -> tl.tensor:
+    token = tl.arange(0, matrix.shape[0])
+    return tl.sum(tl.where(token[:, None] == token[None, :], matrix, 0.0), 1)
 
 
 @Kernel
@@ -205,7 +209,7 @@ def prepare_chunks(
     k_in: tl.tensor,
     g_in: tl.tensor,
     beta_in: tl.tensor,
-    offsets: tl.tensor,
+    cu_seqlens: tl.tensor,
     triangles: tl.tensor,
     factors: tl.tensor,
     o: tl.tensor,
@@ -216,25 +220,26 @@ def prepare_chunks(
     tokens: tl.tensor,
     heads: tl.tensor,
     group: tl.tensor,
-    NORMALISE: tl.constexpr,
+    L2NORM: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
+    """Write P, A and the factors, one program a chunk and head. Tokens in no segment get their zeros in o."""
     DTYPE: tl.constexpr = triangles.dtype.element_ty
     slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
     triangles, factors = skip_chunks(triangles, factors, tl.program_id(0).to(tl.int64), CHUNK)
-    start, length = chunk_span(offsets, slot, sequences, tokens, CHUNK)
-    if offsets is not None:
-        clear_unowned(o, offsets, slot, head, heads, sequences, tokens, V, CHUNK)
+    start, length = chunk_span(cu_seqlens, slot, sequences, tokens, CHUNK)
+    if cu_seqlens is not None:
+        zero_padding(o, cu_seqlens, slot, head, heads, sequences, tokens, V, CHUNK)
     if length <= 0:
         return
 
     g = load_gate(g_in + start * heads + head, heads, length, CHUNK)
     beta = load_gate(beta_in + start * heads + head, heads, length, CHUNK)
-    q = load_tile(q_in + start * q_stride + head // group * K, q_stride, length, K, CHUNK, KEYS)
-    k = load_tile(k_in + start * k_stride + head // group * K, k_stride, length, K, CHUNK, KEYS)
+    q = load_tile(q_in + start * q_stride + head // group * K, q_stride, length, K, CHUNK, BLOCK_K)
+    k = load_tile(k_in + start * k_stride + head // group * K, k_stride, length, K, CHUNK, BLOCK_K)
     # exp(-128) is already 0 in fp32, and the floor keeps -inf out of the differences.
     g = tl.where(g < -128.0, -128.0, g).to(tl.float64) * tl.full((), LOG2_E, tl.float64)
     c = tl.cumsum(g, 0)
@@ -243,14 +248,14 @@ def prepare_chunks(
     factor = factors + token
     tl.store(factor + HIGH * CHUNK, high)
     tl.store(factor + LOW * CHUNK, (c - high).to(tl.float32))
-    # Read back, they come in the layout of the products. Otherwise Gamma would be made in another, and be moved.
+    # Read back, they come in the layout of the matmuls. Otherwise Gamma would need a layout conversion.
     tl.debug_barrier()
     high, low = load_factor(factors, HIGH, CHUNK), load_factor(factors, LOW, CHUNK)
     gamma, rho = tl.exp2(high), decay_to_end(factors, high, low, CHUNK)
 
-    qk, kk = product(q, tl.trans(k), None, DTYPE), product(k, tl.trans(k), None, DTYPE)
-    if NORMALISE:
-        rq, rk = reciprocal_root(_diagonal(product(q, tl.trans(q), None, DTYPE))), reciprocal_root(_diagonal(kk))
+    qk, kk = matmul(q, tl.trans(k), None, DTYPE), matmul(k, tl.trans(k), None, DTYPE)
+    if L2NORM:
+        rq, rk = reciprocal_root(_diagonal(matmul(q, tl.trans(q), None, DTYPE))), reciprocal_root(_diagonal(kk))
     else:
         rq = tl.full((CHUNK,), 1.0, tl.float32)
         rk = rq
@@ -261,12 +266,12 @@ def prepare_chunks(
     tl.store(factor + RQ * CHUNK, rq)
     tl.store(factor + RK * CHUNK, rk)
 
-    written = decay_between(high, low) * (beta * rk)[None, :]
-    store_triangle(triangles, P, qk * written * (scale * rq)[:, None])
-    lower = tl.where(token[:, None] > token[None, :], kk * written * rk[:, None], 0.0)
+    decay_beta = decay_mask(high, low) * (beta * rk)[None, :]
+    store_triangle(triangles, P, qk * decay_beta * (scale * rq)[:, None])
+    lower = tl.where(token[:, None] > token[None, :], kk * decay_beta * rk[:, None], 0.0)
     # Unit keys keep A near 1, so fp16 has the range for it, and three bits more than bf16.
-    OPERANDS: tl.constexpr = tl.float16 if NORMALISE and tl.float32 != DTYPE else tl.float32
+    OPERANDS: tl.constexpr = tl.float16 if L2NORM and tl.float32 != DTYPE else tl.float32
     a = _invert(lower, OPERANDS, "tf32x3" if tl.float32 == DTYPE else "tf32", CHUNK)
     store_triangle(triangles, A, a)
     if tl.float32 != DTYPE:
-        store_triangle(triangles, A_REST, a - a.to(DTYPE).to(tl.float32))
+        store_triangle(triangles, A_RESIDUAL, a - a.to(DTYPE).to(tl.float32))

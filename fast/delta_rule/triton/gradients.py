@@ -1,35 +1,32 @@
-"""dg and dbeta, from the terms that `chunk_gradients` leaves for each token. One program a chunk and value head.
+"""dQ, dK, dg and dbeta, from what the two scans stored. One program takes a chunk and a value head.
 
-    dbeta[t] = staying[t] + leaving[t] + kept[t]
-    dg[t]    = sum over i >= t of (arriving[i] - beta[i] leaving[i]) + sum over j < t of beta[j] kept[j]
-             + gamma_last carried
+    dqk = scale (dO E^T) * Gamma           dkk = -strict_lower((dV E^T) * Gamma)
+    x   = E dS+^T          y = dV S^T      z   = dO S^T
 
-Summed from the end, what arrives less what leaves is the paths with i >= t > j. So every term of dg has passed through
-exp(g[t]). Terms that have not are left out, not added and then subtracted, and dg keeps its relative precision under
-strong decay.
+    dQ = scale gamma z + (dqk beta) K
+    dK = rho beta x - gamma y + (dqk beta)^T Q + (dkk beta) K + (dkk beta)^T K
 
-dQ and dK, and the terms of dg and dbeta, from what the two scans stored. One program a chunk and value head.
+Here beta scales columns. In the code, each of these also takes the reciprocal norms of its rows and columns, and
+dq's accumulator holds z.
+`chunk_gradients` leaves five terms for each token, from which `gate_gradients` makes dg and dbeta:
 
-    from_o = scale (dO E^T) * Gamma        from_v = -strict_lower((dV E^T) * Gamma)
-    Z = dO S^T        Y = dV S^T           X = E dS+^T
+    paths       = dqk * Q K^T + dkk * K K^T
+    diagonal[t] = paths[t, t]              column_sum[j] = sum over i > j of paths[i, j]
+    row_sum[i]  = sum over j < i of paths[i, j] beta[j] + gamma[i] (scale Q[i].z[i] - K[i].y[i])
+    to_state[j] = rho[j] K[j].x[j]         state_dot = sum(S * dS+)
 
-    dQ = scale gamma Z + (from_o beta) K
-    dK = rho beta X - gamma Y + (from_o beta)^T Q + (from_v beta) K + (from_v beta)^T K
+    dbeta[t] = diagonal[t] + column_sum[t] + to_state[t]
+    dg[t]    = sum over i >= t of (row_sum[i] - beta[i] column_sum[i]) + sum over j < t of beta[j] to_state[j]
+             + gamma_last state_dot
 
-    paths       = from_o * Q K^T + from_v * K K^T
-    staying[t]  = paths[t, t]              leaving[j] = sum over i > j of paths[i, j]
-    arriving[i] = sum over j < i of paths[i, j] beta[j] + gamma[i] (scale Q[i].Z[i] - K[i].Y[i])
-    kept[j]     = rho[j] K[j].X[j]         carried = sum(S * dS+)
-
-Here beta scales columns. In the code, each of these also takes the reciprocal norms of its rows and columns.
-
-The last step for dQ or dK, where no program of `chunk_gradients` saw all of it.
+The first sum of dg is the paths with i >= t > j, so every term has passed through exp(g[t]). Terms that have not are
+left out, not added and then subtracted, and dg keeps its relative precision under strong decay.
 """
 
 import triton
 import triton.language as tl
 
-from twinops.fast.common.kernels import chunk_span, clear_unowned, load_tile, product, store_tile
+from twinops.fast.common.kernels import chunk_span, load_tile, matmul, store_tile, zero_padding
 from twinops.fast.common.launching import Kernel
 from twinops.fast.delta_rule.triton.chunks import (
     FACTORS,
@@ -39,115 +36,63 @@ from twinops.fast.delta_rule.triton.chunks import (
     Q_IN,
     RK,
     RQ,
-    decay_between,
+    decay_mask,
     decay_to_end,
+    l2norm_backward,
     load_factor,
     load_gate,
     load_last,
     load_rows,
     reciprocal_norm,
     store_rows,
-    through_norm,
 )
 
 # `terms` is [slots, HV, TERMS, CHUNK].
-STAYING = tl.constexpr(0)
-LEAVING = tl.constexpr(1)
-ARRIVING = tl.constexpr(2)
-KEPT = tl.constexpr(3)
-CARRIED = tl.constexpr(4)  # one number
+DIAGONAL = tl.constexpr(0)
+COLUMN_SUM = tl.constexpr(1)
+ROW_SUM = tl.constexpr(2)
+TO_STATE = tl.constexpr(3)
+STATE_DOT = tl.constexpr(4)  # one number
 TERMS = tl.constexpr(5)
 
 
 @triton.jit
-def _add_runs(
-    total: tl.tensor, but_last: tl.tensor, next_total: tl.tensor, next_but_last: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    return total + next_total, total + next_but_last
-
-
-@Kernel
-@triton.jit(do_not_specialize=["sequences", "tokens", "heads"])
-def gate_gradients(
-    terms: tl.tensor,
-    factors: tl.tensor,
-    beta_in: tl.tensor,
-    offsets: tl.tensor,
-    dg_out: tl.tensor,
-    dbeta_out: tl.tensor,
-    dq: tl.tensor,
-    dk: tl.tensor,
-    dv: tl.tensor,
-    sequences: tl.tensor,
-    tokens: tl.tensor,
-    heads: tl.tensor,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    CHUNK: tl.constexpr,
-) -> None:
-    """It also gives tokens in no segment their zeros, in every gradient."""
-    slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
-    start, length = chunk_span(offsets, slot, sequences, tokens, CHUNK)
-    if offsets is not None:
-        clear_unowned(dq, offsets, slot, head, heads, sequences, tokens, K, CHUNK)
-        clear_unowned(dk, offsets, slot, head, heads, sequences, tokens, K, CHUNK)
-        clear_unowned(dv, offsets, slot, head, heads, sequences, tokens, V, CHUNK)
-        clear_unowned(dg_out, offsets, slot, head, heads, sequences, tokens, 1, CHUNK)
-        clear_unowned(dbeta_out, offsets, slot, head, heads, sequences, tokens, 1, CHUNK)
-    if length <= 0:
-        return
-
-    block = tl.program_id(0).to(tl.int64)
-    terms += block * (TERMS * CHUNK)
-    at, token = start * heads + head, tl.arange(0, CHUNK)
-    beta = load_gate(beta_in + at, heads, length, CHUNK)
-    leaving, kept = load_factor(terms, LEAVING, CHUNK), load_factor(terms, KEPT, CHUNK)
-    _, kept_before = tl.associative_scan((beta * kept, tl.zeros_like(kept)), 0, _add_runs)
-    dg = tl.cumsum(load_factor(terms, ARRIVING, CHUNK) - beta * leaving, 0, reverse=True)
-    dg += kept_before + tl.exp2(load_last(factors + block * (FACTORS * CHUNK), HIGH, CHUNK)) * tl.load(
-        terms + CARRIED * CHUNK
-    )
-    dbeta = load_factor(terms, STAYING, CHUNK) + leaving + kept
-    tl.store(dg_out + at + token * heads, dg.to(dg_out.dtype.element_ty), mask=token < length)
-    tl.store(dbeta_out + at + token * heads, dbeta.to(dbeta_out.dtype.element_ty), mask=token < length)
-
-
-@triton.jit
-def _multiplied(
-    a: tl.tensor,
-    b: tl.tensor,
+def _state_dot_tile(
+    states: tl.tensor,
+    dstates: tl.tensor,
     value: tl.tensor,
     key: tl.tensor,
     K: tl.constexpr,
     V: tl.constexpr,
-    VALUES: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of S * dS+, folded to 8 rows. It loads its own copies: on Hopper, Triton 3.6 gives a tile that feeds both
-    a product and a sum one buffer too few, and loads the next tile over it while the product still reads it.
+    """Return a tile of S * dS+, summed down to 8 rows.
+
+    It loads its own copies: on Hopper, Triton 3.6 gives a tile that feeds both a matmul and a sum one buffer too few,
+    and loads the next tile over it while the matmul still reads it.
     """
-    total = tl.zeros((8, KEYS), tl.float32)
-    for row in tl.static_range(0, VALUES, 8):
+    acc = tl.zeros((8, BLOCK_K), tl.float32)
+    for row in tl.static_range(0, BLOCK_V, 8):
         at, rows = (value + row) * K + key, V - value - row
-        total += load_tile(a + at, K, rows, K - key, 8, KEYS).to(tl.float32) * load_tile(
-            b + at, K, rows, K - key, 8, KEYS
-        )
-    return total
+        state = load_tile(states + at, K, rows, K - key, 8, BLOCK_K).to(tl.float32)
+        acc += state * load_tile(dstates + at, K, rows, K - key, 8, BLOCK_K)
+    return acc
 
 
 @triton.jit
-def _keys_of(
+def _load_qk(
     x_in: tl.tensor_descriptor | tl.tuple,
     whole: tl.tensor,
     chunk: tl.tuple,
     key: tl.tensor,
     K: tl.constexpr,
     CHUNK: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of Q or K. Where one tile is the whole, it is loaded only once."""
+    """Return a tile of Q or K: `whole`, if one tile holds all the keys and is loaded already."""
     start, length, column = chunk
-    return load_rows(x_in, start, length, column + key, K - key, CHUNK, KEYS) if whole is None else whole
+    return load_rows(x_in, start, length, column + key, K - key, CHUNK, BLOCK_K) if whole is None else whole
 
 
 @Kernel
@@ -164,7 +109,7 @@ def chunk_gradients(
     flat_states: tl.tensor,
     flat_dstates: tl.tensor,
     factors: tl.tensor,
-    offsets: tl.tensor,
+    cu_seqlens: tl.tensor,
     dq_out: tl.tensor_descriptor | tl.tuple,
     dk_out: tl.tensor_descriptor | tl.tuple,
     terms: tl.tensor,
@@ -175,17 +120,18 @@ def chunk_gradients(
     group: tl.tensor,
     first_head: tl.tensor,
     round_heads: tl.tensor,
-    THROUGH_NORM: tl.constexpr,
+    L2NORM: tl.constexpr,
     DTYPE: tl.constexpr,
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
 ) -> None:
+    """Write dQ and dK for each value head, and the terms of dg and dbeta."""
     slot, head = tl.program_id(0) // round_heads, first_head + tl.program_id(0) % round_heads
     block = slot.to(tl.int64) * heads + head
-    start, length = chunk_span(offsets, slot, sequences, tokens, CHUNK)
+    start, length = chunk_span(cu_seqlens, slot, sequences, tokens, CHUNK)
     if length <= 0:
         return
 
@@ -196,82 +142,135 @@ def chunk_gradients(
     terms += block * (TERMS * CHUNK)
     flat_states, flat_dstates = flat_states + state_row * K, flat_dstates + state_row * K
 
-    from_o = tl.zeros((CHUNK, CHUNK), tl.float32)
-    from_v = tl.zeros((CHUNK, CHUNK), tl.float32)
-    for value in range(0, V, VALUES):
-        e = load_rows(e_in, start, length, head * V + value, V - value, CHUNK, VALUES)
-        do = load_rows(do_in, start, length, head * V + value, V - value, CHUNK, VALUES)
-        dv = load_rows(dv_in, start, length, head * V + value, V - value, CHUNK, VALUES)
-        from_o = product(do, tl.trans(e), from_o, DTYPE)
-        from_v = product(dv, tl.trans(e), from_v, DTYPE)
+    dqk = tl.zeros((CHUNK, CHUNK), tl.float32)
+    dkk = tl.zeros((CHUNK, CHUNK), tl.float32)
+    for value in range(0, V, BLOCK_V):
+        e = load_rows(e_in, start, length, head * V + value, V - value, CHUNK, BLOCK_V)
+        do = load_rows(do_in, start, length, head * V + value, V - value, CHUNK, BLOCK_V)
+        dv = load_rows(dv_in, start, length, head * V + value, V - value, CHUNK, BLOCK_V)
+        dqk = matmul(do, tl.trans(e), dqk, DTYPE)
+        dkk = matmul(dv, tl.trans(e), dkk, DTYPE)
     beta = load_gate(beta_in + start * heads + head, heads, length, CHUNK)
     high, low = load_factor(factors, HIGH, CHUNK), load_factor(factors, LOW, CHUNK)
     rq, rk = load_factor(factors, RQ, CHUNK), load_factor(factors, RK, CHUNK)
-    between = decay_between(high, low) * rk[None, :]
-    from_o *= between * (scale * rq)[:, None]
-    from_v = tl.where(earlier, from_v * between * -rk[:, None], 0.0)
+    decay = decay_mask(high, low) * rk[None, :]
+    dqk *= decay * (scale * rq)[:, None]
+    dkk = tl.where(earlier, dkk * decay * -rk[:, None], 0.0)
 
     chunk = start, length, key_column
-    whole_q = _keys_of(q_in, None, chunk, 0, K, CHUNK, KEYS) if K <= KEYS else None
-    whole_k = _keys_of(k_in, None, chunk, 0, K, CHUNK, KEYS) if K <= KEYS else None
+    whole_q = _load_qk(q_in, None, chunk, 0, K, CHUNK, BLOCK_K) if K <= BLOCK_K else None
+    whole_k = _load_qk(k_in, None, chunk, 0, K, CHUNK, BLOCK_K) if K <= BLOCK_K else None
     qk = tl.zeros((CHUNK, CHUNK), tl.float32)
     kk = tl.zeros((CHUNK, CHUNK), tl.float32)
-    for key in range(0, K, KEYS):
-        q = _keys_of(q_in, whole_q, chunk, key, K, CHUNK, KEYS)
-        k = _keys_of(k_in, whole_k, chunk, key, K, CHUNK, KEYS)
-        qk = product(q, tl.trans(k), qk, DTYPE)
-        kk = product(k, tl.trans(k), kk, DTYPE)
-    paths = from_o * qk + from_v * kk
-    tl.store(terms + STAYING * CHUNK + token, tl.sum(tl.where(token[:, None] == token[None, :], paths, 0.0), 1))
+    for key in range(0, K, BLOCK_K):
+        q = _load_qk(q_in, whole_q, chunk, key, K, CHUNK, BLOCK_K)
+        k = _load_qk(k_in, whole_k, chunk, key, K, CHUNK, BLOCK_K)
+        qk = matmul(q, tl.trans(k), qk, DTYPE)
+        kk = matmul(k, tl.trans(k), kk, DTYPE)
+    paths = dqk * qk + dkk * kk
+    tl.store(terms + DIAGONAL * CHUNK + token, tl.sum(tl.where(token[:, None] == token[None, :], paths, 0.0), 1))
     paths = tl.where(earlier, paths, 0.0)
-    tl.store(terms + LEAVING * CHUNK + token, tl.sum(paths, 0))
-    arriving = tl.sum(paths * beta[None, :], 1)
-    from_o = (from_o * beta[None, :]).to(DTYPE)
-    from_v = (from_v * beta[None, :]).to(DTYPE)
+    tl.store(terms + COLUMN_SUM * CHUNK + token, tl.sum(paths, 0))
+    row_sum = tl.sum(paths * beta[None, :], 1)
+    dqk = (dqk * beta[None, :]).to(DTYPE)
+    dkk = (dkk * beta[None, :]).to(DTYPE)
 
     rho_rk = decay_to_end(factors, high, low, CHUNK) * rk
     gamma_rk = load_factor(factors, K_IN, CHUNK)
-    kept, carried = tl.zeros((CHUNK,), tl.float32), tl.zeros((8, KEYS), tl.float32)
-    for key in range(0, K, KEYS):
+    to_state, state_dot = tl.zeros((CHUNK,), tl.float32), tl.zeros((8, BLOCK_K), tl.float32)
+    for key in range(0, K, BLOCK_K):
         keys = K - key
-        x = tl.zeros((CHUNK, KEYS), tl.float32)
-        y = tl.zeros((CHUNK, KEYS), tl.float32)
-        for value in range(0, V, VALUES):
-            state = load_rows(states, state_row + value, V - value, key, keys, VALUES, KEYS)
-            dstate = load_rows(dstates, state_row + value, V - value, key, keys, VALUES, KEYS)
-            x = product(load_rows(e_in, start, length, head * V + value, V - value, CHUNK, VALUES), dstate, x, DTYPE)
-            y = product(load_rows(dv_in, start, length, head * V + value, V - value, CHUNK, VALUES), state, y, DTYPE)
-            carried += _multiplied(flat_states, flat_dstates, value, key, K, V, VALUES, KEYS)
-        k = _keys_of(k_in, whole_k, chunk, key, K, CHUNK, KEYS)
-        # The copy that the products read would otherwise be held in registers too, from the start.
-        k_again = _keys_of(k_in, None, chunk, key, K, CHUNK, KEYS) if K <= KEYS else k
-        kept += tl.sum(x * k_again, 1) * rho_rk
-        arriving -= tl.sum(y * k_again, 1) * gamma_rk
+        x = tl.zeros((CHUNK, BLOCK_K), tl.float32)
+        y = tl.zeros((CHUNK, BLOCK_K), tl.float32)
+        for value in range(0, V, BLOCK_V):
+            state = load_rows(states, state_row + value, V - value, key, keys, BLOCK_V, BLOCK_K)
+            dstate = load_rows(dstates, state_row + value, V - value, key, keys, BLOCK_V, BLOCK_K)
+            x = matmul(load_rows(e_in, start, length, head * V + value, V - value, CHUNK, BLOCK_V), dstate, x, DTYPE)
+            y = matmul(load_rows(dv_in, start, length, head * V + value, V - value, CHUNK, BLOCK_V), state, y, DTYPE)
+            state_dot += _state_dot_tile(flat_states, flat_dstates, value, key, K, V, BLOCK_V, BLOCK_K)
+        k = _load_qk(k_in, whole_k, chunk, key, K, CHUNK, BLOCK_K)
+        # The copy that the matmuls read would otherwise be held in registers too, from the start.
+        k_again = _load_qk(k_in, None, chunk, key, K, CHUNK, BLOCK_K) if K <= BLOCK_K else k
+        to_state += tl.sum(x * k_again, 1) * rho_rk
+        row_sum -= tl.sum(y * k_again, 1) * gamma_rk
         dk = x * (rho_rk * beta)[:, None] - y * gamma_rk[:, None]
-        dk = product(tl.trans(from_o), _keys_of(q_in, whole_q, chunk, key, K, CHUNK, KEYS), dk, DTYPE)
-        dk = product(tl.trans(from_v), k, product(from_v, k, dk, DTYPE), DTYPE)
-        if THROUGH_NORM:
-            dk = through_norm(dk, k_again, rk)
+        dk = matmul(tl.trans(dqk), _load_qk(q_in, whole_q, chunk, key, K, CHUNK, BLOCK_K), dk, DTYPE)
+        dk = matmul(tl.trans(dkk), k, matmul(dkk, k, dk, DTYPE), DTYPE)
+        if L2NORM:
+            dk = l2norm_backward(dk, k_again, rk)
         store_rows(dk_out, start, length, head * K + key, keys, dk)
-    tl.store(terms + KEPT * CHUNK + token, kept)
-    tl.store(terms + CARRIED * CHUNK, tl.sum(carried))
+    tl.store(terms + TO_STATE * CHUNK + token, to_state)
+    tl.store(terms + STATE_DOT * CHUNK, tl.sum(state_dot))
 
     # dQ comes last, since it may take the place of E.
     scaled_gamma_rq = load_factor(factors, Q_IN, CHUNK)
-    for key in range(0, K, KEYS):
+    for key in range(0, K, BLOCK_K):
         keys = K - key
-        dq = tl.zeros((CHUNK, KEYS), tl.float32)
-        for value in range(0, V, VALUES):
-            do = load_rows(do_in, start, length, head * V + value, V - value, CHUNK, VALUES)
-            dq = product(do, load_rows(states, state_row + value, V - value, key, keys, VALUES, KEYS), dq, DTYPE)
-        q = _keys_of(q_in, None, chunk, key, K, CHUNK, KEYS)
+        dq = tl.zeros((CHUNK, BLOCK_K), tl.float32)
+        for value in range(0, V, BLOCK_V):
+            do = load_rows(do_in, start, length, head * V + value, V - value, CHUNK, BLOCK_V)
+            dq = matmul(do, load_rows(states, state_row + value, V - value, key, keys, BLOCK_V, BLOCK_K), dq, DTYPE)
+        q = _load_qk(q_in, None, chunk, key, K, CHUNK, BLOCK_K)
         dq *= scaled_gamma_rq[:, None]
-        arriving += tl.sum(dq * q, 1)
-        dq = product(from_o, _keys_of(k_in, whole_k, chunk, key, K, CHUNK, KEYS), dq, DTYPE)
-        if THROUGH_NORM:
-            dq = through_norm(dq, q, rq)
+        row_sum += tl.sum(dq * q, 1)
+        dq = matmul(dqk, _load_qk(k_in, whole_k, chunk, key, K, CHUNK, BLOCK_K), dq, DTYPE)
+        if L2NORM:
+            dq = l2norm_backward(dq, q, rq)
         store_rows(dq_out, start, length, head * K + key, keys, dq)
-    tl.store(terms + ARRIVING * CHUNK + token, arriving)
+    tl.store(terms + ROW_SUM * CHUNK + token, row_sum)
+
+
+@triton.jit
+def _exclusive_add(
+    total: tl.tensor, but_last: tl.tensor, next_total: tl.tensor, next_but_last: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Combine two runs of a scan that gives each element the sum of those before it."""
+    return total + next_total, total + next_but_last
+
+
+@Kernel
+@triton.jit(do_not_specialize=["sequences", "tokens", "heads"])
+def gate_gradients(
+    terms: tl.tensor,
+    factors: tl.tensor,
+    beta_in: tl.tensor,
+    cu_seqlens: tl.tensor,
+    dg_out: tl.tensor,
+    dbeta_out: tl.tensor,
+    dq: tl.tensor,
+    dk: tl.tensor,
+    dv: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Write dg and dbeta. Tokens in no segment get their zeros here, in every gradient."""
+    slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    start, length = chunk_span(cu_seqlens, slot, sequences, tokens, CHUNK)
+    if cu_seqlens is not None:
+        zero_padding(dq, cu_seqlens, slot, head, heads, sequences, tokens, K, CHUNK)
+        zero_padding(dk, cu_seqlens, slot, head, heads, sequences, tokens, K, CHUNK)
+        zero_padding(dv, cu_seqlens, slot, head, heads, sequences, tokens, V, CHUNK)
+        zero_padding(dg_out, cu_seqlens, slot, head, heads, sequences, tokens, 1, CHUNK)
+        zero_padding(dbeta_out, cu_seqlens, slot, head, heads, sequences, tokens, 1, CHUNK)
+    if length <= 0:
+        return
+
+    block = tl.program_id(0).to(tl.int64)
+    terms += block * (TERMS * CHUNK)
+    at, token = start * heads + head, tl.arange(0, CHUNK)
+    beta = load_gate(beta_in + at, heads, length, CHUNK)
+    column_sum, to_state = load_factor(terms, COLUMN_SUM, CHUNK), load_factor(terms, TO_STATE, CHUNK)
+    _, to_state_before = tl.associative_scan((beta * to_state, tl.zeros_like(to_state)), 0, _exclusive_add)
+    dg = tl.cumsum(load_factor(terms, ROW_SUM, CHUNK) - beta * column_sum, 0, reverse=True)
+    gamma_last = tl.exp2(load_last(factors + block * (FACTORS * CHUNK), HIGH, CHUNK))
+    dg += to_state_before + gamma_last * tl.load(terms + STATE_DOT * CHUNK)
+    dbeta = load_factor(terms, DIAGONAL, CHUNK) + column_sum + to_state
+    tl.store(dg_out + at + token * heads, dg.to(dg_out.dtype.element_ty), mask=token < length)
+    tl.store(dbeta_out + at + token * heads, dbeta.to(dbeta_out.dtype.element_ty), mask=token < length)
 
 
 @Kernel
@@ -284,21 +283,21 @@ def join_gradients(
     rows: tl.tensor,
     key_heads: tl.tensor,
     group: tl.tensor,
-    NORMALISE: tl.constexpr,
+    L2NORM: tl.constexpr,
     K: tl.constexpr,
     ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
 ) -> None:
-    """Sum a group's value heads, then undo the L2 norm."""
+    """Finish dQ or dK where no one program saw all of it: sum a group's value heads, then apply `l2norm_backward`."""
     start, head = (tl.program_id(0) // key_heads).to(tl.int64) * ROWS, tl.program_id(0) % key_heads
     count = tl.minimum(rows - start, ROWS).to(tl.int32)
     at = start * key_heads + head
-    dx = tl.zeros((ROWS, KEYS), tl.float32)
+    dx = tl.zeros((ROWS, BLOCK_K), tl.float32)
     for member in range(group):
-        dx += load_tile(partial + (at * group + member) * K, key_heads * group * K, count, K, ROWS, KEYS)
-    if NORMALISE:
-        x = load_tile(x_in + start * x_stride + head * K, x_stride, count, K, ROWS, KEYS)
+        dx += load_tile(partial + (at * group + member) * K, key_heads * group * K, count, K, ROWS, BLOCK_K)
+    if L2NORM:
+        x = load_tile(x_in + start * x_stride + head * K, x_stride, count, K, ROWS, BLOCK_K)
         # A token in no segment has no gradient, whatever its x holds.
         x = tl.where(tl.sum(tl.abs(dx), 1)[:, None] == 0.0, 0.0, x.to(tl.float32))
-        dx = through_norm(dx, x, reciprocal_norm(x))
+        dx = l2norm_backward(dx, x, reciprocal_norm(x))
     store_tile(dx_out + at * K, key_heads * K, count, K, dx)

@@ -1,34 +1,38 @@
-"""O, rest and the summary, by a running softmax. An empty slot gets a peak of inf, which makes its P zero.
+"""The kernels of block-sparse attention, in FlashAttention's form. With c = scale log2(e), for each step of a list:
 
-dQ and delta for a block of queries, and then dK and dV for a block of keys.
+    attend            new_max = max(row_max, max(scores))          alpha   = 2^(c (row_max - new_max))
+                      p       = 2^(c (scores - new_max))           row_sum = alpha row_sum + sum(p)
+                      acc     = alpha acc + p values               o       = acc / row_sum + gate * coarse
 
-P and dS enter their products in bf16 for bf16 inputs, and in fp32 otherwise: among many keys, they underflow in fp16.
+    query_gradients   lse = row_max + log_sum / c                  delta = sum(do * fine)
+                      p   = 2^(c (scores - lse))                   ds    = p * (do values^T - delta)
+                      dq += ds keys
 
-The sum of each block's tokens, in fp32. With a gate, x is dO:
+    key_gradients     dk += ds^T queries                           dv += p^T do
 
-sums = sum(dO * gate)        dgate = dO * coarse
-
-The mask of each row's highest scores, with no sort: a threshold is found a bit at a time.
+log_sum is log2(row_sum), and dq and dk are scaled at the end. An empty slot gets a row max of inf, which makes its p
+zero. p and ds enter the backward's matmuls in bf16 for bf16 inputs, and in fp32 otherwise: among many keys, they
+underflow in fp16. `sum_blocks` and `mark_best` are the pooling and the top-k of the coarse branch.
 """
 
 import triton
 import triton.language as tl
 
-from twinops.fast.common.kernels import LOG2_E, product
+from twinops.fast.common.kernels import LOG2_E, matmul
 from twinops.fast.common.launching import Kernel
 from twinops.fast.sparse_attention.triton.indexing import (
     block_vector,
     box_pattern,
-    fetch,
     gated_coarse,
     gather,
     head_of,
     in_registers,
     list_of,
+    load_step,
     locate,
+    next_step,
     scatter,
-    start_walk,
-    take_step,
+    start_loop,
 )
 
 # Finite, so that a step whose slots are all empty gives exp2(-inf), and not exp2(inf - inf).
@@ -44,64 +48,65 @@ def attend(
     query_slots: tl.tuple,
     key_slots: tl.tuple,
     lists: tl.tuple,
-    k_boxes: tl.tensor_descriptor,
-    v_boxes: tl.tensor_descriptor,
+    k_tma: tl.tensor_descriptor,
+    v_tma: tl.tensor_descriptor,
     gate: tl.tuple,
     coarse: tl.tensor,
     o: tl.tuple,
-    rest: tl.tuple,
-    peaks: tl.tensor,
+    o_residual: tl.tuple,
+    row_maxes: tl.tensor,
     log_sums: tl.tensor,
     scale: tl.tensor,
     heads: tl.tensor,
     query_blocks: tl.tensor,
     key_blocks: tl.tensor,
     D: tl.constexpr,
-    WIDTH: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     SLOTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PIECE: tl.constexpr,
     RAGGED: tl.constexpr,
     BOX: tl.constexpr,
 ) -> None:
+    """Write o, its residual and the softmax stats of BLOCK_M queries, by online softmax."""
     DTYPE: tl.constexpr = q[0].dtype.element_ty
-    sample, head, block, part = locate(None, heads, query_blocks, SLOTS // ROWS)
-    own, slot = (sample * heads + head) * query_blocks + block, part * ROWS + tl.arange(0, ROWS)
+    sample, head, block, part = locate(None, heads, query_blocks, SLOTS // BLOCK_M)
+    own, slot = (sample * heads + head) * query_blocks + block, part * BLOCK_M + tl.arange(0, BLOCK_M)
     query = tl.load(query_slots[0] + sample * query_slots[1] + block * SLOTS + slot)
-    queries = gather(head_of(q, sample, head), q[2], query, D, WIDTH, RAGGED)
+    queries = gather(head_of(q, sample, head), q[2], query, D, BLOCK_D, RAGGED)
     listed, table = list_of(lists, sample, head, block), key_slots[0] + sample * key_slots[1]
 
     scale *= LOG2_E
-    peak, total = tl.full((ROWS,), _LOWEST, tl.float32), tl.zeros((ROWS,), tl.float32)
-    weighted = tl.zeros((ROWS, WIDTH), tl.float32)
-    for LOOSE in tl.static_range(BOX is None, 1 + (BOX is None or RAGGED)):
-        steps, walk, ahead = start_walk(listed, table, LOOSE, PIECE, COLUMNS)
+    row_max, row_sum = tl.full((BLOCK_M,), _LOWEST, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for GATHER in tl.static_range(BOX is None, 1 + (BOX is None or RAGGED)):
+        steps, loop, prefetched = start_loop(listed, table, GATHER, PIECE, BLOCK_N)
         for step in range(steps):
-            key, is_real, ahead = take_step(walk, ahead, step, LOOSE, COLUMNS)
-            keys = fetch(k, k_boxes, sample, head, key, D, WIDTH, COLUMNS)
-            values = fetch(v, v_boxes, sample, head, key, D, WIDTH, COLUMNS)
-            scores = product(queries, tl.trans(keys), None, DTYPE)
-            if LOOSE and RAGGED:
+            key, is_real, prefetched = next_step(loop, prefetched, step, GATHER, BLOCK_N)
+            keys = load_step(k, k_tma, sample, head, key, D, BLOCK_D, BLOCK_N)
+            values = load_step(v, v_tma, sample, head, key, D, BLOCK_D, BLOCK_N)
+            scores = matmul(queries, tl.trans(keys), None, DTYPE)
+            if GATHER and RAGGED:
                 scores = tl.where(is_real[None, :], scores, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            p, shrink = tl.exp2((scores - new_peak[:, None]) * scale), tl.exp2((peak - new_peak) * scale)
-            peak, total = new_peak, total * shrink + tl.sum(p, 1)
-            weighted = product(p, values, weighted * shrink[:, None], DTYPE)
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            p, alpha = tl.exp2((scores - new_max[:, None]) * scale), tl.exp2((row_max - new_max) * scale)
+            row_max, row_sum = new_max, row_sum * alpha + tl.sum(p, 1)
+            acc = matmul(p, values, acc * alpha[:, None], DTYPE)
 
-    total = tl.where(total == 0, 1.0, total)  # a row with no keys
-    tl.store(peaks + own * SLOTS + slot, tl.where(query < 0, float("inf"), peak))
-    tl.store(log_sums + own * SLOTS + slot, tl.log2(total))
-    weighted /= total[:, None]
+    row_sum = tl.where(row_sum == 0, 1.0, row_sum)  # a row with no keys
+    tl.store(row_maxes + own * SLOTS + slot, tl.where(query < 0, float("inf"), row_max))
+    tl.store(log_sums + own * SLOTS + slot, tl.log2(row_sum))
+    acc /= row_sum[:, None]
     if coarse is not None:
-        weighted += gated_coarse(gate, coarse, sample, head, own, query, D, WIDTH)
-    rounded = weighted.to(DTYPE)
+        acc += gated_coarse(gate, coarse, sample, head, own, query, D, BLOCK_D)
+    rounded = acc.to(DTYPE)
     scatter(head_of(o, sample, head), o[2], query, rounded, D)
-    scatter(head_of(rest, sample, head), rest[2], query, weighted - rounded.to(tl.float32), D)
+    scatter(head_of(o_residual, sample, head), o_residual[2], query, acc - rounded.to(tl.float32), D)
 
 
-# In place of the delta of a row whose dS is zero.
-_UNMIXED = tl.constexpr(float("inf"))
+# In place of the delta of a row whose softmax is one-hot in fp32, and whose dS is thus zero.
+_ONE_HOT = tl.constexpr(float("inf"))
 
 
 @Kernel
@@ -113,73 +118,74 @@ def query_gradients(
     query_slots: tl.tuple,
     key_slots: tl.tuple,
     lists: tl.tuple,
-    k_boxes: tl.tensor_descriptor,
-    v_boxes: tl.tensor_descriptor,
+    k_tma: tl.tensor_descriptor,
+    v_tma: tl.tensor_descriptor,
     do: tl.tuple,
-    by_row: tl.tensor,
-    leftovers: tl.tensor,
+    lse_delta: tl.tensor,
+    lse_residuals: tl.tensor,
     tokens: tl.tensor,
     scale: tl.tensor,
-    peaks: tl.tensor,
+    row_maxes: tl.tensor,
     log_sums: tl.tensor,
     gate: tl.tuple,
     coarse: tl.tensor,
     o: tl.tuple,
-    rest: tl.tuple,
-    shared: tl.tensor,
+    o_residual: tl.tuple,
+    dq_means: tl.tensor,
     dq_out: tl.tuple,
     heads: tl.tensor,
     query_blocks: tl.tensor,
     key_blocks: tl.tensor,
     D: tl.constexpr,
-    WIDTH: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     SLOTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PIECE: tl.constexpr,
     RAGGED: tl.constexpr,
     BOX: tl.constexpr,
 ) -> None:
+    """Write dq for BLOCK_M queries, and their lse and delta for `key_gradients`."""
     DTYPE: tl.constexpr = q[0].dtype.element_ty
-    WIDE: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float32
-    sample, head, block, part = locate(None, heads, query_blocks, SLOTS // ROWS)
-    own, slot = (sample * heads + head) * query_blocks + block, part * ROWS + tl.arange(0, ROWS)
+    DS_DTYPE: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float32
+    sample, head, block, part = locate(None, heads, query_blocks, SLOTS // BLOCK_M)
+    own, slot = (sample * heads + head) * query_blocks + block, part * BLOCK_M + tl.arange(0, BLOCK_M)
     query = tl.load(query_slots[0] + sample * query_slots[1] + block * SLOTS + slot)
-    queries = gather(head_of(q, sample, head), q[2], query, D, WIDTH, RAGGED)
-    upstream = gather(head_of(do, sample, head), do[2], query, D, WIDTH, RAGGED)
-    fine = gather(head_of(o, sample, head), o[2], query, D, WIDTH, RAGGED).to(tl.float32)
-    fine += gather(head_of(rest, sample, head), rest[2], query, D, WIDTH, RAGGED).to(tl.float32)
+    queries = gather(head_of(q, sample, head), q[2], query, D, BLOCK_D, RAGGED)
+    do_tile = gather(head_of(do, sample, head), do[2], query, D, BLOCK_D, RAGGED)
+    fine = gather(head_of(o, sample, head), o[2], query, D, BLOCK_D, RAGGED).to(tl.float32)
+    fine += gather(head_of(o_residual, sample, head), o_residual[2], query, D, BLOCK_D, RAGGED).to(tl.float32)
     if coarse is not None:
-        fine -= gated_coarse(gate, coarse, sample, head, own, query, D, WIDTH)
-    peak, log_sum = tl.load(peaks + own * SLOTS + slot), tl.load(log_sums + own * SLOTS + slot)
-    mixed, level = (log_sum != 0).to(tl.float32), peak + log_sum / (scale * LOG2_E)
-    delta = mixed * tl.sum(upstream.to(tl.float32) * fine, 1)
+        fine -= gated_coarse(gate, coarse, sample, head, own, query, D, BLOCK_D)
+    row_max, log_sum = tl.load(row_maxes + own * SLOTS + slot), tl.load(log_sums + own * SLOTS + slot)
+    has_gradient, lse = (log_sum != 0).to(tl.float32), row_max + log_sum / (scale * LOG2_E)
+    delta = has_gradient * tl.sum(do_tile.to(tl.float32) * fine, 1)
     row = (sample * heads + head) * (tokens + 1) + query
-    tl.store(by_row + 2 * row, level, mask=query >= 0)
-    tl.store(by_row + 2 * row + 1, tl.where(log_sum != 0, delta, _UNMIXED), mask=query >= 0)
-    if tl.float32 == DTYPE:  # only fp32 can tell that the level is rounded
-        leftover = tl.where(query < 0, 0.0, log_sum - (level - peak) * (scale * LOG2_E))
-        tl.store(leftovers + row, leftover, mask=query >= 0)
+    tl.store(lse_delta + 2 * row, lse, mask=query >= 0)
+    tl.store(lse_delta + 2 * row + 1, tl.where(log_sum != 0, delta, _ONE_HOT), mask=query >= 0)
+    if tl.float32 == DTYPE:  # only fp32 can tell that the lse is rounded
+        lse_residual = tl.where(query < 0, 0.0, log_sum - (lse - row_max) * (scale * LOG2_E))
+        tl.store(lse_residuals + row, lse_residual, mask=query >= 0)
     if BOX is not None:  # this leaves room for a third stage
-        queries, upstream = in_registers(queries), in_registers(upstream)
+        queries, do_tile = in_registers(queries), in_registers(do_tile)
     listed, table = list_of(lists, sample, head, block), key_slots[0] + sample * key_slots[1]
 
-    dq = tl.zeros((ROWS, WIDTH), tl.float32)
-    for LOOSE in tl.static_range(BOX is None, 1 + (BOX is None or RAGGED)):
-        steps, walk, ahead = start_walk(listed, table, LOOSE, PIECE, COLUMNS)
+    dq = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for GATHER in tl.static_range(BOX is None, 1 + (BOX is None or RAGGED)):
+        steps, loop, prefetched = start_loop(listed, table, GATHER, PIECE, BLOCK_N)
         for step in range(steps):
-            key, is_real, ahead = take_step(walk, ahead, step, LOOSE, COLUMNS)
-            keys = fetch(k, k_boxes, sample, head, key, D, WIDTH, COLUMNS)
-            values = fetch(v, v_boxes, sample, head, key, D, WIDTH, COLUMNS)
-            exponent = (product(queries, tl.trans(keys), None, DTYPE) - level[:, None]) * (scale * LOG2_E)
-            p = tl.exp2(exponent - leftover[:, None] if tl.float32 == DTYPE else exponent)
-            if LOOSE and RAGGED:
+            key, is_real, prefetched = next_step(loop, prefetched, step, GATHER, BLOCK_N)
+            keys = load_step(k, k_tma, sample, head, key, D, BLOCK_D, BLOCK_N)
+            values = load_step(v, v_tma, sample, head, key, D, BLOCK_D, BLOCK_N)
+            exponent = (matmul(queries, tl.trans(keys), None, DTYPE) - lse[:, None]) * (scale * LOG2_E)
+            p = tl.exp2(exponent - lse_residual[:, None] if tl.float32 == DTYPE else exponent)
+            if GATHER and RAGGED:
                 p = tl.where(is_real[None, :], p, 0.0)
-            dq = product(p * (product(upstream, tl.trans(values), None, DTYPE) - delta[:, None]), keys, dq, WIDE)
+            dq = matmul(p * (matmul(do_tile, tl.trans(values), None, DTYPE) - delta[:, None]), keys, dq, DS_DTYPE)
 
-    dq *= scale * mixed[:, None]
-    if shared is not None:
-        dq += block_vector(shared, own, D, WIDTH)
+    dq *= scale * has_gradient[:, None]
+    if dq_means is not None:
+        dq += block_vector(dq_means, own, D, BLOCK_D)
     scatter(head_of(dq_out, sample, head), dq_out[2], query, dq, D)
 
 
@@ -192,77 +198,77 @@ def key_gradients(
     key_slots: tl.tuple,
     query_slots: tl.tuple,
     lists: tl.tuple,
-    q_boxes: tl.tensor_descriptor,
-    do_boxes: tl.tensor_descriptor,
+    q_tma: tl.tensor_descriptor,
+    do_tma: tl.tensor_descriptor,
     do: tl.tuple,
-    by_row: tl.tensor,
-    leftovers: tl.tensor,
+    lse_delta: tl.tensor,
+    lse_residuals: tl.tensor,
     tokens: tl.tensor,
     scale: tl.tensor,
     order: tl.tensor,
     frame_stride: tl.tensor,
     line_stride: tl.tensor,
-    shared_dk: tl.tensor,
-    shared_dv: tl.tensor,
+    dk_means: tl.tensor,
+    dv_means: tl.tensor,
     dk_out: tl.tuple,
     dv_out: tl.tuple,
-    LOOSE_COLUMNS: tl.constexpr,
-    LOOSE_STAGES: tl.constexpr,
+    GATHER_BLOCK_N: tl.constexpr,
+    GATHER_STAGES: tl.constexpr,
     heads: tl.tensor,
     key_blocks: tl.tensor,
     query_blocks: tl.tensor,
     D: tl.constexpr,
-    WIDTH: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     SLOTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PIECE: tl.constexpr,
     RAGGED: tl.constexpr,
     BOX: tl.constexpr,
 ) -> None:
-    """Here rows are keys, so p and dp are transposed. The rows of empty slots are never stored."""
+    """Write dk and dv for BLOCK_M keys. Here rows are keys, so p and dp are transposed."""
     DTYPE: tl.constexpr = q[0].dtype.element_ty
-    WIDE: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float32
-    sample, head, block, part = locate(order, heads, key_blocks, SLOTS // ROWS)
-    own_slots = key_slots[0] + sample * key_slots[1] + block * SLOTS + part * ROWS
-    key = tl.load(own_slots + tl.arange(0, ROWS))
-    keys = gather(head_of(k, sample, head), k[2], key, D, WIDTH, RAGGED)
-    values = gather(head_of(v, sample, head), v[2], key, D, WIDTH, RAGGED)
+    DS_DTYPE: tl.constexpr = tl.bfloat16 if tl.bfloat16 == DTYPE else tl.float32
+    sample, head, block, part = locate(order, heads, key_blocks, SLOTS // BLOCK_M)
+    own_slots = key_slots[0] + sample * key_slots[1] + block * SLOTS + part * BLOCK_M
+    key = tl.load(own_slots + tl.arange(0, BLOCK_M))
+    keys = gather(head_of(k, sample, head), k[2], key, D, BLOCK_D, RAGGED)
+    values = gather(head_of(v, sample, head), v[2], key, D, BLOCK_D, RAGGED)
     listed, table = list_of(lists, sample, head, block), query_slots[0] + sample * query_slots[1]
     first_row = (sample * heads + head) * (tokens + 1)
-    by_row += 2 * first_row
+    lse_delta += 2 * first_row
 
-    dk, dv = tl.zeros((ROWS, WIDTH), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
-    for LOOSE in tl.static_range(BOX is None, 1 + (BOX is None or RAGGED)):
-        steps, walk, ahead = start_walk(listed, table, LOOSE, PIECE, LOOSE_COLUMNS)
-        for step in tl.range(steps, num_stages=LOOSE_STAGES if LOOSE else None):
-            query, is_real, ahead = take_step(walk, ahead, step, LOOSE, LOOSE_COLUMNS)
-            queries = fetch(q, q_boxes, sample, head, query, D, WIDTH, COLUMNS)
-            upstream = fetch(do, do_boxes, sample, head, query, D, WIDTH, COLUMNS)
-            if LOOSE:
-                pairs = tl.load(by_row + (2 * tl.where(is_real, query, tokens)[:, None] + tl.arange(0, 2)))
+    dk, dv = tl.zeros((BLOCK_M, BLOCK_D), tl.float32), tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    for GATHER in tl.static_range(BOX is None, 1 + (BOX is None or RAGGED)):
+        steps, loop, prefetched = start_loop(listed, table, GATHER, PIECE, GATHER_BLOCK_N)
+        for step in tl.range(steps, num_stages=GATHER_STAGES if GATHER else None):
+            query, is_real, prefetched = next_step(loop, prefetched, step, GATHER, GATHER_BLOCK_N)
+            queries = load_step(q, q_tma, sample, head, query, D, BLOCK_D, BLOCK_N)
+            do_tile = load_step(do, do_tma, sample, head, query, D, BLOCK_D, BLOCK_N)
+            if GATHER:
+                pairs = tl.load(lse_delta + (2 * tl.where(is_real, query, tokens)[:, None] + tl.arange(0, 2)))
             else:
                 pattern = box_pattern((frame_stride, line_stride), BOX)
-                pairs = tl.load(by_row + 2 * query + (2 * pattern[:, None] + tl.arange(0, 2)))
-            level, delta = tl.split(pairs)
-            if tl.float32 == DTYPE:  # its three products would round differently with their operands swapped
-                scores = tl.trans(product(queries, tl.trans(keys), None, DTYPE))
-                leftover = tl.load(leftovers + first_row + query)
-                p = tl.exp2((scores - level[None, :]) * (scale * LOG2_E) - leftover[None, :])
+                pairs = tl.load(lse_delta + 2 * query + (2 * pattern[:, None] + tl.arange(0, 2)))
+            lse, delta = tl.split(pairs)
+            if tl.float32 == DTYPE:  # its three TF32 matmuls would round differently with their operands swapped
+                scores = tl.trans(matmul(queries, tl.trans(keys), None, DTYPE))
+                lse_residual = tl.load(lse_residuals + first_row + query)
+                p = tl.exp2((scores - lse[None, :]) * (scale * LOG2_E) - lse_residual[None, :])
             else:
-                p = tl.exp2((product(keys, tl.trans(queries), None, DTYPE) - level[None, :]) * (scale * LOG2_E))
-            dp = product(values, tl.trans(upstream), None, DTYPE)
-            ds = tl.where(delta[None, :] == _UNMIXED, 0.0, p * (dp - delta[None, :]))
-            dv = product(p, upstream, dv, WIDE)
-            dk = product(ds, queries, dk, WIDE)
+                p = tl.exp2((matmul(keys, tl.trans(queries), None, DTYPE) - lse[None, :]) * (scale * LOG2_E))
+            dp = matmul(values, tl.trans(do_tile), None, DTYPE)
+            ds = tl.where(delta[None, :] == _ONE_HOT, 0.0, p * (dp - delta[None, :]))
+            dv = matmul(p, do_tile, dv, DS_DTYPE)
+            dk = matmul(ds, queries, dk, DS_DTYPE)
 
     tl.debug_barrier()  # so that the tokens are loaded again, and take no registers in the loops
-    key = tl.load(own_slots + tl.arange(0, ROWS))
+    key = tl.load(own_slots + tl.arange(0, BLOCK_M))
     dk *= scale
-    if shared_dk is not None:
+    if dk_means is not None:
         own = (sample * heads + head) * key_blocks + block
-        dk += block_vector(shared_dk, own, D, WIDTH)
-        dv += block_vector(shared_dv, own, D, WIDTH)
+        dk += block_vector(dk_means, own, D, BLOCK_D)
+        dv += block_vector(dv_means, own, D, BLOCK_D)
     scatter(head_of(dk_out, sample, head), dk_out[2], key, dk, D)
     scatter(head_of(dv_out, sample, head), dv_out[2], key, dv, D)
 
@@ -279,55 +285,57 @@ def sum_blocks(
     heads: tl.tensor,
     blocks: tl.tensor,
     D: tl.constexpr,
-    WIDTH: tl.constexpr,
+    BLOCK_D: tl.constexpr,
     SLOTS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
+    """Write the fp32 sum of each block's tokens. With a gate, x is dO: sums = sum(dO * gate), dgate = dO * coarse."""
     # Heads change fastest, as they do in memory.
-    place = tl.program_id(0).to(tl.int64)
-    sample, block, head = place // heads // blocks, place // heads % blocks, place % heads
+    index = tl.program_id(0).to(tl.int64)
+    sample, block, head = index // heads // blocks, index // heads % blocks, index % heads
     own = (sample * heads + head) * blocks + block
-    total = tl.zeros((ROWS, WIDTH), tl.float32)
+    acc = tl.zeros((ROWS, BLOCK_D), tl.float32)
     for first in range(0, SLOTS, ROWS):
         token = tl.load(slots[0] + sample * slots[1] + block * SLOTS + first + tl.arange(0, ROWS))
-        tile = gather(head_of(x, sample, head), x[2], token, D, WIDTH, True).to(tl.float32)
+        tile = gather(head_of(x, sample, head), x[2], token, D, BLOCK_D, True).to(tl.float32)
         if gate is not None:
-            scatter(head_of(dgate, sample, head), dgate[2], token, tile * block_vector(coarse, own, D, WIDTH), D)
-            tile *= gather(head_of(gate, sample, head), gate[2], token, D, WIDTH, True).to(tl.float32)
-        total += tile
-    column = tl.arange(0, WIDTH)
-    tl.store(sums + own * D + column, tl.sum(total, 0), mask=column < D)
+            scatter(head_of(dgate, sample, head), dgate[2], token, tile * block_vector(coarse, own, D, BLOCK_D), D)
+            tile *= gather(head_of(gate, sample, head), gate[2], token, D, BLOCK_D, True).to(tl.float32)
+        acc += tile
+    column = tl.arange(0, BLOCK_D)
+    tl.store(sums + own * D + column, tl.sum(acc, 0), mask=column < D)
 
 
 @triton.jit
 def _ranks(scores: tl.tensor, column: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    """Unsigned integers in the order of the scores, and 0 beyond the row."""
+    """Return unsigned integers in the order of the scores, and 0 beyond the row."""
     score = tl.load(scores + column, mask=column < columns)
     bits = score.to(tl.uint32, bitcast=True)
     return tl.where(column < columns, tl.where(score < 0, bits ^ 0xFFFFFFFF, bits | 0x80000000), 0)
 
 
 @triton.jit
-def _count_above(scores: tl.tensor, columns: tl.tensor, rank: tl.tensor, AT_ONCE: tl.constexpr) -> tl.tensor:
+def _count_above(scores: tl.tensor, columns: tl.tensor, rank: tl.tensor, BLOCK: tl.constexpr) -> tl.tensor:
     count = 0
-    for first in range(0, columns, AT_ONCE):
-        count += tl.sum((_ranks(scores, first + tl.arange(0, AT_ONCE), columns) > rank).to(tl.int32))
+    for first in range(0, columns, BLOCK):
+        count += tl.sum((_ranks(scores, first + tl.arange(0, BLOCK), columns) > rank).to(tl.int32))
     return count
 
 
 @Kernel
 @triton.jit(do_not_specialize=["columns", "kept"])
-def mark_best(scores: tl.tensor, mask: tl.tensor, columns: tl.tensor, kept: tl.tensor, AT_ONCE: tl.constexpr) -> None:
+def mark_best(scores: tl.tensor, mask: tl.tensor, columns: tl.tensor, kept: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Write the top-k mask of a row with no sort: its threshold is found a bit at a time."""
     row = tl.program_id(0).to(tl.int64) * columns
-    lowest, bit = tl.zeros((), tl.uint32), tl.full((), 0x80000000, tl.uint32)
+    threshold, bit = tl.zeros((), tl.uint32), tl.full((), 0x80000000, tl.uint32)
     while bit != 0:
-        count = _count_above(scores + row, columns, (lowest | bit) - 1, AT_ONCE)
-        lowest, bit = tl.where(count >= kept, lowest | bit, lowest), tl.where(count == kept, 0, bit >> 1)
-    ties_left = kept - _count_above(scores + row, columns, lowest, AT_ONCE)
-    for first in range(0, columns, AT_ONCE):
-        column = first + tl.arange(0, AT_ONCE)
+        count = _count_above(scores + row, columns, (threshold | bit) - 1, BLOCK)
+        threshold, bit = tl.where(count >= kept, threshold | bit, threshold), tl.where(count == kept, 0, bit >> 1)
+    ties_left = kept - _count_above(scores + row, columns, threshold, BLOCK)
+    for first in range(0, columns, BLOCK):
+        column = first + tl.arange(0, BLOCK)
         rank = _ranks(scores + row, column, columns)
-        tied = (rank == lowest).to(tl.int32)
-        is_kept = (rank > lowest) | ((tied != 0) & (tl.cumsum(tied, 0) <= ties_left))
+        tied = (rank == threshold).to(tl.int32)
+        is_kept = (rank > threshold) | ((tied != 0) & (tl.cumsum(tied, 0) <= ties_left))
         tl.store(mask + row + column, is_kept, mask=column < columns)
         ties_left -= tl.sum(tied)
