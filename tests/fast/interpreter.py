@@ -1,9 +1,44 @@
-"""Triton's interpreter patches the whole language again at each call of a helper, in about 40% of its time."""
+"""What the tests of the Triton kernels share: the Triton that they need, the kernels' names, a faster interpreter."""
 
-from triton.runtime import interpreter
+import re
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+# Older interpreters fail on run-time loop bounds.
+INTERPRETER = (3, 8)
+
+
+def require_triton(oldest=(3, 6)):
+    """Fail without a recent Triton. Skip only where a GPU tests the kernels instead, or off Linux, which has none."""
+    try:
+        found = import_module("triton").__version__
+    except ImportError:
+        found = None
+    if found and tuple(map(int, found.split(".")[:2])) >= oldest:
+        return
+    wanted = ".".join(map(str, oldest))
+    reason = f"the kernels are untested: this needs Triton {wanted} or later, and found {found or 'none'}"
+    if torch.cuda.is_available() or sys.platform != "linux":
+        pytest.skip(reason)
+    pytest.fail(f"{reason}. Run `pip install 'triton>={wanted}'`.", pytrace=False)
+
+
+def kernel_names():
+    """Return the name of every kernel that the host can launch."""
+    sources = (path.read_text() for path in (Path(__file__).parents[2] / "fast").rglob("*.py"))
+    names = {name for source in sources for name in re.findall(r"(?ms)^@Kernel$.*?^def (\w+)", source)}
+    assert len(names) >= 25, names
+    return names
 
 
 def patch_once_for_each_launch():
+    """Stop the interpreter patching the whole language again at each call of a helper, which is 40% of its time."""
+    from triton.runtime import interpreter
+
     patch_language, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
 
     def patch_once(function):

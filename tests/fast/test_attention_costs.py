@@ -24,7 +24,7 @@ def inputs():
         ("sparsity", [torch.tensor(value, dtype=torch.float64) for value in RAMP], False, 1),
         # Dynamo takes a Python number for a constant until it has seen it change.
         ("sparsity", RAMP, None, 2),
-        ("top_k", range(17, 2, -2), None, 2),
+        pytest.param("top_k", range(17, 2, -2), None, 2, marks=pytest.mark.slow),
     ],
 )
 def test_a_ramp_recompiles_no_model_and_needs_no_new_certificate(name, values, dynamic, graphs):
@@ -46,6 +46,7 @@ def test_a_ramp_recompiles_no_model_and_needs_no_new_certificate(name, values, d
         gate.ops.video_sparse_attention(*qkv, grid=[9, 5, 10], **{name: values[0]})
 
 
+@pytest.mark.slow
 def test_a_ramp_compiles_no_new_step():
     qkv, graphs = inputs(), []
     for sparsity in RAMP:

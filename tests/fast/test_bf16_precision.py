@@ -1,14 +1,21 @@
+"""The kernels' precision in bf16 with Hopper's launch table, in the interpreter."""
+
 import subprocess
 import sys
 
 import pytest
 
-pytest.importorskip("triton", minversion="3.8", reason="older interpreters fail on run-time loop bounds")
+from tests.fast.interpreter import INTERPRETER, require_triton
+
+pytestmark = pytest.mark.slow
 
 
 def judged(pattern, op="gated_delta_rule"):
+    require_triton(INTERPRETER)
     command = [sys.executable, "-m", "tests.fast.bf16_interpreter", op, pattern]
-    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    return result.stdout.splitlines()
 
 
 def test_repeated_keys():
@@ -29,7 +36,7 @@ def test_attention_at_large_logits():
     assert len(lines) == 2 and all(line.startswith("pass") for line in lines), lines
 
 
-def test_tiles_through_descriptors():
-    """On Hopper's table. The ragged grid has whole tiles and loose pieces."""
+def test_tma_loads_and_stores():
+    """The ragged grid has both TMA runs and gathered pieces."""
     lines = judged("packed heads of 128: tokens in no") + judged("ragged grids: 5x5x5", "video_sparse_attention")
     assert len(lines) == 2 and all(line.startswith("pass") for line in lines), lines

@@ -1,6 +1,7 @@
 """The Triton kernels, on a GPU or in the interpreter.
 
-The interpreter takes most of an hour over the whole sweep, so it gets the cases that reach each branch of a kernel.
+The interpreter takes most of an hour over the whole sweep. So the quick run gives it enough cases to launch each
+kernel, and the slow one gives it those that reach each branch of a kernel.
 """
 
 import os
@@ -8,7 +9,9 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from math import prod
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -16,13 +19,11 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.fast.interpreter import patch_once_for_each_launch
+from tests.fast.interpreter import INTERPRETER, kernel_names, patch_once_for_each_launch, require_triton
 from twinops import fast
 from twinops.fast.backends import INTERPRETING
-from twinops.fast.common import kernels
 from twinops.fast.delta_rule import _chunks as chunks
 from twinops.fast.op import OPS
-from twinops.fast.sparse_attention import triton as sparse
 from twinops.parity import SPECS, Case, TensorSpec, judge
 from twinops.parity.check.plan import families
 from twinops.parity.judge.fault_kinds import FaultKind
@@ -54,8 +55,15 @@ CHOSEN = {
     "sliding_tile_attention": r"fp32.*(window of 3|small tiles: logits|one frame)",
     "frame_causal_attention": r"fp32, heads of 32: (causal|logits|several|one token|.* scale of 0)|fp16.*one frame",
 }
+# The first of the chosen cases that each pattern matches.
+QUICK = dict.fromkeys(WITH_KERNELS, ("",)) | {
+    "causal_conv1d": ("in no segment",),
+    "gated_delta_rule": ("heads of 64: 65", "one token: no d", "packed and grouped"),
+    "block_sparse_attention": ("64 and 16",),
+    "video_sparse_attention": ("text of every",),
+}
 on_kernels = pytest.mark.skipif(
-    not (INTERPRETING or torch.cuda.is_available()), reason="test_in_the_interpreter runs it"
+    not (INTERPRETING or torch.cuda.is_available()), reason="the tests that end in _in_the_interpreter run it"
 )
 
 
@@ -71,6 +79,21 @@ def chosen_cases(op):
 def assert_passes(op, case):
     verdict = judge(SPECS[op], case, getattr(fast, op), DEVICE)
     assert verdict.status == "pass", f"{case.name}: {verdict.reason}"
+
+
+@on_kernels
+def test_every_kernel_once(monkeypatch):
+    from twinops.fast.common.launching import Kernel
+
+    launched, launch = set(), Kernel.__getitem__
+    monkeypatch.setattr(Kernel, "__getitem__", lambda kernel, grid: launched.add(kernel.name) or launch(kernel, grid))
+    monkeypatch.setattr(chunks, "_SHORTEST_PIECE", 32)  # so that a short sequence is split
+    for op in WITH_KERNELS:
+        for pattern in QUICK[op]:
+            cases = [case for case in chosen_cases(op) if re.search(pattern, case.name)]
+            assert cases, f"no case of {op} matches {pattern}"
+            assert_passes(op, replace(cases[0], probes=()))
+    assert launched == kernel_names()
 
 
 @on_kernels
@@ -95,8 +118,8 @@ def test_any_grid(grid, tile):
 @given(st.lists(st.integers(0, 230), min_size=2, max_size=5).map(sorted), st.booleans())
 @example([3, 100, 100, 229], True)
 @example([0, 97], False)
-def test_cut_sequences(bounds, packed):
-    """Pieces of one chunk, so that segments of over two are cut."""
+def test_split_sequences(bounds, packed):
+    """Pieces of one chunk, so that segments of over two are split."""
     batch, tokens = (1, 230) if packed else (2, bounds[-1] // 2 + 50)
     heads, gates = TensorSpec((batch, tokens, 1, 16), torch.float32), TensorSpec((batch, tokens, 1), torch.float32)
     state = TensorSpec((len(bounds) - 1 if packed else batch, 1, 16, 16), torch.float32)
@@ -129,6 +152,8 @@ def test_convolutions_across_programs(bounds, packed, taps):
 @given(st.lists(st.integers(0, 600), min_size=2, max_size=40).map(sorted))
 @example([n * n // 200 for n in range(300)])
 def test_order_and_positions(bounds):
+    from twinops.fast.common import kernels
+
     offsets = torch.tensor(bounds, dtype=torch.int32, device=DEVICE)
     by_length = offsets.diff().argsort(descending=True, stable=True)
     assert kernels.longest_first(offsets, 600).tolist() == by_length.tolist()
@@ -138,6 +163,8 @@ def test_order_and_positions(bounds):
 @on_kernels
 @given(st.lists(st.floats(width=32, allow_nan=False, allow_subnormal=False), min_size=1, max_size=9), st.data())
 def test_best_scores(values, data):
+    from twinops.fast.sparse_attention import triton as sparse
+
     count = data.draw(st.sampled_from([1, 7, 512, 1100]))
     kept, picks = data.draw(st.integers(1, count)), torch.Generator().manual_seed(0)
     scores = torch.tensor([*values, 0.0, -0.0])[torch.randint(len(values) + 2, (1, count), generator=picks)]
@@ -145,22 +172,51 @@ def test_best_scores(values, data):
     assert sparse.best(scores.to(DEVICE), kept)[0].nonzero().flatten().tolist() == sorted(expected.tolist())
 
 
+def assert_passes_in_the_interpreter(test):
+    """Run one test of this file in a new process, since Triton reads TRITON_INTERPRET as a kernel is defined."""
+    require_triton(INTERPRETER)
+    command = [sys.executable, "-m", "pytest", f"{__file__}::test_{test}"]
+    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    # pytest also exits with 0 when the test was skipped.
+    assert result.returncode == 0 and re.search(r"\b1 passed", result.stdout), result.stdout + result.stderr
+
+
+def test_every_kernel_in_the_interpreter():
+    assert_passes_in_the_interpreter("every_kernel_once")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "test",
     [
         *(f"chosen_cases[{op}]" for op in WITH_KERNELS),
         "any_grid",
-        "cut_sequences",
+        "split_sequences",
         "convolutions_across_programs",
         "order_and_positions",
         "best_scores",
     ],
 )
-def test_in_the_interpreter(test):
-    pytest.importorskip("triton", minversion="3.8", reason="older interpreters fail on run-time loop bounds")
-    command = [sys.executable, "-m", "pytest", f"{__file__}::test_{test}"]
-    result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
-    assert "1 passed" in result.stdout, result.stdout
+def test_every_branch_in_the_interpreter(test):
+    assert_passes_in_the_interpreter(test)
+
+
+@pytest.mark.parametrize(
+    ("version", "platform", "gpu", "outcome"),
+    [
+        ("3.7.1", "linux", False, pytest.fail),
+        (None, "linux", False, pytest.fail),
+        ("3.7.1", "linux", True, pytest.skip),
+        (None, "darwin", False, pytest.skip),
+    ],
+)
+def test_an_old_triton_fails_where_nothing_else_tests_the_kernels(monkeypatch, version, platform, gpu, outcome):
+    monkeypatch.setitem(sys.modules, "triton", version and SimpleNamespace(__version__=version))
+    monkeypatch.setattr(sys, "platform", platform)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu)
+    with pytest.raises((pytest.fail.Exception, pytest.skip.Exception), match=r"needs Triton 3\.8 or later") as raised:
+        require_triton(INTERPRETER)
+    assert raised.type is outcome.Exception
 
 
 @pytest.mark.gpu

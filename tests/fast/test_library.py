@@ -1,3 +1,5 @@
+"""The torch.library ops: their schemas, their fakes and their autograd."""
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -9,7 +11,7 @@ from twinops.parity.check.plan import families
 from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.judge.trial import Trial
 
-PLACES = [
+BACKENDS = [
     pytest.param(fast.uncompiled, torch.device("cpu"), id="cpu"),
     pytest.param(fast.default, torch.device("cuda"), id="cuda", marks=pytest.mark.gpu),
 ]
@@ -26,14 +28,14 @@ class Recorder(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def first_trial(op, form, device):
-    return Trial(SPECS[op], families([op], [torch.bfloat16])[0].cases[0], getattr(form, op), device)
+def first_trial(op, ops, device):
+    return Trial(SPECS[op], families([op], [torch.bfloat16])[0].cases[0], getattr(ops, op), device)
 
 
-@pytest.mark.parametrize(("form", "device"), PLACES)
+@pytest.mark.parametrize(("ops", "device"), BACKENDS)
 @pytest.mark.parametrize("op", [op for op in SPECS if op != "dense_attention"])  # which calls no op of ours
-def test_schemas_and_fakes_match_the_real_ops(op, form, device):
-    trial = first_trial(op, form, device)
+def test_schemas_and_fakes_match_the_real_ops(op, ops, device):
+    trial = first_trial(op, ops, device)
     with Recorder() as recorder:
         trial.run(trial.tensors)
     assert recorder.calls
@@ -51,23 +53,25 @@ def test_the_loss_is_right_across_slices(monkeypatch):
     assert judge(spec, longer, fast.uncompiled.linear_cross_entropy, torch.device("cpu")).status == "pass"
 
 
-@pytest.mark.parametrize(("form", "device"), PLACES)
-def test_a_loss_on_the_second_output_alone(form, device):
+@pytest.mark.parametrize(("ops", "device"), BACKENDS)
+def test_a_loss_on_the_second_output_alone(ops, device):
     x, residual = (torch.randn(3, 8, device=device, requires_grad=True) for _ in range(2))
-    form.add_rms_norm(x, residual)[1].sum().backward()
+    ops.add_rms_norm(x, residual)[1].sum().backward()
     assert x.grad.eq(1).all() and residual.grad.eq(1).all()
     assert x.grad.data_ptr() != residual.grad.data_ptr()
 
     zeros, state = torch.zeros(1, 5, 1, 16, device=device), torch.ones(1, 1, 16, 16, device=device, requires_grad=True)
     gates = zeros[..., 0], zeros[..., 0]
-    form.gated_delta_rule(zeros, zeros, zeros, *gates, initial_state=state, output_final_state=True)[1].sum().backward()
+    ops.gated_delta_rule(zeros, zeros, zeros, *gates, initial_state=state, output_final_state=True)[1].sum().backward()
     assert state.grad.eq(1).all()
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("op", SPECS)
 def test_the_host_never_waits(op):
-    for family in families([op], [torch.bfloat16])[:3]:
+    chosen = families([op], [torch.bfloat16])[:3]
+    assert chosen
+    for family in chosen:
         trial = Trial(SPECS[op], family.cases[0], getattr(fast, op), torch.device("cuda"))
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -80,6 +84,6 @@ def test_the_host_never_waits(op):
 @pytest.mark.parametrize("trained", [(0,), (1,), ()])
 def test_the_loss_with_a_frozen_input(trained):
     inputs, labels = [torch.randn(6, 4), torch.randn(9, 4)], torch.arange(6)
-    leaves = [inputs[place].requires_grad_() for place in trained]
+    leaves = [inputs[index].requires_grad_() for index in trained]
     losses = [ops.linear_cross_entropy(*inputs, labels) for ops in (fast.uncompiled, reference)]
     torch.testing.assert_close(*((loss, leaves and torch.autograd.grad(3 * loss, leaves)) for loss in losses))

@@ -1,4 +1,4 @@
-"""Facts that hold for an op whoever computes it. In fp64, the reference and the plain fast form must both show them."""
+"""Facts that hold for an op whoever computes it. In fp64, the reference and the torch backend must both show them."""
 
 from itertools import pairwise
 
