@@ -103,6 +103,7 @@ def test_commands(page, twinops, monkeypatch):
             continue
         else:
             for before, word in pairwise(words):
+                word = word.rpartition("=")[2]  # a kernel in a pin
                 if word in STAND_INS and not Path(word).exists() and (before != "--out" or "--resume" in words):
                     STAND_INS[word](Path(word))
             words = [SMALLER.get(before, word) for before, word in pairwise(words)]

@@ -1,14 +1,25 @@
 """The manual's examples run as they are printed."""
 
+import os
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
+from twinops.models.language import LANGUAGE_MODELS
+from twinops.ops import REGISTERED
 from twinops.train import resolve
+from twinops.train.registry import RECIPES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PACKAGES = ("twinops", "reference", "fast", "parity", "models", "train")
+FOLDERS = "|".join((*PACKAGES, "tests", "benchmarks", "docs", r"\.ci"))
+NOT_YET_WRITTEN = {"fast/rotary/gluon.py"}  # the example of a new backend
 
 
 def examples(language):
@@ -20,7 +31,24 @@ def examples(language):
 @pytest.mark.parametrize("code", examples("python"))
 def test_python(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec(code, {})
+    with patch.dict(REGISTERED), patch.dict(LANGUAGE_MODELS), patch.dict(RECIPES):  # examples add rows to these
+        exec(code, {"__name__": "__main__"})
+
+
+def test_the_steps_that_add_an_op(tmp_path):
+    """Write the page's files into a copy of the source, and check the new op there."""
+    for package in PACKAGES:
+        shutil.copytree(ROOT / package, tmp_path / package, symlinks=True)
+    listings = "".join(re.findall(r"```py\n(.*?)```", (ROOT / "docs/architecture.md").read_text("utf-8"), re.DOTALL))
+    _, *parts = re.split(r"^# (\S+\.py)\n", listings, flags=re.MULTILINE)
+    for name, code in zip(parts[::2], parts[1::2], strict=True):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        with (tmp_path / name).open("a") as file:
+            file.write(code)
+    command = [sys.executable, "-m", "twinops", "check", "swiglu", "--form", "uncompiled", "--quick", "--jobs", "1"]
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 @pytest.mark.parametrize("text", examples("toml"))
@@ -35,3 +63,11 @@ def test_links_lead_somewhere(page):
         target = (page.parent / name if name else page).read_text("utf-8", "replace")
         anchors = {heading.replace(" ", "-") for heading in re.findall(r"^#+ (.+)$", target.lower(), re.MULTILINE)}
         assert not anchor or anchor in anchors, f"{name}#{anchor}"
+
+
+def test_cited_paths_and_modules_exist():
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    paths = set(re.findall(rf"[` ]((?:{FOLDERS})/[\w./-]*)`", text)) - NOT_YET_WRITTEN
+    modules = {name.replace(".", "/") + ".py" for name in re.findall(r"python -m ((?:tests|benchmarks)[\w.]+)", text)}
+    assert "fast/op.py" in paths and "benchmarks/tune.py" in modules
+    assert sorted(path for path in paths | modules if not (ROOT / path).exists()) == []
