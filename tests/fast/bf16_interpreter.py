@@ -17,7 +17,7 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from tests.fast.interpreter import patch_once_for_each_launch
 from twinops import fast
-from twinops.fast import backends
+from twinops.fast import op
 from twinops.fast.common import configs
 from twinops.parity import SPECS, judge
 from twinops.parity.check.plan import families
@@ -50,7 +50,7 @@ def dot(builder, a, b, acc, precision, *_):
 if __name__ == "__main__":
     patch_once_for_each_launch()
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
-    backends.check_triton_limits = lambda *args, **options: None
+    op.check_triton_limits = lambda *args, **options: None
     configs.TUNED[0, 0] = configs.HOPPER
     spec = SPECS[sys.argv[1]]
     for family in families([spec.name], [torch.bfloat16]):
