@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from twinops import fast
 from twinops.parity import SPECS
+from twinops.reference._attention import tile_of_each_token
 from twinops.reference._attention_arguments import tiles_by_axis, tiles_kept
-from twinops.reference._tiles import tile_of_each_token
 from twinops.reference.sliding_tile_attention import window_mask
 
 Op = Callable[..., Any]

@@ -21,21 +21,21 @@ def shared_projections(x: Tensor, weights: Sequence[Tensor]) -> tuple[Tensor, ..
         narrow = [weight.to(x.dtype) for weight in weights if len(weight) <= NARROW]
         others = [weight for weight in weights if len(weight) > NARROW]
         operands = x.reshape(-1, x.shape[-1]), *([torch.cat(narrow)] if narrow else []), *others
-        # With nothing to differentiate, Dynamo would take the x of some calls of `_Products` for its ctx.
+        # With nothing to differentiate, Dynamo would take the x of some calls of `_Matmuls` for its ctx.
         differentiated = torch.is_grad_enabled() and any(one.requires_grad for one in operands)
-        results = list(_Products.apply(*operands) if differentiated else _products(*operands))
+        results = list(_Matmuls.apply(*operands) if differentiated else _matmuls(*operands))
     columns = list(results.pop(0).split([len(weight) for weight in narrow], -1)) if narrow else []
     ordered = [(columns if len(weight) <= NARROW else results).pop(0) for weight in weights]
     return tuple(y.view(*x.shape[:-1], y.shape[-1]) for y in ordered)
 
 
-def _products(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
+def _matmuls(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
     return tuple(x @ weight.to(x.dtype).T for weight in weights)
 
 
 # Asked for exact strides, the compiler would write each operand a second time.
 @torch.library.custom_op("twinops::summed_products", mutates_args=(), tags=(torch.Tag.flexible_layout,))
-def _summed_products(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
+def _summed_matmuls(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
     """Return the sum of left @ right, accumulated in place. The compiler would store each, and read it again."""
     total = _allocate(lefts, rights)
     torch.mm(lefts[0], rights[0], out=total)  # with `out`, as in place, autocast leaves a matmul alone
@@ -44,22 +44,22 @@ def _summed_products(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
     return total
 
 
-@_summed_products.register_fake
+@_summed_matmuls.register_fake
 def _allocate(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
     return lefts[0].new_empty(lefts[0].shape[0], rights[0].shape[1])
 
 
-class _Products(torch.autograd.Function):
+class _Matmuls(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(x, *weights)
-        return _products(x, *weights)
+        return _matmuls(x, *weights)
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         (x, *weights), (wants_dx, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
         with without_autocast(x):
-            dx = _summed_products(list(dys), [weight.to(x.dtype) for weight in weights]) if wants_dx else None
+            dx = _summed_matmuls(list(dys), [weight.to(x.dtype) for weight in weights]) if wants_dx else None
             dweights = [
                 (dy.T @ x).to(weight.dtype) if is_wanted else None
                 for dy, weight, is_wanted in zip(dys, weights, wanted, strict=True)

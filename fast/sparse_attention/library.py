@@ -166,7 +166,7 @@ def _tile_scores(means: Tensor) -> Tensor:
 def _select(module: ModuleType, scores: Tensor, kept: int, sparsity: float | Tensor | None = None) -> Tensor:
     """Return the mask of each row's top-k scores, and report it to the gate."""
     report_setting(sparsity=sparsity, top_k=kept if sparsity is None else None)
-    report_selection(mask := module.best(scores, kept))
+    report_selection(mask := module.top_k_mask(scores, kept))
     return mask
 
 

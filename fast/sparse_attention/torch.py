@@ -126,7 +126,7 @@ def _gated_coarse(call: SparseCall) -> Tensor | float:
     return call.coarse.flatten(0, 2)[:, None] * (1 if call.gate is None else _gather(call.gate, call.blocks.queries))
 
 
-def best(scores: Tensor, kept: int) -> Tensor:
+def top_k_mask(scores: Tensor, kept: int) -> Tensor:
     """Return whether each score is in the top `kept` of its row. Ties go to the lower index."""
     order = scores.argsort(dim=-1, descending=True, stable=True)
     return torch.zeros_like(scores, dtype=torch.bool).scatter_(-1, order[..., :kept], True)

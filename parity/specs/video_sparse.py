@@ -43,8 +43,8 @@ from twinops.parity.specs.common import (
     rms,
     stride_cases,
 )
+from twinops.reference._attention import tile_of_each_token
 from twinops.reference._attention_arguments import count_tiles, tiles_kept
-from twinops.reference._tiles import tile_of_each_token
 from twinops.reference.video_sparse_attention import tile_means, tile_scores
 
 # Two scores closer than this share of the largest that their means could give may swap in fp32.

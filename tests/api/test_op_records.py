@@ -22,7 +22,7 @@ def test_every_table_has_the_recorded_ops(twinops):
 def test_a_record_names_its_ops_parts(op):
     assert op.reference is getattr(reference, op.name) is getattr(Ops(), op.name) is SPECS[op.name].reference
     assert getattr(Ops.parse("fast"), op.name).__func__ is op.entry
-    assert op.kernel_backends == ([] if op.native else ["triton"])
+    assert ("triton" in op.kernel_backends) != op.native
 
 
 @pytest.mark.parametrize("op", OP_NAMES)

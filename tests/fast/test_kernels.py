@@ -169,7 +169,7 @@ def test_best_scores(values, data):
     kept, picks = data.draw(st.integers(1, count)), torch.Generator().manual_seed(0)
     scores = torch.tensor([*values, 0.0, -0.0])[torch.randint(len(values) + 2, (1, count), generator=picks)]
     expected = scores[0].argsort(descending=True, stable=True)[:kept]
-    assert sparse.best(scores.to(DEVICE), kept)[0].nonzero().flatten().tolist() == sorted(expected.tolist())
+    assert sparse.top_k_mask(scores.to(DEVICE), kept)[0].nonzero().flatten().tolist() == sorted(expected.tolist())
 
 
 def assert_passes_in_the_interpreter(test):

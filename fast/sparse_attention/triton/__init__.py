@@ -160,7 +160,7 @@ def block_sums(
     return sums, dgate
 
 
-def best(scores: Tensor, kept: int) -> Tensor:
+def top_k_mask(scores: Tensor, kept: int) -> Tensor:
     """Return whether each score is in the top `kept` of its row. Ties go to the lower index."""
     mask = torch.empty_like(scores, dtype=torch.bool)
     mark_best[(prod(scores.shape[:-1]),)](scores, mask, columns=scores.shape[-1], kept=kept, BLOCK=512, num_warps=1)

@@ -75,8 +75,10 @@ def test_a_cached_certificate_does_not_cover_other_code_from_the_compiler(tmp_pa
 
 
 def test_a_top_k_that_is_wrong_above_16_tiles_stops_a_ramp_from_0_at_once(twinops, monkeypatch, tmp_path):
-    best = sparse.best
-    monkeypatch.setattr(sparse, "best", lambda scores, kept: best(-scores if scores.shape[-1] > 16 else scores, kept))
+    best = sparse.top_k_mask
+    monkeypatch.setattr(
+        sparse, "top_k_mask", lambda scores, kept: best(-scores if scores.shape[-1] > 16 else scores, kept)
+    )
     result = twinops("train", "wan-tiny", *RAMP, "--steps", 6, "--out", "run")
     assert result.status == 1 and "video_sparse_attention (compiled) failed" in result.err
     assert "of 48 tiles kept" in result.err and not rows(tmp_path / "run/metrics.jsonl")
@@ -84,8 +86,8 @@ def test_a_top_k_that_is_wrong_above_16_tiles_stops_a_ramp_from_0_at_once(twinop
 
 @pytest.mark.parametrize("compile", ["false", "true"])
 def test_a_top_k_that_is_wrong_at_one_sparsity_stops_the_ramp_there(twinops, monkeypatch, tmp_path, compile):
-    best = sparse.best
-    monkeypatch.setattr(sparse, "best", lambda scores, kept: best(scores, kept + (kept == 24)))
+    best = sparse.top_k_mask
+    monkeypatch.setattr(sparse, "top_k_mask", lambda scores, kept: best(scores, kept + (kept == 24)))
     words = [*RAMP[:-2], *settings(f"compile={compile}")] if compile == "true" else RAMP
     result = twinops("train", "wan-tiny", *words, "--steps", 6, "--out", "run")
     assert result.status == 1 and "video_sparse_attention (compiled) failed" in result.err
@@ -126,8 +128,8 @@ def test_every_mode_of_calling_is_judged(tmp_path, monkeypatch, when, condition)
 
 
 def test_a_wrong_backward_of_the_projections_stops_the_run(twinops, config_file, monkeypatch):
-    sound = projections._summed_products
-    monkeypatch.setattr(projections, "_summed_products", lambda lefts, rights: 1.01 * sound(lefts, rights))
+    sound = projections._summed_matmuls
+    monkeypatch.setattr(projections, "_summed_matmuls", lambda lefts, rights: 1.01 * sound(lefts, rights))
     result = twinops("train", config_file, "--ops", "reference,shared_projections=fast", "--out", "run")
     assert result.status == 1 and "shared_projections (torch) failed its parity check: dx" in result.err
 
