@@ -57,7 +57,7 @@ Flag = Annotated[bool, Field(strict=True, description="true or false")]
 
 
 class Settings:
-    """A dataclass whose declared constraints pydantic checks on construction. Values are kept as they are given."""
+    """A dataclass whose declared constraints pydantic checks on construction."""
 
     _prefix: ClassVar[str] = ""
 
@@ -69,9 +69,11 @@ class Settings:
     def __post_init__(self) -> None:
         for (name, description), adapter in _validators(type(self)).items():  # type: ignore[arg-type]
             try:
-                adapter.validate_python(value := getattr(self, name))
+                checked = adapter.validate_python(value := getattr(self, name))
             except (ValidationError, TypeError):  # the latter from a test, such as one that compares text to a number
                 raise UsageError(f"{self._prefix}{name} must be {description}, not {value!r}") from None
+            if type(checked) in (int, bool):  # a stored run could not be read back with steps = 1e5
+                object.__setattr__(self, name, checked)
 
 
 def annotations_of(config_type: type, name: str) -> list[Any]:

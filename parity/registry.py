@@ -15,6 +15,8 @@ def register(spec: OpSpec, kernel: Callable[..., Any] | None = None) -> OpSpec:
 
     `Ops` then serves it: by `kernel` under "fast", gated and audited as twinops' own are, and else by its reference.
     """
+    if not isinstance(spec, OpSpec):
+        raise UsageError(f"register takes a spec from op_spec and then a kernel, not a {type(spec).__name__} first")
     if spec.name in SPECS:
         pin = f", or serve that one with --ops fast,{spec.name}=MODULE:FUNCTION"
         raise UsageError(f"{spec.name} is one of twinops' ops: give yours another name{pin}")

@@ -5,11 +5,11 @@ to rounding. Data and video models may move, since their fingerprints are compar
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from twinops.errors import UsageError
 from twinops.models import GatedDeltaNetConfig
@@ -33,11 +33,12 @@ __all__ = [
 
 # From Python, any kind of number will do, such as NumPy's or steps=1e5. A table is held to the declared type.
 _FINITE = Satisfies("a finite number", lambda x: not isinstance(x, bool) and -math.inf < x < math.inf)
-Integer = Annotated[int, _FINITE]
+Integer = Annotated[int, Satisfies("a whole number", lambda x: _FINITE.test(x) and x == int(x)), AfterValidator(int)]
 Number = Annotated[float, _FINITE]
+Switch = Annotated[bool, Satisfies("true or false", (False, True).__contains__), AfterValidator(bool)]
 
-Natural = Annotated[Integer, Field(ge=0, description="a finite number, at least 0")]
-Count = Annotated[Integer, Field(ge=1, description="a finite number, at least 1")]
+Natural = Annotated[Integer, Field(ge=0, description="a whole number, at least 0")]
+Count = Annotated[Integer, Field(ge=1, description="a whole number, at least 1")]
 NonNegative = Annotated[Number, Field(ge=0, description="a finite number, at least 0")]
 Positive = Annotated[Number, Field(gt=0, description="a finite number above 0")]
 Share = Annotated[Number, Field(ge=0, le=1, description="from 0 to 1")]
@@ -90,7 +91,7 @@ class ValidationConfig(Settings, section="validation"):
 @dataclass(frozen=True, kw_only=True)
 class LoggingConfig(Settings, section="logging"):
     every: Count = 10  # steps between printed lines, when the output is not a terminal
-    tensorboard: bool = True
+    tensorboard: Switch = True
     wandb_project: Annotated[str | None, Satisfies("a name", lambda name: name != "")] = None
 
 
@@ -108,8 +109,8 @@ class ParallelConfig(Settings, section="parallel"):
     shard: Count | None = None  # None leaves FSDP out
     sequence: Count = 1
     tensor: Count = 1
-    offload: bool = False
-    overlap: bool = True  # of communication with compute
+    offload: Switch = False
+    overlap: Switch = True  # of communication with compute
     timeout: Annotated[Number, Field(ge=1, le=1e6, description="from 1 to 1000000 seconds")] = 600.0  # of a collective
 
     @property
@@ -126,12 +127,12 @@ class LoopConfig(Settings):
     ops: Annotated[str, Mark.MAY_CHANGE] = "fast"
     device: Annotated[_Device, Mark.MAY_CHANGE] = "auto"
     # None compiles on a GPU, unless an op is pinned to its reference.
-    compile: Annotated[bool | None, Mark.MAY_CHANGE] = None
-    activation_checkpointing: Annotated[bool, Mark.MAY_CHANGE] = False
+    compile: Annotated[Switch | None, Mark.MAY_CHANGE] = None
+    activation_checkpointing: Annotated[Switch, Mark.MAY_CHANGE] = False
     # The share of checkpointed blocks that keep their self-attention's output.
     keep_attention: Annotated[Share, Mark.MAY_CHANGE] = 0.0
     # Without activation checkpointing: blocks keep little but the outputs of their matmuls.
-    recompute_ops: Annotated[bool, Mark.MAY_CHANGE] = False
+    recompute_ops: Annotated[Switch, Mark.MAY_CHANGE] = False
     max_skipped_in_a_row: Annotated[Natural, Mark.MAY_CHANGE] = 10
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     checkpoint: Annotated[CheckpointConfig, Mark.MAY_CHANGE] = field(default_factory=CheckpointConfig)
@@ -143,6 +144,9 @@ class LoopConfig(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         parse_choice(self.ops)
+        for one in fields(self):
+            if is_dataclass(one.default_factory) and not is_dataclass(value := getattr(self, one.name)):
+                raise UsageError(f"{one.name} is a section, and must be a config object, not {value!r}")
 
     @property
     def model_parts(self) -> tuple[int, int]:
@@ -172,7 +176,7 @@ class TrainConfig(LoopConfig):
     model: LanguageConfig = field(default_factory=GatedDeltaNetConfig)  # in a table, `model_type` chooses its class
     data: TextConfig = field(default_factory=TextConfig)
     sample: Annotated[SampleConfig, Mark.MAY_CHANGE] = field(default_factory=SampleConfig)
-    cuda_graphs: Annotated[bool, Mark.MAY_CHANGE] = False  # needs compiled blocks, and one process
+    cuda_graphs: Annotated[Switch, Mark.MAY_CHANGE] = False  # needs compiled blocks, and one process
     # Under recompute_ops, the share of blocks that also keep their scan's outputs.
     keep_scans: Annotated[Share, Mark.MAY_CHANGE] = 0.0
 

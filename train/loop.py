@@ -18,6 +18,7 @@ import torch
 
 from twinops.errors import RunError, UsageError
 from twinops.ops import Ops, describe_choice, with_pin
+from twinops.outside import is_outside
 from twinops.parity import ParityFailure
 from twinops.parity.guard.audit import Auditor
 from twinops.parity.guard.incidents import Incidents
@@ -52,7 +53,7 @@ class Outcome:
 def run_recipe(
     config: LoopConfig,
     open_recipe: Callable[[], Recipe],
-    out: Path | None = None,
+    out: str | Path | None = None,
     *,
     resume: bool = False,
     started: float | None = None,
@@ -70,7 +71,7 @@ def run_recipe(
             if config.logging.wandb_project and ranks.is_main:
                 import_wandb()
         display = Display()
-        with claim(out, ranks) as run:
+        with claim(None if out is None else Path(out), ranks) as run:
             try:
                 trainer, record = _set_up(config, open_recipe, run, display, resume, ranks)
                 return _Loop(trainer, run, record, display, started).run()
@@ -321,6 +322,10 @@ class _Loop:
         if result.step == self.first_step:
             stop.listen()  # until now there was nothing to save, and a signal could end a long compile at once
             self.display.say(f"first step done after {time.monotonic() - self.started:.1f} s")
+            gate = self.trainer.gate
+            for op, backend in gate.backends.items():
+                if is_outside(backend) and op not in gate.certified_ops:
+                    self.display.say(f"the model has not called {op}, so {backend} has neither run nor been checked")
         row = {
             "step": result.step,
             **result.scalars,

@@ -145,13 +145,15 @@ def _override(config: Any, changes: Mapping[str, Any], prefix: str, known: list[
 
 
 def _choose_model(current: Any, table: Table, key: str) -> tuple[Any, Table]:
-    """Return the config that the rest of `table` applies to, and that rest. Another model starts at its defaults."""
+    """Return the config that the rest of `table` applies to, and that rest. Another model keeps the keys it shares."""
     rest = dict(table)
     if given := next((name for name in table if name.lower() == "model_type"), None):
         model_type = _convert(rest.pop(given), str, f"{key}.model_type")
         require_known(f"{key}.model_type", model_type, LANGUAGE_MODELS)
         if model_type != current.model_type:
-            current = LANGUAGE_MODELS[model_type].config_type()
+            before, current = to_plain(current), LANGUAGE_MODELS[model_type].config_type()
+            shared = {field.name for field in fields(current)} - {name.lower() for name in rest}
+            rest |= {name: value for name, value in before.items() if name in shared}
     return current, rest
 
 

@@ -104,6 +104,8 @@ def _function_for(op: str, backend: str) -> Callable[..., Any] | None:
 
 def parse_choice(choice: str) -> dict[str, str]:
     """Return the backend that `choice` asks for, for each op that has more than a reference. It imports nothing."""
+    if not isinstance(choice, str):
+        raise UsageError(f'ops must be text such as "fast,rotary=reference", not {choice!r}')
     default, pins = None, {}
     for part in choice.split(","):
         op, pinned, backend = (word.strip() for word in part.rpartition("="))
@@ -125,7 +127,7 @@ def parse_choice(choice: str) -> dict[str, str]:
 
 
 def _require_backend(op: str, backend: str) -> None:
-    if ":" not in backend:
+    if not {*":./"} & {*backend}:
         require_known("backend", backend, [*_FOR_ALL_OPS, *(OPS[op].kernel_backends if op in OPS else ())], "--ops: ")
     elif not all(backend.rpartition(":")):
         raise UsageError(f"--ops: a kernel of your own is MODULE:FUNCTION or FILE.py:FUNCTION, got {backend!r}")

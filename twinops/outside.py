@@ -54,10 +54,17 @@ def load_function(source: str, flag: str = "--impl") -> Callable[..., Any]:
 
 def source_of(function: Callable[..., Any]) -> str | None:
     """Return the text that `load_function` would find it by, if there is one."""
+    if inspect.ismethod(function) and inspect.isclass(function.__self__):  # such as an autograd.Function's apply
+        return (owner := source_of(function.__self__)) and f"{owner}.{function.__name__}"
     module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__qualname__", "")
     if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not function:
         return None
     return f"{module.__name__}:{name}"
+
+
+def is_outside(backend: str) -> bool:
+    """Return whether a backend's name stands for a user's function."""
+    return backend == OUTSIDE or ":" in backend
 
 
 def _never_read(function: Callable[..., Any], name: str) -> bool:
@@ -127,7 +134,7 @@ class OutsideKernel:
     """
 
     def __init__(self, op: str, reference: Callable[..., Any], function: Callable[..., Any]) -> None:
-        self.function, ours = function, inspect.signature(reference).parameters
+        self._op, self.function, ours = op, function, inspect.signature(reference).parameters
         targets = _match_parameters(ours, function, op)
         # Whatever comes before a positional-only parameter goes by position too.
         only = [index for index, one in enumerate(targets.values()) if one.kind is one.POSITIONAL_ONLY]
@@ -156,9 +163,10 @@ class OutsideKernel:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = {**dict(zip(self._routes, args)), **kwargs}  # noqa: B905
         if len(arguments) != len(args) + len(kwargs) or not all(name in self._routes for name in kwargs):
-            raise TypeError(f"the op takes {', '.join(self._routes)}, each at most once")
+            given = f"{len(args)} by position and {', '.join(kwargs) or 'none'} by name"
+            raise TypeError(f"{self._op} takes {', '.join(self._routes)}, and was given {given}")
         if reason := self.cannot_take(arguments):
-            raise Declined(reason)
+            raise Declined(f"{reason} for this call of {self._op}")
         with torch.autocast(device_of(arguments.values()).type, enabled=False):
             return self.call(arguments)
 

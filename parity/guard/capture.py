@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -15,7 +16,8 @@ from torch import Tensor
 from twinops import __version__
 from twinops.errors import UsageError
 from twinops.files import replacing
-from twinops.outside import OutsideKernel
+from twinops.ops import op_names
+from twinops.outside import OUTSIDE, OutsideKernel
 from twinops.parity.judge.axes import Arguments, Cuts, apply_cuts
 from twinops.parity.judge.cases import Case, OpSpec, template_of, tensor_specs
 from twinops.parity.judge.trial import Tensors, Trial, TrialOptions, judge, upstream_specs
@@ -120,6 +122,9 @@ class Capture:
             with safe_open(path, "pt") as file:
                 header = json.loads((file.metadata() or {}).get("twinops", "{}"))
                 _require_a_capture(path, header)
+                if header["op"] not in op_names():
+                    way_out = "give --impl a kernel whose module registers it"
+                    raise UsageError(f"{path} is of the unknown op {header['op']!r}: {way_out}")
                 groups: dict[str, Tensors] = {"argument": {}, "upstream": {}, "result": {}}
                 for key in file.keys():  # noqa: SIM118
                     x, (group, _, name) = file.get_tensor(key), key.partition(".")
@@ -141,6 +146,13 @@ class Capture:
         for name, x in (self.upstream | self.results).items():
             if x.shape != expected[name].shape:
                 raise ValueError(f"{name} has the shape {list(x.shape)}, which does not fit the call")
+
+
+def how_to_replay(path: Path, backend: str) -> str:
+    """Return the command that runs a saved capture on the backend that made it."""
+    command = shlex.join(["twinops", "replay", str(path), *(["--impl", backend] if ":" in backend else [])])
+    unnamed = " --impl MODULE:FUNCTION, once an importable module defines the kernel and registers the op"
+    return command + unnamed * (backend == OUTSIDE)
 
 
 def _require_a_capture(path: Path, header: Any) -> None:

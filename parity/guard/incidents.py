@@ -2,13 +2,13 @@
 
 import json
 import re
-import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from twinops.parity.environment import describe_environment
+from twinops.parity.guard.capture import how_to_replay
 from twinops.parity.guard.investigation import Finding
 from twinops.parity.guard.step import Step
 
@@ -62,8 +62,7 @@ class Incidents:
             replace(capture, facts=capture.facts | facts).save(path)
         except OSError as error:
             return None, f"the capture could not be written: {error}"
-        users_kernel = ["--impl", backend] if ":" in backend else []
-        return path, f"to reproduce it: {shlex.join(['twinops', 'replay', str(path), *users_kernel])}"
+        return path, f"to reproduce it: {how_to_replay(path, backend)}"
 
     def _append(self, step: Step, /, **facts: Any) -> None:
         if step.model.ranks.rank != 0:

@@ -8,6 +8,7 @@ from twinops import fast
 from twinops.errors import UsageError
 from twinops.fast.backends import COMPILED
 from twinops.ops import fast_ops_on
+from twinops.outside import is_outside
 from twinops.parity.check.shrink import shrink
 from twinops.parity.check.subject import Subject
 from twinops.parity.guard.capture import IN_THE_RUN, Capture
@@ -52,6 +53,8 @@ class Replay:
         yield f"call: {verdict.call}"
         for label, machine in (("captured on", then), ("replayed on", here)):
             yield f"{label}: {', '.join(f'{key} {machine[key]}' for key in _FACTS if key in machine)}"
+        if is_outside(backend := str(then.get("backend"))) and self._subject.adapter is None:
+            yield f"the captured kernel ({backend}) is not the one that runs here: name it with --impl"
         if then.get("source") != here["source"]:
             yield "the source of twinops is not the one that it was captured with"
         if verdict.symptom == OVERFLOW:

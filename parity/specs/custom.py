@@ -57,6 +57,9 @@ def op_spec(
         return {**{tensor: tensor_spec(tensor, dtype, {**sizes, **changed}) for tensor in inputs}, **options}
 
     def results(template: Template) -> dict[str, TensorSpec]:
+        for x in (x for x in inputs if len(template[x].shape) != len(axes[x])):
+            declared = f"op_spec gave it the axes {inputs[x]!r}: reshape it, or declare the axes that it has"
+            raise UsageError(f"{name}: {x} has the shape {list(template[x].shape)}, and {declared}")
         given = {axis: size for x in inputs for axis, size in zip(axes[x], template[x].shape, strict=True)}
         dtype = next((template[tensor].dtype for tensor in inputs if tensor not in fp32), torch.float32)
         return {tensor: tensor_spec(tensor, dtype, {**sizes, **given}) for tensor in outputs}

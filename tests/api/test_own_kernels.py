@@ -18,6 +18,7 @@ from twinops import nn, parity, reference
 from twinops.errors import RunError, UsageError
 from twinops.ops import OP_NAMES, REGISTERED, Ops, describe_choice, parse_choice, with_pin
 from twinops.parity import Gate, ParityFailure
+from twinops.parity.guard.capture import how_to_replay
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 CPU, X = torch.device("cpu"), torch.randn(5, 8)
@@ -37,6 +38,9 @@ def clamped_scan(q, k, v, g, beta, **options):
 
 def norm(hidden, gain=None):
     return fast.uncompiled.rms_norm(hidden, gain)
+
+def doubled(x, gate, weight, eps):
+    return 2 * fast.uncompiled.gated_rms_norm(x, gate, weight, eps)
 
 def needs_a_bias(x, weight, eps, bias):
     return x
@@ -200,7 +204,7 @@ def test_an_argument_that_a_kernel_lacks_is_never_dropped():
         Ops.parse(choice).rms_norm(X, eps=0.5)
     with pytest.raises(ParityFailure, match="could not be certified: the function takes no eps"):
         nn.Op("rms_norm", ops=choice, eps=0.5)(X)
-    with pytest.raises(TypeError, match="the op takes x, weight, eps"):
+    with pytest.raises(TypeError, match=r"rms_norm takes x, weight, eps, .* given 1 by position and epsilon"):
         Ops.parse(choice).rms_norm(X, epsilon=0.5)
 
 
@@ -209,15 +213,51 @@ def test_an_argument_that_a_kernel_lacks_is_never_dropped():
     ("choice", "cause"),
     [
         ("my_kernels:norm", "say which op my_kernels:norm serves"),
+        ("rms_norm=my_kernels.norm", "MODULE:FUNCTION or FILE.py:FUNCTION"),
         ("rms_norm=my_kernels:", "MODULE:FUNCTION or FILE.py:FUNCTION"),
         ("rms_norm=my_kernels:nrom", "--ops: my_kernels has no nrom"),
         ("rms_norm=absent:norm", "--ops: importing absent raised ModuleNotFoundError"),
         ("rms_norm=my_kernels:needs_a_bias", "cannot serve rms_norm: the function needs bias"),
     ],
 )
-def test_a_bad_kernel_choice_names_the_cause(choice, cause):
-    with pytest.raises(UsageError, match=cause):
-        Ops.parse(choice)
+def test_a_bad_kernel_choice_names_the_cause(twinops, choice, cause):
+    for use in (Ops.parse, lambda choice: nn.RMSNorm(8, ops=choice)):
+        with pytest.raises(UsageError, match=cause):
+            use(choice)
+    assert cause in twinops("doctor", "--ops", choice).err
+
+
+@pytest.mark.usefixtures("my_kernels")
+def test_a_kernel_that_the_model_never_calls_is_named(tmp_path, capsys):
+    run(tmp_path / "run", Stack(lambda ops: [Block(torch.add)]), ops="fast,rms_norm=my_kernels:norm")
+    assert "has not called rms_norm, so my_kernels:norm has neither run nor been checked" in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures("my_kernels")
+def test_compare_prints_a_command_that_runs_the_kernel_at_fault(twinops):
+    words = ["compare", "--steps", 1, "--batch-size", 1, "--sequence-length", 16, "--capture", "call.safetensors"]
+    printed = twinops(*words, "--ops", "reference,gated_rms_norm=my_kernels:doubled").out
+    assert printed.endswith("twinops replay call.safetensors --impl my_kernels:doubled\n")
+    assert twinops("replay", "call.safetensors", "--impl", "my_kernels:doubled", "--no-shrink").status == 1
+    assert "(my_kernels:doubled) is not the one that runs here" in twinops("replay", "call.safetensors").out
+
+
+class Swiglu(torch.autograd.Function):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("function", "impl"), [(Swiglu.apply, f"{__name__}:Swiglu.apply"), (lambda gate, up: up, "MODULE:FUNCTION, once")]
+)
+def test_the_replay_command_names_the_kernel_or_says_what_it_needs(function, impl):
+    parity.register(SPEC, function)
+    assert f"--impl {impl}" in how_to_replay("call.safetensors", describe_choice("fast", CPU)["swiglu"])
+
+
+def test_a_call_with_other_axes_than_the_specs_says_so():
+    parity.register(SPEC, kernel)
+    with pytest.raises(UsageError, match=r"swiglu: gate has the shape \[5, 8\], and op_spec gave it the axes 'batch"):
+        nn.Op("swiglu")(X, X)
 
 
 @pytest.mark.usefixtures("my_kernels")

@@ -11,7 +11,18 @@ from pydantic import Field
 from twinops.models import VideoAttention, WanConfig
 from twinops.models._settings import Satisfies, Settings, one_of
 from twinops.models.video.base import TransformerConfig
-from twinops.train.config import BelowOne, Count, LoopConfig, Natural, NonNegative, Number, Positive, Share, require
+from twinops.train.config import (
+    BelowOne,
+    Count,
+    LoopConfig,
+    Natural,
+    NonNegative,
+    Number,
+    Positive,
+    Share,
+    Switch,
+    require,
+)
 from twinops.train.settings import Mark
 
 __all__ = ["VideoConfig"]
@@ -103,12 +114,12 @@ class EmaConfig(Settings, section="ema"):
 @dataclass(frozen=True, kw_only=True)
 class DistillConfig(Settings, section="distill"):
     timesteps: Timesteps = (1000.0, 757.0, 522.0)
-    warp: bool = False  # whether flow.shift is applied to `timesteps`
+    warp: Switch = False  # whether flow.shift is applied to `timesteps`
     student_every: Count = 5
     guidance: NonNegative = 4.5
     min_noise: _Sigma = 0.02
     max_noise: _Sigma = 0.98
-    simulate: bool = True
+    simulate: Switch = True
     teacher: Annotated[Source, Mark.MAY_CHANGE] = None  # None is the model that the student starts from
     critic: Annotated[Source, Mark.MAY_CHANGE] = None
     critic_lr: NonNegative | None = None  # None is the student's
@@ -126,8 +137,8 @@ class PreviewConfig(Settings, section="sample"):
     guidance: NonNegative = 5.0
     shift: Positive | None = None  # None is flow.shift
     embedded_guidance: NonNegative | None = None  # None is flow.embedded_guidance
-    ema: bool = False
-    tile_vae: bool = False  # only for decoding, which shares the device with training
+    ema: Switch = False
+    tile_vae: Switch = False  # only for decoding, which shares the device with training
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +147,7 @@ class VideoConfig(LoopConfig):
     recipe: str = "flow"  # a row of train/registry.py
     start_from: Annotated[Source, Mark.MAY_CHANGE] = None  # the initial weights, whose config replaces `model`
     encoders: Annotated[Source, Mark.MAY_CHANGE] = None  # "tiny" or a pipeline; None is the model's, else the data's
-    tile_vae: Annotated[bool, Mark.MAY_CHANGE] = False
+    tile_vae: Annotated[Switch, Mark.MAY_CHANGE] = False
     negative_prompt: str = ""
     model: TransformerConfig = field(default_factory=WanConfig)
     attention: VideoAttention = field(default_factory=VideoAttention)

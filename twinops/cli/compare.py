@@ -1,7 +1,6 @@
 """`twinops compare`."""
 
 import math
-import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -142,6 +141,7 @@ def _compare_ops(
     from twinops.devices import pick_device
     from twinops.ops import describe_choice
     from twinops.parity.environment import describe_environment
+    from twinops.parity.guard.capture import how_to_replay
     from twinops.train.compare.ops import Comparison
     from twinops.train.reporting.display import Display
 
@@ -162,11 +162,12 @@ def _compare_ops(
             say(f"they diverge on step {divergence.step}, at {op} in {facts['layer']}, {facts['pass']}")
             say(f"  under --ops {divergence.choice}, {divergence.reason}")
             if capture is not None:
-                environment = describe_environment(where, describe_choice(divergence.choice, where)[op])
+                backend = describe_choice(divergence.choice, where)[op]
+                environment = describe_environment(where, backend)
                 replace(divergence.capture, facts=facts | {"step": divergence.step, "environment": environment}).save(
                     capture
                 )
-                say(f"  to reproduce it: twinops replay {shlex.quote(str(capture))}")
+                say(f"  to reproduce it: {how_to_replay(capture, backend)}")
             raise typer.Exit(1)
     calls, unsure = comparison.judge.calls, comparison.judge.unsure
     if calls == unsure:

@@ -19,7 +19,7 @@ def doctor(
     from twinops.devices import pick_device
     from twinops.fast.backends import TRITON, UNCOMPILED
     from twinops.fast.common.configs import is_tuned
-    from twinops.ops import describe_choice
+    from twinops.ops import Ops, describe_choice
     from twinops.parity.check.report import safe_text
     from twinops.parity.environment import describe_environment
     from twinops.parity.gate.certificate import Entry, cached_entries, certificate_folder, describe_entry
@@ -27,6 +27,7 @@ def doctor(
     def say(text: str) -> None:
         Console().print(safe_text(text), soft_wrap=True)
 
+    Ops.parse(ops)  # refuses a kernel that cannot be imported, or cannot serve its op
     where = pick_device(device)
     backends, facts = describe_choice(ops, where), describe_environment(where, "reference")
     say(f"device: {facts['device']}")

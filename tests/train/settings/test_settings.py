@@ -1,3 +1,4 @@
+import json
 import pickle
 from dataclasses import FrozenInstanceError, asdict, dataclass, field, fields, make_dataclass, replace
 from pathlib import Path
@@ -126,8 +127,8 @@ def test_any_value_is_refused_in_one_line_or_survives_being_stored(place, value)
         (GatedDeltaNetConfig, "expand_v", 1),
     ],
 )
-def test_a_value_from_python_is_kept_as_it_is(config_type, name, value):
-    assert getattr(config_type(**{name: value}), name) is value
+def test_a_value_from_python_keeps_its_value(config_type, name, value):
+    assert getattr(config_type(**{name: value}), name) == value
 
 
 @pytest.mark.parametrize("value", [True, "1", float("nan"), float("inf"), -1, None])
@@ -182,14 +183,14 @@ def other_model(monkeypatch):
 @pytest.mark.usefixtures("other_model")
 def test_model_type_chooses_the_models_config(tmp_path):
     config = assigned(PRESETS["lm-tiny"], "model.state_size=6", "model.model_type=other")
-    assert config.model == OtherConfig(state_size=6)
+    assert config.model == OtherConfig(hidden_size=96, state_size=6)
     assert assigned(config, "model.hidden_size=2").model == OtherConfig(2, 6)
     assert assigned(config, "model.Model_Type=other") == config
     with pytest.raises(UsageError, match=r"unknown key 'model\.num_heads'"):
         assigned(config, "model.num_heads=2")
 
     table = to_table(config)
-    assert table["model"] == {"model_type": "other", "hidden_size": 8, "state_size": 6}
+    assert table["model"] == {"model_type": "other", "hidden_size": 96, "state_size": 6}
     (tmp_path / "config.toml").write_text(to_toml(table))
     assert override(TrainConfig(), table) == resolve(str(tmp_path / "config.toml")) == config
     assert allowed_changes(table, config) == []
@@ -201,3 +202,25 @@ def test_gated_deltanets_table_has_no_model_type():
     config = PRESETS["lm-tiny"]
     assert "model_type" not in to_table(config)["model"]
     assert assigned(config, "model.model_type=gated_deltanet") == config
+
+
+@pytest.mark.parametrize("number", [1e4, np.int64(10_000)])
+def test_a_whole_number_from_python_is_stored_so_that_it_reads_back(number):
+    config = replace(PRESETS["lm-tiny"], steps=number, compile=0)
+    assert (type(config.steps), config.compile) == (int, False)
+    assert override(TrainConfig(), json.loads(json.dumps(to_table(config)))) == config
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"steps": 2.5}, "steps must be a whole number, at least 1, not 2.5"),
+        ({"compile": "false"}, "compile must be true or false, not 'false'"),
+        ({"activation_checkpointing": "false"}, "activation_checkpointing must be true or false"),
+        ({"optimizer": {"lr": 1e-3}}, "optimizer is a section"),
+        ({"ops": {"rotary": "fast"}}, "ops must be text"),
+    ],
+)
+def test_a_wrong_type_from_python_is_refused_by_name(changes, message):
+    with pytest.raises(UsageError, match=message):
+        replace(PRESETS["lm-tiny"], **changes)
