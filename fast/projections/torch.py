@@ -1,5 +1,6 @@
 """Several matmuls of one input, which share their passes over it and over its gradient.
 
+Only narrow weights are concatenated: one matmul for a mixer's q, k, v and gates makes the step slower.
 Only the sum for dx is a library op, so that the compiler and the checkpoint policies see the other matmuls as aten.mm.
 """
 

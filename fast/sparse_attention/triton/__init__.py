@@ -9,6 +9,8 @@
 Rows are gathered through slot tables (`_blocks.py`) or loaded by TMA, so a video's tiles are never rearranged.
 The forward saves each row's softmax stats: its max, and the base-2 log of its sum. The backward recomputes P twice, for
 dQ along the mask's rows and for dK and dV along its columns, so it needs no atomics and repeats bit for bit.
+One pass with atomics takes twice as long, and storing dS between the passes saves almost nothing. Neighbouring query
+tiles share too few of their choices for one program to serve two, and small tiles gain nothing from their own launch.
 
 Where one key takes nearly all of a row's weight, dS is a small difference of large numbers. So that key's P must be
 the same in both passes: the LSE is in the scores' own unit, and scale, which must be positive, comes after it.
