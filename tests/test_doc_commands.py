@@ -87,6 +87,7 @@ def forgetting_kernels():
         sys.modules.pop(name, None)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("uncompiled", "forgetting_kernels")
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.stem)
 def test_commands(page, twinops, monkeypatch):

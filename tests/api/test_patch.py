@@ -145,6 +145,7 @@ def test_what_computes_something_else_is_left_and_named():
         twinops.patch(own, sparsity=0.5)
 
 
+@pytest.mark.slow
 def test_a_patched_model_compiles_whole_once_its_calls_are_certified():
     own = language_model("qwen3_5_text")
     twinops.patch(patched := copy.deepcopy(own))

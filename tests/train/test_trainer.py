@@ -48,6 +48,7 @@ def test_how_a_batch_is_run_does_not_change_its_raw_gradients(config, changes):
     assert_close(raw_gradients(trainer_for(config, **changes)), raw_gradients(whole), atol=1e-6, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["activation_checkpointing", "recompute_ops"])
 def test_compiled_and_checkpointed_blocks_give_the_references_gradients(config, setting):
     model = replace(config.model, attn=None)

@@ -81,6 +81,7 @@ def test_the_graph_without_gradients_is_judged_too(tmp_path):
         run(tmp_path / "wrong", Distilled(lambda ops: [Layer()]), compile=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_block_that_draws_and_keeps_state_trains_as_it_does_uncompiled(tmp_path, capsys, device):
     def make(ops):
@@ -97,6 +98,7 @@ def test_a_block_that_draws_and_keeps_state_trains_as_it_does_uncompiled(tmp_pat
         run(tmp_path / "wrong", Stack(make), compile=True, device=device)
 
 
+@pytest.mark.slow
 def test_a_batch_that_is_not_finite_proves_no_graph(tmp_path):
     class NanFirst(Stack):
         def batch(self, step, samples):
@@ -109,6 +111,7 @@ def test_a_batch_that_is_not_finite_proves_no_graph(tmp_path):
     assert [row["skipped"] for row in rows(tmp_path / "metrics.jsonl")] == [True]
 
 
+@pytest.mark.slow
 def test_a_step_on_a_graph_that_could_not_be_judged_is_not_applied(tmp_path):
     class Brittle(Layer):
         def forward(self, x):
@@ -155,6 +158,7 @@ class AwkwardRecipe(Stack):
         return result.x.square().sum() + auxiliary
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masked", [torch.finfo(torch.float32).min, -1e9])
 def test_dataclasses_masks_integers_and_stored_losses_are_judged_and_not_refused(tmp_path, masked):
     (block,) = run(tmp_path / "sound", AwkwardRecipe(lambda ops: [Awkward(masked)]), compile=True, steps=1)["blocks"]
@@ -202,6 +206,7 @@ class Transposing(Layer):
         return nn.functional.dropout(self.norm(super().forward(x).mT).mT, 0.2)
 
 
+@pytest.mark.slow
 def test_the_check_leaves_a_blocks_arguments_as_they_were_and_judges_their_gradients(tmp_path):
     make = lambda ops: [nn.Linear(8, 8), Writing()]  # noqa: E731
     for compile in (False, True):
@@ -215,6 +220,7 @@ def test_the_check_leaves_a_blocks_arguments_as_they_were_and_judges_their_gradi
         run(tmp_path / "wrong", WritingRecipe(make), compile=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_dropout_on_another_layout_is_neither_refused_nor_an_excuse(tmp_path, device):
     assert run(tmp_path / "sound", Stack(lambda ops: [Transposing()]), compile=True, device=device)["blocks"]
@@ -222,6 +228,7 @@ def test_dropout_on_another_layout_is_neither_refused_nor_an_excuse(tmp_path, de
         run(tmp_path / "wrong", Stack(lambda ops: [Transposing()]), compile=True, device=device)
 
 
+@pytest.mark.slow
 def test_a_ragged_length_in_a_compiled_block_names_the_way_out(tmp_path):
     class Ragged(Stack):
         def batch(self, step, samples):

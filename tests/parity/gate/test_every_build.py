@@ -50,6 +50,7 @@ def proved(certificate):
     return {build.rpartition(" ")[2] for verdict in verdicts for build in verdict["builds"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("preset", TINY)
 def test_training_validation_and_sampling_launch_only_what_a_verdict_saw(twinops, tmp_path, launched, preset, device):

@@ -84,6 +84,7 @@ def test_a_top_k_that_is_wrong_above_16_tiles_stops_a_ramp_from_0_at_once(twinop
     assert "of 48 tiles kept" in result.err and not rows(tmp_path / "run/metrics.jsonl")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compile", ["false", "true"])
 def test_a_top_k_that_is_wrong_at_one_sparsity_stops_the_ramp_there(twinops, monkeypatch, tmp_path, compile):
     best = sparse.top_k_mask
@@ -153,7 +154,7 @@ def test_an_op_that_is_swapped_in_does_not_pass_from_the_cache(tmp_path, monkeyp
     if swapped == "the op":
         monkeypatch.setattr(fast, "rms_norm", lambda *args, **options: 0 * op(*args, **options))
     elif swapped == "its method":
-        monkeypatch.setattr(type(fast.default), "_norm", lambda self, op, x, *rest: [0 * x])
+        monkeypatch.setattr(type(fast.default), "rms_norm", lambda self, x, *rest, **options: 0 * x)
     else:
         monkeypatch.setattr(norm, "forward", lambda *args: (0 * step(*args)[0], None))
     with pytest.raises(ParityFailure, match=r"rms_norm \(compiled\) failed"):

@@ -43,6 +43,7 @@ def plant(monkeypatch, is_wrong):
     return Gate("fast", "cpu", on_first_use=True)
 
 
+@pytest.mark.slow
 def test_40_new_lengths_cost_a_patched_model_no_more_than_8_certificates_an_op(tmp_path, judged):
     """With the compiler on, whose own thresholds can ask for new builds."""
     draws, said = random.Random(0), []

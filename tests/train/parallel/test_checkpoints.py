@@ -59,6 +59,7 @@ def test_a_run_moves_between_world_sizes_and_follows_one_process(twinops, config
     assert_close(everything("run", 10), everything("alone", 10), atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "first", "second"),
     [

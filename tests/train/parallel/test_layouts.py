@@ -45,6 +45,7 @@ def gradient_errors(out):
     return [float(error) for error in re.findall(r"^step \d+ .* gradients within ([^,\n]+)", out, re.MULTILINE)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "preset", "heads", "flags"), LAYOUTS)
 def test_a_layout_equals_one_process(small, ranks, preset, heads, flags):
     words = ["compare", small(preset, heads), "--steps", 5, *flags.split()]
@@ -90,6 +91,7 @@ def inconclusive(out):
     return re.findall(r"^  (.+), on steps? \d", out, re.MULTILINE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "flags", "steps", "most_inconclusive"),
     [
