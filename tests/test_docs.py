@@ -35,6 +35,7 @@ def test_python(code, tmp_path, monkeypatch):
         exec(code, {"__name__": "__main__"})
 
 
+@pytest.mark.slow
 def test_the_steps_that_add_an_op(tmp_path):
     """Write the page's files into a copy of the source, and check the new op there."""
     for package in PACKAGES:

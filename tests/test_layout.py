@@ -13,7 +13,7 @@ MAY_IMPORT = {
     "fast": {"reference"},
     "parity": {"reference", "fast", "ops", "outside"} | SHARED,
     "models": {"ops"} | SHARED,
-    "train": {"models", "parity", "ops"} | SHARED,
+    "train": {"models", "parity", "ops", "outside"} | SHARED,
 }
 
 

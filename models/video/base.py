@@ -162,7 +162,7 @@ class FP32LayerNorm(nn.LayerNorm):
         return nn.functional.layer_norm(x, self.normalized_shape, weight, bias, self.eps)
 
 
-def timestep_embedding(timestep: Tensor, width: int) -> Tensor:
+def timestep_features(timestep: Tensor, width: int) -> Tensor:
     """Return the sinusoidal embedding [B, width] in fp32: cosines, then sines."""
     require(timestep.ndim == 1, f"timestep must be [B], one for each sample, not {list(timestep.shape)}")
     exponents = torch.arange(width // 2, dtype=torch.float64, device=timestep.device) / (width // 2)

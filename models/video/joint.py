@@ -21,7 +21,7 @@ from twinops.models.video.base import (
     TransformerConfig,
     VideoTransformer,
     ZeroInitLinear,
-    timestep_embedding,
+    timestep_features,
 )
 from twinops.ops import Ops, video_rotary_tables
 
@@ -66,7 +66,7 @@ class TimeEmbedder(MLPEmbedder):
         super().__init__(_FREQUENCIES, width, nn.SiLU(), FP32Linear)
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(timestep_embedding(x, _FREQUENCIES))
+        return super().forward(timestep_features(x, _FREQUENCIES))
 
 
 class Modulation(nn.Module):

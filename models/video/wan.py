@@ -22,7 +22,7 @@ from twinops.models.video.base import (
     TransformerConfig,
     VideoTransformer,
     ZeroInitLinear,
-    timestep_embedding,
+    timestep_features,
 )
 from twinops.ops import Ops, video_rotary_tables
 
@@ -198,7 +198,7 @@ class WanTransformer(VideoTransformer):
         sparsity = self.attention.sparsity if sparsity is None else sparsity
         layout = VideoLayout(grid=grid, cos=cos, sin=sin, sparsity=sparsity, sequence=self.sequence, tensor=self.tensor)
 
-        time = conditions.time_embedder(timestep_embedding(timestep, config.freq_dim))
+        time = conditions.time_embedder(timestep_features(timestep, config.freq_dim))
         modulation = conditions.time_proj(silu(time)).unflatten(1, (6, -1))
         text, image = self._context(encoder_hidden_states, encoder_hidden_states_image)
         x = self.patch_embedding(hidden_states, self.sequence)

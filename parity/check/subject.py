@@ -73,15 +73,15 @@ class Subject:
         needed = step.case.gpu_bytes * (self.device.type == "cuda")
         if needed and torch.cuda.mem_get_info(self.device)[0] < needed:
             return self.skipped(step, f"needs {needed / 2**30:.0f} GiB of free GPU memory")
-        form = self._serving(step)
-        function = self.adapter or getattr(form, self.spec.name)
+        ops = self._serving(step)
+        function = self.adapter or getattr(ops, self.spec.name)
         try:
             verdict = judge_with_retries(
                 self.spec, step.case, function, self.device, replace(terms, strict=self.strict)
             )
         except torch.OutOfMemoryError:
             return self.skipped(step, "ran out of GPU memory; try fewer --jobs")
-        return replace(verdict, backend=OUTSIDE if self.adapter else form.backend_of(self.spec.name, self.device))
+        return replace(verdict, backend=OUTSIDE if self.adapter else ops.backend_of(self.spec.name, self.device))
 
     def _serving(self, step: Step) -> FastOps:
         """Return the ops for a step. `fast` on a CPU compiles only each op's first cases: all would take an hour."""

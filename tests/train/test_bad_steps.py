@@ -61,6 +61,7 @@ def weights(run, step):
     return load_file(run / f"checkpoints/step-{step:08d}/model.safetensors")
 
 
+@pytest.mark.slow
 def test_a_kernel_that_fails_on_a_rare_value_at_a_late_step(config, config_file, tmp_path, monkeypatch, twinops):
     betas, scan = [], fast.gated_delta_rule
     with monkeypatch.context() as patch:

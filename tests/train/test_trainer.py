@@ -93,6 +93,7 @@ def test_a_step_that_is_not_finite_changes_nothing(config, poison, device):
     assert all(not torch.equal(x, before[0][name]) for name, x in model.state_dict().items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.usefixtures("uncompiled")
 def test_the_fast_loss_curve_follows_the_references(device):

@@ -147,14 +147,14 @@ def test_a_wrong_dq_from_sdpa_stops_the_run(twinops, config_file, monkeypatch):
     assert result.status == 1 and "dense_attention (torch) failed its parity check: dq" in result.err
 
 
-@pytest.mark.parametrize("swapped", ["the op", "its method", "a step"])
+@pytest.mark.parametrize("swapped", ["the op", "its helper", "a step"])
 def test_an_op_that_is_swapped_in_does_not_pass_from_the_cache(tmp_path, monkeypatch, swapped):
     recipe, op, step = partial(Stack, lambda ops: [Normed(ops)]), fast.rms_norm, norm.forward
     run(tmp_path / "sound", recipe())
     if swapped == "the op":
         monkeypatch.setattr(fast, "rms_norm", lambda *args, **options: 0 * op(*args, **options))
-    elif swapped == "its method":
-        monkeypatch.setattr(type(fast.default), "rms_norm", lambda self, x, *rest, **options: 0 * x)
+    elif swapped == "its helper":
+        monkeypatch.setattr("twinops.fast.norm._norm", lambda ops, op, x, *rest, **options: (0 * x, None))
     else:
         monkeypatch.setattr(norm, "forward", lambda *args: (0 * step(*args)[0], None))
     with pytest.raises(ParityFailure, match=r"rms_norm \(compiled\) failed"):

@@ -43,5 +43,6 @@ def counting(config_file):
     assert sent["allreduce_"] + 2 * whole == pytest.approx(budget.between_replicas, rel=0.01), sent
 
 
+@pytest.mark.slow
 def test_the_formulas_give_the_bytes_of_a_real_step(small):
     succeed(on_ranks(4, counting, small("wan-tiny")))

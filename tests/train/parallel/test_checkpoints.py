@@ -91,6 +91,7 @@ def save_again(flags):
     assert stepped["loss"] == pytest.approx(metrics(Path("unbroken"))[2]["loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_sharded_run_previews_exports_and_starts_another(twinops, small):
     words = ["train", small("wan-tiny", 2), "--steps", 3, "--validate-every", 3, "--snapshot-every", 3]
     words += settings("ema.decay=0.5", "sample.ema=true")

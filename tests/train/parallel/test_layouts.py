@@ -155,6 +155,7 @@ def test_with_every_gradient_inconclusive_they_do_not_agree(small):
     assert "they agree" not in ends[0].out
 
 
+@pytest.mark.slow
 def test_without_torchrun_compare_starts_the_ranks(small):
     out = succeed(command(1, "compare", small("lm-tiny"), "--steps", 1, "--sequence-parallel", 2))
     assert out.startswith("replicate 2, each sequence over 2 | one process") and "they agree" in out

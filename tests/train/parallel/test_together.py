@@ -167,6 +167,7 @@ def miscompiled_on_rank_1():
             trainer.step()
 
 
+@pytest.mark.slow
 def test_one_ranks_miscompiled_block_stops_all():
     succeed(on_ranks(2, miscompiled_on_rank_1))
 
@@ -188,6 +189,7 @@ def test_a_signal_to_one_rank_saves_and_stops_all(config_file):
     assert Checkpoint.open(Path("run/checkpoints/step-00000003")).step == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rank", "deed", "message"),
     [
@@ -206,6 +208,7 @@ def test_when_one_rank_is_gone_the_others_say_so_and_end(config_file, rank, deed
     assert Checkpoint.open(Path("run/checkpoints/step-00000002")).step == 2
 
 
+@pytest.mark.slow
 def test_under_torchrun_it_is_data_parallel_and_rank_0_prints(config_file, twinops):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--rdzv-backend", "c10d"]
     launch += ["--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1", "-m", "twinops"]
