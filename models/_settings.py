@@ -72,7 +72,7 @@ class Settings:
                 checked = adapter.validate_python(value := getattr(self, name))
             except (ValidationError, TypeError):  # the latter from a test, such as one that compares text to a number
                 raise UsageError(f"{self._prefix}{name} must be {description}, not {value!r}") from None
-            if type(checked) in (int, bool):  # a stored run could not be read back with steps = 1e5
+            if type(checked) in (int, float, bool):  # a stored run could not be read back with steps = 1e5
                 object.__setattr__(self, name, checked)
 
 

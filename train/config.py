@@ -31,14 +31,14 @@ __all__ = [
     "ValidationConfig",
 ]
 
-# From Python, any kind of number will do, such as NumPy's or steps=1e5. A table is held to the declared type.
-_FINITE = Satisfies("a finite number", lambda x: not isinstance(x, bool) and -math.inf < x < math.inf)
-Integer = Annotated[int, Satisfies("a whole number", lambda x: _FINITE.test(x) and x == int(x)), AfterValidator(int)]
-Number = Annotated[float, _FINITE]
+# From Python, any kind of number will do, such as NumPy's, steps=1e5 or False. A table is held to the declared type.
+_FINITE = Satisfies("a finite number", lambda x: -math.inf < x < math.inf)
+Integer = Annotated[int, _FINITE, AfterValidator(lambda x: int(x) if x == int(x) else x)]
+Number = Annotated[float, _FINITE, AfterValidator(lambda x: int(x) if isinstance(x, bool) else x)]
 Switch = Annotated[bool, Satisfies("true or false", (False, True).__contains__), AfterValidator(bool)]
 
-Natural = Annotated[Integer, Field(ge=0, description="a whole number, at least 0")]
-Count = Annotated[Integer, Field(ge=1, description="a whole number, at least 1")]
+Natural = Annotated[Integer, Field(ge=0, description="a finite number, at least 0")]
+Count = Annotated[Integer, Field(ge=1, description="a finite number, at least 1")]
 NonNegative = Annotated[Number, Field(ge=0, description="a finite number, at least 0")]
 Positive = Annotated[Number, Field(gt=0, description="a finite number above 0")]
 Share = Annotated[Number, Field(ge=0, le=1, description="from 0 to 1")]
@@ -50,7 +50,9 @@ _Device = Annotated[
     str, Field(strict=True, pattern=r"^(auto|cpu|cuda(:[1-9]?[0-9])?)$", description="auto, cpu, cuda or cuda:N")
 ]
 _SpikeFactor = Annotated[
-    float, Satisfies("0, or a finite number above 1", lambda x: _FINITE.test(x) and (x == 0 or x > 1))
+    float,
+    Satisfies("0, or a finite number above 1", lambda x: _FINITE.test(x) and (x == 0 or x > 1)),
+    AfterValidator(float),
 ]
 
 

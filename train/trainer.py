@@ -181,6 +181,7 @@ class Trainer:
         update = self._updater.update(
             step,
             losses,
+            total_steps=self.config.steps,
             veto=bool(withheld or unchecked),
             before_update=before_update,
             while_waiting=partial(self._batches.prefetch, step + 1),

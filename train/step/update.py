@@ -33,7 +33,6 @@ class Updater:
             raise ValueError("a recipe needs an objective that is updated on every step")
         self.spikes = SpikeDetector(config.guard.spike_factor)
         self._zero_gradients = ZeroGradients(period=math.lcm(*(objective.every for objective in parts.objectives)))
-        self._steps = config.steps
 
     def due(self, step: int) -> list[Optimizer]:
         return [optimizer for optimizer in self.optimizers if step % optimizer.objective.every == 0]
@@ -47,6 +46,7 @@ class Updater:
         step: int,
         losses: Sequence[Tensor],
         *,
+        total_steps: int,
         veto: bool,
         before_update: Callable[[Sequence[Tensor]], None] | None,
         while_waiting: Callable[[], None],
@@ -63,7 +63,7 @@ class Updater:
         is_bad = torch.stack([*losses, *norms]).isfinite().all().logical_not() | torch.stack(spiked).any()
         skip = (is_bad | veto).float()
         read = _copy_to_host(torch.stack([skip, *losses, *norms, *max_abs.values()]))
-        rates = [learning_rate(optimizer.objective.optimizer, step, self._steps) for optimizer in due]
+        rates = [learning_rate(optimizer.objective.optimizer, step, total_steps) for optimizer in due]
         for optimizer, rate, norm in zip(due, rates, norms, strict=True):
             optimizer.update(rate, norm, skip)
             optimizer.clear_gradients()

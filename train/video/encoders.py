@@ -119,7 +119,7 @@ class Encoders(ABC):
     def scheduler(self, shift: float | None) -> Any:
         """Return a new diffusers scheduler."""
 
-    def set_timesteps(self, scheduler: Any, steps: int, device: torch.device) -> None:
+    def start(self, scheduler: Any, steps: int, device: torch.device) -> None:
         """Give the scheduler sigmas that are evenly spaced before it shifts them."""
         scheduler.set_timesteps(sigmas=np.linspace(1, 0, steps + 1)[:-1], device=device)
 

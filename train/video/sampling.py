@@ -110,7 +110,7 @@ def sample_latent(
     x = noise()
     if settings.timesteps is None:
         scheduler = encoders.scheduler(settings.shift)
-        encoders.set_timesteps(scheduler, settings.steps, device)
+        encoders.start(scheduler, settings.steps, device)
         scheduler.set_begin_index(0)
         for timestep in scheduler.timesteps:
             v = velocity(x, float(timestep))

@@ -131,7 +131,7 @@ def test_a_value_from_python_keeps_its_value(config_type, name, value):
     assert getattr(config_type(**{name: value}), name) == value
 
 
-@pytest.mark.parametrize("value", [True, "1", float("nan"), float("inf"), -1, None])
+@pytest.mark.parametrize("value", ["1", float("nan"), float("inf"), -1, None])
 @pytest.mark.parametrize(
     ("config_type", "key"),
     [
@@ -146,6 +146,24 @@ def test_a_value_from_python_keeps_its_value(config_type, name, value):
 def test_a_constructor_refuses_what_is_no_number_in_range(config_type, key, value):
     with pytest.raises(UsageError, match=f"^{key} must be .*, not {value!r}$"):
         config_type(**{key.rpartition(".")[2]: value})
+
+
+@pytest.mark.parametrize(("config_type", "key"), [(GatedDeltaNetConfig, "norm_eps"), (WanConfig, "in_channels")])
+def test_a_models_config_takes_no_flag_for_a_number(config_type, key):
+    with pytest.raises(UsageError, match=f"^{key} must be .*, not True$"):
+        config_type(**{key: True})
+
+
+def test_false_from_python_turns_a_number_off_and_reads_back():
+    base = PRESETS["lm-tiny"]
+    config = replace(
+        base,
+        optimizer=replace(base.optimizer, clip_norm=False),
+        guard=replace(base.guard, spike_factor=False),
+        checkpoint=replace(base.checkpoint, every=False),
+    )
+    assert (config.optimizer.clip_norm, config.guard.spike_factor, config.checkpoint.every) == (0, 0, 0)
+    assert override(TrainConfig(), json.loads(json.dumps(to_table(config)))) == config
 
 
 def test_a_users_subclass_keeps_the_constraints_and_may_hold_anything():
@@ -214,7 +232,6 @@ def test_a_whole_number_from_python_is_stored_so_that_it_reads_back(number):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"steps": 2.5}, "steps must be a whole number, at least 1, not 2.5"),
         ({"compile": "false"}, "compile must be true or false, not 'false'"),
         ({"activation_checkpointing": "false"}, "activation_checkpointing must be true or false"),
         ({"optimizer": {"lr": 1e-3}}, "optimizer is a section"),

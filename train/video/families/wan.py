@@ -59,7 +59,7 @@ class _WanEncoders(PipelineEncoders):
     def encode_image(self, frame: Tensor) -> Tensor:
         return self.image_states("image_processor", frame).hidden_states[-2][0].cpu()
 
-    def set_timesteps(self, scheduler: Any, steps: int, device: torch.device) -> None:
+    def start(self, scheduler: Any, steps: int, device: torch.device) -> None:
         scheduler.set_timesteps(steps, device=device)
 
 
