@@ -10,6 +10,7 @@ from twinops.errors import UsageError, require_known
 
 Data = Annotated[Path | None, Option(help="Raw text or clips, or a folder from `twinops prepare`.")]
 Tokenizer = Annotated[str | None, Option(help="For raw text: bytes, a path, or a Hugging Face name.")]
+Format = Annotated[str | None, Option("--format", help="How to read files whose names do not say, such as jsonl.")]
 BatchSize = Annotated[int | None, Option(help="Samples in one step.")]
 MicroBatchSize = Annotated[int | None, Option(help="The most samples in one forward pass.")]
 SequenceLength = Annotated[int | None, Option(help="Tokens in one sample.")]

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from twinops.cli import video_options as video
+from twinops.cli.options import Format
 from twinops.cli.train import settings_from
 from twinops.errors import UsageError
 
@@ -27,6 +28,7 @@ def prepare(
     tile_vae: video.TileVae = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.", rich_help_panel=video.PANEL)] = None,
     assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
+    data_format: Format = None,
 ) -> None:
     """Tokenise text, or encode clips, once, into a folder for `train --data`."""
     from twinops.train.parallel.ranks import Ranks
@@ -38,6 +40,7 @@ def prepare(
         "start_from": model,
         "device": device,
         "tile_vae": tile_vae,
+        "data.format": data_format,
     }
     settings = settings_from(config, flags | {"data.path": data, "data.tokenizer": tokenizer}, assignments or [], None)
     if (work := find_recipe(to_table(settings)).prepare) is None:

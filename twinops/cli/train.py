@@ -72,6 +72,7 @@ def train(
     sequence_parallel: many.SequenceParallel = None,
     tensor_parallel: many.TensorParallel = None,
     offload: many.Offload = None,
+    data_format: options.Format = None,
 ) -> None:
     """Train a model on ops that have been checked at the run's own shapes."""
     started = time.monotonic()
@@ -79,6 +80,7 @@ def train(
 
     flags = {
         "data.path": data,
+        "data.format": data_format,
         "data.tokenizer": tokenizer,
         "data.sequence_length": sequence_length,
         "start_from": model,
