@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-SHARED = {"errors", "extras", "files", "devices", "launcher", "terminal", "__version__"}
+SHARED = {"errors", "extras", "files", "devices", "launcher", "signals", "terminal", "__version__"}
 MAY_IMPORT = {
     "reference": set(),
     "fast": {"reference"},

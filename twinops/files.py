@@ -4,20 +4,23 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import secrets
 import shutil
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from twinops.errors import RunError, UsageError
+from twinops.signals import exiting_cleanly
 
 LOCK = ".lock"
 MAX_SETTINGS_BYTES = 2**24
 _BLOCKS, _BLOCK_BYTES = 16, 2**14
 
 PARTIAL = ".partial"
+_NAME_CHARS = 64  # of a name, in that of its staging folder
 
 
 def cache_folder() -> Path:
@@ -27,20 +30,71 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twinops"
 
 
+def flush_to_disk(path: Path) -> None:
+    """Make a file's content, or a folder's list of names, survive a power cut."""
+    on_windows = os.name == "nt"  # which opens no folder, and flushes only a file that is open for writing
+    if on_windows and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if on_windows else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _staging(parent: Path, name: str) -> Iterator[Path]:
+    """Yield a new hidden folder in `parent` in which to build `name`, and remove it however the block ends.
+
+    Only SIGKILL or a power cut leaves it, and then the next attempt at `name` removes it.
+    """
+    _remove_abandoned(parent, name)
+    stage = parent / f".{name[:_NAME_CHARS]}.{secrets.token_hex(4)}{PARTIAL}"
+    with exiting_cleanly(), ExitStack() as held:
+        with suppress(OSError, NotImplementedError):  # where locks do not work, no other process gets this one either
+            held.enter_context(_owning(stage))
+        held.callback(shutil.rmtree, stage, ignore_errors=True)
+        stage.mkdir()
+        yield stage
+
+
+@contextmanager
+def _owning(stage: Path) -> Iterator[None]:
+    """Hold the lock that shows `stage` to be in use. Raise an OSError if another process has it."""
+    from filelock import FileLock
+
+    (path := stage.with_suffix(LOCK + PARTIAL)).touch()  # FileLock would also make the folders above it
+    lock = FileLock(path)
+    lock.acquire(timeout=0)
+    try:
+        yield
+    finally:
+        lock.release()
+        with suppress(OSError):
+            path.unlink()
+
+
+def _remove_abandoned(parent: Path, name: str) -> None:
+    pattern = re.compile(rf"\.{re.escape(name[:_NAME_CHARS])}\.[0-9a-f]+{re.escape(PARTIAL)}")
+    for stage in parent.glob(f".*{PARTIAL}"):
+        if pattern.fullmatch(stage.name):
+            with suppress(OSError, NotImplementedError), _owning(stage):
+                shutil.rmtree(stage) if stage.is_dir() else stage.unlink()
+
+
 @contextmanager
 def replacing(path: Path, partial: Path | None = None) -> Iterator[Path]:
     """Yield a hidden file to write, which atomically replaces `path` on success."""
-    partial = partial or path.with_name(f".{path.name[:64]}.{os.getpid()}.partial")
-    try:
+    with exiting_cleanly(), ExitStack() as held:
+        # In a folder, since safetensors writes a temporary file of its own beside the one that it is given.
+        partial = partial or held.enter_context(_staging(path.parent, path.name)) / PARTIAL
+        held.callback(partial.unlink, missing_ok=True)
         partial.touch()
         usual_mode = partial.stat().st_mode  # safetensors leaves its file readable by the owner alone
         yield partial
         partial.chmod(usual_mode)
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
+        flush_to_disk(partial)
         partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -90,12 +144,13 @@ def holding(folder: Path, record: str) -> Iterator[None]:
     try:
         yield
     finally:
-        if not (folder / record).exists():
-            (folder / LOCK).unlink(missing_ok=True)
-            for made in created:
-                with suppress(OSError):  # somebody else has put something in it
-                    made.rmdir()
+        if is_unused := not (folder / record).exists():
+            with suppress(OSError):  # Windows removes no file that is open, and there FileLock does it on release
+                (folder / LOCK).unlink()
         lock.release()
+        for made in created if is_unused else ():
+            with suppress(OSError):  # somebody else has put something in it
+                made.rmdir()
 
 
 def fingerprint_files(paths: Iterable[Path]) -> str:
@@ -131,26 +186,27 @@ def staged_folder(folder: Path, *, last: str) -> Iterator[Path]:
     An empty `folder` that exists may be a mount point or somebody's working directory, so it is kept and the files
     move into it, ending with the one called `last`, by which readers know it.
     """
-    try:
-        require_unused(folder)
-        exists = folder.is_dir()
-        stage = (folder if exists else folder.parent) / f".{folder.name[:64]}.{secrets.token_hex(4)}{PARTIAL}"
-        stage.mkdir(parents=True)
-    except OSError as error:
-        raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from error
-    try:
-        yield stage
-        files = sorted(stage.iterdir(), key=lambda file: file.name == last)
-        for file in filter(Path.is_file, stage.rglob("*")):
-            with file.open("rb") as handle:
-                os.fsync(handle.fileno())
-        require_unused(folder)
-        if exists:
-            for file in files:
-                file.rename(folder / file.name)
-        else:
-            stage.rename(folder)
-    except OSError as error:
-        raise RunError(f"cannot write {folder}: {error.strerror or error}") from error
-    finally:
-        shutil.rmtree(stage, ignore_errors=True)
+    with ExitStack() as held:
+        try:
+            place = Path(os.path.abspath(folder))
+            _remove_abandoned(place.parent, place.name)
+            require_unused(folder)
+            exists = folder.is_dir()
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            stage = held.enter_context(_staging(folder if exists else folder.parent, place.name))
+        except OSError as error:
+            raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from error
+        try:
+            yield stage
+            for file in filter(Path.is_file, stage.rglob("*")):
+                flush_to_disk(file)
+            require_unused(folder)
+            if exists:
+                with ExitStack() as undo:  # some of the files would be of no use, and would bar a second attempt
+                    for file in sorted(stage.iterdir(), key=lambda file: file.name == last):
+                        undo.callback(file.rename(folder / file.name).rename, file)
+                    undo.pop_all()
+            else:
+                stage.rename(folder)
+        except OSError as error:
+            raise RunError(f"cannot write {folder}: {error.strerror or error}") from error

@@ -16,8 +16,9 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from twinops.errors import RunError, UsageError
+from twinops.files import flush_to_disk
 from twinops.models.weights import StoredTensor, open_tensors, prefix_errors
-from twinops.train.checkpoint.storage import FORMAT_VERSION, flush_to_disk, read_record, write_record
+from twinops.train.checkpoint.storage import FORMAT_VERSION, read_record, write_record
 from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.parallel.shards import box_of, count_shards, local
 from twinops.train.recipe import Weights

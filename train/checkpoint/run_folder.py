@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from twinops.errors import UsageError
-from twinops.files import LOCK, holding, write_atomically
+from twinops.files import LOCK, flush_to_disk, holding, write_atomically
 from twinops.train.checkpoint.checkpoints import Checkpoint, list_checkpoints
-from twinops.train.checkpoint.storage import FORMAT_VERSION, flush_to_disk, read_record, write_record
+from twinops.train.checkpoint.storage import FORMAT_VERSION, read_record, write_record
 from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.settings import to_toml
 

@@ -1,7 +1,6 @@
-"""What a run's stored files share: the format version, versioned JSON, and flushing to disk."""
+"""What a run's stored files share: the format version, and versioned JSON."""
 
 import json
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -43,12 +42,3 @@ def read_record(
         if not isinstance(record.get(key), kind):
             raise UsageError(f"{path} is damaged: it has no valid {key!r}")
     return {key: record[key] for key in required}
-
-
-def flush_to_disk(path: Path) -> None:
-    """Make a file's content, or a folder's list of names, survive a power cut."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
