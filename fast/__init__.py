@@ -1,4 +1,4 @@
-"""The fast twin of each op in `twinops.reference`: Triton on CUDA, torch.compile elsewhere.
+"""The fast twin of each op in `twinops.reference`: Triton on NVIDIA's GPUs, torch.compile elsewhere.
 
 `compiled.<op>` is the PyTorch backend under torch.compile on any device, and `uncompiled.<op>` is the same
 without the compiler. `dense_attention` and `shared_projections` run PyTorch's own kernels in all three.
@@ -24,7 +24,7 @@ from twinops.fast.sparse_attention import (
 
 default = FastOps(default_backend)
 compiled = FastOps(compiled_backend)
-uncompiled = FastOps(lambda device_type: UNCOMPILED)
+uncompiled = FastOps(lambda device: UNCOMPILED)
 
 # In the order of the fields of `Ops`, so a new op goes last.
 rms_norm = default.add(RMS_NORM)

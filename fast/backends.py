@@ -5,6 +5,7 @@ A backend is a file in the op's folder. `triton` is triton.py; `compiled` and `u
 
 import os
 import shutil
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -25,31 +26,90 @@ TRITON, COMPILED, UNCOMPILED, TORCH = "triton", "compiled", "uncompiled", "torch
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
 
-def _cpp_compiler_names() -> list[str]:
-    return [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
+def _cpp_compiler_name() -> str:
+    return os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
 
 
 def cpp_compiler() -> str | None:
     """Return the path of the compiler that Inductor uses on a CPU."""
-    return next(filter(None, map(shutil.which, _cpp_compiler_names())), None)
+    return shutil.which(_cpp_compiler_name())
 
 
 @cache
 def _has_cpp_compiler() -> bool:
-    if cpp_compiler() is not None:
-        return True
-    names = ", ".join(_cpp_compiler_names())
-    warnings.warn(f"no C++ compiler was found ({names}), so the fast ops run uncompiled on the CPU", stacklevel=1)
-    return False
+    return cpp_compiler() is not None
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None
+
+
+@cache
+def older_architecture(device: torch.device) -> str | None:
+    """Return the architecture of an NVIDIA card that has no bf16 matmuls, such as sm_75. Otherwise return None."""
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    try:
+        major, minor = torch.cuda.get_device_capability(device)
+    except (AssertionError, RuntimeError):  # there is no card, as when a run is only planned or traced
+        return None
+    return f"sm_{major}{minor}" if major < 8 else None
+
+
+def why_no_compiler(device: torch.device) -> str | None:
+    """Return why torch.compile cannot serve the device, or None if it can."""
+    if device.type == "cpu" and not _has_cpp_compiler():
+        return f"no C++ compiler was found ({_cpp_compiler_name()})"
+    if device.type == "mps":
+        return "torch.compile is only a prototype on mps"
+    if architecture := older_architecture(device):
+        return f"this card is {architecture}, and Triton needs sm_80 or later"
+    if device.type == "cuda" and not _has_triton():
+        return "Triton is not installed" + (
+            ", and has no official build for Windows" if sys.platform == "win32" else ""
+        )
+    return None
+
+
+def why_no_kernels(device: torch.device) -> str | None:
+    """Return why the Triton kernels cannot run on a GPU, or None if they can or it is no GPU."""
+    if device.type != "cuda":
+        return None
+    return why_no_compiler(device) or (
+        "the kernels are for NVIDIA's cards, and this is AMD's" if torch.version.hip else None
+    )
+
+
+def explain_backend(backend: str, device: torch.device) -> str | None:
+    """Return why the device gets this backend and not a faster one, if that is so."""
+    return why_no_compiler(device) if backend == UNCOMPILED else why_no_kernels(device) if backend == COMPILED else None
+
+
+@cache
+def _warn_once(backend: str, device_type: str, reason: str) -> str:
+    warnings.warn(f"{reason}, so the fast ops run {backend} on {device_type}", stacklevel=1)
+    return backend
 
 
 @torch.compiler.assume_constant_result
-def compiled_backend(device_type: str) -> str:
-    return UNCOMPILED if device_type == "cpu" and not _has_cpp_compiler() else COMPILED
+def compiled_backend(device: torch.device) -> str:
+    reason = why_no_compiler(device)
+    return _warn_once(UNCOMPILED, device.type, reason) if reason else COMPILED
 
 
-def default_backend(device_type: str) -> str:
-    return TRITON if device_type == "cuda" or INTERPRETING else compiled_backend(device_type)
+@torch.compiler.assume_constant_result
+def default_backend(device: torch.device) -> str:
+    reason = why_no_kernels(device)
+    if reason is None and (device.type == "cuda" or INTERPRETING):
+        return TRITON
+    backend = compiled_backend(device)
+    return _warn_once(backend, device.type, reason) if reason else backend
+
+
+@torch.compiler.assume_constant_result
+def _kernel_refusal(device: torch.device) -> str:
+    return why_no_kernels(device) or ""
 
 
 class SizeLimit(NamedTuple):
@@ -60,10 +120,12 @@ class SizeLimit(NamedTuple):
     most: int
 
 
-def check_triton_limits(op: str, *tensors: Tensor | None, limit: SizeLimit | None = None) -> None:
-    """Raise ValueError for a dtype or a size that the Triton kernels cannot take."""
+def check_triton_limits(op: str, x: Tensor, *others: Tensor | None, limit: SizeLimit | None = None) -> None:
+    """Raise ValueError for a card, a dtype or a size that the Triton kernels cannot take."""
     way_out = f"use twinops.fast.compiled.{op} (--ops fast,{op}=compiled)"
-    dtypes = {x.dtype for x in tensors if x is not None}
+    if reason := _kernel_refusal(x.device):
+        raise ValueError(f"the Triton {op} cannot run, since {reason}: {way_out}")
+    dtypes = {one.dtype for one in (x, *others) if one is not None}
     if other := dtypes - {torch.float32, torch.bfloat16, torch.float16}:
         raise ValueError(f"the Triton {op} takes fp32, bf16 and fp16, got {other.pop()}: {way_out}")
     if INTERPRETING and torch.bfloat16 in dtypes:
@@ -78,7 +140,7 @@ def backend_name(backend: str) -> str:
 
 @cache
 def _module(backend: str, folder: str) -> ModuleType:
-    if backend == TRITON and find_spec("triton") is None:
+    if backend == TRITON and not _has_triton():
         raise ModuleNotFoundError("the kernels need Triton: run `pip install triton`, or pass --ops compiled")
     return import_module(f"twinops.fast.{folder}.{TORCH if backend in (COMPILED, UNCOMPILED) else backend}")
 

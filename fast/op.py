@@ -5,15 +5,17 @@
 
 import pkgutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, NamedTuple, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, NamedTuple, NoReturn, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from twinops.fast.backends import TORCH, TRITON, SizeLimit, check_triton_limits
+from twinops.fast.backends import TORCH, TRITON, SizeLimit, check_triton_limits, default_backend
 from twinops.fast.builds import current_ticket
+from twinops.reference._types import type_checked
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -64,9 +66,9 @@ OPS: dict[str, Op[..., Any]] = {}
 
 
 class FastOps:
-    """Every op as a method, on the backend that `choose` names for a type of device."""
+    """Every op as a method, on the backend that `choose` names for a device."""
 
-    def __init__(self, choose: Callable[[str], str]) -> None:
+    def __init__(self, choose: Callable[[torch.device], str]) -> None:
         self._choose = choose
 
     if TYPE_CHECKING:
@@ -76,16 +78,19 @@ class FastOps:
     def add(self, op: Op[Arguments, Result]) -> Callable[Arguments, Result]:
         """Enter an op in `OPS` and make it a method of every instance. Return it as this instance's."""
         OPS[op.name] = op
-        setattr(FastOps, op.name, op.entry)
+        setattr(FastOps, op.name, type_checked(op.entry))
         return getattr(self, op.name)
 
     def backend(self, device: torch.device) -> str:
         """Return what runs on `device`: triton, compiled or uncompiled."""
-        return self._choose(device.type)
+        return self._choose(device)
 
     def backend_of(self, op: str, device: torch.device) -> str:
         """Return what runs `op` on `device`: as `backend`, or torch for an op on PyTorch's own kernels."""
         return TORCH if OPS[op].native else self.backend(device)
+
+    def begin_native(self) -> None:
+        """Mark the end of the argument checks in an op that needs no `dispatch`."""
 
     def dispatch(self, op: str, x: Tensor, *others: Tensor | None, limit: SizeLimit | None = None) -> str:
         """Return a library op's `backend` argument: the name, and after an @ the ticket of any gate.
@@ -96,3 +101,23 @@ class FastOps:
         if backend == TRITON:
             check_triton_limits(op, x, *others, limit=limit)
         return f"{backend}@{current_ticket()}"
+
+
+class _ArgumentsAccepted(Exception):
+    pass
+
+
+class _ChecksOnly(FastOps):
+    """Stops each op at the end of its argument checks."""
+
+    def begin_native(self) -> NoReturn:
+        raise _ArgumentsAccepted
+
+    def backend(self, device: torch.device) -> NoReturn:
+        raise _ArgumentsAccepted
+
+
+def check_call(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Raise what `op` would for a wrong shape, dtype or device, without running it."""
+    with suppress(_ArgumentsAccepted), torch.no_grad():
+        getattr(_ChecksOnly(default_backend), op)(*args, **kwargs)

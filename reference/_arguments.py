@@ -23,8 +23,8 @@ def check_floats(**tensors: Tensor | None) -> None:
     for name, x in tensors.items():
         if x is None:
             continue
-        if not x.is_floating_point():
-            raise ValueError(f"{name} must be a floating-point tensor, got {x.dtype}")
+        if not x.is_floating_point() or x.element_size() < 2:
+            raise ValueError(f"{name} must be a floating-point tensor of 16 bits or more, got {x.dtype}")
         device = device or x.device
         if x.device != device:
             raise ValueError(f"{name} is on {x.device} and the other inputs on {device}: move it with .to()")
@@ -72,8 +72,8 @@ def check_norm(x: Tensor, weight: Tensor | None, eps: float, **same_shape: Tenso
     check_shape("weight", weight, "[D]", x.shape[-1])
     for name, other in same_shape.items():
         check_shape(name, other, "of x", *x.shape)
-    if eps < 0:
-        raise ValueError(f"eps must not be negative, got {eps}")
+    if not eps >= 0:
+        raise ValueError(f"eps must not be negative or NaN, got {eps}")
 
 
 def check_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> None:
@@ -130,7 +130,7 @@ def check_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor) -> None:
 def check_projections(x: Tensor, *weights: Tensor | None) -> list[Tensor]:
     """Check the arguments, and return the weights that are given."""
     given = [weight for weight in weights if weight is not None]
-    if len(given) < 2 or any(weight is None for weight in weights[: len(given)]):
+    if any(weight is None for weight in weights[: len(given)]):
         raise ValueError("give two or more weights, from weight0 on and with no None between them")
     named = {f"weight{number}": weight for number, weight in enumerate(given)}
     check_floats(x=x, **named)
@@ -144,8 +144,6 @@ def check_projections(x: Tensor, *weights: Tensor | None) -> list[Tensor]:
 def check_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None
 ) -> None:
-    if g is None or beta is None:
-        raise ValueError("g and beta are required: pass zeros for no decay, and ones for full updates")
     check_floats(q=q, k=k, v=v, g=g, beta=beta, initial_state=initial_state)
     check_shape("q", q, "[B, T, H, K]", None, None, None, None)
     batch, tokens, heads, key_size = q.shape

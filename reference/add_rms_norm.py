@@ -3,9 +3,11 @@ from torch import Tensor
 
 from twinops.reference._arguments import check_norm
 from twinops.reference._common import upcast
+from twinops.reference._types import type_checked
 from twinops.reference.rms_norm import rms_norm
 
 
+@type_checked
 def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> tuple[Tensor, Tensor]:
     """Return (rms_norm(x + residual), x + residual), where the norm sees the sum before it is rounded.
 

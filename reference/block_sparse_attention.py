@@ -3,8 +3,10 @@ from torch import Tensor
 
 from twinops.reference._attention import mask_from_indices, masked_attention
 from twinops.reference._attention_arguments import check_block_sparse, check_range
+from twinops.reference._types import type_checked
 
 
+@type_checked
 def block_sparse_attention(
     q: Tensor,
     k: Tensor,

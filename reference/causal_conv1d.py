@@ -6,8 +6,10 @@ from torch.nn.functional import pad, silu
 
 from twinops.reference._arguments import check_conv, check_conv_step
 from twinops.reference._common import segment_positions, upcast, without_autocast
+from twinops.reference._types import type_checked
 
 
+@type_checked
 def causal_conv1d(
     x: Tensor,
     weight: Tensor,
@@ -34,6 +36,7 @@ def causal_conv1d(
     return torch.where(position[:, None] >= 0, y, 0).to(dtype)
 
 
+@type_checked
 def causal_conv1d_step(
     x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None = None, *, activation: str | None = None
 ) -> tuple[Tensor, Tensor]:

@@ -4,8 +4,10 @@ from torch import Tensor
 from twinops.reference._arguments import require
 from twinops.reference._attention import masked_attention
 from twinops.reference._attention_arguments import check_dense
+from twinops.reference._types import type_checked
 
 
+@type_checked
 def dense_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, causal: bool = False) -> Tensor:
     """Return softmax(q k^T / sqrt(D)) v, for q [B, T, H, D] and k, v [B, S, H, D].
 

@@ -3,6 +3,7 @@ from torch import Tensor
 
 from twinops.reference._attention import masked_attention
 from twinops.reference._attention_arguments import check_frame_causal, check_frames
+from twinops.reference._types import type_checked
 
 
 def _rows_of_mask(queries: Tensor, tokens: int, tokens_per_frame: int) -> Tensor:
@@ -10,12 +11,14 @@ def _rows_of_mask(queries: Tensor, tokens: int, tokens_per_frame: int) -> Tensor
     return keys // tokens_per_frame <= queries[:, None] // tokens_per_frame
 
 
+@type_checked
 def frame_causal_mask(tokens: int, tokens_per_frame: int, *, device: torch.device | str | None = None) -> Tensor:
     """Return bool [tokens, tokens], true where a query (row) sees a key (column), for any batch and heads."""
     check_frames(tokens, tokens_per_frame)
     return _rows_of_mask(torch.arange(tokens, device=device), tokens, tokens_per_frame)
 
 
+@type_checked
 def frame_causal_attention(
     q: Tensor, k: Tensor, v: Tensor, *, tokens_per_frame: int, scale: float | None = None
 ) -> Tensor:

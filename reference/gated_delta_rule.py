@@ -3,6 +3,7 @@ from torch import Tensor
 
 from twinops.reference._arguments import check_delta_rule
 from twinops.reference._common import scan_in_pieces, scan_segments, upcast, without_autocast
+from twinops.reference._types import type_checked
 
 L2_NORM_EPS = 1e-6
 
@@ -19,6 +20,7 @@ def _recurrence(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta:
     return torch.stack(outputs, dim=1).squeeze(-2) if outputs else v.clone(), state
 
 
+@type_checked
 def gated_delta_rule(
     q: Tensor,
     k: Tensor,

@@ -3,10 +3,12 @@ from torch import Tensor
 
 from twinops.reference._arguments import check_cross_entropy, check_labels
 from twinops.reference._common import sum_over_rows, upcast, without_autocast
+from twinops.reference._types import type_checked
 
 _LOGITS_AT_ONCE = 2**26
 
 
+@type_checked
 def linear_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor, *, ignore_index: int = -100) -> Tensor:
     """Return the summed cross-entropy of the logits x @ weight.T, as an fp32 scalar (fp64 for fp64 inputs).
 

@@ -3,8 +3,10 @@ from torch import Tensor
 
 from twinops.reference._arguments import check_norm
 from twinops.reference._common import upcast
+from twinops.reference._types import type_checked
 
 
+@type_checked
 def rms_norm(
     x: Tensor,
     weight: Tensor | None = None,

@@ -5,8 +5,10 @@ from torch import Tensor
 
 from twinops.reference._arguments import check_rotary
 from twinops.reference._common import upcast
+from twinops.reference._types import type_checked
 
 
+@type_checked
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) -> Tensor:
     """Rotate each pair (a, b) of the first R channels to (a cos - b sin, b cos + a sin).
 
@@ -23,21 +25,28 @@ def rotary(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool = False) ->
     return torch.cat([rotated, x[..., width:].to(rotated.dtype)], dim=-1).to(x.dtype)
 
 
+@type_checked
 def rotary_tables(positions: Tensor, width: int, theta: float = 10000.0) -> tuple[Tensor, Tensor]:
     """Return fp32 (cos, sin) of positions * theta^(-2i / width), each [*positions.shape, width / 2]."""
     if positions.dtype in (torch.float16, torch.bfloat16):
         raise ValueError(f"positions in {positions.dtype} cannot tell neighbouring tokens apart: pass integers")
     if width < 2 or width % 2:
         raise ValueError(f"width must be positive and even, got {width}")
+    if not theta > 0:
+        raise ValueError(f"theta must be positive, got {theta}")
     exponents = torch.arange(0, width, 2, dtype=torch.float64, device=positions.device) / width
     angles = positions.double().unsqueeze(-1) * theta**-exponents
     return angles.cos().float(), angles.sin().float()
 
 
+@type_checked
 def video_rotary_tables(
     grid: Sequence[int], widths: Sequence[int], theta: float = 10000.0, *, device: torch.device | str | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return (cos, sin), each [T * H * W, sum(widths) / 2], for a grid in raster order: a band of `widths` an axis."""
+    for name, sizes in (("grid", grid), ("widths", widths)):
+        if any(isinstance(size, (float, str)) or (size is None) for size in sizes):
+            raise ValueError(f"{name} must hold whole numbers, got {tuple(sizes)}")
     if len(grid) != len(widths):
         raise ValueError(f"widths needs one entry for each axis of grid {tuple(grid)}, got {tuple(widths)}")
     axes = torch.meshgrid(*(torch.arange(size, device=device) for size in grid), indexing="ij")

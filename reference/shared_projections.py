@@ -3,8 +3,10 @@ from torch.nn.functional import linear
 
 from twinops.reference._arguments import check_projections
 from twinops.reference._common import without_autocast
+from twinops.reference._types import type_checked
 
 
+@type_checked
 def shared_projections(
     x: Tensor,
     weight0: Tensor,

@@ -3,6 +3,7 @@ from torch import Tensor
 
 from twinops.reference._attention import tile_attention
 from twinops.reference._attention_arguments import Sizes, Window, check_sliding_tile, tiles_by_axis
+from twinops.reference._types import type_checked
 
 
 def window_mask(windows: Tensor, tiles: Sizes) -> Tensor:
@@ -15,6 +16,7 @@ def window_mask(windows: Tensor, tiles: Sizes) -> Tensor:
     return mask[None]
 
 
+@type_checked
 def sliding_tile_attention(
     q: Tensor, k: Tensor, v: Tensor, *, grid: Sizes, window: Window, tile: Sizes, text_lengths: Tensor | None = None
 ) -> Tensor:

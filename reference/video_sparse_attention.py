@@ -7,6 +7,7 @@ from torch.nn.functional import pad
 from twinops.reference._attention import mask_from_indices, tile_attention, tile_of_each_token
 from twinops.reference._attention_arguments import Sizes, check_video_sparse, count_tiles, tiles_by_axis, tiles_kept
 from twinops.reference._common import upcast, without_autocast
+from twinops.reference._types import type_checked
 
 
 def tile_means(x: Tensor, grid: Sizes, tile: Sizes) -> Tensor:
@@ -27,6 +28,7 @@ def tile_scores(q: Tensor, k: Tensor, grid: Sizes, tile: Sizes) -> Tensor:
         return tile_means(q, grid, tile) @ tile_means(k, grid, tile).mT * q.shape[-1] ** -0.5
 
 
+@type_checked
 def select_tiles(
     q: Tensor,
     k: Tensor,
@@ -47,6 +49,7 @@ def select_tiles(
     return ranked[..., :kept].sort().values
 
 
+@type_checked
 def video_sparse_attention(
     q: Tensor,
     k: Tensor,

@@ -10,6 +10,10 @@ from torch import Tensor, nn
 from twinops.errors import require_known
 from twinops.ops import Ops, op_names, rotary_tables
 from twinops.parity.gate.first_use import certified
+from twinops.reference import rms_norm
+from twinops.reference._arguments import check_shape
+from twinops.reference._attention_arguments import Window
+from twinops.reference._types import type_check, type_checked
 
 __all__ = [
     "AddRMSNorm",
@@ -49,6 +53,7 @@ class _Op(nn.Module):
 class Op(_Op):
     """Any op by its name, a registered one too. `options` are keywords for every call."""
 
+    @type_checked
     def __init__(self, name: str, *, ops: str = "fast", **options: Any) -> None:
         require_known("op", name, op_names())
         super().__init__(ops, **options)
@@ -62,9 +67,18 @@ class Op(_Op):
 
 
 class _Norm(_Op):
+    @type_checked
     def __init__(
-        self, width: int, eps: float = 1e-6, *, ops: str = "fast", device: Any = None, dtype: Any = None, **options: Any
+        self,
+        width: int | Sequence[int],
+        eps: float = 1e-6,
+        *,
+        ops: str = "fast",
+        device: Any = None,
+        dtype: Any = None,
+        **options: Any,
     ) -> None:
+        type_check(rms_norm)((), options)
         super().__init__(ops, eps=eps, **options)
         self.weight = nn.Parameter(torch.empty(width, device=device, dtype=dtype))
         self.reset_parameters()
@@ -94,11 +108,16 @@ class GatedRMSNorm(_Norm):
 class Rotary(_Op):
     """Rotary embedding of the first `width` channels. It keeps no table, which a cast of the model would round."""
 
+    @type_checked
     def __init__(self, width: int, theta: float = 10000.0, *, interleaved: bool = False, ops: str = "fast") -> None:
         super().__init__(ops, width=width, theta=theta, interleaved=interleaved)
 
+    @type_checked
     def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
         """x is [B, T, H, D], and positions [T] or [B, T], by default from 0."""
+        check_shape("x", x, "[B, T, H, D]", None, None, None, None)
+        if positions is not None and positions.device != x.device:
+            raise ValueError(f"positions is on {positions.device} and x on {x.device}: move it with .to()")
         positions = torch.arange(x.shape[1], device=x.device) if positions is None else positions
         cos, sin = rotary_tables(positions, self.options["width"], self.options["theta"])
         return self.ops.rotary(x, cos, sin, interleaved=self.options["interleaved"])
@@ -107,6 +126,7 @@ class Rotary(_Op):
 class CausalConv1d(_Op):
     """Depthwise causal convolution of [B, T, C]. Its parameters are those of a depthwise `torch.nn.Conv1d`."""
 
+    @type_checked
     def __init__(
         self,
         channels: int,
@@ -139,6 +159,7 @@ class CausalConv1d(_Op):
 class LinearCrossEntropy(_Op):
     """The summed cross-entropy of a linear head. The head's weight is an argument, since it is often tied."""
 
+    @type_checked
     def __init__(self, ignore_index: int = -100, *, ops: str = "fast") -> None:
         super().__init__(ops, ignore_index=ignore_index)
 
@@ -147,6 +168,7 @@ class LinearCrossEntropy(_Op):
 
 
 class GatedDeltaRule(_Op):
+    @type_checked
     def __init__(self, *, scale: float | None = None, use_qk_l2norm_in_kernel: bool = False, ops: str = "fast") -> None:
         super().__init__(ops, scale=scale, use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel)
 
@@ -158,6 +180,7 @@ class GatedDeltaRule(_Op):
 
 
 class BlockSparseAttention(_Op):
+    @type_checked
     def __init__(self, block_size: int = 64, *, scale: float | None = None, ops: str = "fast") -> None:
         super().__init__(ops, block_size=block_size, scale=scale)
 
@@ -166,7 +189,8 @@ class BlockSparseAttention(_Op):
 
 
 class VideoSparseAttention(_Op):
-    def __init__(self, sparsity: float, tile: Sequence[int] = (4, 4, 4), *, ops: str = "fast") -> None:
+    @type_checked
+    def __init__(self, sparsity: float | Tensor | None, tile: Sequence[int] = (4, 4, 4), *, ops: str = "fast") -> None:
         super().__init__(ops, sparsity=sparsity, tile=tuple(tile))
 
     def forward(
@@ -176,7 +200,8 @@ class VideoSparseAttention(_Op):
 
 
 class SlidingTileAttention(_Op):
-    def __init__(self, window: Any, tile: Sequence[int] = (4, 4, 4), *, ops: str = "fast") -> None:
+    @type_checked
+    def __init__(self, window: Window, tile: Sequence[int] = (4, 4, 4), *, ops: str = "fast") -> None:
         super().__init__(ops, window=window, tile=tuple(tile))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, *, grid: Sequence[int], **rest: Any) -> Tensor:
@@ -184,6 +209,7 @@ class SlidingTileAttention(_Op):
 
 
 class FrameCausalAttention(_Op):
+    @type_checked
     def __init__(self, *, scale: float | None = None, ops: str = "fast") -> None:
         super().__init__(ops, scale=scale)
 

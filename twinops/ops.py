@@ -10,7 +10,7 @@ import torch
 
 from twinops import fast, reference
 from twinops.errors import UsageError, require_known
-from twinops.fast.backends import COMPILED, UNCOMPILED
+from twinops.fast.backends import COMPILED, UNCOMPILED, explain_backend
 from twinops.fast.op import OPS, FastOps
 from twinops.outside import OUTSIDE, OutsideKernel, load_function, source_of
 from twinops.reference import rotary_tables, video_rotary_tables
@@ -83,7 +83,7 @@ def op_names() -> list[str]:
 def fast_ops_on(backend: str) -> FastOps:
     """Return twinops' ops on a backend that `fast_backends` lists."""
     shared = {FAST: fast.default, COMPILED: fast.compiled, UNCOMPILED: fast.uncompiled}
-    return shared.get(backend) or FastOps(lambda device_type: backend)
+    return shared.get(backend) or FastOps(lambda device: backend)
 
 
 def fast_backends(op: str) -> list[str]:
@@ -153,6 +153,12 @@ def describe_choice(choice: str, device: torch.device) -> dict[str, str]:
 
     chosen = parse_choice(choice)
     return {op: describe(op, chosen.get(op, REFERENCE)) for op in op_names()}
+
+
+def describe_backend(backend: str, device: torch.device) -> str:
+    """Return a backend from `describe_choice`, and the reason if the device can run no faster one."""
+    reason = explain_backend(backend, device)
+    return f"{backend}, since {reason}" if reason else backend
 
 
 def is_kept(group: str, dispatched: Any, args: tuple[Any, ...]) -> bool:

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 
 from twinops.errors import UsageError
+from twinops.fast.op import OPS
+from twinops.reference._types import type_check
 
 OUTSIDE = "outside"  # the backend of a function that no text names
 
@@ -136,6 +138,7 @@ class OutsideKernel:
     def __init__(self, op: str, reference: Callable[..., Any], function: Callable[..., Any]) -> None:
         self._op, self.function, ours = op, function, inspect.signature(reference).parameters
         targets = _match_parameters(ours, function, op)
+        self._check_types = type_check(reference) if op in OPS else None
         # Whatever comes before a positional-only parameter goes by position too.
         only = [index for index, one in enumerate(targets.values()) if one.kind is one.POSITIONAL_ONLY]
         positional = list(targets)[: max(only, default=-1) + 1]
@@ -165,6 +168,8 @@ class OutsideKernel:
         if len(arguments) != len(args) + len(kwargs) or not all(name in self._routes for name in kwargs):
             given = f"{len(args)} by position and {', '.join(kwargs) or 'none'} by name"
             raise TypeError(f"{self._op} takes {', '.join(self._routes)}, and was given {given}")
+        if self._check_types is not None:
+            self._check_types(args, kwargs)
         if reason := self.cannot_take(arguments):
             raise Declined(f"{reason} for this call of {self._op}")
         with torch.autocast(device_of(arguments.values()).type, enabled=False):

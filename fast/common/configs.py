@@ -28,7 +28,8 @@ class Tile(NamedTuple):
 
 @cache
 def _capability(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+    # Under ROCm an AMD card is a "cuda" device too, and an MI200 reports Hopper's (9, 0).
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
 
 
 def for_device(table: dict[str, Entry], device: torch.device) -> Entry:

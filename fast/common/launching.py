@@ -33,7 +33,10 @@ class Kernel:
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
         def launch(*arguments: Any, **options: Any) -> None:
-            compiled = self.function.run(*arguments, grid=grid, warmup=_ahead.builds is not None, **options)
+            # Left out, fusion follows Triton's version and TRITON_DEFAULT_FP_FUSION. The kernels were tuned with it.
+            compiled = self.function.run(
+                *arguments, grid=grid, warmup=_ahead.builds is not None, enable_fp_fusion=True, **options
+            )
             if _ahead.builds is not None:
                 _ahead.builds[id(compiled)] = compiled
             else:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from twinops.fast.backends import older_architecture
 from twinops.reference._common import upcast
 
 
@@ -38,8 +39,14 @@ def for_every_input(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None,
     return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
 
 
+@torch.compiler.assume_constant_result
+def _has_mixed_matmul(device: torch.device) -> bool:
+    return not torch.version.hip and older_architecture(device) is None
+
+
 def _on_tensor_cores(a: Tensor) -> bool:
-    return a.is_cuda and a.element_size() == 2
+    # `out_dtype` refuses bf16 before sm_80, and what it takes under ROCm depends on the version.
+    return a.is_cuda and a.element_size() == 2 and _has_mixed_matmul(a.device)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

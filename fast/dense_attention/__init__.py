@@ -16,6 +16,7 @@ def dense_attention(
 ) -> Tensor:
     """Attend from q [B, T, H, D] to k, v [B, S, H, D], under a bool mask [B or 1, H or 1, T or 1, S]."""
     check_dense(q, k, v, mask, causal)
+    ops.begin_native()
     return backend.dense_attention(q, k, v, mask, causal)
 
 

@@ -3,6 +3,7 @@
 import os
 import shlex
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -141,6 +142,20 @@ def choose_steps(subject: Subject, options: Options) -> list[Step]:
     return steps
 
 
+def _count_workers(options: Options, device: torch.device) -> int:
+    if options.jobs != 0 and not hasattr(os, "fork"):
+        warnings.warn(
+            "Windows has no fork, so the cases run in this process: a crash or a hang ends the check, "
+            "and --jobs and --timeout have no effect",
+            stacklevel=1,
+        )
+        return 0
+    if options.jobs is not None:
+        return options.jobs
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, _MAX_CPU_JOBS) if device.type == "cpu" else 1
+
+
 def run_check(
     subjects: Sequence[Subject], options: Options, progress: Callable[[int, int], None] = lambda done, total: None
 ) -> Report:
@@ -149,8 +164,7 @@ def run_check(
         raise UsageError(f"--timeout must be above 0 and below a million seconds, got {options.timeout}")
     device = subjects[0].device
     steps = {(step.family.op, step.case.name): step for one in subjects for step in choose_steps(one, options)}
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    jobs = options.jobs if options.jobs is not None else min(cores, _MAX_CPU_JOBS) if device.type == "cpu" else 1
+    jobs = _count_workers(options, device)
     verdicts: dict[tuple[str, str], Verdict] = {}
     with Sweep(subjects, shape=options.shape, seed=options.seed, jobs=jobs, timeout=options.timeout) as sweep:
         for batch in sweep.run(list(steps.values()), options.cuts):

@@ -3,7 +3,6 @@
 import io
 import json
 import math
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -19,6 +18,7 @@ from rich.text import Text
 from twinops.files import write_atomically
 from twinops.parity.judge.fault_kinds import kind_names
 from twinops.parity.judge.verdicts import Verdict
+from twinops.terminal import printable
 
 REPORT_VERSION = 1
 _STATUSES = ("pass", "fail", "inconclusive", "skipped")
@@ -49,7 +49,7 @@ def _is_judged(verdicts: Sequence[Verdict]) -> bool:
 
 def safe_text(text: str, style: str = "") -> Text:
     """Return a user's text for rich to print, with no markup and no control characters."""
-    return Text("".join("?" if unicodedata.category(c) in ("Cc", "Cs") and c != "\n" else c for c in text), style)
+    return Text(printable(text), style)
 
 
 @dataclass(frozen=True)

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 
 from twinops._compat import guard_scalar
+from twinops.errors import UsageError
 from twinops.fast.backends import COMPILED, TORCH, UNCOMPILED, compiling_ahead
 from twinops.fast.builds import LISTENERS, swap_ticket
-from twinops.fast.op import OPS
+from twinops.fast.op import OPS, check_call
 from twinops.ops import FAST, REFERENCE, Ops, describe_choice, with_pin
 from twinops.parity.gate.certificate import (
     Certifier,
@@ -31,6 +32,7 @@ from twinops.parity.gate.certificate import (
 )
 from twinops.parity.judge.cases import Template, TensorSpec, describe, is_mask_or_index, template_of
 from twinops.parity.registry import find_spec
+from twinops.reference._types import type_check
 
 Signature = tuple[Any, ...]
 
@@ -190,6 +192,7 @@ class Gate:
         parameters = inspect.signature(spec.reference).parameters
         names, ragged, op = tuple(parameters), spec.ragged, spec.name
         defaults = {name: one.default for name, one in parameters.items() if one.default is not one.empty}
+        check_types = type_check(spec.reference) if op in OPS else None  # a user's annotations promise nothing
 
         @torch.compiler.assume_constant_result
         def ticket_of(signature: Signature) -> str:
@@ -211,12 +214,14 @@ class Gate:
                 swap_ticket(before)
 
         def guarded(*args: Any, **kwargs: Any) -> Any:
+            if check_types is not None:
+                check_types(args, kwargs)
             signature, arguments = bind(args, kwargs)
             if ticket_of(signature):
                 return run(signature, arguments, args, kwargs)
             if torch.compiler.is_dynamo_compiling() and self._coverage is None:
                 raise ParityFailure(f"{op} has no certificate for this call: run it inside Gate.admitting() first")
-            if not self._admit(certifier, signature, arguments):
+            if not self._admit(certifier, signature, arguments, args, kwargs):
                 return spec.reference(*args, **kwargs)
             return run(*bind(args, kwargs), args, kwargs)  # after a graph break, the sizes may be symbols again
 
@@ -227,21 +232,29 @@ class Gate:
         return admitted is not None and (admitted.is_exact or self._coverage != "its shapes")
 
     @torch.compiler.disable(reason=NO_CERTIFICATE)
-    def _admit(self, certifier: Certifier, signature: Signature, arguments: Mapping[str, Any]) -> bool:
+    def _admit(
+        self,
+        certifier: Certifier,
+        signature: Signature,
+        arguments: Mapping[str, Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> bool:
         """Certify a new signature. Return False if that failed and the failure is held back."""
         if self._covers(signature):  # since the calling graph was compiled
             return True
         spec = certifier.spec
+        if spec.name in OPS:
+            check_call(spec.name, args, kwargs)
+        if self._device.type == "mps":
+            raise UsageError('a fast op is checked in fp64, which mps lacks: pass ops="reference", or use the CPU')
         start, template = time.perf_counter(), template_of(arguments, spec.ragged)
         if self._coverage is None:
             call = f"{spec.name}({describe(template, spec.ragged)})"
             raise ParityFailure(f"{call} has no certificate: run it inside Gate.admitting() first")
-        if any(
-            x.device.type != self._device.type
-            for name, x in arguments.items()
-            if isinstance(template[name], TensorSpec)
-        ):
-            raise ValueError(f"{spec.name} got a tensor that is not on {self._device}, the device of its gate")
+        for name, x in arguments.items():
+            if isinstance(template[name], TensorSpec) and x.device.type != self._device.type:
+                raise ValueError(f"{spec.name}'s {name} is not on {self._device}, the device of its gate")
         ticket = hashlib.sha256(repr(signature).encode()).hexdigest()[:16]
         admitted = self._admitted.get(signature) or _Admitted(self, certifier, template, ticket)
         # An outside kernel's builds are unknown, and may follow the sizes.

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from twinops.fast.op import OPS
 from twinops.ops import REFERENCE, REGISTERED, Ops, parse_choice
 from twinops.outside import device_of
 from twinops.parity.gate.admission import Gate
+from twinops.reference._types import type_check
 
 
 class Host(NamedTuple):
@@ -53,7 +55,11 @@ class FirstUse:
         return list(self._gates.values())
 
     def _by_device(self, op: str, backend: str) -> Callable[..., Any]:
+        check_types = type_check(OPS[op].reference) if op in OPS else None
+
         def call(*args: Any, **kwargs: Any) -> Any:
+            if check_types is not None and not (args and isinstance(args[0], torch.Tensor)):
+                check_types(args, kwargs)  # the gate does too, but is found by a tensor's device
             device = device_of((*args, *kwargs.values()))
             if (host := _hosting.host) is not None and backend != REFERENCE and op in host.backends:
                 if device.type == host.device_type and backend in host.backends[op]:

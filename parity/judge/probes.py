@@ -73,6 +73,8 @@ def _untouched(elements: int, like: Tensor) -> Tensor:
     """Allocate a flat buffer. On a CPU, only the pages that are written take memory."""
     if like.device.type != "cpu":
         return like.new_empty(elements)
+    if not hasattr(mmap, "MAP_PRIVATE"):
+        raise SkipCase("needs memory that is mapped without being reserved, which Windows lacks")
     no_reserve = 0x4000 * (sys.platform == "linux")
     try:
         pages = mmap.mmap(-1, elements * like.element_size(), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)

@@ -21,7 +21,7 @@ def test_every_table_has_the_recorded_ops(twinops):
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_a_record_names_its_ops_parts(op):
     assert op.reference is getattr(reference, op.name) is getattr(Ops(), op.name) is SPECS[op.name].reference
-    assert getattr(Ops.parse("fast"), op.name).__func__ is op.entry
+    assert getattr(Ops.parse("fast"), op.name).__wrapped__ is op.entry
     assert ("triton" in op.kernel_backends) != op.native
 
 

@@ -28,7 +28,7 @@ BAD_CALLS = [
     ("linear_cross_entropy", (x3, torch.ones(3, 4), torch.full((1, 6), 3)), {}, "labels must be"),
     ("shared_projections", (x3, x3[0], gate[0]), {}, "weight1 must have shape"),
     ("shared_projections", (x3, x3[0], x3[0].long()), {}, "weight1 must be a floating-point"),
-    ("shared_projections", (x3, x3[0], None), {}, "two or more weights"),
+    ("shared_projections", (x3, x3[0], None), {}, "weight1 must be a tensor, got None"),
     ("shared_projections", (x3, x3[0], x3[0]), {"weight3": x3[0]}, "no None between"),
     ("dense_attention", (x4, x4, x4.half()), {}, "cast them to one dtype"),
     ("dense_attention", (x4, x4[:, :0], x4[:, :0]), {}, "k must have a key"),

@@ -25,7 +25,7 @@ BAD_CALLS = [
     ("video_sparse_attention", qkv, video | {"grid": (2, 3, 5)}, r"grid \(2, 3, 5\) has 30 tokens, but q has 24"),
     ("video_sparse_attention", qkv, text, "give text_lengths"),
     ("video_sparse_attention", qkv, video | {"grid": (6, 4)}, "grid must be three"),
-    ("video_sparse_attention", qkv, video | {"tile": 4}, "tile must be three"),
+    ("video_sparse_attention", qkv, video | {"tile": 4}, "tile must be .*whole numbers"),
     ("video_sparse_attention", (*qkv, x[..., :1]), video, "gate must have shape"),
     ("video_sparse_attention", qkv, video | {"sparsity": None}, "one of sparsity and top_k"),
     ("video_sparse_attention", qkv, video | {"top_k": 1}, "one of sparsity and top_k"),
@@ -41,7 +41,7 @@ BAD_CALLS = [
     ("select_tiles", (x, x), video | {"sparsity": None, "top_k": 0}, "top_k must be"),
     ("sliding_tile_attention", qkv, sliding | {"window": [(1, 1, 1)] * 2}, "each of 3 heads, got 2"),
     ("sliding_tile_attention", qkv, sliding | {"window": (1, 0, 1)}, "window must be three"),
-    ("sliding_tile_attention", qkv, sliding | {"window": 3}, "window must be three"),
+    ("sliding_tile_attention", qkv, sliding | {"window": 3}, "window must be .*whole numbers"),
     ("frame_causal_attention", qkv, {"tokens_per_frame": 5}, "tokens_per_frame must divide the 24"),
     ("frame_causal_attention", (x[:, :, 0],) * 3, {"tokens_per_frame": 4}, "q must have shape"),
 ]

@@ -25,7 +25,8 @@ def offline():
 def test_every_kernel_is_launched_with_its_own_arguments(offline, tuned, monkeypatch):
     launched = set()
 
-    def bind(kernel, *args, grid, warmup, num_warps=4, num_stages=3, maxnreg=None, **kwargs):
+    def bind(kernel, *args, grid, warmup, num_warps=4, num_stages=3, maxnreg=None, enable_fp_fusion, **kwargs):
+        assert enable_fp_fusion is True
         inspect.signature(kernel.fn).bind(*args, **kwargs)
         launched.add(kernel.fn.__name__)
 

@@ -17,9 +17,9 @@ def doctor(
     import torch
 
     from twinops.devices import pick_device
-    from twinops.fast.backends import TRITON, UNCOMPILED
+    from twinops.fast.backends import TRITON, why_no_kernels
     from twinops.fast.common.configs import is_tuned
-    from twinops.ops import Ops, describe_choice
+    from twinops.ops import Ops, describe_backend, describe_choice
     from twinops.parity.check.report import safe_text
     from twinops.parity.environment import describe_environment
     from twinops.parity.gate.certificate import Entry, cached_entries, certificate_folder, describe_entry
@@ -30,18 +30,22 @@ def doctor(
     Ops.parse(ops)  # refuses a kernel that cannot be imported, or cannot serve its op
     where = pick_device(device)
     backends, facts = describe_choice(ops, where), describe_environment(where, "reference")
+    obstacle = why_no_kernels(where)
     say(f"device: {facts['device']}")
     if where.type == "cuda":
         free, total = (size / 2**30 for size in torch.cuda.mem_get_info(where))
-        say(f"  {free:.0f} of {total:.0f} GiB free, driver {facts['driver']}, CUDA {facts['cuda']}")
-        say(f"  launch table: {'tuned' if is_tuned(where) else 'conservative'}")
+        runtime = f"ROCm {facts['rocm']}" if "rocm" in facts else f"driver {facts['driver']}, CUDA {facts['cuda']}"
+        say(f"  {free:.0f} of {total:.0f} GiB free, {runtime}")
+        if not obstacle:
+            say(f"  launch table: {'tuned' if is_tuned(where) else 'conservative'}")
+    elif device == "auto" and torch.backends.mps.is_available():
+        say("  Apple's GPU is not used, since it lacks the fp64 that the checks need")
     say(f"versions: twinops {facts['twinops']} (source {facts['source'][:12]}), Python {platform.python_version()}")
     say(f"  torch {facts['torch']}, triton {_version('triton')}")
     say(f"ops, under --ops {ops}:")
-    remarks = {UNCOMPILED: ", since no C++ compiler was found"}
-    remarks[TRITON] = ", which cannot run: pip install triton" * (_version("triton") == "not installed")
     for op, backend in backends.items():
-        say(f"  {op:<24}{backend}{remarks.get(backend, '')}")
+        refusal = f", which cannot run, since {obstacle}" if backend == TRITON and obstacle else ""
+        say(f"  {op:<24}{describe_backend(backend, where)}{refusal}")
 
     groups: dict[str, list[Entry | None]] = defaultdict(list)
     for entry in cached_entries():

@@ -257,7 +257,7 @@ def test_users_text_stays_text(tmp_path):
     report = check(spec, raising, case="fp32, usual sizes: scale 16", isolate=False)
     page = page_of(report, tmp_path)
     assert not page.tags & {"script", "img", "link"} and page.links == ["#v0"] and f"ValueError: {name}" in page.text
-    assert name.replace("\x1b", "?") in str(report)
+    assert name.replace("\x1b", r"\x1b") in str(report)
 
 
 DOUBLE = op_spec(lambda x: 2 * x, inputs={"x": "n"}, outputs={"y": "n"}, sizes={"n": 8}, name="double")
