@@ -1,8 +1,10 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+NEWEST_PYTHON ?= $(PYTHON)
+ENVS ?= build/versions
 BIN := .venv/bin
 
-.PHONY: train test sweep lint installed
+.PHONY: train test sweep lint installed versions lowest newest
 
 train: .venv/installed
 	$(BIN)/twinops train $(ARGS)
@@ -20,6 +22,18 @@ lint: .venv/installed-dev
 
 installed:
 	PYTHON=$(PYTHON) TORCH="$(TORCH)" sh tests/installed.sh
+
+versions: lowest newest
+
+lowest: $(ENVS)/uv/bin/uv
+	UV=$< PYTHON=$(PYTHON) sh tests/versions.sh lowest-direct $(ENVS)/lowest $(ARGS)
+
+newest: $(ENVS)/uv/bin/uv
+	UV=$< PYTHON=$(NEWEST_PYTHON) sh tests/versions.sh highest $(ENVS)/newest $(ARGS)
+
+$(ENVS)/uv/bin/uv:
+	$(PYTHON) -m venv $(ENVS)/uv
+	$(ENVS)/uv/bin/pip install --quiet uv
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

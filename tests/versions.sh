@@ -1,0 +1,19 @@
+#!/bin/sh
+# Installs the lowest declared version of each dependency, or the newest, and runs the tests there.
+# Usage: versions.sh lowest-direct|highest FOLDER [pytest's arguments]. The folder is kept for the next run.
+set -eu
+resolution=$1 env=$2
+shift 2
+[ -d "$env" ] || "${UV:-uv}" venv --quiet --python "${PYTHON:-python3}" "$env"
+
+install() {
+    "${UV:-uv}" pip install --quiet --python "$env" --exact --upgrade --resolution "$resolution" --only-binary :all: \
+        --no-binary twinops --requirements pyproject.toml --editable . "$@"
+}
+
+# The peers' kernels need a GPU, and they raise the lowest transformers. So they are only imported, and then removed.
+install --all-extras
+"$env/bin/python" -c "import fla.ops, liger_kernel.ops, matplotlib.pyplot"
+install --extra dev --extra wandb
+"${UV:-uv}" pip freeze --quiet --python "$env" --exclude-editable | xargs
+"$env/bin/python" -m pytest -m "not slow" "$@"
