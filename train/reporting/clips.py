@@ -10,7 +10,8 @@ from twinops.errors import RunError
 from twinops.extras import import_extra
 from twinops.files import replacing
 
-_BT601 = 6  # PyAV's colour matrix. Unless the file names it, players guess another for large frames
+# What a file does not name, players guess by its size. PyAV converts with BT.601's matrix, to limited range.
+_COLOUR = {"colorspace": 6, "color_range": 1, "color_primaries": 1, "color_trc": 1}  # the last two are BT.709's
 _LARGEST_GIF = 512
 
 
@@ -22,7 +23,9 @@ def write_mp4(path: Path, frames: Tensor, fps: float) -> None:
         with replacing(path) as partial, av.open(str(partial.absolute()), "w", format="mp4") as file:
             stream = file.add_stream("libx264", Fraction(fps).limit_denominator(1001), options={"crf": "12"})
             codec = stream.codec_context
-            codec.height, codec.width, codec.pix_fmt, codec.colorspace = *frames.shape[1:3], "yuv420p", _BT601
+            codec.height, codec.width, codec.pix_fmt = *frames.shape[1:3], "yuv420p"
+            for tag, value in _COLOUR.items():
+                setattr(codec, tag, value)
             for frame in frames.numpy():
                 file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
             file.mux(stream.encode())
