@@ -1,61 +1,20 @@
 """`twinops.patch` against the same model unpatched."""
 
 import copy
+import inspect
 import json
 
 import pytest
 import torch
-import transformers
 from torch.testing import assert_close
 
 import twinops
+from tests.api.language_models import IDS, MODELS, assert_same_gradients, language_model
 from twinops import fast
 from twinops.errors import UsageError
 from twinops.parity import ParityFailure
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
-
-SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "pad_token_id": 0}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "bos_token_id": 1, "eos_token_id": 2}
-HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
-HYBRID |= {"linear_key_head_dim": 8, "linear_value_head_dim": 16}
-EXPERTS = {
-    "num_experts": 2,
-    "num_experts_per_tok": 1,
-    "moe_intermediate_size": 16,
-    "shared_expert_intermediate_size": 16,
-}
-MODELS = {"qwen3_next": HYBRID | EXPERTS, "qwen3_5_text": HYBRID, "qwen3_5_moe_text": HYBRID | EXPERTS}
-MODELS |= {name: {} for name in ("llama", "qwen3", "gemma2", "olmo2")}
-IDS = torch.randint(3, 50, (2, 11), generator=torch.Generator().manual_seed(0))
-
-
-def shaken(model):
-    """Norm weights and adapters start at values that would hide a fault."""
-    with torch.no_grad():
-        for x in model.parameters():
-            x += 0.1 * torch.randn_like(x)
-    return model
-
-
-def language_model(name, **changes):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **SIZES | MODELS.get(name, {}) | changes)
-    return shaken(transformers.AutoModelForCausalLM.from_config(config))
-
-
-def assert_same_gradients(ours, theirs, run):
-    results = []
-    for model in (ours, theirs):
-        out = run(model)
-        out.backward(torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out))
-        results.append(
-            {"output": out.detach()} | {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
-        )
-    assert results[0].keys() == results[1].keys()
-    floor = 1e-6 * max(x.norm() for x in results[1].values())
-    for name, x in results[1].items():
-        assert (results[0][name] - x).norm() <= 1e-4 * x.norm() + floor, name
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -72,14 +31,6 @@ def test_logits_gradients_and_cached_generation_match(name):
     with torch.inference_mode():
         ours, theirs = (model.eval().generate(IDS, attention_mask=mask.long(), **options) for model in (patched, own))
     assert_close(ours.logits, theirs.logits, atol=2e-5, rtol=1e-4)
-
-
-def test_packed_documents_equal_separate_ones():
-    model = language_model("qwen3_5_text", layer_types=["linear_attention"] * 2)
-    apart = torch.cat([model(part, use_cache=False).logits for part in IDS[:1].split([4, 7], 1)], 1)
-    twinops.patch(model, ops="reference")
-    offsets = torch.tensor([0, 4, 11], dtype=torch.int32)
-    assert_close(model(IDS[:1], cu_seq_lens_q=offsets, use_cache=False).logits, apart)
 
 
 def test_packing_after_a_cached_start_is_refused():
@@ -126,6 +77,7 @@ def test_a_norm_rounds_as_its_class_does(name):
     own = language_model(name).model.norm.bfloat16()
     twinops.patch(patched := copy.deepcopy(own), ops="reference")
     x = torch.randn(64, 32).bfloat16()
+    assert patched(**dict.fromkeys(inspect.signature(own.forward).parameters, x)).equal(own(x))
     assert patched(x).equal(own(x)) and patched.float()(x).dtype == own.float()(x).dtype
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import twinops
-from tests.api.test_patch import assert_same_gradients, shaken
+from tests.api.language_models import assert_same_gradients, shaken
 from twinops import models
 from twinops.ops import Ops
 

@@ -11,7 +11,7 @@ from twinops.errors import UsageError, require_known
 from twinops.models.video.attention import VideoAttention
 from twinops.ops import OP_NAMES
 from twinops.parity.gate.first_use import FirstUse
-from twinops.patching import language, norms, video
+from twinops.patching import delta_rule, norms, packing, rotary, video
 from twinops.patching.changes import Change, Declined
 
 __all__ = ["Patch", "patch"]
@@ -89,7 +89,7 @@ def patch(
     attention = VideoAttention() if sparsity is None else VideoAttention(kind="vsa", sparsity=sparsity, tile=tile)
     serving, changes, left = FirstUse(ops, log), list[Change](), {}
     for name, module in model.named_modules():
-        for find in (norms.changes, language.changes, video.changes):
+        for find in (norms.changes, rotary.changes, delta_rule.changes, video.changes):
             try:
                 changes += find(module, serving.ops, attention, set(OP_NAMES) - set(leave))
             except Declined as why:
@@ -104,10 +104,16 @@ def patch(
             )
         )
     if not changes:
-        known = "Qwen3-Next, Qwen3.5, Llama-style RMSNorm and rotary, and diffusers' Wan transformer and Hunyuan VAEs"
+        known = "gated delta rules, Llama-style RMSNorm and rotary, and diffusers' Wan transformer and Hunyuan VAEs"
         raise UsageError(
             "\n".join([f"patch finds nothing to replace in {type(model).__name__}; it knows {known}", *_reasons(left)])
         )
+    served = {change.module: change.ops for change in changes}
+    for name, stack, mixers in packing.find_stacks(model):
+        try:
+            changes.append(packing.keep_documents_apart(stack, mixers, served))
+        except Declined as why:
+            left[name or type(model).__name__] = f"{why}, so packed documents are not looked for"
     done = Patch(model, serving, changes, left)
     if log is not None:
         log(str(done))

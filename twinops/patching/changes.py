@@ -1,10 +1,12 @@
 """Change one module through attributes of the instance, which hide those of its class."""
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from inspect import getclosurevars, unwrap
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
 
@@ -24,6 +26,18 @@ def with_forward(module: nn.Module, ops: Sequence[str], forward: Callable[..., A
     if (own := vars(module).get(key)) is not None and getattr(own, "__func__", None) is not type(module).forward:
         raise Declined("something else has replaced its forward")
     return Change(module, ops, {key: MethodType(forward, module)})
+
+
+def computes_the_same(own: Callable[..., Any], ours: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:
+    """Return whether two functions agree on these fp32 inputs, in their results and in what they write to them."""
+    try:
+        theirs, mine = deepcopy(args), deepcopy(args)
+        torch.testing.assert_close(
+            (ours(*mine, **kwargs), mine), (own(*theirs, **kwargs), theirs), rtol=1e-4, atol=1e-5
+        )
+    except Exception:  # a function for other shapes, or for a GPU, fails in its own way
+        return False
+    return True
 
 
 def globals_read(function: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from twinops._compat import replace_parameters
+from twinops.errors import UsageError
 from twinops.models.video.attention import VideoAttention
 from twinops.ops import Ops
 from twinops.patching.changes import Change, Declined, with_forward
@@ -81,7 +82,8 @@ def _ungated(module: nn.Module, ops: Ops, eps_key: str, x: Tensor, weight: Tenso
     )
     upcasts = not isinstance(module, nn.RMSNorm) and _probe(module, weight, x.bfloat16()).dtype == torch.float32
 
-    def forward(self: Any, x: Tensor) -> Tensor:
+    def forward(self: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        (x,) = (*args, *kwargs.values())  # each class has its own name for it
         x = x.to(torch.promote_types(x.dtype, self.weight.dtype)) if upcasts else x
         return ops.rms_norm(x, self.weight, getattr(self, eps_key), **variant)
 
@@ -94,7 +96,14 @@ def _gated(module: nn.Module, ops: Ops, eps_key: str, x: Tensor, gate: Tensor, w
     ):
         raise Declined("it does not compute norm(x) * weight * silu(gate)")
 
-    def forward(self: Any, hidden_states: Tensor, gate: Tensor) -> Tensor:
-        return ops.gated_rms_norm(hidden_states, gate, self.weight, getattr(self, eps_key))
+    _, *names = inspect.signature(type(module).forward).parameters
+    if len(names) != 2:
+        raise Declined("its forward takes more than a tensor and its gate")
+
+    def forward(self: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        if given.get(names[1]) is None:
+            raise UsageError('this model calls its gated norm with no gate: patch it with leave=["gated_rms_norm"]')
+        return ops.gated_rms_norm(given[names[0]], given[names[1]], self.weight, getattr(self, eps_key))
 
     return with_forward(module, ["gated_rms_norm"], forward)

@@ -1,0 +1,67 @@
+"""Small transformers models with weights that hide no fault."""
+
+import pytest
+import torch
+import transformers
+from packaging.version import Version
+
+SIZES = {"vocab_size": 50, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "pad_token_id": 0}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "bos_token_id": 1, "eos_token_id": 2}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+HYBRID |= {"linear_key_head_dim": 8, "linear_value_head_dim": 16}
+EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 1,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+MODELS = {"qwen3_next": HYBRID | EXPERTS, "qwen3_5_text": HYBRID, "qwen3_5_moe_text": HYBRID | EXPERTS}
+MODELS |= {name: {} for name in ("llama", "qwen3", "gemma2", "olmo2")}
+INDEXED = {"layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 8}
+INDEXED |= {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 16}
+INDEXED |= {"indexer_compress_ratio": 2}
+OTHER_HYBRIDS = {
+    "qwen4_text": HYBRID | INDEXED,
+    "qwen4_moe_text": HYBRID | EXPERTS | INDEXED,
+    "qwen4_exp_text": HYBRID | EXPERTS | INDEXED,
+    "olmo_hybrid": HYBRID,
+    "lara_mini": HYBRID | EXPERTS,
+}
+LATENT = {"layer_types": HYBRID["layer_types"], "kv_lora_rank": 16, "num_key_value_heads": 4}
+LATENT |= {"mlp_layer_types": ["dense"] * 2, "linear_head_dim": 8, "linear_num_heads": 2}
+KIMI = {"kimi_linear": LATENT, "bailing_hybrid": LATENT}
+IDS = torch.randint(3, 50, (2, 11), generator=torch.Generator().manual_seed(0))
+
+
+def shaken(model):
+    """Norm weights and adapters start at values that would hide a fault."""
+    with torch.no_grad():
+        for x in model.parameters():
+            x += 0.1 * torch.randn_like(x)
+    return model
+
+
+def require_model_type(name):
+    if name not in transformers.CONFIG_MAPPING and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip(f"transformers {transformers.__version__} has no {name}")
+
+
+def language_model(name, **changes):
+    require_model_type(name)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(name, **SIZES | (MODELS | OTHER_HYBRIDS | KIMI).get(name, {}) | changes)
+    return shaken(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def assert_same_gradients(ours, theirs, run):
+    results = []
+    for model in (ours, theirs):
+        out = run(model)
+        out.backward(torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out))
+        results.append(
+            {"output": out.detach()} | {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+        )
+    assert results[0].keys() == results[1].keys()
+    floor = 1e-6 * max(x.norm() for x in results[1].values())
+    for name, x in results[1].items():
+        assert (results[0][name] - x).norm() <= 1e-4 * x.norm() + floor, name

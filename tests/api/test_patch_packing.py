@@ -1,0 +1,182 @@
+"""In a patched hybrid, a packed document gives what it gives alone, or the call is refused."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import twinops
+from tests.api.language_models import HYBRID, IDS, OTHER_HYBRIDS, SIZES, language_model, shaken
+from twinops.errors import UsageError
+
+pytestmark = pytest.mark.usefixtures("uncompiled")
+
+takes_offsets = (
+    "kwargs" in inspect.signature(transformers.models.qwen3_5.modeling_qwen3_5.Qwen3_5GatedDeltaNet.forward).parameters
+)
+
+
+def pair(name, **changes):
+    own = language_model(name, **changes).eval()
+    twinops.patch(patched := copy.deepcopy(own), ops="reference", log=None)
+    return own, patched
+
+
+@pytest.fixture(scope="module")
+def qwen():
+    return pair("qwen3_5_text")
+
+
+def marks_of(rows):
+    """Every way to mark rows of documents of these lengths."""
+    positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])
+    documents = (positions == 0).cumsum(1)
+    offsets = torch.tensor([0, *(length for row in rows for length in row)]).cumsum(0).int()
+    sees = (documents[:, None, :, None] == documents[:, None, None, :]).tril()
+    return {
+        "position_ids": {"position_ids": positions},
+        "positions from 2": {"position_ids": positions + 2},
+        "positions and a mask of ones": {"position_ids": positions, "attention_mask": torch.ones_like(positions)},
+        "cu_seq_lens_q": {"cu_seq_lens_q": offsets},
+        "cu_seqlens": {"cu_seqlens": offsets},
+        "offsets and positions that run on": {"cu_seq_lens_q": offsets, "position_ids": torch.arange(11)[None]},
+        "seq_idx": {"seq_idx": documents.int() - 1},
+        "a numbered mask": {"attention_mask": documents},
+        "a square mask": {"attention_mask": sees},
+        "an additive mask": {"attention_mask": torch.where(sees, 0, torch.finfo().min)},
+        "all": {"position_ids": positions, "cu_seq_lens_q": offsets, "seq_idx": documents.int(), "use_cache": False},
+    }
+
+
+def apart(own, rows):
+    parts = [[own(part[None], use_cache=False).logits[0] for part in IDS[n].split(row)] for n, row in enumerate(rows)]
+    return torch.stack([torch.cat(row) for row in parts])
+
+
+def assert_apart_or_too_old(run, wanted):
+    if takes_offsets:
+        assert_close(run(), wanted, atol=2e-5, rtol=1e-4)
+    else:
+        with pytest.raises(UsageError, match="upgrade transformers"):
+            run()
+
+
+@pytest.mark.parametrize("rows", [[[4, 1, 6]], [[4, 7], [11]]], ids=["one row", "two rows"])
+@pytest.mark.parametrize("mark", marks_of([[11]]))
+def test_any_mark_keeps_documents_apart(qwen, mark, rows):
+    own, patched = qwen
+    assert_apart_or_too_old(lambda: patched(IDS[: len(rows)], **marks_of(rows)[mark]).logits, apart(own, rows))
+
+
+@given(st.lists(st.sets(st.integers(1, 10), min_size=1, max_size=3), min_size=1, max_size=2), st.data())
+def test_documents_of_any_lengths_stay_apart(qwen, cuts, data):
+    own, patched = qwen
+    rows = [torch.tensor([0, *sorted(row), 11]).diff().tolist() for row in cuts]
+    marks = data.draw(st.sampled_from(list(marks_of(rows).values())))
+    with torch.no_grad():
+        assert_apart_or_too_old(lambda: patched(IDS[: len(rows)], **marks).logits, apart(own, rows))
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_moe_text", *OTHER_HYBRIDS])
+@pytest.mark.parametrize(("mark", "rows"), [("position_ids", [[4, 7]]), ("seq_idx", [[5, 6], [3, 8]])])
+def test_each_hybrid_keeps_documents_apart(name, mark, rows):
+    own, patched = pair(name)
+    if name.startswith("qwen4") and len(rows) > 1:
+        with pytest.raises(UsageError, match="takes packed documents in one row"):
+            patched(IDS, **marks_of(rows)[mark])
+        return
+    assert_apart_or_too_old(lambda: patched(IDS[: len(rows)], **marks_of(rows)[mark]).logits, apart(own, rows))
+
+
+@pytest.mark.parametrize("lengths", [[4, 7], [11]])
+@pytest.mark.parametrize("options", [{}, {"return_seq_idx": True}, {"return_flash_attn_kwargs": True}])
+def test_the_collators_batches_give_the_gradients_of_separate_documents(options, lengths):
+    own, patched = pair("qwen3_5_text")
+    documents = IDS[0].split(lengths)
+    batch = transformers.DataCollatorWithFlattening(**options)([{"input_ids": one.tolist()} for one in documents])
+    loss = sum(own(one[None], labels=one[None]).loss * (len(one) - 1) for one in documents) / (11 - len(lengths))
+    patched.train().gradient_checkpointing_enable()
+
+    def run():
+        return torch.autograd.grad(patched(**batch).loss, patched.get_input_embeddings().weight)
+
+    wanted = torch.autograd.grad(loss, own.get_input_embeddings().weight)
+    assert_apart_or_too_old(run, wanted) if len(lengths) > 1 else assert_close(run(), wanted, atol=2e-5, rtol=1e-4)
+
+
+def test_packed_rows_may_be_padded_on_either_side(qwen):
+    own, patched = qwen
+    positions = torch.tensor([[0, 1, 2, 3, 0, 1, 2, 3, 0, 0, 0], [1, 1, 0, 1, 2, 0, 1, 2, 3, 4, 5]])
+    real = torch.tensor([[1] * 8 + [0] * 3, [0] * 2 + [1] * 9])
+    wanted = apart(own, [[4, 4, 3], [2, 3, 6]])[real == 1]
+    assert_apart_or_too_old(lambda: patched(IDS, real, positions).logits[real == 1], wanted)
+
+
+def test_padding_gaps_and_pictures_are_not_taken_for_documents(qwen):
+    own, patched = qwen
+    real = torch.tensor([[0, 0, 1, 1, 0, 1, 1, 1, 1, 0, 0]] * 2)
+    picture = torch.tensor([[0, 1, 2, 2, 2, 2], [0, 1, 2, 2, 3, 3], [0, 1, 2, 3, 2, 3]])
+    picture = torch.cat([picture, torch.arange(4, 9).expand(3, -1)], 1)[:, None].expand(-1, 2, -1)
+    for call in (
+        {"attention_mask": real, "position_ids": (real.cumsum(1) - 1).masked_fill(real == 0, 1)},
+        {"position_ids": 3 * torch.arange(11)[None]},
+        {"position_ids": picture},
+    ):
+        assert_close(patched(IDS, **call).logits, own(IDS, **call).logits, atol=2e-5, rtol=1e-4)
+
+
+def test_a_model_for_text_and_pictures_keeps_documents_apart():
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
+    config = transformers.Qwen3_5Config(text_config=SIZES | HYBRID, vision_config=vision)
+    own = shaken(transformers.Qwen3_5ForConditionalGeneration(config)).eval()
+    twinops.patch(patched := copy.deepcopy(own), ops="reference", log=None)
+    positions = marks_of([[4, 7]])["position_ids"]["position_ids"]
+    for axes in (positions, positions.expand(3, -1, -1), positions.expand(4, -1, -1)):
+        assert_apart_or_too_old(lambda axes=axes: patched(IDS[:1], position_ids=axes).logits, apart(own, [[4, 7]]))
+
+
+@pytest.mark.parametrize("mark", marks_of([[11]]))
+def test_the_marks_of_one_document_change_nothing(qwen, mark):
+    own, patched = qwen
+    assert_close(patched(IDS[:1], **marks_of([[11]])[mark]).logits, apart(own, [[11]]), atol=2e-5, rtol=1e-4)
+
+
+def test_what_would_leak_is_refused(qwen):
+    _, patched = qwen
+    marks, other = marks_of([[4, 7]]), marks_of([[5, 6]])
+    for call, cause in (
+        (marks["position_ids"] | {"use_cache": True}, "a cache would join them"),
+        (marks["position_ids"] | other["seq_idx"], "seq_idx and position_ids disagree"),
+        (marks["seq_idx"] | marks_of([[11]])["a square mask"], "attention_mask does not keep them apart"),
+        ({"cu_seq_lens_q": torch.tensor([0, 4, 12])}, "must rise from 0 to at most 11"),
+        ({"cu_seq_lens_q": [0, 4, 11]}, "cu_seq_lens_q must be a tensor"),
+    ):
+        with pytest.raises(UsageError, match=cause):
+            patched(IDS[:1], **call)
+
+
+@pytest.mark.parametrize(("name", "leave"), [("kimi_linear", ()), ("qwen3_5_text", "gated_delta_rule")])
+def test_a_layer_that_keeps_its_own_scan_refuses_packed_documents(name, leave):
+    twinops.patch(model := language_model(name), ops="reference", leave=leave, log=None)
+    with pytest.raises(UsageError, match=r"layers\.0\.\w+ (keeps a kernel of its own|takes no offsets)"):
+        model(IDS[:1], **marks_of([[4, 7]])["position_ids"])
+
+
+@pytest.mark.slow
+def test_compiled_whole_it_takes_offsets_and_refuses_other_marks(qwen):
+    own, patched = qwen
+    twinops.patch(patched := copy.deepcopy(own), log=None)
+    marks, compiled = marks_of([[4, 7]]), torch.compile(patched, backend="eager", fullgraph=takes_offsets)
+
+    def run():
+        patched(IDS[:1], **marks["cu_seq_lens_q"]), patched(IDS[:1], use_cache=False)  # certifies
+        return compiled(IDS[:1], **marks["cu_seq_lens_q"]).logits
+
+    assert_apart_or_too_old(run, apart(own, [[4, 7]]))
+    with pytest.raises(RuntimeError, match="packed documents need cu_seq_lens_q"):
+        compiled(IDS[:1], **marks["position_ids"], use_cache=False)

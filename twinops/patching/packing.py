@@ -1,0 +1,193 @@
+"""Keep packed documents apart in a model with delta-rule layers, however the caller marked them.
+
+Each kind of layer in transformers reads a mark of its own, and runs across documents without it: attention reads
+`position_ids` (and only with no mask and no cache), the scan `cu_seq_lens_q`, and a convolution `seq_idx`. So the
+documents are read from any mark once, where the call enters the stack of layers, and all marks are passed on.
+"""
+
+import inspect
+from collections.abc import Collection, Iterator, Mapping
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from twinops._compat import assert_async
+from twinops.errors import UsageError
+from twinops.patching.changes import Change, globals_read, with_forward
+from twinops.patching.delta_rule import is_mixer
+
+_OFFSETS = "cu_seq_lens_q", "cu_seqlens"
+
+
+def find_stacks(model: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, nn.Module]]]:
+    """Yield each innermost module that takes tokens and their positions, with its name and its delta-rule layers."""
+    modules = dict(model.named_modules())
+    unclaimed = {name: module for name, module in modules.items() if is_mixer(module)}
+    for name, module in reversed(modules.items()):
+        inside = [one for one in unclaimed if not name or one.startswith(f"{name}.")]
+        if inside and inspect.signature(type(module).forward).parameters.keys() >= {"inputs_embeds", "position_ids"}:
+            yield name, module, {one: unclaimed.pop(one) for one in inside}
+
+
+def keep_documents_apart(
+    stack: nn.Module, mixers: Mapping[str, nn.Module], served: Mapping[nn.Module, Collection[str]]
+) -> Change:
+    """Return a change that completes the marks of a packed call, or refuses it if some layer would ignore them."""
+    own = type(stack).forward
+    names = list(inspect.signature(own).parameters)[1:]
+    needs = {_mark_needed(mixer, served.get(mixer, ())): name for name, mixer in reversed(list(mixers.items()))}
+    in_one_row = "create_compression_mask" in globals_read(own)  # Qwen4's attention
+
+    @wraps(own)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        call = dict(zip(names, args, strict=False)) | kwargs
+        return own(self, **_with_all_marks(self, call, needs, in_one_row=in_one_row))
+
+    return with_forward(stack, [], forward)
+
+
+def _mark_needed(mixer: nn.Module, served: Collection[str]) -> str | None:
+    """Return the keyword that a layer's own scan needs from the caller: "" for none, and None if none reaches it."""
+    code = inspect.unwrap(type(mixer).forward).__code__
+    if not code.co_flags & inspect.CO_VARKEYWORDS:
+        return None
+    if "gated_delta_rule" in served and "causal_conv1d" in served:
+        return ""
+    return "cu_seq_lens_q" if "cu_seq_lens_q" in code.co_consts else "cu_seqlens"
+
+
+def _with_all_marks(
+    stack: Any, call: dict[str, Any], needs: Mapping[str | None, str], *, in_one_row: bool
+) -> dict[str, Any]:
+    tokens = call["input_ids"] if call.get("input_ids") is not None else call.get("inputs_embeds")
+    if not isinstance(tokens, Tensor) or tokens.ndim < 2 or tokens.shape[1] < 2:
+        return call
+    rows, length = tokens.shape[:2]
+    has_cache = call.get("cache") is not None or call.get("past_key_values") is not None
+    mask = call.get("attention_mask")
+    padding = isinstance(mask, Tensor) and mask.ndim == 2
+    real = mask[:, -length:].to(tokens.device) != 0 if padding else tokens.new_ones(rows, length, dtype=torch.bool)
+    marks = {
+        name: starts.to(real.device).expand(rows, -1) & real[:, 1:] & (real.cumsum(1)[:, :-1] > 0)
+        for name, starts in _starts_by_mark(stack, call, real, has_cache)
+    }
+    offsets = next((call[key] for key in _OFFSETS if call.get(key) is not None), None)
+    if "cu_seqlens" not in needs:  # the layers pass that keyword themselves
+        call.pop("cu_seqlens", None)
+    if torch.compiler.is_compiling():  # which cannot branch on a tensor, nor find the offsets
+        if offsets is None:
+            for starts in marks.values():
+                assert_async(~starts.any(), "under torch.compile, packed documents need cu_seq_lens_q")
+            return call | {"seq_idx": None} if "seq_idx" in call else call
+    elif not (marks := {name: starts for name, starts in marks.items() if starts.any()}):
+        return {key: value for key, value in call.items() if key != "seq_idx"}
+    (first, starts), *others = marks.items()
+    for name, other in others:
+        if not torch.compiler.is_compiling() and not other.equal(starts):
+            raise UsageError(f"{first} and {name} disagree on where the packed documents start")
+    _refuse_what_would_leak(call, needs, marks, has_cache=has_cache)
+    if in_one_row and rows > 1:
+        raise UsageError(f"{type(stack).__name__}'s attention takes packed documents in one row, and not in {rows}")
+
+    # A stretch of padding becomes a document, since attention ignores the positions where it has a mask.
+    starts = pad(starts | (real[:, 1:] != real[:, :-1]), (1, 0), value=True)
+    if not torch.compiler.is_compiling():
+        offsets = pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
+        longest = int(offsets.diff().max())
+        call |= {"max_length_q": longest, "max_length_k": longest}
+    if "cu_seqlens" in call:
+        call["cu_seqlens"] = offsets
+    return call | {
+        "attention_mask": None if padding else mask,
+        "position_ids": _positions(call.get("position_ids"), starts),
+        "seq_idx": (starts.cumsum(1) - 1).int(),
+        "cu_seq_lens_q": offsets,
+        "cu_seq_lens_k": offsets,
+        "use_cache": False,
+    }
+
+
+def _starts_by_mark(stack: Any, call: Mapping[str, Any], real: Tensor, has_cache: bool) -> Iterator[tuple[str, Tensor]]:
+    """Yield each mark's name, and [B, T - 1] flags of the tokens after a row's first at which it starts a document."""
+    rows, length = real.shape
+    for key in _OFFSETS:
+        if (offsets := call.get(key)) is not None:
+            if not isinstance(offsets, Tensor) or offsets.ndim != 1 or offsets.is_floating_point():
+                raise UsageError(f"{key} must be a tensor of integers with one dimension")
+            in_order = (offsets.diff() >= 0).all() & (offsets[0] == 0) & (offsets[-1] <= rows * length)
+            if not (torch.compiler.is_compiling() or in_order):
+                raise UsageError(f"{key} must rise from 0 to at most {rows * length}, the tokens of all rows")
+            flags = real.new_zeros(rows * length + 1).index_fill(0, offsets.to(real.device, torch.int64), True)
+            yield key, flags[:-1].view(rows, length)[:, 1:]
+    if (documents := call.get("seq_idx")) is not None:
+        yield "seq_idx", documents.diff() != 0
+    mask = call.get("attention_mask")
+    if isinstance(mask, Tensor) and mask.ndim == 2 and mask.dtype != torch.bool:  # 1, 1, 2, 2, 2, 0 numbers them
+        yield "attention_mask", mask[:, -length:].cummax(1).values.diff() != 0
+    if (sees := _square_mask(mask)) is not None and not has_cache:
+        itself = sees.diagonal(0, 1, 2)
+        yield "attention_mask", itself[:, 1:] & itself[:, :-1] & ~sees.diagonal(-1, 1, 2)
+    if (positions := call.get("position_ids")) is not None and positions.shape[-1] == length:
+        # Positions for images have three axes, of which time never falls. A fourth, in front, counts the tokens.
+        axes = (
+            positions
+            if positions.ndim == 3 and len(positions) == 3
+            else positions.reshape(-1, *positions.shape[-2:])[:1]
+        )
+        before = (real * torch.arange(length, device=real.device)).cummax(1).values[:, :-1].to(axes.device)
+        axes = axes.expand(-1, rows, -1)
+        steps = axes[..., 1:] - axes.gather(2, before.expand(len(axes), -1, -1))
+        if len(axes) == 1 and mask is None and not has_cache and not _makes_a_cache(stack, call):
+            yield "position_ids", steps[0] != 1  # as attention then reads them
+        else:
+            yield "position_ids", (steps[0] < 0) | (steps == 0).all(0)
+
+
+def _makes_a_cache(stack: Any, call: Mapping[str, Any]) -> bool:
+    if stack.training and getattr(stack, "gradient_checkpointing", False):
+        return False
+    return getattr(stack.config, "use_cache", False) if call.get("use_cache") is None else call["use_cache"]
+
+
+def _square_mask(mask: Any) -> Tensor | None:
+    """Return [B, T, T] flags of the keys that each query sees, if the caller made the whole mask."""
+    mask = mask.get("full_attention") if isinstance(mask, dict) else mask
+    if not isinstance(mask, Tensor) or mask.ndim != 4 or mask.shape[2] != mask.shape[3]:
+        return None
+    return mask[:, 0] > -1e3 if mask.is_floating_point() else mask[:, 0].bool()
+
+
+def _refuse_what_would_leak(
+    call: Mapping[str, Any], needs: Mapping[str | None, str], marks: Collection[str], *, has_cache: bool
+) -> None:
+    packed = (
+        f"{' and '.join(marks)} mark packed documents" if len(marks) > 1 else f"{min(marks)} marks packed documents"
+    )
+    if has_cache or call.get("use_cache"):
+        raise UsageError(f"{packed}, and a cache would join them: pass use_cache=False, or give each its own row")
+    mask = call.get("attention_mask")
+    if mask is not None and getattr(mask, "ndim", None) != 2 and "attention_mask" not in marks:
+        raise UsageError(f"{packed}, and attention_mask does not keep them apart: leave it out")
+    for need, layer in needs.items():
+        if need is None:
+            raise UsageError(f"{packed}, and this version of {layer} takes no offsets: upgrade transformers")
+        if need and call.get(need) is None:
+            raise UsageError(
+                f"{packed}, and {layer} keeps a kernel of its own, which would run across them: "
+                f"give each its own row, or install fla and pass {need}"
+            )
+
+
+def _positions(given: Tensor | None, starts: Tensor) -> Tensor:
+    """Return positions that restart at `starts`, which is how attention finds the documents."""
+    index = torch.arange(starts.shape[1], device=starts.device)
+    counted = index - (index * starts).cummax(1).values
+    if given is None:
+        return counted
+    if given.ndim == 3 and len(given) > 1:
+        return torch.cat([counted[None].to(given), given[-3:].expand(-1, len(starts), -1)])
+    given = given.reshape(-1, starts.shape[1]).to(starts.device)
+    return torch.where(((given.diff() != 1) == starts[:, 1:]).all(1, keepdim=True), given, counted)
