@@ -27,6 +27,12 @@ _DEFAULT_MODEL_TYPE = "gated_deltanet"
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", Path: "a path"}
 _adapter: Any = cache(TypeAdapter)
 
+_MOST_LEVELS = 16
+_MOST_DOTS = 10_000
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_DOTTED_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{1,{_MOST_LEVELS}}}+", re.MULTILINE)
+_LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{_MOST_LEVELS}}}", re.MULTILINE)
+
 
 class Mark(Enum):
     """What a field can say of itself in its `Annotated` metadata."""
@@ -58,11 +64,15 @@ def nest(dotted: Mapping[str, Any]) -> Table:
     table: Table = {}
     for path, value in dotted.items():
         *sections, key = path.split(".")
+        if len(sections) >= _MOST_LEVELS:
+            raise UsageError(f"the key {_shortened(path)} has more than {_MOST_LEVELS} parts")
         inner = table
         for section in sections:
             inner = inner.setdefault(section, {})
             if not isinstance(inner, dict):
                 raise UsageError(f"{path} is set, but so is the whole of {section}")
+        if isinstance(inner.get(key), dict):
+            raise UsageError(f"{path}.{next(iter(inner[key]))} is set, but so is the whole of {key}")
         inner[key] = value
     return table
 
@@ -83,10 +93,39 @@ def override(config: Config, changes: Mapping[str, Any]) -> Config:
 def read_toml(path: Path) -> Table:
     text = read_text(path)
     try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+        return _load_toml(text)
+    except UsageError as error:
+        raise UsageError(f"{path} {error}") from None
+    except tomllib.TOMLDecodeError as error:
         hint = "; put a path with backslashes in single quotes" * bool(re.search(r"\\|hex|Unicode", str(error)))
         raise UsageError(f"{path} is not valid TOML: {error}{hint}") from error
+
+
+def _load_toml(text: str) -> Table:
+    """Parse TOML that could be settings. tomllib's cost grows with the square of a key's parts, so those come first."""
+    too_deep = UsageError(f"nests keys or lists more than {_MOST_LEVELS} deep")
+    if _LONG_KEY.search(text):
+        raise too_deep
+    if sum(match[0].count(".") for match in _DOTTED_KEY.finditer(text)) > _MOST_DOTS:
+        raise UsageError("has thousands of keys, which no config has")
+    too_large = UsageError("has a whole number of more than 64 bits")
+    try:
+        table = tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+    except tomllib.TOMLDecodeError:
+        raise
+    except ValueError:  # Python's limit on the digits of an int
+        raise too_large from None
+    values: list[Any] = [table]
+    for _ in range(_MOST_LEVELS + 1):
+        if any(isinstance(value, int) and value.bit_length() > 64 for value in values):
+            raise too_large
+        nested = [one.values() if isinstance(one, dict) else one for one in values if isinstance(one, dict | list)]
+        values = [value for items in nested for value in items]
+    if values:
+        raise too_deep
+    return table
 
 
 def to_toml(table: Table) -> str:
@@ -121,7 +160,7 @@ def _override(config: Any, changes: Mapping[str, Any], prefix: str, known: list[
     values = {}
     for given, value in changes.items():
         if (name := given.lower()) not in names:
-            raise UsageError(f"unknown key {prefix + given!r}{_suggestion(prefix, name, names, known)}")
+            raise UsageError(f"unknown key {_shortened(prefix + given)}{_suggestion(prefix, name, names, known)}")
         key, current = prefix + name, getattr(config, name)
         if name in values:
             raise UsageError(f"{key} is set twice, in different letter case")
@@ -159,7 +198,7 @@ def _choose_model(current: Any, table: Table, key: str) -> tuple[Any, Table]:
 
 def _suggestion(prefix: str, name: str, siblings: list[str], known: list[str]) -> str:
     by_last_name = {path.rpartition(".")[2]: path for path in known} | {one: prefix + one for one in siblings}
-    if nearest := get_close_matches(name, by_last_name, n=1):
+    if nearest := get_close_matches(name[:100], by_last_name, n=1):
         return f" (did you mean {by_last_name[nearest[0]]}?)"
     return f"; choose from {', '.join(siblings)}"
 
@@ -188,7 +227,11 @@ def _convert(given: Any, hint: Any, key: str, current: Any = None) -> Any:
     try:
         return _adapter(hint).validate_python(as_tuples(value), strict=True)
     except ValidationError:
-        raise UsageError(f"{key} must be {_describe(hint)}, not {value!r}") from None
+        raise UsageError(f"{key} must be {_describe(hint)}, not {_shortened(value)}") from None
+
+
+def _shortened(value: Any) -> str:
+    return text if len(text := repr(value)) <= 200 else f"{text[:200]}..."
 
 
 def _leaf_types(hint: Any) -> set[Any]:
@@ -211,8 +254,9 @@ def _parse(value: Any) -> Any:
     if not isinstance(value, _Argument):
         return value
     try:
-        return tomllib.loads(f"value = {value}")["value"]
-    except (ValueError, RecursionError):
+        table = _load_toml(f"value = {value}")
+        return table["value"] if len(table) == 1 else str(value)
+    except ValueError:  # it may be a prompt, and is otherwise refused for its type
         try:
             return float(value)  # .5 and 1. are not TOML
         except ValueError:

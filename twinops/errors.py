@@ -1,5 +1,6 @@
 """Errors that the command line shows without a traceback."""
 
+import errno
 from collections.abc import Collection
 from difflib import get_close_matches
 
@@ -10,6 +11,13 @@ class UsageError(ValueError):
 
 class RunError(RuntimeError):
     """Sound input, but the work could not be finished. Exit status 1."""
+
+
+def is_out_of_host_memory(error: BaseException) -> bool:
+    """Return whether the host refused an allocation. torch reports that as a plain RuntimeError."""
+    if isinstance(error, RuntimeError):
+        return any(words in str(error) for words in ("DefaultCPUAllocator", "bad_alloc", "Cannot allocate memory"))
+    return isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM)
 
 
 def require_known(kind: str, word: str, known: Collection[str], prefix: str = "") -> None:

@@ -1,5 +1,6 @@
 """The `twinops` command. Each subcommand lives in its own module, and imports torch only when it runs."""
 
+import re
 import sys
 
 import typer
@@ -12,11 +13,13 @@ from twinops.cli.doctor import doctor
 from twinops.cli.export import export
 from twinops.cli.generate import generate
 from twinops.cli.import_flags import SETTINGS, import_flags
+from twinops.cli.options import Command
 from twinops.cli.parallel_options import on_rank_0_alone
 from twinops.cli.prepare import prepare
 from twinops.cli.replay import replay
 from twinops.cli.train import train
-from twinops.errors import RunError, UsageError
+from twinops.errors import RunError, UsageError, is_out_of_host_memory
+from twinops.terminal import say
 
 app = typer.Typer(
     help="Train on fast kernels that are checked against a readable reference.",
@@ -26,8 +29,8 @@ app = typer.Typer(
 )
 _ON_ALL_RANKS = train, prepare, generate, compare
 for command in (train, prepare, generate, export, check, replay, compare, doctor, bench):
-    app.command()(command if command in _ON_ALL_RANKS else on_rank_0_alone(command))
-app.command(context_settings=SETTINGS)(on_rank_0_alone(import_flags))
+    app.command(cls=Command)(command if command in _ON_ALL_RANKS else on_rank_0_alone(command))
+app.command(cls=Command, context_settings=SETTINGS)(on_rank_0_alone(import_flags))
 
 
 def main() -> None:
@@ -35,8 +38,15 @@ def main() -> None:
         _run()
     except (UsageError, RunError) as error:
         if not getattr(error, "told_by_rank_0", False):
-            print(f"error: {error}", file=sys.stderr)
+            say(f"error: {error}", error=True)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except Exception as error:
+        if not is_out_of_host_memory(error):
+            raise
+        asked = re.search(r"allocate ([\d.]+ \w+)", str(error))
+        detail = f" asking for {asked[1]}" if asked else ""
+        say(f"error: the host ran out of memory{detail}: use a smaller model, batch or size, or free some", error=True)
+        sys.exit(1)
 
 
 def _run() -> None:

@@ -1,7 +1,6 @@
 """`twinops import-flags`."""
 
 import shlex
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +9,7 @@ from typer import Option
 
 from twinops.cli.options import require_writable
 from twinops.errors import UsageError
+from twinops.terminal import say
 
 SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
@@ -42,5 +42,5 @@ def import_flags(
     command = [*launcher, "train", str(out or "FILE.toml"), *(["--out", imported.out] if imported.out else [])]
     for title, lines in (("converted:", imported.converted), ("no effect:", imported.no_effect)):
         if lines:
-            print("\n  ".join([title, *lines]), file=sys.stderr)
-    print(f"to train: {shlex.join(command)}", file=sys.stderr)
+            say("\n  ".join([title, *lines]), error=True)
+    say(f"to train: {shlex.join(command)}", error=True)

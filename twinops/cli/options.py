@@ -1,12 +1,16 @@
 """What several commands take, and checks on it."""
 
-from collections.abc import Collection, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
+from typer.core import TyperCommand
 
+from twinops import launcher
 from twinops.errors import UsageError, require_known
+from twinops.terminal import printable, say
 
 Data = Annotated[Path | None, Option(help="Raw text or clips, or a folder from `twinops prepare`.")]
 Tokenizer = Annotated[str | None, Option(help="For raw text: bytes, a path, or a Hugging Face name.")]
@@ -17,6 +21,35 @@ SequenceLength = Annotated[int | None, Option(help="Tokens in one sample.")]
 Seed = Annotated[int | None, Option(help="Decides the initial weights and the order of the data.")]
 Optimizer = Annotated[str | None, Option(help="adamw, or muon for the blocks' matrices.")]
 Device = Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")]
+
+
+_INPUTS = "--data", "--prompt", "--prompts", "--image", "data.path", "sample.prompts"
+
+
+class Command(TyperCommand):
+    """A command that notices a repeated option, of which its parser would silently keep the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            _, _, given = self.make_parser(ctx).parse_args(list(args))
+            report_repeats("/".join([*one.opts, *one.secondary_opts]) for one in given if not one.multiple)
+            return super().parse_args(ctx, args)
+        except Exception as error:
+            if hasattr(
+                error, "message"
+            ):  # typer's own refusals quote arguments, which a shell may take from file names
+                error.message = printable(error.message)
+            raise
+
+
+def report_repeats(names: Iterable[str]) -> None:
+    """Refuse an input that is named twice, since one would be dropped. A later setting overrides, with a note."""
+    for name, count in Counter(names).items():
+        if count > 1 and name in _INPUTS:
+            several = "a folder that holds them all, or links to them" if "data" in name else "a file in --prompts"
+            raise UsageError(f"{name} is given {count} times, and takes one value: for several, give {several}")
+        if count > 1 and launcher.rank() == 0:
+            say(f"note: {name} is given {count} times, and the last one holds", error=True)
 
 
 def chosen(kind: str, words: Sequence[str] | None, known: Collection[str]) -> list[str]:

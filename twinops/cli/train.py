@@ -122,7 +122,9 @@ def settings_from(name: str | None, flags: dict[str, Any], assignments: list[str
     from twinops.train.presets import DEFAULT_PRESET, resolve
     from twinops.train.settings import flatten, nest, override, parse_assignment, to_table
 
-    changes = dict(map(parse_assignment, assignments))
+    pairs = [parse_assignment(text) for text in assignments]
+    options.report_repeats(key for key, _ in pairs)
+    changes = dict(pairs)
     given = {key: value for key, value in flags.items() if value is not None}
     if twice := changes.keys() & given.keys():
         raise UsageError(f"{min(twice)} is given both by its flag and by --set")
