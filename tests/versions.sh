@@ -16,4 +16,7 @@ install --all-extras
 "$env/bin/python" -c "import fla.ops, liger_kernel.ops, matplotlib.pyplot"
 install --extra dev --extra wandb
 "${UV:-uv}" pip freeze --quiet --python "$env" --exclude-editable | xargs
+if [ "$resolution" = lowest-direct ]; then # the lowest Triton's interpreter cannot run the kernels
+    set -- --deselect tests/fast/test_kernels.py::test_every_kernel_in_the_interpreter "$@"
+fi
 "$env/bin/python" -m pytest -m "not slow" "$@"

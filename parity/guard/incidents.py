@@ -23,6 +23,7 @@ class Incidents:
     def __init__(self, folder: Path, say: Callable[[str], None], *, max_captures: int) -> None:
         self._folder, self._say, self._max_captures = folder, say, max_captures
         self._log, self._captures = folder / "incidents.jsonl", folder / "captures"
+        self.failure: str | None = None  # why the log could not be written
 
     def save_capture(self, step: Step, finding: Finding) -> Path | None:
         """Save the finding's capture, if it has one, and say how to replay it. Return its path on all ranks."""
@@ -72,6 +73,7 @@ class Incidents:
             with self._log.open("a", encoding="utf-8") as file:
                 file.write(json.dumps({"format_version": _FORMAT_VERSION, "step": step.number, **known}) + "\n")
         except OSError as error:
+            self.failure = f"cannot write {self._log}: {error.strerror}"
             self._say(f"  {self._log} could not be written: {error.strerror}")
 
 
