@@ -103,7 +103,15 @@ def _holds_another(folder: Path, config: object, file_name: str) -> bool:
         return False
     if is_diffusers_folder(folder):
         return Description.read(folder).config != config or (folder / WEIGHTS).exists()  # which would be read first
-    return read_config(folder) != config
+    if not isinstance(config, LanguageConfig):
+        return True
+    return _architecture(read_config(folder)) != _architecture(config)
+
+
+def _architecture(config: LanguageConfig) -> dict[str, Any]:
+    """Return the settings without those that say how the model was used: its special tokens, and its longest row."""
+    items = config.to_dict().items()
+    return {key: value for key, value in items if not key.endswith("_token_id") and key != "max_position_embeddings"}
 
 
 def _write_config(model: LanguageModel, folder: Path) -> None:

@@ -162,6 +162,8 @@ class TextConfig(Settings, section="data"):
     tokenizer: Annotated[str | None, Mark.PATH_OR_NAME, Mark.MAY_CHANGE] = None
     sequence_length: _Length = 2048
     validation_share: BelowOne = 0.01
+    # Of raw files whose names do not say.
+    format: Annotated[Annotated[str, one_of("text", "jsonl", "parquet")] | None, Mark.MAY_CHANGE] = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -103,6 +103,12 @@ class LanguageConfig(Settings):
         identity = {"model_type": self.model_type, "architectures": [self._architecture]}
         return identity | asdict(self) | {"attn": attn}
 
+    def _ignored_by_fla(self) -> list[str]:
+        """Return the keys whose values fla's model does not read, so that it would compute something else."""
+        groups = self.attn or ()
+        partial = any(group.rotary_dim not in (None, self.hidden_size // group.num_heads) for group in groups)
+        return ["attn.rotary_dim"] * partial + ["attn.o_bias"] * any(group.o_bias for group in groups)
+
     @property
     def mlp_size(self) -> int:
         two_thirds = max(1, int(self.hidden_size * (self.hidden_ratio or 4) * 2 / 3))

@@ -69,6 +69,10 @@ class GatedDeltaNetConfig(LanguageConfig):
             f"head_dim times expand_v must be a whole number, not {self.head_dim} times {self.expand_v}",
         )
 
+    def _ignored_by_fla(self) -> list[str]:
+        sigmoid = self.use_gate and self.output_gate_activation == "sigmoid"
+        return super()._ignored_by_fla() + ["output_gate_activation"] * sigmoid
+
     @property
     def value_heads(self) -> int:
         return self.num_v_heads or self.num_heads

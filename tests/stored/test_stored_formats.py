@@ -3,6 +3,7 @@
 v1/run trained four steps on v1/corpus, and then lost its last checkpoint. v1/model is the export of step 2.
 v1/capture.safetensors is from an H200, where a planted fault made the scan's dv NaN wherever beta was over 0.6.
 v2/run is v1/run's model under Muon, sharded over three ranks for four steps. It too has lost its last checkpoint.
+v2/corpus is v1/text.jsonl with checksums and a record of its source.
 """
 
 import json
@@ -31,8 +32,10 @@ def on_stored_corpus(config):
     return replace(config, data=replace(config.data, path=V1 / "corpus"))
 
 
-def test_a_corpus_gives_its_text_back():
-    corpus = open_corpus(V1 / "corpus")
+@pytest.mark.parametrize("stored", [V1, V2])
+def test_a_corpus_gives_its_text_back(stored):
+    corpus = open_corpus(stored / "corpus")
+    assert corpus.is_verified and corpus.has_checksums == (stored == V2)
     ids, is_last = corpus.read(0, corpus.tokens)
     texts = [json.loads(line)["text"] for line in (V1 / "text.jsonl").read_text().splitlines()]
     assert ids.tolist() == [token for text in texts for token in (*text.encode(), 256)]

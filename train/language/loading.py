@@ -9,6 +9,7 @@ from twinops.ops import Ops
 from twinops.train.checkpoint.checkpoints import MANIFEST, Checkpoint
 from twinops.train.checkpoint.run_folder import RunFolder
 from twinops.train.language.data import Tokenizer, load_tokenizer
+from twinops.train.language.exporting import with_token_ids
 
 __all__ = ["is_run_or_checkpoint", "load_trained"]
 
@@ -23,7 +24,9 @@ def load_trained(path: str | Path, ops: Ops | None = None) -> tuple[LanguageMode
     if not is_run_or_checkpoint(path):
         raise UsageError(f"{path} is neither a run nor a checkpoint")
     folder = model_folder(Path(path))
-    return load_language_model(folder, ops), load_tokenizer(folder)
+    model, tokenizer = load_language_model(folder, ops), load_tokenizer(folder)
+    model.config = with_token_ids(model.config, tokenizer)  # the first release stored fla's defaults
+    return model, tokenizer
 
 
 def model_folder(path: Path) -> Path:

@@ -14,14 +14,18 @@ from torch import Tensor
 from twinops import models
 from twinops.errors import UsageError
 from twinops.models.folders import read_config
-from twinops.models.language import LanguageModel, build_language_model
+from twinops.models.language import LanguageConfig, LanguageModel, build_language_model
 from twinops.models.weights import open_weights
 from twinops.ops import Ops
+from twinops.terminal import say
 from twinops.train.checkpoint.checkpoints import MANIFEST
+from twinops.train.checkpoint.run_folder import RunFolder
 from twinops.train.config import TrainConfig
 from twinops.train.language.data import PackedText, TextBatch, open_corpus, open_tokenizer
 from twinops.train.language.data import prepare as prepare_text
+from twinops.train.language.data.corpus import is_prepared
 from twinops.train.language.data.tokenizer import TOKENIZER
+from twinops.train.language.exporting import read_generation_config, with_token_ids, write_generation_config
 from twinops.train.language.loading import model_folder
 from twinops.train.parallel.layout import Layout
 from twinops.train.parallel.parallelize import Materializer, init_layer_by_layer, parallelize
@@ -38,9 +42,13 @@ class LanguageModelRecipe(Recipe):
     capabilities = Capabilities(sharding=True, sequence_parallel=True, cuda_graphs=True, compile_ahead=True)
     model: LanguageModel
 
-    def __init__(self, config: TrainConfig) -> None:
-        self.config = config
-        self.corpus = open_corpus(config.data.path, config.data.tokenizer)
+    def __init__(self, config: TrainConfig, *, resumed: Path | None = None) -> None:
+        """Open the data. `resumed` is the checkpoint that the run goes on from."""
+        self.config, data = config, config.data
+        record = None if resumed is None else RunFolder(resumed.parent.parent).read_record()
+        trained_on = None if record is None else record.data_fingerprint
+        self.corpus = open_corpus(data.path, data.tokenizer, format=data.format, trained_on=trained_on)
+        self._generation = read_generation_config(resumed) if resumed else {}
         self.corpus.require_vocabulary(config.model.vocab_size)
         self.text = PackedText(
             self.corpus,
@@ -77,6 +85,10 @@ class LanguageModelRecipe(Recipe):
                 self.model = build_language_model(self.config.model, ops)
             if start is not None:
                 self.model.load_state_dict(models.load(start).state_dict())
+        if start is not None:
+            self._generation = read_generation_config(start)
+        # Only now, since a pad token would have stopped the gradient of its embedding.
+        self.model.config = self._config_as_trained()
         self.model.set_sequence_group(self._mesh.sequence)
         objective = Objective("model", self.model, self.config.optimizer, self.model.no_weight_decay())
         return Parts([objective], saved={"model": self.model}, blocks=list(self.model.blocks))
@@ -112,10 +124,18 @@ class LanguageModelRecipe(Recipe):
             yield _as_batch(self.text.validation_batch(rows[first : first + batch_size], batch_size))
 
     def save_extras(self, folder: Path) -> None:
-        """Write config.json and the tokenizer, so that a checkpoint is also a model folder."""
-        settings = self.config.model.to_dict() | {"dtype": "float32"}
+        """Write the configs and the tokenizer, so that a checkpoint is also a model folder."""
+        config = self._config_as_trained()
+        settings = config.to_dict() | {"dtype": "float32"}
         (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+        write_generation_config(folder, self._generation, config)
         self.corpus.tokenizer.save(folder)
+
+    def _config_as_trained(self) -> LanguageConfig:
+        config: Any = with_token_ids(self.config.model, self.corpus.tokenizer)
+        length = self.config.data.sequence_length
+        is_longer = length > getattr(config, "max_position_embeddings", length)
+        return replace(config, max_position_embeddings=length) if is_longer else config
 
     def sample(self, checked: Callable[[], AbstractContextManager[None]]) -> str | None:
         if not self.config.sample.tokens:
@@ -173,8 +193,21 @@ def plan(config: TrainConfig, resumed: Resumed | None) -> Plan:
         config = replace(config, model=read_config(folder))
         if tokenizer is None and (folder / TOKENIZER).is_file():
             tokenizer = str(folder.absolute())
+        elif tokenizer is None and not (config.data.path and is_prepared(config.data.path)):
+            _require_no_other_tokenizer(folder)
     with_tokenizer = replace(config, data=replace(config.data, tokenizer=tokenizer))
-    return Plan(config, partial(LanguageModelRecipe, with_tokenizer))
+    checkpoint = None if resumed is None else resumed.checkpoint
+    return Plan(config, partial(LanguageModelRecipe, with_tokenizer, resumed=checkpoint))
+
+
+def _require_no_other_tokenizer(folder: Path) -> None:
+    """Raise if the model has a tokenizer in a form that is not read, since the text would be given to it as bytes."""
+    for name in ("tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"):
+        if (folder / name).is_file():
+            raise UsageError(
+                f"{folder} has its tokenizer as {name}, and only a {TOKENIZER} is read: give one with --tokenizer, "
+                "or load and save the tokenizer with transformers, which writes one"
+            )
 
 
 def prepare(config: TrainConfig, asked: Preparation) -> None:
@@ -184,10 +217,11 @@ def prepare(config: TrainConfig, asked: Preparation) -> None:
     tokenizer, ranks = open_tokenizer(config.data.tokenizer or "bytes"), asked.ranks
     with ranks.together(patient=True), distributed_map(tokenizer.encode_pieces, ranks) as encode_each:
         if ranks.is_main:
-            corpus = prepare_text(asked.data.expanduser(), asked.out.expanduser(), tokenizer, encode_each=encode_each)
+            raw, out = asked.data.expanduser(), asked.out.expanduser()
+            corpus = prepare_text(raw, out, tokenizer, encode_each=encode_each, format=config.data.format)
     if not ranks.is_main:
         return
-    print(f"prepared {corpus.documents:,} documents, {corpus.tokens:,} tokens, in {asked.out}")
+    say(f"prepared {corpus.documents:,} documents, {corpus.tokens:,} tokens, in {asked.out}")
     if asked.config_name is not None:
         try:
             corpus.require_vocabulary(config.model.vocab_size)

@@ -1,13 +1,13 @@
 """`twinops export`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from twinops.cli import video_options as video
 from twinops.cli.options import chosen
-from twinops.errors import UsageError
+from twinops.terminal import say
 
 
 def export(
@@ -18,18 +18,25 @@ def export(
     base: video.Base = None,
     pipeline: Annotated[bool, video.option("Write a whole pipeline, with copies of its encoders.")] = False,
     encoders: video.Encoders = None,
+    tokenizer: Annotated[
+        str | None, Option(help="For a language model: its tokenizer, if the folder lacks it or its chat template.")
+    ] = None,
 ) -> None:
     """Write a model as a folder that fla and transformers, or diffusers, load."""
+    from twinops.models.folders import read_config
     from twinops.models.hub import locate
     from twinops.models.video.folders import is_diffusers_folder
     from twinops.models.video.vae import is_vae_folder
     from twinops.parity.check.plan import DTYPES
+    from twinops.train.language.exporting import export_language_model
     from twinops.train.language.loading import model_folder
     from twinops.train.video.stored import StoredModel, export_model, export_vae
 
     folder = model_folder(locate(model))
     precision = None if dtype is None else DTYPES[chosen("dtype", [dtype], DTYPES)[0]]
     flags = {"--weights": weights, "--base": base, "--pipeline": pipeline or None, "--encoders": encoders}
+    if is_diffusers_folder(folder):
+        video.refuse({"--tokenizer": tokenizer}, "a language model")
     if is_vae_folder(folder):
         video.refuse(flags, "a video transformer")
         export_vae(folder, out.expanduser(), precision)
@@ -39,25 +46,7 @@ def export(
             stored, out.expanduser(), dtype=precision, ema=ema, base=base, pipeline=pipeline, encoders=encoders
         )
     else:
-        _export_language_model(folder, out.expanduser(), dtype, flags)
-    print(f"exported {folder} to {out}")
-
-
-def _export_language_model(folder: Path, out: Path, dtype: str | None, video_flags: dict[str, Any]) -> None:
-    from twinops import models
-    from twinops.files import staged_folder
-    from twinops.models.weights import CONFIG
-    from twinops.parity.check.plan import DTYPES
-    from twinops.train.language.data import load_tokenizer
-    from twinops.train.language.data.tokenizer import TOKENIZER
-
-    network = models.load(folder)
-    video.refuse(video_flags, "a video model")
-    if dtype is not None:
-        for name, parameter in network.to(DTYPES[dtype]).named_parameters():
-            if not parameter.isfinite().all():
-                raise UsageError(f"{name} is not finite in {dtype}: export in another --dtype")
-    with staged_folder(out, last=CONFIG) as stage:
-        models.save(network, stage)
-        if (folder / TOKENIZER).is_file():
-            load_tokenizer(folder).save(stage)
+        read_config(folder)  # so that a folder with no model at all is refused as that
+        video.refuse(flags, "a video model")
+        export_language_model(folder, out.expanduser(), precision, tokenizer)
+    say(f"exported {folder} to {out}")

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from twinops.train.language.data import PackedText, open_tokenizer
 from twinops.train.language.data.packing import shuffled
-from twinops.train.language.data.preparing import write_corpus
-from twinops.train.language.data.readers import split_documents
+from twinops.train.language.data.preparing import RawText, write_corpus
+from twinops.train.language.data.readers import Document
 
 EOS = 256
 
@@ -16,7 +16,8 @@ EOS = 256
 @given(st.lists(st.text("abc", min_size=1, max_size=30), min_size=1, max_size=8), st.integers(2, 16))
 def test_an_epoch_predicts_each_token_once_and_never_across_documents(texts, length):
     with tempfile.TemporaryDirectory() as folder:
-        corpus = write_corpus(split_documents(texts), Path(folder), open_tokenizer(), origin="test")
+        raw = RawText([], {"data": "test"}, built_in=[Document("", [one]) for one in texts])
+        corpus = write_corpus(raw, Path(folder), open_tokenizer())
         text = PackedText(corpus, sequence_length=length, seed=3, validation_share=0.3)
         held_out = text.validation_batch(range(text.validation_rows), text.validation_rows + 1)
         batches = text.batch(range(text.training_rows)), held_out

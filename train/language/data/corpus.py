@@ -1,10 +1,20 @@
 """A prepared folder: `corpus.json`, the tokenizer, and shards of whole documents.
 
-Shard n is two headerless little-endian files. `0000n.tokens` holds its ids, and `0000n.ends` holds, as int64, the
-offset in the shard just past each document. Every document ends with the tokenizer's `eos_id`.
+Shard n is three headerless little-endian files. `0000n.tokens` holds its ids, and `0000n.ends` holds, as int64, the
+offset in the shard just past each document. Every document ends with the tokenizer's `eos_id`. `0000n.crc` holds the
+CRC-32 of each block of the first and then of the second, and `corpus.json` holds that file's own. The first release
+wrote no checksums, and reads a folder that has them.
 """
 
+import hashlib
+import json
+import mmap
+import shlex
+import zlib
 from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -12,23 +22,41 @@ from typing import Any
 import numpy as np
 
 from twinops.errors import UsageError
+from twinops.files import read_text
 from twinops.models.weights import read_json_object
-from twinops.train.language.data.tokenizer import load_tokenizer
+from twinops.train.language.data.tokenizer import MAX_BYTES, TOKENIZER, load_tokenizer
+from twinops.train.language.data.tokenizer_config import SETTINGS
 
 MANIFEST = "corpus.json"
 FORMAT = "twinops-corpus"
 FORMAT_VERSION = 1
 TOKEN_DTYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 END_DTYPE = np.dtype("<i8")
+CRC_DTYPE = np.dtype("<u4")
+
+# Up to these sizes, all of a corpus is checked on opening. Without checksums, that is the only chance.
+VERIFIED_BYTES, VERIFIED_BYTES_WITHOUT_CHECKSUMS = 2**27, 2**30
 
 
 def shard_paths(folder: Path, shard: int) -> tuple[Path, Path]:
     return folder / f"{shard:05d}.tokens", folder / f"{shard:05d}.ends"
 
 
+def checksums_path(folder: Path, shard: int) -> Path:
+    return folder / f"{shard:05d}.crc"
+
+
+def tokenizer_checksums(folder: Path) -> dict[str, int]:
+    return {name: zlib.crc32(read_text(folder / name, MAX_BYTES).encode()) for name in (TOKENIZER, SETTINGS)}
+
+
+def manifest_checksum(manifest: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest | {"crc32": None}, sort_keys=True).encode())
+
+
 def is_prepared(folder: Path) -> bool:
     """Return whether `folder` is a prepared corpus, even a damaged one. A user's own corpus.json does not count."""
-    if any(path.exists() for path in shard_paths(folder, 0)):
+    if any(path.exists() for path in (*shard_paths(folder, 0), checksums_path(folder, 0))):
         return True
     if not (folder / MANIFEST).is_file():
         return False
@@ -37,23 +65,40 @@ def is_prepared(folder: Path) -> bool:
 
 
 class Corpus:
-    """One stream of token ids with document boundaries, mapped from a prepared folder."""
+    """One stream of token ids with document boundaries, mapped from a prepared folder and checked as it is read."""
 
     def __init__(self, folder: Path) -> None:
-        manifest = _read_manifest(folder / MANIFEST)
         self.folder = folder
-        self.tokenizer = load_tokenizer(folder)
+        self.manifest: dict[str, Any] = {}
+        with self._naming_the_mend():
+            manifest = read_json_object(folder / MANIFEST)
+        _require_known_format(manifest, folder / MANIFEST)
+        self.has_checksums = "crc32" in manifest or "block_bytes" in manifest
+        with self._naming_the_mend():
+            _require_sound(manifest, folder / MANIFEST)
+            if is_intact := manifest.get("crc32") == manifest_checksum(manifest):
+                self.manifest = manifest  # from here on, a refusal can say what made the corpus
+            self._shards = [_Shard(folder, number, manifest) for number in range(len(manifest["shards"]))]
+            if self.has_checksums and not is_intact:
+                raise UsageError(f"{folder / MANIFEST} is damaged: it does not match its checksum")
+            for name, found in tokenizer_checksums(folder).items() if self.has_checksums else ():
+                if found != manifest["files"][name]:
+                    raise UsageError(f"{folder / name} is damaged or was replaced: it does not match its checksum")
+        self.manifest, self.tokenizer = manifest, load_tokenizer(folder)
         self.fingerprint: str = manifest["fingerprint"]
         self.documents: int = sum(shard["documents"] for shard in manifest["shards"])
         self._largest_id: int = manifest["largest_id"]
         self._starts = [0, *accumulate(shard["tokens"] for shard in manifest["shards"])]
         self.tokens: int = self._starts[-1]
-        self._shards = [
-            _map_shard(folder, number, shard, TOKEN_DTYPES[manifest["dtype"]])
-            for number, shard in enumerate(manifest["shards"])
-        ]
-        if self._largest_id >= self.tokenizer.vocab_size or self._shards[0][0][-1] != self.tokenizer.eos_id:
-            raise UsageError(f"{folder}: the ids were not made by the tokenizer in the folder; prepare the data again")
+
+        self.is_verified = False
+        size = sum(shard.tokens.nbytes + shard.ends.nbytes for shard in self._shards)
+        if size <= (VERIFIED_BYTES if self.has_checksums else VERIFIED_BYTES_WITHOUT_CHECKSUMS):
+            self._verify()
+        with self._naming_the_mend():
+            fits = self.has_checksums or self._shards[0].tokens[-1] == self.tokenizer.eos_id
+            if self._largest_id >= self.tokenizer.vocab_size or not fits:
+                raise UsageError(f"{folder}: the ids were not made by the tokenizer in the folder")
 
     def require_vocabulary(self, vocab_size: int) -> None:
         if self._largest_id >= vocab_size:
@@ -68,51 +113,134 @@ class Corpus:
             raise IndexError(f"tokens {start} to {stop} are outside a corpus of {self.tokens}")
         ids, is_last = np.empty(stop - start, np.int64), np.zeros(stop - start, bool)
         at = start
-        while at < stop:
-            number = bisect_right(self._starts, at) - 1
-            (tokens, ends), base = self._shards[number], self._starts[number]
-            low, high = at - base, min(stop - base, len(tokens))
-            if (largest := tokens[low:high].max()) > self._largest_id:
-                path = shard_paths(self.folder, number)[0]
-                raise UsageError(f"{path} is damaged: it has id {largest}, and none was above {self._largest_id}")
-            ids[at - start : base + high - start] = tokens[low:high]
-            first, past = np.searchsorted(ends, [low, high], side="right")
-            is_last[ends[first:past] + base - start - 1] = True
-            at = base + high
+        with self._naming_the_mend():
+            while at < stop:
+                number = bisect_right(self._starts, at) - 1
+                shard, base = self._shards[number], self._starts[number]
+                low, high = at - base, min(stop - base, len(shard.tokens))
+                tokens, ends = shard.read(low, high)
+                if (largest := tokens.max()) > self._largest_id:
+                    path = shard.paths[0]
+                    raise UsageError(f"{path} is damaged: it has id {largest}, and none was above {self._largest_id}")
+                ids[at - start : base + high - start] = tokens
+                is_last[ends + base - start - 1] = True
+                at = base + high
         return ids, is_last
 
+    def _verify(self) -> None:
+        """Check all of the corpus against its checksums, or without them against its fingerprint."""
+        if self.is_verified:
+            return
+        ids_hash, ends_hash = hashlib.sha256(), hashlib.sha256()
+        with self._naming_the_mend():
+            for shard, base in zip(self._shards, self._starts, strict=False):
+                shard.read(0, len(shard.tokens))
+                if not self.has_checksums:
+                    ids_hash.update(shard.tokens.data)
+                    ends_hash.update((shard.ends + base).astype(END_DTYPE).data)
+            if not self.has_checksums and fingerprint_of(ids_hash, ends_hash) != self.fingerprint:
+                files = " or ".join(map(str, self._shards[0].paths)) if len(self._shards) == 1 else self.folder
+                raise UsageError(f"{files} is damaged: the corpus does not match its fingerprint")
+        self.is_verified = True
 
-def _read_manifest(path: Path) -> dict[str, Any]:
-    manifest = read_json_object(path)
+    @property
+    def _mend(self) -> str:
+        """What makes the corpus again. The same text gives the same fingerprint, so its runs resume."""
+        made_from = self.manifest.get("made_from") or {"data": "TEXT", "tokenizer": "TOKENIZER"}
+        if made_from.get("cached"):
+            return "it is in the cache, and the same command prepares it again"
+        flags = [
+            word
+            for key in ("data", "format", "tokenizer")
+            if made_from.get(key)
+            for word in (f"--{key}", made_from[key])
+        ]
+        command = shlex.join(["twinops", "prepare", *flags, "--out", str(self.folder)])
+        return f"move the folder away, and make it again: {command}"
+
+    @contextmanager
+    def _naming_the_mend(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError as error:
+            raise UsageError(f"{error}; {self._mend}") from error
+
+
+def fingerprint_of(ids_hash: Any, ends_hash: Any) -> str:
+    """Return a corpus's fingerprint, from the SHA-256 of its ids and that of its documents' ends among them."""
+    return hashlib.sha256(ids_hash.digest() + ends_hash.digest()).hexdigest()
+
+
+class _Shard:
+    def __init__(self, folder: Path, number: int, manifest: dict[str, Any]) -> None:
+        record, dtype = manifest["shards"][number], TOKEN_DTYPES[manifest["dtype"]]
+        self.paths, self._checksums_path = shard_paths(folder, number), checksums_path(folder, number)
+        self._maps = _map(self.paths[0], dtype, record["tokens"]), _map(self.paths[1], END_DTYPE, record["documents"])
+        self.tokens, self.ends = np.frombuffer(self._maps[0], dtype), np.frombuffer(self._maps[1], END_DTYPE)
+        self._block, self._crc = manifest.get("block_bytes"), record.get("crc32")
+        if self._block:
+            self._blocks = [-(-len(mapped) // self._block) for mapped in self._maps]
+            _map(self._checksums_path, CRC_DTYPE, sum(self._blocks)).close()
+        elif self.ends[0] <= 0 or self.ends[-1] != len(self.tokens) or (self.ends[1:] <= self.ends[:-1]).any():
+            raise UsageError(
+                f"{self.paths[1]} is damaged: its offsets must rise to the shard's {len(self.tokens)} tokens"
+            )
+
+    def read(self, low: int, high: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids from `low` up to `high`, and the ends of documents among them."""
+        for path, mapped in zip(self.paths, self._maps, strict=True):
+            if mapped.size() < len(mapped):  # to touch a page that is gone would kill the process
+                raise UsageError(f"{path} was cut short while it was in use")
+        first, past = np.searchsorted(self.ends, [low, high], side="right").tolist()
+        if self._block:
+            self._check(0, low * self.tokens.itemsize, high * self.tokens.itemsize, self._block)
+            # With the offset on either side, which shows that no damage elsewhere has misled the search.
+            self._check(1, max(first - 1, 0) * END_DTYPE.itemsize, (past + 1) * END_DTYPE.itemsize, self._block)
+        return self.tokens[low:high], self.ends[first:past]
+
+    def _check(self, file: int, start: int, stop: int, size: int) -> None:
+        mapped, checksums = self._maps[file], self._checksums[file]
+        for block in range(start // size, min(-(-stop // size), len(checksums))):
+            low, high = block * size, min((block + 1) * size, len(mapped))
+            if zlib.crc32(mapped[low:high]) != checksums[block]:
+                raise UsageError(
+                    f"{self.paths[file]} is damaged: bytes {low:,} to {high:,} do not match their checksum"
+                )
+
+    @cached_property
+    def _checksums(self) -> list[np.ndarray]:
+        with _map(self._checksums_path, CRC_DTYPE, sum(self._blocks)) as mapped:
+            content = mapped.read()
+        if zlib.crc32(content) != self._crc:
+            raise UsageError(f"{self._checksums_path} is damaged: it does not match its checksum")
+        return np.split(np.frombuffer(content, CRC_DTYPE), self._blocks[:1])
+
+
+def _map(path: Path, dtype: np.dtype, count: int) -> mmap.mmap:
+    try:
+        if (size := path.stat().st_size) != count * dtype.itemsize:
+            raise UsageError(f"{path} has {size} bytes, but {count} {dtype.name} values take {count * dtype.itemsize}")
+        with path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _require_known_format(manifest: dict[str, Any], path: Path) -> None:
     if manifest.get("format") != FORMAT:
         raise UsageError(f"{path} was not written by twinops prepare")
     if (version := manifest.get("version")) != FORMAT_VERSION:
         raise UsageError(f"{path} has format {version!r}, and this release reads {FORMAT_VERSION}: upgrade twinops")
+
+
+def _require_sound(manifest: dict[str, Any], path: Path) -> None:
     if str(manifest.get("dtype")) not in TOKEN_DTYPES:
         raise UsageError(f"{path}: dtype must be {' or '.join(TOKEN_DTYPES)}, got {manifest.get('dtype')!r}")
     try:
         counts = [shard[key] for shard in manifest["shards"] for key in ("tokens", "documents")]
-        sound = bool(counts) and all(type(count) is int and count > 0 for count in counts)
+        sound = bool(counts) and all(type(n) is int and n > 0 for n in (*counts, manifest.get("block_bytes", 1)))
         sound = sound and type(manifest["largest_id"]) is int and type(manifest["fingerprint"]) is str
     except (KeyError, TypeError):
         sound = False
     if not sound:
         raise UsageError(f"{path} is damaged: its shards, largest_id or fingerprint are missing or invalid")
-    return manifest
-
-
-def _map_shard(folder: Path, number: int, shard: dict[str, int], dtype: np.dtype) -> tuple[np.ndarray, np.ndarray]:
-    tokens_path, ends_path = shard_paths(folder, number)
-    tokens, ends = _map(tokens_path, dtype, shard["tokens"]), _map(ends_path, END_DTYPE, shard["documents"])
-    if ends[0] <= 0 or ends[-1] != len(tokens) or (ends[1:] <= ends[:-1]).any():
-        raise UsageError(f"{ends_path} is damaged: its offsets must rise to the shard's {len(tokens)} tokens")
-    return tokens, ends
-
-
-def _map(path: Path, dtype: np.dtype, count: int) -> np.ndarray:
-    try:
-        if (size := path.stat().st_size) != count * dtype.itemsize:
-            raise UsageError(f"{path} has {size} bytes, but {count} {dtype.name} values take {count * dtype.itemsize}")
-        return np.asarray(np.memmap(path, dtype, mode="r"))
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error

@@ -1,86 +1,147 @@
-"""Tokenise raw text into a prepared folder or the cache, holding only one batch of it at a time."""
+"""Tokenise raw text into a prepared folder, holding only one batch of it at a time."""
 
 import hashlib
+import io
 import json
-import shutil
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from filelock import FileLock
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColumn
 
 from twinops.errors import UsageError
-from twinops.files import PARTIAL, cache_folder, staged_folder
+from twinops.files import staged_folder
+from twinops.terminal import say
 from twinops.train.language.data.corpus import (
+    CRC_DTYPE,
     END_DTYPE,
     FORMAT,
     FORMAT_VERSION,
     MANIFEST,
     TOKEN_DTYPES,
     Corpus,
-    is_prepared,
+    checksums_path,
+    fingerprint_of,
+    manifest_checksum,
     shard_paths,
+    tokenizer_checksums,
 )
-from twinops.train.language.data.readers import Piece, Source, find_sources, read_pieces, split_documents
-from twinops.train.language.data.tokenizer import Tokenizer, open_tokenizer
+from twinops.train.language.data.oddities import Oddities
+from twinops.train.language.data.provenance import SOURCES, write_sources
+from twinops.train.language.data.readers import Document, DocumentReader, Piece, split_document
+from twinops.train.language.data.sources import Source, find_sources
+from twinops.train.language.data.tokenizer import Tokenizer, load_tokenizer
+from twinops.train.reporting.account import Account
 
 SHARD_TOKENS = 2**30
+BLOCK_BYTES = 2**15  # to a checksum, and so the least that a row's check reads
 BATCH_CHARS = 2**21
 BATCH_PIECES = 4096
 
 EncodeEach = Callable[[Iterable[list[str]]], Iterable[list[list[int]]]]
 
 
-def prepare(raw: Path, out: Path, tokenizer: Tokenizer, *, encode_each: EncodeEach | None = None) -> Corpus:
-    """Tokenise a file or a folder of text, JSON Lines and parquet into `out`, which must be new or empty.
+@dataclass
+class RawText:
+    """The text to prepare, and the account of its documents."""
 
-    `encode_each` maps `tokenizer.encode_pieces` over batches, in order, and may share the work.
-    """
-    return write_corpus(read_sources(find_sources(raw)), out, tokenizer, origin=str(raw), encode_each=encode_each)
+    sources: list[Source]
+    made_from: dict[str, Any]  # `data`, and what else `prepare` would need to be told
+    split: Callable[[Document, Tokenizer], Iterator[Piece]] = split_document
+    built_in: Iterable[Document] = ()
+    account: Account = field(default_factory=Account)
+
+    def pieces(self, tokenizer: Tokenizer) -> Iterator[Piece]:
+        for document in self._documents():
+            is_blank = True
+            for piece in self.split(document, tokenizer):
+                is_blank = False
+                yield piece
+            if is_blank:
+                self.account.skipped("document", "blank", document.where)
+
+    def _documents(self) -> Iterator[Document]:
+        """Yield the documents of each source in turn, with a progress bar on a terminal."""
+        yield from self.built_in
+        console, reader, seen = Console(stderr=True), DocumentReader(self.account), set()
+        columns = ("tokenising", BarColumn(), DownloadColumn(), TimeRemainingColumn())
+        try:
+            with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+                task = progress.add_task("", total=sum(source.size for source in self.sources))
+                for source in self.sources:
+                    if source.size and source.sha256 in seen:
+                        self.account.noticed("file", "with the same content as an earlier one", source.name)
+                    seen.add(source.sha256)
+                    with _WatchedFile(source.path, partial(progress.advance, task)) as raw:
+                        yield from reader.read(source, io.BufferedReader(raw, 2**18))
+                    status = source.path.stat()
+                    if (status.st_size, status.st_mtime_ns) != (source.size, source.modified):
+                        raise UsageError(f"{source.path} changed while it was read: prepare it once it is complete")
+        except OSError as error:
+            raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def read_sources(sources: list[Source]) -> Iterator[Piece]:
-    """Yield the pieces of each source in turn, with a progress bar on a terminal."""
-    console = Console(stderr=True)
-    columns = ("tokenising", BarColumn(), DownloadColumn(), TimeRemainingColumn())
-    try:
-        sizes = [source.path.stat().st_size for source in sources]
-        with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-            task, done = progress.add_task("", total=sum(sizes)), 0
-            for source, size in zip(sources, sizes, strict=True):
-                with source.path.open("rb") as file:
-                    shown = 0
-                    for piece in read_pieces(source, file):
-                        if (position := file.tell()) > shown:
-                            progress.update(task, completed=done + (shown := position))
-                        yield piece
-                done += size
-    except OSError as error:
-        raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
+class _WatchedFile(io.FileIO):
+    """A file that reports how many bytes each read takes."""
+
+    def __init__(self, path: Path, report: Callable[[int], None]) -> None:
+        super().__init__(path)
+        self._report = report
+
+    def readinto(self, buffer: Any) -> int:
+        self._report(count := super().readinto(buffer) or 0)
+        return count
 
 
-def write_corpus(
-    pieces: Iterable[Piece], out: Path, tokenizer: Tokenizer, *, origin: str, encode_each: EncodeEach | None = None
+def prepare(
+    raw: Path, out: Path, tokenizer: Tokenizer, *, encode_each: EncodeEach | None = None, format: str | None = None
 ) -> Corpus:
+    """Tokenise a file or a folder into `out`, which must be new or empty, and say what became of each input.
+
+    `encode_each` maps `tokenizer.encode_pieces` over batches, in order, and may share the work. `format` is "text",
+    "jsonl" or "parquet", for files whose names do not say.
+    """
+    account = Account()
+    made_from = {"data": str(raw.absolute()), "format": format}
+    text = RawText(find_sources(raw, format, account), made_from, account=account)
+    corpus = write_corpus(text, out, tokenizer, encode_each)
+    for line in account.lines():
+        say(line)
+    return corpus
+
+
+def write_corpus(text: RawText, out: Path, tokenizer: Tokenizer, encode_each: EncodeEach | None = None) -> Corpus:
     encode_each, waiting = encode_each or partial(map, tokenizer.encode_pieces), deque[list[Piece]]()
 
     def texts() -> Iterator[list[str]]:
-        for batch in _batches(pieces):
+        for batch in _batches(text.pieces(tokenizer)):
             waiting.append(batch)
-            yield [piece.text for piece in batch]
+            yield [piece.context + piece.text for piece in batch]
 
     with staged_folder(out, last=MANIFEST) as stage:
-        writer = _ShardWriter(stage, tokenizer)
-        for encoded in encode_each(texts()):
-            writer.add(waiting.popleft(), encoded)
-        if not writer.shards:
-            raise UsageError(f"{origin} holds no text")
         tokenizer.save(stage)
-        writer.write_manifest()
+        writer, oddities = _ShardWriter(stage, tokenizer), Oddities(load_tokenizer(stage), text.account)
+        for encoded in encode_each(texts()):
+            batch = waiting.popleft()
+            by_piece = [ids[piece.context_ids :] for piece, ids in zip(batch, encoded, strict=True)]
+            for piece, ids in zip(batch, by_piece, strict=True):
+                oddities.look_at(piece, ids)
+            writer.add(batch, by_piece)
+        if not writer.shards:
+            raise UsageError("; ".join([f"{text.made_from['data']} holds no text", *text.account.lines()]))
+        manifest = writer.finish() | {
+            "files": tokenizer_checksums(stage) | {SOURCES: write_sources(stage, text.sources)},
+            "made_from": text.made_from | {"tokenizer": getattr(tokenizer, "name", "TOKENIZER")},
+            "account": list(text.account.lines()),
+        }
+        manifest["crc32"] = manifest_checksum(manifest)
+        (stage / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
     return Corpus(out)
 
 
@@ -101,6 +162,7 @@ class _ShardWriter:
         self.folder, self.tokenizer = folder, tokenizer
         self.dtype = "uint16" if tokenizer.vocab_size <= 2**16 else "uint32"
         self.shards: list[dict[str, int]] = []
+        self.checksums = _BlockChecksums(), _BlockChecksums()  # of the last shard's two files
         self.in_document = False
         self.largest_id = 0
         self.ids_hash, self.ends_hash = hashlib.sha256(), hashlib.sha256()
@@ -112,6 +174,7 @@ class _ShardWriter:
             if not self.in_document:
                 if not self.shards or self.shards[-1]["tokens"] + len(ids) >= SHARD_TOKENS:
                     self._append(ids, ends)
+                    self._close_shard()
                     ids, ends = [], []
                     self.shards.append({"tokens": 0, "documents": 0})
                 if self.tokenizer.bos_id is not None:
@@ -123,16 +186,25 @@ class _ShardWriter:
                 ends.append(len(ids))
         self._append(ids, ends)
 
-    def write_manifest(self) -> None:
-        manifest = {
+    def finish(self) -> dict[str, Any]:
+        """Complete the last shard, and return what corpus.json says of the ids."""
+        self._close_shard()
+        return {
             "format": FORMAT,
             "version": FORMAT_VERSION,
             "dtype": self.dtype,
             "largest_id": self.largest_id,
-            "fingerprint": hashlib.sha256(self.ids_hash.digest() + self.ends_hash.digest()).hexdigest(),
+            "fingerprint": fingerprint_of(self.ids_hash, self.ends_hash),
+            "block_bytes": BLOCK_BYTES,
             "shards": self.shards,
         }
-        (self.folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n", encoding="utf-8")
+
+    def _close_shard(self) -> None:
+        if self.shards:
+            content = np.array([*self.checksums[0].values, *self.checksums[1].values], CRC_DTYPE).tobytes()
+            checksums_path(self.folder, len(self.shards) - 1).write_bytes(content)
+            self.shards[-1]["crc32"] = zlib.crc32(content)
+            self.checksums = _BlockChecksums(), _BlockChecksums()
 
     def _append(self, ids: list[int], ends: list[int]) -> None:
         """Add to the last shard. `ends` count from the first of `ids`."""
@@ -147,57 +219,28 @@ class _ShardWriter:
         self.ends_hash.update((offsets + sum(each["tokens"] for each in self.shards)).astype(END_DTYPE).tobytes())
         self.ids_hash.update(tokens)
         contents = (tokens, (offsets + shard["tokens"]).astype(END_DTYPE).tobytes())
-        for path, content in zip(shard_paths(self.folder, len(self.shards) - 1), contents, strict=True):
+        paths = shard_paths(self.folder, len(self.shards) - 1)
+        for path, content, checksums in zip(paths, contents, self.checksums, strict=True):
+            checksums.update(content)
             with path.open("ab") as file:
                 file.write(content)
         shard["tokens"] += len(ids)
         shard["documents"] += len(ends)
 
 
-def open_corpus(data: Path | None, tokenizer: str | None = None) -> Corpus:
-    """Open a prepared folder, or prepare raw text into the cache with `tokenizer` (bytes by default).
+class _BlockChecksums:
+    """The CRC-32 of each block of a file, taken from what is meant to be written and not from the disk."""
 
-    With no `data`, the text is the topics of Python's built-in help, one document each.
-    """
-    try:
-        if data is not None and is_prepared(data):
-            return _open_prepared(data, tokenizer)
-        if data is None:
-            from pydoc_data.topics import topics
+    def __init__(self) -> None:
+        self.values: list[int] = []
+        self._room = 0  # in the last block
 
-            texts = [topics[name] for name in sorted(topics)]
-            return _cached(texts, split_documents(texts), open_tokenizer(tokenizer or "bytes"), "pydoc_data")
-        sources, chosen = find_sources(data), open_tokenizer(tokenizer or "bytes")
-        contents = [f"{source.kind} {_file_hash(source.path)}" for source in sources]
-        return _cached(contents, read_sources(sources), chosen, str(data))
-    except OSError as error:
-        raise UsageError(f"cannot open {error.filename}: {error.strerror}") from error
-
-
-def _open_prepared(folder: Path, tokenizer: str | None) -> Corpus:
-    corpus = Corpus(folder)
-    if tokenizer is not None and open_tokenizer(tokenizer).fingerprint != corpus.tokenizer.fingerprint:
-        raise UsageError(
-            f"{folder} was prepared with another tokenizer than {tokenizer}: "
-            "leave the tokenizer unset, or prepare the raw text again"
-        )
-    return corpus
-
-
-def _cached(contents: list[str], pieces: Iterable[Piece], tokenizer: Tokenizer, origin: str) -> Corpus:
-    key = hashlib.sha256(json.dumps([FORMAT_VERSION, tokenizer.fingerprint, contents]).encode()).hexdigest()[:32]
-    root = cache_folder() / "corpora"
-    root.mkdir(parents=True, exist_ok=True)
-    # Runs that start together wait for one of them to do the work.
-    with FileLock(root / f"{key}.lock"):
-        try:
-            return Corpus(root / key)
-        except UsageError:  # absent or damaged, and the raw text is at hand
-            for stale in (root / key, *root.glob(f".{key}.*{PARTIAL}")):
-                shutil.rmtree(stale, ignore_errors=True)
-        return write_corpus(pieces, root / key, tokenizer, origin=origin)
-
-
-def _file_hash(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    def update(self, content: bytes) -> None:
+        rest = memoryview(content)
+        while rest:
+            if not self._room:
+                self.values.append(0)
+                self._room = BLOCK_BYTES
+            part, rest = rest[: self._room], rest[self._room :]
+            self.values[-1] = zlib.crc32(part, self.values[-1])
+            self._room -= len(part)

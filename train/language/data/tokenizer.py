@@ -2,25 +2,33 @@
 
 import hashlib
 import json
+from abc import abstractmethod
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 from twinops.errors import UsageError
 from twinops.extras import import_extra
 from twinops.files import find_path, read_text, write_atomically
-from twinops.models.weights import read_json_object
+from twinops.models import hub
+from twinops.models.weights import CONFIG
+from twinops.train.language.data.tokenizer_config import (
+    KEPT,
+    SETTINGS,
+    optional_json,
+    read_settings,
+    spelling,
+    stored_settings,
+)
 
-_USUAL_EOS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "[SEP]")
+END_MARKS = ("<|endoftext|>", "<|end_of_text|>")
+_USUAL_EOS = (*END_MARKS, "</s>", "<eos>", "[EOS]", "[SEP]")
 
 MAX_BYTES = 2**28
 
 TOKENIZER = "tokenizer.json"
-SETTINGS = "tokenizer_config.json"
-FORMAT_VERSION = 1
 
-_EOS = "<|endoftext|>"
+_EOS = END_MARKS[0]
 
 
 class Tokenizer(Protocol):
@@ -42,112 +50,149 @@ class Tokenizer(Protocol):
         """Write what `load_tokenizer` reads."""
 
 
-def open_tokenizer(name: str = "bytes") -> Tokenizer:
-    """Open "bytes", a tokenizer.json, a folder that holds one, or a name on the Hugging Face hub."""
+class StoredTokenizer(Tokenizer):
+    """A tokenizer that is stored as a tokenizer.json, with the settings that transformers needs beside it."""
+
+    name: str  # what `open_tokenizer` takes, from any working directory
+    settings: dict[str, Any]
+    special_tokens: dict[str, int]
+    unk_id: int | None = None
+    released_fingerprint: str  # under which the first release cached its corpora
+
+    @abstractmethod
+    def token_id(self, role: str) -> int | None:
+        """Return the id of the special token with a role such as "pad_token", if there is one."""
+
+    @property
+    def has_lost_settings(self) -> bool:
+        """Whether the first release stored it, and so without any chat template or pad token that it had."""
+        return KEPT not in self.settings
+
+    def _write(self, folder: Path, definition: str, kind: str) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / TOKENIZER, definition + "\n")
+        write_atomically(folder / SETTINGS, json.dumps(stored_settings(self.settings, kind), indent=2) + "\n")
+
+
+def open_tokenizer(name: str = "bytes") -> StoredTokenizer:
+    """Open "bytes", a tokenizer.json, a folder that holds one, or `name[@revision]` on the Hugging Face hub."""
     if name == "bytes":
         return ByteTokenizer()
-    path = find_path(name)
+    path, repository = find_path(name), name.partition("@")[0]
     if name and path.is_dir():
         return load_tokenizer(path)
     if path.is_file():
         return _from_file(path)
-    if not name or name.lower().endswith(".json") or name.startswith(("/", ".", "~")) or name.count("/") > 1:
+    if not name or name.lower().endswith(".json") or name.startswith(("/", ".", "~")) or repository.count("/") > 1:
         raise UsageError(f"the tokenizer {name!r} does not exist")
-    return _from_file(_download(name))
+    folder = hub.download(name, (CONFIG, *hub.TOKENIZER_FILES))
+    if not (folder / TOKENIZER).is_file():
+        raise UsageError(f"{name} on the Hugging Face hub has no {TOKENIZER}")
+    tokenizer = load_tokenizer(folder)
+    tokenizer.name = f"{repository}@{folder.name}"  # the hub's cache names a folder after its commit
+    return tokenizer
 
 
-def load_tokenizer(folder: str | Path) -> Tokenizer:
+def load_tokenizer(folder: str | Path) -> StoredTokenizer:
     """Load the tokenizer in a prepared folder, a run folder or a model folder."""
     if not (Path(folder) / TOKENIZER).is_file():
         raise UsageError(f"{folder} has no {TOKENIZER}")
     return _from_file(Path(folder) / TOKENIZER)
 
 
-class HuggingFaceTokenizer:
-    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
+def _from_file(path: Path) -> StoredTokenizer:
+    if path.name == TOKENIZER and optional_json(path.with_name(SETTINGS)).get("twinops_kind") == "bytes":
+        # transformers keeps that key when it saves the tokenizer again, perhaps with more tokens.
+        added, settings = optional_json(path).get("added_tokens"), read_settings(path.parent, [_EOS])
+        if spelling(added) == [_EOS] and settings["eos_token"] == _EOS:
+            tokenizer = ByteTokenizer()
+            tokenizer.settings |= settings
+            return tokenizer
+    return HuggingFaceTokenizer(path)
+
+
+class HuggingFaceTokenizer(StoredTokenizer):
+    def __init__(self, path: Path) -> None:
         library = import_extra("tokenizers", f"the tokenizer {path}")
         if not library.__version__.startswith("0."):  # 1.0 has another interface
             raise UsageError(f'tokenizers {library.__version__} is not supported: run pip install "tokenizers<1"')
         text = read_text(path, MAX_BYTES)
         try:
-            self._inner = library.Tokenizer.from_str(text)
+            self._inner = inner = library.Tokenizer.from_str(text)
         except Exception as error:  # the library raises nothing narrower
             raise UsageError(f"{path} cannot be read as a Hugging Face tokenizer: {_first_line(error)}") from error
-        self._inner.no_padding()
-        self._inner.no_truncation()
-        self._inner.encode_special_tokens = True  # "<|endoftext|>" in a user's text stays text
+        self.name = str(path.absolute())
+        added = inner.get_added_tokens_decoder().items()
+        self.special_tokens = {token.content: number for number, token in added if token.special}
+        self.settings = read_settings(path.parent, self.special_tokens)
+        if padding := inner.padding:
+            self.settings = {"pad_token": padding["pad_token"], "padding_side": padding["direction"]} | self.settings
+        inner.no_padding()
+        inner.no_truncation()
+        inner.encode_special_tokens = True  # "<|endoftext|>" in a user's text stays text
 
-        self.eos_id = self._find_eos(path, settings)
-        self.vocab_size: int = max(self._inner.get_vocab().values()) + 1
-        probe = self._inner.encode("a")
-        self.bos_id: int | None = probe.ids[0] if probe.special_tokens_mask[:2] == [1, 0] else None
-        self.fingerprint = hashlib.sha256(f"{self.eos_id} {self._inner.to_str()}".encode()).hexdigest()
+        self.eos_id = self._find_eos(path)
+        self.fingerprint = self.released_fingerprint = self._hash()
+        if getattr(inner.model, "dropout", None):  # BPE would skip merges at random, with no seed
+            inner.model.dropout = None
+            self.fingerprint = self._hash()
+        self.vocab_size = max(inner.get_vocab().values()) + 1
+        probe = inner.encode("a")
+        self.bos_id = probe.ids[0] if probe.special_tokens_mask[:2] == [1, 0] else None
+        ids = {"eos_token": self.eos_id, "bos_token": self.bos_id}
+        self.settings |= {role: inner.id_to_token(token) for role, token in ids.items() if token is not None}
+        if isinstance(inner.model, library.models.Unigram):
+            self.unk_id = json.loads(text)["model"].get("unk_id")
+        elif inner.model.unk_token is not None:
+            self.unk_id = inner.token_to_id(inner.model.unk_token)
 
     def encode(self, text: str) -> list[int]:
         return ([] if self.bos_id is None else [self.bos_id]) + self.encode_pieces([text])[0]
 
     def encode_pieces(self, texts: list[str]) -> list[list[int]]:
-        return [encoding.ids for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
+        try:
+            return [encoding.ids for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception as error:  # as for an unknown character, where the vocabulary lacks its unknown token
+            raise UsageError(f"the tokenizer {self.name} cannot encode the text: {_first_line(error)}") from error
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids))
 
-    def save(self, folder: Path) -> None:
-        ids = {"eos_token": self.eos_id, "bos_token": self.bos_id}
-        spellings = {role: self._inner.id_to_token(token) for role, token in ids.items() if token is not None}
-        write_tokenizer(folder, self._inner.to_str(), kind="tokenizers", **spellings)
+    def token_id(self, role: str) -> int | None:
+        token = spelling(self.settings.get(role))
+        return self._inner.token_to_id(token) if isinstance(token, str) else None
 
-    def _find_eos(self, path: Path, settings: dict[str, Any]) -> int:
-        named = settings.get("eos_token") or _optional_json(path.with_name("special_tokens_map.json")).get("eos_token")
-        if isinstance(named, dict):
-            named = named.get("content")
-        for spelling in [str(named)] if named else _USUAL_EOS:
-            if (token := self._inner.token_to_id(spelling)) is not None:
+    def save(self, folder: Path) -> None:
+        self._write(folder, self._inner.to_str(), "tokenizers")
+
+    def _hash(self) -> str:
+        return hashlib.sha256(f"{self.eos_id} {self._inner.to_str()}".encode()).hexdigest()
+
+    def _find_eos(self, path: Path) -> int:
+        named = self.settings["eos_token"]
+        # Special ones first: RoBERTa ends with </s>, and has <|endoftext|> as an ordinary word.
+        for text in [str(named)] if named else sorted(_USUAL_EOS, key=lambda text: text not in self.special_tokens):
+            if (token := self._inner.token_to_id(text)) is not None:
                 return token
         found = f"no token {named!r}" if named else "no token that is known to end a document"
         raise UsageError(f'{path} has {found}: name one as "eos_token" in a {SETTINGS} beside it')
-
-
-def _from_file(path: Path) -> Tokenizer:
-    settings = _optional_json(path.with_name(SETTINGS))
-    if (version := settings.get("twinops_format", FORMAT_VERSION)) != FORMAT_VERSION:
-        raise UsageError(f"{path.with_name(SETTINGS)} has format {version!r}, which this release cannot read: upgrade")
-    if settings.get("twinops_kind") == "bytes" and path.name == TOKENIZER:
-        return ByteTokenizer()
-    return HuggingFaceTokenizer(path, settings)
-
-
-def _download(name: str) -> Path:
-    hub = import_extra("huggingface_hub", f"the tokenizer {name}")
-    errors = import_extra("huggingface_hub.errors", f"the tokenizer {name}")
-    try:
-        path = Path(hub.hf_hub_download(name, TOKENIZER))
-        for optional in (SETTINGS, "special_tokens_map.json"):
-            with suppress(errors.EntryNotFoundError):
-                hub.hf_hub_download(name, optional)
-    except Exception as error:  # which errors come depends on the hub client's HTTP library
-        raise UsageError(
-            f"the tokenizer {name!r} is not bytes or a path, and the Hugging Face hub did not give its {TOKENIZER}: "
-            + _first_line(error)
-        ) from error
-    return path
-
-
-def _optional_json(path: Path) -> dict[str, Any]:
-    return read_json_object(path) if path.is_file() else {}
 
 
 def _first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-class ByteTokenizer:
+class ByteTokenizer(StoredTokenizer):
     """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document."""
 
     vocab_size = 257
     eos_id = 256
     bos_id: int | None = None
-    fingerprint = "bytes"
+    name = fingerprint = released_fingerprint = "bytes"
+
+    def __init__(self) -> None:
+        self.special_tokens = {_EOS: self.eos_id}
+        self.settings = {"eos_token": _EOS, "split_special_tokens": True, KEPT: True}
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
@@ -159,8 +204,11 @@ class ByteTokenizer:
         # 0xFF never occurs in UTF-8, so an id that is no byte shows as a replacement character.
         return bytes(min(token, 0xFF) for token in ids if token != self.eos_id).decode(errors="replace")
 
+    def token_id(self, role: str) -> int | None:
+        return self.eos_id if spelling(self.settings.get(role)) == _EOS else None
+
     def save(self, folder: Path) -> None:
-        write_tokenizer(folder, json.dumps(self._as_byte_level_bpe()), kind="bytes", eos_token=_EOS)
+        self._write(folder, json.dumps(self._as_byte_level_bpe()), "bytes")
 
     def _as_byte_level_bpe(self) -> dict[str, Any]:
         """Return the same ids in Hugging Face's format, so that an exported model works with AutoTokenizer."""
@@ -176,17 +224,3 @@ class ByteTokenizer:
             "decoder": byte_level,
             "model": {"type": "BPE", "vocab": vocab, "merges": []},
         }
-
-
-def write_tokenizer(folder: Path, definition: str, *, kind: str, **special_tokens: str) -> None:
-    """Write the two files that both twinops and transformers read."""
-    settings = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "split_special_tokens": True,
-        "clean_up_tokenization_spaces": False,
-        "twinops_format": FORMAT_VERSION,
-        "twinops_kind": kind,
-    }
-    folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / TOKENIZER, definition + "\n")
-    write_atomically(folder / SETTINGS, json.dumps(settings | special_tokens, indent=2) + "\n")

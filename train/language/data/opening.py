@@ -1,0 +1,147 @@
+"""Open the data of a run: a prepared folder, or raw text by way of the cache."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from twinops import launcher
+from twinops.errors import UsageError
+from twinops.files import PARTIAL, cache_folder
+from twinops.terminal import say
+from twinops.train.language.data import first_release
+from twinops.train.language.data.corpus import Corpus, is_prepared
+from twinops.train.language.data.preparing import RawText, write_corpus
+from twinops.train.language.data.provenance import differences
+from twinops.train.language.data.readers import Document, in_blocks
+from twinops.train.language.data.sources import find_sources
+from twinops.train.language.data.tokenizer import StoredTokenizer, open_tokenizer
+from twinops.train.reporting.account import Account
+
+_READING_VERSION = 2  # in the cache's keys: raise it when the same files would give other ids
+
+
+def open_corpus(
+    data: Path | None, tokenizer: str | None = None, *, format: str | None = None, trained_on: str | None = None
+) -> Corpus:
+    """Open a prepared folder, or prepare raw text into the cache with `tokenizer` (bytes by default).
+
+    With no `data`, the text is the topics of Python's built-in help, one document each. `trained_on` is the
+    fingerprint that a resumed run needs.
+    """
+    try:
+        if data is not None and is_prepared(data):
+            return _open_prepared(data, tokenizer)
+        chosen = open_tokenizer(tokenizer or "bytes")
+        if data is None:
+            return _open_built_in(chosen)
+        if trained_on is None or not data.exists():
+            return _open_raw(data, chosen, format)
+        return _reopen_raw(data, chosen, format, trained_on)
+    except OSError as error:
+        raise UsageError(f"cannot open {error.filename}: {error.strerror}") from error
+
+
+def _open_prepared(folder: Path, name: str | None) -> Corpus:
+    corpus = Corpus(folder)
+    if name is not None:
+        if (given := open_tokenizer(name)).fingerprint != corpus.tokenizer.fingerprint:
+            raise UsageError(
+                f"{folder} was prepared with another tokenizer than {name}: "
+                "leave the tokenizer unset, or prepare the raw text again"
+            )
+        corpus.tokenizer.settings |= given.settings  # the same ids, and perhaps a chat template that is not stored
+    if not (corpus.has_checksums or corpus.is_verified):
+        _tell([f"note: {folder} has no checksums, and is too large to check whole. To add them, {corpus._mend}"])
+    _tell(differences(corpus))
+    return corpus
+
+
+def _open_built_in(tokenizer: StoredTokenizer) -> Corpus:
+    from pydoc_data.topics import topics
+
+    documents = [Document(name, in_blocks(topics[name])) for name in sorted(topics)]
+    text = RawText([], {"data": "pydoc_data", "cached": True}, built_in=documents)
+    corpus = _cached(_key(sorted(topics.items()), tokenizer), text, tokenizer)
+    _tell(corpus.manifest["account"])
+    return corpus
+
+
+def _open_raw(data: Path, tokenizer: StoredTokenizer, format: str | None) -> Corpus:
+    files = Account()
+    sources = find_sources(data, format, files)
+    # With the names, since the stored account of the documents has them.
+    key = _key([(source.name, source.format, source.sha256) for source in sources], tokenizer)
+    corpus = _cached(key, RawText(sources, {"data": str(data.absolute()), "cached": True}), tokenizer)
+    _tell([*files.lines(), *corpus.manifest["account"]])
+    return corpus
+
+
+def _reopen_raw(data: Path, tokenizer: StoredTokenizer, format: str | None, trained_on: str) -> Corpus:
+    """Open raw text for a resumed run. If only the first release's reading of it gives the run's tokens, use that."""
+    try:
+        if (outcome := _open_raw(data, tokenizer, format)).fingerprint == trained_on:
+            return outcome
+    except UsageError:
+        if (earlier := _as_first_released(data, tokenizer, trained_on)) is None:
+            raise
+        return earlier
+    return _as_first_released(data, tokenizer, trained_on) or outcome
+
+
+def _as_first_released(data: Path, tokenizer: StoredTokenizer, trained_on: str) -> Corpus | None:
+    with suppress(UsageError, OSError):  # then it is not what the run read, and the caller says what is wrong
+        sources = first_release.find_sources(data)
+        text = RawText(sources, {"data": str(data.absolute()), "cached": True}, first_release.split_document)
+        if (corpus := _cached(first_release.cache_key(sources, tokenizer), text, tokenizer)).fingerprint == trained_on:
+            note = (
+                f"note: this run goes on with {data} as an earlier release read it, which took files of unknown names "
+                "for prose and could change the tokens of very long documents. To train on it as it is read now, "
+                "start a new run from this one with twinops train --model"
+            )
+            _tell([note])
+            return corpus
+    return None
+
+
+def _key(contents: object, tokenizer: StoredTokenizer) -> str:
+    return hashlib.sha256(json.dumps([_READING_VERSION, tokenizer.fingerprint, contents]).encode()).hexdigest()[:32]
+
+
+def _cached(key: str, text: RawText, tokenizer: StoredTokenizer) -> Corpus:
+    folder = cache_folder() / "corpora" / key
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    found = _identity(folder)
+    try:
+        corpus = Corpus(folder)
+        corpus._verify()  # which costs less than the hashing of the raw text for the key
+    except UsageError as error:  # absent or damaged, and the raw text is at hand
+        # Runs that start together wait for one of them to do the work.
+        with FileLock(folder.with_suffix(".lock")):
+            if _identity(folder) in (found, None):
+                if folder.exists():
+                    say(f"note: preparing the text again: {error.__cause__ or error}")
+                for stale in (folder, *folder.parent.glob(f".{key}.*{PARTIAL}")):
+                    shutil.rmtree(stale, ignore_errors=True)
+                write_corpus(text, folder, tokenizer)
+        corpus = Corpus(folder)
+    corpus.tokenizer = tokenizer  # the cached one gives the same ids, but may have another chat template
+    return corpus
+
+
+def _identity(folder: Path) -> tuple[int, int] | None:
+    """Return what tells a folder from one that another process has put in its place."""
+    with suppress(FileNotFoundError):
+        status = folder.stat()
+        return status.st_ino, status.st_mtime_ns
+    return None
+
+
+def _tell(lines: Iterable[str]) -> None:
+    if not launcher.rank():
+        for line in lines:
+            say(line)

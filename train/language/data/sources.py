@@ -1,0 +1,197 @@
+"""Find the files of a raw corpus, and tell from their names how to read each, or why to leave it out."""
+
+import hashlib
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NoReturn
+
+from twinops.errors import UsageError, require_known
+from twinops.train.language.data.corpus import is_prepared
+from twinops.train.reporting.account import Account
+
+FORMATS = {"text": "text", "jsonl": "JSON Lines", "parquet": "parquet"}
+BY_SUFFIX = {".parquet": "parquet", ".pq": "parquet"} | dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl")
+BY_SUFFIX |= dict.fromkeys((".txt", ".text", ".md", ".rst"), "text")
+
+# These likely hold the user's data, so neither skipping them nor reading them as prose would be right.
+_TABLES = (".csv", ".tsv", ".arrow", ".feather", ".orc", ".avro", ".xlsx", ".xls")
+_ARCHIVES = (".zst", ".zstd", ".lz4", ".br", ".bz2", ".xz", ".lzma", ".zip", ".tar", ".tgz", ".7z", ".rar")
+
+_MEDIA = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg", ".pdf", ".mp3", ".wav", ".mp4")
+_LITTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
+_CHECKSUMS = re.compile(r"(.*[._-])?(md5|sha\d+|b2|check)sums?(\.txt|\.json)?|.*\.(md5|sha\d*|crc|sfv|sig)")
+_NOTES = re.compile(
+    r"((readme|licen[cs]e)([_-][a-z]+)?|copying|notice|authors|citation|changelog|contributing)(\.(md|txt|rst))?"
+)
+_SIDE_FILES = re.compile(
+    r"(readme|licen[cs]e|dataset_(info|infos|dict)|state|manifest|metadata|stats)\.json|requirements\.txt|makefile"
+    r"|_(common_)?metadata|.*\.(py|ipynb|sh|yaml|yml|toml|cfg|cff|bib|lock)"
+)
+_SNIFFED_BYTES = 8192
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path
+    name: str  # within the raw folder
+    format: str
+    size: int
+    modified: int  # in nanoseconds
+
+    @classmethod
+    def at(cls, path: Path, raw: Path, format: str) -> "Source":
+        status = path.stat()
+        return cls(path, _name(path, raw), format, status.st_size, status.st_mtime_ns)
+
+    @cached_property
+    def sha256(self) -> str:
+        with self.path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def find_sources(raw: Path, format: str | None, account: Account) -> list[Source]:
+    """Return the file itself, or a folder's files in name order. `format` is for those whose names do not say."""
+    if format is not None:
+        require_known("format", format, FORMATS)
+    try:
+        if raw.is_file():
+            if format != "text" or suffix_of(raw) not in (".csv", ".tsv"):
+                _refuse_tables_and_archives(raw)
+            formats = {raw: format or _format_by_name(raw) or _refuse_unnamed([raw])}
+        elif not raw.is_dir():
+            raise UsageError(f"{raw} is not a regular file or folder" if raw.exists() else f"{raw} does not exist")
+        elif is_prepared(raw):
+            raise UsageError(f"{raw} is already prepared: give it to train as --data")
+        else:
+            formats = _choose(raw, format, account)
+        sources = [Source.at(path, raw, its_format) for path, its_format in formats.items()]
+    except OSError as error:
+        raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
+    if not sources:
+        raise UsageError("; ".join([f"{raw} holds no text, JSON Lines or parquet files", *account.lines()]))
+    for source in sources:
+        account.read("file", FORMATS[source.format], source.name)
+    return sources
+
+
+def _choose(raw: Path, format: str | None, account: Account) -> dict[Path, str]:
+    """Return the format of each file of the folder that is to be read."""
+    named = {path: _format_by_name(path) for path in list_files(raw, account)}
+    if format == "text":  # as for source code, in which a package.json is no data set
+        named |= {path: None for path in named if suffix_of(path) == ".json"}
+    has_records = format != "text" and (
+        format is not None or any(named[path] in ("jsonl", "parquet") and not _is_side_file(path) for path in named)
+    )
+    kept = {}
+    for path, by_name in named.items():
+        if format != "text":
+            _refuse_tables_and_archives(path)
+        if reason := _reason_to_skip(path, by_name, format, has_records):
+            account.skipped("file", reason, _name(path, raw))
+        else:
+            kept[path] = by_name
+    unnamed = [path for path, by_name in kept.items() if by_name is None]
+    if format is not None and not unnamed and set(kept.values()) == {"text"}:  # it can be meant for nothing else
+        return dict.fromkeys(kept, format)
+    return {path: by_name or format or _refuse_unnamed(unnamed) for path, by_name in kept.items()}
+
+
+def _reason_to_skip(path: Path, by_name: str | None, format: str | None, has_records: bool) -> str | None:
+    suffix = suffix_of(path)
+    if _CHECKSUMS.fullmatch(path.name.lower()):
+        return "checksums"
+    if has_records and _is_side_file(path):  # among other text files, a README is text like the rest
+        return "a note or a script beside the data"
+    if not path.is_file():
+        if by_name is not None:
+            raise UsageError(f"{path} is a broken link or not a regular file: fetch its data, or move it away")
+        return "a link that leads nowhere" if not path.exists() else "not a regular file"
+    if by_name is not None:
+        return None
+    if not path.stat().st_size:
+        return "empty"
+    if suffix in _MEDIA and format != "text":
+        return "not text"
+    # Gzip and parquet are binary too, and may go by a name such as part-0.
+    may_be_data = path.suffix.lower() == ".gz" and suffix not in _ARCHIVES
+    may_be_data |= format == "parquet" or (format != "text" and not suffix[1:2].isalpha())
+    return "not text" if not may_be_data and is_binary(path) else None
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _format_by_name(path: Path) -> str | None:
+    name = path.name.lower()
+    if re.search(r"\.(jsonl?|ndjson)\.txt(\.gz)?$", name):  # as a browser or Notepad may save it
+        return None
+    return "text" if _NOTES.fullmatch(name) else BY_SUFFIX.get(suffix_of(path))
+
+
+def _is_side_file(path: Path) -> bool:
+    return any(pattern.fullmatch(path.name.lower()) for pattern in (_NOTES, _SIDE_FILES, _CHECKSUMS))
+
+
+def _refuse_tables_and_archives(path: Path) -> None:
+    if (suffix := suffix_of(path)) in _TABLES + _ARCHIVES:
+        how = "convert it to JSON Lines or parquet with a text column" if suffix in _TABLES else "unpack it first"
+        raise UsageError(f"{path} cannot be read as it is: {how}, or move it away")
+
+
+def _refuse_unnamed(paths: list[Path]) -> NoReturn:
+    more = f", nor do those of {len(paths) - 1:,} more" if len(paths) > 1 else ""
+    raise UsageError(
+        f"the name of {paths[0]} does not say how to read it{more}: add --format jsonl, --format parquet, or "
+        "--format text for one document a file, or move away what is not data"
+    )
+
+
+def is_binary(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(_SNIFFED_BYTES)
+    return not start.startswith((b"\xff\xfe", b"\xfe\xff")) and (b"\0" in start or start.startswith(b"%PDF"))
+
+
+def list_files(root: Path, account: Account) -> list[Path]:
+    """Return what a folder holds at any depth, but for hidden files, in an order that no file system changes."""
+    return sorted(_walk(root, account), key=_name_order)
+
+
+def _walk(root: Path, account: Account) -> Iterator[Path]:
+    def fail(error: OSError) -> NoReturn:
+        raise error
+
+    def visible(unit: str, folder: Path, names: list[str]) -> Iterator[str]:
+        for name in sorted(names):
+            if name.startswith("."):
+                account.skipped(unit, "hidden", _name(folder / name, root))
+            elif name.startswith("~$") or name.endswith("~") or name.lower() in _LITTER:
+                account.skipped(unit, "left by an editor or the system", _name(folder / name, root))
+            else:
+                yield name
+
+    visited = set()
+    for name, folders, files in os.walk(root, onerror=fail, followlinks=True):
+        folder = Path(name)
+        if (again := folder.resolve() in visited) or is_prepared(folder):
+            account.skipped("folder", "read under another name" if again else "already prepared", _name(folder, root))
+            folders.clear()
+            continue
+        visited.add(folder.resolve())
+        folders[:] = visible("folder", folder, folders)
+        yield from (folder / file for file in visible("file", folder, files))
+
+
+def _name(path: Path, raw: Path) -> str:
+    return path.name if path == raw else path.relative_to(raw).as_posix()
+
+
+def _name_order(path: Path) -> tuple[list[str], tuple[str, ...]]:
+    # File systems differ in letter case and in how they spell accents; the order must not.
+    return [unicodedata.normalize("NFC", part).casefold() for part in path.parts], path.parts

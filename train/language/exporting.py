@@ -1,0 +1,92 @@
+"""Write a language model as a folder that tells fla and transformers how it was trained."""
+
+import json
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from twinops import models
+from twinops.errors import UsageError
+from twinops.files import staged_folder, write_atomically
+from twinops.models.language import LanguageConfig
+from twinops.models.weights import CONFIG
+from twinops.terminal import say
+from twinops.train.language.data.tokenizer import TOKENIZER, StoredTokenizer, load_tokenizer, open_tokenizer
+from twinops.train.language.data.tokenizer_config import optional_json
+
+GENERATION_CONFIG = "generation_config.json"
+
+_ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+def with_token_ids(config: LanguageConfig, tokenizer: StoredTokenizer) -> LanguageConfig:
+    """Return `config` with the tokenizer's start, end and pad tokens. If it has no pad token, the config's stays."""
+    ids = {key: tokenizer.token_id(key.removesuffix("_id")) for key in _ID_KEYS}
+    if ids["pad_token_id"] is None:
+        del ids["pad_token_id"]
+    names = {field.name for field in fields(config)} & ids.keys()
+    # The model may have no row for a token that its data never held.
+    return replace(config, **{key: ids[key] if (ids[key] or 0) < config.vocab_size else None for key in names})
+
+
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    return optional_json(folder / GENERATION_CONFIG)
+
+
+def write_generation_config(folder: Path, inherited: dict[str, Any], config: LanguageConfig) -> None:
+    """Write the generation_config.json of a starting model that had one, with the token ids of `config`.
+
+    transformers prefers it to config.json. A list of end tokens that has the true one is kept: a chat ends on any.
+    """
+    if inherited:
+        ids = {key: getattr(config, key, None) for key in _ID_KEYS}
+        if isinstance(ends := inherited.get("eos_token_id"), list) and config.eos_token_id in ends:
+            ids["eos_token_id"] = ends
+        write_atomically(folder / GENERATION_CONFIG, json.dumps(inherited | ids, indent=2) + "\n")
+
+
+def export_language_model(folder: Path, out: Path, dtype: torch.dtype | None, tokenizer_name: str | None) -> None:
+    """Export the model in `folder`, and say what was corrected and what its readers will not get."""
+    tokenizer, generation = _tokenizer_of(folder, tokenizer_name), read_generation_config(folder)
+    model = models.load(folder)
+    if dtype is not None:
+        for name, parameter in model.to(dtype).named_parameters():
+            if not parameter.isfinite().all():
+                raise UsageError(f"{name} is not finite in {dtype}: export in another --dtype")
+    stored = model.config
+    if tokenizer is not None:
+        model.config = with_token_ids(stored, tokenizer)
+    with staged_folder(out, last=CONFIG) as stage:
+        models.save(model, stage)
+        if tokenizer is not None:
+            write_generation_config(stage, generation, model.config)
+            tokenizer.save(stage)
+        elif generation:
+            write_atomically(stage / GENERATION_CONFIG, json.dumps(generation, indent=2) + "\n")
+
+    for key in _ID_KEYS:
+        if (before := getattr(stored, key, None)) != (now := getattr(model.config, key, None)):
+            say(f"note: {key} was {json.dumps(before)}, and is now the tokenizer's: {json.dumps(now)}")
+    if tokenizer is None:
+        say(f"note: {folder} has no {TOKENIZER}, so the export has no tokenizer: --tokenizer adds one")
+    elif tokenizer.has_lost_settings:
+        say(
+            "note: an earlier release stored this tokenizer without any chat template or pad token that it had. "
+            "To restore them, run twinops export again with --tokenizer and the original"
+        )
+    if ignored := stored._ignored_by_fla():
+        say(f"note: fla ignores {', '.join(ignored)}, and will compute another model. twinops loads it as trained")
+
+
+def _tokenizer_of(folder: Path, name: str | None) -> StoredTokenizer | None:
+    own = load_tokenizer(folder) if (folder / TOKENIZER).is_file() else None
+    if name is None:
+        return own
+    given = open_tokenizer(name)
+    if own is not None:
+        if given.fingerprint != own.fingerprint:
+            raise UsageError(f"the model in {folder} has another vocabulary or end token than the tokenizer {name}")
+        given.settings = own.settings | given.settings
+    return given
