@@ -29,6 +29,9 @@ __all__ = ["VideoConfig"]
 
 MAX_PIXELS = 2**31
 
+FILE_FORMATS = ("txt", "json", "jsonl", "csv", "tsv", "parquet")
+DATA_FORMATS = (*FILE_FORMATS, "video", "catalogue", "prompts")
+
 _FALLING = Satisfies(
     "a falling list of numbers, at most 1000 and above 0",
     lambda steps: len(steps) > 0 and all(a > b for a, b in pairwise((1000.001, *steps, 0))),
@@ -56,6 +59,7 @@ class Size(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class ClipConfig(Settings, section="data"):
     path: Annotated[Path | None, Mark.MAY_CHANGE] = None  # None is built-in clips of moving shapes
+    format: Annotated[Annotated[str, one_of(*DATA_FORMATS)] | None, Mark.MAY_CHANGE] = None  # None goes by the name
     frames: Count = 81
     height: Count = 480
     width: Count = 832
@@ -63,6 +67,7 @@ class ClipConfig(Settings, section="data"):
     buckets: _Buckets = ()  # more sizes
     latent_frames: Count | None = None  # prepared latents are truncated to this length
     validation_share: BelowOne = 0.0
+    check_encoders: Annotated[Switch, Mark.MAY_CHANGE] = True  # refuse data that other encoders prepared
 
     def __post_init__(self) -> None:
         super().__post_init__()

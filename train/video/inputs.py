@@ -1,7 +1,6 @@
 """What a video run starts from: its model, its encoders and its data, checked against one another."""
 
-import hashlib
-import json
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -17,17 +16,30 @@ from twinops.models import VideoAttention
 from twinops.models.hub import absolute
 from twinops.models.video.base import TransformerConfig
 from twinops.models.video.folders import Description
+from twinops.train.checkpoint.run_folder import RunFolder
 from twinops.train.parallel.ranks import ALONE, Ranks
+from twinops.train.reporting.account import Account
 from twinops.train.reporting.display import Display
-from twinops.train.video.clips import Clip, files_under, find_clips, moving_shapes
+from twinops.train.video import version1
+from twinops.train.video.clips import CATALOGUES, MEDIA_SUFFIXES, Clip, files_under, find_clips, moving_shapes
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.encoders import TINY, EncoderOptions, Encoders, LatentSpace
 from twinops.train.video.families import FAMILIES, Family, family_of
+from twinops.train.video.fingerprints import encoder_fingerprints, parts_for
 from twinops.train.video.latents import LatentSet, Row, holds_embeddings
-from twinops.train.video.media import VIDEO_SUFFIXES
+from twinops.train.video.manifest import (
+    FINGERPRINT_PREFIX,
+    MANIFEST,
+    VERSION,
+    Damaged,
+    data_fingerprint,
+    prepare_command,
+    read_manifest,
+    stored_negative,
+)
 from twinops.train.video.networks import Origin
-from twinops.train.video.preparing import MANIFEST, Prepared, Preparer, read_manifest, source_of, stored_negative
-from twinops.train.video.table import LATENT
+from twinops.train.video.preparing import Prepared, Preparer, source_of, with_content
+from twinops.train.video.table import LATENT, TEXT, TEXT_2, split_pooled
 
 
 def with_absolute_places(config: VideoConfig) -> VideoConfig:
@@ -44,7 +56,13 @@ def is_prepared(data: Path) -> bool:
         return data.is_file() and holds_embeddings(data)
     if (data / MANIFEST).is_file():
         return True
-    return bool(files_under(data, [".parquet"])) and not files_under(data, VIDEO_SUFFIXES)
+    if not any(path.name.lower() not in CATALOGUES for path in files_under(data, [".parquet"])):
+        return False
+    # Latents may have a stray picture beside them, but none with a caption.
+    media, has_catalogue = files_under(data, MEDIA_SUFFIXES), bool(files_under(data, CATALOGUES[2:]))
+    return not any(
+        has_catalogue or x.suffix.lower() in version1.SUFFIXES or x.with_suffix(".txt").exists() for x in media
+    )
 
 
 def require_fit(config: TransformerConfig, encoders: Encoders) -> None:
@@ -58,10 +76,19 @@ def require_fit(config: TransformerConfig, encoders: Encoders) -> None:
 
 
 class Inputs:
-    """A run's model, encoders and data, opened lazily. `resumed` stands in for a starting model, which may be gone."""
+    """A run's model, encoders and data, opened lazily. `resumed` stands in for a starting model, which may be gone.
+
+    `checkpoint` is the one that the run continues, where that is not a transformer's and so cannot be `resumed`.
+    """
 
     def __init__(
-        self, config: VideoConfig, resumed: Path | None = None, *, offload: bool = False, captions: bool = True
+        self,
+        config: VideoConfig,
+        resumed: Path | None = None,
+        *,
+        offload: bool = False,
+        captions: bool = True,
+        checkpoint: Path | None = None,
     ) -> None:
         self.config, self._resumed = with_absolute_places(config), resumed
         self.family: Family = FAMILIES[config.family]
@@ -72,7 +99,8 @@ class Inputs:
             tiled=config.tile_vae,
             tiled_decoding=config.sample.tile_vae,
         )
-        self._captions, self.say = captions, Display().say
+        self._captions, self._checkpoint, self.say = captions, checkpoint or resumed, Display().say
+        self._say_once, self._account = cache(self.say), Account()
         self._open = cache(Origin.open)  # opening a checkpoint reads all of it, and one model may have three roles
         self._prepared = config.data.path is not None and is_prepared(config.data.path)
         self._start = (
@@ -99,7 +127,7 @@ class Inputs:
         if place is None and self._resumed is not None:
             place = Description.read(self._resumed).notes.get("encoders")
         if place is None and self._prepared:
-            place = (read_manifest(self.data.path) or {}).get("encoders")
+            place = (read_manifest(self.config.data.path or Path()) or {}).get("encoders")
         if place is None and self._prepared:
             return None
         return self.family.encoders(place or TINY, self._options)
@@ -132,7 +160,14 @@ class Inputs:
     def prepare(self, out: Path, ranks: Ranks = ALONE) -> Prepared:
         if self._prepared:
             raise UsageError(f"{self.config.data.path} is already prepared: give it to train as --data")
-        return self._preparer.prepare(self._clips, out, ranks)
+        done = self._preparer.prepare(self._clips, out, self._account, ranks)
+        self._say_account(self._account)
+        return done
+
+    def _say_account(self, account: Account) -> None:
+        if self.config.data.path is not None:
+            for line in account.lines():
+                self.say(line)
 
     @cached_property
     def _preparer(self) -> Preparer:
@@ -147,35 +182,74 @@ class Inputs:
 
     @cached_property
     def _clips(self) -> list[Clip]:
-        return (
-            moving_shapes()
-            if self.config.data.path is None
-            else find_clips(self.config.data.path, captions=self._captions)
-        )
+        if (data := self.config.data).path is None:
+            return moving_shapes()
+        return find_clips(data.path, captions=self._captions, kind=data.format, account=self._account)
+
+    @cached_property
+    def _version_1_run(self) -> tuple[str, list[Clip]] | None:
+        """The fingerprint and the raw clips of a resumed run that prepared them in version 1, if they are the same."""
+        record = RunFolder(self._checkpoint.parent.parent).read_record() if self._checkpoint else None
+        if self._prepared or record is None or record.data_fingerprint.startswith(FINGERPRINT_PREFIX):
+            return None
+        with suppress(UsageError):  # then they are other clips
+            clips = version1.find_clips(self.config.data.path, captions=self._captions)
+            found = version1.run_fingerprint(self._preparer.settings, self._preparer.encoders.place, clips)
+            return (found, clips) if found == record.data_fingerprint else None
+        return None
 
     @cached_property
     def data(self) -> LatentSet:
         """The latents. Raw clips are first prepared into the cache."""
         if self._prepared:
-            folder = self.config.data.path
-            assert folder is not None
-            if not (read_manifest(folder) or {}).get("complete", True):
-                raise UsageError(f"{folder} is not finished: run the same `twinops prepare` again")
-            return LatentSet(folder)
-        folder = cache_folder() / "clips" / self.fingerprint[:32]
+            assert self.config.data.path is not None
+            stored = LatentSet(self.config.data.path)
+        elif self._version_1_run is None:
+            stored = self._cached(self._clips)
+        elif (read_manifest(folder := cache_folder() / "clips" / self._version_1_run[0][:32]) or {}).get("complete"):
+            stored = LatentSet(folder)
+        else:
+            self.say(
+                "this run began on clips that an earlier twinops prepared, and they have left the cache. They are "
+                "encoded again, and may differ where it decoded or tokenised them wrongly, or an encoder has changed"
+            )
+            stored = self._cached(self._version_1_run[1])
+        if self.config.data.path or self._preparer.encoders.pretrained:  # nothing else can be spoiled
+            self._say_what_is_unchecked(stored)
+        return stored
+
+    def _cached(self, clips: list[Clip]) -> LatentSet:
+        """Prepare clips into a folder of the cache that is named for them, their encoders and the settings."""
+        record, clips = self._preparer.record(clips), with_content(clips)
+        name = data_fingerprint(record["settings"], record["made_by"], {clip.name: source_of(clip) for clip in clips})
+        folder = cache_folder() / "clips" / name[:32]
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):  # runs that start together wait for one of them to do the work
-            self.prepare(folder)
-        return LatentSet(folder)
+            self._preparer.prepare(clips, folder, self._account, verify=False)
+            self._say_account(self._account)
+            try:
+                return LatentSet(folder)
+            except Damaged:
+                self.say(f"{folder} is damaged, and is being mended")
+                self._preparer.prepare(clips, folder, Account())
+                return LatentSet(folder)
+
+    def _say_what_is_unchecked(self, stored: LatentSet) -> None:
+        for folder in sorted(stored.version_1):
+            manifest = stored.manifests.get(folder) or read_manifest(folder)
+            self._say_once(version1.notice(folder, manifest, self.encoders and self.encoders.place))
+        if stored.path.is_dir():
+            for folder in sorted({path.parent for path in stored.chunks} - stored.manifests.keys()):
+                self._say_once(f"{folder} has no {MANIFEST}, so a chunk that is missing from it would not be noticed")
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the data. Raw clips are hashed by their source, since encoding again may round differently."""
-        if self._prepared:
-            return self.data.fingerprint
-        sources = [(clip.name, source_of(clip)) for clip in self._clips]
-        key = json.dumps([self._preparer.settings, self._preparer.encoders.place, sources])
-        return hashlib.sha256(key.encode()).hexdigest()
+        """A hash of the data. What `prepare` wrote is known by its source, so that a run resumes on a mended folder."""
+        if self._version_1_run is not None:
+            return self._version_1_run[0]
+        if (manifest := self.data.manifests.get(self.data.path)) and manifest["format_version"] == VERSION:
+            return data_fingerprint(manifest["settings"], manifest["made_by"], manifest["samples"])
+        return self.data.fingerprint
 
     @cached_property
     def fps(self) -> float:
@@ -199,7 +273,15 @@ class Inputs:
         """Return what the model reads of a row, with latents trimmed to `data.latent_frames`. Missing text is empty."""
         widths, length = self.family.widths(self.start.config), self.config.data.latent_frames
         tensors = {name: x[:, :length] if x.ndim == 4 else x for name, x in stored.read(row).items() if name in widths}
+        if self._takes_pooled and TEXT in tensors and TEXT_2 not in tensors:
+            if not (parts := split_pooled(tensors[TEXT], widths[TEXT_2])):
+                self._say_once(f"{stored.path} has samples with no pooled text at all, so the model gets none for them")
+            tensors |= parts
         return self._no_text() | tensors
+
+    @property
+    def _takes_pooled(self) -> bool:
+        return self.space.tokens.get(TEXT_2) == 1
 
     def _no_text(self) -> dict[str, Tensor]:
         widths = self.family.widths(self.start.config)
@@ -208,9 +290,39 @@ class Inputs:
     def require_readable(self, stored: LatentSet, *, needs_latents: bool) -> None:
         seconds = self.family.text_columns[1:]
         stored.require_widths(self.family.widths(self.start.config), seconds + (LATENT,) * (not needs_latents))
+        self._say_what_is_unchecked(stored)
+        self._require_same_encoders(stored)
         for column in seconds:
-            if lacking := sum(column not in row.tensors for row in stored.rows):
-                self.say(
-                    f"{lacking:,} of {len(stored.rows):,} samples in {stored.path} have no {column}, from the second "
-                    "text encoder, so the model gets none for them: `twinops prepare` stores it"
+            if lacking := [row for row in stored.rows if column not in row.tensors]:
+                share = f"{len(lacking):,} of {len(stored.rows):,} samples in {stored.path} have no {column}"
+                width = self.family.widths(self.start.config)[column]
+                if self._takes_pooled and split_pooled(stored.read(lacking[0])[TEXT], width):
+                    self.say(f"{share}, so it is split off from row 0 of {TEXT}, where FastVideo keeps the pooled text")
+                else:
+                    self.say(
+                        f"{share}, from the second text encoder, so the model gets none for them: "
+                        "`twinops prepare` stores it"
+                    )
+
+    def _require_same_encoders(self, stored: LatentSet) -> None:
+        """Raise unless the run's encoders made the chunks, or with no encoders, unless the same ones made them all."""
+        parts = parts_for(self.family.widths(self.start.config))
+        made = {(path.parent, *chunk.made_by.items()): chunk.made_by for path, chunk in stored.chunks.items()}
+        used = [part for part in parts if any(part in one for one in made.values())]
+        ours = encoder_fingerprints(self.encoders, used) if self.encoders and used else {}
+        place = self.encoders.place if self.encoders else f"the other chunks of {stored.path}"
+        if unknown := [part for part, one in ours.items() if not one]:
+            self.say(f"cannot tell whether {stored.path} was prepared with {place}: its {unknown[0]} is not at hand")
+        for (folder, *_), made_by in made.items():
+            if other := [x for x in used if x in made_by and ours.setdefault(x, made_by[x]) not in ("", made_by[x])]:
+                manifest = stored.manifests.get(folder) or read_manifest(folder)
+                origin = f", which came from {manifest['encoders']}," if manifest else ""
+                problem = (
+                    f"{folder} was prepared with other encoders: its {', '.join(other)}{origin} is not that of {place}"
                 )
+                if self.config.data.check_encoders:
+                    raise UsageError(
+                        f"{problem} now. Run {prepare_command(manifest)} with this --model or --encoders, or if they "
+                        "encode alike, add --set data.check_encoders=false"
+                    )
+                self.say(problem)

@@ -1,10 +1,10 @@
-"""Parquet files of latents: their index, reading a row group at a time, and the seeded order of their samples."""
+"""Parquet files of latents: their index, reading and checking rows, and the seeded order of their samples."""
 
 from collections import Counter, OrderedDict, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
-from itertools import cycle, islice
+from itertools import cycle, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from twinops.models.weights import prefix_errors
 from twinops.train.recipe import Batch
 from twinops.train.video import table
 from twinops.train.video.clips import files_under
+from twinops.train.video.manifest import MANIFEST, VERSION, VERSION_1_KEY, Chunk, mendable, read_manifest
 from twinops.train.video.table import LAYOUTS, TEXT, Shape
 
 # Samples are shuffled among the row groups that fit in a window, and twice that much is held in memory.
@@ -39,6 +40,7 @@ class Row:
     id: str
     caption: str
     tensors: Mapping[str, tuple[Shape, torch.dtype]]
+    checksum: int | None = None
 
     def __str__(self) -> str:
         return f"{self.group.path}, row {self.id!r}"
@@ -48,16 +50,60 @@ class Row:
 
 
 class LatentSet:
+    """The rows of a parquet file, or of all those under a folder. What `prepare` wrote is held to its records."""
+
     def __init__(self, path: Path) -> None:
-        self.path, self.files = path, files_under(path, [".parquet"]) if path.is_dir() else [path]
+        found = files_under(path, [".parquet", MANIFEST]) if path.is_dir() else [path]
+        self.path, self.files = path, [one for one in found if not one.name.lower().endswith(MANIFEST)]
+        self.manifests = {one.parent: read_manifest(one.parent) or {} for one in found if one.name == MANIFEST}
+        self.chunks: dict[Path, Chunk] = {}
+        self.version_1: set[Path] = set()  # folders
+        self._verified = False
         self._kinds: dict[Any, Mapping[str, tuple[Shape, torch.dtype]]] = {}
         self._cache: OrderedDict[RowGroup, Any] = OrderedDict()
-        self.rows = [row for file in self.files for row in self._index(file)]
+        for folder, manifest in self.manifests.items():
+            self._require_listed_files(folder, manifest)
+        self.rows = [
+            row for folder, files in groupby(self.files, lambda x: x.parent) for row in self._rows(folder, files)
+        ]
         if not self.rows:
             raise UsageError(f"{path} holds no samples")
         if sum(group.bytes for group in {row.group for row in self.rows}) <= _READ_AT_ONCE_BYTES:
-            for row in self.rows:  # a byte count that does not fit is then refused before the first step
+            self.verify()  # damage is then refused before the first step
+
+    def verify(self) -> None:
+        """Read every row, and so check it."""
+        if not self._verified:
+            for row in self.rows:
                 self.read(row)
+        self._verified = True
+
+    def _require_listed_files(self, folder: Path, manifest: Mapping[str, Any]) -> None:
+        if not manifest["complete"]:
+            with mendable(folder):
+                raise UsageError(f"{folder} is not finished: `twinops prepare` was stopped, or is still at work")
+        if manifest["format_version"] < VERSION:
+            return
+        listed, present = {folder / name for name in manifest["chunks"]}, {x for x in self.files if folder in x.parents}
+        if below := sorted(path for path in present if path.parent != folder):
+            raise UsageError(f"{below[0]} is not one of the chunks that were prepared: move it out of {folder}")
+        with mendable(folder):
+            if missing := sorted(listed - present):
+                raise UsageError(f"{missing[0]} is missing")
+            if added := sorted(present - listed):
+                raise UsageError(f"{added[0]} is not one of the chunks that were prepared")
+
+    def _rows(self, folder: Path, files: Iterable[Path]) -> list[Row]:
+        """Return the rows of a folder's files. A manifest gives their order, so that mending does not change it."""
+        manifest, rows = self.manifests.get(folder, {}), []
+        with mendable(folder):
+            for path in files:
+                rows += self._index(path)
+                found = self.chunks[path].checksum if path in self.chunks else None
+                if manifest.get("chunks", {}).get(path.name, found) != found:
+                    raise UsageError(f"{path} is not the chunk that was prepared under that name")
+        places = {name: place for place, name in enumerate(manifest.get("samples", ()))}
+        return sorted(rows, key=lambda row: places.get(row.id, 0))
 
     @property
     def fingerprint(self) -> str:
@@ -81,12 +127,16 @@ class LatentSet:
 
     def read(self, row: Row) -> dict[str, Tensor]:
         """Return a row's tensors, in fp32."""
-        cells = self._group(row.group)
-        with prefix_errors(row):
-            return {
-                column: table.decode(column, cells[f"{column}_bytes"][row.offset].as_py(), shape, dtype)
-                for column, (shape, dtype) in row.tensors.items()
-            }
+        with mendable(row.group.path.parent):
+            group = self._group(row.group)
+            with prefix_errors(row):
+                cells: dict[str, Any] = {"id": row.id, "caption": row.caption}
+                for column, (shape, dtype) in row.tensors.items():
+                    cells[f"{column}_bytes"] = group[f"{column}_bytes"][row.offset].as_py()
+                    cells |= {f"{column}_shape": shape, f"{column}_dtype": str(dtype).removeprefix("torch.")}
+                if row.checksum is not None and row.checksum != table.row_checksum(cells):
+                    raise UsageError("its content does not match its checksum")
+                return {name: table.decode(name, cells[f"{name}_bytes"], *kind) for name, kind in row.tensors.items()}
 
     def _group(self, group: RowGroup) -> Any:
         if group not in self._cache:
@@ -105,8 +155,17 @@ class LatentSet:
             small = [f"{column}_{part}" for column in columns for part in ("shape", "dtype")]
             if missing := sorted({f"{TEXT}_bytes", *small} - {*names}):
                 raise UsageError(f"{path} is not in FastVideo's schema: it has no column {missing[0]}")
-            records = enumerate(file.read([*small, *({"id", "caption"} & {*names})]).to_pylist())
+            listed = file.read([*small, *({"id", "caption"} & {*names})]).to_pylist()
             stored = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+            metadata = file.schema_arrow.metadata or {}
+        if VERSION_1_KEY in metadata:
+            self.version_1.add(path.parent)
+        if chunk := Chunk.from_footer(path, metadata):
+            self.chunks[path] = chunk
+        is_whole = len(listed) == sum(facts.num_rows for facts in stored)
+        if not is_whole or (chunk and [record.get("id") for record in listed] != list(chunk.samples)):
+            raise UsageError(f"{path} does not hold the rows that its footer lists")
+        records = enumerate(listed)
         for number, facts in enumerate(stored):
             group = RowGroup(path, number, facts.total_byte_size)
             if group.bytes > table.MAX_GROUP_BYTES:
@@ -115,7 +174,8 @@ class LatentSet:
                 index, record = next(records)
                 name = str(record.get("id") or index)
                 with prefix_errors(f"{path}, row {name!r}"):
-                    yield Row(group, offset, name, str(record.get("caption") or ""), self._tensors_of(record, columns))
+                    caption, tensors = str(record.get("caption") or ""), self._tensors_of(record, columns)
+                yield Row(group, offset, name, caption, tensors, chunk and chunk.samples[name].checksum)
 
     def _tensors_of(self, record: Mapping[str, Any], columns: list[str]) -> Mapping[str, tuple[Shape, torch.dtype]]:
         """Return each tensor's shape and dtype. Like rows share one dict, so that a large index stays small."""

@@ -1,37 +1,47 @@
 """Encode clips into parquet files, a few at a time, so that finished work survives any stop."""
 
-import hashlib
 import json
+import secrets
+import shutil
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from twinops.errors import RunError, UsageError
-from twinops.files import LOCK, holding, replacing
+from twinops.files import LOCK, PARTIAL, holding, replacing
 from twinops.models.video.base import TransformerConfig
-from twinops.models.weights import reading_safetensors
-from twinops.train.checkpoint.storage import read_record, write_record
+from twinops.signals import exiting_cleanly
 from twinops.train.parallel.ranks import ALONE, Ranks
+from twinops.train.reporting.account import Account
 from twinops.train.reporting.display import Display
-from twinops.train.video import table
-from twinops.train.video.clips import Clip
-from twinops.train.video.config import ClipConfig
+from twinops.train.video import table, version1
+from twinops.train.video.clips import Clip, Unusable
+from twinops.train.video.config import ClipConfig, Size
 from twinops.train.video.encoders import Encoders
 from twinops.train.video.families import family_of
-from twinops.train.video.media import BadClip, to_pixels
-
-MANIFEST, NEGATIVE = "prepared.json", "negative_prompt.safetensors"
+from twinops.train.video.fingerprints import checksums, digest, encoder_fingerprints, parts_for
+from twinops.train.video.latents import LatentSet
+from twinops.train.video.manifest import (
+    MANIFEST,
+    NEGATIVE,
+    VERSION,
+    Chunk,
+    Sample,
+    negative_checksum,
+    read_manifest,
+    stored_negative,
+    write_manifest,
+)
+from twinops.train.video.media import DECODING_VERSION, BadClip, to_pixels
 
 _CHUNK_ROWS, _CHUNK_SECONDS = 32, 60.0
-_SOURCES = "twinops.sources"
-_PARTIAL = ".writing.partial"  # one name, so that the next file replaces what a kill left
+_MOST_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -41,23 +51,18 @@ class Prepared:
     skipped: list[str]
 
 
-def read_manifest(folder: Path) -> dict[str, Any] | None:
-    if not (folder / MANIFEST).is_file():
-        return None
-    return read_record(folder / MANIFEST, {"settings": dict, "encoders": str, "complete": bool})
-
-
-def stored_negative(folder: Path, prompt: str) -> dict[str, Tensor] | None:
-    """Return the encoded negative prompt, if `prepare` stored this one."""
-    if not (folder / NEGATIVE).is_file():
-        return None
-    with reading_safetensors(folder / NEGATIVE), safe_open(folder / NEGATIVE, "pt") as file:
-        same = (file.metadata() or {}).get("prompt") == json.dumps(prompt)
-        return {name: file.get_tensor(name) for name in file.keys()} if same else None  # noqa: SIM118
+def with_content(clips: Sequence[Clip], ranks: Ranks = ALONE) -> list[Clip]:
+    """Return `clips` with the checksums of their files, of which each rank reads a share."""
+    paths = list(dict.fromkeys(clip.path for clip in clips if clip.path and not (clip.content or clip.problem)))
+    with ranks.together(patient=True):
+        own = paths[ranks.rank :: ranks.size]
+        share = dict(zip(own, checksums(own, ranks.rank), strict=True))
+    found = {path: one for share in ranks.all_gather(share) for path, one in share.items()}
+    return [replace(clip, content=found[clip.path]) if clip.path in found else clip for clip in clips]
 
 
 def source_of(clip: Clip) -> str:
-    return hashlib.sha256(json.dumps([clip.caption, clip.content]).encode()).hexdigest()[:16]
+    return digest([clip.caption, clip.content])[:16]
 
 
 class Preparer:
@@ -66,6 +71,7 @@ class Preparer:
     ) -> None:
         self.model, self.encoders, self.data, self.negative_prompt = model, encoders, data, negative_prompt
         self.family = family_of(model)
+        self._made_by: dict[bool, dict[str, str]] = {}
         for size in data.sizes:
             encoders.space.shape_of(size, model.patch)
         self.settings = {
@@ -76,101 +82,236 @@ class Preparer:
             "tile_vae": tiled or None,  # a manifest without the key is untiled too
         }
 
-    def prepare(self, clips: Sequence[Clip], out: Path, ranks: Ranks = ALONE) -> Prepared:
-        """Encode `clips` into a new or empty folder, or one that an earlier call with these settings began."""
-        record = {"settings": self.settings | {"text_only": _is_text_only(clips)}, "encoders": self.encoders.place}
-        ranks.require_same(
-            "clips or settings", hashlib.sha256(repr([record, [clip.name for clip in clips]]).encode()).digest()
-        )
+    def record(self, clips: Sequence[Clip]) -> dict[str, Any]:
+        """Return the manifest's entries on how `clips` are encoded."""
+        if (text_only := _is_text_only(clips)) not in self._made_by:
+            columns = self.family.text_columns if text_only else self.family.widths(self.model)
+            self._made_by[text_only] = encoder_fingerprints(self.encoders, parts_for(columns), fetch=True)
+        settings = self.settings | {"text_only": text_only, "decoding": DECODING_VERSION}
+        return {"settings": settings, "encoders": self.encoders.place, "made_by": self._made_by[text_only]}
 
-        def begin() -> tuple[set[str], int]:
+    def prepare(
+        self, clips: Sequence[Clip], out: Path, account: Account, ranks: Ranks = ALONE, *, verify: bool = True
+    ) -> Prepared:
+        """Encode `clips` into a new or empty folder, or go on with one that these settings began, and mend it.
+
+        Without `verify`, the chunks that are there are known by their footers, and their rows are not read.
+        """
+        with ranks.together(patient=True):
+            record = self.record(clips)
+        ranks.require_same("clips or settings", digest([record, [clip.name for clip in clips]]))
+        record["source"] = str(self.data.path.absolute()) if self.data.path else ""
+
+        def claim() -> tuple[dict[str, Any] | None, list[Path]]:
             with _writing(out):
                 held.enter_context(holding(out, MANIFEST))
-                return set(self._done(out, clips, record)), _next_number(out)
-
-        def finish() -> None:
-            if len(skipped) == len(clips):
-                raise UsageError(f"none of the {len(clips)} clips could be used. The first: {skipped[0]}")
-            with _writing(out):
-                self._store_negative(out)
-                write_record(out / MANIFEST, record | {"complete": True, "skipped": skipped})
+                manifest, files = read_manifest(out), sorted(out.glob("[!.]*.[pP][aA][rR][qQ][uU][eE][tT]"))
+                if manifest is None and any(not entry.name.startswith(".") for entry in out.iterdir()):
+                    raise UsageError(
+                        f"{out} is not empty, and is never overwritten: choose another --out, or remove it"
+                    )
+                return manifest, files
 
         with ExitStack() as held:
             held.callback(self.encoders.release)
-            done, number = ranks.on_main(begin)
+            manifest, files = ranks.on_main(claim)
             ranks.require_shared(out / LOCK)
+            if manifest and files:
+                _require_same_record(out, manifest, record)
+                if manifest["format_version"] < VERSION:
+                    return ranks.on_main(lambda: _left_as_it_is(out, manifest, files, clips, account))
+            clips = with_content(clips, ranks)
+            chunks = _sound_chunks(files, manifest, ranks, verify) if manifest else {}
+            _require_same_clips(out, chunks, clips)
+            done = {name for chunk in chunks.values() for name in chunk.samples}
             waiting = [clip for clip in clips if clip.name not in done]
+            record["negative"] = manifest["negative"] if manifest and chunks else 0
+
+            def begin() -> None:
+                with _writing(out):
+                    if waiting:
+                        write_manifest(out, record | {"complete": False, "chunks": _checksums_of(chunks)})
+                    _set_aside(out, files, manifest, chunks, account)
+
+            ranks.on_main(begin)
             first, end = (len(waiting) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
             # A rank writes no more files than it has clips, so each has numbers of its own, in the clips' order.
-            chunks = _Chunks(out, number + first, ranks)
-            with ranks.together(patient=True), _writing(out), chunks:
-                own = self._encode(waiting[first:end], chunks, "preparing" + " rank 0's share" * (ranks.size > 1))
-            skipped = [problem for problems in ranks.all_gather(own) for problem in problems]
-            for problem in skipped[len(own) :]:
-                Display().say(f"skipped: {problem}")
-            ranks.on_main(finish)
-        return Prepared(len(waiting) - len(skipped), len(clips) - len(waiting), skipped)
+            writer = _Chunks(out, _next_number(chunks) + first, record, ranks)
+            with ranks.together(patient=True), _writing(out), exiting_cleanly(), writer:
+                own = self._encode(waiting[first:end], writer, "preparing" + " rank 0's share" * (ranks.size > 1))
+            skipped = [one for share in ranks.all_gather(own) for one in share]
+            chunks |= {name: chunk for share in ranks.all_gather(writer.written) for name, chunk in share.items()}
+            for number, (name, reason, problem) in enumerate(skipped):
+                account.skipped("clip", reason, name)
+                if number >= len(own):
+                    Display().say(f"skipped: {problem}")
+            problems = [problem for _, _, problem in skipped]
+            ranks.on_main(lambda: self._finish(out, record | {"skipped": problems}, chunks, clips, account))
+        return Prepared(len(waiting) - len(skipped), len(done), problems)
 
-    def _encode(self, clips: Sequence[Clip], chunks: "_Chunks", title: str) -> list[str]:
-        """Encode `clips` into `chunks`, and return the reason for each one that was skipped."""
-        display, skipped = Display(), []
+    def _encode(self, clips: Sequence[Clip], chunks: "_Chunks", title: str) -> list[tuple[str, str, str]]:
+        """Encode `clips` into `chunks`. Return the name, the reason and the message of each that was skipped."""
+        display, skipped, limits = Display(), [], self.encoders.space.tokens
         with display.counting(title, len(clips)) as advance:
             for clip in clips:
                 try:
-                    chunks.add(self._row(clip), source_of(clip))
+                    row, size = self._row(clip)
                 except BadClip as error:
-                    skipped.append(str(error))
+                    reason = "too short" if " is too short: " in str(error) else "unreadable"
+                    skipped.append((clip.name, error.reason if isinstance(error, Unusable) else reason, str(error)))
                     display.say(f"skipped: {error}")
+                else:
+                    is_cut = any(
+                        1 < most <= row[f"{column}_shape"][0]
+                        for column, most in limits.items()
+                        if f"{column}_shape" in row
+                    )
+                    chunks.add(row, Sample(source_of(clip), table.row_checksum(row), size, is_cut))
                 advance()
         return skipped
 
-    def _done(self, out: Path, clips: Sequence[Clip], record: dict[str, Any]) -> dict[str, str]:
-        """Return the clips that `out` holds, after checking that they are still the ones asked for."""
-        manifest = read_manifest(out)
-        if manifest is None and any(not entry.name.startswith(".") for entry in out.iterdir()):
-            raise UsageError(f"{out} is not empty, and is never overwritten: choose another --out, or remove it")
-        done: dict[str, str] = {}
-        for path in _chunks_in(out):
-            with table.reading_parquet(path), table.open_parquet(path) as file:
-                done |= json.loads((file.schema_arrow.metadata or {}).get(_SOURCES.encode(), "{}"))
-        if manifest and done:
-            before = manifest["settings"] | {"encoders": manifest["encoders"]}
-            for key, wanted in (record["settings"] | {"encoders": record["encoders"]}).items():
-                if before.get(key) != wanted:
-                    raise UsageError(
-                        f"{out} was prepared with {key} {before.get(key)}, not {wanted}: choose another --out"
-                    )
-        for clip in clips:
-            if clip.problem is None and done.get(clip.name, source_of(clip)) != source_of(clip):
-                raise UsageError(
-                    f"{clip.name} or its caption has changed since {out} was prepared: choose another --out"
-                )
-        if not (manifest and manifest["complete"] and done):
-            write_record(out / MANIFEST, record | {"complete": False})
-        return done
+    def _finish(
+        self, out: Path, record: dict[str, Any], chunks: Mapping[str, Chunk], clips: Sequence[Clip], account: Account
+    ) -> None:
+        if not (samples := {name: one for chunk in chunks.values() for name, one in chunk.samples.items()}):
+            raise UsageError(f"none of the {len(clips)} clips could be used. The first: {record['skipped'][0]}")
+        kept, seen = [clip for clip in clips if clip.name in samples], set()
+        for clip in kept:
+            sample, content = samples[clip.name], clip.content if clip.path else source_of(clip)
+            unit, example = ("clip", clip.name) if sample.size else ("prompt", clip.caption[:40])
+            account.read("picture" if sample.size.startswith("1x") else unit, sample.size or "text alone", example)
+            account.noticed("caption", "at the text encoder's limit, where the rest is cut", example, sample.is_cut)
+            account.noticed(unit, "the same as an earlier one", example, content in seen)
+            seen.add(content)
+        with _writing(out):
+            is_sound = record["negative"] == negative_checksum(out)
+            if not is_sound or stored_negative(out, self.negative_prompt) is None:
+                tensors = {name: x.contiguous() for name, x in self.encoders.encode_text(self.negative_prompt).items()}
+                with replacing(out / NEGATIVE) as partial:
+                    save_file(tensors, partial, {"prompt": json.dumps(self.negative_prompt)})
+            listed = {"chunks": _checksums_of(chunks), "samples": {x.name: samples[x.name].source for x in kept}}
+            write_manifest(out, record | listed | {"negative": negative_checksum(out), "complete": True})
 
-    def _store_negative(self, out: Path) -> None:
-        if stored_negative(out, self.negative_prompt) is None:
-            tensors = {name: x.contiguous() for name, x in self.encoders.encode_text(self.negative_prompt).items()}
-            with replacing(out / NEGATIVE, out / _PARTIAL) as partial:
-                save_file(tensors, partial, {"prompt": json.dumps(self.negative_prompt)})
-
-    def _row(self, clip: Clip) -> dict[str, Any]:
+    def _row(self, clip: Clip) -> tuple[dict[str, Any], str]:
+        """Return a clip's cells, and the size at which it was read."""
         if clip.problem is not None:
-            raise BadClip(clip.problem)
+            raise clip.problem
         if clip.read is None:
-            return {"id": clip.name, **table.encode(self.encoders.encode_text(clip.caption)), "caption": clip.caption}
+            tensors = _finite(clip, self.encoders.encode_text(clip.caption))
+            return {"id": clip.name, **table.encode(tensors), "caption": clip.caption}, ""
         frames = clip.read(self.data.sizes, self.data.fps)
         latent = self.encoders.encode_video(to_pixels(frames))
         tensors = {table.LATENT: latent} | self.encoders.encode_text(clip.caption)
         tensors |= self.family.encode_image(self.model, self.encoders, frames[0], len(frames))
-        for column, x in tensors.items():
-            if not x.isfinite().all():
-                raise BadClip(f"{clip.name} gives a {column} that is not finite")
-        facts = {"file_name": clip.name, "caption": clip.caption, "media_type": "video"}
+        facts = {"file_name": clip.name, "caption": clip.caption, "media_type": "video" if len(frames) > 1 else "image"}
         sizes = {"width": frames.shape[2], "height": frames.shape[1], "num_frames": latent.shape[1]}
         timing = {"duration_sec": len(frames) / self.data.fps, "fps": self.data.fps}
-        return {"id": clip.name, **table.encode(tensors), **facts, **sizes, **timing}
+        cells = {"id": clip.name, **table.encode(_finite(clip, tensors)), **facts, **sizes, **timing}
+        return cells, str(Size(*frames.shape[:3]))
+
+
+def _finite(clip: Clip, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    for column, x in tensors.items():
+        if not x.isfinite().all():
+            raise Unusable(f"{clip.name} gives a {column} that is not finite", "not finite")
+    return tensors
+
+
+def _require_same_record(out: Path, manifest: Mapping[str, Any], record: Mapping[str, Any]) -> None:
+    before, wanted = manifest["settings"], record["settings"]
+    if manifest["format_version"] < VERSION:  # which knew encoders by their place alone, and is never added to
+        before = before | {"encoders": manifest["encoders"], "decoding": wanted["decoding"]}
+        wanted = wanted | {"encoders": record["encoders"]}
+    for key, value in wanted.items():
+        if before.get(key) != value:
+            raise UsageError(f"{out} was prepared with {key} {before.get(key)}, not {value}: choose another --out")
+    if other := [part for part, one in manifest["made_by"].items() if record["made_by"].get(part) != one]:
+        raise UsageError(
+            f"{out} was prepared with other encoders: its {', '.join(other)} came from {manifest['encoders']}, and "
+            f"is not what {record['encoders']} holds now. Choose another --out"
+        )
+
+
+def _left_as_it_is(
+    out: Path, manifest: Mapping[str, Any], files: Sequence[Path], clips: Sequence[Clip], account: Account
+) -> Prepared:
+    """Return what a folder of version 1 holds, if there is nothing to add to it."""
+    done, notice = version1.sources_in(files), version1.notice(out, manifest, None)
+    held = {clip.name: version1.source_of(clip) for clip in clips if clip.name in done}
+    left_out = [clip.name for clip in clips if clip.name not in done]
+    if not manifest["complete"] or held != done or len(left_out) > len(manifest["skipped"]):
+        raise UsageError(f"{out} lacks clips or has others, and new samples are not mixed with its own. {notice}")
+    Display().say(notice)
+    for name in left_out:
+        account.skipped("clip", f"not added to {out}", name)
+    return Prepared(0, len(done), manifest["skipped"])
+
+
+def _sound_chunks(files: Sequence[Path], manifest: Mapping[str, Any], ranks: Ranks, verify: bool) -> dict[str, Chunk]:
+    """Return the records of the files that are whole and belong to the manifest. Each rank reads a share."""
+    with ranks.together(patient=True):
+        own = {path.name: _record_if_whole(path, verify) for path in files[ranks.rank :: ranks.size]}
+    found = {name: chunk for share in ranks.all_gather(own) for name, chunk in share.items() if chunk}
+    sound, taken = {}, set[str]()
+    for name in sorted(found, key=lambda name: (name not in manifest["chunks"], name)):
+        chunk = found[name]
+        # A call that was stopped has written chunks that it did not list.
+        expected = manifest["chunks"].get(name, None if manifest["complete"] else chunk.checksum)
+        is_alike = (chunk.settings, chunk.made_by) == (manifest["settings"], manifest["made_by"])
+        if chunk.checksum == expected and is_alike and taken.isdisjoint(chunk.samples):
+            sound[name] = chunk
+            taken.update(chunk.samples)
+    return sound
+
+
+def _record_if_whole(path: Path, verify: bool) -> Chunk | None:
+    table.parquet()  # a missing library is no damage
+    try:
+        if not verify:
+            return Chunk.from_footer(path, table.read_footer(path))
+        stored = LatentSet(path)
+        stored.verify()
+        return stored.chunks.get(path)
+    except UsageError:
+        return None
+
+
+def _require_same_clips(out: Path, chunks: Mapping[str, Chunk], clips: Sequence[Clip]) -> None:
+    sources = {clip.name: source_of(clip) for clip in clips}
+    stale = {
+        name: file
+        for file, chunk in chunks.items()
+        for name, sample in chunk.samples.items()
+        if sources.get(name) != sample.source
+    }
+    if stale:
+        name, files = next(iter(stale)), list(dict.fromkeys(stale.values()))
+        what = f"{name} or its caption has changed" if name in sources else f"{name} has been removed from the data"
+        others = f", and {len(stale) - 1:,} more have changed or gone ({_some(list(stale)[1:])})" * (len(stale) > 1)
+        in_place = f", or delete {', '.join(files)} from it and run this again" * (len(files) <= _MOST_NAMED)
+        raise UsageError(f"{what} since {out} was prepared{others}: choose another --out{in_place}")
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
+
+
+def _set_aside(
+    out: Path, files: Sequence[Path], manifest: Mapping[str, Any] | None, sound: Mapping[str, Chunk], account: Account
+) -> None:
+    """Rename the files that are not sound, so that nothing reads them. One may be somebody's only copy."""
+    for name in sorted((manifest or {}).get("chunks", {}).keys() - {path.name for path in files}):
+        account.noticed("chunk", "missing, whose clips are encoded again", out / name)
+    for path in out.glob(f".*{PARTIAL}"):  # what a kill left, under a number that may not come again
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for path in files:
+        if path.name not in sound:
+            aside = path.rename(path.with_name(f"{path.name}.{secrets.token_hex(2)}.unused"))
+            account.noticed("file", "damaged or from elsewhere, and set aside", aside)
+
+
+def _checksums_of(chunks: Mapping[str, Chunk]) -> dict[str, str]:
+    return {name: chunk.checksum for name, chunk in chunks.items()}
 
 
 def _is_text_only(clips: Sequence[Clip]) -> bool:
@@ -187,23 +328,20 @@ def _writing(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def _chunks_in(folder: Path) -> list[Path]:
-    return sorted(folder.glob("data_chunk_*.parquet"))
-
-
-def _next_number(folder: Path) -> int:
-    numbers = (path.stem.rpartition("_")[2] for path in _chunks_in(folder))
+def _next_number(chunks: Mapping[str, Chunk]) -> int:
+    numbers = (Path(name).stem.rpartition("_")[2] for name in chunks)
     return 1 + max((int(text) for text in numbers if text.isdecimal()), default=-1)
 
 
 class _Chunks:
     """Buffers rows, and writes them to numbered files. It also flushes on exit, whatever the reason."""
 
-    def __init__(self, folder: Path, number: int, ranks: Ranks) -> None:
-        self._folder, self._number, self._written = folder, number, time.monotonic()
+    def __init__(self, folder: Path, number: int, record: Mapping[str, Any], ranks: Ranks) -> None:
+        self.written: dict[str, Chunk] = {}
+        self._record = record
+        self._folder, self._number, self._flushed = folder, number, time.monotonic()
         self._digits = 1 if ranks.size == 1 else 9  # files are read in name order
-        self._partial = folder / (_PARTIAL if ranks.is_main else f".writing-{ranks.rank}.partial")
-        self._waiting: list[tuple[dict[str, Any], str]] = []
+        self._waiting: list[tuple[dict[str, Any], Sample]] = []
 
     def __enter__(self) -> "_Chunks":
         return self
@@ -211,18 +349,18 @@ class _Chunks:
     def __exit__(self, *_: object) -> None:
         self._flush()
 
-    def add(self, row: dict[str, Any], source: str) -> None:
-        self._waiting.append((row, source))
-        if len(self._waiting) >= _CHUNK_ROWS or time.monotonic() - self._written > _CHUNK_SECONDS:
+    def add(self, row: dict[str, Any], sample: Sample) -> None:
+        self._waiting.append((row, sample))
+        if len(self._waiting) >= _CHUNK_ROWS or time.monotonic() - self._flushed > _CHUNK_SECONDS:
             self._flush()
 
     def _flush(self) -> None:
         waiting, self._waiting = self._waiting, []
         if waiting:
-            rows, sources = [row for row, _ in waiting], json.dumps({row["id"]: source for row, source in waiting})
-            with replacing(
-                self._folder / f"data_chunk_{self._number:0{self._digits}}.parquet", self._partial
-            ) as partial:
-                table.write_rows(partial, rows, {_SOURCES: sources})
+            chunk = Chunk(self._record["settings"], self._record["made_by"], {row["id"]: x for row, x in waiting})
+            name = f"data_chunk_{self._number:0{self._digits}}.parquet"
+            with replacing(self._folder / name) as partial:
+                table.write_rows(partial, [row for row, _ in waiting], chunk.to_footer())
+            self.written[name] = chunk
             self._number += 1
-        self._written = time.monotonic()
+        self._flushed = time.monotonic()

@@ -1,5 +1,7 @@
 """FastVideo's parquet schema, in which a tensor X is the columns X_bytes, X_shape and X_dtype."""
 
+import json
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from math import prod
@@ -13,7 +15,7 @@ from twinops.errors import UsageError
 from twinops.extras import import_extra
 
 LATENT, TEXT, IMAGE, FIRST_FRAME = "vae_latent", "text_embedding", "clip_feature", "first_frame_latent"
-TEXT_2 = "text_embedding_2"  # a second text encoder's, which FastVideo does not store
+TEXT_2 = "text_embedding_2"  # a second text encoder's, for which FastVideo has no column
 LAYOUTS = {LATENT: "CTHW", TEXT: "LD", TEXT_2: "LD", IMAGE: "LD", FIRST_FRAME: "CTHW"}
 
 MAX_ELEMENTS, MAX_GROUP_BYTES = 2**31, 2**35
@@ -25,15 +27,24 @@ _FACTS = {"file_name": "string", "caption": "string", "media_type": "string"}
 _FACTS |= {"width": "int64", "height": "int64", "num_frames": "int64", "duration_sec": "float64", "fps": "float64"}
 
 
+def parquet() -> Any:
+    return import_extra("pyarrow.parquet", "reading parquet", "video")
+
+
 def open_parquet(path: Path) -> Any:
-    return import_extra("pyarrow.parquet", "reading parquet", "video").ParquetFile(path)
+    return parquet().ParquetFile(path, page_checksum_verification=True)
+
+
+def read_footer(path: Path) -> dict[bytes, bytes]:
+    with reading_parquet(path), open_parquet(path) as file:
+        return file.schema_arrow.metadata or {}
 
 
 @contextmanager
 def reading_parquet(path: Path) -> Iterator[None]:
     try:
         yield
-    except (import_extra("pyarrow", "reading parquet", "video").ArrowException, OSError) as error:
+    except (import_extra("pyarrow", "reading parquet", "video").ArrowException, OSError, UnicodeError) as error:
         raise UsageError(f"{path} cannot be read as parquet: {str(error).splitlines()[0]}") from error
 
 
@@ -78,9 +89,29 @@ def encode(tensors: Mapping[str, Tensor]) -> dict[str, Any]:
     return cells
 
 
+def row_checksum(cells: Mapping[str, Any]) -> int:
+    """Return a CRC-32 of a row's id, caption and tensors."""
+    columns = [column for column in LAYOUTS if cells.get(f"{column}_shape")]
+    facts = [(column, cells[f"{column}_shape"], cells[f"{column}_dtype"]) for column in columns]
+    checksum = zlib.crc32(json.dumps([cells["id"], cells["caption"], facts]).encode())
+    for column in columns:
+        checksum = zlib.crc32(cells[f"{column}_bytes"] or b"", checksum)
+    return checksum
+
+
+def split_pooled(text: Tensor, width: int) -> dict[str, Tensor]:
+    """Split off the pooled vector that FastVideo pads with zeros and stores as row 0. Return {} if there is none.
+
+    Its script for HunyuanVideo does so, and its general one stores tokens alone. No token ends in so many zeros.
+    """
+    if len(text) and text.shape[1] > width and text[0, :width].any() and not text[0, width:].any():
+        return {TEXT: text[1:], TEXT_2: text[:1, :width]}
+    return {}
+
+
 def write_rows(path: Path, rows: Sequence[Mapping[str, Any]], metadata: Mapping[str, str]) -> None:
     """Write a parquet file with one row group for each row, so that a row can be read alone."""
-    arrow, parquet = (import_extra(name, "writing parquet", "video") for name in ("pyarrow", "pyarrow.parquet"))
+    arrow = import_extra("pyarrow", "writing parquet", "video")
     kinds = {
         "bytes": arrow.binary(),
         "shape": arrow.list_(arrow.int64()),
@@ -92,4 +123,6 @@ def write_rows(path: Path, rows: Sequence[Mapping[str, Any]], metadata: Mapping[
         for name in rows[0]
     }
     table = arrow.Table.from_pylist(rows, arrow.schema(types, metadata))
-    parquet.write_table(table, path, row_group_size=1, compression="zstd", use_dictionary=False, write_statistics=False)
+    parquet().write_table(
+        table, path, row_group_size=1, compression="zstd", use_dictionary=False, write_statistics=False
+    )
