@@ -36,8 +36,9 @@ def test_logits_gradients_and_cached_generation_match(name):
 def test_packing_after_a_cached_start_is_refused():
     twinops.patch(model := language_model("qwen3_5_text"), ops="reference")
     cache = model(IDS[:1], use_cache=True).past_key_values
-    with pytest.raises(RuntimeError, match="cu_seq_lens_q must cover the input"):
-        model(IDS[:1], past_key_values=cache, cu_seq_lens_q=torch.tensor([0, 11], dtype=torch.int32))
+    for offsets in ([0, 11], [0, 4, 11]):
+        with pytest.raises(UsageError, match="a cache would join them"):
+            model(IDS[:1], past_key_values=cache, cu_seq_lens_q=torch.tensor(offsets, dtype=torch.int32))
 
 
 def test_it_reports_certifies_once_leaves_others_alone_and_is_undone(monkeypatch, tmp_path, capsys):

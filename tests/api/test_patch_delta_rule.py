@@ -40,6 +40,7 @@ def test_transformers_hybrids_are_served_or_named(name):
     assert_close(ours.logits, theirs.logits, atol=2e-5, rtol=1e-4)
 
 
+@pytest.mark.skipif(not hasattr(transformers.Cache, "get_recurrent_states_to_keep"), reason="this cache cannot go back")
 def test_decoding_from_guessed_tokens_matches():
     twinops.patch(patched := copy.deepcopy(own := language_model("qwen3_5_text").eval()), ops="reference", log=None)
     prompt = IDS[:1, :4].repeat(1, 3)

@@ -16,10 +16,6 @@ from twinops.errors import UsageError
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
-takes_offsets = (
-    "kwargs" in inspect.signature(transformers.models.qwen3_5.modeling_qwen3_5.Qwen3_5GatedDeltaNet.forward).parameters
-)
-
 
 def pair(name, **changes):
     own = language_model(name, **changes).eval()
@@ -58,8 +54,13 @@ def apart(own, rows):
     return torch.stack([torch.cat(row) for row in parts])
 
 
-def assert_apart_or_too_old(run, wanted):
-    if takes_offsets:
+def takes_offsets(name="qwen3_5"):
+    module = getattr(getattr(transformers.models, name), f"modeling_{name}")
+    return 'kwargs.get("cu_seq_lens_q")' in (code := inspect.getsource(module)) or 'pop("cu_seq_lens_q"' in code
+
+
+def assert_apart_or_too_old(run, wanted, name="qwen3_5"):
+    if takes_offsets(name):
         assert_close(run(), wanted, atol=2e-5, rtol=1e-4)
     else:
         with pytest.raises(UsageError, match="upgrade transformers"):
@@ -90,7 +91,8 @@ def test_each_hybrid_keeps_documents_apart(name, mark, rows):
         with pytest.raises(UsageError, match="takes packed documents in one row"):
             patched(IDS, **marks_of(rows)[mark])
         return
-    assert_apart_or_too_old(lambda: patched(IDS[: len(rows)], **marks_of(rows)[mark]).logits, apart(own, rows))
+    marks, family = marks_of(rows)[mark], name.removesuffix("_text")
+    assert_apart_or_too_old(lambda: patched(IDS[: len(rows)], **marks).logits, apart(own, rows), family)
 
 
 @pytest.mark.parametrize("lengths", [[4, 7], [11]])
@@ -171,7 +173,7 @@ def test_a_layer_that_keeps_its_own_scan_refuses_packed_documents(name, leave):
 def test_compiled_whole_it_takes_offsets_and_refuses_other_marks(qwen):
     own, patched = qwen
     twinops.patch(patched := copy.deepcopy(own), log=None)
-    marks, compiled = marks_of([[4, 7]]), torch.compile(patched, backend="eager", fullgraph=takes_offsets)
+    marks, compiled = marks_of([[4, 7]]), torch.compile(patched, backend="eager", fullgraph=takes_offsets())
 
     def run():
         patched(IDS[:1], **marks["cu_seq_lens_q"]), patched(IDS[:1], use_cache=False)  # certifies

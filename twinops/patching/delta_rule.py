@@ -154,7 +154,7 @@ def _convolve(
     """Run the causal convolution on transformers' layout, [B, C, T]."""
     _refuse_unsupported(given)
     x, offsets = x.mT, given.get("cu_seq_lens_q")
-    if offsets is None:
+    if offsets is None and (offsets := getattr(given.get("seq_idx"), "offsets", None)) is None:
         if given.get("seq_idx") is not None:
             raise UsageError("packed sequences need cu_seq_lens_q beside seq_idx, or the scan would run across them")
         return ops.causal_conv1d(x, weight, bias, activation=_ACTIVATIONS[activation]).mT

@@ -5,6 +5,7 @@ Each kind of layer in transformers reads a mark of its own, and runs across docu
 documents are read from any mark once, where the call enters the stack of layers, and all marks are passed on.
 """
 
+import dis
 import inspect
 from collections.abc import Collection, Iterator, Mapping
 from functools import wraps
@@ -52,7 +53,8 @@ def keep_documents_apart(
 def _mark_needed(mixer: nn.Module, served: Collection[str]) -> str | None:
     """Return the keyword that a layer's own scan needs from the caller: "" for none, and None if none reaches it."""
     code = inspect.unwrap(type(mixer).forward).__code__
-    if not code.co_flags & inspect.CO_VARKEYWORDS:
+    passes_keywords_on = any(one.opname == "DICT_MERGE" for one in dis.get_instructions(code))  # f(x, **kwargs)
+    if not (passes_keywords_on or "cu_seq_lens_q" in code.co_consts):
         return None
     if "gated_delta_rule" in served and "causal_conv1d" in served:
         return ""
@@ -66,7 +68,8 @@ def _with_all_marks(
     if not isinstance(tokens, Tensor) or tokens.ndim < 2 or tokens.shape[1] < 2:
         return call
     rows, length = tokens.shape[:2]
-    has_cache = call.get("cache") is not None or call.get("past_key_values") is not None
+    cache = call["cache"] if call.get("cache") is not None else call.get("past_key_values")
+    has_cache = cache is not None
     mask = call.get("attention_mask")
     padding = isinstance(mask, Tensor) and mask.ndim == 2
     real = mask[:, -length:].to(tokens.device) != 0 if padding else tokens.new_ones(rows, length, dtype=torch.bool)
@@ -83,6 +86,8 @@ def _with_all_marks(
                 assert_async(~starts.any(), "under torch.compile, packed documents need cu_seq_lens_q")
             return call | {"seq_idx": None} if "seq_idx" in call else call
     elif not (marks := {name: starts for name, starts in marks.items() if starts.any()}):
+        if offsets is not None and cache is not None and cache.get_seq_length():
+            _refuse_what_would_leak(call, needs, ["cu_seq_lens_q"], has_cache=True)
         return {key: value for key, value in call.items() if key != "seq_idx"}
     (first, starts), *others = marks.items()
     for name, other in others:
@@ -94,8 +99,10 @@ def _with_all_marks(
 
     # A stretch of padding becomes a document, since attention ignores the positions where it has a mask.
     starts = pad(starts | (real[:, 1:] != real[:, :-1]), (1, 0), value=True)
+    documents = (starts.cumsum(1) - 1).int()
     if not torch.compiler.is_compiling():
         offsets = pad(starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
+        vars(documents)["offsets"] = offsets  # for a convolution that is given seq_idx alone, as in transformers 5.12
         longest = int(offsets.diff().max())
         call |= {"max_length_q": longest, "max_length_k": longest}
     if "cu_seqlens" in call:
@@ -103,7 +110,7 @@ def _with_all_marks(
     return call | {
         "attention_mask": None if padding else mask,
         "position_ids": _positions(call.get("position_ids"), starts),
-        "seq_idx": (starts.cumsum(1) - 1).int(),
+        "seq_idx": documents,
         "cu_seq_lens_q": offsets,
         "cu_seq_lens_k": offsets,
         "use_cache": False,
