@@ -65,6 +65,11 @@ class Description:
         # FastWan's files show by their gates that they are for VSA, and do not say at which sparsity.
         return cls(config, VideoAttention(kind="vsa" if any(GATE in n for n in open_weights(folder)) else "dense"), {})
 
+    @property
+    def commits(self) -> dict[str, str]:
+        """The commit at which the trainer opened the encoders, by their hub name."""
+        return dict(self.notes.get("commits", {}))
+
     def write(self, folder: Path) -> None:
         notes = {"format": FORMAT_VERSION, "attention": self.attention.to_dict(), **self.notes}
         settings = {"_class_name": self.config.class_name, **self.config.to_dict(), _NOTES: notes}

@@ -71,7 +71,7 @@ class HunyuanTransformer(JointTransformer):
         time = embedders.timestep_embedder(timestep) + embedders.text_embedder(pooled_projections.to(self.input_dtype))
         if self.config.guidance_embeds:
             if guidance is None:
-                raise ValueError("the model embeds its guidance: give guidance, such as 6000 for each sample")
+                raise ValueError("the model embeds its guidance: give guidance, such as 6016 for each sample")
             time = time + embedders.guidance_embedder(guidance)
         text = self.context_embedder(encoder_hidden_states.to(self.input_dtype), timestep, mask)
         return self.denoise(hidden_states, text, mask, time, sparsity)

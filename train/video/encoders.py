@@ -1,13 +1,11 @@
 """The VAE, text and image encoders around a transformer: their interface, a diffusers pipeline's, and tiny ones."""
 
 import gc
-import json
 import re
-import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import shake_128
 from pathlib import Path
@@ -20,7 +18,7 @@ from torch.nn.functional import adaptive_avg_pool2d, pixel_shuffle, pixel_unshuf
 
 from twinops.errors import RunError, UsageError
 from twinops.extras import import_extra
-from twinops.models.hub import PIPELINE_INDEX, locate
+from twinops.models.hub import PIPELINE_INDEX, commits_of, locate
 from twinops.models.video.vae import build_vae, use_ops
 from twinops.models.weights import read_json_object
 from twinops.parity import Gate
@@ -30,6 +28,13 @@ from twinops.train.video.media import to_pixels
 from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, TEXT
 
 TINY = "tiny"
+
+# Raised whenever a caption comes to give other ids, so that prepared data can tell. 1 lost HunyuanVideo's spaces.
+TOKENIZING_VERSION = 2
+
+SCHEDULER_CONFIG = "scheduler_config.json"
+# In an exported student's scheduler config, the scheduler for many steps that it replaced.
+BASE_SCHEDULER = "_twinops_base"
 
 _CPU = torch.device("cpu")
 _LIBRARIES = ("diffusers", "transformers")
@@ -86,13 +91,15 @@ class EncoderOptions:
     offload: bool = False  # text encoders run on the CPU
     tiled: bool = False  # the VAE works on overlapping tiles
     tiled_decoding: bool = False  # it does so when it decodes, whatever `tiled` says
+    commits: Mapping[str, str] = field(default_factory=dict, hash=False)  # at which to open these hub names
 
 
 class Encoders(ABC):
     """A model's encoders. Tensors are single samples, in fp32 on the CPU. Pixels are [3, T, H, W], from -1 to 1."""
 
-    pretrained: ClassVar[bool] = False  # whether they have files for `save_pipeline` to copy
+    pretrained: ClassVar[bool] = False  # whether they are a pipeline's files
     place: str  # the folder or name that opens them again
+    commits: Mapping[str, str] = {}  # for a hub name, the commit that it was opened at
     space: LatentSpace
 
     @property
@@ -127,10 +134,6 @@ class Encoders(ABC):
         """Return fields of `Sampling`, for a model that twinops did not train."""
         return {}
 
-    def save_pipeline(self, folder: Path, transformer_class: str) -> None:
-        """Write all of a diffusers pipeline but its transformer."""
-        raise UsageError(f"the encoders {self.place} have no files to put in a pipeline")
-
     def release(self) -> None:  # noqa: B027
         """Free the memory of whatever has been loaded."""
 
@@ -155,11 +158,14 @@ class PipelineEncoders(Encoders):
         self.place, self.options, self.device = place, options, options.device
         self.text_device = _CPU if options.offload else options.device
         self.gate = Gate(options.ops, options.device, log=Display().say)
-        self.folder = locate(place, [PIPELINE_INDEX, "*/config.json", "scheduler/*", "guider/*"])
+        configs = [PIPELINE_INDEX, "*/config.json", "scheduler/*", "guider/*"]
+        self.folder = locate(place, configs, options.commits.get(place))
+        self.commits = commits_of(place, self.folder)  # parts that are fetched later must come from the same one
         if not (self.folder / PIPELINE_INDEX).is_file():
             raise UsageError(f"{place} is not a pipeline: it has no {PIPELINE_INDEX}. Name one with --encoders")
         self.index = read_json_object(self.folder / PIPELINE_INDEX)
         self._loaded: dict[str, Any] = {}
+        self._has_truncated = False
 
     def has(self, name: str) -> bool:
         return isinstance(entry := self.index.get(name), list) and len(entry) == 2 and entry[0] is not None
@@ -178,7 +184,7 @@ class PipelineEncoders(Encoders):
         return settings.get("hidden_size") or settings.get("d_model", 0)
 
     def fetch(self, name: str) -> Path:
-        return locate(self.place, [f"{name}/*"]) / name
+        return locate(self.place, [f"{name}/*"], self.commits.get(self.place)) / name
 
     def part(self, name: str, device: torch.device | None = None, dtype: torch.dtype = torch.float32) -> Any:
         """Load a model if a `device` is given, and otherwise a tokenizer, an image processor or a scheduler."""
@@ -190,13 +196,15 @@ class PipelineEncoders(Encoders):
                 _require_no_code(
                     path, read_json_object(path), kind.__name__.startswith("Auto") and "encoder" not in kind.__name__
                 )
-            precision = {"dtype" if self.index[name][0] == "transformers" else "torch_dtype": dtype}
             try:
-                part = kind.from_pretrained(folder, **(precision | {"use_safetensors": True} if device else {}))
+                if device:
+                    part = _load_model(
+                        kind, folder, {"dtype" if self.index[name][0] == "transformers" else "torch_dtype": dtype}
+                    )
+                else:
+                    part = (_load_tokenizer if name.startswith("tokenizer") else _load_settings)(kind, folder)
             except Exception as error:  # each library and each file format has errors of its own
-                raise UsageError(
-                    f"cannot load {folder}: {next(iter(str(error).strip().splitlines()), repr(error))}"
-                ) from error
+                raise UsageError(f"cannot load {folder}: {' '.join(str(error).split()) or repr(error)}") from error
             self._loaded[name] = part.to(device).eval().requires_grad_(False) if device else part
         return self._loaded[name]
 
@@ -215,6 +223,12 @@ class PipelineEncoders(Encoders):
 
     def text_encoder(self, name: str) -> Any:
         return self.part(name, self.text_device, torch.bfloat16 if self.device.type == "cuda" else torch.float32)
+
+    def note_truncation(self, text: str, states: Tensor) -> None:
+        """Say, once, that a caption fills the text encoder's limit."""
+        if len(states) >= (limit := self.space.tokens[TEXT]) and not self._has_truncated:
+            self._has_truncated = True
+            Display().say(f"the text encoder reads only the first {limit:,} tokens of long captions: {text[:40]!r}...")
 
     def image_states(self, processor: str, frame: Tensor) -> Any:
         picture = import_extra("PIL.Image", "the image encoder", "video").fromarray(frame.numpy())
@@ -248,31 +262,78 @@ class PipelineEncoders(Encoders):
     def encode_video(self, pixels: Tensor) -> Tensor:
         vae = self._vae(tiled=self.options.tiled)
         with self.running():
-            return vae.encode(pixels[None].to(self.device, vae.dtype)).latent_dist.mode()[0].float().cpu()
+            latent = vae.encode(pixels[None].to(self.device, vae.dtype)).latent_dist.mode()[0].float().cpu()
+        self._require_compression(pixels, latent)
+        return latent
 
     def decode_video(self, latent: Tensor) -> Tensor:
         vae = self._vae(tiled=self.options.tiled or self.options.tiled_decoding)
         with self.running():
-            return vae.decode(latent[None].to(self.device, vae.dtype)).sample[0].float().cpu()
+            pixels = vae.decode(latent[None].to(self.device, vae.dtype)).sample[0].float().cpu()
+        self._require_compression(pixels, latent)
+        return pixels
+
+    def _require_compression(self, pixels: Tensor, latent: Tensor) -> None:
+        """Refuse a VAE that does not compress as `space` says, since every size would then be wrong."""
+        if tuple(pixels.shape) != (3, *self.space.size_of(latent.shape)):
+            raise UsageError(
+                f"the VAE of {self.place} is not supported: it pairs pixels of {list(pixels.shape)} with latents of "
+                f"{list(latent.shape)}, where its config means factors of {self.space.time} and {self.space.space}"
+            )
 
     def scheduler(self, shift: float | None) -> Any:
         stored = self.part("scheduler")
-        key = "flow_shift" if "flow_shift" in stored.config else "shift"
-        return type(stored).from_config(stored.config, **({} if shift is None else {key: shift}))
+        config = stored.config
+        is_flow = config.get("use_flow_sigmas", "FlowMatch" in type(stored).__name__)
+        if not is_flow or config.get("prediction_type", "flow_prediction") != "flow_prediction":
+            raise UsageError(f"{self.place}: its {type(stored).__name__} is not set up for flow matching")
+        if shift is None and config.get("use_dynamic_shifting"):
+            raise UsageError(f"{self.place}: its scheduler leaves the shift to its caller: give --shift")
+        changes = {"flow_shift" if "flow_shift" in config else "shift": shift, "use_dynamic_shifting": False}
+        return type(stored).from_config(config, **{key: x for key, x in changes.items() if key in config and shift})
 
-    def save_pipeline(self, folder: Path, transformer_class: str) -> None:
-        for name in self.index:
-            if self.has(name) and name.isidentifier() and name != "transformer":
-                shutil.copytree(self.fetch(name), folder / name, copy_function=shutil.copyfile)
-        index = {key: value for key, value in self.index.items() if key != "_name_or_path"}
-        index["transformer"] = ["diffusers", transformer_class]
-        (folder / PIPELINE_INDEX).write_text(json.dumps(index, indent=2) + "\n", encoding="utf-8")
+    def pipeline_parts(self) -> list[str]:
+        """Return the names of the folders that the index lists, but for the transformer's."""
+        return [name for name in self.index if self.has(name) and name.isidentifier() and name != "transformer"]
+
+    def guider(self, guidance: float) -> Any:
+        """Return a diffusers guider, or None if the pipeline takes its guidance as an argument."""
+        return None
 
     def release(self) -> None:
         if self._loaded:
             self._loaded.clear()
             gc.collect()
             torch.cuda.empty_cache()
+
+
+def _load_model(kind: Any, folder: Path, options: Mapping[str, Any]) -> Any:
+    """Load a model whole. Both libraries would draw missing weights at random, with only a warning."""
+    model, report = kind.from_pretrained(folder, use_safetensors=True, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise UsageError(f"the weights lack {missing[0]}" + f" and {len(missing) - 1} more" * (len(missing) > 1))
+    return model
+
+
+def _load_tokenizer(kind: Any, folder: Path) -> Any:
+    """Load a tokenizer as its tokenizer.json has it.
+
+    transformers 5 keeps only that file's vocabulary, and splits text as the named class would. HunyuanVideo's is a
+    byte-level tokenizer under the name of Llama's SentencePiece, which then drops every space.
+    """
+    if (folder / "tokenizer.json").is_file():
+        return import_extra("transformers", "a tokenizer", "video").PreTrainedTokenizerFast.from_pretrained(folder)
+    names = getattr(kind, "vocab_files_names", {}).values()
+    if names and not any((folder / name).is_file() for name in names):  # it would load, with an empty vocabulary
+        raise UsageError(f"it has no {' or '.join(names)}")
+    return kind.from_pretrained(folder)
+
+
+def _load_settings(kind: Any, folder: Path) -> Any:
+    """Load an image processor, or the scheduler for many steps."""
+    if (path := folder / SCHEDULER_CONFIG).is_file() and (base := read_json_object(path).get(BASE_SCHEDULER)):
+        return getattr(import_extra("diffusers.schedulers", "sampling", "video"), base["_class_name"]).from_config(base)
+    return kind.from_pretrained(folder)
 
 
 def _require_no_code(path: Path, settings: dict[str, Any], chooses_class: bool) -> None:

@@ -130,7 +130,9 @@ class Inputs:
             place = (read_manifest(self.config.data.path or Path()) or {}).get("encoders")
         if place is None and self._prepared:
             return None
-        return self.family.encoders(place or TINY, self._options)
+        stored = self._start and self._start.stored
+        commits = Description.read(self._resumed).commits if self._resumed else stored.commits if stored else {}
+        return self.family.encoders(place or TINY, replace(self._options, commits=commits))
 
     @cached_property
     def space(self) -> LatentSpace:

@@ -43,10 +43,11 @@ class Origin:
     fingerprint: str | None = None
     is_persistent: bool = False  # False for random weights, and for a run's, since a run drops old checkpoints
     stored: StoredModel | None = None  # None for random weights, and where a checkpoint stands in
+    commit: str | None = None  # of a hub name, so that the run outlasts a change on the hub
 
     @classmethod
-    def open(cls, place: str) -> "Origin":
-        stored = StoredModel.open(place)
+    def open(cls, place: str, commit: str | None = None) -> "Origin":
+        stored = StoredModel.open(place, commit=commit)
         config, attention = stored.description.config, stored.description.attention
         return cls(
             config,
@@ -55,14 +56,16 @@ class Origin:
             fingerprint=stored.fingerprint,
             is_persistent=not stored.is_checkpoint,
             stored=stored,
+            commit=stored.commits.get(stored.place),
         )
 
     @classmethod
     def resume(cls, checkpoint: Path, role: str, place: str | None, *, frozen: bool) -> "Origin":
         """Return the origin that a checkpoint recorded. `place` is opened only if it is needed, or has changed."""
         record = read_record(checkpoint / ORIGINS, {role: dict})[role]
+        commit = record.get("commit") if place == record["place"] else None
         if place != record["place"] or (frozen and record["lasts"]):
-            origin = None if place is None else cls.open(place)
+            origin = None if place is None else cls.open(place, commit)
             if origin is None or origin.fingerprint != record["fingerprint"]:
                 raise UsageError(
                     f"--resume cannot change the {role}: {place} does not hold the weights that it began with"
@@ -70,11 +73,15 @@ class Origin:
             return origin
         config = VIDEO_MODELS[record["family"]].config_type.from_dict(record["config"])
         attention = VideoAttention.from_dict(record["attention"])
-        return cls(config, attention, place=place, fingerprint=record["fingerprint"], is_persistent=record["lasts"])
+        return cls(config, attention, place, record["fingerprint"], is_persistent=record["lasts"], commit=commit)
 
     def record(self) -> dict[str, Any]:
         model = {"family": self.config.family, "config": self.config.to_dict(), "attention": self.attention.to_dict()}
-        return model | {"place": self.place, "fingerprint": self.fingerprint, "lasts": self.is_persistent}
+        return model | self.reference() | {"lasts": self.is_persistent}
+
+    def reference(self) -> dict[str, Any]:
+        """Return what finds these weights again, and tells them from others."""
+        return {"place": self.place, "fingerprint": self.fingerprint} | ({"commit": self.commit} if self.commit else {})
 
 
 class Networks:
@@ -183,17 +190,20 @@ class EMA:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """Swap the EMA into the model, and back out on exit."""
-        self._swap()
+        # Allocated first, since running out of memory within a swap would leave the two mixed.
+        scratch = torch.empty_like(max((local(x).flatten() for x in self._live.values()), key=len))
+        self._swap(scratch)
         try:
             yield
         finally:
-            self._swap()
+            self._swap(scratch)
 
-    def _swap(self) -> None:
-        for name, live in self._live.items():
-            before = local(live).clone()  # by value, since FSDP keeps its own reference to the memory
-            local(live).copy_(local(self.weights[name]))
-            local(self.weights[name]).copy_(before)
+    def _swap(self, scratch: Tensor) -> None:
+        for name, parameter in self._live.items():  # by value, since FSDP keeps its own reference to the memory
+            live, average = local(parameter), local(self.weights[name])
+            before = scratch[: live.numel()].view(live.shape).copy_(live)
+            live.copy_(average)
+            average.copy_(before)
 
 
 class ShardedNetworks(Networks):

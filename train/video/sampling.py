@@ -1,5 +1,6 @@
 """Sample clips: many guided steps under diffusers' scheduler, or the few steps of a distilled model."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
@@ -112,10 +113,11 @@ def sample_latent(
         scheduler = encoders.scheduler(settings.shift)
         encoders.start(scheduler, settings.steps, device)
         scheduler.set_begin_index(0)
+        seeded = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
         for timestep in scheduler.timesteps:
             v = velocity(x, float(timestep))
             with torch.autocast(device.type, enabled=False):
-                x = scheduler.step(v, timestep, x, return_dict=False)[0]
+                x = scheduler.step(v, timestep, x, return_dict=False, **seeded)[0]
         return x[0].cpu()
     sigmas = sigmas_of(settings.timesteps, settings.shift)
     for number, (timestep, sigma) in enumerate(zip(settings.timesteps, sigmas, strict=True)):
@@ -133,15 +135,19 @@ def encoders_for(stored: StoredModel, place: str | None, options: EncoderOptions
     """Open the encoders at `place`, or else the model's own."""
     if (place := place or stored.encoders) is None:
         raise UsageError(f"{stored.place} is a transformer alone: name its pipeline with --encoders")
-    encoders = family_of(stored.description.config).encoders(place, options)
+    encoders = family_of(stored.description.config).encoders(place, replace(options, commits=stored.commits))
     require_fit(stored.description.config, encoders)
     return encoders
 
 
 def sampling_for(stored: StoredModel, encoders: Encoders, changes: Mapping[str, Any]) -> Sampling:
     """Return the sampling settings that the model was stored with, under `changes`."""
+    if not (recorded := stored.description.notes.get("sampling")):
+        recorded = encoders.sampling_defaults()
+        if "timesteps" in recorded and encoders.place != stored.encoders:  # they are another model's, a student's
+            recorded = {}
     with prefix_errors(stored.folder):
-        own = override(Sampling(), stored.description.notes.get("sampling") or encoders.sampling_defaults())
+        own = override(Sampling(), recorded)
     if "steps" in changes and "timesteps" in changes:
         raise UsageError("give --steps for a scheduler's steps, or --timesteps for a distilled model's, and not both")
     if "steps" in changes:
@@ -172,7 +178,7 @@ def generate_clips(
     """
     description = stored.description
     chosen = override(description.attention, attention or {})
-    if description.attention.gated and not (description.notes or attention):
+    if stored.lacks_sparsity and not attention:
         say("the model has VSA gates, and does not say its sparsity, so 0 is used: FastWan 1.3B takes --sparsity 0.8")
 
     weights = stored.weights(ema=ema, base=base)

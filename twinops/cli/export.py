@@ -30,7 +30,8 @@ def export(
     from twinops.parity.check.plan import DTYPES
     from twinops.train.language.exporting import export_language_model
     from twinops.train.language.loading import model_folder
-    from twinops.train.video.stored import StoredModel, export_model, export_vae
+    from twinops.train.video.exporting import export_model, export_vae
+    from twinops.train.video.stored import StoredModel
 
     folder = model_folder(locate(model))
     precision = None if dtype is None else DTYPES[chosen("dtype", [dtype], DTYPES)[0]]

@@ -26,7 +26,8 @@ def saved(request, tmp_path_factory):
 def their_frames(preset, pipeline, picture):
     arguments = {"height": 32, "width": 32} if preset != "hunyuan15-i2v-tiny" else {}
     arguments |= {"image": picture} if "i2v" in preset else {}
-    arguments |= {} if preset == "hunyuan-tiny" else {"negative_prompt": "blur"}
+    # In fp32, diffusers does not round 6000 as its published bf16 runs do.
+    arguments |= {"guidance_scale": 6.016} if preset == "hunyuan-tiny" else {"negative_prompt": "blur"}
     generator = torch.Generator().manual_seed(7)
     video = pipeline(
         prompt=PROMPT, num_frames=5, num_inference_steps=3, generator=generator, output_type="pt", **arguments
@@ -71,7 +72,11 @@ def test_prepare_train_and_export_a_pipeline_that_diffusers_samples_alike(
     assert ("text_embedding_2" in data.widths) == ("hunyuan" in preset)
 
     more = settings(
-        "sample.steps=1", "optimizer.final_lr_share=1", "flow.caption_dropout=0", "logging.tensorboard=false"
+        "sample.steps=1",
+        "sample.guidance=2",
+        "optimizer.final_lr_share=1",
+        "flow.caption_dropout=0",
+        "logging.tensorboard=false",
     )
     lora = ["--lora-rank", 2, "--attention", "dense"]
     result = twinops("train", *common, "--data", "data", "--out", "run", "--steps", 3, *lora, *more)
@@ -81,10 +86,8 @@ def test_prepare_train_and_export_a_pipeline_that_diffusers_samples_alike(
 
     assert twinops("export", "--model", "run", "--out", "whole", "--pipeline").status == 0
     tuned = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "whole")
-    guidance = {"wan": [5, 6, 3], "hunyuan": [1, 6, 7], "hunyuan15": [3, 6, 5]}[preset.partition("-")[0]]
-    flags = [
-        word for pair in zip(("--guidance", "--embedded-guidance", "--shift"), guidance, strict=True) for word in pair
-    ]
+    guidance = {"wan": [5, 6], "hunyuan": [1, 6], "hunyuan15": [2, 6]}[preset.partition("-")[0]]
+    flags = [word for pair in zip(("--guidance", "--embedded-guidance"), guidance, strict=True) for word in pair]
     ours = our_frames(twinops, monkeypatch, preset, "run", *flags)
     assert (ours - their_frames(preset, tuned, picture)).abs().max() < 0.6
     assert not torch.equal(

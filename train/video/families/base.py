@@ -48,6 +48,14 @@ class Family(ABC):
         """Return a transformer's config, updated by what its pipeline's index says of it."""
         return config
 
+    def pipeline_class(self, config: Any) -> str | None:
+        """Return the name of the diffusers pipeline that samples this model, or None for that of its encoders."""
+        return None
+
+    def guidance_arguments(self, guidance: float, embedded: float) -> dict[str, float]:
+        """Return the arguments that make that pipeline guide so."""
+        return {}
+
     def encoders(self, place: str, options: EncoderOptions) -> Encoders:
         return self.tiny() if place == TINY else self.pretrained(place, options)
 

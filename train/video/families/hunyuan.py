@@ -14,6 +14,7 @@ from twinops.extras import import_extra
 from twinops.models import Hunyuan15Config, HunyuanConfig
 from twinops.models.video.vae import HUNYUAN, HUNYUAN15
 from twinops.models.weights import read_json_object
+from twinops.train.reporting.display import Display
 from twinops.train.video.encoders import EncoderOptions, Encoders, LatentSpace, PipelineEncoders, TinyEncoders
 from twinops.train.video.families.base import GUIDANCE, Conditions, Family
 from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, TEXT, TEXT_2
@@ -68,7 +69,8 @@ class _HunyuanEncoders(_TwoTextEncoders):
         pipeline = self.text_pipeline("HunyuanVideoPipeline", vae=None)
         with self.running():
             states, pooled, mask = pipeline.encode_prompt(text, device=self.text_device)
-        return {TEXT: _unpadded(states, mask), TEXT_2: pooled.float().cpu()}
+        self.note_truncation(text, states := _unpadded(states, mask))
+        return {TEXT: states, TEXT_2: pooled.float().cpu()}
 
     def encode_image(self, frame: Tensor) -> Tensor:
         raise UsageError("HunyuanVideo takes no image")
@@ -79,11 +81,17 @@ class _Hunyuan15Encoders(_TwoTextEncoders):
 
     def sampling_defaults(self) -> dict[str, Any]:
         guider = read_json_object(path) if (path := self.folder / "guider" / "guider_config.json").is_file() else {}
-        return {
-            "frames": 121,
-            "fps": 24.0,
-            "guidance": guider.get("guidance_scale", 6.0) if guider.get("enabled", True) else 1.0,
-        }
+        plain = {"_class_name": "ClassifierFreeGuidance", "guidance_rescale": 0, "start": 0, "stop": 1}
+        if others := [f"{key} = {guider[key]}" for key, usual in plain.items() if guider.get(key, usual) != usual]:
+            Display().say(f"twinops guides every step in the plain way, without this guider's {', '.join(others)}")
+        # The original formulation counts from the prompt, and ours from the negative prompt.
+        guidance = guider.get("guidance_scale", 6.0) + bool(guider.get("use_original_formulation"))
+        is_720p = (self.folder / "transformer").is_dir() and self.settings("transformer").get("target_size") == 960
+        size = {"height": 720, "width": 1280} if is_720p else {}
+        return {"frames": 121, "fps": 24.0, "guidance": guidance if guider.get("enabled", True) else 1.0} | size
+
+    def guider(self, guidance: float) -> Any:
+        return import_extra("diffusers", "a pipeline", "video").ClassifierFreeGuidance(guidance_scale=guidance)
 
     def encode_text(self, text: str) -> dict[str, Tensor]:
         pipeline = self.text_pipeline("HunyuanVideo15Pipeline", vae=self.empty_vae, guider=None)
@@ -91,7 +99,8 @@ class _Hunyuan15Encoders(_TwoTextEncoders):
             states, mask, glyphs, glyph_mask = pipeline.encode_prompt(
                 text, device=self.text_device, dtype=torch.float32
             )
-        return {TEXT: _unpadded(states, mask), TEXT_2: _unpadded(glyphs, glyph_mask)}
+        self.note_truncation(text, states := _unpadded(states, mask))
+        return {TEXT: states, TEXT_2: _unpadded(glyphs, glyph_mask)}
 
     def encode_image(self, frame: Tensor) -> Tensor:
         return self.image_states("feature_extractor", frame).last_hidden_state[0].cpu()
@@ -130,6 +139,9 @@ class Hunyuan(Family):
     def published_space(self) -> LatentSpace:
         return _SPACE
 
+    def guidance_arguments(self, guidance: float, embedded: float) -> dict[str, float]:
+        return {"guidance_scale": embedded, "true_cfg_scale": guidance}
+
     def widths(self, config: HunyuanConfig) -> dict[str, int]:
         if config.in_channels != config.out_channels:
             raise UsageError("in_channels is not out_channels: HunyuanVideo's image-to-video models are not supported")
@@ -141,7 +153,9 @@ class Hunyuan(Family):
         return replace(config, in_channels=widths[LATENT], out_channels=widths[LATENT])
 
     def inputs(self, config: HunyuanConfig, noisy: Tensor, conditions: Conditions) -> dict[str, Tensor]:
-        others = {"pooled_projections": conditions[TEXT_2][:, 0], "guidance": 1000 * conditions[GUIDANCE]}
+        # Published runs multiply in bf16, so 6 is 6016. The embedding's fastest waves tell that from 6000.
+        guidance = (1000 * conditions[GUIDANCE].bfloat16()).float()
+        others = {"pooled_projections": conditions[TEXT_2][:, 0], "guidance": guidance}
         return {"hidden_states": noisy, **_text_inputs(conditions), **others}
 
 
@@ -156,6 +170,9 @@ class Hunyuan15(Family):
     def in_pipeline(self, config: Hunyuan15Config, index: Mapping[str, Any]) -> Hunyuan15Config:
         """Set `task_type` by the pipeline's parts, as diffusers does: it never reads that key."""
         return replace(config, task_type="i2v" if "image_encoder" in index else "t2v")
+
+    def pipeline_class(self, config: Hunyuan15Config) -> str:
+        return "HunyuanVideo15ImageToVideoPipeline" if self.takes_image(config) else "HunyuanVideo15Pipeline"
 
     def widths(self, config: Hunyuan15Config) -> dict[str, int]:
         if config.in_channels != 2 * config.out_channels + 1:

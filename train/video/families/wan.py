@@ -22,18 +22,24 @@ _TEXT_TOKENS = 512
 
 
 def _space(vae: Mapping[str, Any]) -> LatentSpace:
-    if not {"z_dim", "latents_mean", "latents_std", "temperal_downsample"} <= vae.keys():
+    if not {"z_dim", "dim_mult", "latents_mean", "latents_std", "temperal_downsample"} <= vae.keys():
         defaults = inspect.signature(import_extra("diffusers", "Wan's latents", "video").AutoencoderKLWan.__init__)
         vae = {name: parameter.default for name, parameter in defaults.parameters.items()} | dict(vae)
-    halvings, mean, std = vae["temperal_downsample"], tuple(vae["latents_mean"]), tuple(vae["latents_std"])
-    time, space = 2 ** sum(halvings), 2 ** len(halvings)
+    halvings, mean, std = len(vae["dim_mult"]) - 1, tuple(vae["latents_mean"]), tuple(vae["latents_std"])
+    # Wan 2.2's VAE folds patches of pixels into channels before it halves them.
+    time, space = 2 ** sum(vae["temperal_downsample"][:halvings]), 2**halvings * (vae.get("patch_size") or 1)
     return LatentSpace(channels=vae["z_dim"], time=time, space=space, mean=mean, std=std, tokens={TEXT: _TEXT_TOKENS})
+
+
+def _is_version_22(index: Mapping[str, Any]) -> bool:
+    has_two = index.get("transformer_2") not in (None, [None, None]) or index.get("boundary_ratio") is not None
+    return has_two or bool(index.get("expand_timesteps"))
 
 
 class _WanEncoders(PipelineEncoders):
     def __init__(self, place: str, options: EncoderOptions) -> None:
         super().__init__(place, options)
-        if self.has("transformer_2") or self.index.get("expand_timesteps"):
+        if _is_version_22(self.index):
             raise UsageError(f"{place} is a Wan 2.2 pipeline, and twinops has Wan 2.1")
         self.space = _space(self.vae_settings(VIDEO_MODELS["wan"].vae_class))
 
@@ -52,9 +58,13 @@ class _WanEncoders(PipelineEncoders):
         if not ids.numel():
             return {TEXT: torch.zeros(0, self.widths[TEXT])}
         with self.running():
-            return {
-                TEXT: self.text_encoder("text_encoder")(ids.to(self.text_device)).last_hidden_state[0].float().cpu()
-            }
+            states = self.text_encoder("text_encoder")(ids.to(self.text_device)).last_hidden_state[0].float().cpu()
+        self.note_truncation(text, states)
+        return {TEXT: states}
+
+    def sampling_defaults(self) -> dict[str, Any]:
+        is_fastwan = self.index.get("_class_name") == "WanDMDPipeline"  # FastVideo's class holds these, and no file
+        return {"timesteps": [1000.0, 757.0, 522.0], "shift": 8.0, "guidance": 1.0} if is_fastwan else {}
 
     def encode_image(self, frame: Tensor) -> Tensor:
         return self.image_states("image_processor", frame).hidden_states[-2][0].cpu()
@@ -69,6 +79,20 @@ class Wan(Family):
 
     def published_space(self) -> LatentSpace:
         return _space({})
+
+    def in_pipeline(self, config: WanConfig, index: Mapping[str, Any]) -> WanConfig:
+        """Refuse the pipelines whose transformers look like Wan 2.1's, and are run in another way."""
+        if _is_version_22(index):
+            raise UsageError("this is a Wan 2.2 pipeline, and twinops has Wan 2.1")
+        if "Causal" in (name := str(index.get("_class_name"))):
+            raise UsageError(f"a {name} makes a clip block by block, which twinops does not do")
+        return config
+
+    def pipeline_class(self, config: WanConfig) -> str:
+        return "WanImageToVideoPipeline" if self.takes_image(config) else "WanPipeline"
+
+    def guidance_arguments(self, guidance: float, embedded: float) -> dict[str, float]:
+        return {"guidance_scale": guidance}
 
     def widths(self, config: WanConfig) -> dict[str, int]:
         widths = {LATENT: config.out_channels, TEXT: config.text_dim}

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from twinops.errors import UsageError
+from twinops.models.hub import is_hub_name
 from twinops.models.video.folders import Description, is_diffusers_folder, transformer_folder
 from twinops.train.checkpoint.storage import FORMAT_VERSION
 from twinops.train.parallel.layout import Layout
@@ -372,13 +373,12 @@ def _usual_shift(preset: str) -> float:
 
 def _preset(place: str, entry_point: str, distils: bool) -> str:
     """Choose the preset by the model's config if it is here, and otherwise by its name."""
+    name = Path(place.partition("@")[0] if is_hub_name(place) else place).name
     if is_diffusers_folder(folder := Path(place).expanduser()):
         family = Description.read(transformer_folder(folder)).config.family
-    elif re.search(
-        r"wan.?2[._]?2|ltx|cosmos|kandinsky|longcat|matrix.?game|minimax", f"{Path(place).name} {entry_point}".lower()
-    ):
+    elif re.search(r"wan.?2[._]?2|ltx|cosmos|kandinsky|longcat|matrix.?game|minimax", f"{name} {entry_point}".lower()):
         raise UsageError(f"{place} is not Wan 2.1, HunyuanVideo or HunyuanVideo-1.5, which are what twinops trains")
-    elif found := re.search(r"hunyuan.*1[._]?5|hunyuan|wan", f"{Path(place).name} {entry_point}".lower()):
+    elif found := re.search(r"hunyuan.*1[._]?5|hunyuan|wan", f"{name} {entry_point}".lower()):
         family = found[0] if found[0] in ("wan", "hunyuan") else "hunyuan15"
     else:
         raise UsageError(f"{place} is not here, and its name does not tell which model it is: run this where it is")

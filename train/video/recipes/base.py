@@ -178,8 +178,10 @@ class VideoRecipe(Recipe):
     def save_extras(self, folder: Path) -> None:
         start, encoders, lora = self.inputs.start, self.inputs.encoders, self.config.lora
         notes: dict[str, object] = {"encoders": encoders and encoders.place, "sampling": to_table(self.sampling())}
+        if encoders is not None and encoders.commits:
+            notes["commits"] = encoders.commits
         if lora.rank:
-            base = {"place": start.place, "fingerprint": start.fingerprint} if start.is_persistent else None
+            base = start.reference() if start.is_persistent else None
             notes[LORA] = {"scale": (lora.alpha or lora.rank) / lora.rank, "base": base}
         Description(start.config, replace(self.config.attention, sparsity=self.sparsity), notes).write(folder)
         write_record(folder / ORIGINS, {role: origin.record() for role, origin in self.origins.items()})
