@@ -26,7 +26,7 @@ def generate(
     prompt: Annotated[str | None, Option(help="The text to continue, or to make a clip of.")] = None,
     tokens: Annotated[int | None, _text("The most tokens to add; 200 by default.", min=0)] = None,
     temperature: Annotated[float | None, _text("0.8 by default; 0 always takes the likeliest token.", min=0)] = None,
-    top_k: Annotated[int | None, _text("Sample among this parallel tokens; 40 by default.", min=1)] = None,
+    top_k: Annotated[int | None, _text("Sample among this many tokens; 40 by default.", min=1)] = None,
     seed: Annotated[int, Option(min=0, max=2**64 - 1)] = 0,
     tokenizer: Annotated[str | None, _text("For a model folder that has none.")] = None,
     ops: Annotated[str | None, Option(help="By default fast on a GPU, and reference on a CPU.")] = None,
