@@ -58,11 +58,10 @@ def type_checked(function: Callable[Arguments, Result]) -> Callable[Arguments, R
     """Make `function` refuse an argument of another type than its annotation."""
     check = type_check(function)
 
-    @wraps(function)
     def checked(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         check(args, kwargs)
         return function(*args, **kwargs)
 
     # Dynamo keeps graphs, and counts them towards its limit, by code object. So each function gets its own.
     checked.__code__ = checked.__code__.replace(co_name=function.__name__)
-    return checked
+    return wraps(function)(checked)
