@@ -1,13 +1,11 @@
 """The one training loop: steps, bad steps, metrics, validation, checkpoints and signals, for any recipe."""
 
-import shlex
 import signal
-import threading
 import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,21 +15,22 @@ from typing import NoReturn
 import torch
 
 from twinops.errors import RunError, UsageError
-from twinops.ops import Ops, describe_choice, with_pin
+from twinops.files import writing
+from twinops.ops import describe_choice
 from twinops.outside import is_outside
-from twinops.parity import ParityFailure
-from twinops.parity.guard.audit import Auditor
-from twinops.parity.guard.incidents import Incidents
-from twinops.parity.guard.investigation import Finding, investigate
+from twinops.signals import fatal_signals, handling
 from twinops.train.checkpoint.checkpoints import remove_partial_checkpoints, save_checkpoint, save_snapshot
+from twinops.train.checkpoint.rescue import rescue
 from twinops.train.checkpoint.resume import allowed_changes
+from twinops.train.checkpoint.rewinding import refuse_if_checkpoints_are_gone, set_aside_after
 from twinops.train.checkpoint.run_folder import RunFolder, RunRecord, claim
 from twinops.train.config import LoopConfig
 from twinops.train.parallel.ranks import Ranks
 from twinops.train.recipe import Recipe
 from twinops.train.reporting.display import Display
-from twinops.train.reporting.metrics import Metrics, NoMetrics, Row, drop_rows_after, import_wandb
+from twinops.train.reporting.metrics import Metrics, NoMetrics, Row, import_wandb
 from twinops.train.settings import to_table
+from twinops.train.step.bad_steps import BadStepPolicy
 from twinops.train.step.execution import Execution
 from twinops.train.trainer import StepResult, Trainer
 
@@ -66,11 +65,11 @@ def run_recipe(
     if resume and out is None:
         raise UsageError("--resume needs --out, the folder of the run to continue")
     with Ranks.join(config.parallel.timeout).watched() as ranks:
-        with ranks.together():
+        with ranks.together(patient=True):  # each node may have fetched a model by now
             Execution.plan(config, ranks.size)
             if config.logging.wandb_project and ranks.is_main:
                 import_wandb()
-        display = Display()
+        display = Display(deferring=True)
         with claim(None if out is None else Path(out), ranks) as run:
             try:
                 trainer, record = _set_up(config, open_recipe, run, display, resume, ranks)
@@ -83,7 +82,7 @@ def run_recipe(
 def _set_up(
     config: LoopConfig, open_recipe: Callable[[], Recipe], run: RunFolder, display: Display, resume: bool, ranks: Ranks
 ) -> tuple[Trainer, RunRecord]:
-    """Check everything that can be refused, and only then write to the folder."""
+    """Check everything that can be refused, and only then write to the folder. A resumed run writes nothing yet."""
     with ranks.together(patient=True):
         run.require_no_foreign_files()
         if run.has_steps() and not resume:
@@ -91,6 +90,8 @@ def _set_up(
         stored = run.read_record() if run.has_steps() else None
         changes = allowed_changes(stored.config, config) if stored else []
         checkpoint = run.latest_checkpoint(ranks=ranks)
+        if stored and not checkpoint:
+            refuse_if_checkpoints_are_gone(run, stored.config)
     with ranks.together(patient=True):
         recipe = open_recipe()
         if stored and stored.data_fingerprint != recipe.fingerprint:
@@ -104,15 +105,15 @@ def _set_up(
 
     record = RunRecord(stored.run_id if stored else uuid.uuid4().hex, recipe.fingerprint, to_table(config))
     with ranks.together(patient=True):
-        if ranks.is_main:
+        if ranks.is_main and not (resume and run.record.exists()):
             run.write_record(record)
-            remove_partial_checkpoints(run.checkpoints)
-            remove_partial_checkpoints(run.snapshots)
-    _print_summary(trainer, run, display)
-    if resume:
-        display.say(f"resuming after step {checkpoint.step}" if checkpoint else "no checkpoint yet: starting at step 1")
-    for change in changes:
-        display.say(f"changed {change}")
+        _print_summary(trainer, run, display)
+        if resume:
+            step = checkpoint and checkpoint.step
+            display.say(f"resuming after step {step}" if checkpoint else "no checkpoint yet: starting at step 1")
+        for change in changes if trainer.steps_done < config.steps else ():
+            display.say(f"changed {change}")
+        display.raise_failure()
     return trainer, record
 
 
@@ -138,7 +139,7 @@ def _print_summary(trainer: Trainer, run: RunFolder, display: Display) -> None:
 
 
 class _StopRequest(ExitStack):
-    """Turns Ctrl-C and SIGTERM into a request to stop between steps. A second Ctrl-C interrupts at once."""
+    """Turns Ctrl-C, SIGTERM and the like into a request to stop between steps. A second Ctrl-C interrupts at once."""
 
     def __init__(self, ranks: Ranks) -> None:
         super().__init__()
@@ -150,10 +151,7 @@ class _StopRequest(ExitStack):
         return signal.Signals(number) if number else None
 
     def listen(self) -> None:
-        if threading.current_thread() is threading.main_thread():  # only it can have handlers
-            for number in (signal.SIGINT, signal.SIGTERM):
-                previous = signal.signal(number, self._note)
-                self.callback(signal.signal, number, signal.SIG_DFL if previous is None else previous)
+        self.enter_context(handling({signal.SIGINT, signal.SIGTERM, *fatal_signals()}, self._note))
 
     def _note(self, number: int, frame: FrameType | None) -> None:
         if not self._received:
@@ -162,78 +160,16 @@ class _StopRequest(ExitStack):
             raise KeyboardInterrupt
 
 
-class BadStepPolicy:
-    """Takes each step under the guard, and pins an op at fault if the policy says so.
-
-    `finding` explains the latest step that was not applied.
-    """
-
-    def __init__(self, trainer: Trainer, run: RunFolder, record: RunRecord, say: Callable[[str], None]) -> None:
-        self._trainer, self._run, self._record, self._say = trainer, run, record, say
-        config = trainer.config
-        self.auditor = Auditor(say, every=config.guard.audit_every, seed=config.seed)
-        self._incidents = Incidents(run.path, say, max_captures=config.guard.captures)
-        self.finding: Finding | None = None
-
-    def step(self) -> tuple[StepResult, float]:
-        """Take the next step. Return its result, and its seconds without those of an audit or an investigation."""
-        trainer, number = self._trainer, self._trainer.steps_done + 1
-        finding = self.auditor.audit(trainer.for_guard(number, micro_batches=1), trainer.gate.certified_ops)
-        began = time.monotonic()
-        result = trainer.step(withheld="an audit failed" if finding else None)
-        seconds = time.monotonic() - began
-        step = trainer.for_guard(number)
-        self._incidents.log_zero_gradients(step, result.silent)
-        if result.applied:
-            self.auditor.count_step(seconds)
-            return result, seconds
-
-        self._say(f"step {number} is not applied: {result.problem}")
-        last_sound = trainer.for_guard(trainer.last_applied) if trainer.last_applied else None
-        self.finding = finding = finding or investigate(step, last_sound)
-        self._say(f"  {finding}")
-        capture = self._incidents.save_capture(step, finding)
-        pin = self._pin_for(finding) if trainer.config.guard.policy == "pin" else None
-        self._incidents.log_bad_step(step, result.problem, finding, capture=capture, pin=pin)
-        if pin is None:
-            return result, seconds
-        self._say(f"  pinned: the step is taken again, and the run goes on, with --ops {pin}")
-        trainer.take_back()
-        trainer.use_ops(pin)
-        trainer.ranks.on_main(lambda: self._run.write_record(replace(self._record, config=to_table(trainer.config))))
-        trainer.admit()
-        trainer.write_certificate(self._run.certificate)
-        return self.step()
-
-    @property
-    def resume_command(self) -> str:
-        command = "twinops" if self._trainer.ranks.size == 1 else "torchrun ... -m twinops"
-        return f"{command} train --out {shlex.quote(str(self._run.path))} --resume"
-
-    def advice(self) -> str:
-        """Return how to go on with a run that has stopped on a bad step."""
-        again = self.resume_command
-        if self.finding is not None and (pin := self._pin_for(self.finding)):
-            return f"To go on without that kernel: {again} --ops {pin}"
-        if self.finding is not None and self.finding.cause == "unknown":
-            return f"To rule out the kernels and the compiler: {again} --ops reference --no-compile"
-        passing = f"--on-bad-step skip --set max_skipped_in_a_row={2 * self._trainer.skipped_in_a_row + 10}"
-        return f"Mend the data, or lower the learning rate in a new run. To pass it by: {again} {passing}"
-
-    def _pin_for(self, finding: Finding) -> str | None:
-        """Return the choice of ops without the kernel at fault, or None if no kernel is."""
-        return finding.on_its_rank(self._trainer.ranks, lambda: self._choose_pin(finding))
-
-    def _choose_pin(self, finding: Finding) -> str | None:
-        """Prefer the compiled backend, if it is other code and is right on the capture, to the reference."""
-        trainer, capture = self._trainer, finding.capture
-        if finding.cause != "kernel" or capture is None:
-            return None
-        op, backend = capture.op, "reference"
-        if describe_choice("compiled", trainer.device)[op] not in (trainer.gate.backends[op], "reference"):
-            verdict = capture.inputs_only().judge(getattr(Ops.parse("compiled"), op), trainer.device)
-            backend = "compiled" if verdict.status == "pass" else "reference"
-        return with_pin(trainer.config.ops, op, backend)
+def _row_of(result: StepResult, seconds: float, audit_seconds: float) -> dict[str, float]:
+    return {
+        "step": result.step,
+        **result.scalars,
+        "skipped": not result.applied,
+        "tokens": result.tokens,
+        "seconds": round(seconds, 6),
+        "tokens_per_second": round(result.tokens / seconds, 1),
+        **({"audit_seconds": round(audit_seconds, 6)} if audit_seconds else {}),
+    }
 
 
 class _Loop:
@@ -244,42 +180,60 @@ class _Loop:
         self.config, self.policy = trainer.config, BadStepPolicy(trainer, run, record, display.say)
         self.record = record
         self.first_step = trainer.steps_done + 1
-        self.saved_step = trainer.steps_done
+        self.saved_step = self.logged_step = trainer.steps_done
+        self.unlogged: Row | None = None  # of a step that is taken, and is still being validated
         self.skipped = self.certificate_entries = 0
+        self.together = partial(trainer.ranks.together, patient=True)  # for rank 0's writes, to a disk of any speed
 
     def run(self) -> Outcome:
         trainer, steps = self.trainer, self.config.steps
         if trainer.steps_done >= steps:
-            trainer.ranks.on_main(lambda: drop_rows_after(self.folder.metrics, trainer.steps_done))
-            self.display.say(f"all {steps:,} steps are done: give a larger --steps to go on")
+            trainer.ranks.on_main(self._rewind)
+            self._say(f"all {steps:,} steps are done: give a larger --steps to go on")
             return Outcome(self.folder.path, trainer.steps_done)
         self._admit()
-        with trainer.ranks.together():
+        with self.together():
             logs = self.folder, self.record, self.config.logging, trainer.steps_done
             metrics = Metrics(*logs) if trainer.ranks.is_main else NoMetrics()
         with metrics, _StopRequest(trainer.ranks) as stop, self.display.progress(trainer.steps_done, steps):
-            while trainer.steps_done < steps and not stop.received():
-                self._advance(metrics, stop)
-            self._save(metrics)
+            try:
+                while trainer.steps_done < steps and not stop.received():
+                    self._advance(metrics, stop)
+                self._save(metrics)
+            except Exception as error:
+                self._rescue(metrics, error)
+                raise
+            with self.together():
+                metrics.close()
         stopped_by = stop.received()
         if trainer.steps_done < steps:
             assert stopped_by
             again = self.policy.resume_command
-            self.display.say(f"stopped by {stopped_by.name}, and saved step {trainer.steps_done}. To go on: {again}")
+            self._say(f"stopped by {stopped_by.name}, and saved step {trainer.steps_done}. To go on: {again}")
         else:
             self._conclude(with_sample=not stopped_by)
         return Outcome(self.folder.path, trainer.steps_done, stopped_by)
 
     def _advance(self, metrics: NoMetrics, stop: _StopRequest) -> None:
-        try:
-            self._admit()
-            row, problem = self._step(stop)
-        except (ParityFailure, UsageError) as error:
-            if self.trainer.ranks.all_raised(error):
-                self._save(metrics)
-            raise
-        metrics.write(row)
-        self.display.show(row, self.config.steps, self.config.logging.every)
+        self._admit()
+        audited = self.policy.auditor.seconds
+        result, seconds = self.policy.step()
+        if result.step == self.first_step:
+            stop.listen()  # until now there was nothing to save, and a signal could end a long compile at once
+            self.trainer.ranks.on_main(self._begin)
+        self.skipped += not result.applied
+        self.unlogged = row = _row_of(result, seconds, self.policy.auditor.seconds - audited)
+        self._update_certificate()
+        if self._is_due(self.config.validation.every) and (loss := self.trainer.validate()) is not None:
+            row["validation_loss"] = loss
+            self.trainer.write_certificate(self.folder.certificate)
+        self.unlogged = None
+        with self.together():
+            metrics.write(row)
+            self.policy.log_incidents(result)
+            self.display.show(row, self.config.steps, self.config.logging.every)
+            self.display.raise_failure()
+        self.logged_step, problem = result.step, result.problem
         if problem and self.config.guard.policy == "stop":
             self.trainer.take_back()  # so that a resumed run does not leave it out
             self._give_up(metrics, f"step {row['step']} was not applied, since {problem}")
@@ -292,54 +246,54 @@ class _Loop:
         if self._is_due(self.config.validation.every):
             self._preview(metrics, stop)
 
+    def _begin(self) -> None:
+        """Store the settings and clear the way, on rank 0. Until a first step is taken, they may yet be refused."""
+        self.display.say(f"first step done after {time.monotonic() - self.started:.1f} s")
+        gate = self.trainer.gate
+        for op, backend in gate.backends.items():
+            if is_outside(backend) and op not in gate.certified_ops:
+                self.display.say(f"the model has not called {op}, so {backend} has neither run nor been checked")
+        self._rewind()
+        self.folder.write_record(replace(self.record, config=to_table(self.trainer.config)))
+
+    def _rewind(self) -> None:
+        with writing(self.folder.path):
+            remove_partial_checkpoints(self.folder.checkpoints)
+            remove_partial_checkpoints(self.folder.snapshots)
+            if moved := set_aside_after(self.folder, self.first_step - 1):
+                self.display.say(moved)
+
+    def _say(self, text: str) -> None:
+        with self.together():
+            self.display.say(text)
+            self.display.raise_failure()
+
     def _preview(self, metrics: NoMetrics, stop: _StopRequest) -> None:
         step = self.trainer.steps_done
-        try:
-            for number, preview in enumerate(self.trainer.recipe.previews(self.trainer.checked)):
-                path = self.folder.clips / f"step-{step:08d}-{number}.mp4"
-                with self.trainer.ranks.together(patient=True):
-                    metrics.write_clip(step, number, preview, path)
-                self.trainer.write_certificate(self.folder.certificate)
-                self.display.say(f"step {step}  sampled {path}")
-                if stop.received():
-                    break
-        except Exception as error:
-            if self.trainer.ranks.all_raised(error):
-                self._save(metrics)
-            raise
+        for number, preview in enumerate(self.trainer.recipe.previews(self.trainer.checked)):
+            path = self.folder.clips / f"step-{step:08d}-{number}.mp4"
+            with self.together():
+                metrics.write_clip(step, number, preview, path)
+            self.trainer.write_certificate(self.folder.certificate)
+            self._say(f"step {step}  sampled {path}")
+            if stop.received():
+                break
+
+    def _rescue(self, metrics: NoMetrics, error: Exception) -> None:
+        trainer = self.trainer
+        if trainer.steps_done > self.logged_step and trainer.skipped_in_a_row:
+            trainer.take_back()  # so that a resumed run meets the bad step, and its policy, again
+        if trainer.steps_done > self.saved_step:
+            with suppress(RunError):  # a log may be what has failed
+                if self.unlogged is not None:
+                    metrics.write(self.unlogged)
+                metrics.flush_to_disk()
+            rescue(trainer, self.folder, error, self.policy.resume_command)
 
     def _give_up(self, metrics: NoMetrics, reason: str) -> NoReturn:
         self._save(metrics)
         saved = f", and the weights are saved in {self.folder.checkpoints}" * bool(self.trainer.steps_done)
         raise RunError(f"{reason}{saved}\n  {self.policy.finding}\n  {self.policy.advice()}")
-
-    def _step(self, stop: _StopRequest) -> tuple[Row, str | None]:
-        """Take a step. Return its metrics, and why it was not applied if it was not."""
-        audited = self.policy.auditor.seconds
-        result, seconds = self.policy.step()
-        self._update_certificate()
-        self.skipped += not result.applied
-        if result.step == self.first_step:
-            stop.listen()  # until now there was nothing to save, and a signal could end a long compile at once
-            self.display.say(f"first step done after {time.monotonic() - self.started:.1f} s")
-            gate = self.trainer.gate
-            for op, backend in gate.backends.items():
-                if is_outside(backend) and op not in gate.certified_ops:
-                    self.display.say(f"the model has not called {op}, so {backend} has neither run nor been checked")
-        row = {
-            "step": result.step,
-            **result.scalars,
-            "skipped": not result.applied,
-            "tokens": result.tokens,
-            "seconds": round(seconds, 6),
-            "tokens_per_second": round(result.tokens / seconds, 1),
-        }
-        if audit_seconds := self.policy.auditor.seconds - audited:
-            row["audit_seconds"] = round(audit_seconds, 6)
-        if self._is_due(self.config.validation.every) and (loss := self.trainer.validate()) is not None:
-            row["validation_loss"] = loss
-            self.trainer.write_certificate(self.folder.certificate)
-        return row, result.problem
 
     def _is_due(self, every: int) -> bool:
         step = self.trainer.steps_done
@@ -358,21 +312,20 @@ class _Loop:
 
     def _save(self, metrics: NoMetrics) -> None:
         if self.trainer.steps_done > self.saved_step:
-            metrics.flush_to_disk()
+            with self.together():
+                metrics.flush_to_disk()
+            self.saved_step = self.trainer.steps_done  # already, so that a failed save is not tried again
             save_checkpoint(self.trainer, self.folder.checkpoints)
-            self.saved_step = self.trainer.steps_done
 
     def _conclude(self, *, with_sample: bool) -> None:
         skipped = f", {self.skipped} skipped" if self.skipped else ""
         skipped += f", {count} audits unfinished" if (count := self.policy.auditor.unfinished) else ""
         seconds = time.monotonic() - self.started
-        self.display.say(
-            f"finished {self.config.steps:,} steps{skipped} in {seconds:.0f} s; saved in {self.folder.path}"
-        )
+        self._say(f"finished {self.config.steps:,} steps{skipped} in {seconds:.0f} s; saved in {self.folder.path}")
         self.trainer.settle()
         if (
             with_sample
             and (sample := self.trainer.recipe.sample(partial(self.trainer.checked, ranges=True))) is not None
         ):
             self.trainer.write_certificate(self.folder.certificate)
-            self.display.say(f"sample:\n{sample}")
+            self._say(f"sample:\n{sample}")

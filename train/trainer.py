@@ -1,7 +1,7 @@
 """Run the optimizer steps of any recipe. Folders, logging and signals are left to the loop."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -62,7 +62,7 @@ class Trainer:
     ) -> None:
         self.config, self.recipe = config, recipe
         self.ranks = ranks = ranks or Ranks.join(config.parallel.timeout)
-        with ranks.together():
+        with ranks.together(patient=True):
             self.execution = Execution.plan(config, ranks.size).fitted_to(recipe)
         self.device = self.execution.device
         if ranks.size > 1:
@@ -90,12 +90,18 @@ class Trainer:
         self.steps_done = 0
         self.skipped_in_a_row = 0
         self._admitted: set[Hashable] = set()
+        self._compiled: set[Hashable] = set()  # objectives and shapes that have been trained on
         self._batches = Batches(recipe, config.batch_size, self.execution, self.mesh)
 
     @property
     def last_applied(self) -> int:
         """Return the number of the latest step that was applied, or 0."""
         return self.steps_done - self.skipped_in_a_row
+
+    @property
+    def _is_updating(self) -> bool:
+        """Return whether a step was cut short in its update, so that the state is that of no step."""
+        return self._updater.is_updating
 
     @property
     def gate(self) -> Gate:
@@ -133,6 +139,7 @@ class Trainer:
         """Switch to another choice of ops from the next step on. Its calls are certified afresh."""
         self._ops.switch_to(choice)
         self._admitted.clear()
+        self._compiled.clear()
         self.config = replace(self.config, ops=choice, compile=False if self._ops.forces_eager else self.config.compile)
 
     def admit(self, step: int | None = None) -> bool:
@@ -141,7 +148,7 @@ class Trainer:
         totals = self._batches.totals(step)
         if not known and capabilities_of(self.recipe).compile_ahead and self._ops.can_compile_ahead:
             self.settle()
-            with self._tapped.restoring_buffers():
+            with self.ranks.compiling(), self._tapped.restoring_buffers():
                 self._ops.compile_ahead(partial(self._loss, self.parts.objectives[0].name, self.batches(step)[0]))
         for shapes, batch in zip(totals.shapes, self.batches(step), strict=True):
             for objective in self.parts.objectives:
@@ -159,7 +166,12 @@ class Trainer:
         """
         self.settle()
         self._release_graph()
-        with self._tapped.restoring_buffers(), self._ops.admitting(ranges=ranges), self.execution.autocast():
+        with (
+            self.ranks.compiling(),
+            self._tapped.restoring_buffers(),
+            self._ops.admitting(ranges=ranges),
+            self.execution.autocast(),
+        ):
             yield
 
     def write_certificate(self, path: Path) -> None:
@@ -189,12 +201,14 @@ class Trainer:
         self.steps_done = step
         self.skipped_in_a_row = 0 if update.applied else self.skipped_in_a_row + 1
         result = StepResult(step, update.applied, totals.tokens, update.scalars)
+        if update.applied:
+            if self.recipe._reads_weights_after_update:
+                self.settle()
+            self.recipe.after_update(step)
+        self._updater.is_updating = False
         if not update.applied:
             # The device compares a norm with its limit in fp32, and may see a spike where the host sees none.
             return replace(result, problem=withheld or update.problem or unchecked or "its gradient spikes")
-        if self.recipe._reads_weights_after_update:
-            self.settle()
-        self.recipe.after_update(step)
         if not totals.reaches_all:
             return result
         return replace(result, silent=self._updater.find_zero_gradients(step, update.max_abs))
@@ -210,7 +224,8 @@ class Trainer:
         self._release_graph()
         self.admit(step)
         try:
-            losses = self._tapped.trace(partial(self._accumulate, step, micro_batches), observer)
+            with self.ranks.compiling():
+                losses = self._tapped.trace(partial(self._accumulate, step, micro_batches), observer)
             return self._updater.assess(step, [loss.item() for loss in losses])
         finally:
             self._updater.clear_gradients()
@@ -249,8 +264,13 @@ class Trainer:
     def accumulate_gradients(self) -> list[Tensor]:
         """Leave the next step's raw gradients in `.grad`, and return the mean loss of each objective that is due."""
         self.admit()
-        with self._ops.training():
-            losses = self._accumulate(self.steps_done + 1)
+        step = self.steps_done + 1
+        shapes = [one for at_once in self._batches.totals(step).shapes for one in enumerate(at_once)]
+        passes = {(optimizer.objective.name, *one) for optimizer in self._updater.due(step) for one in shapes}
+        with nullcontext() if passes <= self._compiled else self.ranks.compiling(), self._ops.training():
+            losses = self._accumulate(step)
+        if not self._ops.has_unchecked_block:
+            self._compiled |= passes
         if self._ops.has_unchecked_block and self.graphs is not None:  # a replay would not stop for the check
             self.graphs.forget()
         return losses

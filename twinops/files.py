@@ -30,6 +30,15 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "twinops"
 
 
+@contextmanager
+def writing(place: object) -> Iterator[None]:
+    """Turn a failure of the system into an error that names `place`."""
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"cannot write {place}: {error.strerror or error}") from error
+
+
 def flush_to_disk(path: Path) -> None:
     """Make a file's content, or a folder's list of names, survive a power cut."""
     on_windows = os.name == "nt"  # which opens no folder, and flushes only a file that is open for writing
@@ -196,7 +205,7 @@ def staged_folder(folder: Path, *, last: str) -> Iterator[Path]:
             stage = held.enter_context(_staging(folder if exists else folder.parent, place.name))
         except OSError as error:
             raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from error
-        try:
+        with writing(folder):
             yield stage
             for file in filter(Path.is_file, stage.rglob("*")):
                 flush_to_disk(file)
@@ -208,5 +217,3 @@ def staged_folder(folder: Path, *, last: str) -> Iterator[Path]:
                     undo.pop_all()
             else:
                 stage.rename(folder)
-        except OSError as error:
-            raise RunError(f"cannot write {folder}: {error.strerror or error}") from error

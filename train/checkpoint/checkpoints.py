@@ -16,11 +16,12 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from twinops.errors import RunError, UsageError
-from twinops.files import flush_to_disk
+from twinops.files import flush_to_disk, writing
 from twinops.models.weights import StoredTensor, open_tensors, prefix_errors
 from twinops.train.checkpoint.storage import FORMAT_VERSION, read_record, write_record
 from twinops.train.parallel.ranks import ALONE, Ranks
-from twinops.train.parallel.shards import box_of, count_shards, local
+from twinops.train.parallel.saving import save_shards
+from twinops.train.parallel.shards import box_of, count_shards, local, on_host
 from twinops.train.recipe import Weights
 from twinops.train.trainer import Trainer
 
@@ -90,34 +91,36 @@ def list_checkpoints(parent: Path) -> list[Path]:
     return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")))
 
 
+def folder_of_step(parent: Path, step: int) -> Path:
+    return parent / f"step-{step:08d}"
+
+
 def save_snapshot(trainer: Trainer, parent: Path) -> Path:
     """Write a checkpoint without what only training needs. Snapshots are never dropped."""
-    return _save(trainer, parent, weights_only=True)
+    return _save(trainer, parent, trainer.ranks, weights_only=True)
 
 
-def _save(trainer: Trainer, parent: Path, *, weights_only: bool) -> Path:
+def _save(trainer: Trainer, parent: Path, ranks: Ranks, *, weights_only: bool) -> Path:
     """Write a checkpoint, on all ranks. Rank 0 renames the hidden folder once every rank's files are on disk."""
-    folder, ranks = parent / f"step-{trainer.steps_done:08d}", trainer.ranks
+    folder = folder_of_step(parent, trainer.steps_done)
     partial = _hidden(folder)
     trainer.settle()
+    with _writing(folder, ranks):
+        if ranks.is_main:
+            partial.mkdir(parents=True)
     try:
-        with _writing(folder, ranks):
-            if ranks.is_main:
-                partial.mkdir(parents=True)
-        expected = _write_tensors(trainer, partial, folder, weights_only)
+        expected = _write_tensors(trainer, ranks, partial, folder, weights_only)
         with _writing(folder, ranks):
             if ranks.is_main:
                 trainer.recipe.save_extras(partial)
         # Each rank reads back and flushes a share, since a large model's files take minutes.
-        paths = ranks.broadcast(0, sorted(partial.rglob("*")))
+        paths = ranks.broadcast(0, sorted(partial.rglob("*")) if ranks.is_main else [])
         with _writing(folder, ranks):
             checksums = _flush_and_checksum(paths[ranks.rank :: ranks.size], partial)
         files = dict(sorted(item for own in ranks.gather(checksums) for item in own.items()))
         with _writing(folder, ranks):
             if ranks.is_main:
                 _write_manifest(trainer, partial, files, expected)
-                if weights_only and folder.exists():  # from before a kill, after which the step was taken again
-                    shutil.rmtree(folder)
                 partial.rename(folder)
                 flush_to_disk(parent)
                 flush_to_disk(parent.parent)
@@ -136,17 +139,22 @@ def _writing(folder: Path, ranks: Ranks) -> Iterator[None]:
             raise RunError(f"could not write {folder}: {error}; earlier checkpoints are whole") from error
 
 
-def save_checkpoint(trainer: Trainer, parent: Path) -> Path:
-    """Write the trainer's state under `parent`, and only then drop the checkpoints that are no longer kept."""
-    folder = _save(trainer, parent, weights_only=False)
-    trainer.ranks.on_main(lambda: _drop_old(parent, trainer.config.checkpoint.keep))
+def save_checkpoint(trainer: Trainer, parent: Path, ranks: Ranks | None = None) -> Path:
+    """Write the trainer's state under `parent`, and only then drop the checkpoints that are no longer kept.
+
+    `ranks` are those that take part, by default the trainer's. Between them they must hold all of the state.
+    """
+    ranks = ranks or trainer.ranks
+    folder = _save(trainer, parent, ranks, weights_only=False)
+    ranks.on_main(lambda: _drop_old(parent, trainer.config.checkpoint.keep))
     return folder
 
 
 def _drop_old(parent: Path, keep: int) -> None:
-    for old in list_checkpoints(parent)[:-keep]:
-        old.rename(_hidden(old))  # a kill during the deletion must not leave half a checkpoint under its name
-    remove_partial_checkpoints(parent)
+    with writing(parent):
+        for old in list_checkpoints(parent)[:-keep]:
+            old.rename(_hidden(old))  # a kill during the deletion must not leave half a checkpoint under its name
+        remove_partial_checkpoints(parent)
 
 
 def remove_partial_checkpoints(parent: Path) -> None:
@@ -161,9 +169,11 @@ def _hidden(folder: Path) -> Path:
     return folder.with_name(f".{folder.name}.partial")
 
 
-def _write_tensors(trainer: Trainer, partial: Path, folder: Path, weights_only: bool) -> dict[str, Shapes]:
+def _write_tensors(
+    trainer: Trainer, ranks: Ranks, partial: Path, folder: Path, weights_only: bool
+) -> dict[str, Shapes]:
     """Write weights and optimizer state. Return the full shapes that each folder of shards should add up to."""
-    ranks, left_out = trainer.ranks, trainer.parts.training_only if weights_only else ()
+    left_out = trainer.parts.training_only if weights_only else ()
     groups = {name: _weights(module) for name, module in trainer.parts.saved.items() if name not in left_out}
     if not weights_only:
         groups |= {f"optimizer-{optimizer.objective.name}": optimizer.state() for optimizer in trainer.optimizers}
@@ -175,13 +185,11 @@ def _write_tensors(trainer: Trainer, partial: Path, folder: Path, weights_only: 
         )
         with _writing(folder, ranks):
             if not is_whole:
-                from twinops.train.parallel.saving import save_shards
-
                 save_shards(tensors, partial / name, ranks)
                 expected[name] = shapes
             elif ranks.is_main:
-                on_host = {key: local(tensor).cpu().contiguous() for key, tensor in tensors.items()}
-                save_file(on_host, partial / f"{name}.safetensors", metadata={"format": "pt"})
+                path = partial / f"{name}.safetensors"
+                save_file({key: on_host(x) for key, x in tensors.items()}, path, metadata={"format": "pt"})
     return expected
 
 

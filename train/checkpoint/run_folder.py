@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from twinops.errors import UsageError
-from twinops.files import LOCK, flush_to_disk, holding, write_atomically
+from twinops.files import LOCK, flush_to_disk, holding, write_atomically, writing
 from twinops.train.checkpoint.checkpoints import Checkpoint, list_checkpoints
 from twinops.train.checkpoint.storage import FORMAT_VERSION, read_record, write_record
 from twinops.train.parallel.ranks import ALONE, Ranks
@@ -36,10 +36,12 @@ class RunFolder:
         self.incidents = path / "incidents.jsonl"
         self.captures = path / "captures"
         self.tensorboard = path / "tensorboard"
+        self.superseded = path / "superseded"
 
     def has_steps(self) -> bool:
         """Return whether there is work to lose. A start that failed before its first step leaves the folder free."""
-        return bool(list_checkpoints(self.checkpoints)) or (self.metrics.is_file() and self.metrics.stat().st_size > 0)
+        has_files = any(any(folder.glob("step-*")) for folder in (self.checkpoints, self.snapshots, self.clips))
+        return has_files or (self.metrics.is_file() and self.metrics.stat().st_size > 0)
 
     def require_no_foreign_files(self) -> None:
         if self.record.exists():
@@ -47,6 +49,8 @@ class RunFolder:
         for path in (self.config, self.certificate, self.metrics, self.checkpoints, self.tensorboard, self.incidents):
             if path.exists():
                 raise UsageError(f"{self.path} holds {path.name} but no {self.record.name}: choose another --out")
+        if self.has_steps():
+            raise UsageError(f"{self.path} holds snapshots or clips but no {self.record.name}: choose another --out")
 
     def read_record(self) -> RunRecord | None:
         if not self.record.is_file():
@@ -54,10 +58,12 @@ class RunFolder:
         return RunRecord(**read_record(self.record, {"run_id": str, "data_fingerprint": str, "config": dict}))
 
     def write_record(self, record: RunRecord) -> None:
-        write_record(self.record, asdict(record))
         header = "# The settings of this run. `twinops train` takes this file as input.\n"
-        write_atomically(self.config, header + to_toml({"format_version": FORMAT_VERSION, **record.config}))
-        flush_to_disk(self.path)
+        with writing(self.record):
+            write_record(self.record, asdict(record))
+        with writing(self.config):
+            write_atomically(self.config, header + to_toml({"format_version": FORMAT_VERSION, **record.config}))
+            flush_to_disk(self.path)
 
     def latest_checkpoint(self, *, optimizers: bool = True, ranks: Ranks = ALONE) -> Checkpoint | None:
         folders = list_checkpoints(self.checkpoints)
@@ -66,8 +72,9 @@ class RunFolder:
         try:
             return Checkpoint.open(folders[-1], optimizers=optimizers, ranks=ranks)
         except UsageError as error:
-            earlier = folders[-2].name if len(folders) > 1 else "the start"
-            raise UsageError(f"{error} (or move {folders[-1].name} away to go back to {earlier})") from error
+            if len(folders) == 1:
+                raise
+            raise UsageError(f"{error} (or move {folders[-1].name} away to go back to {folders[-2].name})") from error
 
 
 @contextmanager

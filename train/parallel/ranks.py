@@ -2,12 +2,11 @@
 
 import atexit
 import os
-import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
@@ -20,12 +19,16 @@ import torch.distributed as dist
 from twinops import _compat, launcher
 from twinops.errors import RunError, UsageError
 from twinops.parity import ParityFailure
+from twinops.terminal import say
 from twinops.train.config import ParallelConfig
 
 Value = TypeVar("Value")
 
 # For work of any length, such as preparing data. The watchdog still ends the wait if a rank is gone.
-_PATIENT_TIMEOUT = timedelta(days=14)
+PATIENT_TIMEOUT = timedelta(days=14)
+# A rank compiles between two collectives of a pass. That wait has a limit, since a deadlock looks just the same.
+_TIMEOUTS_TO_COMPILE = 12
+_TIME_TO_FAIL_ALIKE = timedelta(seconds=5)
 _SECONDS_TO_APPEAR = 60.0  # NFS may remember for that long that a file was absent
 
 _SECONDS_BETWEEN_BEATS = 0.5
@@ -44,15 +47,19 @@ class Ranks:
     def __init__(self, timeout: float | None = None) -> None:
         self.rank, self.size, self.timeout = 0, 1, timedelta(seconds=timeout or ParallelConfig.timeout)
         self.host_group: Any = None  # gloo, over all ranks
+        self._timed_groups: list[Any] = []
+        self._present_timeout = self.timeout
         self._shared_error: BaseException | None = None
         self._watched = self._broken = False
         if timeout is not None:
             start_process_group(timeout)
             self.rank, self.size = dist.get_rank(), dist.get_world_size()
-            self.host_group, self._patient_group, self._heartbeat_group = (
+            self.host_group, self._patient_group, self._heartbeat_group, self._failure_group = (
                 dist.new_group(backend="gloo", timeout=limit)
-                for limit in (self.timeout, _PATIENT_TIMEOUT, self.timeout)
+                for limit in (self.timeout, PATIENT_TIMEOUT, self.timeout, self.timeout)
             )
+            self._failure_group.set_timeout(_TIME_TO_FAIL_ALIKE)
+            self._timed_groups += [dist.group.WORLD, self.host_group]
 
     @classmethod
     def join(cls, timeout: float = ParallelConfig.timeout) -> "Ranks":
@@ -71,6 +78,34 @@ class Ranks:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    def new_subgroup(self, members: list[list[int]], purpose: str) -> Any:
+        """Return this rank's among new process groups, whose timeout follows `set_timeout`."""
+        group = dist.new_subgroups_by_enumeration(members, timeout=self._present_timeout, group_desc=purpose)[0]
+        self._timed_groups.append(group)
+        return group
+
+    def set_timeout(self, limit: timedelta) -> None:
+        """Set how long this rank's later collectives wait, but for the patient ones and the watchdog's."""
+        if self.size > 1 and limit != self._present_timeout:
+            self._present_timeout = limit
+            for group in self._timed_groups:
+                group.set_timeout(limit)
+                group.get_group_store().set_timeout(limit)  # NCCL's ranks meet there, on their first collective
+
+    @contextmanager
+    def compiling(self) -> Iterator[None]:
+        """Wait longer for the other ranks, in passes during which any of them may compile or check a kernel."""
+        before = self._present_timeout
+        self.set_timeout(max(before, self.timeout * _TIMEOUTS_TO_COMPILE))
+        try:
+            yield
+        finally:
+            self.set_timeout(before)
+
+    def barrier(self, *, patient: bool = False) -> None:
+        if self.size > 1:
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=self._patient_group if patient else self.host_group)
+
     def all_gather(self, value: Value, *, patient: bool = False) -> list[Value]:
         """Return each rank's value, on all ranks. If `patient`, the usual timeout does not apply."""
         values = [value] * self.size
@@ -86,9 +121,10 @@ class Ranks:
         return values
 
     def broadcast(self, rank: int, value: Value) -> Value:
+        """Return the value of `rank`, however long that rank takes to give it."""
         held = [value]
         if self.size > 1:
-            dist.broadcast_object_list(held, rank, self.host_group)
+            dist.broadcast_object_list(held, rank, self._patient_group)
         return held[0]
 
     def scatter(self, values: list[Any]) -> Any:
@@ -125,13 +161,13 @@ class Ranks:
         return cast(Value, self.broadcast(0, result))
 
     def require_same(self, what: str, value: object) -> None:
-        values = self.all_gather(value)
+        values = self.all_gather(value, patient=True)
         if other := next((rank for rank, one in enumerate(values) if one != values[0]), 0):
             raise UsageError(f"ranks 0 and {other} differ in their {what}: all nodes need the same command and files")
 
     def require_shared(self, file: Path) -> None:
         """Raise on all ranks unless each sees `file`, which rank 0 has just made."""
-        with self.together():
+        with self.together(patient=True):
             deadline = time.monotonic() + min(_SECONDS_TO_APPEAR, self.timeout.total_seconds() / 2)
             while not file.exists():
                 if time.monotonic() > deadline:
@@ -142,10 +178,20 @@ class Ranks:
         """Return whether every rank raised `error`, in which case they are still in step and can save."""
         return self.size == 1 or error is self._shared_error
 
+    def all_failed_after(self, step: int) -> bool:
+        """Return whether every rank has met an error of its own after `step`. Only those that have met one call it."""
+        steps = [step] * self.size
+        try:
+            dist.all_gather_object(steps, step, self._failure_group)
+        except RuntimeError:
+            return False
+        return steps == [step] * self.size
+
     def _share_error(self, error: Exception | None, patient: bool) -> None:
         kind = next((kind for kind in (UsageError, ParityFailure, RunError) if isinstance(error, kind)), None)
         if error is not None and kind is None:
-            traceback.print_exception(error)
+            with suppress(OSError):
+                say("".join(traceback.format_exception(error)).rstrip(), error=True)
         text = str(error) if kind else f"{type(error).__name__}: {error}"
         outcomes = self.all_gather(None if error is None else (kind or RunError, text), patient=patient)
         for rank, outcome in enumerate(outcomes):
@@ -219,7 +265,7 @@ class Watchdog:
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
         problem = str(error) if isinstance(error, UsageError | RunError) else f"{type(error).__name__}: {error}"
-        self._outcome = outcome = _Outcome(None) if error is None else _Outcome(problem, _is_collective_error(error))
+        self._outcome = outcome = _Outcome(None) if error is None else _Outcome(problem, is_collective_error(error))
         self._exited.set()
         self._thread.join()
         if self._failure is not None and (outcome.problem is None or outcome.is_collective_error):
@@ -247,7 +293,8 @@ class Watchdog:
             self.out_of_step = True
             self._failure += ". Saved checkpoints are whole"
             if not self._exited.is_set():
-                print(f"error: {self._failure}", file=sys.stderr, flush=True)
+                with suppress(OSError):
+                    say(f"error: {self._failure}", error=True)
                 time.sleep(_SECONDS_BETWEEN_BEATS)  # torchrun kills all ranks once one ends, and they have yet to print
                 os._exit(1)
 
@@ -263,7 +310,7 @@ class Watchdog:
         return waited if stuck else f"a collective failed: {first}"
 
 
-def _is_collective_error(error: BaseException) -> bool:
+def is_collective_error(error: BaseException) -> bool:
     """Return whether `error` is a failed collective. gloo raises plain RuntimeErrors, which name its source files."""
     return isinstance(error, dist.DistError) or (type(error) is RuntimeError and "gloo/" in str(error))
 

@@ -33,6 +33,11 @@ def local(x: Tensor) -> Tensor:
     return x.detach() if x.requires_grad else x
 
 
+def on_host(x: Tensor) -> Tensor:
+    """Return this rank's shard, contiguous and on the CPU. It is copied only if it is not both already."""
+    return local(x).contiguous().cpu()
+
+
 def _splits(x: Any) -> Iterator[_Split]:
     """Yield how each mesh axis shards `x`. Tensor parallelism shards first, and its axis is the last."""
     if _is_distributed(x):

@@ -1,43 +1,76 @@
 """What a run prints: a progress bar on a terminal, and plain lines anywhere else."""
 
+import errno
+import io
 import math
 import os
 import sys
 import time
-import unicodedata
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
+from typing import IO, Any, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from twinops import launcher
+from twinops.errors import RunError
+from twinops.terminal import printable
 from twinops.train.reporting.metrics import Row
 
 _SECONDS_BETWEEN_REDRAWS = 0.2
 _SECONDS_BETWEEN_LINES = 10
 
 
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        # Ctrl-C also ends the `tee` of `twinops train | tee log`, and the run still has to save.
-        self.quiet = True
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+class _Output:
+    """Standard output, which keeps the error of a failed write and from then on discards all text."""
+
+    def __init__(self) -> None:
+        # A progress bar puts a proxy in its place, and a process that was started without one has None.
+        self._file: Any = getattr(sys.stdout, "rich_proxied_file", sys.stdout) or io.StringIO()
+        self._is_terminal = self._file.isatty()
+        self.failure: OSError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._file.write(text)
+            self._file.flush()
+        except OSError as error:
+            # That nobody reads is no failure: Ctrl-C also ends the `tee` of `twinops train | tee log`.
+            if not (isinstance(error, BrokenPipeError) or (self._is_terminal and error.errno == errno.EIO)):
+                self.failure = error
+            with suppress(OSError), open(os.devnull, "wb") as nowhere:  # Python flushes once more on exit
+                os.dup2(nowhere.fileno(), self._file.fileno())
+
+    def flush(self) -> None: ...
 
 
 class Display:
-    """Prints lines and progress, on rank 0 only."""
+    """Prints lines and progress, on rank 0 only.
 
-    def __init__(self) -> None:
-        self._console = _Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=launcher.rank() > 0)
+    A line that cannot be written is an error. If `deferring`, it waits for `raise_failure`, so that no step is cut off.
+    """
+
+    def __init__(self, *, deferring: bool = False) -> None:
+        self._output, self._deferring = _Output(), deferring
+        file, quiet = cast(IO[str], self._output), launcher.rank() > 0
+        self._console = Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=quiet)
         self._bar: Progress | None = None
         self._redrawn = 0.0
 
     def say(self, text: str) -> None:
-        """Print `text` as it is, except for control characters, which an untrained model samples freely."""
-        shown = "".join("?" if unicodedata.category(c) == "Cc" and c not in "\n\t" else c for c in text)
+        """Print `text` as it is, except for control characters, which file names and samples may hold."""
         encoding = self._console.encoding
-        self._console.print(shown.encode(encoding, "replace").decode(encoding))
+        self._console.print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+        if not self._deferring:
+            self.raise_failure()
+
+    def raise_failure(self) -> None:
+        if (error := self._output.failure) is not None:
+            raise RunError(f"cannot write to standard output: {error.strerror or error}") from error
 
     @contextmanager
     def progress(self, steps_done: int, steps: int) -> Iterator[None]:

@@ -1,7 +1,6 @@
 """A step's micro-batches: this rank's own, and what those of all ranks add up to."""
 
 from collections.abc import Hashable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -9,7 +8,6 @@ from typing import NamedTuple
 from torch import Tensor
 
 from twinops._compat import maybe_mark_dynamic
-from twinops.errors import UsageError
 from twinops.train.parallel.mesh import Mesh
 from twinops.train.recipe import Batch, Recipe
 from twinops.train.step.execution import Execution
@@ -54,7 +52,8 @@ class Batches:
         """Return the step's totals. All ranks must call this, and bad data on one raises on all."""
         if self._totals[0] != step:
             ranks, layout = self._mesh.ranks, self._mesh.layout
-            with ranks.together():
+            ranks.barrier()  # a rank that hangs is found here, so that reading may then take any time
+            with ranks.together(patient=True):
                 own = [
                     _BatchInfo(batch.weight, batch.tokens, batch.reaches_all, batch.shapes) for batch in self.own(step)
                 ]
@@ -67,8 +66,11 @@ class Batches:
         return self._totals[1]
 
     def prefetch(self, step: int) -> None:
-        with suppress(UsageError):  # bad data raises again on its own step, once this step can be saved
+        try:
             self.totals(step)
+        except Exception as error:  # it is raised again on its own step, once this step can be saved
+            if not self._mesh.ranks.all_raised(error):
+                raise
 
     def held_out(self, samples: int) -> Iterator[tuple[Batch, bool]]:
         """Yield each validation batch, and whether it counts.
@@ -77,7 +79,7 @@ class Batches:
         """
         mesh, batches = self._mesh, None
         while True:
-            with mesh.ranks.together():
+            with mesh.ranks.together(patient=True):
                 batches = batches or iter(self._recipe.validation_batches(samples, self._execution.micro_batch_size))
                 at_once = list(islice(batches, mesh.layout.data_groups))
             if not at_once:

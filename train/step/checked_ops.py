@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from twinops import _compat
+from twinops.files import writing
 from twinops.ops import Ops, describe_choice, parse_choice
 from twinops.parity import Gate, ParityFailure
 from twinops.parity.gate.compiled_blocks import CompileCheck, start_compile_workers
@@ -117,6 +118,7 @@ class CheckedOps:
 
     def write_certificate(self, path: Path) -> None:
         by_rank = self._ranks.gather((self.gate.entries, self.compile_check.entries))
-        if self._ranks.is_main:
-            calls, blocks = ([entry for entries in kind for entry in entries] for kind in zip(*by_rank, strict=True))
-            self.gate.write(path, calls, blocks)
+        with self._ranks.together(patient=True), writing(path):
+            if self._ranks.is_main:
+                calls, blocks = ([entry for one in kind for entry in one] for kind in zip(*by_rank, strict=True))
+                self.gate.write(path, calls, blocks)

@@ -29,6 +29,7 @@ class Updater:
         self.optimizers = [
             Optimizer(objective, parts.blocks, mesh, device, config.parallel.overlap) for objective in parts.objectives
         ]
+        self.is_updating = False  # from the first change to a weight, until the caller has finished the step
         if all(objective.every != 1 for objective in parts.objectives):
             raise ValueError("a recipe needs an objective that is updated on every step")
         self.spikes = SpikeDetector(config.guard.spike_factor)
@@ -64,6 +65,7 @@ class Updater:
         skip = (is_bad | veto).float()
         read = _copy_to_host(torch.stack([skip, *losses, *norms, *max_abs.values()]))
         rates = [learning_rate(optimizer.objective.optimizer, step, total_steps) for optimizer in due]
+        self.is_updating = True
         for optimizer, rate, norm in zip(due, rates, norms, strict=True):
             optimizer.update(rate, norm, skip)
             optimizer.clear_gradients()

@@ -1,0 +1,94 @@
+"""Take a step under the guard: audit it, find why it was not applied, and pin a kernel that is at fault."""
+
+import shlex
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from twinops.ops import Ops, describe_choice, with_pin
+from twinops.parity.guard.audit import Auditor
+from twinops.parity.guard.incidents import Incidents
+from twinops.parity.guard.investigation import Finding, investigate
+from twinops.train.checkpoint.run_folder import RunFolder, RunRecord
+from twinops.train.settings import to_table
+from twinops.train.trainer import StepResult, Trainer
+
+
+class BadStepPolicy:
+    """Takes each step under the guard, and pins an op at fault if the policy says so.
+
+    `finding` explains the latest step that was not applied.
+    """
+
+    def __init__(self, trainer: Trainer, run: RunFolder, record: RunRecord, say: Callable[[str], None]) -> None:
+        self._trainer, self._run, self._record, self._say = trainer, run, record, say
+        config = trainer.config
+        self.auditor = Auditor(say, every=config.guard.audit_every, seed=config.seed)
+        self._incidents = Incidents(run.path, say, max_captures=config.guard.captures)
+        self.finding: Finding | None = None
+
+    def step(self) -> tuple[StepResult, float]:
+        """Take the next step. Return its result, and its seconds without those of an audit or an investigation."""
+        trainer, number = self._trainer, self._trainer.steps_done + 1
+        finding = self.auditor.audit(trainer.for_guard(number, micro_batches=1), trainer.gate.certified_ops)
+        began = time.monotonic()
+        result = trainer.step(withheld="an audit failed" if finding else None)
+        seconds = time.monotonic() - began
+        if result.applied:
+            self.auditor.count_step(seconds)
+            return result, seconds
+
+        self._say(f"step {number} is not applied: {result.problem}")
+        step = trainer.for_guard(number)
+        last_sound = trainer.for_guard(trainer.last_applied) if trainer.last_applied else None
+        self.finding = finding = finding or investigate(step, last_sound)
+        self._say(f"  {finding}")
+        capture = self._incidents.save_capture(step, finding)
+        pin = self._pin_for(finding) if trainer.config.guard.policy == "pin" else None
+        with trainer.ranks.together(patient=True):
+            self._incidents.log_bad_step(step, result.problem, finding, capture=capture, pin=pin)
+        if pin is None:
+            return result, seconds
+        self._say(f"  pinned: the step is taken again, and the run goes on, with --ops {pin}")
+        trainer.take_back()
+        trainer.use_ops(pin)
+        trainer.admit()
+        trainer.write_certificate(self._run.certificate)
+        taken_again = self.step()
+        trainer.ranks.on_main(lambda: self._run.write_record(replace(self._record, config=to_table(trainer.config))))
+        return taken_again
+
+    def log_incidents(self, result: StepResult) -> None:
+        """Log a step's zero gradients."""
+        if result.silent:
+            self._incidents.log_zero_gradients(self._trainer.for_guard(result.step), result.silent)
+
+    @property
+    def resume_command(self) -> str:
+        command = "twinops" if self._trainer.ranks.size == 1 else "torchrun ... -m twinops"
+        return f"{command} train --out {shlex.quote(str(self._run.path))} --resume"
+
+    def advice(self) -> str:
+        """Return how to go on with a run that has stopped on a bad step."""
+        again = self.resume_command
+        if self.finding is not None and (pin := self._pin_for(self.finding)):
+            return f"To go on without that kernel: {again} --ops {pin}"
+        if self.finding is not None and self.finding.cause == "unknown":
+            return f"To rule out the kernels and the compiler: {again} --ops reference --no-compile"
+        passing = f"--on-bad-step skip --set max_skipped_in_a_row={2 * self._trainer.skipped_in_a_row + 10}"
+        return f"Mend the data, or lower the learning rate in a new run. To pass it by: {again} {passing}"
+
+    def _pin_for(self, finding: Finding) -> str | None:
+        """Return the choice of ops without the kernel at fault, or None if no kernel is."""
+        return finding.on_its_rank(self._trainer.ranks, lambda: self._choose_pin(finding))
+
+    def _choose_pin(self, finding: Finding) -> str | None:
+        """Prefer the compiled backend, if it is other code and is right on the capture, to the reference."""
+        trainer, capture = self._trainer, finding.capture
+        if finding.cause != "kernel" or capture is None:
+            return None
+        op, backend = capture.op, "reference"
+        if describe_choice("compiled", trainer.device)[op] not in (trainer.gate.backends[op], "reference"):
+            verdict = capture.inputs_only().judge(getattr(Ops.parse("compiled"), op), trainer.device)
+            backend = "compiled" if verdict.status == "pass" else "reference"
+        return with_pin(trainer.config.ops, op, backend)
