@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d, pixel_shuffle, pixel_unshuffle
 
+from twinops.devices import compute_dtype
 from twinops.errors import RunError, UsageError
 from twinops.extras import import_extra
 from twinops.models.hub import PIPELINE_INDEX, commits_of, locate
@@ -28,9 +29,6 @@ from twinops.train.video.media import to_pixels
 from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, TEXT
 
 TINY = "tiny"
-
-# Raised whenever a caption comes to give other ids, so that prepared data can tell. 1 lost HunyuanVideo's spaces.
-TOKENIZING_VERSION = 2
 
 SCHEDULER_CONFIG = "scheduler_config.json"
 # In an exported student's scheduler config, the scheduler for many steps that it replaced.
@@ -222,7 +220,7 @@ class PipelineEncoders(Encoders):
         )
 
     def text_encoder(self, name: str) -> Any:
-        return self.part(name, self.text_device, torch.bfloat16 if self.device.type == "cuda" else torch.float32)
+        return self.part(name, self.text_device, compute_dtype(self.device.type))
 
     def note_truncation(self, text: str, states: Tensor) -> None:
         """Say, once, that a caption fills the text encoder's limit."""

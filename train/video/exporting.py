@@ -64,7 +64,9 @@ def export_model(
         if "sampling" not in notes and (own := sampling_for(stored, parts, {})).timesteps:
             notes |= {"sampling": to_table(own), "lacks_sparsity": stored.lacks_sparsity}
     else:
-        notes |= {"encoders": place} | ({"commits": {place: stored.commits[place]}} if place in stored.commits else {})
+        notes["encoders"] = place
+        if place and place in stored.commits:
+            notes["commits"] = {place: stored.commits[place]}
     with prefix_errors(stored.folder):
         sampling = override(Sampling(), notes["sampling"]) if "sampling" in notes else None
 

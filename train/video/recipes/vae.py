@@ -25,8 +25,8 @@ from twinops.train.video.config import VideoConfig
 from twinops.train.video.encoders import TINY, LatentSpace, TinyEncoders
 from twinops.train.video.inputs import Inputs
 from twinops.train.video.latents import BatchOrder, Row, held_out_batches, split_rows
+from twinops.train.video.manifest import read_manifest
 from twinops.train.video.media import to_frames
-from twinops.train.video.preparing import read_manifest
 from twinops.train.video.recipes.base import prepare_clips
 from twinops.train.video.table import LATENT
 from twinops.train.video.vae_config import VaeConfig
@@ -34,10 +34,11 @@ from twinops.train.video.vae_config import VaeConfig
 __all__ = ["VaeRecipe"]
 
 
-def pixel_inputs(config: VaeConfig) -> Inputs:
+def pixel_inputs(config: VaeConfig, resumed: Path | None = None) -> Inputs:
     """Return the run's clips, prepared with the tiny codec, which is lossless and so keeps the pixels."""
     reader = WanConfig(patch_size=(1, 1, 1))
-    return Inputs(VideoConfig(device=config.device, encoders=TINY, model=reader, data=config.data), captions=False)
+    as_video = VideoConfig(device=config.device, encoders=TINY, model=reader, data=config.data)
+    return Inputs(as_video, captions=False, checkpoint=resumed)
 
 
 class VaeRecipe(Recipe):
@@ -47,7 +48,7 @@ class VaeRecipe(Recipe):
     model: Any
 
     def __init__(self, config: VaeConfig, resumed: Path | None = None) -> None:
-        self.config, self._inputs, self._codec = config, pixel_inputs(config), TinyEncoders()
+        self.config, self._inputs, self._codec = config, pixel_inputs(config, resumed), TinyEncoders()
         self._start = resumed or (None if config.start_from is None else _vae_folder(config.start_from))
         settings = config.model.for_diffusers() if self._start is None else read_json_object(self._start / CONFIG)
         if (name := settings.get("_class_name")) not in (HUNYUAN, HUNYUAN15):
