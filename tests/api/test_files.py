@@ -66,7 +66,7 @@ def test_a_config(folder, saving, case, quote, slash):
         ("batch_size = 1_000_000_000_000", "at most 16,777,216"),
         ('preset = "wan-tiny"\nmodel.num_layers = 100000', "from 1 to 1024"),
         ('preset = "wan-tiny"\ndata.buckets = [[99999, 9999, 9999]]', "at most 2,147,483,648 pixels"),
-        ("x = " + "[" * 100_000, "is not valid TOML"),
+        ("x = " + "[" * 100_000, "nests keys or lists more than 16 deep"),
         ("#" * 2**24 + "\n", "over the limit of 16 MiB"),
     ],
     ids=lambda text: text[:30],

@@ -31,7 +31,8 @@ def is_mixer(module: nn.Module) -> bool:
     """Return whether a module runs a delta rule of its own: it calls one, or is the innermost that is named so."""
     if type(module).__module__.startswith("twinops."):
         return False
-    if _calls_a_scan(type(module)) or any(_is_scan(*item) for item in vars(module).items()):
+    kind: Any = type(module)
+    if _calls_a_scan(kind) or any(_is_scan(*item) for item in vars(module).items()):
         return True
     inner = [one for one in module.modules() if one is not module]
     has_convolution = any(isinstance(one, nn.Conv1d) for one in inner)
@@ -39,7 +40,7 @@ def is_mixer(module: nn.Module) -> bool:
 
 
 @cache
-def _calls_a_scan(kind: type) -> bool:
+def _calls_a_scan(kind: Any) -> bool:
     own = [base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "builtins"))]
     methods = [method for base in own for method in vars(base).values() if inspect.isfunction(method)]
     return any(_is_scan(*item) for method in methods for item in globals_read(method).items())

@@ -71,8 +71,9 @@ def _with_all_marks(
     cache = call["cache"] if call.get("cache") is not None else call.get("past_key_values")
     has_cache = cache is not None
     mask = call.get("attention_mask")
-    padding = isinstance(mask, Tensor) and mask.ndim == 2
-    real = mask[:, -length:].to(tokens.device) != 0 if padding else tokens.new_ones(rows, length, dtype=torch.bool)
+    real = tokens.new_ones(rows, length, dtype=torch.bool)
+    if isinstance(mask, Tensor) and mask.ndim == 2:
+        real, mask = mask[:, -length:].to(tokens.device) != 0, None
     marks = {
         name: starts.to(real.device).expand(rows, -1) & real[:, 1:] & (real.cumsum(1)[:, :-1] > 0)
         for name, starts in _starts_by_mark(stack, call, real, has_cache)
@@ -108,7 +109,7 @@ def _with_all_marks(
     if "cu_seqlens" in call:
         call["cu_seqlens"] = offsets
     return call | {
-        "attention_mask": None if padding else mask,
+        "attention_mask": mask,
         "position_ids": _positions(call.get("position_ids"), starts),
         "seq_idx": documents,
         "cu_seq_lens_q": offsets,
