@@ -145,10 +145,23 @@ def _picture_frames(path: Path, fps: float) -> Generator[_Shown, None, None]:
             # The further frames of other formats are pages, thumbnails or depth maps.
             if picture.format in ("PNG", "WEBP", "GIF", "AVIF") and picture.n_frames > 1:
                 yield from _resampled(timed(picture), fps, show)
+            elif picture.format in ("PNG", "AVIF") and _is_hdr(path):
+                with closing(_video_frames(path, fps)) as frames:
+                    yield from islice(frames, 1)
             else:
                 yield show(picture)
     except (OSError, ValueError, SyntaxError, EOFError, pillow.DecompressionBombError) as error:
         raise BadClip(f"{path} cannot be read as an image: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _is_hdr(path: Path) -> bool:
+    """Return whether a picture is tagged as PQ or HLG, which Pillow does not read."""
+    av = import_extra("av", "reading an image", "video")
+    with suppress(av.FFmpegError), av.open(str(path.absolute())) as file:  # Pillow names any damage
+        return any(
+            stream.codec_context and stream.codec_context.color_trc in _HDR_TO_LIGHT for stream in file.streams.video
+        )
+    return False
 
 
 def _in_srgb(picture: Any, profile: bytes | None) -> Tensor:

@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, PngImagePlugin
 
 from twinops.train.reporting.clips import write_mp4
 from twinops.train.video.config import Size
@@ -186,6 +186,15 @@ def test_hdr_is_tone_mapped(transfer, paper_white, tmp_path):
     black, grey, white, peak = read_clip(path, [Size(4, 2, 2)], 25)[:, 0, 0].int()
     assert black.max() <= 8 and black.max() < grey.min() < 128 and 200 < white.min() < peak.min() and peak.min() > 245
     assert white.max() - white.min() <= 2
+
+
+def test_an_hdr_picture_is_tone_mapped_as_a_clip_is(tmp_path):
+    paper, tags = np.full((16, 16, 3), 148, np.uint8), PngImagePlugin.PngInfo()
+    tags.add(b"cICP", bytes([9, 16, 0, 1]))
+    Image.fromarray(paper).save(tmp_path / "a.png", pnginfo=tags)
+    clip = write(tmp_path / "a.mp4", [paper], "libx264rgb", "rgb24", color_primaries=9, color_trc=16)
+    shown = read_image(tmp_path / "a.png", 2, 2).int()
+    assert shown.min() > 200 and (shown - read_image(clip, 2, 2).int()).abs().max() <= 3
 
 
 def test_wide_primaries_are_converted(tmp_path):
