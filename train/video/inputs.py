@@ -239,7 +239,7 @@ class Inputs:
     def _say_what_is_unchecked(self, stored: LatentSet) -> None:
         for folder in sorted(stored.version_1):
             manifest = stored.manifests.get(folder) or read_manifest(folder)
-            self._say_once(version1.notice(folder, manifest, self.encoders and self.encoders.place))
+            self._say_once(version1.notice(folder, manifest, self.encoders.place if self.encoders else None))
         if stored.path.is_dir():
             for folder in sorted({path.parent for path in stored.chunks} - stored.manifests.keys()):
                 self._say_once(f"{folder} has no {MANIFEST}, so a chunk that is missing from it would not be noticed")
@@ -309,13 +309,13 @@ class Inputs:
     def _require_same_encoders(self, stored: LatentSet) -> None:
         """Raise unless the run's encoders made the chunks, or with no encoders, unless the same ones made them all."""
         parts = parts_for(self.family.widths(self.start.config))
-        made = {(path.parent, *chunk.made_by.items()): chunk.made_by for path, chunk in stored.chunks.items()}
+        made = {(path.parent, tuple(chunk.made_by.items())): chunk.made_by for path, chunk in stored.chunks.items()}
         used = [part for part in parts if any(part in one for one in made.values())]
         ours = encoder_fingerprints(self.encoders, used) if self.encoders and used else {}
         place = self.encoders.place if self.encoders else f"the other chunks of {stored.path}"
         if unknown := [part for part, one in ours.items() if not one]:
             self.say(f"cannot tell whether {stored.path} was prepared with {place}: its {unknown[0]} is not at hand")
-        for (folder, *_), made_by in made.items():
+        for (folder, _), made_by in made.items():
             if other := [x for x in used if x in made_by and ours.setdefault(x, made_by[x]) not in ("", made_by[x])]:
                 manifest = stored.manifests.get(folder) or read_manifest(folder)
                 origin = f", which came from {manifest['encoders']}," if manifest else ""

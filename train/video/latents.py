@@ -95,7 +95,7 @@ class LatentSet:
 
     def _rows(self, folder: Path, files: Iterable[Path]) -> list[Row]:
         """Return the rows of a folder's files. A manifest gives their order, so that mending does not change it."""
-        manifest, rows = self.manifests.get(folder, {}), []
+        manifest, rows = self.manifests.get(folder, {}), list[Row]()
         with mendable(folder):
             for path in files:
                 rows += self._index(path)
@@ -175,7 +175,7 @@ class LatentSet:
                 name = str(record.get("id") or index)
                 with prefix_errors(f"{path}, row {name!r}"):
                     caption, tensors = str(record.get("caption") or ""), self._tensors_of(record, columns)
-                yield Row(group, offset, name, caption, tensors, chunk and chunk.samples[name].checksum)
+                yield Row(group, offset, name, caption, tensors, chunk.samples[name].checksum if chunk else None)
 
     def _tensors_of(self, record: Mapping[str, Any], columns: list[str]) -> Mapping[str, tuple[Shape, torch.dtype]]:
         """Return each tensor's shape and dtype. Like rows share one dict, so that a large index stays small."""

@@ -174,6 +174,7 @@ class Preparer:
         self, out: Path, record: dict[str, Any], chunks: Mapping[str, Chunk], clips: Sequence[Clip], account: Account
     ) -> None:
         if not (samples := {name: one for chunk in chunks.values() for name, one in chunk.samples.items()}):
+            Display().say("\n".join(account.lines()))
             raise UsageError(f"none of the {len(clips)} clips could be used. The first: {record['skipped'][0]}")
         kept, seen = [clip for clip in clips if clip.name in samples], set()
         for clip in kept:
