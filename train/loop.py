@@ -16,7 +16,7 @@ import torch
 
 from twinops.errors import RunError, UsageError
 from twinops.files import writing
-from twinops.ops import describe_choice
+from twinops.ops import describe_backend, describe_choice
 from twinops.outside import is_outside
 from twinops.signals import fatal_signals, handling
 from twinops.train.checkpoint.checkpoints import remove_partial_checkpoints, save_checkpoint, save_snapshot
@@ -134,8 +134,7 @@ def _print_summary(trainer: Trainer, run: RunFolder, display: Display) -> None:
     for op, backend in describe_choice(config.ops, trainer.device).items():
         backends[backend].append(op)
     for backend, ops in backends.items():
-        reason = ", since no C++ compiler was found" if backend == "uncompiled" else ""
-        display.say(f"ops ({backend}{reason}): {', '.join(ops)}")
+        display.say(f"ops ({describe_backend(backend, trainer.device)}): {', '.join(ops)}")
 
 
 class _StopRequest(ExitStack):

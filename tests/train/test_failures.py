@@ -154,6 +154,16 @@ def test_a_log_that_cannot_be_written_is_named_after_saving(tmp_path, monkeypatc
     assert saved(tmp_path) == steps(tmp_path)[-1:] and saved(tmp_path)[0] >= 4
 
 
+def test_an_incident_that_cannot_be_logged_stops_the_run_before_its_step(tmp_path):
+    def spoil(loss, x):
+        (tmp_path / "incidents.jsonl").mkdir(exist_ok=True)
+        return loss
+
+    with pytest.raises(RunError, match=r"cannot write .*incidents\.jsonl"):
+        run_recipe(replace(LOOP, steps=9), lambda: Regression(torch.inf, spoil), tmp_path)
+    assert saved(tmp_path) == [7]
+
+
 class Output(io.StringIO):
     def __init__(self, is_terminal):
         super().__init__()

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from twinops import _compat, launcher
-from twinops.errors import RunError, UsageError
+from twinops.errors import RunError, UsageError, is_out_of_host_memory
 from twinops.parity import ParityFailure
 from twinops.terminal import say
 from twinops.train.config import ParallelConfig
@@ -189,11 +189,10 @@ class Ranks:
 
     def _share_error(self, error: Exception | None, patient: bool) -> None:
         kind = next((kind for kind in (UsageError, ParityFailure, RunError) if isinstance(error, kind)), None)
-        if error is not None and kind is None:
+        if error is not None and kind is None and not is_out_of_host_memory(error):
             with suppress(OSError):
                 say("".join(traceback.format_exception(error)).rstrip(), error=True)
-        text = str(error) if kind else f"{type(error).__name__}: {error}"
-        outcomes = self.all_gather(None if error is None else (kind or RunError, text), patient=patient)
+        outcomes = self.all_gather(None if error is None else (kind or RunError, _describe(error)), patient=patient)
         for rank, outcome in enumerate(outcomes):
             if outcome is not None:
                 place = "" if outcomes.count(outcome) == self.size else f"on rank {rank}: "
@@ -264,8 +263,8 @@ class Watchdog:
         self._thread.start()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: TracebackType | None) -> None:
-        problem = str(error) if isinstance(error, UsageError | RunError) else f"{type(error).__name__}: {error}"
-        self._outcome = outcome = _Outcome(None) if error is None else _Outcome(problem, is_collective_error(error))
+        outcome = _Outcome(None) if error is None else _Outcome(_describe(error), is_collective_error(error))
+        self._outcome = outcome
         self._exited.set()
         self._thread.join()
         if self._failure is not None and (outcome.problem is None or outcome.is_collective_error):
@@ -308,6 +307,12 @@ class Watchdog:
         first = next(one.problem for one in outcomes if one and one.problem)
         waited = f"the others waited {self._timeout:g} s (parallel.timeout) for rank {stuck}"
         return waited if stuck else f"a collective failed: {first}"
+
+
+def _describe(error: BaseException) -> str:
+    if isinstance(error, UsageError | ParityFailure | RunError):
+        return str(error)
+    return "the host ran out of memory" if is_out_of_host_memory(error) else f"{type(error).__name__}: {error}"
 
 
 def is_collective_error(error: BaseException) -> bool:

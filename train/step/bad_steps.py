@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
+from twinops.errors import RunError
 from twinops.ops import Ops, describe_choice, with_pin
 from twinops.parity.guard.audit import Auditor
 from twinops.parity.guard.incidents import Incidents
@@ -59,9 +60,11 @@ class BadStepPolicy:
         return taken_again
 
     def log_incidents(self, result: StepResult) -> None:
-        """Log a step's zero gradients."""
+        """Log a step's zero gradients, and raise if any incident could not be written."""
         if result.silent:
             self._incidents.log_zero_gradients(self._trainer.for_guard(result.step), result.silent)
+        if self._incidents.failure:
+            raise RunError(self._incidents.failure)
 
     @property
     def resume_command(self) -> str:

@@ -7,19 +7,16 @@ from types import MethodType
 import torch
 from torch import nn
 
+from twinops.devices import compute_dtype as compute_dtype  # the rest of training takes it from here
 from twinops.devices import pick_device
 from twinops.errors import UsageError
-from twinops.ops import describe_choice, parse_choice
+from twinops.ops import describe_backend, describe_choice, parse_choice
 from twinops.parity.gate.compiled_blocks import CompileCheck
 from twinops.train.config import LoopConfig
 from twinops.train.parallel.layout import Layout
 from twinops.train.recipe import Recipe, capabilities_of
 from twinops.train.step import recomputing
 from twinops.train.step.recomputing import Forward
-
-
-def compute_dtype(device_type: str) -> torch.dtype:
-    return torch.bfloat16 if device_type == "cuda" else torch.float32
 
 
 def autocast_on(device: torch.device) -> torch.autocast:
@@ -53,6 +50,7 @@ class Execution:
         compiled = _should_compile(config, device)
         # Only some configs have these two settings.
         wants_graphs, keep_scans = getattr(config, "cuda_graphs", False), getattr(config, "keep_scans", 0.0)
+        can_graph = compiled and device.type == "cuda" and "triton" in describe_choice("fast", device).values()
         return cls(
             device=device,
             micro_batch_size=size,
@@ -61,7 +59,7 @@ class Execution:
             layout=layout,
             keep_attention=config.keep_attention,
             recompute_ops=config.recompute_ops,
-            cuda_graphs=wants_graphs and compiled and device.type == "cuda" and layout == Layout(),
+            cuda_graphs=wants_graphs and can_graph and layout == Layout(),
             keep_scans=keep_scans,
         )
 
@@ -101,7 +99,9 @@ class Execution:
 
     def describe(self) -> str:
         on_gpu = self.device.type == "cuda"
-        facts = [f"{torch.cuda.get_device_name(self.device)}, bf16 on fp32 weights" if on_gpu else "CPU, fp32"]
+        has_bf16 = compute_dtype(self.device.type) == torch.bfloat16
+        precision = "bf16 on fp32 weights" if has_bf16 else "fp32, since the card has no bf16"
+        facts = [f"{torch.cuda.get_device_name(self.device)}, {precision}" if on_gpu else "CPU, fp32"]
         facts += ["compiled blocks"] * self.compile + ["activation checkpointing"] * self.activation_checkpointing
         return ", ".join(facts + ["a CUDA graph"] * self.cuda_graphs)
 
@@ -110,9 +110,13 @@ def _should_compile(config: LoopConfig, device: torch.device) -> bool:
     # References loop in Python and read offsets on the host, which a whole graph cannot hold.
     references = [op for op, backend in parse_choice(config.ops).items() if backend == "reference"]
     if config.compile is None:
-        return device.type == "cuda" and not references
+        return device.type == "cuda" and not references and _can_compile(config, device)
     if config.compile and references:
         raise UsageError(f"compile is on, but {references[0]} runs as its reference: add --no-compile")
-    if config.compile and "uncompiled" in describe_choice(config.ops, device).values():
-        raise UsageError("compile is on, but no C++ compiler was found: install one, or add --no-compile")
+    if config.compile and not _can_compile(config, device):
+        raise UsageError(f"compile is on, but the ops run {describe_backend('uncompiled', device)}: add --no-compile")
     return config.compile
+
+
+def _can_compile(config: LoopConfig, device: torch.device) -> bool:
+    return "uncompiled" not in describe_choice(config.ops, device).values()

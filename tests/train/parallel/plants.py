@@ -6,6 +6,7 @@ import os
 import pkgutil
 import signal
 import time
+import warnings
 from dataclasses import replace
 
 import torch
@@ -32,6 +33,7 @@ def in_bf16():
 
 def uncompiled():
     backends._has_cpp_compiler = lambda: False
+    warnings.filterwarnings("ignore", r"no C\+\+ compiler")
 
 
 def tiny_buckets():
