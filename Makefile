@@ -2,6 +2,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 NEWEST_PYTHON ?= $(PYTHON)
 ENVS ?= build/versions
+TRITON ?= triton>=3.6,<3.9; sys_platform == 'linux'
 BIN := .venv/bin
 
 .PHONY: train test sweep lint installed versions lowest newest
@@ -41,5 +42,5 @@ $(ENVS)/uv/bin/uv:
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet "$(TORCH)" -e ".[dev]"
+	$(BIN)/pip install --quiet "$(TORCH)" "$(TRITON)" -e ".[dev]"
 	touch $@

@@ -15,7 +15,7 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from tests.fast.interpreter import patch_once_for_each_launch
+from tests.fast.interpreter import keep_broadcast_masks_bool, patch_once_for_each_launch
 from twinops import fast
 from twinops.fast import op
 from twinops.fast.common import configs
@@ -49,6 +49,7 @@ def dot(builder, a, b, acc, precision, *_):
 
 if __name__ == "__main__":
     patch_once_for_each_launch()
+    keep_broadcast_masks_bool()
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
     op.check_triton_limits = lambda *args, **options: None
     configs.TUNED[0, 0] = configs.HOPPER

@@ -51,3 +51,16 @@ def patch_once_for_each_launch():
         return launch(*args, **kwargs)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def keep_broadcast_masks_bool():
+    """Stop the interpreter turning a scalar comparison into integers as it broadcasts it: 3.9 refuses such a mask."""
+    from triton import language
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def splat_as_it_is(builder, shape, scalar):
+        return splat(builder, shape, TensorHandle(scalar.data, language.int1) if scalar.data.dtype == bool else scalar)
+
+    InterpreterBuilder.create_splat = splat_as_it_is

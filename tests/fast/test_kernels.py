@@ -19,7 +19,13 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from tests.fast.interpreter import INTERPRETER, kernel_names, patch_once_for_each_launch, require_triton
+from tests.fast.interpreter import (
+    INTERPRETER,
+    keep_broadcast_masks_bool,
+    kernel_names,
+    patch_once_for_each_launch,
+    require_triton,
+)
 from twinops import fast
 from twinops.fast.backends import INTERPRETING
 from twinops.fast.delta_rule import _chunks as chunks
@@ -31,6 +37,7 @@ from twinops.reference._common import segment_positions
 
 if INTERPRETING:
     patch_once_for_each_launch()
+    keep_broadcast_masks_bool()
 
 DEVICE = torch.device("cpu" if INTERPRETING else "cuda")
 WITH_KERNELS = [op for op in SPECS if not OPS[op].native]
