@@ -30,7 +30,13 @@ def resolve(name_or_toml: str) -> Any:
     path = find_path(name_or_toml)
     if path.suffix.lower() != ".toml" and not path.is_file():
         raise _unknown_preset(name_or_toml)
-    table = {key.lower() if key.lower() in _OWN_KEYS else key: value for key, value in read_toml(path).items()}
+    try:
+        table = {key.lower() if key.lower() in _OWN_KEYS else key: value for key, value in read_toml(path).items()}
+    except UsageError as error:
+        if path.suffix.lower() == ".toml":
+            raise
+        # Likely the second file of `--data *.jsonl`.
+        raise UsageError(f"{path} was taken for the config, since a flag takes one value only: {error}") from error
     if not table:
         raise UsageError(f"{path} holds no settings")
     require_known_format(path, table.pop("format_version", FORMAT_VERSION))

@@ -22,9 +22,9 @@ def prepared(folder, files, tokenizer="bytes", **options):
     return prepare(write_files(folder / "raw", files), folder / "out", open_tokenizer(tokenizer), **options)
 
 
-def parquet(**columns):
+def parquet(options=None, /, **columns):
     sink = pa.BufferOutputStream()
-    pq.write_table(pa.table(columns), sink)
+    pq.write_table(pa.table(columns), sink, **options or {})
     return sink.getvalue().to_pybytes()
 
 

@@ -9,12 +9,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
-from tests.train.language.helpers import documents, parquet, prepared, sentencepiece_like
+from tests.train.language.helpers import documents, parquet, prepared, sentencepiece_like, write_files
 from twinops.errors import UsageError
 from twinops.train.language.data import Corpus, open_corpus, open_tokenizer, prepare, preparing, readers
 
 TEXTS = ["Zoë wrote:\nhello \u2028 world", "<|endoftext|> is text 🙂"]
 RECORDS = "".join(json.dumps({"id": n, "text": text}, ensure_ascii=False) + "\n" for n, text in enumerate(TEXTS))
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
+CHECKED = {"write_page_checksum": True, "compression": "none"}
 
 
 @pytest.mark.parametrize(
@@ -45,8 +47,10 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, files):
         ({"a.parquet": parquet(text=TEXTS)[:-20]}, "truncated or is not parquet"),
         ({"a.csv": "text\nx"}, "convert it to JSON Lines"),
         ({"a.txt": " \n"}, "holds no text"),
+        *[({name: LFS_POINTER}, "run git lfs pull") for name in ("a.txt", "a.json.gz", "a.parquet")],
+        ({"a.parquet": parquet(CHECKED, text=["abcdef"]).replace(b"abcdef", b"abcdeg")}, "is damaged.*checksum"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_bad_files_name_the_cause_and_leave_nothing(tmp_path, files, message):
     with pytest.raises(UsageError, match=message):
@@ -110,6 +114,22 @@ def test_dropout_truncation_and_padding_change_no_id(tmp_path):
     assert corpus.read(0, corpus.tokens)[0].tolist() == expected
     stored = AutoTokenizer.from_pretrained(corpus.folder)
     assert (stored(text).input_ids, stored.pad_token, stored.padding_side) == (expected[:-1], "</s>", "left")
+
+
+def test_a_data_set_as_it_was_downloaded(tmp_path, capsys):
+    beside = ["md5.txt", "a.sha256.txt", "urls.txt", "croissant.json", "DATASHEET.md", "train-1.jsonl.part"]
+    files = dict.fromkeys(beside, "{") | {"train-0.jsonl": RECORDS, "test/0.jsonl": '{"text": "held out"}'}
+    assert documents(prepared(tmp_path, files | {"latest.jsonl": ""})) == ["held out", *TEXTS]
+    assert {
+        "skipped 2 files (checksums): a.sha256.txt, md5.txt",
+        "skipped 1 file (an unfinished download): train-1.jsonl.part",
+        "note: 1 file named as a test or validation split, and trained on like the rest: test/0.jsonl",
+    } <= set(capsys.readouterr().out.splitlines())
+
+
+def test_a_second_file_after_data_is_not_just_a_bad_config(twinops):
+    write_files(Path(), {"a.jsonl": RECORDS, "b.jsonl": RECORDS})
+    assert "b.jsonl was taken for the config" in twinops("prepare", "--data", "a.jsonl", "b.jsonl", "--out", "x").err
 
 
 def test_the_account_says_what_became_of_each_input(tmp_path, capsys):

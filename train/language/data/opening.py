@@ -11,7 +11,7 @@ from filelock import FileLock
 
 from twinops import launcher
 from twinops.errors import UsageError
-from twinops.files import PARTIAL, cache_folder
+from twinops.files import cache_folder
 from twinops.terminal import say
 from twinops.train.language.data import first_release
 from twinops.train.language.data.corpus import Corpus, is_prepared
@@ -125,8 +125,7 @@ def _cached(key: str, text: RawText, tokenizer: StoredTokenizer) -> Corpus:
             if _identity(folder) in (found, None):
                 if folder.exists():
                     say(f"note: preparing the text again: {error.__cause__ or error}")
-                for stale in (folder, *folder.parent.glob(f".{key}.*{PARTIAL}")):
-                    shutil.rmtree(stale, ignore_errors=True)
+                    shutil.rmtree(folder, ignore_errors=True)
                 write_corpus(text, folder, tokenizer)
         corpus = Corpus(folder)
     corpus.tokenizer = tokenizer  # the cached one gives the same ids, but may have another chat template

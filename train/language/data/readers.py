@@ -24,6 +24,7 @@ CONTEXT_CHARS = 2**10  # how far a character is taken to bear on the tokens arou
 MAX_LINE_CHARS = 2**28
 _CUTS_TRIED = 32
 _MAX_FIELDS = 1000
+_LFS_POINTER = b"version https://git-lfs"
 
 # Undecodable bytes become a lone surrogate, which valid text never holds, so the error can name their line.
 codecs.register_error("twinops.mark", lambda error: ("\udc80", error.end))  # type: ignore[attr-defined]
@@ -93,6 +94,8 @@ class DocumentReader:
 
     def read(self, source: Source, file: BinaryIO) -> Iterator[Document]:
         """Yield one document for a text file, and one for each record or row that has a text."""
+        if _first_bytes(file, len(_LFS_POINTER)) == _LFS_POINTER:
+            raise UsageError(f"{source.path} is a Git LFS pointer, not the data: run git lfs pull")
         if source.format == "text":
             yield Document(source.name, _naming_damage(source.path, _text_blocks(source.path, file)))
             return
@@ -124,7 +127,7 @@ class DocumentReader:
         row = 0
         try:
             # Without a buffer size and with pre-buffering, a whole row group's column is read at once.
-            table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
             column = self._text_field(table.schema_arrow.names, str(path), "column")
             for batch in table.iter_batches(batch_size=256, columns=[column], use_threads=False):
                 for text in batch.column(0).to_pylist():
@@ -135,7 +138,9 @@ class DocumentReader:
         except UnicodeDecodeError as error:
             raise UsageError(f"{path}, near row {max(row, 1)}: bytes that are not UTF-8") from error
         except (arrow.ArrowException, OSError) as error:
-            raise UsageError(f"{path} is truncated or is not parquet: {' '.join(str(error).split())}") from error
+            raise UsageError(
+                f"{path} is damaged, is truncated or is not parquet: {' '.join(str(error).split())}"
+            ) from error
 
     def _text_field(self, names: Collection[str], where: str, noun: str) -> str:
         matches = [name for name in names if name == "text"] or [n for n in names if n.strip().lower() == "text"]
@@ -163,8 +168,8 @@ def _decoded(file: BinaryIO) -> TextIO:
     return io.TextIOWrapper(stream, encoding=json.detect_encoding(_first_bytes(stream)), errors="twinops.mark")
 
 
-def _first_bytes(file: BinaryIO) -> bytes:
-    start = file.read(4)
+def _first_bytes(file: BinaryIO, count: int = 4) -> bytes:
+    start = file.read(count)
     file.seek(0)
     return start
 
@@ -183,8 +188,6 @@ def _text_blocks(path: Path, raw: BinaryIO) -> Iterator[str]:
     with _decoded(raw) as file:
         while block := file.read(PIECE_CHARS):
             _require_text(path, line, block, file.encoding)
-            if line == 1 and block.startswith("version https://git-lfs"):
-                raise UsageError(f"{path} is a Git LFS pointer, not the data: run git lfs pull")
             line += block.count("\n")
             yield block
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from twinops.errors import UsageError, require_known
+from twinops.train.checkpoint.run_folder import RunFolder
 from twinops.train.language.data.corpus import is_prepared
 from twinops.train.reporting.account import Account
 
@@ -24,14 +25,20 @@ _ARCHIVES = (".zst", ".zstd", ".lz4", ".br", ".bz2", ".xz", ".lzma", ".zip", ".t
 
 _MEDIA = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg", ".pdf", ".mp3", ".wav", ".mp4")
 _LITTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
-_CHECKSUMS = re.compile(r"(.*[._-])?(md5|sha\d+|b2|check)sums?(\.txt|\.json)?|.*\.(md5|sha\d*|crc|sfv|sig)")
+_UNFINISHED = (".part", ".partial", ".crdownload", ".download", ".incomplete", ".aria2")
+_CHECKSUMS = re.compile(
+    r"(.*[._-])?(md5|sha\d+|b2|check)sums?(\.txt|\.json)?|(.*\.)?(md5|sha\d+)\.txt|.*\.(md5|sha\d*|crc|sfv|sig)"
+)
 _NOTES = re.compile(
     r"((readme|licen[cs]e)([_-][a-z]+)?|copying|notice|authors|citation|changelog|contributing)(\.(md|txt|rst))?"
 )
 _SIDE_FILES = re.compile(
-    r"(readme|licen[cs]e|dataset_(info|infos|dict)|state|manifest|metadata|stats)\.json|requirements\.txt|makefile"
+    r"(readme|licen[cs]e|dataset_(info|infos|dict)|(dataset-)?metadata|croissant|state|manifest|stats)\.json"
+    r"|(requirements|manifest|urls|files|file_?list|hashes)\.txt|(data_?sheet|data(set)?_?card)\.md|makefile"
     r"|_(common_)?metadata|.*\.(py|ipynb|sh|yaml|yml|toml|cfg|cff|bib|lock)"
 )
+_TRAINING_SPLIT = re.compile(r"(?<![a-z])train(?![a-z])", re.IGNORECASE)
+_OTHER_SPLIT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 _SNIFFED_BYTES = 8192
 
 
@@ -74,8 +81,11 @@ def find_sources(raw: Path, format: str | None, account: Account) -> list[Source
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
     if not sources:
         raise UsageError("; ".join([f"{raw} holds no text, JSON Lines or parquet files", *account.lines()]))
+    has_splits = any(_TRAINING_SPLIT.search(source.name) for source in sources)
     for source in sources:
         account.read("file", FORMATS[source.format], source.name)
+        if has_splits and _OTHER_SPLIT.search(source.name):
+            account.noticed("file", "named as a test or validation split, and trained on like the rest", source.name)
     return sources
 
 
@@ -105,6 +115,8 @@ def _reason_to_skip(path: Path, by_name: str | None, format: str | None, has_rec
     suffix = suffix_of(path)
     if _CHECKSUMS.fullmatch(path.name.lower()):
         return "checksums"
+    if path.suffix.lower() in _UNFINISHED and _format_by_name(path.with_suffix("")):
+        return "an unfinished download"
     if has_records and _is_side_file(path):  # among other text files, a README is text like the rest
         return "a note or a script beside the data"
     if not path.is_file():
@@ -179,13 +191,21 @@ def _walk(root: Path, account: Account) -> Iterator[Path]:
     visited = set()
     for name, folders, files in os.walk(root, onerror=fail, followlinks=True):
         folder = Path(name)
-        if (again := folder.resolve() in visited) or is_prepared(folder):
-            account.skipped("folder", "read under another name" if again else "already prepared", _name(folder, root))
+        if reason := "read under another name" if folder.resolve() in visited else _reason_to_skip_folder(folder):
+            account.skipped("folder", reason, _name(folder, root))
             folders.clear()
             continue
         visited.add(folder.resolve())
         folders[:] = visible("folder", folder, folders)
         yield from (folder / file for file in visible("file", folder, files))
+
+
+def _reason_to_skip_folder(folder: Path) -> str | None:
+    """Say which output of twinops a folder is, if any. With `--data .`, a run and its data are in one tree."""
+    run = RunFolder(folder)
+    if run.record.is_file() and run.config.is_file():
+        return "a run"
+    return "already prepared" if is_prepared(folder) else None
 
 
 def _name(path: Path, raw: Path) -> str:
