@@ -1,6 +1,7 @@
 """Write a language model as a folder that tells fla and transformers how it was trained."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from twinops.models.language import LanguageConfig
 from twinops.models.weights import CONFIG
 from twinops.terminal import say
 from twinops.train.language.data.tokenizer import TOKENIZER, StoredTokenizer, load_tokenizer, open_tokenizer
-from twinops.train.language.data.tokenizer_config import optional_json
+from twinops.train.language.data.tokenizer_config import SETTINGS, named_tokens, optional_json
 
 GENERATION_CONFIG = "generation_config.json"
 
@@ -57,6 +58,11 @@ def export_language_model(folder: Path, out: Path, dtype: torch.dtype | None, to
                 raise UsageError(f"{name} is not finite in {dtype}: export in another --dtype")
     stored = model.config
     if tokenizer is not None:
+        if tokenizer_name is not None and tokenizer.eos_id >= stored.vocab_size:
+            raise UsageError(
+                f"{tokenizer_name} is not the tokenizer of the model in {folder}: its end token, {tokenizer.eos_id}, "
+                f"is beyond the model's vocabulary of {stored.vocab_size}"
+            )
         model.config = with_token_ids(stored, tokenizer)
     with staged_folder(out, last=CONFIG) as stage:
         models.save(model, stage)
@@ -71,13 +77,26 @@ def export_language_model(folder: Path, out: Path, dtype: torch.dtype | None, to
             say(f"note: {key} was {json.dumps(before)}, and is now the tokenizer's: {json.dumps(now)}")
     if tokenizer is None:
         say(f"note: {folder} has no {TOKENIZER}, so the export has no tokenizer: --tokenizer adds one")
-    elif tokenizer.has_lost_settings:
-        say(
-            "note: an earlier release stored this tokenizer without any chat template or pad token that it had. "
-            "To restore them, run twinops export again with --tokenizer and the original"
-        )
+    else:
+        for note in _notes_on(tokenizer, stored.vocab_size):
+            say(f"note: {note}")
     if ignored := stored._ignored_by_fla():
         say(f"note: fla ignores {', '.join(ignored)}, and will compute another model. twinops loads it as trained")
+
+
+def _notes_on(tokenizer: StoredTokenizer, model_vocab_size: int) -> Iterator[str]:
+    if tokenizer.has_lost_settings:
+        yield (
+            "an earlier release stored this tokenizer without any chat template or pad token that it had. "
+            "To restore them, run twinops export again with --tokenizer and the original"
+        )
+    if tokenizer.vocab_size > model_vocab_size:
+        yield f"the tokenizer has {tokenizer.vocab_size:,} ids, and the model takes only the first {model_vocab_size:,}"
+    if new := [token for token in named_tokens(tokenizer.settings) if tokenizer.id_of(token) is None]:
+        yield (
+            f"{SETTINGS} names tokens that {TOKENIZER} lacks, such as {new[0]}. "
+            "transformers gives them new ids, which training with twinops has not used"
+        )
 
 
 def _tokenizer_of(folder: Path, name: str | None) -> StoredTokenizer | None:

@@ -153,6 +153,17 @@ def test_export_restores_a_template_that_the_first_release_dropped(twinops, tmp_
     assert seen_by_transformers("whole") == seen_by_transformers(given)
 
 
+def test_export_says_where_the_tokenizer_has_more_than_the_model(twinops, tmp_path):
+    for size in (257, 258):
+        models.save(models.GatedDeltaNet(replace(models.load(V1 / "model").config, vocab_size=size)), str(size))
+    settings = Path(chat_tokenizer(tmp_path / "tok"), "tokenizer_config.json")
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"pad_token": "[PAD]"}))
+    assert "beyond the model's vocabulary" in twinops("export", "--model", 257, "--tokenizer", "tok", "--out", "a").err
+    said = twinops("export", "--model", 258, "--tokenizer", "tok", "--out", "a").out
+    assert "has 260 ids, and the model takes only the first 258" in said and "lacks, such as [PAD]" in said
+    assert AutoTokenizer.from_pretrained("a").pad_token_id == 260
+
+
 def test_export_names_the_settings_that_fla_ignores(twinops):
     config = models.load(V1 / "model").config
     attn = replace(config.attn[0], rotary_dim=2, o_bias=True)

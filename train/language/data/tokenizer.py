@@ -60,8 +60,13 @@ class StoredTokenizer(Tokenizer):
     released_fingerprint: str  # under which the first release cached its corpora
 
     @abstractmethod
+    def id_of(self, token: str) -> int | None:
+        """Return the id of a whole token, if it is in the vocabulary."""
+
     def token_id(self, role: str) -> int | None:
         """Return the id of the special token with a role such as "pad_token", if there is one."""
+        token = spelling(self.settings.get(role))
+        return self.id_of(token) if isinstance(token, str) else None
 
     @property
     def has_lost_settings(self) -> bool:
@@ -158,9 +163,8 @@ class HuggingFaceTokenizer(StoredTokenizer):
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids))
 
-    def token_id(self, role: str) -> int | None:
-        token = spelling(self.settings.get(role))
-        return self._inner.token_to_id(token) if isinstance(token, str) else None
+    def id_of(self, token: str) -> int | None:
+        return self._inner.token_to_id(token)
 
     def save(self, folder: Path) -> None:
         self._write(folder, self._inner.to_str(), "tokenizers")
@@ -204,8 +208,8 @@ class ByteTokenizer(StoredTokenizer):
         # 0xFF never occurs in UTF-8, so an id that is no byte shows as a replacement character.
         return bytes(min(token, 0xFF) for token in ids if token != self.eos_id).decode(errors="replace")
 
-    def token_id(self, role: str) -> int | None:
-        return self.eos_id if spelling(self.settings.get(role)) == _EOS else None
+    def id_of(self, token: str) -> int | None:
+        return self.special_tokens.get(token)
 
     def save(self, folder: Path) -> None:
         self._write(folder, json.dumps(self._as_byte_level_bpe()), "bytes")

@@ -61,6 +61,15 @@ def stored_settings(settings: dict[str, Any], kind: str) -> dict[str, Any]:
     return defaults | settings | {"twinops_format": FORMAT_VERSION, "twinops_kind": kind}
 
 
+def named_tokens(settings: dict[str, Any]) -> list[str]:
+    """Return the tokens that the settings name. transformers adds those that tokenizer.json lacks."""
+    tokens = [value for key, value in settings.items() if key.endswith("_token")]
+    for key in ("added_tokens_decoder", "additional_special_tokens", "extra_special_tokens"):
+        listed = settings.get(key) or ()
+        tokens += listed.values() if isinstance(listed, dict) else listed
+    return sorted({text for text in spelling(tokens) if isinstance(text, str)})
+
+
 def spelling(token: Any) -> Any:
     """Return the text of a special token, or of a list of them, which may be stored as objects with flags."""
     if isinstance(token, list):
