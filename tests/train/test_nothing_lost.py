@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
@@ -10,7 +11,7 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from twinops.errors import RunError, UsageError
-from twinops.train import LanguageModelRecipe, train
+from twinops.train import LanguageModelRecipe, host_memory, train
 from twinops.train.checkpoint import checkpoints
 
 # Runs the command, and sends itself a signal just before the n-th call of a function.
@@ -103,6 +104,40 @@ def test_a_checkpoint_holds_no_pickle_and_is_checked(config, tmp_path):
         file.write(b"oops")
     with pytest.raises(UsageError, match=r"does not match its checksum.*go back to step-00000004"):
         train(config, run, resume=True)
+
+
+def test_a_checkpoint_with_a_damaged_step_is_refused(config, tmp_path):
+    manifest = train(config, tmp_path / "run").folder / "checkpoints/step-00000006/checkpoint.json"
+    manifest.write_text(manifest.read_text().replace('"step": 6', '"step": 4'))
+    with pytest.raises(UsageError, match=r"has step 4.*go back to step-00000004"):
+        train(config, tmp_path / "run", resume=True)
+
+
+def test_a_run_inside_its_data_folder_resumes(config, tmp_path):
+    (tmp_path / "data").mkdir()
+    config.data.path.rename(tmp_path / "data/text.jsonl")
+    config = replace(config, data=replace(config.data, path=tmp_path / "data"))
+    run = train(replace(config, steps=1), tmp_path / "data/runs/first").folder
+    assert train(replace(config, steps=2), run, resume=True).steps_done == 2
+
+
+def test_a_run_that_has_lost_files_names_the_weights_that_are_left(twinops, config_file):
+    twinops("train", config_file, "--out", "run", "--steps", 1, "--snapshot-every", 1)
+    os.rename("run/run.json", "run.json")
+    assert "--model run/checkpoints/step-00000001" in twinops("train", config_file, "--out", "run", "--resume").err
+    os.rename("run.json", "run/run.json")
+    os.rename("run/checkpoints", "checkpoints")
+    assert "its snapshot, run/snapshots/step-00000001" in twinops("export", "--model", "run", "--out", "x").err
+
+
+@pytest.mark.parametrize(("memory", "swap", "limit", "fits"), [(1, 0, "max", 0), (1, 999, "max", 1), (999, 0, 1024, 0)])
+def test_a_model_too_large_for_the_host_is_refused(config, tmp_path, monkeypatch, memory, swap, limit, fits):
+    for name, text in (("_MEMINFO", f"MemTotal: {memory} kB\nSwapTotal: {swap} kB\n"), ("_CONTAINER_LIMIT", limit)):
+        (tmp_path / name).write_text(str(text))
+        monkeypatch.setattr(host_memory, name, tmp_path / name)
+    with nullcontext() if fits else pytest.raises(RunError, match=r"out of memory: training [\d,]+ parameters"):
+        train(replace(config, steps=1), tmp_path / "run")
+    assert (tmp_path / "run").exists() == fits
 
 
 def test_a_full_disk_keeps_the_earlier_checkpoints(config, tmp_path, monkeypatch):

@@ -10,7 +10,6 @@ from typing import Any
 
 from twinops.errors import UsageError
 from twinops.files import replacing
-from twinops.train.checkpoint.checkpoints import list_checkpoints
 from twinops.train.checkpoint.run_folder import RunFolder
 
 
@@ -20,11 +19,9 @@ def refuse_if_checkpoints_are_gone(run: RunFolder, settings: Mapping[str, Any]) 
     reached = max([0, *_files_by_step(run).values(), *(step for step in map(_step_of, _rows(run)) if step < math.inf)])
     was_killed_saving = any(run.checkpoints.glob(".step-*.partial"))
     if 0 < every < reached or (reached >= steps and not was_killed_saving):
-        snapshots = list_checkpoints(run.snapshots)
-        start = f" and --model {snapshots[-1]}" if snapshots else ""
         raise UsageError(
             f"{run.path} reached step {reached}, but {run.checkpoints} holds no checkpoint to resume from: "
-            f"put one back, or start a new run with another --out{start}"
+            f"put one back, or {run.way_to_start_anew()}"
         )
 
 

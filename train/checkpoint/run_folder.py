@@ -1,6 +1,7 @@
 """The folder of one run: its files, its lock, and the record that `--resume` is held to."""
 
 import itertools
+import shlex
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,7 +11,7 @@ from typing import Any
 
 from twinops.errors import UsageError
 from twinops.files import LOCK, flush_to_disk, holding, write_atomically, writing
-from twinops.train.checkpoint.checkpoints import Checkpoint, list_checkpoints
+from twinops.train.checkpoint.checkpoints import MANIFEST, Checkpoint, list_checkpoints
 from twinops.train.checkpoint.storage import FORMAT_VERSION, read_record, write_record
 from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.settings import to_toml
@@ -48,9 +49,16 @@ class RunFolder:
             return
         for path in (self.config, self.certificate, self.metrics, self.checkpoints, self.tensorboard, self.incidents):
             if path.exists():
-                raise UsageError(f"{self.path} holds {path.name} but no {self.record.name}: choose another --out")
+                raise UsageError(f"{self.path} holds {path.name} but no {self.record.name}: {self.way_to_start_anew()}")
         if self.has_steps():
-            raise UsageError(f"{self.path} holds snapshots or clips but no {self.record.name}: choose another --out")
+            raise UsageError(
+                f"{self.path} holds snapshots or clips but no {self.record.name}: {self.way_to_start_anew()}"
+            )
+
+    def way_to_start_anew(self) -> str:
+        """Return how to go on where this folder cannot be resumed, from its latest weights if it has any."""
+        saved = list_checkpoints(self.checkpoints) or list_checkpoints(self.snapshots)
+        return "choose another --out" + (f" for a new run, with --model {shlex.quote(str(saved[-1]))}" if saved else "")
 
     def read_record(self) -> RunRecord | None:
         if not self.record.is_file():
@@ -70,7 +78,10 @@ class RunFolder:
         if not folders:
             return None
         try:
-            return Checkpoint.open(folders[-1], optimizers=optimizers, ranks=ranks)
+            latest = Checkpoint.open(folders[-1], optimizers=optimizers, ranks=ranks)
+            if latest.step != int(latest.folder.name.removeprefix("step-")):
+                raise UsageError(f"{latest.folder} is damaged or was renamed: its {MANIFEST} has step {latest.step}")
+            return latest
         except UsageError as error:
             if len(folders) == 1:
                 raise

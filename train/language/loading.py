@@ -6,7 +6,7 @@ from twinops.errors import UsageError
 from twinops.models.folders import load_language_model
 from twinops.models.language import LanguageModel
 from twinops.ops import Ops
-from twinops.train.checkpoint.checkpoints import MANIFEST, Checkpoint
+from twinops.train.checkpoint.checkpoints import MANIFEST, Checkpoint, list_checkpoints
 from twinops.train.checkpoint.run_folder import RunFolder
 from twinops.train.language.data import Tokenizer, load_tokenizer
 from twinops.train.language.exporting import with_token_ids
@@ -35,6 +35,8 @@ def model_folder(path: Path) -> Path:
         return Checkpoint.open(path, optimizers=False).folder
     if not is_run_or_checkpoint(path):
         return path
-    if (checkpoint := RunFolder(path).latest_checkpoint(optimizers=False)) is None:
-        raise UsageError(f"the run in {path} has no checkpoint yet")
+    run = RunFolder(path)
+    if (checkpoint := run.latest_checkpoint(optimizers=False)) is None:
+        snapshot = "".join(f": give its snapshot, {one}" for one in list_checkpoints(run.snapshots)[-1:])
+        raise UsageError(f"the run in {path} has no checkpoint{snapshot or ' yet'}")
     return checkpoint.folder

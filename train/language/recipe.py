@@ -21,6 +21,7 @@ from twinops.terminal import say
 from twinops.train.checkpoint.checkpoints import MANIFEST
 from twinops.train.checkpoint.run_folder import RunFolder
 from twinops.train.config import TrainConfig
+from twinops.train.host_memory import require_host_memory
 from twinops.train.language.data import PackedText, TextBatch, open_corpus, open_tokenizer
 from twinops.train.language.data import prepare as prepare_text
 from twinops.train.language.data.corpus import is_prepared
@@ -78,6 +79,8 @@ class LanguageModelRecipe(Recipe):
 
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
         start = None if self.config.start_from is None or resuming else model_folder(self.config.start_from)
+        if device.type == "cpu" or self.config.parallel.offload:
+            self._require_host_memory()
         if self._mesh.layout.shards_weights:
             self.model = self._build_sharded(ops, start, device)
         else:
@@ -92,6 +95,12 @@ class LanguageModelRecipe(Recipe):
         self.model.set_sequence_group(self._mesh.sequence)
         objective = Objective("model", self.model, self.config.optimizer, self.model.no_weight_decay())
         return Parts([objective], saved={"model": self.model}, blocks=list(self.model.blocks))
+
+    def _require_host_memory(self) -> None:
+        with torch.device("meta"):
+            count = sum(x.numel() for x in build_language_model(self.config.model).parameters())
+        copies = 3 if self.config.optimizer.name == "muon" else 4  # weights, gradients and the optimizer's moments
+        require_host_memory(4 * copies * count // self._mesh.layout.shard, f"training {count:,} parameters")
 
     def _build_sharded(self, ops: Ops, start: Path | None, device: torch.device) -> LanguageModel:
         from torch.distributed.fsdp import register_fsdp_forward_method
