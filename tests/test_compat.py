@@ -64,6 +64,7 @@ STILL_HOLDS = {
     "DispatchKey": lambda x: x.ADInplaceOrView is not None,
     "ExcludeDispatchKeyGuard": lambda x: hasattr(x, "__enter__"),
     "TorchDispatchMode": lambda x: callable(x.__torch_dispatch__),
+    "scoped_library": lambda x: hasattr(x("aten", "IMPL"), "__enter__"),
     "tree_leaves": lambda x: x({"a": [1, (2,)]}) == [1, 2],
     "tree_map": lambda x: x(str, {"a": [1]}) == {"a": ["1"]},
     "has_any_global_hook": sees_a_global_hook,

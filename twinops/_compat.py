@@ -30,6 +30,7 @@ PRIVATE = {
     "DispatchKey": "torch._C:DispatchKey",
     "ExcludeDispatchKeyGuard": "torch._C:_SetExcludeDispatchKeyGuard",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "scoped_library": "torch.library:_scoped_library",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",
     "has_any_global_hook": "torch.nn.modules.module:_has_any_global_hook",

@@ -81,7 +81,7 @@ def _differs(value: Any, default: Any) -> bool:
     return isinstance(value, Tensor) or value != default
 
 
-def _match_parameters(ours: Mapping[str, Parameter], function: Callable[..., Any], op: str) -> dict[str, Parameter]:
+def match_parameters(ours: Mapping[str, Parameter], function: Callable[..., Any], op: str) -> dict[str, Parameter]:
     """Return the parameter of `function` that receives each of an op's arguments: by name, or else by position.
 
     A `**kwargs` takes nothing if it is never read, or if the function lists options both of the op's and of its own,
@@ -137,7 +137,7 @@ class OutsideKernel:
 
     def __init__(self, op: str, reference: Callable[..., Any], function: Callable[..., Any]) -> None:
         self._op, self.function, ours = op, function, inspect.signature(reference).parameters
-        targets = _match_parameters(ours, function, op)
+        targets = match_parameters(ours, function, op)
         self._check_types = type_check(reference) if op in OPS else None
         # Whatever comes before a positional-only parameter goes by position too.
         only = [index for index, one in enumerate(targets.values()) if one.kind is one.POSITIONAL_ONLY]

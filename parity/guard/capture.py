@@ -14,17 +14,21 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from twinops import __version__
+from twinops._compat import tree_leaves
 from twinops.errors import UsageError
 from twinops.files import replacing
 from twinops.ops import op_names
 from twinops.outside import OUTSIDE, OutsideKernel
 from twinops.parity.judge.axes import Arguments, Cuts, apply_cuts
-from twinops.parity.judge.cases import Case, OpSpec, template_of, tensor_specs
+from twinops.parity.judge.cases import Case, OpSpec, describe, template_of, tensor_specs, tupled
+from twinops.parity.judge.dialects import LIBRARIES
+from twinops.parity.judge.foreign import ForeignKernel
 from twinops.parity.judge.trial import Tensors, Trial, TrialOptions, judge, upstream_specs
 from twinops.parity.judge.verdicts import Verdict
 from twinops.parity.registry import find_spec
+from twinops.reference._common import upcast
 
-CAPTURE_FORMAT, CAPTURE_VERSION = "twinops-capture", 1
+CAPTURE_FORMAT, CAPTURE_VERSION = "twinops-capture", 2
 IN_THE_RUN = "in the run itself"
 # A view whose strides span more than this many times its elements is read back contiguous.
 _WIDEST_SPAN = 16
@@ -37,10 +41,11 @@ class Capture:
     upstream: Tensors  # "d" + each output's name. One that is absent is drawn
     results: Tensors = field(default_factory=dict)  # the outputs and gradients that the run got, if they were kept
     facts: dict[str, Any] = field(default_factory=dict)  # layer, pass, step, environment and so on
+    kernel: ForeignKernel | None = None  # if the model called it by itself. `arguments` then has its keywords too
 
     @property
     def spec(self) -> OpSpec:
-        return find_spec(self.op)
+        return find_spec(self.op) if self.kernel is None else self.kernel.spec
 
     @property
     def case(self) -> Case:
@@ -54,7 +59,9 @@ class Capture:
                 name: _laid_out(x, x.stride(), device) if isinstance(x, Tensor) else x for name, x in values.items()
             }
 
-        return Capture(self.op, moved(self.arguments), moved(self.upstream), moved(self.results), self.facts)
+        return replace(
+            self, arguments=moved(self.arguments), upstream=moved(self.upstream), results=moved(self.results)
+        )
 
     def with_upstream(self) -> "Capture":
         """Return the capture with drawn upstream gradients, as `judge` draws them, in place of absent ones."""
@@ -71,17 +78,39 @@ class Capture:
     def cut(self, cuts: Cuts) -> "Capture":
         cut = apply_cuts(self.spec.axes, self.arguments | self.upstream, cuts)
         arguments, upstream = ({name: cut[name] for name in names} for names in (self.arguments, self.upstream))
-        return Capture(self.op, arguments, upstream, {}, self.facts)
+        return replace(self, arguments=arguments, upstream=upstream, results={})
 
     def terms(self, *, strict: bool = True) -> TrialOptions:
         return TrialOptions(
-            strict=strict,
+            strict=strict and self.spec.strict,
             live=True,
             given={name: self.arguments[name] for name in tensor_specs(self.case.template)} | self.upstream,
         )
 
     def judge(self, function: Callable[..., Any], device: torch.device, *, strict: bool = True) -> Verdict:
         """Judge `function` on these inputs, and then the results that the run got."""
+        if self.kernel is None:
+            return self._judge(function, device, strict)
+        try:
+            verdict = self._judge(function, device, strict)
+        except (ValueError, TypeError) as error:
+            return Verdict(self.op, self.case.name, "", describe(self.case.template), "skipped", f"unjudged: {error}")
+        if verdict.status != "skipped" and not verdict.symptom.startswith("raised "):
+            return verdict
+        # It ran in the model, so what it lacks here is a GPU, a library or a context. Its results can still be judged.
+        then = self._judge(self._rounded_reference, device, strict)
+        if then.status == "fail" and then.reason.startswith(IN_THE_RUN):
+            return replace(then, notes=(f"it cannot run here: {verdict.reason}",))
+        return replace(verdict, status="skipped", reason=f"it cannot run here: {verdict.reason}", symptom="")
+
+    def _rounded_reference(self, **call: Any) -> list[Tensor]:
+        wide = {name: upcast(x) if name in tensor_specs(self.case.template) else x for name, x in call.items()}
+        outputs = tree_leaves(self.spec.reference(**wide))
+        return [
+            x.to(one.dtype) for x, one in zip(outputs, self.spec.outputs(self.case.template).values(), strict=False)
+        ]
+
+    def _judge(self, function: Callable[..., Any], device: torch.device, strict: bool) -> Verdict:
         here, is_served = self.to(device), type(function) is OutsideKernel  # judged as the gate judged it
         terms = here.terms(strict=strict and not is_served)
 
@@ -99,7 +128,8 @@ class Capture:
         }
         header = {
             "format": CAPTURE_FORMAT,
-            "version": CAPTURE_VERSION,
+            # A reader of version 1 would take a kernel's own keywords for a damaged call.
+            **({"version": 1} if self.kernel is None else {"version": 2, "kernel": self.kernel.source}),
             "op": self.op,
             "options": {name: x for name, x in self.arguments.items() if not isinstance(x, Tensor)},
             "strides": {key: x.stride() for key, x in tensors.items() if not x.is_contiguous()},
@@ -129,10 +159,12 @@ class Capture:
                 for key in file.keys():  # noqa: SIM118
                     x, (group, _, name) = file.get_tensor(key), key.partition(".")
                     groups[group][name] = _laid_out(x, header["strides"].get(key, x.stride()), x.device)
-            arguments = groups["argument"] | {name: _tupled(value) for name, value in header["options"].items()}
-            capture = cls(header["op"], arguments, groups["upstream"], groups["result"], dict(header["facts"]))
-            bound = inspect.signature(capture.spec.reference).bind(**arguments)
-            capture = replace(capture, arguments=dict(bound.arguments))  # in the op's order
+            arguments = groups["argument"] | {name: tupled(value) for name, value in header["options"].items()}
+            kernel = ForeignKernel(header["op"], str(header["kernel"])) if "kernel" in header else None
+            signature = inspect.signature(find_spec(header["op"]).reference)
+            ours = {name: x for name, x in arguments.items() if kernel is None or name in signature.parameters}
+            arguments = signature.bind(**ours).arguments | arguments  # in the op's order
+            capture = cls(header["op"], arguments, groups["upstream"], groups["result"], dict(header["facts"]), kernel)
             capture._require_whole()
         except UsageError:
             raise
@@ -150,7 +182,8 @@ class Capture:
 
 def how_to_replay(path: Path, backend: str) -> str:
     """Return the command that runs a saved capture on the backend that made it."""
-    command = shlex.join(["twinops", "replay", str(path), *(["--impl", backend] if ":" in backend else [])])
+    is_users = ":" in backend and backend not in LIBRARIES
+    command = shlex.join(["twinops", "replay", str(path), *["--impl", backend] * is_users])
     unnamed = " --impl MODULE:FUNCTION, once an importable module defines the kernel and registers the op"
     return command + unnamed * (backend == OUTSIDE)
 
@@ -163,10 +196,6 @@ def _require_a_capture(path: Path, header: Any) -> None:
             f"{path} has format version {header['version']}, and twinops {__version__} reads up to {CAPTURE_VERSION}: "
             "upgrade twinops"
         )
-
-
-def _tupled(value: Any) -> Any:
-    return tuple(map(_tupled, value)) if isinstance(value, list) else value
 
 
 def _laid_out(x: Tensor, strides: tuple[int, ...], device: torch.device) -> Tensor:

@@ -1,7 +1,7 @@
 """Watch each op call of a model, forward and backward."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +15,7 @@ from twinops.ops import Ops, op_names
 from twinops.parity.guard.capture import Capture
 from twinops.parity.judge.axes import Arguments
 from twinops.parity.judge.cases import template_of
+from twinops.parity.judge.foreign import ForeignKernel
 from twinops.parity.judge.trial import Tensors
 from twinops.parity.registry import find_spec
 
@@ -30,6 +31,7 @@ class Call:
     upstream: Tensors = field(default_factory=dict)
     results: Tensors = field(default_factory=dict)  # the outputs in the forward pass, and the gradients in the backward
     has_backward: bool = False
+    kernel: ForeignKernel | None = None  # if the model called it by itself, and not through `Ops`
 
     @property
     def inputs(self) -> Tensors:
@@ -39,7 +41,7 @@ class Call:
         """Copy the call to `device`, without an upstream gradient that is not finite and the results of it."""
         sound = all(bool(x.isfinite().all()) for x in self.upstream.values())
         upstream, results = (self.upstream, self.results) if sound else ({}, {})
-        return Capture(self.op, self.arguments, upstream, results, {"layer": self.layer}).to(device)
+        return Capture(self.op, self.arguments, upstream, results, {"layer": self.layer}, self.kernel).to(device)
 
 
 class Observer(Protocol):
@@ -74,12 +76,13 @@ class Taps:
 
     def __init__(self, serving: Ops) -> None:
         self.serving = serving
-        self._tracer: _Tracer | None = None
+        self.tracer: Tracer | None = None
+        self.listeners: list[Callable[[Call], None]] = []  # see each traced forward call, whatever the observer
         self.ops = Ops(**{op: self._tap(op) for op in op_names()})
 
     @property
     def is_tracing(self) -> bool:
-        return self._tracer is not None
+        return self.tracer is not None
 
     @contextmanager
     def served_by(self, ops: Ops) -> Iterator[None]:
@@ -92,16 +95,16 @@ class Taps:
     def _tap(self, op: str) -> Callable[..., Any]:
         def tapped(*args: Any, **kwargs: Any) -> Any:
             function = getattr(self.serving, op)
-            return function(*args, **kwargs) if self._tracer is None else self._tracer.call(op, function, args, kwargs)
+            return function(*args, **kwargs) if self.tracer is None else self.tracer.call(op, function, args, kwargs)
 
         return tapped
 
     @contextmanager
     def tracing(self, layers: Mapping[str, nn.Module], observer: Observer) -> Iterator[None]:
         """Show `observer` each call of the forward and backward passes in here. Only the ops are compiled."""
-        self._tracer = tracer = _Tracer(observer)
+        self.tracer = tracer = Tracer(observer, self.listeners)
         with ExitStack() as stack:
-            stack.callback(setattr, self, "_tracer", None)
+            stack.callback(setattr, self, "tracer", None)
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             for name, layer in layers.items():
                 stack.enter_context(layer.register_forward_pre_hook(partial(tracer.enter, name)))
@@ -113,9 +116,12 @@ def is_recomputing() -> bool:
     return ModuleTracker().is_bw
 
 
-class _Tracer:
-    def __init__(self, observer: Observer) -> None:
-        self._observer, self._calls, self._layers = observer, 0, ["the top level"]
+class Tracer:
+    """Puts identities around each call, which show it to the observer in both passes."""
+
+    def __init__(self, observer: Observer, listeners: Sequence[Callable[[Call], None]]) -> None:
+        self._observer, self._listeners, self._calls, self._layers = observer, listeners, 0, ["the top level"]
+        self.is_inside_an_op = False
 
     def enter(self, name: str, *_: Any) -> None:
         self._layers.append(name)
@@ -123,36 +129,65 @@ class _Tracer:
     def leave(self, *_: Any) -> None:
         self._layers.pop()
 
+    @contextmanager
+    def inside_an_op(self) -> Iterator[None]:
+        """Mark the calls in here as parts of another, such as the SDPA that an op or an observer runs."""
+        before, self.is_inside_an_op = self.is_inside_an_op, True
+        try:
+            yield
+        finally:
+            self.is_inside_an_op = before
+
     def call(self, op: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         spec = find_spec(op)
         given = inspect.signature(spec.reference).bind(*args, **kwargs).arguments
-        call = Call(op, self._layers[-1], self._calls, dict(given))
-        learning = [name for name, x in call.inputs.items() if x.requires_grad and torch.is_grad_enabled()]
-        entered = _Enter.apply(call, self._observer, learning, *map(given.get, learning)) if learning else ()
-        returned = function(**given | dict(zip(learning, entered, strict=True)))
-
+        call, entered = self.begin(op, given)
+        with self.inside_an_op():
+            returned = function(**given | entered)
         outputs = [x for x in (returned if isinstance(returned, tuple) else [returned]) if x is not None]
-        names = list(spec.outputs(template_of(given, spec.ragged)))
-        call.has_backward = any(x.requires_grad for x in outputs)
+        names = spec.outputs(template_of(given, spec.ragged))
+        left = iter(self.end(call, dict(zip(names, outputs, strict=True))).values())
+        return tuple(None if x is None else next(left) for x in returned) if isinstance(returned, tuple) else next(left)
+
+    def begin(self, op: str, given: Arguments, kernel: ForeignKernel | None = None) -> tuple[Call, Tensors]:
+        """Return the call, and the tensors that the op must get in place of those that need a gradient."""
+        call = Call(op, self._layers[-1], self._calls, dict(given), kernel=kernel)
+        learning = [name for name, x in call.inputs.items() if x.requires_grad and torch.is_grad_enabled()]
+        entered = _Enter.apply(call, self._backward, learning, *map(given.get, learning)) if learning else ()
+        return call, dict(zip(learning, entered, strict=True))
+
+    def end(self, call: Call, outputs: Tensors) -> Tensors:
+        """Show the forward pass, and return the tensors that the model must get in place of `outputs`."""
+        call.has_backward = any(x.requires_grad for x in outputs.values())
         if not is_recomputing():
             self._calls += 1
-            call.results = dict(zip(names, outputs, strict=True))
-            with torch.no_grad():
-                self._observer.forward(call)
+            call.results = outputs
+            with torch.no_grad(), self.inside_an_op():
+                for listener in (*self._listeners, self._observer.forward):
+                    listener(call)
         if not call.has_backward:
-            return returned
+            return outputs
         inputs, call.results = call.inputs, {}
         call.arguments |= dict.fromkeys(inputs)
-        left = iter(_Leave.apply(call, names, list(inputs), *outputs, *(x.detach() for x in inputs.values())))
-        return tuple(None if x is None else next(left) for x in returned) if isinstance(returned, tuple) else next(left)
+        saved = (x.detach() for x in inputs.values())
+        return dict(
+            zip(outputs, _Leave.apply(call, list(outputs), list(inputs), *outputs.values(), *saved), strict=True)
+        )
+
+    def _backward(self, call: Call) -> None:
+        if call.has_backward:
+            with self.inside_an_op():
+                self._observer.backward(call)
 
 
 class _Enter(torch.autograd.Function):
     """An identity before the op, whose backward sees the op's input gradients."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, observer: Observer, names: list[str], *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.call, ctx.observer, ctx.names = call, observer, names
+    def forward(
+        ctx: Any, call: Call, show: Callable[[Call], None], names: list[str], *inputs: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.call, ctx.show, ctx.names = call, show, names
         ctx.set_materialize_grads(False)
         return tuple(x.detach() for x in inputs)
 
@@ -160,7 +195,7 @@ class _Enter(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         call = ctx.call
         call.results = {f"d{name}": x for name, x in zip(ctx.names, gradients, strict=True) if x is not None}
-        ctx.observer.backward(call)
+        ctx.show(call)
         call.arguments, call.upstream, call.results = {}, {}, {}
         return None, None, None, *gradients
 
@@ -177,5 +212,6 @@ class _Leave(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         ctx.call.arguments |= dict(zip(ctx.inputs, ctx.saved_tensors, strict=True))
-        ctx.call.upstream = {f"d{name}": x for name, x in zip(ctx.outputs, upstream, strict=True)}
+        kept = upstream if ctx.call.kernel is None else [x.clone() for x in upstream]  # Liger's norms overwrite it
+        ctx.call.upstream = {f"d{name}": x for name, x in zip(ctx.outputs, kept, strict=True)}
         return None, None, None, *upstream, *[None] * len(ctx.inputs)

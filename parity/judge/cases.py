@@ -117,6 +117,8 @@ class OpSpec:
     variations: Callable[[Template], list[Case]] = lambda template: []
     # What a call's host-side `ragged` arguments ask for, such as a top-k. Each new one is checked when it comes.
     setting: Callable[[Mapping[str, Any]], str] = lambda arguments: ""
+    # For a model's own kernel: how coarsely it may round the `narrowed` arguments of any dtype, as autocast does.
+    matmul_roundoff: Callable[["Trial"], float] = lambda trial: 0.0
 
 
 def optional(*cases: Case) -> list[Case]:
@@ -181,6 +183,11 @@ def template_of(arguments: Mapping[str, Any], ragged: tuple[str, ...]) -> Templa
         return tuple(value) if isinstance(value, list) else value
 
     return {name: entry(name, value) for name, value in arguments.items()}
+
+
+def tupled(value: Any) -> Any:
+    """Return an option from JSON, with its lists as tuples again."""
+    return tuple(map(tupled, value)) if isinstance(value, list) else value
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -108,7 +108,8 @@ class Trial:
         key = f"{spec.name} {case.name}" + (f" {options.seed} {options.draw}" if options.seed or options.draw else "")
         self.generator = torch.Generator(device).manual_seed(zlib.crc32(key.encode()))
         self.tensors = self.draw(options.given)
-        self.unit = max(roundoff(tensor.dtype) for tensor in self.inputs.values()) if self.differentiable else 0.0
+        units = (spec.matmul_roundoff(self), *(roundoff(tensor.dtype) for tensor in self.inputs.values()))
+        self.unit = max(units) if self.differentiable else 0.0
         self.truth: Tensors = {}
         self.results: Tensors = {}
         self.notes: list[str] = []
@@ -161,6 +162,8 @@ class Trial:
         if not self.differentiable:
             return {}
         linked = {name: x for name, x in outputs.items() if x.requires_grad}
+        if not linked and not self.strict and leaves.keys() <= set(self.spec.constants):
+            return {}
         if not linked:
             raise Fault(f"{', '.join(outputs)} has no backward pass")
         for name, x in linked.items():
@@ -234,8 +237,8 @@ class Trial:
     def _jitter(self, name: str) -> Tensor:
         x = self.tensors[name]
         unit = roundoff(torch.float32 if name in self.case.exact else x.dtype)
-        if self.live and name in self.spec.narrowed:
-            unit = self.unit
+        if name in self.spec.narrowed:
+            unit = self.unit if self.live else max(unit, self.spec.matmul_roundoff(self))
         return x.float() * torch.empty(x.shape, device=x.device).uniform_(1 - unit, 1 + unit, generator=self.generator)
 
     def first_call(self) -> None:

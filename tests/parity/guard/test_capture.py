@@ -55,7 +55,7 @@ def with_header(path, **changes):
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "damaged or cut short"),
         (lambda path: path.write_bytes(b""), "damaged or cut short"),
         (lambda path: save_file({"weight": torch.ones(1)}, path), "not a capture"),
-        (lambda path: with_header(path, version=2), "upgrade twinops"),
+        (lambda path: with_header(path, version=3), "upgrade twinops"),
         (lambda path: with_header(path, op="absent"), "unknown op 'absent'"),
         (lambda path: with_header(path, options={"colour": 1}), "colour"),
         (lambda path: with_header(path, options={"eps": -1.0}), "no valid call of rms_norm: eps"),
