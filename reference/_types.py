@@ -35,19 +35,27 @@ def _accepted(annotation: Any) -> tuple[str, tuple[type, ...]]:
     return " or ".join(dict.fromkeys(words for words, _ in rows)), tuple(x for _, classes in rows for x in classes)
 
 
+def _is_one_of(value: Any, classes: tuple[type, ...], *, differentiable: bool) -> bool:
+    if type(value).__name__ in ("bool", "bool_"):  # Python's, which it counts as a number, or NumPy's
+        return bool in classes
+    if isinstance(value, classes):
+        return True
+    # A tensor of one value serves as a number, unless a kernel would drop its gradient.
+    is_scalar = isinstance(value, Tensor) and value.ndim == 0 and (differentiable or not value.requires_grad)
+    return is_scalar and (float if value.is_floating_point() else int) in classes
+
+
 def type_check(function: Callable[..., Any]) -> Callable[[Sequence[Any], Mapping[str, Any]], None]:
     """Return a check of the `args` and `kwargs` of a call of `function`. Dynamo can trace it."""
     parameters = inspect.signature(function).parameters
     accepted = {name: _accepted(parameter.annotation) for name, parameter in parameters.items()}
     classes = {name: row[1] for name, row in accepted.items() if object not in row[1]}
     positional = tuple(name for name, one in parameters.items() if one.kind is one.POSITIONAL_OR_KEYWORD)
+    differentiable = function.__module__.startswith("twinops.reference")
 
     def check(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         for name, value in (*zip(positional, args), *kwargs.items()):  # noqa: B905
-            # Python counts True as a number.
-            if name in classes and not (
-                bool in classes[name] if type(value) is bool else isinstance(value, classes[name])
-            ):
+            if name in classes and not _is_one_of(value, classes[name], differentiable=differentiable):
                 got = "None" if value is None else type(value).__name__
                 raise ArgumentTypeError(f"{name} must be {accepted[name][0]}, got {got}")
 

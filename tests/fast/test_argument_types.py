@@ -56,7 +56,7 @@ def wrong_types(parameter):
     annotation = str(parameter.annotation)
     values = [np.ones(3), {}] + [None] * ("None" not in annotation) + ["1"] * ("str" not in annotation)
     values += [[0, 8]] * ("Sequence" not in annotation) + [1.5] * ("float" not in annotation)
-    return values + [True] * ("bool" not in annotation) + [torch.ones(())] * ("Tensor" not in annotation)
+    return values + [True] * ("bool" not in annotation) + [torch.ones(2)] * ("Tensor" not in annotation)
 
 
 @pytest.mark.parametrize("op", OP_NAMES)
@@ -133,3 +133,12 @@ def test_ops_do_not_share_dynamos_limit_of_graphs():
         for op in ("add_rms_norm", "gated_rms_norm"):
             compiled = torch.compile(getattr(reference, op), backend="eager", fullgraph=True)
             torch.testing.assert_close(compiled(**CALLS[op]), getattr(reference, op)(**CALLS[op]))
+
+
+def test_a_scalar_tensor_serves_as_a_number_unless_its_gradient_would_be_lost():
+    wanted, learned = reference.rms_norm(X3, WEIGHT, 0.5), torch.tensor(0.5, requires_grad=True)
+    for ops in (reference, fast.uncompiled):
+        torch.testing.assert_close(ops.rms_norm(X3, WEIGHT, torch.tensor(0.5), round_before_weight=np.False_), wanted)
+    assert reference.rms_norm(X3, WEIGHT, learned).requires_grad
+    with pytest.raises(TypeError, match="eps must be a number, got Tensor"):
+        fast.uncompiled.rms_norm(X3, WEIGHT, learned)

@@ -14,11 +14,11 @@ from twinops.train.settings import Mark, flatten, to_table
 
 LOOP = {"steps", "micro_batch_size", "ops", "device", "compile", "activation_checkpointing", "keep_attention"}
 LOOP |= {"recompute_ops", "max_skipped_in_a_row", "checkpoint", "validation", "guard", "logging", "parallel"}
+DATA = {"data.path", "data.format", "data.check_encoders"}
 MAY_CHANGE = {
     "lm-tiny": LOOP | {"data.path", "data.tokenizer", "data.format", "sample", "cuda_graphs", "keep_scans"},
-    "wan-tiny": LOOP
-    | {"data.path", "sample", "start_from", "encoders", "tile_vae", "distill.teacher", "distill.critic"},
-    "vae-tiny": LOOP | {"data.path"},
+    "wan-tiny": LOOP | DATA | {"sample", "start_from", "encoders", "tile_vae", "distill.teacher", "distill.critic"},
+    "vae-tiny": LOOP | DATA,
 }
 
 
