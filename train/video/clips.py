@@ -56,16 +56,8 @@ class Clip:
     read: Callable[[Sequence[Size], float], Tensor] | None  # None for a caption alone
     content: str = ""  # changes when the frames do; a file's is filled in by `with_content`
     path: Path | None = None
-    problem: "Unusable | None" = None
+    problem: BadClip | None = None
     uncaptioned: str | None = None  # a problem only where captions are needed
-
-
-class Unusable(BadClip):
-    """A clip that is skipped, with a few words under which such clips are counted."""
-
-    def __init__(self, message: str, reason: str) -> None:
-        super().__init__(message)
-        self.reason = reason
 
 
 def files_under(folder: Path, suffixes: Sequence[str] = ("",), account: Account | None = None) -> list[Path]:
@@ -129,7 +121,7 @@ def _in_folder(folder: Path, kind: str | None, captions: bool, account: Account)
             clips.append(captioned(path, path.relative_to(folder).as_posix()))
             readers[note] += 1
 
-    taken = {clip.path for clip in clips}
+    taken = {clip.path or folder / clip.name for clip in clips}  # a broken link has no path
     for path in (path for path in files if path not in taken):
         name = path.relative_to(folder).as_posix()
         if readers[path]:
@@ -152,7 +144,9 @@ def _catalogues_among(files: Sequence[Path], top: Path, account: Account) -> dic
     found: dict[Path, tuple[Path, list[Any]]] = {}
     for path in named:
         is_fastvideos = path.name.lower() in CATALOGUES[:2]
-        if path.parent not in found:
+        if path.parent in found:
+            account.noticed("file", f"not read as a catalogue, since {found[path.parent][0].name} is", path)
+        else:
             try:
                 rows = read_rows(path, None, account)
             except NoHeader:
@@ -238,7 +232,7 @@ def catalogued(
             caption = first_text(row, *caption_keys)
             clips.append(_clip(find_path(name, roots), name, caption, f"it has no cap or caption in {catalogue}"))
         else:
-            problem = Unusable(f"{catalogue}, entry {number} has no path or name", "no path")
+            problem = BadClip(f"{catalogue}, entry {number} has no path or name", "no path")
             clips.append(Clip(f"entry-{number}", "", None, problem=problem))
     return clips
 
@@ -283,7 +277,7 @@ def captioned(path: Path, name: str) -> Clip:
 
 def _clip(path: Path, name: str, caption: str, why_none: str) -> Clip:
     if not os.path.isfile(path):
-        return Clip(encodable(name), caption, None, problem=Unusable(f"{path} does not exist", "no such file"))
+        return Clip(encodable(name), caption, None, problem=BadClip(f"{path} does not exist", "no such file"))
     uncaptioned = None if caption else f"{path} has no caption: {why_none}"
     return Clip(encodable(name), caption, partial(_read, path), path=path, uncaptioned=uncaptioned)
 
@@ -295,7 +289,7 @@ def _read(path: Path, sizes: Sequence[Size], fps: float) -> Tensor:
     if stills := [size for size in sizes if size.frames == 1]:
         return read_clip(path, stills, fps)
     bucket = [1, *frames.shape[1:3]]
-    raise Unusable(f"{path} is a still picture: add {bucket} to data.buckets", "a picture, and no size has one frame")
+    raise BadClip(f"{path} is a still picture: add {bucket} to data.buckets", "a picture, and no size has one frame")
 
 
 def finished(clips: Sequence[Clip], *, captions: bool) -> list[Clip]:
@@ -305,7 +299,7 @@ def finished(clips: Sequence[Clip], *, captions: bool) -> list[Clip]:
     for clip in clips:
         counts[clip.name] += 1
         name = clip.name if counts[clip.name] == 1 else f"{clip.name}#{counts[clip.name]}"
-        lack = Unusable(clip.uncaptioned, "no caption") if captions and clip.uncaptioned else None
+        lack = BadClip(clip.uncaptioned, "no caption") if captions and clip.uncaptioned else None
         result.append(replace(clip, name=name, problem=clip.problem or lack))
     return result
 

@@ -54,6 +54,8 @@ def export_model(
     config, attention = stored.description.config, stored.description.attention
     place = stored.encoders if not encoders else TINY if encoders == TINY else absolute(encoders)
     notes = {key: x for key, x in stored.description.notes.items() if key not in (LORA, "encoders", "commits")}
+    if pipeline or place != stored.encoders:  # they stand for the run's own encoders
+        notes.pop("made_by", None)
     parts = None
     if pipeline:
         opened = None if place in (None, TINY) else encoders_for(stored, place, EncoderOptions(torch.device("cpu")))
@@ -173,7 +175,8 @@ def _arguments(config: TransformerConfig, sampling: Sampling) -> dict[str, Any]:
     steps = sampling.steps if sampling.timesteps is None else len(sampling.timesteps)
     guidance = family_of(config).guidance_arguments(sampling.guidance, sampling.embedded_guidance)
     negative = {"negative_prompt": sampling.negative_prompt} if sampling.guided else {}
-    return {"num_inference_steps": steps, **guidance, **negative}
+    size = family_of(config).size_arguments(config, sampling.size)
+    return {**size, "num_inference_steps": steps, **guidance, **negative}
 
 
 def _write_pipeline(

@@ -9,6 +9,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
+from twinops import launcher
 from twinops.devices import pick_device
 from twinops.errors import UsageError
 from twinops.files import cache_folder
@@ -33,12 +34,15 @@ from twinops.train.video.manifest import (
     VERSION,
     Damaged,
     data_fingerprint,
+    new_folder,
     prepare_command,
     read_manifest,
+    source_of,
     stored_negative,
 )
 from twinops.train.video.networks import Origin
-from twinops.train.video.preparing import Prepared, Preparer, source_of, with_content
+from twinops.train.video.preparing import Prepared, Preparer, with_content
+from twinops.train.video.provenance import differences
 from twinops.train.video.table import LATENT, TEXT, TEXT_2, split_pooled
 
 
@@ -101,6 +105,7 @@ class Inputs:
         )
         self._captions, self._checkpoint, self.say = captions, checkpoint or resumed, Display().say
         self._say_once, self._account = cache(self.say), Account()
+        self.encoder_fingerprints: dict[str, str] = {}  # of those that `require_readable` has compared
         self._open = cache(Origin.open)  # opening a checkpoint reads all of it, and one model may have three roles
         self._prepared = config.data.path is not None and is_prepared(config.data.path)
         self._start = (
@@ -180,6 +185,7 @@ class Inputs:
             self.config.data,
             negative_prompt=self.config.negative_prompt,
             tiled=self.config.tile_vae,
+            captions=self._captions,
         )
 
     @cached_property
@@ -192,13 +198,21 @@ class Inputs:
     def _version_1_run(self) -> tuple[str, list[Clip]] | None:
         """The fingerprint and the raw clips of a resumed run that prepared them in version 1, if they are the same."""
         record = RunFolder(self._checkpoint.parent.parent).read_record() if self._checkpoint else None
-        if self._prepared or record is None or record.data_fingerprint.startswith(FINGERPRINT_PREFIX):
-            return None
-        with suppress(UsageError):  # then they are other clips
-            clips = version1.find_clips(self.config.data.path, captions=self._captions)
-            found = version1.run_fingerprint(self._preparer.settings, self._preparer.encoders.place, clips)
-            return (found, clips) if found == record.data_fingerprint else None
-        return None
+        clips = record and self._version_1_clips(record.data_fingerprint)
+        return (record.data_fingerprint, clips) if record and clips else None
+
+    def _version_1_clips(self, fingerprint: str) -> list[Clip]:
+        """Return the raw clips that version 1 finds, if it gave a run on them this fingerprint."""
+        if not (self._prepared or fingerprint.startswith(FINGERPRINT_PREFIX)):
+            with suppress(UsageError):  # then they are other clips
+                clips = version1.find_clips(self.config.data.path, captions=self._captions)
+                found = version1.run_fingerprint(self._preparer.settings, self._preparer.encoders.place, clips)
+                return clips if found == fingerprint else []
+        return []
+
+    def has_fingerprint(self, fingerprint: str) -> bool:
+        """Return whether a run had this data. One of version 1 that has no checkpoint starts on it afresh."""
+        return fingerprint == self.fingerprint or bool(self._version_1_clips(fingerprint))
 
     @cached_property
     def data(self) -> LatentSet:
@@ -206,6 +220,9 @@ class Inputs:
         if self._prepared:
             assert self.config.data.path is not None
             stored = LatentSet(self.config.data.path)
+            for folder, manifest in stored.manifests.items() if launcher.rank() == 0 else ():
+                for line in differences(folder, manifest, [x for x in stored.rows if x.group.path.parent == folder]):
+                    self.say(line)
         elif self._version_1_run is None:
             stored = self._cached(self._clips)
         elif (read_manifest(folder := cache_folder() / "clips" / self._version_1_run[0][:32]) or {}).get("complete"):
@@ -242,7 +259,10 @@ class Inputs:
             self._say_once(version1.notice(folder, manifest, self.encoders.place if self.encoders else None))
         if stored.path.is_dir():
             for folder in sorted({path.parent for path in stored.chunks} - stored.manifests.keys()):
-                self._say_once(f"{folder} has no {MANIFEST}, so a chunk that is missing from it would not be noticed")
+                self._say_once(
+                    f"{folder} has no {MANIFEST}, so a chunk that is missing from it would not be noticed: "
+                    "the same `twinops prepare` writes it again"
+                )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -313,6 +333,7 @@ class Inputs:
         used = [part for part in parts if any(part in one for one in made.values())]
         ours = encoder_fingerprints(self.encoders, used) if self.encoders and used else {}
         place = self.encoders.place if self.encoders else f"the other chunks of {stored.path}"
+        self.encoder_fingerprints |= {part: one for part, one in ours.items() if one}
         if unknown := [part for part, one in ours.items() if not one]:
             self.say(f"cannot tell whether {stored.path} was prepared with {place}: its {unknown[0]} is not at hand")
         for (folder, _), made_by in made.items():
@@ -323,8 +344,10 @@ class Inputs:
                     f"{folder} was prepared with other encoders: its {', '.join(other)}{origin} is not that of {place}"
                 )
                 if self.config.data.check_encoders:
+                    command = "`twinops prepare` again"
+                    if manifest and self.encoders:
+                        command = prepare_command(manifest | {"encoders": place}, new_folder(folder))
                     raise UsageError(
-                        f"{problem} now. Run {prepare_command(manifest)} with this --model or --encoders, or if they "
-                        "encode alike, add --set data.check_encoders=false"
+                        f"{problem} now. Run {command}, or if they encode alike, add --set data.check_encoders=false"
                     )
                 self.say(problem)

@@ -3,9 +3,10 @@
 import json
 import shlex
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,10 @@ from torch import Tensor
 from twinops.errors import UsageError
 from twinops.models.weights import reading_safetensors
 from twinops.train.checkpoint.storage import read_record, write_record
+from twinops.train.video.clips import Clip
+from twinops.train.video.encoders import TINY
 from twinops.train.video.fingerprints import digest
+from twinops.train.video.table import FIRST_FRAME
 
 MANIFEST, NEGATIVE = "prepared.json", "negative_prompt.safetensors"
 VERSION = 2
@@ -24,8 +28,12 @@ VERSION_1_KEY = b"twinops.sources"  # in a chunk's footer
 
 _KEY = b"twinops.chunk"
 _ENTRIES = {"format_version": int, "settings": dict, "encoders": str, "complete": bool, "skipped": list}
+_LARGE_PRESETS = {"wan": "wan-1.3b", "wan-i2v": "wan-i2v-14b"}  # the others have their family's name
 _ADDED_IN_2: dict[str, Any] = {
     "source": "",  # the --data that it was made from
+    "source_format": "",  # its --format
+    "captions": True,  # whether a clip needed one, as it does but for a VAE
+    "left_out": [],  # the names of the clips that were tried, and could not be used
     "made_by": {},  # a fingerprint of each encoder
     "chunks": {},  # a checksum of each chunk's record
     "samples": {},  # each sample's source, in the order in which they are read
@@ -73,11 +81,30 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     if not (folder / MANIFEST).is_file():
         return None
     entries = _ENTRIES | {key: type(default) for key, default in _ADDED_IN_2.items()}
-    return read_record(folder / MANIFEST, entries, _ADDED_IN_2 | {"skipped": []}, VERSION)
+    try:
+        return read_record(folder / MANIFEST, entries, _ADDED_IN_2 | {"skipped": []}, VERSION)
+    except UsageError as error:
+        if f"{MANIFEST} is damaged" not in str(error):  # such as a newer format
+            raise
+        raise UsageError(f"{error}. To mend it, delete it and run the same `twinops prepare` again") from error
+
+
+def lost_manifest(chunks: Sequence[Chunk | None]) -> dict[str, Any] | None:
+    """Return what a stopped `prepare` would have written beside `chunks`, if one call can have made them all."""
+    if not (chunks and (first := chunks[0])):
+        return None
+    if not all(one and (one.settings, one.made_by) == (first.settings, first.made_by) for one in chunks):
+        return None
+    made = {"settings": first.settings, "made_by": first.made_by, "encoders": "a pipeline"}
+    return _ADDED_IN_2 | made | {"format_version": VERSION, "complete": False}
 
 
 def write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
     write_record(folder / MANIFEST, {**manifest, "format_version": VERSION})
+
+
+def source_of(clip: Clip) -> str:
+    return digest([clip.caption, clip.content])[:16]
 
 
 def data_fingerprint(settings: Mapping[str, Any], made_by: Mapping[str, str], sources: Mapping[str, str]) -> str:
@@ -85,10 +112,24 @@ def data_fingerprint(settings: Mapping[str, Any], made_by: Mapping[str, str], so
     return f"{FINGERPRINT_PREFIX}{digest([settings, made_by, list(sources.items())])}"
 
 
-def prepare_command(manifest: Mapping[str, Any] | None, out: Path | None = None) -> str:
-    """Return the words for preparing a manifest's clips again, into `out` or else a new folder."""
-    source = shlex.quote(manifest["source"]) if manifest and manifest["source"] else "CLIPS"
-    return f"`twinops prepare PRESET --data {source} --out {shlex.quote(str(out or 'NEW_FOLDER'))}`"
+def prepare_command(manifest: Mapping[str, Any], out: Path) -> str:
+    """Return the command that prepares a manifest's clips into `out`, with its encoders and settings."""
+    settings, place = manifest["settings"], manifest["encoders"]
+    name = settings["family"] + "-i2v" * (FIRST_FRAME in settings["columns"])
+    if place == TINY:
+        words = [f"{name}-tiny" if manifest["captions"] else "vae-tiny"]
+    else:  # the encoders decide all that is stored, so no transformer need be fetched
+        words = [_LARGE_PRESETS.get(name, name), "--model", "none", "--encoders", place]
+    (frames, height, width), *buckets = settings["sizes"]
+    words += ["--data", manifest["source"] or "CLIPS", "--out", out]
+    words += ["--frames", frames, "--height", height, "--width", width, "--fps", settings["fps"]]
+    words += ["--set", f"data.buckets={buckets}"] * bool(buckets) + ["--tile-vae"] * bool(settings.get("tile_vae"))
+    words += ["--format", manifest["source_format"]] * bool(manifest["source_format"])
+    return f"`twinops prepare {shlex.join(map(str, words))}`"
+
+
+def new_folder(beside: Path) -> Path:
+    return next(path for n in count(2) if not (path := Path(f"{beside.resolve()}-{n}")).exists())
 
 
 @contextmanager
@@ -99,10 +140,9 @@ def mendable(folder: Path) -> Iterator[None]:
     except UsageError as error:
         if (manifest := read_manifest(folder)) is None:
             raise
-        if manifest["format_version"] < VERSION:
-            raise UsageError(f"{error}. To mend it, run {prepare_command(manifest)}") from error
-        command = prepare_command(manifest, folder)
-        raise Damaged(f"{error}. To mend it, run {command} again, with the same preset and settings") from error
+        if manifest["format_version"] < VERSION and manifest["complete"]:
+            raise UsageError(f"{error}. To mend it, run {prepare_command(manifest, new_folder(folder))}") from error
+        raise Damaged(f"{error}. To mend it, run {prepare_command(manifest, folder)}") from error
 
 
 def negative_checksum(folder: Path) -> int | None:

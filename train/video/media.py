@@ -6,6 +6,7 @@ Frames are uint8 [T, H, W, 3] in sRGB, and pixels are fp32 [3, T, H, W] from -1 
 import heapq
 import io
 import math
+import re
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
@@ -51,7 +52,11 @@ _LONGEST_GAP = 10.0  # seconds; in a broadcast stream, FFmpeg takes a longer one
 
 
 class BadClip(UsageError):
-    """One file cannot be used, and may be skipped."""
+    """One file cannot be used, and may be skipped. Skipped files are counted by `reason`."""
+
+    def __init__(self, message: str, reason: str = "unreadable") -> None:
+        super().__init__(message)
+        self.reason = reason
 
 
 class _Shown(NamedTuple):
@@ -94,7 +99,8 @@ def read_clip(path: Path, sizes: Sequence[Size], fps: float) -> Tensor:
     if is_picture and len(frames) == 1:
         return frames[0][None]
     if len(frames) < min(lengths):
-        raise BadClip(f"{path} is too short: it has {len(frames)} frames at {fps:g} fps, and {min(lengths)} are needed")
+        problem = f"{path} is too short: it has {len(frames)} frames at {fps:g} fps, and {min(lengths)} are needed"
+        raise BadClip(problem, "too short")
     return torch.stack(frames[: max(length for length in lengths if length <= len(frames))])
 
 
@@ -306,6 +312,22 @@ def _colour_filters(like: Any, *, has_alpha: bool, has_profile: bool) -> list[tu
     return [*filters, ("format", "rgba" if has_alpha else "rgb24")]
 
 
+def _container_crop(av: Any, stream: Any) -> list[int]:
+    """Return the pixels that MP4's clean aperture or Matroska's crop hides at the left, right, top and bottom.
+
+    No decoder applies it, and PyAV gives it only in FFmpeg's description of the file, which is a log.
+    """
+    level = av.logging.get_level()
+    av.logging.set_level(av.logging.INFO)
+    try:
+        described = stream.container.dumps_format()
+    finally:
+        av.logging.set_level(level)
+    own = next((part for part in described.split("Stream #0:") if re.match(rf"{stream.index}\b", part)), "")
+    found = re.search(r"^ +frame cropping: (\d+)/(\d+)/(\d+)/(\d+)$", own, re.IGNORECASE | re.MULTILINE)
+    return list(map(int, found.groups())) if found else [0] * 4
+
+
 class _Screen:
     """Turns a stream's decoded frames into upright sRGB."""
 
@@ -313,6 +335,7 @@ class _Screen:
         self._av, self._path, self._pixel_aspect = av, path, float(stream.sample_aspect_ratio or 1)
         # FFmpeg calls the unused fourth byte of an uncompressed AVI's pixels alpha, and screen recorders leave it 0.
         self._is_padded = (stream.container.format.name, stream.codec_context.name) == ("avi", "rawvideo")
+        self._crop = _container_crop(av, stream)
         self._converters: dict[tuple[Any, ...], Callable[[Any], _Shown]] = {}
 
     def show(self, frame: Any) -> _Shown:
@@ -337,6 +360,9 @@ class _Screen:
         filters = _colour_filters(
             like, has_alpha=has_alpha and not self._is_padded, has_profile="ICC_PROFILE" in side_data
         )
+        left, right, top, bottom = self._crop
+        if any(self._crop) and left + right < like.width and top + bottom < like.height:
+            filters.append(("crop", f"iw-{left + right}:ih-{top + bottom}:{left}:{top}"))
         graph = _graph(self._av, like, *filters)
         pillow = import_extra("PIL.Image", "reading video", "video")
 

@@ -4,8 +4,8 @@ import json
 import secrets
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,11 +17,12 @@ from twinops.errors import RunError, UsageError
 from twinops.files import LOCK, PARTIAL, holding, replacing
 from twinops.models.video.base import TransformerConfig
 from twinops.signals import exiting_cleanly
+from twinops.train.checkpoint.storage import write_record
 from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.reporting.account import Account
 from twinops.train.reporting.display import Display
 from twinops.train.video import table, version1
-from twinops.train.video.clips import Clip, Unusable
+from twinops.train.video.clips import Clip
 from twinops.train.video.config import ClipConfig, Size
 from twinops.train.video.encoders import Encoders
 from twinops.train.video.families import family_of
@@ -33,8 +34,10 @@ from twinops.train.video.manifest import (
     VERSION,
     Chunk,
     Sample,
+    lost_manifest,
     negative_checksum,
     read_manifest,
+    source_of,
     stored_negative,
     write_manifest,
 )
@@ -61,16 +64,19 @@ def with_content(clips: Sequence[Clip], ranks: Ranks = ALONE) -> list[Clip]:
     return [replace(clip, content=found[clip.path]) if clip.path in found else clip for clip in clips]
 
 
-def source_of(clip: Clip) -> str:
-    return digest([clip.caption, clip.content])[:16]
-
-
 class Preparer:
     def __init__(
-        self, model: TransformerConfig, encoders: Encoders, data: ClipConfig, *, negative_prompt: str, tiled: bool
+        self,
+        model: TransformerConfig,
+        encoders: Encoders,
+        data: ClipConfig,
+        *,
+        negative_prompt: str,
+        tiled: bool,
+        captions: bool = True,
     ) -> None:
         self.model, self.encoders, self.data, self.negative_prompt = model, encoders, data, negative_prompt
-        self.family = family_of(model)
+        self.family, self._captions = family_of(model), captions
         self._made_by: dict[bool, dict[str, str]] = {}
         for size in data.sizes:
             encoders.space.shape_of(size, model.patch)
@@ -101,11 +107,13 @@ class Preparer:
             record = self.record(clips)
         ranks.require_same("clips or settings", digest([record, [clip.name for clip in clips]]))
         record["source"] = str(self.data.path.absolute()) if self.data.path else ""
+        record |= {"source_format": self.data.format or "", "captions": self._captions}
 
         def claim() -> tuple[dict[str, Any] | None, list[Path]]:
             with _writing(out):
                 held.enter_context(holding(out, MANIFEST))
                 manifest, files = read_manifest(out), sorted(out.glob("[!.]*.[pP][aA][rR][qQ][uU][eE][tT]"))
+                manifest = manifest or lost_manifest([_record_if_whole(path, verify=False) for path in files])
                 if manifest is None and any(not entry.name.startswith(".") for entry in out.iterdir()):
                     raise UsageError(
                         f"{out} is not empty, and is never overwritten: choose another --out, or remove it"
@@ -119,7 +127,9 @@ class Preparer:
             if manifest and files:
                 _require_same_record(out, manifest, record)
                 if manifest["format_version"] < VERSION:
-                    return ranks.on_main(lambda: _left_as_it_is(out, manifest, files, clips, account))
+                    return self._continue_version_1(
+                        out, manifest | {"source": record["source"]}, files, clips, account, ranks
+                    )
             clips = with_content(clips, ranks)
             chunks = _sound_chunks(files, manifest, ranks, verify) if manifest else {}
             _require_same_clips(out, chunks, clips)
@@ -134,20 +144,82 @@ class Preparer:
                     _set_aside(out, files, manifest, chunks, account)
 
             ranks.on_main(begin)
-            first, end = (len(waiting) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
-            # A rank writes no more files than it has clips, so each has numbers of its own, in the clips' order.
-            writer = _Chunks(out, _next_number(chunks) + first, record, ranks)
-            with ranks.together(patient=True), _writing(out), exiting_cleanly(), writer:
-                own = self._encode(waiting[first:end], writer, "preparing" + " rank 0's share" * (ranks.size > 1))
-            skipped = [one for share in ranks.all_gather(own) for one in share]
-            chunks |= {name: chunk for share in ranks.all_gather(writer.written) for name, chunk in share.items()}
-            for number, (name, reason, problem) in enumerate(skipped):
-                account.skipped("clip", reason, name)
-                if number >= len(own):
-                    Display().say(f"skipped: {problem}")
-            problems = [problem for _, _, problem in skipped]
-            ranks.on_main(lambda: self._finish(out, record | {"skipped": problems}, chunks, clips, account))
-        return Prepared(len(waiting) - len(skipped), len(done), problems)
+            written, skipped = self._add(out, waiting, _next_number(chunks), record, account, ranks)
+            record |= {
+                "skipped": list(skipped.values()),
+                "left_out": [clip.name for clip in waiting if clip.name in skipped and not clip.problem],
+            }
+            ranks.on_main(lambda: self._finish(out, record, chunks | written, clips, account))
+        return Prepared(len(waiting) - len(skipped), len(done), list(skipped.values()))
+
+    def _continue_version_1(
+        self,
+        out: Path,
+        manifest: dict[str, Any],
+        files: Sequence[Path],
+        clips: Sequence[Clip],
+        account: Account,
+        ranks: Ranks,
+    ) -> Prepared:
+        """Go on with a folder of version 1, in that format.
+
+        It gets only clips that version 1 would find, so that the same command leaves a run on it able to resume.
+        """
+        with ranks.together(patient=True):
+            chunks = {path.name: version1.read_chunk(path) for path in files}
+            _require_same_clips(out, chunks, clips := list(map(version1.with_content, clips)))
+            done, known = {name for chunk in chunks.values() for name in chunk.samples}, set[str]()
+            with suppress(UsageError):
+                known = {clip.name for clip in version1.find_clips(self.data.path, captions=self._captions)}
+        for clip in clips:
+            account.read("clip", "prepared earlier", clip.name, clip.name in done)
+            account.skipped(
+                "clip",
+                "of a kind that only a new folder takes",
+                clip.name,
+                clip.name not in known and clip.name not in done,
+            )
+        waiting = [clip for clip in clips if clip.name in known and clip.name not in done]
+        record = {"settings": manifest["settings"], "encoders": manifest["encoders"]}
+        numbered = _next_number(chunks)
+        written, skipped = self._add(
+            out, waiting, numbered, record | {"made_by": {}}, account, ranks, version1.to_footer
+        )
+        for name, sample in (pair for chunk in written.values() for pair in chunk.samples.items()):
+            account.read("clip", sample.size or "text alone", name)
+
+        def finish() -> None:
+            with _writing(out):
+                self._store_negative(out, is_sound=True)
+                write_record(out / MANIFEST, record | {"complete": True, "skipped": list(skipped.values())})
+
+        ranks.on_main(finish)
+        Display().say(version1.notice(out, manifest, None))
+        return Prepared(len(waiting) - len(skipped), len(done), list(skipped.values()))
+
+    def _add(
+        self,
+        out: Path,
+        clips: Sequence[Clip],
+        number: int,
+        record: Mapping[str, Any],
+        account: Account,
+        ranks: Ranks,
+        footer: Callable[[Chunk], dict[str, str]] = Chunk.to_footer,
+    ) -> tuple[dict[str, Chunk], dict[str, str]]:
+        """Encode each rank's share into chunks from `number` on. Return them, and each skipped clip's problem."""
+        first, end = (len(clips) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
+        # A rank writes no more files than it has clips, so each has numbers of its own, in the clips' order.
+        writer = _Chunks(out, number + first, record, ranks, footer)
+        with ranks.together(patient=True), _writing(out), exiting_cleanly(), writer:
+            own = self._encode(clips[first:end], writer, "preparing" + " rank 0's share" * (ranks.size > 1))
+        skipped = [one for share in ranks.all_gather(own) for one in share]
+        for place, (name, reason, problem) in enumerate(skipped):
+            account.skipped("clip", reason, name)
+            if place >= len(own):
+                Display().say(f"skipped: {problem}")
+        written = {name: chunk for share in ranks.all_gather(writer.written) for name, chunk in share.items()}
+        return written, {name: problem for name, _, problem in skipped}
 
     def _encode(self, clips: Sequence[Clip], chunks: "_Chunks", title: str) -> list[tuple[str, str, str]]:
         """Encode `clips` into `chunks`. Return the name, the reason and the message of each that was skipped."""
@@ -157,8 +229,7 @@ class Preparer:
                 try:
                     row, size = self._row(clip)
                 except BadClip as error:
-                    reason = "too short" if " is too short: " in str(error) else "unreadable"
-                    skipped.append((clip.name, error.reason if isinstance(error, Unusable) else reason, str(error)))
+                    skipped.append((clip.name, error.reason, str(error)))
                     display.say(f"skipped: {error}")
                 else:
                     is_cut = any(
@@ -185,13 +256,15 @@ class Preparer:
             account.noticed(unit, "the same as an earlier one", example, content in seen)
             seen.add(content)
         with _writing(out):
-            is_sound = record["negative"] == negative_checksum(out)
-            if not is_sound or stored_negative(out, self.negative_prompt) is None:
-                tensors = {name: x.contiguous() for name, x in self.encoders.encode_text(self.negative_prompt).items()}
-                with replacing(out / NEGATIVE) as partial:
-                    save_file(tensors, partial, {"prompt": json.dumps(self.negative_prompt)})
+            self._store_negative(out, is_sound=record["negative"] == negative_checksum(out))
             listed = {"chunks": _checksums_of(chunks), "samples": {x.name: samples[x.name].source for x in kept}}
             write_manifest(out, record | listed | {"negative": negative_checksum(out), "complete": True})
+
+    def _store_negative(self, out: Path, *, is_sound: bool) -> None:
+        if not is_sound or stored_negative(out, self.negative_prompt) is None:
+            tensors = {name: x.contiguous() for name, x in self.encoders.encode_text(self.negative_prompt).items()}
+            with replacing(out / NEGATIVE) as partial:
+                save_file(tensors, partial, {"prompt": json.dumps(self.negative_prompt)})
 
     def _row(self, clip: Clip) -> tuple[dict[str, Any], str]:
         """Return a clip's cells, and the size at which it was read."""
@@ -214,13 +287,13 @@ class Preparer:
 def _finite(clip: Clip, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     for column, x in tensors.items():
         if not x.isfinite().all():
-            raise Unusable(f"{clip.name} gives a {column} that is not finite", "not finite")
+            raise BadClip(f"{clip.name} gives a {column} that is not finite", "not finite")
     return tensors
 
 
 def _require_same_record(out: Path, manifest: Mapping[str, Any], record: Mapping[str, Any]) -> None:
     before, wanted = manifest["settings"], record["settings"]
-    if manifest["format_version"] < VERSION:  # which knew encoders by their place alone, and is never added to
+    if manifest["format_version"] < VERSION:  # which knew encoders by their place alone
         before = before | {"encoders": manifest["encoders"], "decoding": wanted["decoding"]}
         wanted = wanted | {"encoders": record["encoders"]}
     for key, value in wanted.items():
@@ -231,21 +304,6 @@ def _require_same_record(out: Path, manifest: Mapping[str, Any], record: Mapping
             f"{out} was prepared with other encoders: its {', '.join(other)} came from {manifest['encoders']}, and "
             f"is not what {record['encoders']} holds now. Choose another --out"
         )
-
-
-def _left_as_it_is(
-    out: Path, manifest: Mapping[str, Any], files: Sequence[Path], clips: Sequence[Clip], account: Account
-) -> Prepared:
-    """Return what a folder of version 1 holds, if there is nothing to add to it."""
-    done, notice = version1.sources_in(files), version1.notice(out, manifest, None)
-    held = {clip.name: version1.source_of(clip) for clip in clips if clip.name in done}
-    left_out = [clip.name for clip in clips if clip.name not in done]
-    if not manifest["complete"] or held != done or len(left_out) > len(manifest["skipped"]):
-        raise UsageError(f"{out} lacks clips or has others, and new samples are not mixed with its own. {notice}")
-    Display().say(notice)
-    for name in left_out:
-        account.skipped("clip", f"not added to {out}", name)
-    return Prepared(0, len(done), manifest["skipped"])
 
 
 def _sound_chunks(files: Sequence[Path], manifest: Mapping[str, Any], ranks: Ranks, verify: bool) -> dict[str, Chunk]:
@@ -337,9 +395,16 @@ def _next_number(chunks: Mapping[str, Chunk]) -> int:
 class _Chunks:
     """Buffers rows, and writes them to numbered files. It also flushes on exit, whatever the reason."""
 
-    def __init__(self, folder: Path, number: int, record: Mapping[str, Any], ranks: Ranks) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        number: int,
+        record: Mapping[str, Any],
+        ranks: Ranks,
+        footer: Callable[[Chunk], dict[str, str]],
+    ) -> None:
         self.written: dict[str, Chunk] = {}
-        self._record = record
+        self._record, self._footer = record, footer
         self._folder, self._number, self._flushed = folder, number, time.monotonic()
         self._digits = 1 if ranks.size == 1 else 9  # files are read in name order
         self._waiting: list[tuple[dict[str, Any], Sample]] = []
@@ -361,7 +426,7 @@ class _Chunks:
             chunk = Chunk(self._record["settings"], self._record["made_by"], {row["id"]: x for row, x in waiting})
             name = f"data_chunk_{self._number:0{self._digits}}.parquet"
             with replacing(self._folder / name) as partial:
-                table.write_rows(partial, [row for row, _ in waiting], chunk.to_footer())
+                table.write_rows(partial, [row for row, _ in waiting], self._footer(chunk))
             self.written[name] = chunk
             self._number += 1
         self._flushed = time.monotonic()

@@ -18,11 +18,13 @@ from twinops.models.video.folders import assemble
 from twinops.models.weights import prefix_errors
 from twinops.parity import Gate
 from twinops.train.config import Count, Integer, NonNegative, Positive
+from twinops.train.reporting.display import Display
 from twinops.train.settings import override
 from twinops.train.step.execution import autocast_on
 from twinops.train.video.config import Fps, Size, Timesteps
 from twinops.train.video.encoders import EncoderOptions, Encoders, padded
 from twinops.train.video.families import GUIDANCE, Conditions, family_of
+from twinops.train.video.fingerprints import encoder_fingerprints
 from twinops.train.video.inputs import Inputs, require_fit
 from twinops.train.video.latents import LatentSet, Row, holds_embeddings
 from twinops.train.video.media import read_image, to_frames
@@ -137,6 +139,14 @@ def encoders_for(stored: StoredModel, place: str | None, options: EncoderOptions
         raise UsageError(f"{stored.place} is a transformer alone: name its pipeline with --encoders")
     encoders = family_of(stored.description.config).encoders(place, replace(options, commits=stored.commits))
     require_fit(stored.description.config, encoders)
+    trained_with = stored.description.notes.get("made_by", {})
+    if trained_with and place == stored.encoders and not encoders.commits:  # a commit cannot change
+        now = encoder_fingerprints(encoders, list(trained_with))
+        if changed := [part for part, one in now.items() if one not in ("", trained_with[part])]:
+            Display().say(
+                f"{place} has changed since {stored.place} was trained with it, in its {', '.join(changed)}: "
+                "--encoders names a copy of it as it was"
+            )
     return encoders
 
 

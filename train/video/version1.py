@@ -1,14 +1,15 @@
-"""Prepared clips of format version 1: what may be wrong with them, and how runs on raw clips knew their data."""
+"""Prepared clips of format version 1: what may be wrong with them, and how they and their runs knew their clips."""
 
 import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from twinops.errors import UsageError
-from twinops.files import fingerprint_files
+from twinops.files import cache_folder, fingerprint_files
 from twinops.train.reporting.account import Account
 from twinops.train.video import table
 from twinops.train.video.clips import (
@@ -23,7 +24,7 @@ from twinops.train.video.clips import (
     text_alone,
 )
 from twinops.train.video.encoders import TINY
-from twinops.train.video.manifest import VERSION_1_KEY, prepare_command
+from twinops.train.video.manifest import VERSION_1_KEY, Chunk, Sample, new_folder, prepare_command, source_of
 from twinops.train.video.prompts import first_text, prompts_in, read_rows
 
 SUFFIXES = tuple(f".{end}" for end in "mp4 m4v mov mkv webm avi gif mpg mpeg mts wmv flv ogv".split())  # noqa: SIM905
@@ -44,28 +45,32 @@ def notice(folder: Path, manifest: Mapping[str, Any] | None, place: str | None) 
             "Clips were decoded wrongly if they are .avi with B-frames, mirrored, HDR, untagged HD, interlaced or "
             "transparent."
         )
-    return (
-        f"{folder} was prepared by an earlier twinops. {' '.join(faults)} "
-        f"To mend it, run {prepare_command(None)}, and start a new run on that"
-    )
+    if cache_folder() in folder.parents:
+        remedy = "start a new run with `twinops train`, which prepares raw clips afresh"
+    else:
+        command = prepare_command(manifest, new_folder(folder)) if manifest else "`twinops prepare` into a new folder"
+        remedy = f"run {command}, and start a new run on that"
+    return f"{folder} was prepared by an earlier twinops. {' '.join(faults)} To mend it, {remedy}"
 
 
-def source_of(clip: Clip) -> str:
-    content = "" if clip.path else clip.content
+def with_content(clip: Clip) -> Clip:
+    """Return the clip with the fingerprint by which version 1 knew its file."""
     with suppress(UsageError):
-        content = fingerprint_files([clip.path]) if clip.path else content
-    return hashlib.sha256(json.dumps([clip.caption, content]).encode()).hexdigest()[:16]
+        return replace(clip, content=fingerprint_files([clip.path])) if clip.path else clip
+    return replace(clip, content="")
 
 
-def sources_in(chunks: Sequence[Path]) -> dict[str, str]:
-    sources: dict[str, str] = {}
-    for path in chunks:
-        sources |= json.loads(table.read_footer(path).get(VERSION_1_KEY, b"{}"))
-    return sources
+def read_chunk(path: Path) -> Chunk:
+    sources = json.loads(table.read_footer(path).get(VERSION_1_KEY, b"{}"))
+    return Chunk({}, {}, {name: Sample(source, 0, "", False) for name, source in sources.items()})
+
+
+def to_footer(chunk: Chunk) -> dict[str, str]:
+    return {VERSION_1_KEY.decode(): json.dumps({name: sample.source for name, sample in chunk.samples.items()})}
 
 
 def run_fingerprint(settings: Mapping[str, Any], place: str, clips: Sequence[Clip]) -> str:
-    sources = [(clip.name, source_of(clip)) for clip in clips]
+    sources = [(clip.name, source_of(with_content(clip))) for clip in clips]
     return hashlib.sha256(json.dumps([settings, place, sources]).encode()).hexdigest()
 
 

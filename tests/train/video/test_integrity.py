@@ -3,7 +3,10 @@
 import hashlib
 import json
 import os
+import re
+import shlex
 import shutil
+import zlib
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,13 +21,14 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from tests.train.video.helpers import metrics, write_clips
-from tests.train.video.pipelines import wan_pipeline
+from tests.train.video.pipelines import PIPELINES, wan_pipeline
 from twinops.errors import UsageError
 from twinops.train import resolve
-from twinops.train.video import fingerprints, latents, preparing, table, version1
+from twinops.train.video import fingerprints, latents, preparing, provenance, table, version1
 from twinops.train.video.encoders import TinyEncoders
 from twinops.train.video.inputs import Inputs
 from twinops.train.video.latents import LatentSet
+from twinops.train.video.manifest import read_manifest
 
 STORED = Path(__file__).parents[2] / "stored"
 
@@ -49,6 +53,13 @@ def opened(*args, **more):
 
 def content(stored):
     return [(row.id, row.caption, {name: x.tolist() for name, x in stored.read(row).items()}) for row in stored.rows]
+
+
+def follow(advice, twinops):
+    """Run the last `twinops prepare` that a message advises, and return its --out."""
+    words = shlex.split(re.findall(r"`twinops (prepare [^`]+)`", str(advice))[-1].replace("CLIPS", "raw"))
+    assert (result := twinops(*words)).status == 0, result.err
+    return Path(words[words.index("--out") + 1])
 
 
 @pytest.fixture
@@ -86,18 +97,89 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_chunk_is_refused_by_name_and_prepare_mends_it(damage, data):
+def test_a_damaged_chunk_is_refused_by_name_and_prepare_mends_it(damage, data, twinops):
     before = opened(data)
     wanted, fingerprint = content(before.data), before.fingerprint
     DAMAGE[damage](data / "data_chunk_1.parquet")
-    with pytest.raises(
-        UsageError, match=r"data_chunk_1+\.parquet.*`twinops prepare PRESET --data \S+raw --out \S+data`"
-    ):
+    with pytest.raises(UsageError, match=r"data_chunk_1+\.parquet") as refusal:
         opened(data)
-    assert inputs("raw").prepare(data).added == 2 * (damage != "added")
+    untouched = (data / "data_chunk_0.parquet").stat().st_ino
+    assert follow(refusal.value, twinops) == data and (data / "data_chunk_0.parquet").stat().st_ino == untouched
     after = opened(data)
     assert content(after.data) == wanted and after.fingerprint == fingerprint
     assert len(list(data.glob("*.unused"))) == (damage != "deleted")
+
+
+@pytest.mark.parametrize(
+    "preset, pretrained",
+    [
+        ("vae-tiny", False),
+        ("hunyuan15-i2v-tiny", False),
+        *(pytest.param(name, True, marks=pytest.mark.slow) for name in PIPELINES),
+    ],
+)
+def test_the_advised_command_has_the_folders_own_settings(preset, pretrained, twinops):
+    write_clips(Path("my clips"), 1, (5, 16, 16), captions=preset != "vae-tiny")
+    flags = ["--frames", 5, "--height", 16, "--width", 16, "--fps", 7.5, "--format", "txt"]
+    if pretrained:
+        PIPELINES[preset]().save_pretrained("base")
+        flags += ["--model", "base", "--tile-vae", "--set", "ops=reference"]
+    twinops("prepare", preset, "--data", "my clips", "--out", "data", *flags, "--set", "data.buckets=[[1,16,32]]")
+    before = read_manifest(Path("data"))
+    Path("data/data_chunk_0.parquet").unlink()
+    with pytest.raises(UsageError, match="is missing") as refusal:
+        LatentSet(Path("data"))
+    follow(str(refusal.value).removesuffix("`") + " --set ops=reference`", twinops)
+    assert read_manifest(Path("data")) | {"negative": 0} == before | {"negative": 0}
+
+
+def test_a_lost_manifest_is_written_again(data):
+    before = read_manifest(data)
+    (data / "prepared.json").write_text("{")
+    with pytest.raises(UsageError, match=r"is damaged.*delete it"):
+        opened(data)
+    (data / "prepared.json").unlink()
+    table.write_rows(data / "theirs.parquet", [{"id": "a"}], {})
+    with pytest.raises(UsageError, match="is not empty"):
+        inputs("raw").prepare(data)
+    (data / "theirs.parquet").unlink()
+    assert inputs("raw").prepare(data).added == 0 and read_manifest(data) == before
+
+
+@pytest.mark.parametrize(
+    "change, notice",
+    [
+        (lambda raw: (raw / "2.mp4").unlink(), "1 sample whose clip or caption is gone: 2.mp4"),
+        (lambda raw: (raw / "2.txt").write_text("a dog"), "1 caption changed since: 2.mp4"),
+        (lambda raw: shutil.copy(raw / "0.mp4", raw / "2.mp4"), "1 clip changed since: 2.mp4"),
+        (lambda raw: write_clips(raw / "more", 1, (5, 16, 16)), "1 sample added since: more/0.mp4"),
+    ],
+)
+def test_a_run_says_that_the_source_has_changed(change, notice, data, twinops, capsys):
+    write_clips(Path("raw/short"), 1, (1, 16, 16))
+    inputs("raw").prepare(data)
+    Path("raw/1.mp4").touch()
+    capsys.readouterr()
+    opened(data)
+    assert capsys.readouterr().out == ""
+    change(Path("raw"))
+    opened(data)
+    said = capsys.readouterr().out
+    assert notice in said and said.count("note:") == 3
+    mended = follow(said, twinops)
+    assert (mended == data) == ("added" in notice)
+    now = content(opened(mended).data)
+    assert capsys.readouterr().out == "" and now == content(inputs("raw").data)
+
+
+def test_a_large_source_is_compared_by_its_dates(data, monkeypatch, capsys):
+    monkeypatch.setattr(provenance, "COMPARED_BYTES", 0)
+    capsys.readouterr()
+    opened(data)
+    assert capsys.readouterr().out == ""
+    os.utime(data / "prepared.json", (0, 0))
+    opened(data)
+    assert "5 clips with a new date" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("given_as", [".", "data/data_chunk_1.parquet"])
@@ -236,6 +318,22 @@ def test_nothing_is_reused_after_an_encoder_has_changed(part, change, pipeline, 
     assert inputs("raw", str(pipeline)).prepare(Path("data")).found == 1 and "tell" not in capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_sampling_and_export_say_that_the_runs_encoders_have_changed(pipeline, twinops):
+    write_clips(Path("raw"), 1, (5, 16, 16))
+    shutil.copytree(pipeline, "base")
+    size = ["--frames", 5, "--height", 16, "--width", 16, "--set", "sample.clips=0", "--ops", "reference"]
+    assert (
+        twinops("train", "wan-tiny", "--model", "base", "--data", "raw", "--steps", 1, "--out", "run", *size).status
+        == 0
+    )
+    generate = ["generate", "--model", "run", "--prompt", "a", "--steps", 1]
+    assert "has changed" not in twinops(*generate).out
+    retrain(Path("base/vae"))
+    for words in (generate, ["export", "--model", "run", "--out", "out", "--pipeline"]):
+        assert "was trained with it, in its vae" in twinops(*words).out
+
+
 def test_a_pipeline_on_the_hub_is_compared_without_its_weights(pipeline, tmp_path, monkeypatch, capsys):
     write_clips(Path("raw"), 1, (5, 16, 16))
     inputs("raw", str(pipeline)).prepare(Path("data"))
@@ -295,21 +393,48 @@ def test_a_run_on_raw_clips_of_version_one_resumes(cache, twinops, tmp_path):
     assert "cannot change the data" in twinops("train", "--out", "run", "--resume", "--data", "raw").err
 
 
-def test_a_folder_of_version_one_is_never_added_to(twinops, tmp_path):
+def test_a_folder_of_version_one_is_finished_and_added_to_as_it_would_have_been(twinops, tmp_path):
     shutil.copytree(STORED / "v1" / "raw_clips", tmp_path, dirs_exist_ok=True)
-    Path("raw/1.ts").unlink()
-    (old,) = Path("cache/clips").iterdir()
+    old = next(Path("cache/clips").iterdir()).rename(tmp_path / "old")
+    before = LatentSet(old)
     words = ["prepare", "wan-tiny", "--data", "raw", "--out", old, "--frames", 5, "--height", 16, "--width", 16]
-    assert "prepared 1 samples, 1 of them earlier" in (out := twinops(*words).out) and "B-frames" in out
+    assert "only a new folder takes): 1.ts" in (said := twinops(*words).out) and "B-frames" in said
+    assert LatentSet(old).fingerprint == before.fingerprint and len(LatentSet(follow(said, twinops)).rows) == 2
+
     write_clips(Path("raw/more"), 1)
-    assert "are not mixed with its own" in twinops(*words).err and len(LatentSet(old).rows) == 1
+    (old / "negative_prompt.safetensors").unlink()
+    (path := old / "prepared.json").write_text(path.read_text().replace('"complete": true', '"complete": false'))
+    with pytest.raises(UsageError, match="is not finished") as refusal:
+        LatentSet(old)
+    assert follow(refusal.value, twinops) == old and "2 of them earlier" in twinops(*words).out
+    assert content(after := LatentSet(old))[:1] == content(before) and after.rows[1].id == "more/0.mp4"
+    assert read_manifest(old)["format_version"] == 1 and inputs(old).negative and not after.chunks
+    Path("raw/more/0.txt").write_text("a dog")
+    assert "more/0.mp4 or its caption has changed" in twinops(*words).err
+
+
+@pytest.mark.slow
+def test_a_hunyuan_run_of_the_first_release_is_told_once_of_its_new_guidance(twinops):
+    quick = ["--ops", "reference", "--set", "sample.clips=0", "--set", "flow.embedded_guidance=6"]
+    assert twinops("train", "hunyuan-tiny", "--steps", 1, "--out", "run", *quick).status == 0
+    (checkpoint,) = Path("run/checkpoints").glob("step-*")
+    config = json.loads((checkpoint / "config.json").read_text())
+    assert config["_twinops"].pop("rounded_guidance") == 6016
+    (checkpoint / "config.json").write_text(text := json.dumps(config))
+    record = json.loads((checkpoint / "checkpoint.json").read_text())
+    record["files"]["config.json"] = zlib.crc32(text.encode())
+    (checkpoint / "checkpoint.json").write_text(json.dumps(record))
+    for steps in (2, 3):
+        result = twinops("train", "--resume", "--out", "run", "--steps", steps)
+        assert result.status == 0 and ("6000. From here on it gets 6016" in result.out) == (steps == 2)
 
 
 @pytest.mark.parametrize(
     "family, encoders, spoiled", [("hunyuan", "a/b", 1), ("hunyuan", "tiny", 0), ("wan", "a/b", 0)]
 )
 def test_the_notice_of_version_one_names_what_may_be_spoiled(family, encoders, spoiled):
-    manifest = {"settings": {"family": family, "text_only": True}, "encoders": encoders}
+    manifest = read_manifest(STORED / "v1" / "video" / "data") | {"encoders": encoders}
+    manifest["settings"] |= {"family": family, "text_only": True}
     notice = version1.notice(Path("data"), manifest, encoders)
     assert notice.count("lost every space") == spoiled and "decoded" not in notice and "`twinops prepare " in notice
 

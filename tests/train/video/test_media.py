@@ -260,3 +260,19 @@ def test_an_unreadable_file_is_named(name, tmp_path):
         (tmp_path / other).write_text("not found")
     with pytest.raises(BadClip, match=f"{name} cannot be read"):
         read_clip(tmp_path / name, [Size(1, 4, 4)], 8)
+
+
+def test_a_crop_that_only_the_container_states_is_applied(tmp_path):
+    frame = np.random.default_rng(0).integers(256, size=(16, 32, 3), dtype=np.uint8)
+    path = write(tmp_path / "a.mov", [frame], "png", "rgb24")
+    content = bytearray(path.read_bytes())
+    entry = content.rindex(b"png ") - 4
+    end = entry + struct.unpack_from(">I", content, entry)[0]
+    # A clean aperture of 16x8, whose centre is 4 to the right of the frame's and 2 above it.
+    content[end:end] = box = struct.pack(">I4s8i", 40, b"clap", 16, 1, 8, 1, 4, 1, -2, 1)
+    for name in (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd", b"png "):
+        at = content.rindex(name, 0, end) - 4
+        struct.pack_into(">I", content, at, struct.unpack_from(">I", content, at)[0] + len(box))
+    path.write_bytes(content)
+    level = av.logging.get_level()
+    assert np.array_equal(read_image(path, 8, 16), frame[2:10, 12:28]) and av.logging.get_level() == level

@@ -208,7 +208,13 @@ def test_an_exported_student_has_its_sampler_and_says_what_diffusers_lacks(wan, 
         )
         record = read(tmp_path / out / config)["_twinops"]["diffusers"]
         assert all(lack in said for lack in record["lacks"]) and len(record["lacks"]) == 2
-        assert record["arguments"] == {"num_inference_steps": 3, "guidance_scale": 1}
+        assert record["arguments"] == {
+            "num_frames": 5,
+            "height": 32,
+            "width": 32,
+            "num_inference_steps": 3,
+            "guidance_scale": 1,
+        }
 
     theirs = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "whole").scheduler
     theirs.set_timesteps(3)
@@ -226,7 +232,7 @@ def test_diffusers_samples_a_dense_student_of_two_steps_alike(wan, twinops, monk
     record = read(tmp_path / "out/transformer/config.json")["_twinops"]["diffusers"]
     pipeline = diffusers.DiffusionPipeline.from_pretrained(tmp_path / "out")
     torch.manual_seed(0)  # the pipeline gives its scheduler no generator
-    theirs = pipeline("a red circle", num_frames=5, height=32, width=32, output_type="pt", **record["arguments"])
+    theirs = pipeline("a red circle", output_type="pt", **record["arguments"])
     ours = generated(twinops, monkeypatch, "run")
     assert record["lacks"] == [] and (ours - theirs.frames[0].permute(0, 2, 3, 1) * 255).abs().max() < 0.6
 

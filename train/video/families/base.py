@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from twinops.models.video.base import VideoTransformer
+from twinops.train.video.config import Size
 from twinops.train.video.encoders import TINY, EncoderOptions, Encoders, LatentSpace, PipelineEncoders, TinyEncoders
 from twinops.train.video.media import to_pixels
 from twinops.train.video.table import FIRST_FRAME, IMAGE, TEXT
@@ -55,6 +56,14 @@ class Family(ABC):
     def guidance_arguments(self, guidance: float, embedded: float) -> dict[str, float]:
         """Return the arguments that make that pipeline guide so."""
         return {}
+
+    def size_arguments(self, config: Any, size: Size) -> dict[str, int]:
+        """Return the arguments that make that pipeline's clips this large."""
+        return {"num_frames": size.frames, "height": size.height, "width": size.width}
+
+    def rounded_guidance(self, config: Any, scale: float) -> float | None:
+        """Return what the model is given for an embedded guidance, if that is not 1000 times it."""
+        return None
 
     def encoders(self, place: str, options: EncoderOptions) -> Encoders:
         return self.tiny() if place == TINY else self.pretrained(place, options)

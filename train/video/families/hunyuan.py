@@ -15,6 +15,7 @@ from twinops.models import Hunyuan15Config, HunyuanConfig
 from twinops.models.video.vae import HUNYUAN, HUNYUAN15
 from twinops.models.weights import read_json_object
 from twinops.train.reporting.display import Display
+from twinops.train.video.config import Size
 from twinops.train.video.encoders import EncoderOptions, Encoders, LatentSpace, PipelineEncoders, TinyEncoders
 from twinops.train.video.families.base import GUIDANCE, Conditions, Family
 from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, TEXT, TEXT_2
@@ -131,6 +132,11 @@ def _text_inputs(conditions: Conditions) -> dict[str, Tensor]:
     return {"encoder_hidden_states": conditions[TEXT], "encoder_attention_mask": _mask(conditions, TEXT)}
 
 
+def _as_published(scale: Tensor) -> Tensor:
+    """Multiply a guidance scale in bf16, so that 6 is 6016. The embedding's fastest waves tell that from 6000."""
+    return (1000 * scale.bfloat16()).float()
+
+
 class Hunyuan(Family):
     config_type = HunyuanConfig
     pretrained, tiny = _HunyuanEncoders, _TinyPooled
@@ -141,6 +147,10 @@ class Hunyuan(Family):
 
     def guidance_arguments(self, guidance: float, embedded: float) -> dict[str, float]:
         return {"guidance_scale": embedded, "true_cfg_scale": guidance}
+
+    def rounded_guidance(self, config: HunyuanConfig, scale: float) -> float | None:
+        given = float(_as_published(torch.tensor(scale)))
+        return given if config.guidance_embeds and given != 1000 * scale else None
 
     def widths(self, config: HunyuanConfig) -> dict[str, int]:
         if config.in_channels != config.out_channels:
@@ -153,9 +163,7 @@ class Hunyuan(Family):
         return replace(config, in_channels=widths[LATENT], out_channels=widths[LATENT])
 
     def inputs(self, config: HunyuanConfig, noisy: Tensor, conditions: Conditions) -> dict[str, Tensor]:
-        # Published runs multiply in bf16, so 6 is 6016. The embedding's fastest waves tell that from 6000.
-        guidance = (1000 * conditions[GUIDANCE].bfloat16()).float()
-        others = {"pooled_projections": conditions[TEXT_2][:, 0], "guidance": guidance}
+        others = {"pooled_projections": conditions[TEXT_2][:, 0], "guidance": _as_published(conditions[GUIDANCE])}
         return {"hidden_states": noisy, **_text_inputs(conditions), **others}
 
 
@@ -173,6 +181,10 @@ class Hunyuan15(Family):
 
     def pipeline_class(self, config: Hunyuan15Config) -> str:
         return "HunyuanVideo15ImageToVideoPipeline" if self.takes_image(config) else "HunyuanVideo15Pipeline"
+
+    def size_arguments(self, config: Hunyuan15Config, size: Size) -> dict[str, int]:
+        # For image-to-video, diffusers takes the sides from the image.
+        return {"num_frames": size.frames} if self.takes_image(config) else super().size_arguments(config, size)
 
     def widths(self, config: Hunyuan15Config) -> dict[str, int]:
         if config.in_channels != 2 * config.out_channels + 1:

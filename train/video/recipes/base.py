@@ -55,6 +55,13 @@ class VideoRecipe(Recipe):
         self._shapes = Counter(map(self.shape_of, inputs.data.rows))
         self.order = BatchOrder(self.rows, self.bucket_of, config.batch_size, config.seed)
         self.sparsity = config.attention.sparsity if resumed is None else Description.read(resumed).attention.sparsity
+        scale = config.flow.embedded_guidance
+        self._guidance = self.family.rounded_guidance(inputs.start.config, scale)
+        if resumed and self._guidance and "rounded_guidance" not in Description.read(resumed).notes:
+            inputs.say(
+                f"an earlier twinops gave this run's model a guidance of {1000 * scale:g}. From here on it gets "
+                f"{self._guidance:g}, as in published runs and in diffusers' bf16"
+            )
 
         self._requests = preview_requests(inputs, self.sampling())
         guided = any(request.sampling.guided for request in self._requests)
@@ -68,6 +75,9 @@ class VideoRecipe(Recipe):
     @property
     def fingerprint(self) -> str:
         return self.inputs.fingerprint
+
+    def _has_fingerprint(self, fingerprint: str) -> bool:
+        return self.inputs.has_fingerprint(fingerprint)
 
     @property
     def _data_as_read(self) -> str:
@@ -180,6 +190,10 @@ class VideoRecipe(Recipe):
         notes: dict[str, object] = {"encoders": encoders and encoders.place, "sampling": to_table(self.sampling())}
         if encoders is not None and encoders.commits:
             notes["commits"] = encoders.commits
+        if encoders is not None and encoders.pretrained:
+            notes["made_by"] = self.inputs.encoder_fingerprints
+        if self._guidance:
+            notes["rounded_guidance"] = self._guidance
         if lora.rank:
             base = start.reference() if start.is_persistent else None
             notes[LORA] = {"scale": (lora.alpha or lora.rank) / lora.rank, "base": base}

@@ -72,6 +72,9 @@ class VaeRecipe(Recipe):
     def fingerprint(self) -> str:
         return self._inputs.fingerprint
 
+    def _has_fingerprint(self, fingerprint: str) -> bool:
+        return self._inputs.has_fingerprint(fingerprint)
+
     @property
     def _data_as_read(self) -> str:
         return self._inputs.data.fingerprint
