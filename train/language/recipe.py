@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from twinops.train.checkpoint.checkpoints import MANIFEST
 from twinops.train.checkpoint.run_folder import RunFolder
 from twinops.train.config import TrainConfig
 from twinops.train.host_memory import require_host_memory
-from twinops.train.language.data import PackedText, TextBatch, open_corpus, open_tokenizer
+from twinops.train.language.data import PackedText, TextBatch, load_tokenizer, open_corpus, open_tokenizer
 from twinops.train.language.data import prepare as prepare_text
 from twinops.train.language.data.corpus import is_prepared
 from twinops.train.language.data.tokenizer import TOKENIZER
@@ -90,6 +90,9 @@ class LanguageModelRecipe(Recipe):
                 self.model.load_state_dict(models.load(start).state_dict())
         if start is not None:
             self._generation = read_generation_config(start)
+            with suppress(UsageError):  # it has no tokenizer that can be read, and so one was given
+                if self._mesh.ranks.is_main and load_tokenizer(start).fingerprint != self.corpus.tokenizer.fingerprint:
+                    say(f"note: the data's tokenizer is not that of {start}, whose weights may know other ids")
         # Only now, since a pad token would have stopped the gradient of its embedding.
         self.model.config = self._config_as_trained()
         self.model.set_sequence_group(self._mesh.sequence)

@@ -172,6 +172,14 @@ def test_export_names_the_settings_that_fla_ignores(twinops):
     assert "fla ignores attn.rotary_dim, attn.o_bias, output_gate_activation" in said
 
 
+def test_training_a_model_on_another_tokenizer_gets_a_note(twinops, config_file, tmp_path):
+    models.save(models.GatedDeltaNet(replace(models.load(V1 / "model").config, vocab_size=264)), "base")
+    chat_tokenizer(tmp_path / "base")
+    for name in ("base", "bytes"):
+        done = twinops("train", config_file, "--model", "base", "--tokenizer", name, "--steps", 1)
+        assert (done.status, "is not that of" in done.out) == (0, name == "bytes")
+
+
 def test_a_model_whose_tokenizer_cannot_be_read_is_not_fed_bytes(twinops, config_file):
     models.save(models.load(V1 / "model"), "base")
     Path("base/tokenizer.model").write_bytes(b"\0")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shlex
 import shutil
 from collections.abc import Iterable
 from contextlib import suppress
@@ -52,7 +53,8 @@ def _open_prepared(folder: Path, name: str | None) -> Corpus:
         if (given := open_tokenizer(name)).fingerprint != corpus.tokenizer.fingerprint:
             raise UsageError(
                 f"{folder} was prepared with another tokenizer than {name}: "
-                "leave the tokenizer unset, or prepare the raw text again"
+                f"prepare the raw text again with --tokenizer {shlex.quote(name)}, "
+                "or leave out the --tokenizer or --model that names it"
             )
         corpus.tokenizer.settings |= given.settings  # the same ids, and perhaps a chat template that is not stored
     if not (corpus.has_checksums or corpus.is_verified):
