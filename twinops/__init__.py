@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from twinops import nn
+    from twinops.integrations.guard import Guard
     from twinops.patching import Patch, patch
 
-__all__ = ["Patch", "nn", "patch"]
+__all__ = ["Guard", "Patch", "nn", "patch"]
 __version__ = "0.1.0"
 
 
@@ -15,4 +16,6 @@ def __getattr__(name: str) -> Any:
     """On first use, so that `twinops --help` need not import torch."""
     if name not in __all__:
         raise AttributeError(f"module 'twinops' has no attribute {name!r}")
-    return import_module("twinops.nn") if name == "nn" else getattr(import_module("twinops.patching"), name)
+    if name == "nn":
+        return import_module("twinops.nn")
+    return getattr(import_module("twinops.integrations.guard" if name == "Guard" else "twinops.patching"), name)

@@ -90,3 +90,14 @@ def replace_parameters(module: "nn.Module", parameters: dict[str, Any]) -> None:
 def local_tensor(distributed: Any) -> "Tensor":
     """Return a DTensor's shard. `to_local` would add an autograd node for each call."""
     return distributed._local_tensor
+
+
+def fsdp_gradient_slots(module: Any) -> list[tuple[Any, str]]:
+    """Return, as (object, attribute), each place where a module of `fully_shard` may keep a gradient between passes."""
+    state, slots = module._get_fsdp_state(), []
+    for group in state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]:
+        for one in group.fsdp_params if group is not None else ():
+            slots += [(one.sharded_param, "grad"), (one, "unsharded_accumulated_grad")]
+            slots += [(one._unsharded_param, "grad")] if hasattr(one, "_unsharded_param") else []
+        slots += [(group, "_partial_reduce_output")] if group is not None else []
+    return slots

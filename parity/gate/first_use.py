@@ -24,8 +24,13 @@ class Host(NamedTuple):
     left_out: Callable[[str, str], None]  # is told the op and the backend of any other fast call
 
 
+# Makes a call in a module's place. It is given the op, its backend, the gate's ops, and the call's arguments.
+Tap = Callable[[str, str, Ops, tuple[Any, ...], dict[str, Any]], Any]
+
+
 class _Hosting:
     host: Host | None = None
+    tap: Tap | None = None
 
 
 _hosting = _Hosting()
@@ -39,6 +44,16 @@ def hosted_by(host: Host) -> Iterator[None]:
         yield
     finally:
         _hosting.host = before
+
+
+@contextmanager
+def tapped_by(tap: Tap) -> Iterator[None]:
+    """Route the calls of patched modules and `twinops.nn` through `tap`. Unlike a host, it leaves them their gates."""
+    before, _hosting.tap = _hosting.tap, tap
+    try:
+        yield
+    finally:
+        _hosting.tap = before
 
 
 class FirstUse:
@@ -68,7 +83,10 @@ class FirstUse:
                     host.left_out(op, backend)
             if str(device) not in self._gates:
                 self._open(device)
-            return getattr(self._gates[str(device)].ops, op)(*args, **kwargs)
+            ops = self._gates[str(device)].ops
+            if _hosting.tap is not None:
+                return _hosting.tap(op, backend, ops, args, kwargs)
+            return getattr(ops, op)(*args, **kwargs)
 
         return call
 

@@ -1,11 +1,9 @@
 """Guard a training loop: audit live op calls, find the cause of a bad step, and save the evidence.
 
-It needs a model whose ops are tapped, and a closure that runs a step's forward and backward passes again:
+It needs a `TappedModel`, and a `Step` that can run its forward and backward passes again:
 
-    taps = Taps(Ops.parse("fast"))
-    model = TappedModel({"model": Model(taps.ops)}, taps, "fast", device)
-    step = model.step(number, closure)
     finding = auditor.audit(step, ops) or investigate(step, last_sound_step)
 
-What to do about a finding (skip the step, stop, or pin the op) is left to the loop.
+The trainer builds those from its recipe, and `twinops.Guard` from a closure. What to do about a finding (skip the step,
+stop, or pin the op) is left to the loop.
 """

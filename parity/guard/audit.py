@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 
 from twinops.parity.guard.capture import Capture
-from twinops.parity.guard.investigation import Finding, agree_on_finding
+from twinops.parity.guard.finding import Finding, agree_on_finding
+from twinops.parity.guard.repeatability import cross_examine
 from twinops.parity.guard.step import Step
 from twinops.parity.guard.tracing import Call
 
@@ -96,7 +97,8 @@ class Auditor:
         step.rerun(sampler)
         with model.ranks.together(patient=True):
             finding = self._judge_captures(step, sampler.captures)
-        return agree_on_finding(finding, model.ranks)
+        finding = agree_on_finding(finding, model.ranks)
+        return finding and cross_examine(finding, model)
 
     def _due(self, step: int, ops: Sequence[str]) -> list[str]:
         if not ops or self._every == 0:
@@ -111,7 +113,7 @@ class Auditor:
         shares = []
         for op, capture in captures.items():
             try:
-                verdict = capture.judge(step.model.function(op), step.model.device)
+                verdict = capture.judge(step.model.function_of(capture), step.model.device)
             except Exception as error:  # an error in one op's audit must not hide another op's fault
                 self._say_unfinished(step, op, error)
                 continue
@@ -134,5 +136,5 @@ class Auditor:
         self.unfinished += 1
         why = f"raised {type(error).__name__}: {error}"
         if isinstance(error, torch.OutOfMemoryError):
-            why = "does not fit in memory: lower --micro-batch-size"
+            why = "does not fit in memory: lower the micro-batch size"
         self._say(f"step {step.number} is not audited, since the audit of {ops} {why}. The next is due as usual")

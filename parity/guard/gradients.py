@@ -4,7 +4,18 @@ import math
 from collections.abc import Mapping
 from statistics import median
 
+from torch import Tensor
+
+from twinops._compat import local_tensor
+
 _NORMS_KEPT, _NORMS_NEEDED = 32, 5
+
+
+def stored_values(x: Tensor) -> Tensor:
+    """Return the values that this rank holds: a DTensor's shard, a sparse tensor's entries, or `x` itself."""
+    if hasattr(x, "device_mesh"):
+        return local_tensor(x)
+    return x.coalesce().values() if x.is_sparse else x
 
 
 class SpikeDetector:

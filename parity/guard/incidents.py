@@ -9,7 +9,7 @@ from typing import Any
 
 from twinops.parity.environment import describe_environment
 from twinops.parity.guard.capture import how_to_replay
-from twinops.parity.guard.investigation import Finding
+from twinops.parity.guard.finding import Finding
 from twinops.parity.guard.step import Step
 
 _FORMAT_VERSION = 1
@@ -36,9 +36,13 @@ class Incidents:
         self, step: Step, problem: str | None, finding: Finding, *, capture: Path | None = None, pin: str | None = None
     ) -> None:
         """Add the row of a step that was not applied. `pin` is the choice of ops with which the run goes on."""
-        facts = {} if finding.capture is None else {"op": finding.capture.op, **finding.capture.facts}
         file = capture and capture.relative_to(self._folder).as_posix()
-        self._append(step, problem=problem, cause=finding.cause, **facts, detail=finding.detail, capture=file, pin=pin)
+        self._append(step, problem=problem, **finding.row, capture=file, pin=pin)
+
+    def log_slow_rank(self, step: Step, finding: Finding) -> None:
+        """Print and log what `Stragglers.check` has found."""
+        self._say(f"step {step.number}: {finding.detail}")
+        self._append(step, problem="a rank is slow", **finding.facts, detail=finding.detail)
 
     def log_zero_gradients(self, step: Step, found: Mapping[str, str]) -> None:
         """Print and log what `ZeroGradients.check` has found."""
@@ -53,8 +57,11 @@ class Incidents:
         if (capture := finding.capture) is None:
             return None, ""
         if len(list(self._captures.glob("*.safetensors"))) >= self._max_captures:
-            return None, f"no capture is saved, since {self._captures} holds as many as guard.captures allows"
-        backend = step.model.backend(capture.op)
+            return (
+                None,
+                f"no capture is saved, since {self._captures} holds the most that are allowed, {self._max_captures}",
+            )
+        backend = step.model.backend_of(capture)
         environment = describe_environment(step.model.device, backend)
         facts = {"step": step.number, "cause": finding.cause, "environment": environment}
         path = self._captures / f"step-{step.number:08d}-{_file_safe(capture.op)}-{_file_safe(backend)}.safetensors"

@@ -1,23 +1,20 @@
 """Find why a step went wrong: run it again with tracing, and judge the op calls that stand out."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Literal, NamedTuple, TypeVar, cast, get_args
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from twinops._compat import tree_leaves
 from twinops.parity.guard.capture import IN_THE_RUN, Capture
-from twinops.parity.guard.step import Ranks, Rerun, Step
-from twinops.parity.guard.tracing import Call, is_recomputing
+from twinops.parity.guard.finding import Finding, agree_on_finding
+from twinops.parity.guard.layers import LayerSearch, is_mask, max_abs
+from twinops.parity.guard.repeatability import BEYOND_ROUNDING, REPEATS, cross_examine, explain_sound_reruns
+from twinops.parity.guard.step import Rerun, Step
+from twinops.parity.guard.tracing import Call
 from twinops.parity.judge.verdicts import OVERFLOW
-
-Cause = Literal["kernel", "data", "maths", "unknown"]  # the most specific first
-Value = TypeVar("Value")
 
 # A finite result is suspect if, since the last sound step, it has grown this many times more than its inputs.
 _GROWTH = 8.0
@@ -26,76 +23,48 @@ _OUTLIER = 1000.0  # times the last sound batch's max abs
 _CPU = torch.device("cpu")
 
 
+class _Site(NamedTuple):
+    layer: str
+    op: str
+    tensor: str
+
+
 @dataclass(frozen=True)
-class Finding:
-    """The cause of a bad step or of a failed audit."""
+class Usual:
+    """The sizes on a sound step, without which a finite fault cannot be found."""
 
-    cause: Cause
-    detail: str
-    capture: Capture | None = None  # its facts name the layer and the pass
-    rank: int = 0  # the rank that found it, which alone has the capture's tensors
-
-    @property
-    def place(self) -> str:
-        if self.capture is None:
-            return ""
-        return f"{self.capture.op} in {self.capture.facts['layer']}, {self.capture.facts['pass']}"
-
-    def __str__(self) -> str:
-        cause = "cause unknown" if self.cause == "unknown" else f"the {self.cause}"
-        return f"{cause}: {self.place}{': ' * bool(self.place)}{self.detail}"
-
-    def on_its_rank(self, ranks: Ranks, work: Callable[[], Value]) -> Value:
-        """Run `work` on the rank that has the capture's tensors, and return its result on all ranks."""
-        return cast(Value, ranks.broadcast(self.rank, work() if ranks.rank == self.rank else None))
+    calls: Mapping[_Site, float] = field(default_factory=dict)
+    gains: Mapping[str, float] = field(default_factory=dict)
+    batch: Mapping[str, float] = field(default_factory=dict)
+    is_sound: bool = False  # there is reason to think that the present weights do not spike on other batches
+    is_present: bool = True  # it was measured on the present weights
 
 
-def agree_on_finding(own: Finding | None, ranks: Ranks) -> Finding | None:
-    """Return the most specific of all ranks' findings.
-
-    A fault that began on one rank reaches the others as a value that no op made, so they find a vaguer cause.
-    """
-    if ranks.size == 1:
-        return own
-    own = own and replace(own, detail=f"{own.detail} (on rank {ranks.rank})", rank=ranks.rank)
-    bare = own and replace(own, capture=own.capture and replace(own.capture, arguments={}, upstream={}, results={}))
-    best = min(
-        (one for one in ranks.all_gather(bare, patient=True) if one is not None),
-        key=lambda one: (one.cause != "kernel", one.capture is None, get_args(Cause).index(one.cause)),
-        default=None,
-    )
-    return own if best is not None and best.rank == ranks.rank else best
+def measure_usual(step: Step) -> Usual:
+    """Trace a step that was sound, and return its sizes."""
+    search = _Search(usual=None)
+    if search.run(step).problem:
+        return Usual(batch=_batch_sizes(step))
+    return Usual(search.max_abs, search.layers.gains, _batch_sizes(step), is_sound=True)
 
 
-def investigate(step: Step, last_sound: Step | None = None) -> Finding:
+def investigate(step: Step, last_sound: Step | Usual | None = None) -> Finding:
     """Return the cause of a bad step. It must not have been applied, so that the weights are those that it had.
 
-    `last_sound` is the latest applied step. It gives the usual sizes, without which a finite fault cannot be found.
+    `last_sound` is the latest applied step, or sizes measured earlier by a loop that cannot run an old step again.
     """
     ranks = step.model.ranks
     if finding := agree_on_finding(_check_batch(step), ranks):
         return finding
     try:
-        own = _trace(step, last_sound)
+        finding = _trace(step, measure_usual(last_sound) if isinstance(last_sound, Step) else last_sound or Usual())
     except Exception as error:  # the weights are sound, and the run must live to save them
         if not ranks.all_raised(error):
             raise
         if isinstance(error, torch.OutOfMemoryError):
-            return Finding("unknown", "the traced step does not fit in memory; lower --micro-batch-size")
+            return Finding("unknown", "the traced step does not fit in memory; lower the micro-batch size")
         return Finding("unknown", f"tracing the step raised {type(error).__name__}: {error}")
-    return agree_on_finding(own, ranks) or own
-
-
-def _max_abs(x: Tensor) -> float:
-    """Return the largest magnitude in `x`, or infinity if it holds a NaN."""
-    size = x.detach().abs().max().item() if x.numel() else 0.0
-    return math.inf if math.isnan(size) else float(size)
-
-
-class _Site(NamedTuple):
-    layer: str
-    op: str
-    tensor: str
+    return cross_examine(finding, step.model)
 
 
 @dataclass
@@ -107,15 +76,23 @@ class _Suspect:
 
 
 class _Search:
-    """Captures the calls whose results grew more than their inputs did.
+    """Captures the calls whose results grew more than their inputs did, and the first that differs from `earlier`.
 
     `usual` holds each tensor's max abs on a sound step. With None, this pass only fills `max_abs`.
     """
 
-    def __init__(self, usual: dict[_Site, float] | None) -> None:
+    def __init__(self, usual: Mapping[_Site, float] | None, earlier: "_Search | None" = None) -> None:
         self.usual, self.max_abs = usual, dict[_Site, float]()
         self.suspects: list[_Suspect] = []
-        self.first_not_finite = ""  # names the first value that is not finite, if no op made it so
+        self.first_not_finite = ""  # names the first input of an op that is not finite
+        self.layers = LayerSearch()
+        self.sums: dict[tuple[int, str], tuple[list[float], list[float]]] = {}  # of each call's inputs and results
+        self._earlier = earlier.sums if earlier else {}
+        self.unrepeatable: Finding | None = None
+
+    def run(self, step: Step) -> Rerun:
+        with self.layers.watching(step.model.layers, step.model.modules.values()):
+            return step.rerun(self)
 
     def forward(self, call: Call) -> None:
         self._inspect(call, "forward", call.inputs)
@@ -126,23 +103,29 @@ class _Search:
                 suspect.capture = replace(suspect.capture, upstream=call.capture(_CPU).upstream)
         self._inspect(call, "backward", call.inputs | call.upstream)
 
-    def layer_ended(self, name: str, _module: Any, _inputs: Any, output: Any) -> None:
-        tensors = (x for x in tree_leaves(output) if isinstance(x, Tensor) and x.is_floating_point())
-        if not (self.first_not_finite or is_recomputing()) and any(_max_abs(x) == math.inf for x in tensors):
-            self.first_not_finite = f"the output of {name}"
+    def _compare_with_earlier(self, call: Call, direction: str, inputs: dict[str, Tensor]) -> None:
+        given, made = ([x.detach().float().abs().sum().item() for x in xs.values()] for xs in (inputs, call.results))
+        self.sums[call.number, direction] = given, made
+        given_then, made_then = self._earlier.get((call.number, direction), (None, []))
+        if self.unrepeatable or given != given_then:
+            return
+        for name, now, then in zip(call.results, made, made_then, strict=False):
+            if math.isfinite(then) and not math.isclose(now, then, rel_tol=BEYOND_ROUNDING):
+                detail = f"it does not repeat: on the same inputs, the sum of |{name}| was {then:.4g}, then {now:.4g}"
+                self.unrepeatable = Finding("kernel", detail, _captured(call, direction), facts={"repeats": False})
+                return
 
     def _inspect(self, call: Call, direction: str, inputs: dict[str, Tensor]) -> None:
+        self._compare_with_earlier(call, direction, inputs)
         before, after = (self._growth(call, tensors) for tensors in (inputs, call.results))
-        if self.usual is None or not after or any(one.growth == math.inf for one in self.suspects):
+        if self.usual is None or not (before and after) or any(one.growth == math.inf for one in self.suspects):
             return
         given, made = (max(growth, key=growth.__getitem__) for growth in (before, after))
         if before[given] == math.inf:
             if after[made] == math.inf and not self.first_not_finite:
                 self.first_not_finite = f"the {given} that reaches {call.op} in {call.layer}"
         elif (growth := after[made] / max(1.0, before[given])) > _GROWTH:
-            capture = call.capture(_CPU)
-            capture = replace(capture, facts=capture.facts | {"pass": direction})
-            self.suspects.append(_Suspect(call.number, growth, made, capture))
+            self.suspects.append(_Suspect(call.number, growth, made, _captured(call, direction)))
             finite = [one for one in self.suspects if one.growth < math.inf]
             if len(finite) > _MAX_FINITE_SUSPECTS:
                 weakest = min(finite, key=lambda one: one.growth)
@@ -152,64 +135,84 @@ class _Search:
         """Return each tensor's max abs over its usual one: infinity if it is not finite, and 0 with no usual one."""
         growth = {}
         for name, x in tensors.items():
-            site, size = _Site(call.layer, call.op, name), _max_abs(x)
+            site, size = _Site(call.layer, call.op, name), max_abs(x)
             self.max_abs[site] = max(self.max_abs.get(site, 0.0), size)
             usual = (self.usual or {}).get(site) or math.inf
             growth[name] = size if size == math.inf else size / usual
         return growth
 
 
-def _batch_sizes(step: Step) -> Iterator[tuple[str, float]]:
-    """Yield the name and max abs of each floating-point tensor in each micro-batch."""
+def _captured(call: Call, direction: str) -> Capture:
+    capture = call.capture(_CPU)
+    return replace(capture, facts=capture.facts | {"pass": direction})
+
+
+def _batch_sizes(step: Step) -> dict[str, float]:
+    """Return the max abs of each floating-point tensor of the batch."""
+    sizes: dict[str, float] = {}
     for batch in step.micro_batches():
-        yield from ((name, _max_abs(x)) for name, x in batch.items() if x.is_floating_point())
+        for name, x in batch.items():
+            if x.is_floating_point() and not is_mask(x):
+                sizes[name] = max(sizes.get(name, 0.0), max_abs(x))
+    return sizes
 
 
 def _check_batch(step: Step) -> Finding | None:
-    for name, size in _batch_sizes(step):
+    for name, size in _batch_sizes(step).items():
         if size == math.inf:
             return Finding("data", f"{name} is not finite in the batch, which has {step.samples}")
     return None
 
 
-def _trace(step: Step, last_sound: Step | None) -> Finding:
-    baseline = _Search(usual=None)
-    is_still_sound = last_sound is not None and not last_sound.rerun(baseline).problem
-    search = _Search(baseline.max_abs if is_still_sound else {})
-    with ExitStack() as hooks:
-        for name, layer in step.model.layers.items():
-            hooks.enter_context(layer.register_forward_hook(partial(search.layer_ended, name)))
-        rerun = step.rerun(search)
-    with step.model.ranks.together(patient=True):
-        return _Evidence(step, last_sound, search, rerun, is_still_sound).conclude()
+def _trace(step: Step, usual: Usual) -> Finding:
+    ranks = step.model.ranks
+
+    def look(search: _Search) -> Finding | None:
+        rerun = search.run(step)
+        with ranks.together(patient=True):
+            own = _Evidence(step, usual, search, rerun).conclude()
+        return agree_on_finding(own, ranks)
+
+    if finding := look(first := _Search(usual.calls)):
+        return finding
+    if step.repeat is None:
+        return Finding("unknown", "it is sound when run again uncompiled: suspect a race, the compiler or the hardware")
+    for _ in range(REPEATS):
+        if finding := look(_Search(first.max_abs, earlier=first)):
+            if finding.cause != "kernel":  # the data and the maths are the same each time
+                detail = f"it goes wrong on some runs only, so suspect a race or a card; {finding.detail}"
+                finding = replace(finding, cause="unknown", detail=detail)
+            return replace(finding, facts=finding.facts | {"repeats": False})
+    return explain_sound_reruns(step, [step.repeat() for _ in range(REPEATS)])
 
 
 @dataclass(frozen=True)
 class _Evidence:
     step: Step
-    last_sound: Step | None
+    usual: Usual
     search: _Search
     rerun: Rerun
-    is_still_sound: bool  # the last sound step, on the present weights
 
-    def conclude(self) -> Finding:
-        if finding := self._judge_suspects():
+    def conclude(self) -> Finding | None:
+        """Return the cause, or None if the traced step is sound."""
+        # Some loops learn their batch only by tracing it.
+        if finding := _check_batch(self.step) or self._judge_suspects() or self.search.unrepeatable:
             return finding
         if not self.rerun.problem:
-            return Finding(
-                "unknown", "it is sound when run again uncompiled: suspect a race, the compiler or the hardware"
-            )
+            return None
         if self.rerun.is_finite:
             return self._explain_spike()
-        names = self.rerun.not_finite
+        names, fault = self.rerun.not_finite, self.search.layers.fault
         first = self.search.first_not_finite or (f"the gradient of {names[0]}" if names else "the loss")
-        return self._data_or_maths(f"no op call makes it so, and the first value that is not finite is {first}")
+        detail = f"no op call makes it so, and the first value that is not finite is {fault.value if fault else first}"
+        facts = {"layer": fault.layer, "pass": fault.direction} if fault else {}
+        return replace(self._data_or_maths(detail), facts=facts)
 
     def _judge_suspects(self) -> Finding | None:
         model = self.step.model
         for capture in (suspect.capture for suspect in self.search.suspects):
-            verdict = capture.judge(model.function(capture.op), model.device)
-            if verdict.status == "fail" and model.backend(capture.op) != "reference":
+            verdict = capture.judge(model.function_of(capture), model.device)
+            if verdict.status == "fail" and model.backend_of(capture) != "reference":
                 once = "; run alone it is right, as with a race" * verdict.reason.startswith(IN_THE_RUN)
                 detail = f"{verdict.reason}, and the reference is fine on the same inputs{once}"
                 return Finding("kernel", detail, capture)
@@ -218,24 +221,27 @@ class _Evidence:
         return None
 
     def _explain_spike(self) -> Finding:
-        grown, capture = "no op call stands out", None
+        grown, capture, facts = "no op call stands out", None, dict[str, Any]()
+        gains = self.search.layers.gains
+        growth = {layer: gain / (self.usual.gains.get(layer) or math.inf) for layer, gain in gains.items()}
         if strongest := max(self.search.suspects, key=lambda one: one.growth, default=None):
             capture = strongest.capture
             grown = (
                 f"{strongest.tensor} grew {strongest.growth:.3g} times more than its inputs, as the reference's does"
             )
-        if self.is_still_sound:
-            return Finding("data", f"{grown}; the last sound batch still is, so look at {self.step.samples}", capture)
-        return Finding("maths", f"{grown}; the weights now spike on the last sound batch too", capture)
+        elif growth and growth[layer := max(growth, key=growth.__getitem__)] > _GROWTH:
+            grown = f"the gradient grows {growth[layer]:.3g} times more than usual in {layer}"
+            facts = {"layer": layer, "pass": "backward"}
+        if self.usual.is_sound:
+            others = "the last sound batch still is" if self.usual.is_present else "the step before was sound"
+            return Finding("data", f"{grown}; {others}, so look at {self.step.samples}", capture, facts=facts)
+        others = "now spike on the last sound batch too" if self.usual.is_present else "failed on the batch before too"
+        return Finding("maths", f"{grown}; the weights {others}", capture, facts=facts)
 
     def _data_or_maths(self, detail: str, capture: Capture | None = None) -> Finding:
         """Blame the data if a tensor of the batch dwarfs the last sound batch's, and otherwise the maths."""
-
-        def largest(step: Step) -> dict[str, float]:
-            return dict(sorted(_batch_sizes(step), key=lambda one: one[1]))
-
-        usual = largest(self.last_sound) if self.last_sound else {}
-        for name, size in largest(self.step).items():
+        usual = self.usual.batch
+        for name, size in _batch_sizes(self.step).items():
             if size > _OUTLIER * (usual.get(name) or math.inf):
                 outlier = f"{name} reaches {size:.3g} in {self.step.samples}, and was {usual[name]:.3g} before"
                 return Finding("data", f"{detail}; {outlier}", capture)

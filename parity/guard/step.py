@@ -1,17 +1,18 @@
 """What the guard needs from a training loop: its model, its ranks, and a way to run a step again."""
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import get_total_norm
 
+from twinops._compat import tensor_tables
 from twinops.ops import Ops, describe_choice
-from twinops.parity.guard.gradients import SpikeDetector
+from twinops.parity.guard.capture import Capture
+from twinops.parity.guard.gradients import stored_values
 from twinops.parity.guard.tracing import HoldingBack, Observer, Taps
 
 Value = TypeVar("Value")
@@ -58,6 +59,27 @@ class SingleProcess:
 SINGLE_PROCESS = SingleProcess()
 
 
+class SavedBuffers:
+    """A copy of the buffers that `layers` hold themselves, but for those with more than `most` elements."""
+
+    def __init__(self, layers: Iterable[nn.Module], most: float = math.inf) -> None:
+        tables = (tensor_tables(layer)[1] for layer in layers)
+        self._saved = [
+            (table, name, x, x.detach().clone())
+            for table in tables
+            for name, x in table.items()
+            if x is not None and x.numel() <= most
+        ]
+
+    def restore(self, where: Callable[[Tensor], bool] = lambda present: True) -> None:
+        """Put each back, whether a pass has written to it or replaced it."""
+        for table, name, x, before in self._saved:
+            if table.get(name) is None or where(table[name]):
+                table[name] = x
+                if x.is_meta or x.is_sparse or not torch.equal(stored_values(x), stored_values(before)):
+                    x.detach().copy_(before)
+
+
 @dataclass(frozen=True)
 class Rerun:
     """How a step came out when it was run again."""
@@ -65,6 +87,7 @@ class Rerun:
     problem: str | None  # why it could not be applied
     is_finite: bool  # its losses and all its gradients
     not_finite: list[str]  # the parameters whose gradient is not finite
+    loss: float = 0.0  # from a loop whose steps might not repeat
 
 
 @dataclass(frozen=True)
@@ -76,6 +99,8 @@ class Step:
     rerun: Callable[[Observer], Rerun]
     micro_batches: MicroBatches = tuple  # returns this rank's inputs, which are searched for bad data
     samples: str = "the batch's samples"  # how a finding names them
+    repeat: Callable[[], Rerun] | None = None  # runs it again as it first ran: untraced, and compiled if it was
+    began_on: int | None = None  # the one rank on which it went wrong, if the loop knows
 
 
 @dataclass(frozen=True)
@@ -108,20 +133,26 @@ class TappedModel:
     def backend(self, op: str) -> str:
         return describe_choice(self.choice, self.device)[op]
 
-    def function(self, op: str) -> Callable[..., Any]:
-        """Return what serves `op`, without the gate or the taps."""
-        return getattr(Ops.parse(self.choice), op)
+    def backend_of(self, capture: Capture) -> str:
+        return capture.kernel.source if capture.kernel else self.backend(capture.op)
+
+    def function_of(self, capture: Capture) -> Callable[..., Any]:
+        """Return what served a call, without the gate or the taps."""
+        return capture.kernel or getattr(Ops.parse(self.choice), capture.op)
+
+    def received(self, capture: Capture) -> Capture:
+        """Return a capture that another rank has sent, ready to run here."""
+        return capture
 
     @contextmanager
     def restoring_buffers(self) -> Iterator[None]:
         """Undo what the passes in here do to buffers, such as a batch norm's statistics."""
         modules = self.modules.values() if self.stateful is None else self.stateful
-        buffers = [(buffer, buffer.clone()) for module in modules for buffer in module.buffers()]
+        before = SavedBuffers(layer for module in modules for layer in module.modules())
         try:
             yield
         finally:
-            for buffer, before in buffers:
-                buffer.copy_(before)
+            before.restore()
 
     def trace(self, passes: Callable[[], Value], observer: Observer) -> Value:
         """Run `passes` uncompiled, showing each op call to `observer`, and restore the buffers."""
@@ -132,33 +163,3 @@ class TappedModel:
             if deferred.error is not None:
                 raise deferred.error
         return result
-
-    def step(
-        self,
-        number: int,
-        closure: Callable[[], Tensor],
-        *,
-        spikes: SpikeDetector | None = None,
-        micro_batches: MicroBatches = tuple,
-    ) -> Step:
-        """Return the step of a closure that runs forward and backward and returns the loss, as for `optimizer.step`.
-
-        A rerun leaves `.grad` as it was. A loop that shards its gradients builds its `Step` on `trace` instead.
-        """
-        passes = partial(self._measure, closure, spikes or SpikeDetector(factor=0))
-        return Step(self, number, partial(self.trace, passes), micro_batches)
-
-    def _measure(self, closure: Callable[[], Tensor], spikes: SpikeDetector) -> Rerun:
-        parameters = self._named(lambda module, prefix: module.named_parameters(prefix))
-        before = {x: x.grad for x in parameters.values()}
-        try:
-            for x in before:
-                x.grad = None
-            loss = closure().detach()
-            gradients = {name: x.grad for name, x in parameters.items() if x.grad is not None}
-        finally:
-            for x, gradient in before.items():
-                x.grad = gradient
-        not_finite = [name for name, x in gradients.items() if not x.isfinite().all()]
-        problem = spikes.problem(loss.item(), get_total_norm(gradients.values()).item())
-        return Rerun(problem, bool(loss.isfinite()) and not not_finite, not_finite)

@@ -197,10 +197,13 @@ def test_only_a_pin_to_a_reference_stops_compiling(monkeypatch):
         assert ops.forces_eager == is_eager
 
 
-def test_a_fault_that_does_not_come_back_is_not_blamed_on_anything(tmp_path, monkeypatch):
+def test_a_fault_that_does_not_come_back_is_transient(tmp_path, monkeypatch):
+    run(tmp_path / "skipped", Regression(torch.nan))
     once = iter([torch.nan])
     plant(monkeypatch, lambda y, odd: y * next(once, 1) if odd.any() and torch.is_grad_enabled() else y)
-    assert [(one["cause"], one.get("op")) for one in run(tmp_path, policy="pin")[1]] == [("unknown", None)]
+    skipped, (incident,) = run(tmp_path / "once", policy="pin")
+    assert (skipped, incident["cause"], incident.get("op"), incident["rank"]) == ([8], "transient", None, 0)
+    assert_close(weights(tmp_path / "once", 10), weights(tmp_path / "skipped", 10), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(

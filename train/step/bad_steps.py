@@ -1,15 +1,20 @@
 """Take a step under the guard: audit it, find why it was not applied, and pin a kernel that is at fault."""
 
+import math
 import shlex
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from twinops.errors import RunError
 from twinops.ops import Ops, describe_choice, with_pin
 from twinops.parity.guard.audit import Auditor
+from twinops.parity.guard.finding import Finding
 from twinops.parity.guard.incidents import Incidents
-from twinops.parity.guard.investigation import Finding, investigate
+from twinops.parity.guard.investigation import investigate
+from twinops.parity.guard.step import Rerun, TappedModel
+from twinops.parity.guard.stragglers import Stragglers
 from twinops.train.checkpoint.run_folder import RunFolder, RunRecord
 from twinops.train.settings import to_table
 from twinops.train.trainer import StepResult, Trainer
@@ -26,21 +31,27 @@ class BadStepPolicy:
         config = trainer.config
         self.auditor = Auditor(say, every=config.guard.audit_every, seed=config.seed)
         self._incidents = Incidents(run.path, say, max_captures=config.guard.captures)
+        self._stragglers = Stragglers()
         self.finding: Finding | None = None
 
     def step(self) -> tuple[StepResult, float]:
         """Take the next step. Return its result, and its seconds without those of an audit or an investigation."""
         trainer, number = self._trainer, self._trainer.steps_done + 1
-        finding = self.auditor.audit(trainer.for_guard(number, micro_batches=1), trainer.gate.certified_ops)
+        sample = trainer.for_guard(number, micro_batches=1)
+        finding = self.auditor.audit(sample, trainer.gate.certified_ops)
         began = time.monotonic()
         result = trainer.step(withheld="an audit failed" if finding else None)
         seconds = time.monotonic() - began
         if result.applied:
             self.auditor.count_step(seconds)
+            if trainer.config.guard.audit_every != 0 and (slow := self._stragglers.check(sample)):
+                self._incidents.log_slow_rank(sample, slow)
             return result, seconds
 
         self._say(f"step {number} is not applied: {result.problem}")
         step = trainer.for_guard(number)
+        if self._assess(result).problem:  # and not only withheld
+            step = replace(step, repeat=partial(self._repeat, step.model))
         last_sound = trainer.for_guard(trainer.last_applied) if trainer.last_applied else None
         self.finding = finding = finding or investigate(step, last_sound)
         self._say(f"  {finding}")
@@ -59,6 +70,21 @@ class BadStepPolicy:
         trainer.ranks.on_main(lambda: self._run.write_record(replace(self._record, config=to_table(trainer.config))))
         return taken_again
 
+    def _repeat(self, model: TappedModel) -> Rerun:
+        """Take the step that was just skipped again, just as before, and withhold it."""
+        self._trainer.take_back()
+        with model.restoring_buffers():
+            return self._assess(self._trainer.step(withheld="it is only repeated"))
+
+    def _assess(self, result: StepResult) -> Rerun:
+        scalars, problem = result.scalars, None
+        for index, objective in enumerate(self._trainer.parts.objectives):
+            prefix = f"{objective.name}/" if index else ""
+            if f"{prefix}loss" in scalars:
+                loss, norm = scalars[f"{prefix}loss"], scalars[f"{prefix}grad_norm"]
+                problem = problem or self._trainer.spikes.problem(loss, norm, objective.name, prefix=prefix)
+        return Rerun(problem, all(map(math.isfinite, scalars.values())), [])
+
     def log_incidents(self, result: StepResult) -> None:
         """Log a step's zero gradients, and raise if any incident could not be written."""
         if result.silent:
@@ -76,7 +102,11 @@ class BadStepPolicy:
         again = self.resume_command
         if self.finding is not None and (pin := self._pin_for(self.finding)):
             return f"To go on without that kernel: {again} --ops {pin}"
-        if self.finding is not None and self.finding.cause == "unknown":
+        if self.finding is not None and self.finding.cause == "hardware":
+            return "Replace the card of rank {rank} on {host}, and then: ".format(**self.finding.facts) + again
+        if self.finding is not None and self.finding.cause == "transient":
+            return f"To take the step again: {again}"
+        if self.finding is not None and self.finding.cause in ("compiler", "unknown"):
             return f"To rule out the kernels and the compiler: {again} --ops reference --no-compile"
         passing = f"--on-bad-step skip --set max_skipped_in_a_row={2 * self._trainer.skipped_in_a_row + 10}"
         return f"Mend the data, or lower the learning rate in a new run. To pass it by: {again} {passing}"

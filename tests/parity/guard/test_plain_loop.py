@@ -1,135 +1,336 @@
-"""The guard on a plain nn.Module and a closure, with no Trainer."""
+"""`twinops.Guard` in one process, on a plain nn.Module and a closure."""
 
+import itertools
 import json
+import random
+import socket
 import subprocess
 import sys
+from copy import deepcopy
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
-from twinops import fast
-from twinops.ops import Ops
+import twinops
+from twinops.errors import UsageError
+from twinops.fast import uncompiled as fast_ops
 from twinops.parity.guard.audit import Auditor
 from twinops.parity.guard.capture import Capture
-from twinops.parity.guard.gradients import SpikeDetector
+from twinops.parity.guard.finding import Finding
 from twinops.parity.guard.incidents import Incidents
-from twinops.parity.guard.investigation import Finding, investigate
-from twinops.parity.guard.step import SINGLE_PROCESS, Step, TappedModel
-from twinops.parity.guard.tracing import Taps
+from twinops.parity.guard.step import SINGLE_PROCESS, Step
+from twinops.parity.guard.stragglers import Stragglers
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
 CPU, RARE = torch.device("cpu"), 77.0
+KERNEL = f"{__name__}:norm"
+FAULTS = {}  # "forward" or "backward": a function of a tensor, and of where the input is RARE
+
+
+def norm(x, gate, weight, eps=1e-6):
+    x, rare = x * 1, gate.detach() == RARE
+    if x.requires_grad and "backward" in FAULTS:
+        x.register_hook(lambda dx: FAULTS["backward"](dx, rare))
+    return FAULTS.get("forward", lambda y, rare: y)(fast_ops.gated_rms_norm(x, gate, weight, eps=eps), rare)
+
+
+@pytest.fixture(autouse=True)
+def no_faults(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    FAULTS.clear()
 
 
 class Block(nn.Module):
-    def __init__(self, ops):
+    """Its kernel is served by `twinops.nn`, or else is called as it is."""
+
+    def __init__(self, served):
         super().__init__()
-        self.ops, self.linear, self.gain = ops, nn.Linear(8, 8), nn.Parameter(torch.ones(8))
+        self.linear, self.gain = nn.Linear(8, 8), nn.Parameter(torch.ones(8))
+        self.norm = twinops.nn.Op("gated_rms_norm", ops=f"fast,gated_rms_norm={KERNEL}") if served else None
 
     def forward(self, x):
-        return x + self.ops.gated_rms_norm(self.linear(x), x, self.gain)
+        return x + (self.norm or norm)(self.linear(x), x, self.gain)
 
 
-def tapped_model():
+class Checkpointed(nn.Sequential):
+    reentrant = False
+
+    def forward(self, x):
+        for layer in self:
+            x = checkpoint(layer, x.requires_grad_(), use_reentrant=self.reentrant)
+        return x
+
+
+def build(served=False, kind=nn.Sequential):
     torch.manual_seed(0)
-    taps = Taps(Ops.parse("fast"))
-    module = nn.Sequential(Block(taps.ops), Block(taps.ops), nn.BatchNorm1d(8))
-    return TappedModel({"model": module}, taps, "fast", CPU)
+    return kind(Block(served), Block(served), nn.BatchNorm1d(8), nn.Dropout(0.1))
 
 
-def step_of(model, number, first=0.5, **options):
+def batch_of(number, first=0.5):
     x = torch.randn(6, 8, generator=torch.Generator().manual_seed(number))
     x[0, 0] = first
-
-    def closure():
-        (loss := (model.modules["model"](x) - 1).tanh().sum()).backward()
-        return loss
-
-    return model.step(number, closure, micro_batches=lambda: [{"x": x}], **options)
+    return x
 
 
-def plant(monkeypatch, forward=lambda y, rare: y, backward=lambda dx, rare: dx):
-    sound = fast.gated_rms_norm
+def passes(model, x, spoil=lambda loss: loss):
+    (loss := spoil((model(x) - 1).tanh().sum())).backward()
+    return loss
 
-    def faulty(x, gate, *rest, **options):
-        x, rare = x * 1, gate.detach() == RARE
-        if x.requires_grad:
-            x.register_hook(lambda dx: backward(dx, rare))
-        return forward(sound(x, gate, *rest, **options), rare)
 
-    monkeypatch.setattr(fast, "gated_rms_norm", faulty)
+def train(model, guard, firsts, run=passes):
+    """Take a step for each value of the batch's first element, and return the outcomes."""
+    optimizer, outcomes = torch.optim.SGD(model.parameters(), lr=1e-3), []
+    for number, first in enumerate(firsts):
+        x = batch_of(number, first)
+        outcomes.append(guard.run(lambda: run(model, x)))  # noqa: B023
+        if outcomes[-1].ok:
+            optimizer.step()
+        optimizer.zero_grad()
+    return outcomes
+
+
+def rows(folder):
+    log = folder / "incidents.jsonl"
+    return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
+
+
+WATCH, SOUND = {"gated_rms_norm": KERNEL}, [0.5] * 6
 
 
 def test_the_guard_loads_nothing_of_the_trainer():
     script = (
-        "import sys; from twinops.parity.guard import audit, gradients, incidents, investigation, step\n"
+        "import sys; from twinops import Guard\n"
         "print([name for name in sys.modules if name.startswith('twinops.train')])"
     )
     result = subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parents[3], capture_output=True)
     assert result.stdout.strip() == b"[]", result.stderr
 
 
-def test_an_audit_passes_a_sound_op_and_leaves_weights_buffers_and_gradients_alone():
-    model, said = tapped_model(), []
-    module = model.modules["model"]
-    module[0].gain.grad = gradient = torch.full((8,), 3.0)
-    before = {name: x.clone() for name, x in module.state_dict().items()}
-    auditor = Auditor(said.append, every=2)
-    assert [auditor.audit(step_of(model, number), ["gated_rms_norm"]) for number in (1, 2, 3)] == [None] * 3
-    assert len(said) == 1 and said[0].startswith("step 2 audited, share of the bound used: gated_rms_norm")
-    assert_close(module.state_dict(), before, atol=0, rtol=0)
-    assert module[0].gain.grad is gradient and (gradient == 3).all() and module[1].gain.grad is None
+@pytest.mark.parametrize("served", [False, True])
+def test_audits_and_investigations_leave_no_trace(tmp_path, served):
+    def accumulate(run):
+        model = build(served)
+        guard = twinops.Guard(model, tmp_path, watch=None if served else WATCH, audit_every=1, log=said.append)
+        random.seed(0), numpy.random.seed(0)
+        for number in range(8):
+            x, spike = batch_of(number), 1e4 if number == 7 else 1
+            run(guard, lambda: passes(model, x, lambda y: y * spike * (2 + random.random() + numpy.random.rand())))  # noqa: B023
+        return (
+            model.state_dict(),
+            [x.grad for x in model.parameters()],
+            random.random(),
+            numpy.random.rand(),
+            torch.rand(1),
+        )
+
+    said = []
+    assert_close(accumulate(twinops.Guard.run), accumulate(lambda _, closure: closure()), atol=0, rtol=0)
+    assert sum("audited, share of the bound used: gated_rms_norm" in line for line in said) == 7
+    assert [(row["step"], row["cause"]) for row in rows(tmp_path)] == [(8, "data")]
 
 
-def test_an_audit_finds_a_gradient_that_is_wrong_and_finite(monkeypatch):
-    plant(monkeypatch, backward=lambda dx, rare: dx * 1.03)
-    finding = Auditor(print, every=1).audit(step_of(tapped_model(), 1), ["gated_rms_norm"])
-    assert (finding.cause, finding.capture.op, finding.capture.facts["pass"]) == (
+def test_a_rerun_draws_what_the_step_drew_and_a_sound_step_is_run_once(tmp_path):
+    def drawing(model, x):
+        draws.append((random.random(), numpy.random.rand(), torch.rand(1).item(), model[2].num_batches_tracked.item()))
+        return passes(model, x)
+
+    model, draws = build(), []
+    train(model, twinops.Guard(model, tmp_path), [0.5, 0.5, 0.5, torch.nan], drawing)
+    assert [len(list(same)) for _, same in itertools.groupby(draws)] == [2, 1, 1, 2]
+
+
+@pytest.mark.parametrize("served", [False, True])
+def test_an_audit_finds_a_gradient_that_is_wrong_and_finite(tmp_path, served):
+    model = build(served)
+    guard = twinops.Guard(model, tmp_path, watch=None if served else WATCH, audit_every=2)
+    assert all(train(model, guard, SOUND[:3]))
+    FAULTS["backward"] = lambda dx, rare: dx * 1.03
+    (outcome,) = train(model, guard, SOUND[:1])
+    assert (outcome.ok, outcome.problem, outcome.cause, outcome.op) == (
+        False,
+        "an audit failed",
         "kernel",
         "gated_rms_norm",
-        "backward",
     )
 
 
+@pytest.mark.parametrize(("served", "reentrant"), [(True, None), (False, None), (True, False), (False, True)])
 @pytest.mark.parametrize(
     ("direction", "fault"),
     [
         ("forward", lambda y, rare: y.masked_fill(rare, torch.nan)),
         ("backward", lambda dx, rare: dx.masked_fill(rare, torch.inf)),
-        ("backward", lambda dx, rare: dx.masked_fill(rare, 1e5)),
+        ("backward", lambda dx, rare: dx.masked_fill(rare, 1e7)),
     ],
 )
-def test_a_bad_step_is_traced_to_its_call_and_logged(monkeypatch, tmp_path, direction, fault):
-    plant(monkeypatch, **{direction: fault})
-    model, spikes, said = tapped_model(), SpikeDetector(factor=50), []
-    spikes.recent[""] = [30.0] * 5
-    bad = step_of(model, 20, RARE, spikes=spikes)
-    finding = investigate(bad, step_of(model, 19, spikes=spikes))
-    assert str(finding).startswith(f"the kernel: gated_rms_norm in 0, {direction}")
+def test_a_bad_step_is_traced_to_its_call_and_logged(tmp_path, direction, fault, served, reentrant):
+    FAULTS[direction] = fault
+    model = build(served, nn.Sequential if reentrant is None else Checkpointed)
+    model.reentrant = reentrant
+    guard = twinops.Guard(model, tmp_path, watch=None if served else WATCH, captures=1)
+    outcomes = train(model, guard, [*SOUND, RARE, 0.5, RARE])
+    bad, layer = outcomes[6], "0.norm" if served else "0"
+    assert [one.ok for one in outcomes] == [True] * 6 + [False, True, False] and outcomes[8].capture is None
+    assert (bad.cause, bad.op, bad.layer) == ("kernel", "gated_rms_norm", layer)
+    row = rows(tmp_path)[0]
+    assert [row[key] for key in ("format_version", "step", "layer", "pass")] == [1, 7, layer, direction]
+    assert tmp_path / row["capture"] == bad.capture and "repeats" not in row
+    assert Capture.load(bad.capture).judge(norm, CPU, strict=False).status == "fail"
+    assert all(x.isfinite().all() for x in model.state_dict().values())
 
-    incidents = Incidents(tmp_path, said.append, max_captures=1)
-    path = incidents.save_capture(bad, finding)
-    incidents.log_bad_step(bad, "it is bad", finding, capture=path)
-    row = json.loads((tmp_path / "incidents.jsonl").read_text())
-    assert [row[key] for key in ("format_version", "step", "cause", "layer")] == [1, 20, "kernel", "0"]
-    assert Capture.load(tmp_path / row["capture"]).judge(fast.gated_rms_norm, CPU).status == "fail"
-    assert incidents.save_capture(bad, finding) is None and "no capture is saved" in said[-1]
+
+@pytest.mark.parametrize("reentrant", [None, False, True])
+@pytest.mark.parametrize(
+    ("direction", "fault"),
+    [
+        ("forward", lambda y, rare: y.masked_fill(rare, torch.nan)),
+        ("backward", lambda dx, rare: dx.masked_fill(rare, torch.nan)),
+        ("backward", lambda dx, rare: dx.masked_fill(rare, 1e7)),
+    ],
+)
+def test_without_a_reference_the_module_is_named(tmp_path, direction, fault, reentrant):
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, rare):
+            ctx.rare = rare
+            return fault(x, rare) if direction == "forward" else x.clone()
+
+        @staticmethod
+        def backward(ctx, dx):
+            return fault(dx, ctx.rare) if direction == "backward" else dx, None
+
+    class Odd(nn.Linear):
+        def forward(self, x):
+            return Kernel.apply(super().forward(x), x == RARE)
+
+    model = (nn.Sequential if reentrant is None else Checkpointed)(nn.Sequential(Odd(8, 8), nn.Tanh()), nn.Linear(8, 8))
+    model[0][1], model.reentrant = nn.Identity(), reentrant
+    bad = train(model, twinops.Guard(model, tmp_path), [*SOUND, RARE])[-1]
+    assert (bad.ok, bad.op, bad.layer, bad.capture, rows(tmp_path)[0]["pass"]) == (False, None, "0.0", None, direction)
 
 
-def test_sound_ops_are_cleared():
-    model = tapped_model()
-    assert str(investigate(step_of(model, 2, torch.nan))).startswith("the data: x is not finite in the batch")
-    assert investigate(step_of(model, 2)).cause == "unknown"
-    model.modules["model"][2].weight.data[0] = torch.nan
-    finding = investigate(step_of(model, 2))
-    assert finding.cause == "maths" and finding.detail.endswith("not finite is the output of 2")
+def test_sound_ops_are_cleared(tmp_path):
+    model = build(served=True)
+    guard = twinops.Guard(model, tmp_path)
+    assert train(model, guard, [0.5, torch.nan])[-1].cause == "data"
+    model[2].weight.data[0] = torch.nan
+    assert [(one.cause, one.layer) for one in train(model, guard, [0.5])] == [("maths", "2")]
+    assert rows(tmp_path)[0]["detail"].startswith("input is not finite in the batch")
+
+
+def test_a_bad_micro_batch_spoils_the_rest_of_its_accumulation_and_is_one_incident(tmp_path):
+    FAULTS["backward"] = lambda dx, rare: dx.masked_fill(rare, torch.nan)
+    model = build()
+    guard = twinops.Guard(model, tmp_path, watch=WATCH)
+    outcomes = [guard.run(lambda first=first: passes(model, batch_of(1, first))) for first in (0.5, RARE, 0.5, 0.5)]
+    assert [one.cause for one in outcomes] == [None, "kernel", "kernel", "kernel"] and len(rows(tmp_path)) == 1
+    assert guard.run(lambda: model.zero_grad() or passes(model, batch_of(1))).ok
+
+
+def test_a_loss_scaler_overflows_in_peace_and_hides_no_fault(tmp_path):
+    def steps(guarded, firsts):
+        model, scaler = build(), torch.amp.GradScaler("cpu", init_scale=2.0**22, growth_interval=4)
+        guard, optimizer = twinops.Guard(model, tmp_path, watch=WATCH), torch.optim.SGD(model.parameters(), lr=1e-3)
+
+        def closure():
+            with torch.autocast("cpu", torch.float16):
+                loss = (model(x) - 1).tanh().mean()
+            scaler.scale(loss).backward()
+            return loss
+
+        for number, first in enumerate(firsts):
+            x = batch_of(number, first)
+            if guard.run(closure).ok if guarded else closure() is not None:
+                scaler.step(optimizer)
+                scaler.update()
+            optimizer.zero_grad()
+        return model.state_dict(), scaler.get_scale()
+
+    assert_close(guarded := steps(True, [0.5] * 20), steps(False, [0.5] * 20), atol=0, rtol=0)
+    assert guarded[1] < 2.0**22 and rows(tmp_path) == []
+    FAULTS["backward"] = lambda dx, rare: dx.masked_fill(rare, torch.nan)
+    steps(True, [0.5] * 12 + [RARE])
+    assert [(row["step"], row["cause"], row["layer"]) for row in rows(tmp_path)] == [(13, "kernel", "0")]
+
+
+def test_a_compiled_model_is_traced_uncompiled_and_a_fault_of_its_compiler_is_told(tmp_path):
+    def compiler(graph, _):
+        builds.append(graph)
+        return lambda *inputs: [y * (torch.nan if is_broken else 1) for y in graph(*inputs)]
+
+    builds, is_broken = [], False
+    model = torch.compile(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), backend=compiler, fullgraph=True)
+    guard = twinops.Guard(model, tmp_path)
+    assert [(one.cause, one.layer) for one in train(model, guard, [0.5, torch.inf, 0.5])][1] == ("data", None)
+    is_broken = True
+    assert train(model, guard, [0.5])[0].cause == "compiler" and len(builds) == 1
+
+
+@pytest.mark.parametrize(
+    ("errors", "cause", "op"),
+    [
+        ([torch.nan], "transient", None),
+        ([torch.nan, 1, 1, torch.nan], "kernel", "gated_rms_norm"),
+        ([torch.nan, 1, 1.5], "kernel", "gated_rms_norm"),
+        ([torch.nan, 1] * 20, "kernel", "gated_rms_norm"),
+    ],
+)
+def test_a_fault_that_does_not_repeat(tmp_path, errors, cause, op):
+    errors = iter(errors)
+    FAULTS["forward"] = lambda y, rare: y * next(errors, 1) if rare.any() else y
+    model = build()
+    bad = train(model, twinops.Guard(model, tmp_path, watch=WATCH), [0.5, RARE])[-1]
+    (row,) = rows(tmp_path)
+    assert (bad.ok, bad.cause, bad.op) == (False, cause, op)
+    assert row["repeats"] is False if op else (row["rank"], row["host"]) == (0, socket.gethostname())
+
+
+def test_a_closure_that_takes_another_batch_each_time_blames_no_hardware(tmp_path):
+    model, numbers = build(), itertools.count()
+    bad = twinops.Guard(model, tmp_path).run(
+        lambda: passes(model, batch_of(n := next(numbers), 0.5 if n else torch.nan))
+    )
+    assert bad.cause == "unknown" and "must repeat its data" in rows(tmp_path)[0]["detail"]
+
+
+def test_misuse_is_refused(tmp_path):
+    model = build()
+    before, optimizer = deepcopy(model[0].state_dict()), torch.optim.SGD(model.parameters(), lr=1)
+    (tmp_path / "file").touch()
+    for call, words in [
+        (lambda: twinops.Guard("model", tmp_path), "torch.nn.Module"),
+        (lambda: twinops.Guard(model, tmp_path / "file"), "cannot make the folder"),
+        (lambda: twinops.Guard(model, tmp_path, audit_every=-1), "audit_every"),
+        (lambda: twinops.Guard(model, tmp_path, spike_factor=0.5), "spike_factor"),
+        (lambda: twinops.Guard(model, tmp_path, watch={"rms_nrom": KERNEL}), "rms_norm"),
+        (lambda: twinops.Guard(model, tmp_path).run(torch.ones(())), "a function"),
+        (lambda: twinops.Guard(model, tmp_path).run(lambda: None), "return the loss"),
+        (
+            lambda: twinops.Guard(model, tmp_path).run(lambda: (passes(model, batch_of(0)), optimizer.step())),
+            "must not",
+        ),
+    ]:
+        with pytest.raises(UsageError, match=words):
+            call()
+    assert_close(model[0].state_dict(), before, atol=0, rtol=0)
+
+
+@given(st.lists(st.lists(st.sampled_from([1.0, 1.2, 3.0]), min_size=2, max_size=2), max_size=30))
+def test_a_rank_is_named_once_and_only_if_it_stays_slow(times):
+    stragglers = Stragglers()
+    named = [stragglers.record([1.0, *others]) for others in times + [[3.0, 1.0]] * 5]
+    assert named.count(1) == 1 and 0 not in named
+    for step, rank in enumerate(named[: len(times)]):
+        assert rank is None or [one[rank - 1] for one in times[step - 4 : step + 1]] == [3.0] * 5
 
 
 @given(
@@ -137,10 +338,10 @@ def test_sound_ops_are_cleared():
 )
 def test_any_backend_gives_a_plain_file_name(tmp_path_factory, backend):
     model, folder = (
-        SimpleNamespace(backend=lambda op: backend, device=CPU, ranks=SINGLE_PROCESS),
+        SimpleNamespace(backend_of=lambda capture: backend, device=CPU, ranks=SINGLE_PROCESS),
         tmp_path_factory.mktemp("run"),
     )
-    finding = Finding("kernel", "", Capture("rms_norm", {"x": torch.ones(2, 4)}, {}))
+    finding = Finding("maths", "", Capture("rms_norm", {"x": torch.ones(2, 4)}, {}))
     path = Incidents(folder, print, max_captures=1).save_capture(Step(model, 3, rerun=None), finding)
     assert path.parent == folder / "captures" and not {*path.name} & {*":/\\ "}
     assert Capture.load(path).facts["environment"]["backend"] == backend

@@ -94,7 +94,7 @@ def test_a_nan_that_spreads_over_a_sharded_group_is_traced_to_its_rank(config_fi
             2, *words, "--optimizer", "muon", "--audit-every", 2, "--out", "run", plant=nan_in_one_ranks_backward_pass
         )
     )
-    assert "the kernel: gated_rms_norm in model.layers.0.attn, backward" in out and "(on rank 1)" in out, out
+    assert "the hardware: gated_rms_norm in model.layers.0.attn, backward" in out and "every time on rank 1" in out, out
     assert [row["step"] for row in metrics(Path("run")) if row["skipped"]] == [3] and "step 6 audited" in out
     assert all(x.isfinite().all() for group in everything("run", 6).values() for x in group.values())
 

@@ -1,0 +1,175 @@
+"""Turn a user's model and closure into the `TappedModel` and the `Step` that the guard works on."""
+
+import inspect
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from twinops.errors import UsageError
+from twinops.integrations.model_state import RandomState, gradients_set_aside, parameters_of, squared_norm
+from twinops.ops import REFERENCE, Ops, describe_choice
+from twinops.parity.gate.first_use import tapped_by
+from twinops.parity.guard.capture import Capture
+from twinops.parity.guard.gradients import SpikeDetector, stored_values
+from twinops.parity.guard.layers import floating_tensors
+from twinops.parity.guard.step import Rerun, SavedBuffers, Step, TappedModel
+from twinops.parity.guard.tracing import Call, Observer
+from twinops.parity.judge.foreign import ForeignKernel
+
+Closure = Callable[[], Tensor | float]
+Value = TypeVar("Value")
+
+_WRAPPERS = re.compile(r"\.(_orig_mod|_checkpoint_wrapped_module)\b")
+_LARGEST_BUFFER = 2**20  # that is copied before each step. Larger ones are tables, masks and quantized weights
+_SAFE_LOSS_SCALE = 2.0**-8
+
+
+@dataclass(frozen=True)
+class UsersModel(TappedModel):
+    """A model in which each patched module and each of `twinops.nn` has chosen its own backend."""
+
+    served: dict[tuple[str, str], str] = field(default_factory=dict)  # the backend by op and layer, as for --ops
+    kernels: dict[str, str] = field(default_factory=dict)  # for each op that is not only run on its reference
+    foreign: dict[tuple[str, str], ForeignKernel] = field(default_factory=dict)  # by op and source
+
+    @property
+    def module(self) -> nn.Module:
+        return self.modules["model"]
+
+    @property
+    def layers(self) -> dict[str, nn.Module]:
+        return {_WRAPPERS.sub("", name): layer for name, layer in super().layers.items()}
+
+    def backend(self, op: str) -> str:
+        return self.kernels.get(op, REFERENCE)
+
+    def backend_of(self, capture: Capture) -> str:
+        if capture.kernel:
+            return capture.kernel.source
+        return describe_choice(self._choice_of(capture), self.device)[capture.op]
+
+    def function_of(self, capture: Capture) -> Callable[..., Any]:
+        return capture.kernel or getattr(Ops.parse(self._choice_of(capture)), capture.op)
+
+    def received(self, capture: Capture) -> Capture:
+        """A user's function does not travel, so put in this rank's."""
+        if capture.kernel is None:
+            return capture
+        return replace(capture, kernel=self.foreign.get((capture.op, capture.kernel.source), capture.kernel))
+
+    def _choice_of(self, capture: Capture) -> str:
+        return f"{capture.op}={self.served[capture.op, capture.facts['layer']]}"
+
+    def trace(self, passes: Callable[[], Value], observer: Observer) -> Value:
+        routing = _Routing(self, observer)
+        with tapped_by(routing.tap):
+            return super().trace(passes, routing)
+
+
+class _Routing:
+    """Sends the calls of patched modules through the taps, and notes what serves each."""
+
+    def __init__(self, model: UsersModel, observer: Observer) -> None:
+        self._model, self._observer, self._backend = model, observer, REFERENCE
+
+    def tap(self, op: str, backend: str, ops: Ops, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._backend = backend
+        with self._model.taps.served_by(ops):
+            return getattr(self._model.taps.ops, op)(*args, **kwargs)
+
+    def forward(self, call: Call) -> None:
+        if call.kernel:
+            self._model.foreign[call.op, call.kernel.source] = call.kernel
+        else:
+            self._model.served[call.op, call.layer] = self._backend
+        if (backend := call.kernel.source if call.kernel else self._backend) != REFERENCE:
+            self._model.kernels[call.op] = backend
+        self._observer.forward(call)
+
+    def backward(self, call: Call) -> None:
+        self._observer.backward(call)
+
+
+class Measurement(NamedTuple):
+    loss: float  # the mean over the ranks
+    norm: float  # of the gradients so far, without a loss scale
+    began_on: int | None  # the rank whose loss, or else whose gradient, alone is not finite
+
+
+class ClosureStep:
+    """One call of a closure, with the state that it started from, so that it can be run again."""
+
+    def __init__(self, model: UsersModel, closure: Closure, scaler: torch.amp.GradScaler | None) -> None:
+        self._model, self._closure, self.scaler = model, closure, scaler
+        self._layers = list(model.module.modules())
+        self._devices = {model.device, *(x.device for x in parameters_of(self._layers))}
+        self._random, self._buffers = RandomState(self._devices), SavedBuffers(self._layers, _LARGEST_BUFFER)
+        self._inputs: list[Mapping[str, Tensor]] = []
+
+    def run(self) -> Measurement:
+        """Call the closure, and measure its loss and the gradients over all ranks."""
+        loss = self._closure()
+        if not (isinstance(loss, int | float) or (isinstance(loss, Tensor) and loss.numel() == 1)):
+            got = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise UsageError(f"the closure must run the backward pass and return the loss, one number, not {got}")
+        return self.measure(loss)
+
+    def measure(self, loss: Tensor | float = 0.0) -> Measurement:
+        ranks = self._model.ranks
+        share = squared_norm(self._layers, ranks.size) / (self.scaler.get_scale() if self.scaler else 1.0) ** 2
+        own = float(stored_values(loss.detach()) if isinstance(loss, Tensor) else loss)
+        losses, shares = zip(*ranks.all_gather((own, share)), strict=True)
+        by_loss, by_norm = ([rank for rank, x in enumerate(xs) if not math.isfinite(x)] for xs in (losses, shares))
+        spoilt = by_loss or by_norm
+        return Measurement(sum(losses) / ranks.size, math.sqrt(sum(shares)), spoilt[0] if len(spoilt) == 1 else None)
+
+    def for_guard(self, number: int, spikes: SpikeDetector, tracing: Callable[[], Any], began_on: int | None) -> Step:
+        """Return the step to audit or investigate. Each traced rerun is made inside `tracing()`."""
+
+        def rerun(observer: Observer) -> Rerun:
+            self._inputs.clear()
+            noting = self._model.module.register_forward_pre_hook(self._note_inputs, with_kwargs=True)
+            with noting, tracing():
+                return self._model.trace(repeat, observer)
+
+        repeat = partial(self._repeat, spikes)
+        return Step(self._model, number, rerun, lambda: self._inputs, "the model's inputs", repeat, began_on)
+
+    def _repeat(self, spikes: SpikeDetector) -> Rerun:
+        with ExitStack() as undo:
+            undo.callback(RandomState(self._devices).restore)
+            undo.enter_context(self._model.restoring_buffers())
+            undo.enter_context(gradients_set_aside(self._layers))
+            self._random.restore()
+            self._buffers.restore()
+            loss, norm, _ = self.run()
+            gradients = {name: x.grad for name, x in self._model.module.named_parameters() if x.grad is not None}
+            not_finite = [name for name, x in gradients.items() if not stored_values(x).isfinite().all()]
+        return Rerun(spikes.problem(loss, norm), math.isfinite(loss) and math.isfinite(norm), not_finite, loss)
+
+    def _note_inputs(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        names = list(inspect.signature(module.forward).parameters)
+        given = {names[min(place, len(names) - 1)]: x for place, x in enumerate(args)} | kwargs
+        self._inputs += [{name: x.detach()} for name, value in given.items() for x in floating_tensors(value)]
+
+    @contextmanager
+    def without_overflow(self) -> Iterator[None]:
+        """Lower the loss scale in here, so far that it cannot be why a gradient is not finite."""
+        assert self.scaler is not None
+        state = self.scaler.state_dict()
+        self.scaler.load_state_dict(state | {"scale": min(state["scale"], 1.0) * _SAFE_LOSS_SCALE})
+        try:
+            yield
+        finally:
+            self.scaler.load_state_dict(state)
+
+    def mend_buffers(self) -> None:
+        """Put back the buffers that the closure has left not finite, such as a batch norm's statistics."""
+        self._buffers.restore(where=lambda x: x.is_floating_point() and not stored_values(x).isfinite().all())

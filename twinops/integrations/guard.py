@@ -1,0 +1,229 @@
+"""`twinops.Guard`: the trainer's guard, around a closure in any training loop."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.amp import GradScaler
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from twinops.errors import UsageError
+from twinops.integrations.closures import Closure, ClosureStep, UsersModel
+from twinops.ops import Ops
+from twinops.parity.guard.audit import Auditor
+from twinops.parity.guard.calls import record_calls
+from twinops.parity.guard.finding import Finding
+from twinops.parity.guard.foreign import watching
+from twinops.parity.guard.gradients import SpikeDetector
+from twinops.parity.guard.incidents import Incidents
+from twinops.parity.guard.investigation import Usual, investigate, measure_usual
+from twinops.parity.guard.step import SINGLE_PROCESS, Ranks, Step
+from twinops.parity.guard.stragglers import Stragglers
+from twinops.parity.guard.tracing import Taps
+from twinops.terminal import printable, say
+
+_TIMEOUT = 1800.0  # seconds, as for torch's own process groups
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What `Guard.run` found. It is the same on all ranks, and true only if it is `ok`."""
+
+    ok: bool  # the gradients may be applied
+    loss: float  # the mean over the ranks
+    problem: str | None = None
+    cause: str | None = None
+    op: str | None = None
+    layer: str | None = None
+    capture: Path | None = None
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class Guard:
+    """Checks each forward and backward pass of `model`, finds the cause of a bad one, and keeps evidence in `folder`.
+
+    `watch` maps ops to kernels of your own. `audit_every` is a number of steps, 0 for no audits, or None to keep them
+    within 0.5% of the time. With several ranks, each makes a guard and calls `run` as often as the others.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        folder: str | Path,
+        *,
+        watch: Mapping[str, str | Callable[..., Any]] | None = None,
+        spike_factor: float = 50.0,
+        audit_every: int | None = None,
+        captures: int = 5,
+        log: Callable[[str], None] | None = say,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"Guard takes a torch.nn.Module, not a {type(model).__name__}")
+        if not (isinstance(spike_factor, Real) and (spike_factor == 0 or spike_factor > 1)):
+            raise UsageError(f"spike_factor must be above 1, or 0 to turn it off, not {spike_factor!r}")
+        for name, value in {"audit_every": 0 if audit_every is None else audit_every, "captures": captures}.items():
+            if not isinstance(value, int) or value < 0:
+                raise UsageError(f"{name} must be a whole number, at least 0, not {value!r}")
+        self._module, self._folder, self._watch, self._log = _unwrapped(model), Path(folder).absolute(), watch, log
+        with watching(self._tapped(SINGLE_PROCESS), watch):  # so that a bad `watch` is refused now
+            pass
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from error
+        self._spikes, self._auditor = SpikeDetector(spike_factor), Auditor(self._say, every=audit_every)
+        self._stragglers = None if audit_every == 0 else Stragglers()
+        self._incidents = Incidents(self._folder, self._say, max_captures=captures)
+        self._scaler: GradScaler | None = None
+        self._usual: Usual | None = None
+        self._said: set[str] = set()
+        self._number = 0
+        self.outcome: Outcome | None = None  # the latest
+
+    def run(self, closure: Closure, *, step: int | None = None) -> Outcome:
+        """Call `closure`, which runs the forward and backward pass and returns the loss, and judge what it leaves.
+
+        The guard may call it again, so it must use the same batch each time. By default `step` counts the calls.
+        """
+        if not callable(closure):
+            raise UsageError(f"run takes a function that returns the loss, not a {type(closure).__name__}")
+        began, last = time.monotonic(), self.outcome
+        self._number = self._number + 1 if step is None else step
+        passes = ClosureStep(self._model, closure, self._scaler)
+        # The gradients of a bad call may still be there, as they are within an accumulation.
+        spoilt = last if last is not None and not last.ok and passes.measure().norm != 0 else None
+        with self._first_call(passes) if last is None else nullcontext():
+            loss, norm, began_on = passes.run()
+        # A rerun has only this call's gradient, which may be less than all that have accumulated.
+        lenient = SpikeDetector(self._spikes.factor / 2)
+        lenient.recent = self._spikes.recent
+        again = passes.for_guard(self._number, lenient, self._tracing, began_on)
+
+        if (problem := self._spikes.problem(loss, norm)) is None:
+            self._auditor.count_step(time.monotonic() - began)
+            if norm:
+                self._spikes.record(norm)
+            finding = self._inspect_sound(again)
+            self.outcome = self._report(again, loss, "an audit failed", finding) if finding else Outcome(True, loss)
+            return self.outcome
+
+        assert again.repeat is not None
+        may_overflow = passes.scaler is not None and math.isfinite(loss) and not math.isfinite(norm)
+        with passes.without_overflow() if may_overflow else nullcontext():
+            alone = again.repeat() if may_overflow or spoilt is not None else None
+            if alone is not None and spoilt is not None and not alone.problem:
+                self.outcome = replace(spoilt, loss=loss)
+            elif alone is not None and may_overflow and alone.is_finite:
+                self.outcome = Outcome(True, loss)  # the scaler must see it, to skip the step and lower its scale
+            else:
+                usual = replace(self._usual or Usual(), is_sound=last is not None and last.ok, is_present=False)
+                self.outcome = self._report(again, loss, problem, investigate(again, usual))
+        passes.mend_buffers()
+        return self.outcome
+
+    def _inspect_sound(self, step: Step) -> Finding | None:
+        """Trace the first sound step, to learn the model's ops and sizes, and then make the checks that are due."""
+        if self._usual is None:
+            try:
+                self._usual = measure_usual(step)
+            except Exception as error:  # the step itself went well
+                if not step.model.ranks.all_raised(error):
+                    raise
+                self._usual = Usual()
+                self._say(f"step {step.number} could not be traced, since that raised {type(error).__name__}: {error}")
+            for kernels in step.model.ranks.all_gather(dict(self._model.kernels)):
+                self._model.kernels.update(kernels)
+        if self._stragglers and (slow := self._stragglers.check(step)):
+            self._incidents.log_slow_rank(step, slow)
+        return self._auditor.audit(step, self._audited_ops)
+
+    @cached_property
+    def _audited_ops(self) -> list[str]:
+        """The ops of the first sound step, on which all ranks have agreed."""
+        return sorted(self._model.kernels)
+
+    def _report(self, step: Step, loss: float, problem: str, finding: Finding) -> Outcome:
+        self._say(f"step {step.number} must not be applied: {problem}")
+        self._say(f"  {finding}")
+        capture, row = self._incidents.save_capture(step, finding), finding.row
+        with step.model.ranks.together(patient=True):
+            self._incidents.log_bad_step(step, problem, finding, capture=capture)
+        return Outcome(False, loss, problem, finding.cause, row.get("op"), row.get("layer"), capture)
+
+    @contextmanager
+    def _first_call(self, passes: ClosureStep) -> Iterator[None]:
+        """Learn whether the closure uses a loss scaler, and refuse it if it would change the weights on each rerun."""
+
+        def noting(scaler: GradScaler, outputs: Any) -> Any:
+            if scaler.is_enabled():
+                self._scaler = passes.scaler = scaler
+            return scale(scaler, outputs)
+
+        def refuse(*_: Any) -> None:
+            raise UsageError("the closure must not step the optimizer: do that after guard.run, if the outcome is ok")
+
+        with ExitStack() as undo:
+            undo.enter_context(register_optimizer_step_pre_hook(refuse))
+            undo.callback(setattr, GradScaler, "scale", scale := GradScaler.scale)
+            GradScaler.scale = noting  # type: ignore[method-assign, assignment]
+            yield
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        """Trace other libraries' kernels too, and record the calls for `twinops check --from`."""
+        with ExitStack() as recording, watching(self._model, self._watch) as watched:
+            recording.enter_context(record_calls(self._model, self._folder))
+            yield
+            try:
+                recording.close()
+            except OSError as error:
+                self._say_once(f"the calls could not be recorded in {self._folder}: {error.strerror}")
+        for source, why in watched.unjudged.items():
+            self._say_once(f"{source} is not judged: {why}")
+
+    @cached_property
+    def _model(self) -> UsersModel:
+        """Made on the first call, by when the model has its device and the process group is up."""
+        if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
+            return self._tapped(SINGLE_PROCESS)
+        from twinops.train.parallel.ranks import Ranks as ProcessGroupRanks
+
+        return self._tapped(ProcessGroupRanks(_TIMEOUT))
+
+    def _tapped(self, ranks: Ranks) -> UsersModel:
+        # FSDP2 may keep the weights on the CPU, and compute on its mesh's device.
+        kinds = (
+            x.device_mesh.device_type if hasattr(x, "device_mesh") else x.device for x in self._module.parameters()
+        )
+        device = next((x for x in map(torch.device, kinds) if x.type not in ("cpu", "meta")), torch.device("cpu"))
+        return UsersModel({"model": self._module}, Taps(Ops()), "fast", device, ranks)
+
+    def _say(self, text: str) -> None:
+        if self._log is not None and self._model.ranks.rank == 0:
+            self._log(printable(text))
+
+    def _say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            self._say(text)
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    """Return the module inside DDP and `torch.compile`, so that layers have the names of the state dict."""
+    if isinstance(model, nn.parallel.DistributedDataParallel):
+        return _unwrapped(model.module)
+    if type(model).__name__ == "FullyShardedDataParallel":
+        raise UsageError("Guard cannot rerun a step under FSDP1, which hides its gradients: use fully_shard")
+    inner = dict(model.named_children()).get("_orig_mod")
+    return model if inner is None else _unwrapped(inner)
