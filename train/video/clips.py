@@ -19,7 +19,6 @@ from twinops.train.video.config import FILE_FORMATS, Size
 from twinops.train.video.media import IMAGE_SUFFIXES, VIDEO_SUFFIXES, BadClip, read_clip
 from twinops.train.video.prompts import (
     CAPTION_KEYS,
-    IMAGE_KEYS,
     NoHeader,
     Prompt,
     encodable,
@@ -39,6 +38,7 @@ CATALOGUES = (
 )
 
 _PATH_KEYS = ("path", "file_name", "video_file_name", "video", "file_path", "filename", "file", "media_path", "name")
+_UNSURE_KEYS = ("video_path", "image_path", "clip", "image")  # a prompt file may have these too
 _CATALOGUE_CAPTION_KEYS = ("cap", "caption", "text", "prompt")
 _MERGE_LINE = re.compile(r"([^#].*|),(.*\.(?:jsonl?|csv))\s*(?:#.*)?", re.IGNORECASE)
 
@@ -155,7 +155,7 @@ def _catalogues_among(files: Sequence[Path], top: Path, account: Account) -> dic
                 raise UsageError(f"{error}. To take captions from .txt files instead, add --format txt") from error
             if is_fastvideos and path.parent == top:
                 return {top: (path, rows)}
-            if is_fastvideos or (_column(rows, _PATH_KEYS + IMAGE_KEYS) and _column(rows, _CATALOGUE_CAPTION_KEYS)):
+            if is_fastvideos or (_column(rows, _PATH_KEYS + _UNSURE_KEYS) and _column(rows, _CATALOGUE_CAPTION_KEYS)):
                 found[path.parent] = path, rows
             else:
                 account.noticed("file", "not read as a catalogue, for want of a file_name or caption column", path)
@@ -189,7 +189,7 @@ def _in_file(path: Path, kind: str | None, account: Account) -> list[Clip]:
     prompts = prompts_in(path, rows)
     account.read("file", "prompts, with no clips", path)
     note_unused(path, rows, account, CAPTION_KEYS)
-    account.noticed("file", "with paths that only --format catalogue reads as clips", path, _column(rows, IMAGE_KEYS))
+    account.noticed("file", "with paths that only --format catalogue reads as clips", path, _column(rows, _UNSURE_KEYS))
     for prompt in prompts:
         account.noticed("prompt", "beginning with #", prompt.caption[:40], prompt.caption.startswith("#"))
     return text_alone(prompts)
@@ -198,7 +198,7 @@ def _in_file(path: Path, kind: str | None, account: Account) -> list[Clip]:
 def _is_catalogue(path: Path, file_format: str, rows: Sequence[Any]) -> bool:
     certain = ("file_name", "video_file_name") + ("path", "name") * (file_format in ("json", "jsonl"))
     if path.name.lower() in CATALOGUES:
-        certain += _PATH_KEYS + IMAGE_KEYS
+        certain += _PATH_KEYS + _UNSURE_KEYS
     values = (first_text(row, key) for row in rows if isinstance(row, dict) for key in _PATH_KEYS)
     return _column(rows, certain) or any(value.lower().endswith(MEDIA_SUFFIXES) for value in values)
 
@@ -215,7 +215,7 @@ def merged_catalogues(path: Path, lines: Sequence[str]) -> list[tuple[Path, Path
 
 
 def _listed(catalogue: Path, rows: Sequence[Any], folder: Path, account: Account) -> list[Clip]:
-    path_keys = _PATH_KEYS + IMAGE_KEYS[::-1]
+    path_keys = _PATH_KEYS + _UNSURE_KEYS
     account.read("file", "a catalogue", catalogue)
     note_unused(catalogue, rows, account, path_keys, _CATALOGUE_CAPTION_KEYS)
     # FastVideo's paths count from videos/, and all others from the catalogue.

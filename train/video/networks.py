@@ -21,6 +21,7 @@ from twinops.models.video.folders import assemble, build
 from twinops.models.weights import open_tensors, prefix_errors
 from twinops.ops import Ops
 from twinops.train.checkpoint.storage import read_record
+from twinops.train.host_memory import require_host_memory
 from twinops.train.parallel.mesh import Mesh
 from twinops.train.parallel.parallelize import Materializer, TensorSink, init_layer_by_layer, parallelize
 from twinops.train.parallel.shards import local
@@ -123,6 +124,10 @@ class Networks:
             if origin.stored:
                 model = self._assemble(origin, origin.stored.weights(), origin.attention)
             else:
+                if self._device.type == "cpu":
+                    with torch.device("meta"):
+                        count = sum(x.numel() for x in build(origin.config, self._ops, origin.attention).parameters())
+                    require_host_memory(4 * count, f"drawing {count:,} weights")
                 with self._device:  # a CPU takes long to draw a large model
                     model = build(origin.config, self._ops, origin.attention)
             self._initial[origin] = model.state_dict()

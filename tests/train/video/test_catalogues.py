@@ -147,3 +147,15 @@ def test_whatever_a_csv_writer_quotes_is_read_back(tmp_path_factory, captions, d
     with (path := tmp_path_factory.getbasetemp() / "written.csv").open("w", newline="") as file:
         csv.writer(file, delimiter=delimiter).writerows([("caption", "height"), *((one, 8) for one in captions)])
     assert [prompt.caption for prompt in read_prompts(path)] == [one.strip() for one in captions]
+
+
+@pytest.mark.parametrize("column", ["clip", "image"])
+def test_a_column_that_may_name_clips_is_read_as_such_in_a_catalogue(column, tmp_path):
+    (tmp_path / "a.mp4").touch()
+    for name in ("metadata.csv", "list.csv"):
+        (tmp_path / name).write_text(f"{column},prompt\na.mp4,a cat\n")
+    for data, kind in ((tmp_path, None), (tmp_path / "list.csv", "catalogue")):
+        assert [(clip.path, clip.caption) for clip in find_clips(data, kind=kind)] == [(tmp_path / "a.mp4", "a cat")]
+    account = Account()
+    (prompt,) = find_clips(tmp_path / "list.csv", account=account)
+    assert prompt.path is None and "only --format catalogue reads" in " ".join(account.lines())

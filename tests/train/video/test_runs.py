@@ -208,3 +208,9 @@ def test_a_run_and_its_data_from_format_one_go_on(twinops, tmp_path):
     succeeds(twinops("train", "--out", "run", "--resume", "--data", "data"))
     for got, row in zip(metrics(tmp_path / "run"), wanted, strict=True):
         assert got == pytest.approx(row, rel=1e-3)
+
+
+def test_random_weights_that_the_host_cannot_hold_are_refused(twinops):
+    huge = settings("model.ffn_dim=16000000", "model.num_attention_heads=4096")
+    result = twinops("train", "wan-tiny", "--device", "cpu", "--out", "run", *huge)
+    assert result.status != 0 and "the host would run out of memory: drawing" in result.err
