@@ -71,11 +71,14 @@ class SavedBuffers:
             if x is not None and x.numel() <= most
         ]
 
-    def restore(self, where: Callable[[Tensor], bool] = lambda present: True) -> None:
-        """Put each back, whether a pass has written to it or replaced it."""
+    def restore(self, where: Callable[[Tensor], bool] = lambda present: True, *, replaced: bool = False) -> None:
+        """Put back their values, and with `replaced` also each buffer that a pass has replaced with one of its shape.
+
+        A new buffer may be a cache, which must stay in step with an attribute that says what it holds.
+        """
         for table, name, x, before in self._saved:
-            if table.get(name) is None or where(table[name]):
-                table[name] = x
+            if (present := table.get(name)) is not None and present.shape == before.shape and where(present):
+                table[name] = x if replaced else present
                 if x.is_meta or x.is_sparse or not torch.equal(stored_values(x), stored_values(before)):
                     x.detach().copy_(before)
 

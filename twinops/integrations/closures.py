@@ -145,10 +145,10 @@ class ClosureStep:
     def _repeat(self, spikes: SpikeDetector) -> Rerun:
         with ExitStack() as undo:
             undo.callback(RandomState(self._devices).restore)
-            undo.enter_context(self._model.restoring_buffers())
+            undo.callback(SavedBuffers(self._layers).restore, replaced=True)
             undo.enter_context(gradients_set_aside(self._layers))
             self._random.restore()
-            self._buffers.restore()
+            self._buffers.restore(replaced=True)
             loss, norm, _ = self.run()
             gradients = {name: x.grad for name, x in self._model.module.named_parameters() if x.grad is not None}
             not_finite = [name for name, x in gradients.items() if not stored_values(x).isfinite().all()]
@@ -172,4 +172,4 @@ class ClosureStep:
 
     def mend_buffers(self) -> None:
         """Put back the buffers that the closure has left not finite, such as a batch norm's statistics."""
-        self._buffers.restore(where=lambda x: x.is_floating_point() and not stored_values(x).isfinite().all())
+        self._buffers.restore(lambda x: x.is_floating_point() and not stored_values(x).isfinite().all(), replaced=True)

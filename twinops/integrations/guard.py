@@ -207,7 +207,7 @@ class Guard:
             x.device_mesh.device_type if hasattr(x, "device_mesh") else x.device for x in self._module.parameters()
         )
         device = next((x for x in map(torch.device, kinds) if x.type not in ("cpu", "meta")), torch.device("cpu"))
-        return UsersModel({"model": self._module}, Taps(Ops()), "fast", device, ranks)
+        return UsersModel({"model": self._module}, Taps(Ops()), "fast", device, ranks, stateful=())
 
     def _say(self, text: str) -> None:
         if self._log is not None and self._model.ranks.rank == 0:

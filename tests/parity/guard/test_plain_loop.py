@@ -218,6 +218,24 @@ def test_without_a_reference_the_module_is_named(tmp_path, direction, fault, ree
     assert (bad.ok, bad.op, bad.layer, bad.capture, rows(tmp_path)[0]["pass"]) == (False, None, "0.0", None, direction)
 
 
+def test_buffers_that_a_pass_replaces(tmp_path):
+    class Caching(nn.Linear):
+        def __init__(self):
+            super().__init__(8, 8)
+            self.table, self.calls, self.cached = nn.Buffer(torch.ones(1)), nn.Buffer(torch.zeros(())), 1
+
+        def forward(self, x):
+            if self.cached < 8:
+                self.table, self.cached = torch.ones(8), 8
+            self.calls = self.calls + 1
+            seen.append(self.calls.item())
+            return super().forward(x) * self.table[7]
+
+    model, seen = Caching(), []
+    assert [one.cause for one in train(model, twinops.Guard(model, tmp_path), [0.5, torch.nan])] == [None, "data"]
+    assert seen == [1, 1, 2, 2] and model.calls == 2
+
+
 def test_sound_ops_are_cleared(tmp_path):
     model = build(served=True)
     guard = twinops.Guard(model, tmp_path)
