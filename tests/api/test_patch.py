@@ -133,3 +133,24 @@ def test_in_bf16_it_is_as_near_to_fp32_as_the_unpatched_model(autocast):
     ours.sum().backward()
     truth = exact(IDS).logits
     assert ours.dtype == theirs.dtype and (ours - truth).norm() < 1.5 * (theirs - truth).norm()
+
+
+def test_undo_follows_a_hook_that_was_removed_and_keeps_one_that_was_added():
+    hooks = pytest.importorskip("accelerate.hooks")
+    model = torch.nn.Sequential(torch.nn.RMSNorm(8, 1e-6), torch.nn.RMSNorm(8, 1e-6))
+    hooks.add_hook_to_module(model[0], hooks.ModelHook())
+    done = twinops.patch(model, ops="reference", log=None)
+    hooks.remove_hook_from_module(model[0])
+    inner = model[1].forward
+    model[1].forward = wrapper = lambda x: 2 * inner(x)
+    with pytest.warns(UserWarning, match="left 1: something else has wrapped its forward"):
+        done.undo()
+    assert model[0].forward.__func__ is torch.nn.RMSNorm.forward and model[1].forward is wrapper
+
+
+@pytest.mark.parametrize("wrong", [{"log": False}, {"leave": None}, {"leave": [twinops.patch]}])
+def test_a_wrong_argument_is_named_before_anything_changes(wrong):
+    norm = torch.nn.RMSNorm(8, 1e-6)
+    with pytest.raises(UsageError, match=f"{min(wrong)} must be"):
+        twinops.patch(norm, **wrong)
+    assert "forward" not in vars(norm)

@@ -8,11 +8,13 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
 
 import twinops
 from tests.api.language_models import HYBRID, IDS, OTHER_HYBRIDS, SIZES, language_model, shaken
 from twinops.errors import UsageError
+from twinops.patching.marks import Marks
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -39,6 +41,7 @@ def marks_of(rows):
         "positions from 2": {"position_ids": positions + 2},
         "positions and a mask of ones": {"position_ids": positions, "attention_mask": torch.ones_like(positions)},
         "cu_seq_lens_q": {"cu_seq_lens_q": offsets},
+        "cu_seq_lens_k": {"cu_seq_lens_k": offsets},
         "cu_seqlens": {"cu_seqlens": offsets},
         "offsets and positions that run on": {"cu_seq_lens_q": offsets, "position_ids": torch.arange(11)[None]},
         "seq_idx": {"seq_idx": documents.int() - 1},
@@ -119,6 +122,30 @@ def test_packed_rows_may_be_padded_on_either_side(qwen):
     assert_apart_or_too_old(lambda: patched(IDS, real, positions).logits[real == 1], wanted)
 
 
+@pytest.mark.parametrize("mark", ["position_ids", "cu_seq_lens_q", "seq_idx", "a numbered mask", "a square mask"])
+def test_padding_between_documents_does_not_hide_a_mark(qwen, mark):
+    own, patched = qwen
+    real = torch.tensor([[1] * 4 + [0] * 2 + [1] * 5])  # two left-padded documents, joined
+    call = {"attention_mask": real} | marks_of([[4, 7]])[mark]
+    call["attention_mask"] = call["attention_mask"] * real.bool()
+    wanted = apart(own, [[4, 2, 5]])[real == 1]
+    assert_apart_or_too_old(lambda: patched(IDS[:1], **call).logits[real == 1], wanted)
+
+
+def test_a_mask_for_flex_attention_marks_documents():
+    documents = torch.tensor([[0] * 4 + [1] * 7, [0] * 11])
+    mask = create_block_mask(lambda b, _, q, k: (documents[b, q] == documents[b, k]) & (k <= q), 2, 1, 11, 11, "cpu")
+    marks = Marks(None, {"attention_mask": mask}, IDS)
+    assert marks.real.all() and marks.starts["attention_mask"].equal(documents.diff() != 0)
+
+
+@pytest.mark.parametrize("options", [{"num_beams": 2}, {"cache_implementation": "static"}])
+def test_generating_from_padded_prompts_is_not_taken_for_packing(qwen, options):
+    own, patched = qwen
+    call = {"attention_mask": torch.tensor([[0] * 3 + [1] * 8, [1] * 11]), "max_new_tokens": 3} | options
+    assert patched.generate(IDS, **call).equal(own.generate(IDS, **call))
+
+
 def test_padding_gaps_and_pictures_are_not_taken_for_documents(qwen):
     own, patched = qwen
     real = torch.tensor([[0, 0, 1, 1, 0, 1, 1, 1, 1, 0, 0]] * 2)
@@ -128,6 +155,12 @@ def test_padding_gaps_and_pictures_are_not_taken_for_documents(qwen):
         {"attention_mask": real, "position_ids": (real.cumsum(1) - 1).masked_fill(real == 0, 1)},
         {"position_ids": 3 * torch.arange(11)[None]},
         {"position_ids": picture},
+        {"position_ids": torch.arange(11)[None] // 2},
+        {"position_ids": torch.tensor([[0, 1, 2, 2, 2, 3, 4, 5, 6, 7, 8]])},
+        {
+            "attention_mask": real.bool()[:, None, None].expand(-1, 1, 11, -1).tril(),
+            "position_ids": (real.cumsum(1) - 1).masked_fill(real == 0, 1),
+        },
     ):
         assert_close(patched(IDS, **call).logits, own(IDS, **call).logits, atol=2e-5, rtol=1e-4)
 
@@ -149,13 +182,21 @@ def test_the_marks_of_one_document_change_nothing(qwen, mark):
 
 
 def test_what_would_leak_is_refused(qwen):
-    _, patched = qwen
+    own, patched = qwen
     marks, other = marks_of([[4, 7]]), marks_of([[5, 6]])
+    branches = marks["a square mask"]["attention_mask"].clone()
+    branches[..., 0] = True
+    gaps = {"attention_mask": torch.arange(11)[None] != 6}, {"position_ids": 2 * torch.arange(11)[None]}
     for call, cause in (
         (marks["position_ids"] | {"use_cache": True}, "a cache would join them"),
         (marks["position_ids"] | other["seq_idx"], "seq_idx and position_ids disagree"),
         (marks["seq_idx"] | marks_of([[11]])["a square mask"], "attention_mask does not keep them apart"),
         ({"cu_seq_lens_q": torch.tensor([0, 4, 12])}, "must rise from 0 to at most 11"),
+        (marks["a square mask"] | {"past_key_values": transformers.DynamicCache(config=own.config)}, "a cache would"),
+        ({"attention_mask": branches}, "branches that share earlier tokens"),
+        (marks["seq_idx"] | gaps[0], "padding inside a packed document|upgrade transformers"),
+        (marks["seq_idx"] | gaps[1], "skip or repeat inside a packed document|upgrade transformers"),
+        ({"seq_idx": [[0] * 11]}, "seq_idx must be a tensor"),
         ({"cu_seq_lens_q": [0, 4, 11]}, "cu_seq_lens_q must be a tensor"),
     ):
         with pytest.raises(UsageError, match=cause):

@@ -1,5 +1,6 @@
 """`twinops.patch`: certified fast ops in one instance of a transformers or diffusers model."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -18,6 +19,7 @@ __all__ = ["Patch", "patch"]
 
 _ABSENT = object()
 _MARK = "_twinops_patched"
+_FORWARDS = "forward", "_old_forward"
 
 
 class Patch:
@@ -29,26 +31,35 @@ class Patch:
     def __init__(self, model: nn.Module, serving: FirstUse, changes: list[Change], left: dict[str, str]) -> None:
         self._kind, self._serving, self.left = type(model).__name__, serving, left
         self.replaced: dict[str, list[str]] = {}
-        self._before: list[tuple[nn.Module, str, Any]] = []
+        self._before: list[tuple[str, nn.Module, str, Any, Any]] = []
         names = {module: name for name, module in model.named_modules()}
         for change in changes:
             for op in change.ops:
                 self.replaced.setdefault(op, []).append(names[change.module])
             for key, value in {**change.attributes, _MARK: True}.items():
-                self._before.append((change.module, key, vars(change.module).get(key, _ABSENT)))
+                before = vars(change.module).get(key, _ABSENT)
+                self._before.append((names[change.module] or self._kind, change.module, key, before, value))
                 vars(change.module)[key] = value
 
     def undo(self) -> None:
+        """Restore the instance, and keep what other libraries have put into it since."""
+        wrapped = []
         while self._before:
-            module, key, value = self._before.pop()
-            # accelerate may have moved the patched forward behind a hook of its own since.
-            key = "_old_forward" if key == "forward" and "_old_forward" in vars(module) else key
-            if value is not _ABSENT:
-                vars(module)[key] = value
-            elif key == "_old_forward":
-                vars(module)[key] = type(module).forward.__get__(module)
+            name, module, key, before, ours = self._before.pop()
+            # accelerate moves a forward behind its hook, and back when the hook is removed.
+            places = _FORWARDS if key in _FORWARDS else (key,)
+            place = next((one for one in places if vars(module).get(one) is ours), None)
+            if place is None:
+                wrapped += [name] * (key in _FORWARDS and "forward" in vars(module))
+            elif before is not _ABSENT:
+                vars(module)[place] = before
+            elif place == "_old_forward":
+                vars(module)[place] = type(module).forward.__get__(module)
             else:
-                vars(module).pop(key, None)
+                del vars(module)[place]
+        if wrapped:
+            why = "something else has wrapped its forward since, and may still call the patch"
+            warnings.warn(f"undo {_reasons(dict.fromkeys(wrapped, why))[0].strip()}", stacklevel=2)
 
     def write_certificate(self, path: str | Path) -> None:
         """Write the verdicts on the calls so far."""
@@ -81,7 +92,11 @@ def patch(
     if not isinstance(model, nn.Module):
         hint = ": for a pipeline, give its transformer or its vae" * hasattr(model, "components")
         raise UsageError(f"patch takes a torch.nn.Module, not a {type(model).__name__}{hint}")
+    if not (log is None or callable(log)):
+        raise UsageError(f"log must be a function such as print, or None, not {log!r}")
     leave = [leave] if isinstance(leave, str) else leave
+    if not isinstance(leave, Collection) or not all(isinstance(op, str) for op in leave):
+        raise UsageError(f'leave must be names of ops, such as ["rotary"], not {leave!r}')
     for op in leave:
         require_known("op", op, OP_NAMES, "leave: ")
     if any(_MARK in vars(module) for module in model.modules()):

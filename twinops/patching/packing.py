@@ -19,8 +19,7 @@ from twinops._compat import assert_async
 from twinops.errors import UsageError
 from twinops.patching.changes import Change, globals_read, with_forward
 from twinops.patching.delta_rule import is_mixer
-
-_OFFSETS = "cu_seq_lens_q", "cu_seqlens"
+from twinops.patching.marks import OFFSETS, Marks
 
 
 def find_stacks(model: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, nn.Module]]]:
@@ -67,18 +66,9 @@ def _with_all_marks(
     tokens = call["input_ids"] if call.get("input_ids") is not None else call.get("inputs_embeds")
     if not isinstance(tokens, Tensor) or tokens.ndim < 2 or tokens.shape[1] < 2:
         return call
-    rows, length = tokens.shape[:2]
-    cache = call["cache"] if call.get("cache") is not None else call.get("past_key_values")
-    has_cache = cache is not None
-    mask = call.get("attention_mask")
-    real = tokens.new_ones(rows, length, dtype=torch.bool)
-    if isinstance(mask, Tensor) and mask.ndim == 2:
-        real, mask = mask[:, -length:].to(tokens.device) != 0, None
-    marks = {
-        name: starts.to(real.device).expand(rows, -1) & real[:, 1:] & (real.cumsum(1)[:, :-1] > 0)
-        for name, starts in _starts_by_mark(stack, call, real, has_cache)
-    }
-    offsets = next((call[key] for key in _OFFSETS if call.get(key) is not None), None)
+    read = Marks(stack, call, tokens)
+    rows, real, cache, marks = len(tokens), read.real, read.cache, read.starts
+    offsets = next((call[key] for key in OFFSETS if key in marks), None)
     if "cu_seqlens" not in needs:  # the layers pass that keyword themselves
         call.pop("cu_seqlens", None)
     if torch.compiler.is_compiling():  # which cannot branch on a tensor, nor find the offsets
@@ -94,9 +84,11 @@ def _with_all_marks(
     for name, other in others:
         if not torch.compiler.is_compiling() and not other.equal(starts):
             raise UsageError(f"{first} and {name} disagree on where the packed documents start")
-    _refuse_what_would_leak(call, needs, marks, has_cache=has_cache)
+    _refuse_what_would_leak(call, needs, marks, has_cache=cache is not None)
     if in_one_row and rows > 1:
         raise UsageError(f"{type(stack).__name__}'s attention takes packed documents in one row, and not in {rows}")
+    if not torch.compiler.is_compiling():
+        _refuse_gaps(call.get("position_ids"), real, within=read.follows & ~starts)
 
     # A stretch of padding becomes a document, since attention ignores the positions where it has a mask.
     starts = pad(starts | (real[:, 1:] != real[:, :-1]), (1, 0), value=True)
@@ -108,64 +100,15 @@ def _with_all_marks(
         call |= {"max_length_q": longest, "max_length_k": longest}
     if "cu_seqlens" in call:
         call["cu_seqlens"] = offsets
+    mask = call.get("attention_mask")
     return call | {
-        "attention_mask": mask,
+        "attention_mask": None if getattr(mask, "ndim", None) == 2 else mask,
         "position_ids": _positions(call.get("position_ids"), starts),
         "seq_idx": documents,
         "cu_seq_lens_q": offsets,
         "cu_seq_lens_k": offsets,
         "use_cache": False,
     }
-
-
-def _starts_by_mark(stack: Any, call: Mapping[str, Any], real: Tensor, has_cache: bool) -> Iterator[tuple[str, Tensor]]:
-    """Yield each mark's name, and [B, T - 1] flags of the tokens after a row's first at which it starts a document."""
-    rows, length = real.shape
-    for key in _OFFSETS:
-        if (offsets := call.get(key)) is not None:
-            if not isinstance(offsets, Tensor) or offsets.ndim != 1 or offsets.is_floating_point():
-                raise UsageError(f"{key} must be a tensor of integers with one dimension")
-            in_order = (offsets.diff() >= 0).all() & (offsets[0] == 0) & (offsets[-1] <= rows * length)
-            if not (torch.compiler.is_compiling() or in_order):
-                raise UsageError(f"{key} must rise from 0 to at most {rows * length}, the tokens of all rows")
-            flags = real.new_zeros(rows * length + 1).index_fill(0, offsets.to(real.device, torch.int64), True)
-            yield key, flags[:-1].view(rows, length)[:, 1:]
-    if (documents := call.get("seq_idx")) is not None:
-        yield "seq_idx", documents.diff() != 0
-    mask = call.get("attention_mask")
-    if isinstance(mask, Tensor) and mask.ndim == 2 and mask.dtype != torch.bool:  # 1, 1, 2, 2, 2, 0 numbers them
-        yield "attention_mask", mask[:, -length:].cummax(1).values.diff() != 0
-    if (sees := _square_mask(mask)) is not None and not has_cache:
-        itself = sees.diagonal(0, 1, 2)
-        yield "attention_mask", itself[:, 1:] & itself[:, :-1] & ~sees.diagonal(-1, 1, 2)
-    if (positions := call.get("position_ids")) is not None and positions.shape[-1] == length:
-        # Positions for images have three axes, of which time never falls. A fourth, in front, counts the tokens.
-        axes = (
-            positions
-            if positions.ndim == 3 and len(positions) == 3
-            else positions.reshape(-1, *positions.shape[-2:])[:1]
-        )
-        before = (real * torch.arange(length, device=real.device)).cummax(1).values[:, :-1].to(axes.device)
-        axes = axes.expand(-1, rows, -1)
-        steps = axes[..., 1:] - axes.gather(2, before.expand(len(axes), -1, -1))
-        if len(axes) == 1 and mask is None and not has_cache and not _makes_a_cache(stack, call):
-            yield "position_ids", steps[0] != 1  # as attention then reads them
-        else:
-            yield "position_ids", (steps[0] < 0) | (steps == 0).all(0)
-
-
-def _makes_a_cache(stack: Any, call: Mapping[str, Any]) -> bool:
-    if stack.training and getattr(stack, "gradient_checkpointing", False):
-        return False
-    return getattr(stack.config, "use_cache", False) if call.get("use_cache") is None else call["use_cache"]
-
-
-def _square_mask(mask: Any) -> Tensor | None:
-    """Return [B, T, T] flags of the keys that each query sees, if the caller made the whole mask."""
-    mask = mask.get("full_attention") if isinstance(mask, dict) else mask
-    if not isinstance(mask, Tensor) or mask.ndim != 4 or mask.shape[2] != mask.shape[3]:
-        return None
-    return mask[:, 0] > -1e3 if mask.is_floating_point() else mask[:, 0].bool()
 
 
 def _refuse_what_would_leak(
@@ -187,6 +130,16 @@ def _refuse_what_would_leak(
                 f"{packed}, and {layer} keeps a kernel of its own, which would run across them: "
                 f"give each its own row, or install fla and pass {need}"
             )
+
+
+def _refuse_gaps(positions: Tensor | None, real: Tensor, within: Tensor) -> None:
+    """Refuse what attention would take for the end of a document, at the tokens that are flagged as `within` one."""
+    if (within & ~real[:, :-1]).any():
+        raise UsageError("attention_mask has padding inside a packed document: move it to the document's end")
+    if positions is None or (positions.ndim == 3 and len(positions) > 1):  # those of images are passed on as they are
+        return
+    if (within & (positions.reshape(-1, real.shape[1]).diff().to(real.device) != 1)).any():
+        raise UsageError("position_ids skip or repeat inside a packed document: give each document its own row")
 
 
 def _positions(given: Tensor | None, starts: Tensor) -> Tensor:
