@@ -1,5 +1,6 @@
 """What any command says to input that is repeated, absurd, or meant for the terminal."""
 
+import tomllib
 import tracemalloc
 import unicodedata
 from pathlib import Path
@@ -14,6 +15,7 @@ from twinops.cli.train import settings_from
 from twinops.errors import UsageError
 from twinops.terminal import printable
 from twinops.train.reporting.account import Account
+from twinops.train.settings import to_toml
 
 CODE = "\x1b]0;title\x07"
 
@@ -56,6 +58,9 @@ ABSURD = {
     "short keys in inline tables": ("model.attn = " + "{a.a.a = " * 100 + "1" + "}" * 100, [], DEEP),
     "lists": ("model.attn = " + "[" * 5000, [], DEEP),
     "many keys": ("\n".join(f"k{n}.a.a.a.a.a.a.a.a = 1" for n in range(9000)), [], "thousands of keys"),
+    "many tables": ("\n".join(f"[k{n}]" for n in range(200_000)), [], "thousands of keys"),
+    "many inline tables": ("a = [" + "{}," * 10**6 + "]", [], "thousands of keys"),
+    "many numbers": ("a = [" + "-1," * 2**20 + "]", [], "thousands of keys"),
     "digits": ("steps = " + "9" * 5000, [], LARGE),
     "fewer digits": ("optimizer.lr = " + "9" * 400, [], LARGE),
     "hexadecimal digits": ("steps = 0x" + "f" * 5000, [], LARGE),
@@ -114,6 +119,18 @@ def test_printable_text_has_no_control_character_and_keeps_the_rest(text):
 def test_no_refusal_passes_an_escape_code_to_the_terminal(twinops, words):
     done = twinops(*words)
     assert done.status == 2 and done.err and "\x1b]" not in done.out + done.err
+
+
+@pytest.mark.parametrize("words", ["train", "replay", "generate --model"])
+def test_a_name_that_no_file_can_have_is_refused_briefly(twinops, words):
+    done = twinops(*words.split(), "x" * 10_000)
+    assert done.status == 2 and done.err.startswith("error: ") and len(done.err) < 2000
+
+
+@given(st.text(st.characters(categories=["Cc", "Cf", "L", "Po"])))
+def test_written_settings_are_printable_and_read_back(text):
+    written = to_toml({"prompt": text})
+    assert printable(written) == written and tomllib.loads(written) == {"prompt": text}
 
 
 def test_an_account_counts_each_fate_and_keeps_three_examples():

@@ -7,6 +7,7 @@ from dataclasses import fields, is_dataclass, replace
 from difflib import get_close_matches
 from enum import Enum, auto
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -18,6 +19,7 @@ from twinops.errors import UsageError, require_known
 from twinops.files import find_path, read_text
 from twinops.models._settings import annotations_of, as_tuples
 from twinops.models.language import LANGUAGE_MODELS, LanguageConfig
+from twinops.terminal import printable
 
 Config = TypeVar("Config")
 Table = dict[str, Any]
@@ -32,6 +34,9 @@ _MOST_DOTS = 10_000
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
 _DOTTED_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{1,{_MOST_LEVELS}}}+", re.MULTILINE)
 _LONG_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{_MOST_LEVELS}}}", re.MULTILINE)
+_MOST_ITEMS = 20_000  # tables, lists and keys
+_MOST_COMMAS = 1_000_000  # a list of prompts may be long
+_ITEM = re.compile(rf"(?:^|(?<=[=\[{{,]))[ \t]*+(?:[\[{{]|{_KEY_PART}=)", re.MULTILINE)
 
 
 class Mark(Enum):
@@ -108,6 +113,8 @@ def _load_toml(text: str) -> Table:
         raise too_deep
     if sum(match[0].count(".") for match in _DOTTED_KEY.finditer(text)) > _MOST_DOTS:
         raise UsageError("has thousands of keys, which no config has")
+    if text.count(",") > _MOST_COMMAS or next(islice(_ITEM.finditer(text), _MOST_ITEMS, None), None):
+        raise UsageError("has thousands of keys or values, which no config has")
     too_large = UsageError("has a whole number of more than 64 bits")
     try:
         table = tomllib.loads(text)
@@ -130,7 +137,9 @@ def _load_toml(text: str) -> Table:
 
 def to_toml(table: Table) -> str:
     # A file name may hold bytes that are not text, which TOML cannot spell.
-    return tomli_w.dumps(_substitute(table, None, _NONE)).encode(errors="replace").decode()
+    text = tomli_w.dumps(_substitute(table, None, _NONE)).encode(errors="replace").decode()
+    # tomli_w escapes ASCII's control characters only, and a terminal obeys others too.
+    return "".join(one if printable(one) == one else f"\\u{ord(one):04x}" for one in text)
 
 
 def to_plain(value: Any) -> Any:

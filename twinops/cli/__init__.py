@@ -1,5 +1,6 @@
 """The `twinops` command. Each subcommand lives in its own module, and imports torch only when it runs."""
 
+import errno
 import re
 import sys
 
@@ -38,15 +39,24 @@ def main() -> None:
         _run()
     except (UsageError, RunError) as error:
         if not getattr(error, "told_by_rank_0", False):
-            say(f"error: {error}", error=True)
+            _say_error(str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except Exception as error:
         if not is_out_of_host_memory(error):
-            raise
+            if not isinstance(error, OSError) or error.filename is None:
+                raise
+            _say_error(f"cannot use {error.filename}: {error.strerror}")
+            sys.exit(2 if error.errno in (errno.ENAMETOOLONG, errno.ELOOP, errno.EACCES) else 1)
         asked = re.search(r"allocate ([\d.]+ \w+)", str(error))
         detail = f" asking for {asked[1]}" if asked else ""
         say(f"error: the host ran out of memory{detail}: use a smaller model, batch or size, or free some", error=True)
         sys.exit(1)
+
+
+def _say_error(message: str) -> None:
+    """Print an error without the middle of any absurd value that it quotes."""
+    lines = (line if len(line) <= 4096 else f"{line[:500]} ... {line[-500:]}" for line in message.split("\n"))
+    say("error: " + "\n".join(lines), error=True)
 
 
 def _run() -> None:

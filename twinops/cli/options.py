@@ -35,9 +35,8 @@ class Command(TyperCommand):
             report_repeats("/".join([*one.opts, *one.secondary_opts]) for one in given if not one.multiple)
             return super().parse_args(ctx, args)
         except Exception as error:
-            if hasattr(
-                error, "message"
-            ):  # typer's own refusals quote arguments, which a shell may take from file names
+            # typer's own refusals quote arguments, which a shell may take from file names.
+            if hasattr(error, "message"):
                 error.message = printable(error.message)
             raise
 
