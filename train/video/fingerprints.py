@@ -50,10 +50,10 @@ def checksums(paths: Sequence[Path], reader: int = 0) -> list[str]:
     with ExitStack() as held:
         if any(stamps):
             memo = cache_folder() / "checksums" / f"{digest([os.path.realpath(paths[0].parent), reader])[:32]}.json"
-            with suppress(OSError, ValueError):  # the memo only saves time
+            with suppress(OSError, ValueError, TypeError, RecursionError):  # the memo only saves time
                 memo.parent.mkdir(parents=True, exist_ok=True)
                 held.enter_context(FileLock(memo.with_suffix(".lock")))  # of ranks that start together, one reads
-                known = json.loads(memo.read_bytes())
+                known = dict(json.loads(memo.read_bytes()))
         pool = ThreadPoolExecutor(8)
         held.callback(pool.shutdown, cancel_futures=True)
         found = list(pool.map(lambda path, stamp: known.get(stamp) or _sha256(path), paths, stamps))

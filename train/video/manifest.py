@@ -66,7 +66,7 @@ class Chunk:
         try:
             settings, made_by, samples = json.loads(metadata[_KEY])
             return cls(dict(settings), dict(made_by), {name: Sample(*facts) for name, facts in samples})
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, RecursionError) as error:
             raise UsageError(f"{path} has a damaged footer") from error
 
     def to_footer(self) -> dict[str, str]:
@@ -121,7 +121,7 @@ def prepare_command(manifest: Mapping[str, Any], out: Path) -> str:
     else:  # the encoders decide all that is stored, so no transformer need be fetched
         words = [_LARGE_PRESETS.get(name, name), "--model", "none", "--encoders", place]
     (frames, height, width), *buckets = settings["sizes"]
-    words += ["--data", manifest["source"] or "CLIPS", "--out", out]
+    words += ["--data", manifest["source"] or "CLIPS", "--out", str(out)]
     words += ["--frames", frames, "--height", height, "--width", width, "--fps", settings["fps"]]
     words += ["--set", f"data.buckets={buckets}"] * bool(buckets) + ["--tile-vae"] * bool(settings.get("tile_vae"))
     words += ["--format", manifest["source_format"]] * bool(manifest["source_format"])

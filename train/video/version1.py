@@ -61,7 +61,10 @@ def with_content(clip: Clip) -> Clip:
 
 
 def read_chunk(path: Path) -> Chunk:
-    sources = json.loads(table.read_footer(path).get(VERSION_1_KEY, b"{}"))
+    try:
+        sources = dict(json.loads(table.read_footer(path).get(VERSION_1_KEY, b"{}")))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise UsageError(f"{path} has a damaged footer") from error
     return Chunk({}, {}, {name: Sample(source, 0, "", False) for name, source in sources.items()})
 
 

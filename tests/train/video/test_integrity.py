@@ -28,7 +28,7 @@ from twinops.train.video import fingerprints, latents, preparing, provenance, ta
 from twinops.train.video.encoders import TinyEncoders
 from twinops.train.video.inputs import Inputs
 from twinops.train.video.latents import LatentSet
-from twinops.train.video.manifest import read_manifest
+from twinops.train.video.manifest import Chunk, read_manifest
 
 STORED = Path(__file__).parents[2] / "stored"
 
@@ -131,6 +131,14 @@ def test_the_advised_command_has_the_folders_own_settings(preset, pretrained, tw
         LatentSet(Path("data"))
     follow(str(refusal.value).removesuffix("`") + " --set ops=reference`", twinops)
     assert read_manifest(Path("data")) | {"negative": 0} == before | {"negative": 0}
+
+
+@pytest.mark.parametrize("text", ["{", "[1]", "[" * 10**5], ids=len)
+def test_a_damaged_footer_is_named(text):
+    table.write_rows(path := Path("a.parquet"), [{"id": "a"}], {"twinops.chunk": text, "twinops.sources": text})
+    for read in (version1.read_chunk, lambda path: Chunk.from_footer(path, table.read_footer(path))):
+        with pytest.raises(UsageError, match=r"a\.parquet has a damaged footer"):
+            read(path)
 
 
 def test_a_lost_manifest_is_written_again(data):
