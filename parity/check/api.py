@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from twinops.ops import REGISTERED
 from twinops.outside import load_function, source_of
 from twinops.parity.check import plan
 from twinops.parity.check.plan import DTYPES, Step
+from twinops.parity.check.recorded import RecordedCall, calls_in
 from twinops.parity.check.report import Report
 from twinops.parity.check.shrink import shrink
 from twinops.parity.check.subject import Subject
@@ -24,6 +26,7 @@ from twinops.parity.check.sweep import Sweep
 from twinops.parity.environment import describe_environment
 from twinops.parity.judge.axes import Cuts, format_cuts, parse_cuts
 from twinops.parity.judge.cases import OpSpec, dtype_name
+from twinops.parity.judge.foreign import ForeignKernel
 from twinops.parity.judge.trial import cut_case, outline
 from twinops.parity.judge.verdicts import Verdict
 from twinops.parity.registry import find_spec
@@ -46,6 +49,7 @@ class Options:
     cuts: Cuts = field(default_factory=dict)
     timeout: float | None = None
     jobs: int | None = None  # 0 runs the cases in this process
+    folder: Path | None = None  # of the run whose calls the subjects have
 
 
 def check(
@@ -122,9 +126,35 @@ def subject_for(
     )
 
 
+def recorded_subjects(folder: Path, ops: Sequence[str], subject_of: Callable[[str], Subject]) -> list[Subject]:
+    """Return subjects with a run's calls of `ops`, or of all ops. `subject_of` gives an op's for the command's flags.
+
+    Unless that is an outside function, each call goes to the kernel that the run made it of.
+    """
+    calls = calls_in(folder)
+    if absent := [op for op in ops if op not in {call.op for call in calls}]:
+        known = ", ".join(dict.fromkeys(call.op for call in calls))
+        raise UsageError(f"--from: {folder} records no call of {absent[0]}, only of {known}")
+    groups: dict[tuple[str, str | None], dict[str, RecordedCall]] = {}
+    for number, call in enumerate(calls, 1):
+        if call.op in ops or not ops:
+            kept = call if subject_of(call.op).source is None else call.in_the_ops_terms()
+            groups.setdefault((call.op, kept.kernel), {})[
+                f"call {number}{f' of {kept.kernel}' * bool(kept.kernel)}"
+            ] = kept
+    subjects = []
+    for (op, source), group in groups.items():
+        subject = replace(subject_of(op), calls=group)
+        if source is not None:
+            subject = replace(subject, spec=(kernel := ForeignKernel(op, source)).spec, function=kernel)
+        subjects.append(subject)
+    return subjects
+
+
 def choose_steps(subject: Subject, options: Options) -> list[Step]:
     """Return the cases that a check reports on, in order, each with any reason to skip it."""
-    dtypes = options.dtypes or list(DTYPES.values())[: 2 if options.quick and not options.case else 3]
+    dtypes = options.dtypes or list(dict.fromkeys(call.dtype for call in subject.calls.values()))
+    dtypes = dtypes or list(DTYPES.values())[: 2 if options.quick and not options.case else 3]
     steps: list[Step] = []
     for dtype in dtypes:
         steps += subject.steps([dtype], options.shape) or [plan.no_cases(subject.spec.name, dtype)]
@@ -133,7 +163,7 @@ def choose_steps(subject: Subject, options: Options) -> list[Step]:
     elif options.quick:
         steps = plan.quick(steps)
     else:
-        is_default_on_a_cpu = subject.device.type == "cpu" and not options.dtypes
+        is_default_on_a_cpu = subject.device.type == "cpu" and not (options.dtypes or subject.calls)
         steps = subject.spare_the_compiler(plan.skip_redundant_on_cpu(steps) if is_default_on_a_cpu else steps)
     if options.cuts:
         if len(steps) != 1:
@@ -162,6 +192,25 @@ def run_check(
     """Check each subject, and return one report. `progress` is called with the numbers of cases done and in all."""
     if options.timeout is not None and not 0 < options.timeout < 10**6:
         raise UsageError(f"--timeout must be above 0 and below a million seconds, got {options.timeout}")
+    if options.folder is not None and options.case is not None:
+        subjects = _with_the_case(subjects, options.case)
+    sweeps: list[dict[str, Subject]] = []  # a sweep knows its subjects by their ops
+    for subject in subjects:
+        if (sweep := next((one for one in sweeps if subject.spec.name not in one), None)) is None:
+            sweeps.append(sweep := {})
+        sweep[subject.spec.name] = subject
+    reports = [_run_sweep(list(sweep.values()), options, progress) for sweep in sweeps]
+    return replace(reports[0], verdicts=tuple(verdict for report in reports for verdict in report.verdicts))
+
+
+def _with_the_case(subjects: Sequence[Subject], text: str) -> list[Subject]:
+    """Return those of an op's kernels that have a case which `--case` names."""
+    steps = [choose_steps(subject, Options()) for subject in subjects]
+    named = {step.case.name for step in plan.named([step for some in steps for step in some], text)}
+    return [one for one, some in zip(subjects, steps, strict=True) if any(step.case.name in named for step in some)]
+
+
+def _run_sweep(subjects: Sequence[Subject], options: Options, progress: Callable[[int, int], None]) -> Report:
     device = subjects[0].device
     steps = {(step.family.op, step.case.name): step for one in subjects for step in choose_steps(one, options)}
     jobs = _count_workers(options, device)
@@ -175,7 +224,7 @@ def run_check(
             explained = _explain(sweep, subject, options, [(steps[key], verdicts[key]) for key in failed])
             verdicts |= dict(zip(failed, explained, strict=True))
     environment = describe_environment(device, next((one.backend for one in subjects if one.backend != TORCH), TORCH))
-    if subjects[0].function is not None:
+    if subjects[0].function is not None and not isinstance(subjects[0].function, ForeignKernel):
         environment["function"] = subjects[0].source or getattr(subjects[0].function, "__qualname__", "a callable")
     required = tuple(map(dtype_name, options.dtypes))
     return Report(tuple(verdicts[key] for key in steps), environment | {"seed": str(options.seed)}, required)
@@ -216,6 +265,7 @@ def _shrunk(sweep: Sweep, subject: Subject, options: Options, step: Step, verdic
 def _command(subject: Subject, options: Options, step: Step | None, cuts: Cuts) -> str:
     """Return the command or the Python call that runs `step` again, or the whole check if there is no step."""
     settings: dict[str, Any] = {
+        "from": options.folder,
         "case": options.case if step is None else step.case.name,
         "cut": format_cuts(cuts),
         "shape": options.shape,
@@ -226,8 +276,8 @@ def _command(subject: Subject, options: Options, step: Step | None, cuts: Cuts) 
         "quick": options.quick and step is None,
     }
     settings = {key: value for key, value in settings.items() if value}
-    source = subject.source or (subject.function and source_of(subject.function))
-    if subject.function is not None and source is None:
+    source = subject.source or (None if options.folder else subject.function and source_of(subject.function))
+    if subject.function is not None and source is None and options.folder is None:
         keywords = "".join(f", {key}={value!r}" for key, value in settings.items())
         return f"twinops.parity.check({subject.spec.name!r}, function{keywords})"
     words = ["twinops", "check", subject.spec.name]

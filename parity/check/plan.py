@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 
 from twinops.errors import UsageError
+from twinops.parity.check.recorded import RecordedCall
 from twinops.parity.judge import probes
-from twinops.parity.judge.cases import Case, OpSpec, dtype_name, tensor_specs
-from twinops.parity.judge.fault_kinds import ALIASING, EMPTY, MAGNITUDE, MISCOMPILE, PRECISION, RAGGED, STRIDES
+from twinops.parity.judge.cases import Case, Initializer, OpSpec, Template, dtype_name, repeated, tensor_specs
+from twinops.parity.judge.fault_kinds import ALIASING, EMPTY, MAGNITUDE, MISCOMPILE, PRECISION, RACE, RAGGED, STRIDES
 from twinops.parity.specs import SPECS
 from twinops.parity.specs.common import memory_case
 
@@ -36,10 +37,36 @@ class Family(NamedTuple):
 def families_of(spec: OpSpec, dtype: torch.dtype, shape: tuple[int, ...] | None = None) -> Iterator[Family]:
     """Yield an op's families in one dtype, or the one family at `shape`. Case names start with the dtype and family."""
     groups = spec.families(dtype) if shape is None else {"x".join(map(str, shape)): _at_shape(spec, dtype, shape)}
-    for name, cases in groups.items():
-        if cases:
-            label = f"{dtype_name(dtype)}, {name}"
-            yield Family(spec.name, dtype, name, tuple(case.renamed(label) for case in _named_apart(cases)))
+    return (_family(spec, dtype, name, cases) for name, cases in groups.items() if cases)
+
+
+def _family(spec: OpSpec, dtype: torch.dtype, name: str, cases: Sequence[Case]) -> Family:
+    label = f"{dtype_name(dtype)}, {name}"
+    return Family(spec.name, dtype, name, tuple(case.renamed(label) for case in _named_apart(cases)))
+
+
+def recorded_family(spec: OpSpec, name: str, call: RecordedCall) -> Family:
+    """Return the cases for `--from`: those of `--shape` on a run's call, and the call with the run's strides."""
+    template, strides = call.template(), call.strides
+    fills: dict[str, Initializer] = {}
+    for tensor, steps in strides.items():
+        for axis in (axis for axis, step in enumerate(steps) if step == 0):
+            fills[tensor] = repeated(fills.get(tensor) or spec.fills(template).get(tensor, torch.clone), axis)
+    as_it_was = Case("the run's strides", STRIDES, template, fills, probes=(probes.with_strides(strides),))
+    usual, *others = _around(spec, template)
+    cases = [usual, *[as_it_was] * bool(strides), *others, *spec.variations(template)]
+    given = list(call.arguments)  # a kernel need not take the others
+    cases = [replace(case, template={name: case.template[name] for name in given}) for case in cases]
+    return _family(spec, call.dtype, name, cases)
+
+
+def side_stream_step(steps: Sequence["Step"]) -> list["Step"]:
+    """Return the first of these calls that must run, as a case on a side stream."""
+    for step in steps:
+        if not (step.skip or is_empty(step.case) or step.case.gpu_bytes) and step.case.scope == "core":
+            name, checks = f"{step.family.label}: on a side stream", (probes.side_stream,)
+            return [Step(step.family, replace(step.case, name=name, kinds=RACE, probes=checks, needs_gpu=True))]
+    return []
 
 
 def _named_apart(cases: Sequence[Case]) -> Iterator[Case]:
@@ -56,7 +83,7 @@ def families(ops: Sequence[str], dtypes: Sequence[torch.dtype]) -> list[Family]:
 
 
 def _at_shape(spec: OpSpec, dtype: torch.dtype, shape: tuple[int, ...]) -> list[Case]:
-    """Return the cases for `--shape`: usual values, each hostile case's values, memory and layouts."""
+    """Return the cases for `--shape`."""
     if spec.shaped is None:
         raise UsageError(f"--shape cannot be used with {spec.name}, whose spec has no `shaped`")
     try:
@@ -65,6 +92,11 @@ def _at_shape(spec: OpSpec, dtype: torch.dtype, shape: tuple[int, ...]) -> list[
         template = spec.shaped(dtype, shape)
     except ValueError as error:
         raise UsageError(f"--shape {','.join(map(str, shape))} does not fit {spec.name}: {error}") from error
+    return _around(spec, template)
+
+
+def _around(spec: OpSpec, template: Template) -> list[Case]:
+    """Return the cases of one call: usual values, each hostile case's values, memory and layouts."""
     values = [case for case in spec.hostile(template) if case.fills]
     return [
         Case("usual values", RAGGED | MISCOMPILE, template),

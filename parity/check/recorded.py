@@ -1,6 +1,7 @@
 """The distinct calls of a run, without their values: how they are stored, and read back as templates to check."""
 
 import ast
+import inspect
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -70,6 +71,12 @@ class RecordedCall:
         return repr((self.op, self.kernel, describe(self.arguments, ragged), strides))
 
     @property
+    def strides(self) -> dict[str, tuple[int, ...]]:
+        """Return those of the floating-point tensors that were not contiguous."""
+        tensors = {name: layout.empty() for name, layout in self.tensors.items()}
+        return {name: x.stride() for name, x in tensors.items() if x.is_floating_point() and not x.is_contiguous()}
+
+    @property
     def dtype(self) -> torch.dtype:
         return next(x.dtype for x in map(Layout.empty, self.tensors.values()) if x.is_floating_point())
 
@@ -85,12 +92,14 @@ class RecordedCall:
         return RecordedCall.of(self.op, None, plain | kept)
 
     def template(self) -> Template:
-        """Return the call with made-up offsets, labels and masks. A run's own are its data, and are not stored."""
+        """Return the call with the op's defaults, and with made-up offsets, labels and masks: a run's are its data."""
         spec, made = find_spec(self.op), self.arguments
         for name, x in made.items():
             if isinstance(x, Tensor) and not x.is_floating_point():
                 made[name] = torch.full(x.shape, x.dtype == torch.bool, dtype=x.dtype)
-        return spec.refit(template_of(made, spec.ragged))
+        defaults = {name: one.default for name, one in inspect.signature(spec.reference).parameters.items()}
+        defaults = {name: value for name, value in defaults.items() if value is not inspect.Parameter.empty}
+        return spec.refit(defaults | dict(template_of(made, spec.ragged)))
 
 
 def calls_file(folder: Path, rank: int) -> Path:

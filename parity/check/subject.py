@@ -1,7 +1,7 @@
 """What a check judges: one of twinops' backends or an outside function, as an op on a device."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +12,18 @@ from twinops.fast.backends import COMPILED, INTERPRETING, TRITON
 from twinops.fast.op import FastOps
 from twinops.ops import fast_ops_on
 from twinops.outside import OUTSIDE
-from twinops.parity.check.plan import Family, Step, families_of, is_compiled, is_empty
+from twinops.parity.check.plan import (
+    Family,
+    Step,
+    families_of,
+    is_compiled,
+    is_empty,
+    recorded_family,
+    side_stream_step,
+)
+from twinops.parity.check.recorded import RecordedCall
 from twinops.parity.judge.cases import Case, OpSpec, describe
+from twinops.parity.judge.foreign import ForeignKernel
 from twinops.parity.judge.outside import Adapter, judge_with_retries
 from twinops.parity.judge.trial import TrialOptions
 from twinops.parity.judge.verdicts import Verdict
@@ -31,21 +41,30 @@ class Subject:
     source: str | None = None  # what `--impl` finds it by
     form: str = "fast"  # the backend that `--form` names
     strict: bool = True  # never, if the op's spec is not
+    calls: Mapping[str, RecordedCall] = field(default_factory=dict)  # by family, in place of the op's own cases
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "strict", self.strict and self.spec.strict)
 
     @cached_property
-    def adapter(self) -> Adapter | None:
-        return None if self.function is None else Adapter(self.spec, self.function)
+    def adapter(self) -> Adapter | ForeignKernel | None:
+        if self.function is None or isinstance(self.function, ForeignKernel):
+            return self.function
+        return Adapter(self.spec, self.function)
 
     @property
     def backend(self) -> str:
         return fast_ops_on(self.form).backend_of(self.spec.name, self.device) if self.function is None else OUTSIDE
 
     def steps(self, dtypes: Sequence[torch.dtype], shape: tuple[int, ...] | None = None) -> list[Step]:
-        families = [family for dtype in dtypes for family in families_of(self.spec, dtype, shape)]
-        return [Step(family, case, self._reason_to_skip(family, case)) for family in families for case in family.cases]
+        if self.calls:
+            families = [
+                recorded_family(self.spec, name, one) for name, one in self.calls.items() if one.dtype in dtypes
+            ]
+        else:
+            families = [family for dtype in dtypes for family in families_of(self.spec, dtype, shape)]
+        steps = [Step(family, case, self._reason_to_skip(family, case)) for family in families for case in family.cases]
+        return steps + (side_stream_step(steps) if self.device.type == "cuda" else [])
 
     def spare_the_compiler(self, steps: Sequence[Step]) -> list[Step]:
         """Skip all but a few compiled cases of an outside function: tracing a Python loop is slow in any precision."""

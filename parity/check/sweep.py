@@ -75,7 +75,7 @@ class Death(NamedTuple):
 
 def _pack(subject: Subject, *, by_value: bool = False) -> bytes:
     """Pickle a subject for a worker. `by_value` sends the function's module too, for one that it cannot import."""
-    fields = {"device": subject.device, "form": subject.form, "strict": subject.strict}
+    fields = {"device": subject.device, "form": subject.form, "strict": subject.strict, "calls": subject.calls}
     if subject.source is not None and not by_value:
         return cloudpickle.dumps(fields | {"spec": subject.spec.name, "source": subject.source})
     spec = subject.spec.name if SPECS.get(subject.spec.name) is subject.spec else subject.spec

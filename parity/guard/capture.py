@@ -23,13 +23,14 @@ from twinops.parity.judge.axes import Arguments, Cuts, apply_cuts
 from twinops.parity.judge.cases import Case, OpSpec, describe, template_of, tensor_specs, tupled
 from twinops.parity.judge.dialects import LIBRARIES
 from twinops.parity.judge.foreign import ForeignKernel
+from twinops.parity.judge.probes import span_of, strided
 from twinops.parity.judge.trial import Tensors, Trial, TrialOptions, judge, upstream_specs
 from twinops.parity.judge.verdicts import Verdict
 from twinops.parity.registry import find_spec
 from twinops.reference._common import upcast
 
 CAPTURE_FORMAT, CAPTURE_VERSION = "twinops-capture", 2
-IN_THE_RUN = "in the run itself"
+IN_THE_RUN, CANNOT_RUN = "in the run itself", "it cannot run here"
 # A view whose strides span more than this many times its elements is read back contiguous.
 _WIDEST_SPAN = 16
 
@@ -100,8 +101,8 @@ class Capture:
         # It ran in the model, so what it lacks here is a GPU, a library or a context. Its results can still be judged.
         then = self._judge(self._rounded_reference, device, strict)
         if then.status == "fail" and then.reason.startswith(IN_THE_RUN):
-            return replace(then, notes=(f"it cannot run here: {verdict.reason}",))
-        return replace(verdict, status="skipped", reason=f"it cannot run here: {verdict.reason}", symptom="")
+            return replace(then, notes=(f"{CANNOT_RUN}: {verdict.reason}",))
+        return replace(verdict, status="skipped", reason=f"{CANNOT_RUN}: {verdict.reason}", symptom="")
 
     def _rounded_reference(self, **call: Any) -> list[Tensor]:
         wide = {name: upcast(x) if name in tensor_specs(self.case.template) else x for name, x in call.items()}
@@ -135,12 +136,7 @@ class Capture:
             "strides": {key: x.stride() for key, x in tensors.items() if not x.is_contiguous()},
             "facts": whole.facts,
         }
-        stored = {key: x.detach().cpu().clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
-        try:
-            with replacing(path) as partial:
-                save_file(stored, partial, {"twinops": json.dumps(header)})
-        except SafetensorError as error:
-            raise OSError(str(error)) from error
+        write_tensors(path, tensors, {"twinops": json.dumps(header)})
 
     @classmethod
     def load(cls, path: Path) -> "Capture":
@@ -198,11 +194,16 @@ def _require_a_capture(path: Path, header: Any) -> None:
         )
 
 
+def write_tensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:
+    stored = {key: x.detach().cpu().clone(memory_format=torch.contiguous_format) for key, x in tensors.items()}
+    try:
+        with replacing(path) as partial:
+            save_file(stored, partial, metadata)
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+
+
 def _laid_out(x: Tensor, strides: tuple[int, ...], device: torch.device) -> Tensor:
-    span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, strides, strict=True))
-    if not 0 < span <= _WIDEST_SPAN * x.numel():
+    if not 0 < span_of(x.shape, strides) <= _WIDEST_SPAN * x.numel():
         return x.detach().to(device, copy=True).contiguous()
-    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
-    laid_out = torch.zeros(span, dtype=x.dtype, device=device).as_strided(x.shape, strides)
-    laid_out[once] = x.detach()[once]
-    return laid_out
+    return strided(x, strides, device)

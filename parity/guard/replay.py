@@ -11,7 +11,8 @@ from twinops.ops import fast_ops_on
 from twinops.outside import is_outside
 from twinops.parity.check.shrink import shrink
 from twinops.parity.check.subject import Subject
-from twinops.parity.guard.capture import IN_THE_RUN, Capture
+from twinops.parity.guard.bug_report import BugReport
+from twinops.parity.guard.capture import CANNOT_RUN, IN_THE_RUN, Capture
 from twinops.parity.judge.axes import Cuts, format_cuts
 from twinops.parity.judge.verdicts import OVERFLOW, Verdict
 
@@ -29,7 +30,11 @@ class Replay:
     def __init__(self, capture: Capture, subject: Subject) -> None:
         self._subject = subject
         self._function: Callable[..., Any] = subject.adapter or getattr(fast_ops_on(subject.form), capture.op)
-        if subject.adapter is not None and (reason := subject.adapter.cannot_take(capture.case.template)):
+        if (
+            capture.kernel is None
+            and subject.adapter
+            and (reason := subject.adapter.cannot_take(capture.case.template))
+        ):
             raise UsageError(f"the capture cannot be put to --impl: {reason}")
         try:
             self.capture = capture.with_upstream()
@@ -61,6 +66,8 @@ class Replay:
             yield f"reproduced, the maths: {verdict.reason}"
         elif self.goes_wrong:
             yield f"reproduced, the kernel: {verdict.reason}, and the reference is fine on the same inputs"
+        elif verdict.status == "fail" and (why := [note for note in verdict.notes if note.startswith(CANNOT_RUN)]):
+            yield f"not reproduced, since {why[0]}; but {verdict.reason}"
         elif verdict.status == "fail":
             yield f"not reproduced: both paths agree here, but {verdict.reason}"
         elif verdict.status == "pass":
@@ -86,6 +93,12 @@ class Replay:
             return None
         small = capture.cut(cuts)
         return Shrunk(small, format_cuts(cuts), self._judge(small, function))
+
+    def bug_report(self, small: Shrunk | None, here: dict[str, str]) -> BugReport:
+        subject, kernel = self._subject, self.capture.kernel
+        backend = subject.source or (subject.backend if kernel is None else kernel.source)
+        capture, verdict = (self.capture, self.verdict) if small is None else (small.capture, small.verdict)
+        return BugReport(self.capture, capture, verdict, self._function, backend, subject.device, here)
 
     def _judge(self, capture: Capture, function: Callable[..., Any]) -> Verdict:
         return capture.judge(function, self._subject.device, strict=self._subject.strict)

@@ -127,6 +127,14 @@ class ForeignKernel:
         matched = match_parameters(self._ours, self._described, self.op)
         return {one.name: name for name, one in matched.items() if one.name not in self._dialect.keywords}
 
+    def cannot_take(self, arguments: Mapping[str, Any]) -> str | None:
+        """Return why the function cannot be called here, or None if it can."""
+        try:
+            self.function  # noqa: B018
+        except SkipCase as why:
+            return str(why)
+        return None
+
     def swaps(self, call: Arguments) -> Mapping[str, tuple[int, int]]:
         """Return the two dims that the function has the other way round, by argument and output."""
         return self._dialect.swaps(call)
@@ -170,6 +178,7 @@ class ForeignKernel:
         device = device_of(call.values()).type
         if dialect.has_matmuls and torch.is_autocast_enabled(device):
             call[AUTOCAST] = str(torch.get_autocast_dtype(device)).removeprefix("torch.")
+        call = {name: call[name] for name in self._ours if name in call} | call
         return dialect.admit(self.swapped(call, call))
 
     def arrange(self, values: Arguments) -> tuple[list[Any], dict[str, Any]]:

@@ -2,7 +2,7 @@
 
 import mmap
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from math import nan
@@ -20,6 +20,8 @@ from twinops.parity.judge.verdicts import Fault, SkipCase
 
 _BAND = 1024
 _MARKER = 7777.0
+# Matmuls that keep a stream busy for longer than a call takes to launch: 14 TFLOP in fp32.
+_BALLAST, _PRODUCTS = 4096, 100
 # Two fp32 results a few ulps apart round to different 16-bit values about once in a thousand.
 _MIN_AGREEMENT = 0.97
 # Inputs that `isolated` makes large. Large keys or gates would make the scan overflow, and 0 * inf is no leak.
@@ -67,6 +69,60 @@ def layouts(trial: Trial) -> None:
         if isinstance(x, Tensor):
             spread = torch.stack([x, torch.zeros_like(x)], -1)[..., 0]
             trial.require_right(trial.run(trial.tensors, **{name: spread}), f"with {name} strided")
+
+
+def span_of(shape: Sequence[int], strides: Sequence[int]) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def strided(x: Tensor, strides: Sequence[int], device: torch.device, gaps: float = 0) -> Tensor:
+    """Return a copy of `x` with these strides. Along a stride of 0, it repeats the first value."""
+    once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in strides)
+    copy = torch.full((span_of(x.shape, strides),), gaps, dtype=x.dtype, device=device).as_strided(x.shape, strides)
+    copy[once] = x.detach()[once]
+    return copy
+
+
+def with_strides(strides: Mapping[str, Sequence[int]]) -> Probe:
+    """Return a probe that checks the same values with these strides, and NaN in the gaps."""
+
+    def probe(trial: Trial) -> None:
+        tensors = {name: strided(trial.tensors[name], one, trial.device, nan) for name, one in strides.items()}
+        if any(max_difference(x, trial.tensors[name]) for name, x in tensors.items()):
+            raise SkipCase("the strides overlap, and so cannot hold these values")
+        trial.require_right(trial.run(trial.tensors | tensors), "with the run's strides")
+
+    return _with_fixed_indices(probe)
+
+
+def side_stream(trial: Trial) -> None:
+    """Check on another CUDA stream than the default, where the inputs of each pass arrive late.
+
+    They hold NaN until then, which a kernel that ignores the current stream reads.
+    """
+    stream, ballast = torch.cuda.Stream(trial.device), torch.zeros(_BALLAST, _BALLAST, device=trial.device)
+
+    def attempt(products: int) -> Tensors:
+        tensors = {name: torch.full_like(x, nan) for name, x in trial.tensors.items()}
+        scratch = torch.empty_like(ballast)
+
+        def arrive_late(names: Iterable[str]) -> None:
+            torch.cuda.synchronize(trial.device)
+            for _ in range(products):
+                torch.mm(ballast, ballast, out=scratch)
+            for name in names:
+                tensors[name].copy_(trial.tensors[name])
+
+        with torch.cuda.stream(stream):
+            arrive_late(trial.inputs)
+            leaves, outputs = trial.forward(trial.function, tensors)
+            arrive_late(tensors.keys() - trial.inputs.keys())
+            results = {name: x.detach() for name, x in outputs.items()} | trial.backward(leaves, outputs, tensors)
+        torch.cuda.synchronize(trial.device)
+        return results
+
+    attempt(1)  # a stream's first allocations and workspaces wait for the device, which would hide the fault
+    trial.require_right(attempt(_PRODUCTS), "on a side stream")
 
 
 def _untouched(elements: int, like: Tensor) -> Tensor:

@@ -79,6 +79,20 @@ def block_energy(x: Tensor) -> Tensor:
     return pad(flat, (0, -flat.numel() % BLOCK)).view(-1, BLOCK).square().sum(1)
 
 
+def _at_least_a_rounding(cost: Tensor, size: Tensor, unit: float) -> tuple[Tensor, Tensor]:
+    """Return each block's cost as it counts towards the whole tensor, and as it counts by itself."""
+    # A few elements can round well by luck, so no cost is less than a quarter of a roundoff.
+    cost = torch.maximum(cost, size * (unit / 4) ** 2)
+    # Nor is a block's less than the tensor's mean: where large terms cancel, their errors do not.
+    return cost, cost.clamp(min=cost.mean())
+
+
+def live_limits(truth: Tensor, cost: Tensor, unit: float) -> Tensor:
+    """Return the L2 error that `score` allows a result on live inputs: as a whole, and then in each block."""
+    cost, block_cost = _at_least_a_rounding(cost, block_energy(truth), unit)
+    return torch.cat([TENSOR_MULTIPLE * cost.sum().sqrt()[None], LIVE_BLOCK_MULTIPLE * block_cost.sqrt()])
+
+
 def score(name: str, result: Tensor, truth: Tensor, cost: Tensor, unit: float, live: bool = False) -> Score:
     """Compare a result with its fp64 truth, as a whole and block by block.
 
@@ -90,10 +104,7 @@ def score(name: str, result: Tensor, truth: Tensor, cost: Tensor, unit: float, l
         return Score(name, shape, "pass", error=0.0, allowed=0.0, block_error=0.0, block_allowed=0.0, block_at=())
     difference = (result.double() - truth).flatten().nan_to_num(math.inf, math.inf, math.inf)
     error, size = block_energy(difference), block_energy(truth)
-    # A few elements can round well by luck, so no cost is less than a quarter of a roundoff.
-    cost = torch.maximum(cost, size * (unit / 4) ** 2)
-    # Nor is a block's less than the tensor's mean: where large terms cancel, their errors do not.
-    block_cost = cost.clamp(min=cost.mean())
+    cost, block_cost = _at_least_a_rounding(cost, size, unit)
     worst = int(torch.where(error > 0, error / block_cost, 0).argmax())
     element = worst * BLOCK + int(difference[worst * BLOCK : (worst + 1) * BLOCK].abs().argmax())
     energies = (error.sum(), cost.sum(), size.sum(), error[worst], block_cost[worst], size[worst].clamp(size.mean()))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from twinops.parity.judge.axes import Arguments, Cuts, apply_cuts
 from twinops.parity.judge.cases import Case, OpSpec, TensorSpec, describe, tensor_specs
-from twinops.parity.judge.tolerance import DRAWS_IN_DOUBT, Score, Status, block_energy, roundoff, score
+from twinops.parity.judge.tolerance import DRAWS_IN_DOUBT, Score, Status, block_energy, live_limits, roundoff, score
 from twinops.parity.judge.verdicts import OVERFLOW, BrokenContract, Fault, Heat, SkipCase, Verdict, heat_map
 
 Tensors = dict[str, Tensor]
@@ -256,9 +256,20 @@ class Trial:
             if name in self.outputs and (source := storages.get(x.untyped_storage().data_ptr())):
                 raise Fault(f"{name} {list(x.shape)} shares memory with {source}", f"{name} shared")
 
+    @property
+    def _costs(self) -> Tensors:
+        return {name: total / self._draws + self._slack.get(name, 0) for name, total in self._cost_sums.items()}
+
+    def limits(self) -> Tensors:
+        """Return each result's `live_limits`, estimated as carefully as for a failure."""
+        if self.reference is self.spec.oracle:
+            self._switch_to_reference()
+        self._estimate_cost(DRAWS_IN_DOUBT)
+        return {name: live_limits(self.truth[name], cost, self.unit) for name, cost in self._costs.items()}
+
     def scores(self, results: Tensors) -> tuple[Score, ...]:
         """Score each result. A doubtful one is scored again, with the cost of rounding averaged over more draws."""
-        costs = {name: total / self._draws + self._slack.get(name, 0) for name, total in self._cost_sums.items()}
+        costs = self._costs
         scores = tuple(
             score(name, x, self.truth[name], costs[name], self.unit, live=self.live) for name, x in results.items()
         )

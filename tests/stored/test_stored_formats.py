@@ -3,6 +3,8 @@
 v1/run trained four steps on v1/corpus, and then lost its last checkpoint. v1/model is the export of step 2.
 v1/capture.safetensors is from an H200, where a planted fault made the scan's dv NaN wherever beta was over 0.6.
 v2/run is v1/run's model under Muon, sharded over three ranks for four steps. It too has lost its last checkpoint.
+v2/capture.safetensors is of fla 0.6.2's own layer under Triton's interpreter, with a NaN planted in its scan's dv.
+v1/guarded has the calls of that layer.
 v2/corpus is v1/text.jsonl with checksums and a record of its source.
 """
 

@@ -1,6 +1,8 @@
 """`twinops check`."""
 
 import re
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -14,6 +16,7 @@ from twinops.errors import UsageError
 
 
 def check(
+    context: typer.Context,
     ops: Annotated[list[str] | None, Argument(metavar="[OP]...", help="By default, all of twinops' own.")] = None,
     impl: Annotated[
         str | None, Option(metavar="MODULE:FUNCTION", help="Judge this function as OP. FILE.py:FUNCTION works too.")
@@ -31,14 +34,20 @@ def check(
     jobs: Annotated[int | None, Option(min=1, help="Processes that share the cases.")] = None,
     json_path: Annotated[Path | None, Option("--json", metavar="FILE", help="Write every verdict here.")] = None,
     html_path: Annotated[Path | None, Option("--html", metavar="FILE", help="Write them as one page.")] = None,
+    folder: Annotated[
+        Path | None, Option("--from", metavar="FOLDER", help="Check at the shapes, strides and dtypes of this run.")
+    ] = None,
+    sanitize: Annotated[bool, Option("--sanitize", help="Run the cases under compute-sanitizer.")] = False,
+    in_process: Annotated[bool, Option("--in-process", hidden=True)] = False,
 ) -> None:
     """Compare the fast ops, or your own function, with the references: forward and backward, on hard cases."""
     from twinops.ops import fast_backends
     from twinops.outside import load_function
     from twinops.parity import SPECS
-    from twinops.parity.check.api import Options, run_check, subject_for
+    from twinops.parity.check.api import Options, recorded_subjects, run_check, subject_for
     from twinops.parity.check.plan import DTYPES
     from twinops.parity.check.report import safe_text
+    from twinops.parity.check.sanitize import run_sanitized
     from twinops.parity.judge.axes import parse_cuts
 
     names = list(dict.fromkeys(ops or SPECS))
@@ -47,16 +56,25 @@ def check(
     for flag, value in (("--impl", impl), ("--shape", shape), ("--case", case)):
         if value is not None and len(names) != 1:
             raise UsageError(f"{flag} needs exactly one OP, as in: twinops check rms_norm {flag} ...")
+    if folder is not None and shape is not None:
+        raise UsageError("--from and --shape both choose the shapes: give one")
+    if sanitize and (jobs, timeout) != (None, None):
+        raise UsageError("--sanitize runs the cases in one process, so it takes no --jobs or --timeout")
     if impl is not None and form != "fast":
         raise UsageError("--form is for twinops' own ops, and cannot go with --impl")
     words = dtype and [word.strip() for one in dtype for word in one.split(",")]
     dtypes = [DTYPES[name] for name in chosen("dtype", words, DTYPES)] if words else []
     cuts = parse_cuts(cut) if cut else {}
-    options = Options(dtypes, quick, shape=_sizes(shape), seed=seed, case=case, cuts=cuts, timeout=timeout, jobs=jobs)
+    options = Options(dtypes, quick, _sizes(shape), seed, case, cuts, timeout, 0 if in_process else jobs, folder)
     require_writable("--json", json_path)
     require_writable("--html", html_path)
     function = None if impl is None else load_function(impl)  # its module may register the op
-    subjects = [subject_for(name, function, impl, device, strict, form) for name in names]
+    subject_of = partial(subject_for, function=function, source=impl, device=device, strict=strict, form=form)
+    subjects = list(map(subject_of, names)) if folder is None else recorded_subjects(folder, ops or (), subject_of)
+    if sanitize:
+        if subjects[0].device.type != "cuda":
+            raise UsageError(f"--sanitize needs an NVIDIA GPU, and the check would run on {subjects[0].device}")
+        raise typer.Exit(run_sanitized([*_flags(context), "--", *(ops or ())]))
 
     console = Console()
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -73,6 +91,16 @@ def check(
         raise typer.Exit(1)
     if not report.passed:
         raise UsageError(f"no case could be judged for {', '.join(report.unjudged)}")
+
+
+def _flags(context: typer.Context) -> Iterator[str]:
+    """Yield the command's flags again, but for --sanitize."""
+    for parameter in context.command.params:
+        flag, given = parameter.opts[0], context.params[str(parameter.name)]
+        if flag.startswith("--") and flag != "--sanitize":
+            for value in given if isinstance(given, list | tuple) else [given]:
+                if value is not None and value is not False:
+                    yield flag if value is True else f"{flag}={value}"
 
 
 def _sizes(shape: str | None) -> tuple[int, ...] | None:

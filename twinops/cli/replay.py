@@ -30,6 +30,7 @@ def replay(
     from twinops.parity.environment import describe_environment
     from twinops.parity.guard.capture import Capture
     from twinops.parity.guard.replay import Replay
+    from twinops.parity.judge.foreign import ForeignKernel
 
     def say(text: str) -> None:
         Console().print(safe_text(text), soft_wrap=True)
@@ -41,13 +42,20 @@ def replay(
     chosen("backend", [form], fast_backends(capture.op))
     if out is not None and out.exists() and out.samefile(path):
         raise UsageError("--out names the capture itself: give another file")
-    subject = subject_for(capture.op, function, impl, device, False, form)
+    if (kernel := capture.kernel) is None:
+        subject = subject_for(capture.op, function, impl, device, False, form)
+    elif form != "fast":
+        raise UsageError(f"--form is for twinops' own ops, and this is a call of {kernel.source}")
+    else:  # --impl then stands for the captured function, and is called as that was
+        kernel = ForeignKernel(capture.op, kernel.source if kernel.is_library else impl or kernel.source, function)
+        capture = replace(capture, kernel=kernel)
+        subject = subject_for(kernel.spec, kernel, impl, device, False)
     here, run = describe_environment(subject.device, subject.backend), Replay(capture, subject)
     for line in run.account(here):
         say(line)
     words = ["--impl", impl] if impl else ["--form", form] * (form != "fast")
     verdict = replace(run.verdict, command=shlex.join(["twinops", "replay", str(path), *words]))
-    if shrink and (small := run.shrunk()) is not None:
+    if (small := run.shrunk() if shrink else None) is not None:
         target = out or path.with_name(f"{path.stem}-shrunk.safetensors")
         verdict = replace(verdict, shrunk=f"{small.verdict.call}: {small.verdict.reason}")
         say(f"shrunk to {small.cuts}: {verdict.shrunk}")
@@ -56,6 +64,11 @@ def replay(
             say(f"reproduce: {shlex.join(['twinops', 'replay', str(target), *words])}")
         except OSError as error:
             say(f"{target} could not be written ({error}): choose another with --out")
+    if shrink and run.goes_wrong and verdict.status == "fail":
+        try:
+            say(f"for a bug tracker: {run.bug_report(small, here).write(out or path) / 'report.md'}")
+        except OSError as error:
+            say(f"the bug report could not be written ({error}): choose another place with --out")
     if html_path is not None:
         Report((verdict,), here).write_html(html_path)
     if run.goes_wrong:

@@ -105,8 +105,10 @@ MODULES = {
 def install(monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "FAULTS", {})
     for name, member in MODULES.items():
-        monkeypatch.setitem(sys.modules, name, module := ModuleType(name))
-        setattr(module, member.__name__, member)
+        parts = name.split(".")
+        for package in (".".join(parts[:end]) for end in range(1, len(parts) + 1)):
+            monkeypatch.setitem(sys.modules, package, ModuleType(package))
+        setattr(sys.modules[name], member.__name__, member)
 
 
 class Recorder:
