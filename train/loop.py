@@ -94,7 +94,9 @@ def _set_up(
             refuse_if_checkpoints_are_gone(run, stored.config)
     with ranks.together(patient=True):
         recipe = open_recipe()
-        if stored and stored.data_fingerprint != recipe.fingerprint:
+        is_other = stored and stored.data_fingerprint != recipe.fingerprint
+        # A run that starts again from step 1 need not read its data as the release that began it did.
+        if stored and is_other and (checkpoint or not recipe._has_fingerprint(stored.data_fingerprint)):
             raise UsageError(
                 f"--resume cannot change the data: its content or its tokenizer is not what {run.path} was trained on"
             )

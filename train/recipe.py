@@ -99,6 +99,10 @@ class Recipe(ABC):
         """Return a fingerprint of the data as this rank has read it. All ranks must have the same."""
         return self.fingerprint
 
+    def _has_fingerprint(self, fingerprint: str) -> bool:
+        """Return whether this is the data of a run that recorded `fingerprint`, perhaps under an earlier release."""
+        return fingerprint == self.fingerprint
+
     @property
     def _reads_weights_after_update(self) -> bool:
         return type(self).after_update is not Recipe.after_update

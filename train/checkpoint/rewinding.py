@@ -61,5 +61,5 @@ def _step_of(line: bytes) -> float:
         return math.inf
     try:
         return int(json.loads(line)["step"])
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         return -1

@@ -25,6 +25,7 @@ from twinops.train.host_memory import require_host_memory
 from twinops.train.language.data import PackedText, TextBatch, load_tokenizer, open_corpus, open_tokenizer
 from twinops.train.language.data import prepare as prepare_text
 from twinops.train.language.data.corpus import is_prepared
+from twinops.train.language.data.opening import as_first_released
 from twinops.train.language.data.tokenizer import TOKENIZER
 from twinops.train.language.exporting import read_generation_config, with_token_ids, write_generation_config
 from twinops.train.language.loading import model_folder
@@ -69,6 +70,12 @@ class LanguageModelRecipe(Recipe):
     @property
     def fingerprint(self) -> str:
         return self.corpus.fingerprint
+
+    def _has_fingerprint(self, fingerprint: str) -> bool:
+        if fingerprint == self.fingerprint:
+            return True
+        data = self.config.data.path
+        return data is not None and as_first_released(data, self.corpus.tokenizer, fingerprint) is not None
 
     def describe(self) -> str:
         source = self.config.data.path or "Python's reference manual"

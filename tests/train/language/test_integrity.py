@@ -178,3 +178,16 @@ def test_a_run_on_source_code_resumes_with_no_format(twinops, config_file, tmp_p
     flags = "--data", raw, "--out", "new", "--steps", 1
     assert "--format text" in twinops("train", config_file, *flags).err
     assert "read 1 file as text: a.py" in twinops("train", config_file, *flags, "--format", "text").out
+
+
+def test_a_released_run_with_no_checkpoint_starts_again_on_its_own_text(twinops, config_file, tmp_path, monkeypatch):
+    raw = write_files(tmp_path / "raw", FILES | {"SHA256SUMS": "abc  a.jsonl\n"})
+    with monkeypatch.context() as released:
+        released.setattr(opening, "find_sources", lambda data, *_: first_release.find_sources(data))
+        assert twinops("train", config_file, "--data", raw, "--out", "run").status == 0
+    shutil.rmtree("run/checkpoints")
+    Path("run/metrics.jsonl").write_text('{"step": 1}\n')
+    assert "cannot change the data" in twinops("train", "--out", "run", "--resume", "--data", "text.jsonl").err
+    assert "starting at step 1" in twinops("train", "--out", "run", "--resume").out
+    done = twinops("train", "--out", "run", "--resume", "--steps", 7)
+    assert done.status == 0 and "earlier release" not in done.out

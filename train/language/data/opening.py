@@ -86,26 +86,27 @@ def _open_raw(data: Path, tokenizer: StoredTokenizer, format: str | None) -> Cor
 def _reopen_raw(data: Path, tokenizer: StoredTokenizer, format: str | None, trained_on: str) -> Corpus:
     """Open raw text for a resumed run. If only the first release's reading of it gives the run's tokens, use that."""
     try:
-        if (outcome := _open_raw(data, tokenizer, format)).fingerprint == trained_on:
-            return outcome
+        corpus = _open_raw(data, tokenizer, format)
+        if corpus.fingerprint == trained_on or (earlier := as_first_released(data, tokenizer, trained_on)) is None:
+            return corpus
     except UsageError:
-        if (earlier := _as_first_released(data, tokenizer, trained_on)) is None:
+        if (earlier := as_first_released(data, tokenizer, trained_on)) is None:
             raise
-        return earlier
-    return _as_first_released(data, tokenizer, trained_on) or outcome
+    note = (
+        f"note: this run goes on with {data} as an earlier release read it, which took files of unknown names "
+        "for prose and could change the tokens of very long documents. To train on it as it is read now, "
+        "start a new run from this one with twinops train --model"
+    )
+    _tell([note])
+    return earlier
 
 
-def _as_first_released(data: Path, tokenizer: StoredTokenizer, trained_on: str) -> Corpus | None:
+def as_first_released(data: Path, tokenizer: StoredTokenizer, trained_on: str) -> Corpus | None:
+    """Return raw text as the first release read it, if that has the fingerprint `trained_on`."""
     with suppress(UsageError, OSError):  # then it is not what the run read, and the caller says what is wrong
         sources = first_release.find_sources(data)
         text = RawText(sources, {"data": str(data.absolute()), "cached": True}, first_release.split_document)
         if (corpus := _cached(first_release.cache_key(sources, tokenizer), text, tokenizer)).fingerprint == trained_on:
-            note = (
-                f"note: this run goes on with {data} as an earlier release read it, which took files of unknown names "
-                "for prose and could change the tokens of very long documents. To train on it as it is read now, "
-                "start a new run from this one with twinops train --model"
-            )
-            _tell([note])
             return corpus
     return None
 
