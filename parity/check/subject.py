@@ -23,6 +23,7 @@ from twinops.parity.check.plan import (
 )
 from twinops.parity.check.recorded import RecordedCall
 from twinops.parity.judge.cases import Case, OpSpec, describe
+from twinops.parity.judge.dialects import Unjudged
 from twinops.parity.judge.foreign import ForeignKernel
 from twinops.parity.judge.outside import Adapter, judge_with_retries
 from twinops.parity.judge.trial import TrialOptions
@@ -98,6 +99,8 @@ class Subject:
             verdict = judge_with_retries(
                 self.spec, step.case, function, self.device, replace(terms, strict=self.strict)
             )
+        except Unjudged as why:  # a case's made-up offsets or mask, on which a library promises nothing
+            return self.skipped(step, str(why))
         except torch.OutOfMemoryError:
             return self.skipped(step, "ran out of GPU memory; try fewer --jobs")
         return replace(verdict, backend=OUTSIDE if self.adapter else ops.backend_of(self.spec.name, self.device))

@@ -21,7 +21,7 @@ def record_calls(model: TappedModel, folder: Path) -> Iterator[set[str]]:
     ops: set[str] = set()
 
     def record(call: Call) -> None:
-        recorded = RecordedCall.of(call.op, call.kernel and call.kernel.source, call.arguments)
+        recorded = RecordedCall.of(call.op, call.kernel.source if call.kernel else None, call.arguments)
         seen.setdefault(recorded.key, recorded)
         ops.add(call.op)
 

@@ -110,6 +110,14 @@ def test_a_librarys_calls_go_to_that_library_or_to_impl(twinops, tmp_path, monke
     assert result.status == 1 and f"call 2 of {libraries.FLA_SCAN}: usual values): dA_log" in result.out
 
 
+def test_a_mask_that_a_library_does_not_define_is_skipped(twinops, tmp_path, monkeypatch):
+    libraries.install(monkeypatch)
+    record(tmp_path, lambda ops: sparse_call()())
+    monkeypatch.setattr("twinops.parity.specs.block_sparse._random_mask", lambda *shape, **_: torch.zeros(shape).bool())
+    result = twinops("check", "--from", tmp_path, "--in-process")
+    assert result.status == 2 and "a query may see no key" in result.out
+
+
 @pytest.mark.slow
 def test_workers_check_two_kernels_of_one_op(twinops, tmp_path):
     x = leaf(2, 6, 2, 8)

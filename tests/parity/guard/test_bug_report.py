@@ -98,6 +98,7 @@ def test_a_name_or_an_option_cannot_become_code(users_capture, tmp_path):
     assert not any(isinstance(node, ast.Raise) for node in nodes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CALLS)
 def test_the_script_calls_a_library_as_the_model_did(name, tmp_path, monkeypatch):
     libraries.FAULTS[name] = 1.02
@@ -117,6 +118,7 @@ def test_a_fault_that_does_not_come_again_is_said_to_be_so(tmp_path, monkeypatch
     assert "not when it was run alone" in (folder / "report.md").read_text() and status_of(folder, monkeypatch) == 0
 
 
+@pytest.mark.slow
 def test_our_own_kernel_gets_a_report_too(twinops, tmp_path, monkeypatch):
     sound = fast.uncompiled.rms_norm
     monkeypatch.setattr(type(fast.uncompiled), "rms_norm", lambda _, x, weight, eps=1e-6: sound(x, weight, eps) * 1.1)
