@@ -401,6 +401,18 @@ def test_a_run_on_raw_clips_of_version_one_resumes(cache, twinops, tmp_path):
     assert "cannot change the data" in twinops("train", "--out", "run", "--resume", "--data", "raw").err
 
 
+def test_a_run_on_raw_clips_of_version_one_starts_again_without_a_checkpoint(twinops, tmp_path):
+    shutil.copytree(STORED / "v1" / "raw_clips", tmp_path, dirs_exist_ok=True)
+    shutil.rmtree("run/checkpoints")
+    (log := Path("run/metrics.jsonl")).write_text(log.read_text().splitlines(keepends=True)[0])
+    words, caption = ["train", "--out", "run", "--resume", "--data", "raw"], Path("raw/0.txt").read_text()
+    Path("raw/0.txt").write_text("another caption")
+    assert "cannot change the data" in twinops(*words).err
+    Path("raw/0.txt").write_text(caption)
+    assert "no checkpoint yet" in (result := twinops(*words)).out and result.status == 0, result.err
+    assert (result := twinops(*words)).status == 0 and "earlier twinops" not in result.out
+
+
 def test_a_folder_of_version_one_is_finished_and_added_to_as_it_would_have_been(twinops, tmp_path):
     shutil.copytree(STORED / "v1" / "raw_clips", tmp_path, dirs_exist_ok=True)
     old = next(Path("cache/clips").iterdir()).rename(tmp_path / "old")
