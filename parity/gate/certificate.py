@@ -276,7 +276,7 @@ def write_certificate(path: Path, ops: dict[str, str], calls: Iterable[Entry], b
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
         earlier = list(stored["calls"]), list(stored.get("blocks", ()))
-    except (OSError, ValueError, LookupError, TypeError):
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
         earlier = [], []
     certificate: dict[str, Any] = {"format": CERTIFICATE_FORMAT, "version": CERTIFICATE_VERSION, "ops": ops}
     for name, old, new in zip(("calls", "blocks"), earlier, (calls, blocks), strict=True):

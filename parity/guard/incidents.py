@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from twinops.parity.environment import describe_environment
-from twinops.parity.guard.capture import how_to_replay
+from twinops.parity.guard.bug_report import write_bug_report
+from twinops.parity.guard.capture import Capture, how_to_replay
 from twinops.parity.guard.finding import Finding
 from twinops.parity.guard.step import Step
 
@@ -53,7 +54,7 @@ class Incidents:
             self._append(step, problem=f"the gradient is {how}", parameters=names)
 
     def _save(self, step: Step, finding: Finding) -> tuple[Path | None, str]:
-        """Return the capture's path, and a line to print."""
+        """Return the capture's path, and what to print."""
         if (capture := finding.capture) is None:
             return None, ""
         if len(list(self._captures.glob("*.safetensors"))) >= self._max_captures:
@@ -67,10 +68,11 @@ class Incidents:
         path = self._captures / f"step-{step.number:08d}-{_file_safe(capture.op)}-{_file_safe(backend)}.safetensors"
         try:
             self._captures.mkdir(exist_ok=True)
-            replace(capture, facts=capture.facts | facts).save(path)
+            (capture := replace(capture, facts=capture.facts | facts)).save(path)
         except OSError as error:
             return None, f"the capture could not be written: {error}"
-        return path, f"to reproduce it: {how_to_replay(path, backend)}"
+        report = [_report_bug(path, capture, step)] if finding.cause == "kernel" else []
+        return path, "\n  ".join([*report, f"to reproduce it: {how_to_replay(path, backend)}"])
 
     def _append(self, step: Step, /, **facts: Any) -> None:
         if step.model.ranks.rank != 0:
@@ -82,6 +84,15 @@ class Incidents:
         except OSError as error:
             self.failure = f"cannot write {self._log}: {error.strerror}"
             self._say(f"  {self._log} could not be written: {error.strerror}")
+
+
+def _report_bug(path: Path, capture: Capture, step: Step) -> str:
+    """Write the report beside a saved capture, and return a line to print."""
+    try:
+        folder = write_bug_report(path, capture, step.model.function_of(capture), step.model.device)
+    except Exception as error:  # it runs a kernel that is known to be faulty
+        return f"no bug report is written, since that raised {type(error).__name__}: {error}"
+    return f"for a bug tracker: {folder / 'report.md'}"
 
 
 def _file_safe(name: str) -> str:

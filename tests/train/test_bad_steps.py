@@ -267,7 +267,7 @@ def test_an_audit_finds_a_gradient_that_is_wrong_and_finite(tmp_path, monkeypatc
     assert skipped == list(range(4, 13)) and {(one["cause"], one["pass"]) for one in incidents} == {
         ("kernel", "backward")
     }
-    assert len(list((tmp_path / "planted/captures").iterdir())) == GuardConfig().captures
+    assert len(list((tmp_path / "planted/captures").glob("*.safetensors"))) == GuardConfig().captures
 
 
 class Adapted(Regression):

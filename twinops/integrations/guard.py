@@ -75,20 +75,24 @@ class Guard:
         for name, value in {"audit_every": 0 if audit_every is None else audit_every, "captures": captures}.items():
             if not isinstance(value, int) or value < 0:
                 raise UsageError(f"{name} must be a whole number, at least 0, not {value!r}")
-        self._module, self._folder, self._watch, self._log = _unwrapped(model), Path(folder).absolute(), watch, log
+        self._module: nn.Module = _unwrapped(model)
+        self._folder: Path = Path(folder).absolute()
+        self._watch: Mapping[str, str | Callable[..., Any]] | None = watch
+        self._log: Callable[[str], None] | None = log
         with watching(self._tapped(SINGLE_PROCESS), watch):  # so that a bad `watch` is refused now
             pass
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from error
-        self._spikes, self._auditor = SpikeDetector(spike_factor), Auditor(self._say, every=audit_every)
-        self._stragglers = None if audit_every == 0 else Stragglers()
-        self._incidents = Incidents(self._folder, self._say, max_captures=captures)
+        self._spikes: SpikeDetector = SpikeDetector(spike_factor)
+        self._auditor: Auditor = Auditor(self._say, every=audit_every)
+        self._stragglers: Stragglers | None = None if audit_every == 0 else Stragglers()
+        self._incidents: Incidents = Incidents(self._folder, self._say, max_captures=captures)
         self._scaler: GradScaler | None = None
         self._usual: Usual | None = None
         self._said: set[str] = set()
-        self._number = 0
+        self._number: int = 0
         self.outcome: Outcome | None = None  # the latest
 
     def run(self, closure: Closure, *, step: int | None = None) -> Outcome:

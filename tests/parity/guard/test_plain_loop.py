@@ -184,6 +184,7 @@ def test_a_bad_step_is_traced_to_its_call_and_logged(tmp_path, direction, fault,
     row = rows(tmp_path)[0]
     assert [row[key] for key in ("format_version", "step", "layer", "pass")] == [1, 7, layer, direction]
     assert tmp_path / row["capture"] == bad.capture and "repeats" not in row
+    assert KERNEL in (bad.capture.with_name(f"{bad.capture.stem}-report") / "report.md").read_text()
     assert Capture.load(bad.capture).judge(norm, CPU, strict=False).status == "fail"
     assert all(x.isfinite().all() for x in model.state_dict().values())
 
