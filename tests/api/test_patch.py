@@ -154,3 +154,14 @@ def test_a_wrong_argument_is_named_before_anything_changes(wrong):
     with pytest.raises(UsageError, match=f"{min(wrong)} must be"):
         twinops.patch(norm, **wrong)
     assert "forward" not in vars(norm)
+
+
+def test_layers_that_are_compiled_one_by_one_do_not_share_a_graph():
+    own = language_model("llama")
+    twinops.patch(patched := copy.deepcopy(own), ops="reference", leave="rms_norm")
+    x, tables = torch.randn(1, 5, 32), own.model.rotary_emb(torch.zeros(1), torch.arange(5)[None])
+    torch.compiler.reset()
+    wanted = [layer.self_attn(x, tables, None)[0] for layer in own.model.layers]
+    for model in (patched, own):
+        got = [torch.compile(layer.self_attn, backend="eager")(x, tables, None)[0] for layer in model.model.layers]
+        assert_close(got, wanted)

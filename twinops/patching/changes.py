@@ -92,7 +92,8 @@ def _copied(function: Any, names: dict[str, Any]) -> FunctionType:
     if inner is not None:
         names, copied = function.__globals__, _copied(inner, names)
         cells = tuple(CellType(copied) if cell.cell_contents is inner else cell for cell in cells)
-    copy = FunctionType(function.__code__, names, function.__name__, function.__defaults__, cells or None)
+    # Dynamo keeps a graph on the code, and its name in the globals, so other globals need code of their own.
+    copy = FunctionType(function.__code__.replace(), names, function.__name__, function.__defaults__, cells or None)
     copy.__kwdefaults__ = function.__kwdefaults__
     vars(copy).update(vars(function) | ({} if inner is None else {"__wrapped__": copied}))
     return copy
