@@ -4,6 +4,7 @@ import json
 import os
 import shlex
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from tests.parity.guard.test_foreign import both_passes, leaf, scan_as_flas_laye
 from twinops import parity
 from twinops.parity import SPECS
 from twinops.parity.check import api, plan
+from twinops.parity.check.plan import side_stream_step
 from twinops.parity.check.recorded import RecordedCall, _parse_call, calls_in, read_calls, write_calls
 from twinops.parity.check.subject import Subject
 from twinops.parity.guard.calls import record_calls
@@ -215,6 +217,22 @@ def test_a_check_has_a_side_stream_only_on_a_gpu(op):
     on_a_cpu = Subject(SPECS[op], CPU, SPECS[op].reference)
     for subject, count in ((on_a_cpu, 0), (replace(on_a_cpu, device=torch.device("cuda")), 1)):
         assert sum(probes.side_stream in step.case.probes for step in subject.steps([torch.bfloat16])) == count
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", SPECS)
+def test_where_streams_do_nothing_a_sound_function_passes_the_side_streams_case(op, monkeypatch):
+    for name in ("Stream", "stream", "synchronize"):
+        monkeypatch.setattr(torch.cuda, name, nullcontext)
+    monkeypatch.setattr(probes, "_BALLAST", 2)
+
+    def steps(self, dtypes, _shape, usual=Subject.steps):
+        (step,) = side_stream_step(usual(self, dtypes))
+        return [replace(step, case=replace(step.case, needs_gpu=False))]
+
+    monkeypatch.setattr(Subject, "steps", steps)
+    report = parity.check(op, SPECS[op].reference, dtypes="fp32", device="cpu", isolate=False)
+    assert [(verdict.status, "on a side stream" in verdict.case) for verdict in report.verdicts] == [("pass", True)]
 
 
 @pytest.mark.gpu
