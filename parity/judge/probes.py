@@ -1,5 +1,6 @@
 """Probes: checks that run a trial's function again under another condition, and raise Fault if it goes wrong."""
 
+import inspect
 import mmap
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -326,7 +327,8 @@ def no_fallback(trial: Trial) -> None:
         trial.forward(trial.function, trial.tensors)
     finally:
         sys.setprofile(before)
-    if getattr(trial.spec.reference, "__code__", None) in called and trial.function is not trial.spec.reference:
+    definition = inspect.unwrap(trial.spec.reference)  # a decorator's code may be a fast op's too
+    if getattr(definition, "__code__", None) in called and trial.function is not trial.spec.reference:
         trial.fail_if_strict(f"{', '.join(trial.outputs)} came from the reference itself")
 
 

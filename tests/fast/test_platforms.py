@@ -61,7 +61,8 @@ CARDS = [
 
 
 @pytest.mark.parametrize(("facts", "backend", "reason"), CARDS)
-def test_an_unfit_card_gets_another_backend_and_is_told(card, twinops, facts, backend, reason):
+def test_an_unfit_card_gets_another_backend_and_is_told(card, twinops, monkeypatch, tmp_path, facts, backend, reason):
+    monkeypatch.setenv("TWINOPS_CACHE", str(tmp_path))  # doctor lists other tests' certificates
     card(**facts)
     with pytest.warns(UserWarning, match=f"{reason}.*run {backend} on cuda"):
         assert fast.default.backend(GPU) == backend
