@@ -1,8 +1,11 @@
 """`twinops compare`."""
 
+import io
+import itertools
 import math
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
@@ -74,6 +77,17 @@ def compare(
     raise typer.Exit(0 if agree else 1)
 
 
+def _speaking_once(open_recipe: Callable[[], "Recipe"]) -> Callable[[], "Recipe"]:
+    """Let only the first side of a comparison say what it read, since both read the same."""
+    sides = itertools.count()
+
+    def open_side() -> "Recipe":
+        with redirect_stdout(io.StringIO()) if next(sides) else nullcontext():
+            return open_recipe()
+
+    return open_side
+
+
 def _compare_layout(settings: "LoopConfig", open_recipe: Callable[[], "Recipe"], ranks: "Ranks", steps: int) -> bool:
     from twinops.train.compare.differences import TOLERANCE
     from twinops.train.compare.layouts import LayoutComparison
@@ -81,7 +95,7 @@ def _compare_layout(settings: "LoopConfig", open_recipe: Callable[[], "Recipe"],
     from twinops.train.reporting.display import Display
 
     say, layout = Display().say, Layout.of(settings, ranks.size)
-    comparison, taken = LayoutComparison(settings, open_recipe, ranks), []
+    comparison, taken = LayoutComparison(settings, _speaking_once(open_recipe), ranks), []
     say(f"{layout} | one process")
     for compared in comparison.steps(steps):
         worst, divergence = compared.worst, compared.divergence
@@ -153,7 +167,7 @@ def _compare_ops(
         raise UsageError(f"--ops {first} and --ops {second} run the same code on {where}: give two that differ")
     options.require_writable("--capture", capture)
 
-    say, comparison = Display().say, Comparison(settings, open_recipe, (first, second))
+    say, comparison = Display().say, Comparison(settings, _speaking_once(open_recipe), (first, second))
     say(f"--ops {first} | --ops {second}")
     for ours, theirs, divergence in comparison.steps(steps):
         say(f"step {ours.step}  {_side_by_side(ours, theirs)}")

@@ -158,7 +158,9 @@ def test_with_every_gradient_inconclusive_they_do_not_agree(small):
 @pytest.mark.slow
 def test_without_torchrun_compare_starts_the_ranks(small):
     out = succeed(command(1, "compare", small("lm-tiny"), "--steps", 1, "--sequence-parallel", 2))
-    assert out.startswith("replicate 2, each sequence over 2 | one process") and "they agree" in out
+    account, heading, *_ = out.splitlines()
+    assert account == "read 1 file as JSON Lines: text.jsonl"
+    assert heading.startswith("replicate 2, each sequence over 2 | one process") and "they agree" in out
 
 
 @pytest.mark.gpu
