@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from twinops.errors import UsageError, require_known
+from twinops.train.language import prepare_command
 from twinops.train.language import presets as language_presets
 from twinops.train.language import recipe as language
 from twinops.train.recipe import RecipeEntry
@@ -17,7 +18,10 @@ from twinops.train.video.vae_config import VAE
 # By a config's `recipe` setting. A config without that setting gets the first row that takes its `family`.
 RECIPES: dict[str, RecipeEntry] = {
     "language": RecipeEntry(
-        plan=language.plan, defaults=language.defaults, presets=language_presets.PRESETS, prepare=language.prepare
+        plan=language.plan,
+        defaults=language.defaults,
+        presets=language_presets.PRESETS,
+        prepare=prepare_command.prepare,
     ),
     "flow": video_entry(FlowRecipe, presets=video_presets.PRESETS),
     "dmd": video_entry(DistillationRecipe),

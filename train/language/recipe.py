@@ -22,8 +22,7 @@ from twinops.train.checkpoint.checkpoints import MANIFEST
 from twinops.train.checkpoint.run_folder import RunFolder
 from twinops.train.config import TrainConfig
 from twinops.train.host_memory import require_host_memory
-from twinops.train.language.data import PackedText, TextBatch, load_tokenizer, open_corpus, open_tokenizer
-from twinops.train.language.data import prepare as prepare_text
+from twinops.train.language.data import PackedText, TextBatch, load_tokenizer, open_corpus
 from twinops.train.language.data.corpus import is_prepared
 from twinops.train.language.data.opening import as_first_released
 from twinops.train.language.data.tokenizer import TOKENIZER
@@ -31,9 +30,8 @@ from twinops.train.language.exporting import read_generation_config, with_token_
 from twinops.train.language.loading import model_folder
 from twinops.train.parallel.layout import Layout
 from twinops.train.parallel.parallelize import Materializer, init_layer_by_layer, parallelize
-from twinops.train.parallel.ranks import distributed_map
 from twinops.train.parallel.shards import gather_tensors
-from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Preparation, Recipe, Resumed
+from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Recipe, Resumed
 
 __all__ = ["LanguageModelRecipe"]
 
@@ -227,22 +225,3 @@ def _require_no_other_tokenizer(folder: Path) -> None:
                 f"{folder} has its tokenizer as {name}, and only a {TOKENIZER} is read: give one with --tokenizer, "
                 "or load and save the tokenizer with transformers, which writes one"
             )
-
-
-def prepare(config: TrainConfig, asked: Preparation) -> None:
-    """Tokenise text into a folder, on all ranks, and say what it holds."""
-    if asked.model is not None or asked.offload_text_encoder:
-        raise UsageError(f"{'--offload-text-encoder' if asked.model is None else '--model'} is for a video preset")
-    tokenizer, ranks = open_tokenizer(config.data.tokenizer or "bytes"), asked.ranks
-    with ranks.together(patient=True), distributed_map(tokenizer.encode_pieces, ranks) as encode_each:
-        if ranks.is_main:
-            raw, out = asked.data.expanduser(), asked.out.expanduser()
-            corpus = prepare_text(raw, out, tokenizer, encode_each=encode_each, format=config.data.format)
-    if not ranks.is_main:
-        return
-    say(f"prepared {corpus.documents:,} documents, {corpus.tokens:,} tokens, in {asked.out}")
-    if asked.config_name is not None:
-        try:
-            corpus.require_vocabulary(config.model.vocab_size)
-        except UsageError as error:
-            raise UsageError(f"{asked.out} is whole, but does not fit {asked.config_name}: {error}") from error
