@@ -27,12 +27,17 @@ _READING_VERSION = 2  # in the cache's keys: raise it when the same files would 
 
 
 def open_corpus(
-    data: Path | None, tokenizer: str | None = None, *, format: str | None = None, trained_on: str | None = None
+    data: Path | None,
+    tokenizer: str | None = None,
+    *,
+    format: str | None = None,
+    text_column: str = "text",
+    trained_on: str | None = None,
 ) -> Corpus:
     """Open a prepared folder, or prepare raw text into the cache with `tokenizer` (bytes by default).
 
-    With no `data`, the text is the topics of Python's built-in help, one document each. `trained_on` is the
-    fingerprint that a resumed run needs.
+    With no `data`, the text is the topics of Python's built-in help, one document each. `format` and `text_column`
+    say how to read raw text, as for `prepare`. `trained_on` is the fingerprint that a resumed run needs.
     """
     try:
         if data is not None and is_prepared(data):
@@ -40,8 +45,8 @@ def open_corpus(
         chosen = open_tokenizer(tokenizer or "bytes")
         if data is None:
             return _open_built_in(chosen)
-        if trained_on is None or not data.exists():
-            return _open_raw(data, chosen, format)
+        if trained_on is None or text_column != "text" or not data.exists():
+            return _open_raw(data, chosen, format, text_column)
         return _reopen_raw(data, chosen, format, trained_on)
     except OSError as error:
         raise UsageError(f"cannot open {error.filename}: {error.strerror}") from error
@@ -73,12 +78,14 @@ def _open_built_in(tokenizer: StoredTokenizer) -> Corpus:
     return corpus
 
 
-def _open_raw(data: Path, tokenizer: StoredTokenizer, format: str | None) -> Corpus:
+def _open_raw(data: Path, tokenizer: StoredTokenizer, format: str | None, text_column: str = "text") -> Corpus:
     files = Account()
     sources = find_sources(data, format, files)
     # With the names, since the stored account of the documents has them.
-    key = _key([(source.name, source.format, source.sha256) for source in sources], tokenizer)
-    corpus = _cached(key, RawText(sources, {"data": str(data.absolute()), "cached": True}), tokenizer)
+    contents = [(source.name, source.format, source.sha256) for source in sources]
+    key = _key(contents if text_column == "text" else [text_column, contents], tokenizer)
+    made_from = {"data": str(data.absolute()), "text_column": text_column, "cached": True}
+    corpus = _cached(key, RawText(sources, made_from), tokenizer)
     _tell([*files.lines(), *corpus.manifest["account"]])
     return corpus
 

@@ -69,7 +69,8 @@ class RawText:
     def _documents(self) -> Iterator[Document]:
         """Yield the documents of each source in turn, with a progress bar on a terminal."""
         yield from self.built_in
-        console, reader, seen = Console(stderr=True), DocumentReader(self.account), set()
+        column = self.made_from.get("text_column", "text")
+        console, reader, seen = Console(stderr=True), DocumentReader(self.account, column), set()
         columns = ("tokenising", BarColumn(), DownloadColumn(), TimeRemainingColumn())
         try:
             with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
@@ -100,15 +101,21 @@ class _WatchedFile(io.FileIO):
 
 
 def prepare(
-    raw: Path, out: Path, tokenizer: Tokenizer, *, encode_each: EncodeEach | None = None, format: str | None = None
+    raw: Path,
+    out: Path,
+    tokenizer: Tokenizer,
+    *,
+    encode_each: EncodeEach | None = None,
+    format: str | None = None,
+    text_column: str = "text",
 ) -> Corpus:
     """Tokenise a file or a folder into `out`, which must be new or empty, and say what became of each input.
 
     `encode_each` maps `tokenizer.encode_pieces` over batches, in order, and may share the work. `format` is "text",
-    "jsonl" or "parquet", for files whose names do not say.
+    "jsonl" or "parquet", for files whose names do not say. `text_column` is the key or column of a record's text.
     """
     account = Account()
-    made_from = {"data": str(raw.absolute()), "format": format}
+    made_from = {"data": str(raw.absolute()), "format": format, "text_column": text_column}
     text = RawText(find_sources(raw, format, account), made_from, account=account)
     corpus = write_corpus(text, out, tokenizer, encode_each)
     for line in account.lines():

@@ -88,8 +88,8 @@ def _find_cut(text: str, tokenizer: Tokenizer) -> int | None:
 class DocumentReader:
     """Reads the documents of files, and enters in an account what it passes over."""
 
-    def __init__(self, account: Account) -> None:
-        self._account = account
+    def __init__(self, account: Account, column: str = "text") -> None:
+        self._account, self._column = account, column
         self._other_fields: set[str] = set()
 
     def read(self, source: Source, file: BinaryIO) -> Iterator[Document]:
@@ -143,13 +143,14 @@ class DocumentReader:
             ) from error
 
     def _text_field(self, names: Collection[str], where: str, noun: str) -> str:
-        matches = [name for name in names if name == "text"] or [n for n in names if n.strip().lower() == "text"]
+        column = self._column
+        matches = [n for n in names if n == column] or [n for n in names if n.strip().lower() == column.lower()]
         if len(matches) != 1:
-            raise UsageError(f"{where}: needs one {noun} called text, and has {list(names)!r:.200}")
+            raise UsageError(f"{where}: needs one {noun} called {column}, and has {list(names)!r:.200}")
         for name in names:
             if name != matches[0] and name not in self._other_fields and len(self._other_fields) < _MAX_FIELDS:
                 self._other_fields.add(name)
-                self._account.skipped("field", "only text is read", name[:40])
+                self._account.skipped("field", f"only {column} is read", name[:40])
         return matches[0]
 
 
