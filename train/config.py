@@ -163,7 +163,8 @@ class TextConfig(Settings, section="data"):
     sequence_length: _Length = 2048
     validation_share: BelowOne = 0.01
     # Of raw files whose names do not say.
-    format: Annotated[Annotated[str, one_of("text", "jsonl", "parquet")] | None, Mark.MAY_CHANGE] = None
+    format: Annotated[Annotated[str, one_of("text", "jsonl", "parquet", "arrow")] | None, Mark.MAY_CHANGE] = None
+    text_column: Annotated[str, Mark.MAY_CHANGE] = "text"  # of JSON Lines, parquet and Arrow
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,6 +15,7 @@ from twinops.terminal import printable, say
 Data = Annotated[Path | None, Option(help="Raw text or clips, or a folder from `twinops prepare`.")]
 Tokenizer = Annotated[str | None, Option(help="For raw text: bytes, a path, or a Hugging Face name.")]
 Format = Annotated[str | None, Option("--format", help="How to read files whose names do not say, such as jsonl.")]
+TextColumn = Annotated[str | None, Option(help="The field or column that holds the text, if it is not `text`.")]
 BatchSize = Annotated[int | None, Option(help="Samples in one step.")]
 MicroBatchSize = Annotated[int | None, Option(help="The most samples in one forward pass.")]
 SequenceLength = Annotated[int | None, Option(help="Tokens in one sample.")]
