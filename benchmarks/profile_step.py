@@ -8,7 +8,7 @@ import torch
 
 from twinops.bench.measure import kernel_times, measure
 from twinops.bench.workloads import WORKLOADS
-from twinops.cli.train import settings_from
+from twinops.cli.settings import settings_from
 from twinops.train import LanguageModelRecipe, Trainer
 
 # A kernel belongs to the first kind that its name matches.

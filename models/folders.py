@@ -66,8 +66,12 @@ def read_config(folder: Path) -> LanguageConfig:
         raise UsageError(f"{folder} holds a video model, where a language model is needed")
     if not (folder / CONFIG).is_file():
         raise UsageError(f"{folder} is not a model folder: it has no {CONFIG}")
-    settings = read_json_object(folder / CONFIG)
-    with prefix_errors(folder / CONFIG):
+    return read_config_file(folder / CONFIG)
+
+
+def read_config_file(path: Path) -> LanguageConfig:
+    settings = read_json_object(path)
+    with prefix_errors(path):
         if (version := settings.pop(_VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
             raise UsageError(f"format {version!r} is unknown to this release, which reads {FORMAT_VERSION}: upgrade")
         return language_model_class(settings.get("model_type")).config_type.from_dict(settings)

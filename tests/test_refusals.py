@@ -11,7 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from twinops.cli.train import settings_from
+from twinops.cli.settings import settings_from
 from twinops.errors import UsageError
 from twinops.terminal import printable
 from twinops.train.reporting.account import Account

@@ -9,6 +9,7 @@ from twinops.train.config import (
     OptimizerConfig,
     ParallelConfig,
     SampleConfig,
+    SourceConfig,
     TextConfig,
     TrainConfig,
     ValidationConfig,
@@ -17,9 +18,9 @@ from twinops.train.language.loading import load_trained
 from twinops.train.language.recipe import LanguageModelRecipe
 from twinops.train.launch import train
 from twinops.train.loop import Outcome, run_recipe
-from twinops.train.presets import resolve
+from twinops.train.presets import branch_config, resolve
 from twinops.train.randomness import sample_generator
-from twinops.train.recipe import Batch, Objective, Parts, Preview, Recipe
+from twinops.train.recipe import Batch, Objective, Parts, Preview, Recipe, ValidationSet
 from twinops.train.trainer import StepResult, Trainer
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.recipes.dmd import DistillationRecipe
@@ -44,6 +45,7 @@ __all__ = [
     "Preview",
     "Recipe",
     "SampleConfig",
+    "SourceConfig",
     "StepResult",
     "TextConfig",
     "TrainConfig",
@@ -51,7 +53,9 @@ __all__ = [
     "VaeConfig",
     "VaeRecipe",
     "ValidationConfig",
+    "ValidationSet",
     "VideoConfig",
+    "branch_config",
     "load_trained",
     "resolve",
     "run_recipe",

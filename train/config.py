@@ -1,11 +1,11 @@
 """The settings of a run. `LoopConfig` is what the loop reads; `TrainConfig` adds what a language model needs.
 
 A field declares its constraints, and whether a resumed run may change it. It may if that leaves the maths as it is, up
-to rounding. Data and video models may move, since their fingerprints are compared instead.
+to rounding. Data and video models may move, since their fingerprints are compared instead. A branch may change more.
 """
 
 import math
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +16,7 @@ from twinops.models import GatedDeltaNetConfig
 from twinops.models._settings import MAX_SIZE, Satisfies, Settings, one_of
 from twinops.models.language import LanguageConfig
 from twinops.ops import parse_choice
-from twinops.train.settings import Mark
+from twinops.train.settings import Clears, Mark
 
 __all__ = [
     "CheckpointConfig",
@@ -26,6 +26,7 @@ __all__ = [
     "OptimizerConfig",
     "ParallelConfig",
     "SampleConfig",
+    "SourceConfig",
     "TextConfig",
     "TrainConfig",
     "ValidationConfig",
@@ -49,6 +50,9 @@ _Length = Annotated[Integer, Field(ge=2, le=MAX_SIZE, description=f"at least 2 a
 _Device = Annotated[
     str, Field(strict=True, pattern=r"^(auto|cpu|cuda(:[1-9]?[0-9])?)$", description="auto, cpu, cuda or cuda:N")
 ]
+_Seed = Annotated[Integer, Field(ge=0, lt=2**63, description="at least 0 and below 2**63")]
+_TextFormat = Annotated[str, one_of("text", "jsonl", "parquet", "arrow")]
+_Name = Annotated[str, Satisfies("a name", lambda name: isinstance(name, str) and name != "")]
 _SpikeFactor = Annotated[
     float,
     Satisfies("0, or a finite number above 1", lambda x: _FINITE.test(x) and (x == 0 or x > 1)),
@@ -64,23 +68,43 @@ def require(holds: bool, key: str, wanted: str, value: object) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Settings, section="optimizer"):
-    name: Annotated[str, one_of("adamw", "muon")] = "adamw"
+    name: Annotated[str, one_of("adamw", "muon"), Mark.FIXED] = "adamw"
     lr: NonNegative = 1e-3
     betas: Annotated[tuple[BelowOne, BelowOne], Field(description="two numbers, at least 0 and below 1")] = (0.9, 0.95)
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.1
-    warmup_share: Share = 0.05
+    schedule: Annotated[str, one_of("cosine", "wsd")] = "cosine"  # wsd: warm-up, stable, decay
+    schedule_start: Natural = 0  # the step after which it begins, for a branch that warms up again
+    warmup_share: Annotated[Share, Clears("warmup_steps")] = 0.05
+    warmup_steps: Natural | None = None  # in place of the share
+    decay_share: Annotated[Share, Clears("decay_steps")] = 0.2
+    decay_steps: Natural | None = None
+    decay_shape: Annotated[str, one_of("linear", "cosine", "1-sqrt")] = "linear"
     final_lr_share: Share = 0.1
     clip_norm: NonNegative = 1.0  # 0 turns clipping off
     momentum: BelowOne = 0.95  # Muon's
     # With the default, one learning rate suits both optimizers.
     muon_scale: Annotated[str, one_of("match_rms_adamw", "original")] = "match_rms_adamw"
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.schedule == "cosine":
+            for key in ("decay_steps", "decay_share", "decay_shape"):
+                if getattr(self, key) != (default := getattr(OptimizerConfig, key)):
+                    raise UsageError(
+                        f"optimizer.{key} is for --schedule wsd. The cosine decays from the end of the warm-up, "
+                        f"and needs it left at {'none' if default is None else default}"
+                    )
+        elif self.warmup_steps is None and self.decay_steps is None:
+            shares = self.warmup_share + self.decay_share
+            require(shares <= 1, "optimizer.warmup_share plus decay_share", "at most 1", shares)
+
 
 @dataclass(frozen=True, kw_only=True)
 class CheckpointConfig(Settings, section="checkpoint"):
     every: Natural = 500  # 0 saves only at the end and on a signal
     keep: Count = 3
+    keep_every: Natural = 0  # steps between checkpoints that are never dropped, to branch from; 0 for none
     snapshot_every: Natural = 0  # steps between copies of the weights alone, which are all kept; 0 for none
 
 
@@ -122,10 +146,11 @@ class ParallelConfig(Settings, section="parallel"):
 
 @dataclass(frozen=True, kw_only=True)
 class LoopConfig(Settings):
-    steps: Annotated[Count, Mark.MAY_GROW] = 1000
+    steps: Annotated[Count, Mark.MAY_GROW, Mark.MAY_BRANCH] = 1000
     batch_size: _BatchSize = 16
     micro_batch_size: Annotated[Count | None, Mark.MAY_CHANGE] = None  # an upper bound; None is the batch
-    seed: Annotated[Integer, Field(ge=0, lt=2**63, description="at least 0 and below 2**63")] = 0
+    seed: _Seed = 0
+    branch_from: Annotated[Path | None, Mark.MAY_BRANCH] = None  # a checkpoint of another run, to go on from
     ops: Annotated[str, Mark.MAY_CHANGE] = "fast"
     device: Annotated[_Device, Mark.MAY_CHANGE] = "auto"
     # None compiles on a GPU, unless an op is pinned to its reference.
@@ -136,7 +161,7 @@ class LoopConfig(Settings):
     # Without activation checkpointing: blocks keep little but the outputs of their matmuls.
     recompute_ops: Annotated[Switch, Mark.MAY_CHANGE] = False
     max_skipped_in_a_row: Annotated[Natural, Mark.MAY_CHANGE] = 10
-    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    optimizer: Annotated[OptimizerConfig, Mark.MAY_BRANCH] = field(default_factory=OptimizerConfig)
     checkpoint: Annotated[CheckpointConfig, Mark.MAY_CHANGE] = field(default_factory=CheckpointConfig)
     validation: Annotated[ValidationConfig, Mark.MAY_CHANGE] = field(default_factory=ValidationConfig)
     guard: Annotated[GuardConfig, Mark.MAY_CHANGE] = field(default_factory=GuardConfig)
@@ -157,14 +182,53 @@ class LoopConfig(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SourceConfig(Settings):
+    """Raw or prepared text: one source of a mixture, or a validation set."""
+
+    path: Path | None = None
+    weight: NonNegative | None = None  # of its rows in the mixture; None is its size
+    name: _Name | None = None  # in the logs; None takes it from the path
+    format: _TextFormat | None = None  # None is the one in `data`
+    text_column: _Name | None = None
+
+
+def _require_sources(key: str, sources: object) -> tuple[SourceConfig, ...]:
+    if not (isinstance(sources, list | tuple) and all(isinstance(one, SourceConfig) for one in sources)):
+        raise UsageError(f"{key} must be a list of SourceConfig, not {sources!r}")
+    if any(one.path is None for one in sources):
+        raise UsageError(f"each of {key} needs a path")
+    return tuple(replace(one, path=Path(one.path)) for one in sources)
+
+
+@dataclass(frozen=True, kw_only=True)
 class TextConfig(Settings, section="data"):
-    path: Annotated[Path | None, Mark.MAY_CHANGE] = None  # None is Python's own reference manual
+    path: Annotated[Path | None, Mark.MAY_CHANGE, Clears("sources")] = None  # None is Python's own reference manual
+    sources: Annotated[tuple[SourceConfig, ...], Mark.MAY_CHANGE, Clears("path")] = ()  # a mixture, in place of `path`
+    validation_sets: Annotated[tuple[SourceConfig, ...], Mark.MAY_CHANGE] = ()
     tokenizer: Annotated[str | None, Mark.PATH_OR_NAME, Mark.MAY_CHANGE] = None
-    sequence_length: _Length = 2048
+    sequence_length: Annotated[_Length, Mark.MAY_BRANCH] = 2048
     validation_share: BelowOne = 0.01
     # Of raw files whose names do not say.
-    format: Annotated[Annotated[str, one_of("text", "jsonl", "parquet", "arrow")] | None, Mark.MAY_CHANGE] = None
-    text_column: Annotated[str, Mark.MAY_CHANGE] = "text"  # of JSON Lines, parquet and Arrow
+    format: Annotated[_TextFormat | None, Mark.MAY_CHANGE] = None
+    text_column: Annotated[_Name, Mark.MAY_CHANGE] = "text"  # of JSON Lines, parquet and Arrow
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for key in ("sources", "validation_sets"):
+            object.__setattr__(self, key, _require_sources(f"data.{key}", getattr(self, key)))
+        if self.path is not None and self.sources:
+            raise UsageError("data.path and data.sources are both set: put the path among the sources")
+        weights = [one.weight for one in self.sources if one.weight is not None]
+        if weights and len(weights) < len(self.sources):
+            raise UsageError(f"only {len(weights)} of {len(self.sources)} data.sources have a weight: give all or none")
+        require(not weights or any(weights), "data.sources' weights", "above 0 for at least one", weights)
+        if any(one.weight is not None for one in self.validation_sets):
+            raise UsageError("data.validation_sets take no weight: each has a loss of its own")
+
+    @property
+    def _paths(self) -> list[Path]:
+        """Where the text to train on is."""
+        return [path for path in (self.path, *(one.path for one in self.sources)) if path is not None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,7 +241,9 @@ class SampleConfig(Settings, section="sample"):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(LoopConfig):
-    start_from: Path | None = None  # the initial weights, whose config replaces `model`
+    batch_size: Annotated[_BatchSize, Mark.MAY_BRANCH] = 16
+    seed: Annotated[_Seed, Mark.MAY_BRANCH] = 0
+    start_from: Path | None = None  # the initial weights, or a config.json alone. Its settings replace `model`
     model: LanguageConfig = field(default_factory=GatedDeltaNetConfig)  # in a table, `model_type` chooses its class
     data: TextConfig = field(default_factory=TextConfig)
     sample: Annotated[SampleConfig, Mark.MAY_CHANGE] = field(default_factory=SampleConfig)

@@ -1,5 +1,6 @@
-"""Start or resume a run from its config."""
+"""Start, resume or branch a run from its config."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,14 @@ from twinops.train.checkpoint.run_folder import RunFolder
 from twinops.train.config import LoopConfig
 from twinops.train.loop import Outcome, run_recipe
 from twinops.train.parallel.ranks import Ranks
-from twinops.train.presets import config_from
+from twinops.train.presets import branch_config, config_from
 from twinops.train.recipe import Plan, Resumed
 from twinops.train.registry import find_recipe
 from twinops.train.settings import to_table
 
 __all__ = ["train"]
+
+_OTHER_KIND = "another kind of model"
 
 
 def train(
@@ -28,16 +31,29 @@ def train(
 
 
 def plan(config: LoopConfig, resumed: Path | None = None) -> Plan:
-    """Find the config's recipe, and let it fill in what a starting model or the run in `resumed` decides."""
-    settings = to_table(config)
-    entry = find_recipe(settings)
+    """Find the config's recipe, and let it fill in what a starting model, a parent or the run in `resumed` decides."""
     checkpoints = list_checkpoints(RunFolder(resumed).checkpoints) if resumed else []
-    if not (resumed and checkpoints) or (stored := stored_config(resumed)) is None:
-        return entry.plan(config, None)
-    before = to_table(stored)
+    stored = stored_config(resumed) if resumed and (checkpoints or config.branch_from) else None
+    if config.branch_from and stored and stored.branch_from:
+        # A command that is run again may name the parent's folder, whose latest checkpoint has moved on.
+        is_same = stored.branch_from.is_relative_to(Path(config.branch_from).absolute())
+        config = replace(config, branch_from=stored.branch_from) if is_same else config
+    if checkpoints and stored:
+        earlier, refusal = Resumed(stored, checkpoints[-1].absolute()), f"{resumed} holds a run of {_OTHER_KIND}"
+        return _plan_after(config, earlier, f"{refusal}: give only --out and --resume")
+    if config.branch_from:
+        parent = branch_config(config.branch_from)
+        config, earlier = replace(config, branch_from=parent.branch_from), Resumed(parent, parent.branch_from)
+        return _plan_after(config, earlier, f"{parent.branch_from} is of {_OTHER_KIND}: leave out the preset")
+    return find_recipe(to_table(config)).plan(config, None)
+
+
+def _plan_after(config: LoopConfig, earlier: Resumed, refusal: str) -> Plan:
+    settings, before = to_table(config), to_table(earlier.config)
+    entry = find_recipe(settings)
     if before.get("family") != settings.get("family") or find_recipe(before).defaults != entry.defaults:
-        raise UsageError(f"{resumed} holds a run of another kind of model: give only --out and --resume")
-    return entry.plan(config, Resumed(stored, checkpoints[-1].absolute()))
+        raise UsageError(refusal)
+    return entry.plan(config, earlier)
 
 
 def stored_config(out: Path) -> Any:

@@ -2,8 +2,6 @@
 
 import signal
 import time
-import uuid
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -16,13 +14,16 @@ import torch
 
 from twinops.errors import RunError, UsageError
 from twinops.files import writing
-from twinops.ops import describe_backend, describe_choice
 from twinops.outside import is_outside
 from twinops.signals import fatal_signals, handling
-from twinops.train.checkpoint.checkpoints import remove_partial_checkpoints, save_checkpoint, save_snapshot
+from twinops.train.checkpoint.checkpoints import (
+    list_checkpoints,
+    remove_partial_checkpoints,
+    save_checkpoint,
+    save_snapshot,
+)
 from twinops.train.checkpoint.rescue import rescue
-from twinops.train.checkpoint.resume import allowed_changes
-from twinops.train.checkpoint.rewinding import refuse_if_checkpoints_are_gone, set_aside_after
+from twinops.train.checkpoint.rewinding import set_aside_after
 from twinops.train.checkpoint.run_folder import RunFolder, RunRecord, claim
 from twinops.train.config import LoopConfig
 from twinops.train.parallel.ranks import Ranks
@@ -30,6 +31,7 @@ from twinops.train.recipe import Recipe
 from twinops.train.reporting.display import Display
 from twinops.train.reporting.metrics import Metrics, NoMetrics, Row, import_wandb
 from twinops.train.settings import to_table
+from twinops.train.starting import set_up
 from twinops.train.step.bad_steps import BadStepPolicy
 from twinops.train.step.execution import Execution
 from twinops.train.trainer import StepResult, Trainer
@@ -72,71 +74,11 @@ def run_recipe(
         display = Display(deferring=True)
         with claim(None if out is None else Path(out), ranks) as run:
             try:
-                trainer, record = _set_up(config, open_recipe, run, display, resume, ranks)
+                trainer, record = set_up(config, open_recipe, run, display, resume, ranks)
                 return _Loop(trainer, run, record, display, started).run()
             except torch.OutOfMemoryError as error:
                 ways = "lower --micro-batch-size, or add --activation-checkpointing" + " or --shard" * (ranks.size > 1)
                 raise RunError(f"out of memory: {ways} ({error})") from error
-
-
-def _set_up(
-    config: LoopConfig, open_recipe: Callable[[], Recipe], run: RunFolder, display: Display, resume: bool, ranks: Ranks
-) -> tuple[Trainer, RunRecord]:
-    """Check everything that can be refused, and only then write to the folder. A resumed run writes nothing yet."""
-    with ranks.together(patient=True):
-        run.require_no_foreign_files()
-        if run.has_steps() and not resume:
-            raise UsageError(f"{run.path} already holds a run: add --resume to continue it, or choose another --out")
-        stored = run.read_record() if run.has_steps() else None
-        changes = allowed_changes(stored.config, config) if stored else []
-        checkpoint = run.latest_checkpoint(ranks=ranks)
-        if stored and not checkpoint:
-            refuse_if_checkpoints_are_gone(run, stored.config)
-    with ranks.together(patient=True):
-        recipe = open_recipe()
-        is_other = stored and stored.data_fingerprint != recipe.fingerprint
-        # A run that starts again from step 1 need not read its data as the release that began it did.
-        if stored and is_other and (checkpoint or not recipe._has_fingerprint(stored.data_fingerprint)):
-            raise UsageError(
-                f"--resume cannot change the data: its content or its tokenizer is not what {run.path} was trained on"
-            )
-    trainer = Trainer(config, recipe, log=display.say, resuming=checkpoint is not None)
-    with ranks.together(patient=True):
-        if checkpoint:
-            checkpoint.restore(trainer)
-
-    record = RunRecord(stored.run_id if stored else uuid.uuid4().hex, recipe.fingerprint, to_table(config))
-    with ranks.together(patient=True):
-        if ranks.is_main and not (resume and run.record.exists()):
-            run.write_record(record)
-        _print_summary(trainer, run, display)
-        if resume:
-            step = checkpoint and checkpoint.step
-            display.say(f"resuming after step {step}" if checkpoint else "no checkpoint yet: starting at step 1")
-        for change in changes if trainer.steps_done < config.steps else ():
-            display.say(f"changed {change}")
-        display.raise_failure()
-    return trainer, record
-
-
-def _print_summary(trainer: Trainer, run: RunFolder, display: Display) -> None:
-    config, execution = trainer.config, trainer.execution
-    parameters = sum(p.numel() for optimizer in trainer.optimizers for p in optimizer.parameters)
-    split = f" in micro-batches of {execution.micro_batch_size}" * (execution.micro_batch_size < config.batch_size)
-    display.say(f"run: {run.path}")
-    display.say(f"training {parameters:,} parameters for {config.steps:,} steps of {config.batch_size} samples{split}")
-    if data := trainer.recipe.describe():
-        display.say(f"data: {data}")
-    display.say(f"device: {execution.describe()}")
-    if trainer.ranks.size > 1 or execution.layout.fsdp:
-        display.say(f"ranks: {execution.layout}")
-    if matrices := [x for one in trainer.optimizers if one.muon for x in one.muon.matrices.values()]:
-        display.say(f"Muon has {sum(x.numel() for x in matrices):,} of the parameters, in {len(matrices):,} matrices")
-    backends = defaultdict(list)
-    for op, backend in describe_choice(config.ops, trainer.device).items():
-        backends[backend].append(op)
-    for backend, ops in backends.items():
-        display.say(f"ops ({describe_backend(backend, trainer.device)}): {', '.join(ops)}")
 
 
 class _StopRequest(ExitStack):
@@ -225,8 +167,8 @@ class _Loop:
         self.skipped += not result.applied
         self.unlogged = row = _row_of(result, seconds, self.policy.auditor.seconds - audited)
         self._update_certificate()
-        if self._is_due(self.config.validation.every) and (loss := self.trainer.validate()) is not None:
-            row["validation_loss"] = loss
+        if self._is_due(self.config.validation.every) and (losses := self.trainer.validation_losses()):
+            row |= losses
             self.trainer.write_certificate(self.folder.certificate)
         self.unlogged = None
         with self.together():
@@ -242,7 +184,7 @@ class _Loop:
             self._give_up(metrics, f"{problem} on {skipped} steps in a row, up to step {row['step']}. None was applied")
         if self._is_due(self.config.checkpoint.snapshot_every):
             save_snapshot(self.trainer, self.folder.snapshots)
-        if self._is_due(self.config.checkpoint.every):
+        if self._is_due(self.config.checkpoint.every) or self._is_due(self.config.checkpoint.keep_every):
             self._save(metrics)
         if self._is_due(self.config.validation.every):
             self._preview(metrics, stop)
@@ -293,7 +235,8 @@ class _Loop:
 
     def _give_up(self, metrics: NoMetrics, reason: str) -> NoReturn:
         self._save(metrics)
-        saved = f", and the weights are saved in {self.folder.checkpoints}" * bool(self.trainer.steps_done)
+        folder = self.folder.checkpoints
+        saved = f", and the weights are saved in {folder}" * bool(list_checkpoints(folder))
         raise RunError(f"{reason}{saved}\n  {self.policy.finding}\n  {self.policy.advice()}")
 
     def _is_due(self, every: int) -> bool:

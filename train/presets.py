@@ -1,19 +1,23 @@
 """The named configs, and TOML files that start from one."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 from twinops.errors import UsageError
 from twinops.files import find_path
+from twinops.train.checkpoint.branching import open_branch_point
 from twinops.train.checkpoint.storage import FORMAT_VERSION, require_known_format
+from twinops.train.config import LoopConfig
 from twinops.train.registry import RECIPES, find_recipe
 from twinops.train.settings import override, read_toml
 
-__all__ = ["PRESETS", "resolve"]
+__all__ = ["PRESETS", "branch_config", "resolve"]
 
 DEFAULT_PRESET = "lm-tiny"
-_OWN_KEYS = "preset", "family", "recipe", "format_version"
+_OWN_KEYS = "preset", "family", "recipe", "format_version", "branch_from"
 
 PRESETS: dict[str, Any] = {name: config for row in RECIPES.values() for name, config in row.presets.items()}
 
@@ -23,8 +27,22 @@ def config_from(table: Mapping[str, Any]) -> Any:
     return override(find_recipe(table).defaults(table), table)
 
 
+def branch_config(checkpoint: str | Path) -> Any:
+    """Return the config of a branch that changes nothing: that of a checkpoint, or of a run's latest."""
+    progress = open_branch_point(find_path(checkpoint), ranks=None).progress
+    try:
+        return replace(config_from(progress.config), branch_from=progress.checkpoint)
+    except UsageError as error:
+        raise UsageError(f"{progress.checkpoint}: {error}") from error
+
+
 def resolve(name_or_toml: str) -> Any:
-    """Return a preset by name, or a TOML file laid over the preset that its `preset` key names."""
+    """Return a preset by name, or a TOML file laid over its `preset`, or else over its `branch_from`'s settings."""
+    return resolve_over(name_or_toml, lambda checkpoint: checkpoint and branch_config(checkpoint))
+
+
+def resolve_over(name_or_toml: str, inherited: Callable[[Path | None], Any]) -> Any:
+    """As `resolve`. `inherited` takes the file's `branch_from`, and gives the config under a file with no preset."""
     if name_or_toml in PRESETS:
         return PRESETS[name_or_toml]
     path = find_path(name_or_toml)
@@ -41,6 +59,9 @@ def resolve(name_or_toml: str) -> Any:
         raise UsageError(f"{path} holds no settings")
     require_known_format(path, table.pop("format_version", FORMAT_VERSION))
     try:
+        branch_from = override(LoopConfig(), {"branch_from": table.get("branch_from")}).branch_from
+        if "preset" not in table and "model" not in table and (base := inherited(branch_from)):
+            return override(base, table)
         if "preset" not in table and ("family" in table or "recipe" in table):
             return config_from(table)
         preset = table.pop("preset", DEFAULT_PRESET)

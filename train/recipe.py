@@ -10,12 +10,13 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from twinops.errors import UsageError
 from twinops.ops import Ops
 from twinops.train.config import LoopConfig, OptimizerConfig
 from twinops.train.parallel.mesh import Mesh
 from twinops.train.parallel.ranks import Ranks
 
-__all__ = ["Batch", "Objective", "Parts", "Preview", "Recipe"]
+__all__ = ["Batch", "Objective", "Parts", "Preview", "Recipe", "ValidationSet"]
 
 Weights = nn.Module | Mapping[str, Tensor]
 
@@ -74,6 +75,26 @@ class Preview:
     fps: float
 
 
+@dataclass(frozen=True)
+class ValidationSet:
+    """Held-out data with a loss of its own."""
+
+    batches: Callable[[int, int], Iterable[Batch]]  # as `Recipe.validation_batches`
+    share: float = 0.0  # its weight in the one `validation_loss` of a recipe that has no `validation_batches`
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a checkpoint's run had come, and under which settings."""
+
+    checkpoint: Path
+    step: int
+    samples: int
+    data_fingerprint: str
+    place: Mapping[str, Any]  # the recipe's `_place`
+    config: Mapping[str, Any]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
     """What a recipe supports beyond data parallelism."""
@@ -104,6 +125,20 @@ class Recipe(ABC):
         return fingerprint == self.fingerprint
 
     @property
+    def _place(self) -> Mapping[str, Any]:
+        """Return, in JSON's types, what the order of the data depends on beyond the settings and a sample's number."""
+        return {}
+
+    def _continue_from(self, progress: Progress) -> list[str]:
+        """Take up the data where a checkpoint of this run, or the one that it branches from, left it. Return notes."""
+        if self.fingerprint != progress.data_fingerprint:
+            raise UsageError(
+                f"the data is not what {progress.checkpoint} was trained on, and only a language model's branch may "
+                "change it: start a new run from those weights with --model"
+            )
+        return []
+
+    @property
     def _reads_weights_after_update(self) -> bool:
         return type(self).after_update is not Recipe.after_update
 
@@ -127,6 +162,10 @@ class Recipe(ABC):
     def validation_batches(self, samples: int, batch_size: int) -> Iterable[Batch]:
         """Return at most `samples` held-out samples, the same at every call, in batches of the training shape."""
         return ()
+
+    def validation_sets(self) -> Mapping[str, ValidationSet]:
+        """Return further held-out data by name. Each one's loss is logged as `validation_loss/NAME`."""
+        return {}
 
     def previews(self, checked: Callable[[], AbstractContextManager[None]]) -> Iterable[Preview]:
         """Return clips to write on each validation. The models run inside `checked()`."""
@@ -153,10 +192,10 @@ def capabilities_of(recipe: Recipe) -> Capabilities:
 
 
 class Resumed(NamedTuple):
-    """The run that is being continued."""
+    """The run that is being continued, or branched from."""
 
     config: Any  # its stored settings, of the class that the recipe's `defaults` gives
-    checkpoint: Path  # its latest
+    checkpoint: Path  # its latest, or the one that a branch starts from
 
 
 class Plan(NamedTuple):

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from difflib import get_close_matches
 from enum import Enum, auto
 from functools import cache
@@ -44,7 +44,16 @@ class Mark(Enum):
 
     MAY_CHANGE = auto()  # in a resumed run. On a section, it covers every key within
     MAY_GROW = auto()  # in a resumed run
+    MAY_BRANCH = auto()  # may change in a branch, as may all that a resumed run may change
+    FIXED = auto()  # may not change, whatever its section says
     PATH_OR_NAME = auto()  # text that may be a path, in which a control character is a backslash that TOML has read
+
+
+@dataclass(frozen=True)
+class Clears:
+    """Metadata of a field that is another way to say `other`. A table that sets only this one resets that one."""
+
+    other: str
 
 
 class _Argument(str):
@@ -173,6 +182,9 @@ def _override(config: Any, changes: Mapping[str, Any], prefix: str, known: list[
         key, current = prefix + name, getattr(config, name)
         if name in values:
             raise UsageError(f"{key} is set twice, in different letter case")
+        if get_origin(hints[name]) is tuple and is_dataclass(item_type := get_args(hints[name])[0]):
+            values[name] = _convert_tables(value, item_type, key)
+            continue
         if not is_dataclass(current):
             values[name] = _convert(value, hints[name], key, current)
             if Mark.PATH_OR_NAME in annotations_of(type(config), name):
@@ -183,6 +195,10 @@ def _override(config: Any, changes: Mapping[str, Any], prefix: str, known: list[
         if hints[name] is LanguageConfig:
             current, value = _choose_model(current, value, key)
         values[name] = _override(current, value, f"{key}.", known)
+    for name in [name for name, value in values.items() if value not in (None, ())]:
+        for mark in annotations_of(type(config), name):
+            if isinstance(mark, Clears):
+                values.setdefault(mark.other, getattr(type(config), mark.other))
     try:
         return replace(config, **values)
     except UsageError as error:
@@ -202,7 +218,28 @@ def _choose_model(current: Any, table: Table, key: str) -> tuple[Any, Table]:
             before, current = to_plain(current), LANGUAGE_MODELS[model_type].config_type()
             shared = {field.name for field in fields(current)} - {name.lower() for name in rest}
             rest |= {name: value for name, value in before.items() if name in shared}
+    # fla's config.json has keys that are no settings here, and people copy it whole.
+    foreign = {name: rest.pop(name) for name in list(rest) if current._is_foreign(name.lower())}
+    try:
+        current._require_implemented({name.lower(): _as_json(value) for name, value in foreign.items()})
+    except UsageError as error:
+        raise UsageError(f"{key}.{error}") from None
     return current, rest
+
+
+def _as_json(given: Any) -> Any:
+    """Return a table's value of no declared type as config.json would have it."""
+    value = _unquote(_parse(given))
+    return None if value == _NONE else value
+
+
+def _convert_tables(given: Any, item_type: Any, key: str) -> tuple[Any, ...]:
+    """Return a list of tables as configs. Text stands for a table with that as its first field."""
+    value, first = _parse(given), fields(item_type)[0].name
+    items = [] if value in (None, _NONE) else value if isinstance(value, list | tuple) else [value]
+    tables = [item if isinstance(item, dict) else {first: item} for item in items]
+    known = [field.name for field in fields(item_type)]
+    return tuple(_override(item_type(), table, f"{key}[{at}].", known) for at, table in enumerate(tables))
 
 
 def _suggestion(prefix: str, name: str, siblings: list[str], known: list[str]) -> str:

@@ -1,6 +1,6 @@
 """Run the optimizer steps of any recipe. Folders, logging and signals are left to the loop."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -29,6 +29,7 @@ from twinops.train.step.update import Updater
 
 __all__ = ["StepResult", "Trainer"]
 
+VALIDATION_LOSS = "validation_loss"
 _UNCHECKED = "a compiled block could not be checked on its inputs"
 
 
@@ -232,17 +233,32 @@ class Trainer:
 
     def for_guard(self, step: int, *, micro_batches: int | None = None) -> Step:
         """Return `step` as the guard audits or investigates it: whole, or only its first `micro_batches`."""
-        size = self.config.batch_size
+        first = self._batches.first_sample(step)
         return Step(
             self._tapped,
             step,
             rerun=partial(self.rerun, step, micro_batches=micro_batches),
             micro_batches=lambda: [batch.tensors for batch in self.batches(step)],
-            samples=f"samples {(step - 1) * size} to {step * size - 1}",
+            samples=f"samples {first} to {first + self.config.batch_size - 1}",
         )
 
     def validate(self) -> float | None:
         """Return the first objective's mean loss on held-out data, or None if the recipe has none."""
+        return self.validation_losses().get(VALIDATION_LOSS)
+
+    def validation_losses(self) -> dict[str, float]:
+        """Return `validate`'s loss and that of each of the recipe's validation sets, by their keys in the metrics."""
+        sets, losses, shares = self.recipe.validation_sets(), dict[str, float](), dict[str, float]()
+        overall = self._validate(self.recipe.validation_batches)
+        for name, one in sets.items():
+            if (loss := self._validate(one.batches)) is not None:
+                key = f"{VALIDATION_LOSS}/{name}"
+                losses[key], shares[key] = loss, one.share
+        if overall is None and (total := sum(shares.values())):
+            overall = sum(share * losses[key] for key, share in shares.items() if share) / total
+        return ({} if overall is None else {VALIDATION_LOSS: overall}) | losses
+
+    def _validate(self, source: Callable[[int, int], Iterable[Batch]]) -> float | None:
         objective = self.parts.objectives[0]
         modes = {module: module.training for module in objective.module.modules()}
         seed_default_generators(self.device, self.config.seed, "validation")
@@ -251,7 +267,7 @@ class Trainer:
         try:
             # Eager, because compiled blocks would need a second compile to run without gradients.
             with self.checked():
-                for batch, counts in self._batches.held_out(self.config.validation.samples):
+                for batch, counts in self._batches.held_out(source, self.config.validation.samples):
                     loss = self._loss(objective.name, batch)
                     if counts:
                         total += torch.stack([loss.double(), torch.full_like(total[1], batch.weight)])

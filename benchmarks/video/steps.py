@@ -20,7 +20,7 @@ import typer
 
 from benchmarks.video.work import CountedWork
 from twinops.bench.measure import ceilings
-from twinops.cli.train import settings_from
+from twinops.cli.settings import settings_from
 from twinops.train import Trainer
 from twinops.train.launch import plan
 from twinops.train.video import table

@@ -86,14 +86,23 @@ class LanguageConfig(Settings):
         """Parse fla's config.json, old keys included. An unknown key or an unimplemented feature is an error."""
         names = [field.name for field in fields(cls)]
         for key in settings:
-            if not (key.startswith("_") or key in _WITHOUT_EFFECT or key in cls._fixed):
+            if not cls._is_foreign(key):
                 require_known("model setting", key, names)
         model_type = settings.get("model_type", cls.model_type)
         require(model_type == cls.model_type, f"model_type must be {cls.model_type!r}, not {model_type!r}")
+        cls._require_implemented(settings)
+        return cls(**{key: value for key, value in settings.items() if key in names})
+
+    @classmethod
+    def _is_foreign(cls, key: str) -> bool:
+        """Return whether `key` is one of fla's or transformers' that has no field here."""
+        return key.startswith("_") or key in _WITHOUT_EFFECT or key in cls._fixed
+
+    @classmethod
+    def _require_implemented(cls, settings: Mapping[str, Any]) -> None:
         for key, implemented in cls._fixed.items():
             value = settings.get(key, implemented)
             require(value == implemented, f"{key} = {value!r} is not implemented; only {implemented!r} is")
-        return cls(**{key: value for key, value in settings.items() if key in names})
 
     def to_dict(self) -> dict[str, Any]:
         """Return the content of fla's config.json."""

@@ -19,7 +19,7 @@ from twinops.train import (
     resolve,
     sample_generator,
 )
-from twinops.train.optim.optimizer import learning_rate
+from twinops.train.optim.schedule import learning_rate
 
 
 def trainer_for(config, **changes):

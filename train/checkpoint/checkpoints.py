@@ -18,11 +18,13 @@ from torch import Tensor, nn
 from twinops.errors import RunError, UsageError
 from twinops.files import flush_to_disk, writing
 from twinops.models.weights import StoredTensor, open_tensors, prefix_errors
-from twinops.train.checkpoint.storage import FORMAT_VERSION, read_record, write_record
+from twinops.train.checkpoint.progress import PROGRESS, progress_from_run, read_progress, write_progress
+from twinops.train.checkpoint.storage import FORMAT_VERSION, RUN_RECORD, read_record, write_record
+from twinops.train.config import CheckpointConfig
 from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.parallel.saving import save_shards
 from twinops.train.parallel.shards import box_of, count_shards, local, on_host
-from twinops.train.recipe import Weights
+from twinops.train.recipe import Progress, Weights
 from twinops.train.trainer import Trainer
 
 MANIFEST = "checkpoint.json"
@@ -40,24 +42,39 @@ class Checkpoint:
     recent_norms: dict[str, list[float]]
 
     @classmethod
-    def open(cls, folder: Path, *, optimizers: bool = True, ranks: Ranks = ALONE) -> "Checkpoint":
-        """Read the manifest and check the files against it. Without `optimizers`, their files may be absent.
-
-        Each of the `ranks` checks its share of the files.
-        """
+    def read(cls, folder: Path) -> "Checkpoint":
+        """Read the manifest alone."""
         kinds = {"step": int, "skipped_in_a_row": int, "files": dict, "recent_norms": dict}
         checkpoint = cls(folder, **read_record(folder / MANIFEST, kinds, {"recent_norms": {}}, SHARDED_VERSION))
         norms = checkpoint.recent_norms.values()
         if not all(isinstance(one, list) and all(isinstance(norm, int | float) for norm in one) for one in norms):
             raise UsageError(f"{folder / MANIFEST} is damaged: it has no valid 'recent_norms'")
-        for name, checksum in list(checkpoint.files.items())[ranks.rank :: ranks.size]:
-            if name.startswith("optimizer-") and not optimizers:
-                continue
-            if not (folder / name).is_file():
-                raise UsageError(f"{folder} is damaged: {name} is missing")
-            if _checksum(folder / name) != checksum:
-                raise UsageError(f"{folder} is damaged: {name} does not match its checksum")
         return checkpoint
+
+    @classmethod
+    def open(cls, folder: Path, *, optimizers: bool = True, ranks: Ranks = ALONE) -> "Checkpoint":
+        """Read the manifest and check the files against it. Without `optimizers`, their files may be absent.
+
+        Each of the `ranks` checks its share of the files.
+        """
+        checkpoint = cls.read(folder)
+        for name in list(checkpoint.files)[ranks.rank :: ranks.size]:
+            if optimizers or not name.startswith("optimizer-"):
+                checkpoint._check(name)
+        return checkpoint
+
+    def _check(self, name: str) -> None:
+        if not (self.folder / name).is_file():
+            raise UsageError(f"{self.folder} is damaged: {name} is missing")
+        if _checksum(self.folder / name) != self.files[name]:
+            raise UsageError(f"{self.folder} is damaged: {name} does not match its checksum")
+
+    @property
+    def progress(self) -> Progress:
+        if PROGRESS not in self.files:
+            return progress_from_run(self.folder, self.step, self.folder.absolute().parent.parent / RUN_RECORD)
+        self._check(PROGRESS)
+        return read_progress(self.folder, self.step)
 
     def load_weights(self, name: str, module: Weights) -> None:
         stored, wanted = self._tensors(name), _weights(module)
@@ -78,6 +95,7 @@ class Checkpoint:
                 optimizer.load_state(state)
         trainer.steps_done, trainer.skipped_in_a_row = self.step, self.skipped_in_a_row
         trainer.spikes.recent = dict(self.recent_norms)
+        trainer._batches.go_on_after(self.step, self.progress.samples)
 
     def _tensors(self, name: str) -> dict[str, StoredTensor]:
         if not any(file == f"{name}.safetensors" or file.startswith(f"{name}/") for file in self.files):
@@ -88,7 +106,11 @@ class Checkpoint:
 def list_checkpoints(parent: Path) -> list[Path]:
     """Return the checkpoint folders under `parent`, oldest first."""
     folders = [path for path in parent.glob("step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
-    return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted(folders, key=_step_of)
+
+
+def _step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
 
 
 def folder_of_step(parent: Path, step: int) -> Path:
@@ -113,6 +135,8 @@ def _save(trainer: Trainer, parent: Path, ranks: Ranks, *, weights_only: bool) -
         with _writing(folder, ranks):
             if ranks.is_main:
                 trainer.recipe.save_extras(partial)
+                if not weights_only:
+                    write_progress(trainer, partial)
         # Each rank reads back and flushes a share, since a large model's files take minutes.
         paths = ranks.broadcast(0, sorted(partial.rglob("*")) if ranks.is_main else [])
         with _writing(folder, ranks):
@@ -146,13 +170,15 @@ def save_checkpoint(trainer: Trainer, parent: Path, ranks: Ranks | None = None) 
     """
     ranks = ranks or trainer.ranks
     folder = _save(trainer, parent, ranks, weights_only=False)
-    ranks.on_main(lambda: _drop_old(parent, trainer.config.checkpoint.keep))
+    ranks.on_main(lambda: _drop_old(parent, trainer.config.checkpoint))
     return folder
 
 
-def _drop_old(parent: Path, keep: int) -> None:
+def _drop_old(parent: Path, config: CheckpointConfig) -> None:
     with writing(parent):
-        for old in list_checkpoints(parent)[:-keep]:
+        for old in list_checkpoints(parent)[: -config.keep]:
+            if config.keep_every and _step_of(old) % config.keep_every == 0:
+                continue
             old.rename(_hidden(old))  # a kill during the deletion must not leave half a checkpoint under its name
         remove_partial_checkpoints(parent)
 

@@ -1,4 +1,4 @@
-"""Compare the settings of a stored run with those that it is to resume with."""
+"""Compare the settings of a stored run with those that it is to resume or branch with."""
 
 import json
 from collections.abc import Mapping
@@ -10,32 +10,46 @@ from twinops.models._settings import annotations_of
 from twinops.train.settings import Mark, flatten, to_plain, to_table
 
 
-def allowed_changes(stored: Mapping[str, Any], config: Any) -> list[str]:
+def allowed_changes(stored: Mapping[str, Any], config: Any, *, branching: bool = False) -> list[str]:
     """Return a line for each setting of `config` that differs from the table `stored`.
 
-    Raise unless each is marked `MAY_CHANGE`, or `MAY_GROW` and has grown. A key that `stored` lacks is newer than the
-    run, and counts as its default.
+    Raise unless each is marked `MAY_CHANGE`, or `MAY_GROW` and has grown, or `MAY_BRANCH` when `branching`. A key that
+    `stored` lacks is newer than the run, and counts as its default.
     """
     before, after = flatten(_with_defaults(stored, config)), flatten(to_table(config))
-    allowed, refused = [], []
+    allowed, refused, branchable = [], [], True
     for key in before | after:
         old, new = before.get(key), after.get(key)
         if old == new:
             continue
-        change = f"{key} from {json.dumps(old, ensure_ascii=False)} to {json.dumps(new, ensure_ascii=False)}"
+        change = f"{key} from {_shown(old)} to {_shown(new)}"
         marks = _marks(config, key)
-        if Mark.MAY_CHANGE in marks:
-            allowed.append(change)
+        may_branch = Mark.MAY_BRANCH in marks and Mark.FIXED not in marks
+        if Mark.MAY_CHANGE in marks or (branching and may_branch):
+            allowed += [change] * (key != "branch_from")
         elif Mark.MAY_GROW in marks and isinstance(old, int | float) and new is not None and new > old:
             allowed.append(change + ", which stretches the learning-rate schedule" * (key == "steps"))
         else:
             refused.append(change)
-    if refused:
+            branchable &= may_branch
+    if refused and branching:
         raise UsageError(
-            f"--resume cannot change {', '.join(refused)}: give only --out and --resume to keep the run's settings, "
+            f"a branch cannot change {', '.join(refused)}: leave out the preset to keep the checkpoint's settings, "
             "or start a new run from its weights with --model"
         )
+    if refused:
+        way = "a branch of it with --branch-from" if branchable else "a new run from its weights with --model"
+        raise UsageError(
+            f"--resume cannot change {', '.join(refused)}: give only --out and --resume to keep the run's settings, "
+            f"or start {way}"
+        )
     return allowed
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, list):  # a table in a list is shown without the keys that it leaves unset
+        value = [{k: v for k, v in one.items() if v is not None} if isinstance(one, dict) else one for one in value]
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _marks(config: Any, key: str) -> list[Any]:

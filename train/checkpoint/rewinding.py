@@ -16,9 +16,10 @@ from twinops.train.checkpoint.run_folder import RunFolder
 def refuse_if_checkpoints_are_gone(run: RunFolder, settings: Mapping[str, Any]) -> None:
     """Raise if a run that has no checkpoint got past the step on which it saved one, by its stored `settings`."""
     steps, every = settings.get("steps", math.inf), settings.get("checkpoint", {}).get("every", 0)
-    reached = max([0, *_files_by_step(run).values(), *(step for step in map(_step_of, _rows(run)) if step < math.inf)])
+    taken = [*_files_by_step(run).values(), *(step for step in map(_step_of, _rows(run)) if 0 < step < math.inf)]
+    reached, start = max(taken, default=0), min(taken, default=1) - 1 if settings.get("branch_from") else 0
     was_killed_saving = any(run.checkpoints.glob(".step-*.partial"))
-    if 0 < every < reached or (reached >= steps and not was_killed_saving):
+    if (every and start // every < (reached - 1) // every) or (reached >= steps and not was_killed_saving):
         raise UsageError(
             f"{run.path} reached step {reached}, but {run.checkpoints} holds no checkpoint to resume from: "
             f"put one back, or {run.way_to_start_anew()}"

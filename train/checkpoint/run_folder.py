@@ -12,7 +12,7 @@ from typing import Any
 from twinops.errors import UsageError
 from twinops.files import LOCK, flush_to_disk, holding, write_atomically, writing
 from twinops.train.checkpoint.checkpoints import MANIFEST, Checkpoint, list_checkpoints
-from twinops.train.checkpoint.storage import FORMAT_VERSION, read_record, write_record
+from twinops.train.checkpoint.storage import FORMAT_VERSION, RUN_RECORD, read_record, write_record
 from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.settings import to_toml
 
@@ -27,7 +27,7 @@ class RunRecord:
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.record = path / "run.json"
+        self.record = path / RUN_RECORD
         self.config = path / "config.toml"
         self.certificate = path / "certificate.json"
         self.metrics = path / "metrics.jsonl"

@@ -10,6 +10,7 @@ from twinops.errors import UsageError
 from twinops.files import read_text, write_atomically
 
 FORMAT_VERSION = 1
+RUN_RECORD = "run.json"
 _MAX_BYTES = 2**28  # prepared.json lists every clip that was skipped
 
 

@@ -18,20 +18,21 @@ from twinops.models.language import LanguageConfig, LanguageModel, build_languag
 from twinops.models.weights import open_weights
 from twinops.ops import Ops
 from twinops.terminal import say
-from twinops.train.checkpoint.checkpoints import MANIFEST
-from twinops.train.checkpoint.run_folder import RunFolder
+from twinops.train.checkpoint.checkpoints import MANIFEST, Checkpoint
 from twinops.train.config import TrainConfig
 from twinops.train.host_memory import require_host_memory
-from twinops.train.language.data import PackedText, TextBatch, load_tokenizer, open_corpus
+from twinops.train.language.data import PackedText, TextBatch, load_tokenizer
 from twinops.train.language.data.corpus import is_prepared
 from twinops.train.language.data.opening import as_first_released
 from twinops.train.language.data.tokenizer import TOKENIZER
 from twinops.train.language.exporting import read_generation_config, with_token_ids, write_generation_config
-from twinops.train.language.loading import model_folder
+from twinops.train.language.loading import model_folder, with_new_model
+from twinops.train.language.text import RunText
 from twinops.train.parallel.layout import Layout
 from twinops.train.parallel.parallelize import Materializer, init_layer_by_layer, parallelize
 from twinops.train.parallel.shards import gather_tensors
-from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Recipe, Resumed
+from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Progress, Recipe, Resumed, ValidationSet
+from twinops.train.settings import to_plain
 
 __all__ = ["LanguageModelRecipe"]
 
@@ -43,19 +44,11 @@ class LanguageModelRecipe(Recipe):
     model: LanguageModel
 
     def __init__(self, config: TrainConfig, *, resumed: Path | None = None) -> None:
-        """Open the data. `resumed` is the checkpoint that the run goes on from."""
-        self.config, data = config, config.data
-        record = None if resumed is None else RunFolder(resumed.parent.parent).read_record()
-        trained_on = None if record is None else record.data_fingerprint
-        self.corpus = open_corpus(data.path, data.tokenizer, format=data.format, trained_on=trained_on)
+        """Open the data. `resumed` is the checkpoint that the run goes on from, or branches from."""
+        self.config, self._data = config, RunText(config, _trained_on(resumed, config) if resumed else None)
+        self.text = self._data.sources[0].text
+        self.corpus = self.text.corpus
         self._generation = read_generation_config(resumed) if resumed else {}
-        self.corpus.require_vocabulary(config.model.vocab_size)
-        self.text = PackedText(
-            self.corpus,
-            sequence_length=config.data.sequence_length,
-            seed=config.seed,
-            validation_share=config.data.validation_share,
-        )
         self._prompt_ids = self.corpus.tokenizer.encode(config.sample.prompt)
         if config.sample.tokens and not self._prompt_ids:
             raise UsageError("sample.prompt is empty: give some text, or set sample.tokens to 0")
@@ -67,7 +60,7 @@ class LanguageModelRecipe(Recipe):
 
     @property
     def fingerprint(self) -> str:
-        return self.corpus.fingerprint
+        return self._data.fingerprint
 
     def _has_fingerprint(self, fingerprint: str) -> bool:
         if fingerprint == self.fingerprint:
@@ -75,12 +68,15 @@ class LanguageModelRecipe(Recipe):
         data = self.config.data.path
         return data is not None and as_first_released(data, self.corpus.tokenizer, fingerprint) is not None
 
+    @property
+    def _place(self) -> Mapping[str, Any]:
+        return self._data.mixture.to_record()
+
+    def _continue_from(self, progress: Progress) -> list[str]:
+        return self._data.continue_from(progress)
+
     def describe(self) -> str:
-        source = self.config.data.path or "Python's reference manual"
-        return (
-            f"{source}, {self.corpus.tokens:,} tokens from a vocabulary of {self.corpus.tokenizer.vocab_size:,}, "
-            f"in rows of {self.config.data.sequence_length:,} ({self.text.validation_rows:,} held out)"
-        )
+        return self._data.describe()
 
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
         start = None if self.config.start_from is None or resuming else model_folder(self.config.start_from)
@@ -130,15 +126,19 @@ class LanguageModelRecipe(Recipe):
         return model
 
     def batch(self, step: int, samples: range) -> Batch:
-        return _as_batch(self.text.batch(samples))
+        return _as_batch(self._data.batch(samples))
 
     def loss(self, objective: str, tensors: Mapping[str, Tensor]) -> Tensor:
         return self.model.loss(tensors["input_ids"], tensors["labels"], cu_seqlens=tensors["cu_seqlens"])
 
     def validation_batches(self, samples: int, batch_size: int) -> Iterator[Batch]:
-        rows = range(min(samples, self.text.validation_rows))
-        for first in rows[::batch_size]:
-            yield _as_batch(self.text.validation_batch(rows[first : first + batch_size], batch_size))
+        return _held_out(self.text, samples, batch_size) if len(self._data.sources) == 1 else iter(())
+
+    def validation_sets(self) -> dict[str, ValidationSet]:
+        data = self._data
+        mixed = data.sources if len(data.sources) > 1 else []
+        held_out = {one.name: ValidationSet(partial(_held_out, one.text), data.share_of(one)) for one in mixed}
+        return held_out | {one.name: ValidationSet(partial(_spread, one.text)) for one in data.validation_sets}
 
     def save_extras(self, folder: Path) -> None:
         """Write the configs and the tokenizer, so that a checkpoint is also a model folder."""
@@ -186,6 +186,27 @@ class LanguageModelRecipe(Recipe):
         return tokenizer.decode(self._prompt_ids + new_ids)
 
 
+def _trained_on(checkpoint: Path, config: TrainConfig) -> str | None:
+    """Return the fingerprint that the data should have, unless this is a branch onto other data."""
+    progress = Checkpoint.read(checkpoint).progress
+    is_other = checkpoint == config.branch_from and progress.config["data"]["path"] != to_plain(config.data.path)
+    return None if is_other else progress.data_fingerprint
+
+
+def _held_out(text: PackedText, samples: int, batch_size: int) -> Iterator[Batch]:
+    rows = range(min(samples, text.validation_rows))
+    for first in rows[::batch_size]:
+        yield _as_batch(text.validation_batch(rows[first : first + batch_size], batch_size))
+
+
+def _spread(text: PackedText, samples: int, batch_size: int) -> Iterator[Batch]:
+    """Yield evenly spaced rows of a validation set, since its files may be sorted by topic."""
+    count = min(samples, text.training_rows)
+    rows = [place * text.training_rows // count for place in range(count)]
+    for first in range(0, count, batch_size):
+        yield _as_batch(text._pack(rows[first : first + batch_size], batch_size))
+
+
 def _as_batch(text: TextBatch) -> Batch:
     tensors = {"input_ids": text.input_ids, "labels": text.labels, "cu_seqlens": text.cu_seqlens}
     return Batch(tensors, weight=text.tokens, tokens=text.tokens, ragged=("cu_seqlens",))
@@ -197,20 +218,21 @@ def defaults(settings: Mapping[str, Any]) -> TrainConfig:
 
 def plan(config: TrainConfig, resumed: Resumed | None) -> Plan:
     """Take the model's sizes and the tokenizer from the starting model, or from the resumed run."""
+    config = with_new_model(config)
     tokenizer = config.data.tokenizer
     if resumed is not None:
         # The checkpoint stands in for a starting model and a tokenizer that may be gone by now.
         stored = resumed.config
         if config.start_from is not None and config.start_from == stored.start_from:
             config = replace(config, model=stored.model)
-        if tokenizer == stored.data.tokenizer and (tokenizer or stored.start_from):
+        if tokenizer == stored.data.tokenizer and (tokenizer or stored.start_from or config.branch_from):
             tokenizer = str(resumed.checkpoint)
     elif config.start_from is not None:
         folder = model_folder(config.start_from)
         config = replace(config, model=read_config(folder))
         if tokenizer is None and (folder / TOKENIZER).is_file():
             tokenizer = str(folder.absolute())
-        elif tokenizer is None and not (config.data.path and is_prepared(config.data.path)):
+        elif tokenizer is None and not any(map(is_prepared, config.data._paths)):
             _require_no_other_tokenizer(folder)
     with_tokenizer = replace(config, data=replace(config.data, tokenizer=tokenizer))
     checkpoint = None if resumed is None else resumed.checkpoint

@@ -1,4 +1,4 @@
-"""An objective's optimizer: schedule, clipping, the guarded update, and its state by parameter name."""
+"""An objective's optimizer: clipping, the guarded update, and its state by parameter name."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,6 @@ from torch.optim.adamw import adamw
 from twinops._compat import foreach_mul_, foreach_norm
 from twinops.errors import UsageError
 from twinops.models.weights import StoredTensor
-from twinops.train.config import OptimizerConfig
 from twinops.train.optim.muon import Muon
 from twinops.train.parallel.mesh import Mesh
 from twinops.train.parallel.reducing import Reducer
@@ -20,16 +19,6 @@ from twinops.train.parallel.shards import box_of, count_shards, local
 from twinops.train.recipe import Objective
 
 _MOMENTS, _COUNT = ("exp_avg", "exp_avg_sq"), "step"
-
-
-def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
-    """Return the rate of `step`, from 1: a linear warm-up, then a cosine that reaches its floor on the last step."""
-    warmup = max(1, round(config.warmup_share * steps))
-    if step <= warmup:
-        return config.lr * step / warmup
-    progress = min(1.0, (step - warmup) / max(1, steps - warmup))
-    floor = config.final_lr_share
-    return config.lr * (floor + (1 - floor) * (1 + math.cos(math.pi * progress)) / 2)
 
 
 class Optimizer:

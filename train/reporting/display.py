@@ -77,7 +77,8 @@ class Display:
         if self._console.quiet or not self._console.is_interactive:
             yield
             return
-        columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
+        figures = TextColumn("{task.description}", markup=False)  # they have the names of users' validation sets
+        columns = BarColumn(), MofNCompleteColumn(), figures, TimeRemainingColumn()
         # Redrawn between steps: a drawing thread would take the GIL from the code that feeds the GPU.
         with Progress(*columns, console=self._console, auto_refresh=False) as self._bar:
             self._bar.add_task("starting", total=steps, completed=steps_done)
@@ -85,13 +86,13 @@ class Display:
         self._bar = None
 
     @contextmanager
-    def counting(self, work: str, total: int) -> Iterator[Callable[[], None]]:
-        """Show progress through `total` items. Yield a function to call after each."""
+    def counting(self, work: str, total: int) -> Iterator[Callable[..., None]]:
+        """Show progress through `total` items. Yield a function to call after each, or with a number of them."""
         done, said = 0, -math.inf
 
-        def advance() -> None:
+        def advance(items: int = 1) -> None:
             nonlocal done, said
-            done += 1
+            done += items
             if self._bar is not None:
                 self._bar.update(self._bar.task_ids[0], completed=done, description=work, refresh=True)
             elif done == total or time.monotonic() - said > _SECONDS_BETWEEN_LINES:
@@ -106,16 +107,17 @@ class Display:
         figures = [
             f"{key} {value:{'.2e' if 0 < value < 1e-3 else '.4f'}}"
             for key, value in row.items()
-            if key.endswith("loss")
+            if key.endswith("loss") or key.startswith("validation_loss/")
         ]
         figures.append(f"{row['tokens_per_second']:,.0f} tokens/s")
         summary = "  ".join(figures)
+        is_validated = any(key.startswith("validation_loss") for key in row)
         if row["skipped"]:
             self.say(f"step {step}/{steps}  skipped")
-        elif "validation_loss" in row or (self._bar is None and (step % every == 0 or step in (1, steps))):
+        elif is_validated or (self._bar is None and (step % every == 0 or step in (1, steps))):
             self.say(f"step {step}/{steps}  {summary}")
         if self._bar is not None:
-            self._bar.update(self._bar.task_ids[0], completed=step, description=summary)
+            self._bar.update(self._bar.task_ids[0], completed=step, description=printable(summary))
             if time.monotonic() - self._redrawn > _SECONDS_BETWEEN_REDRAWS:
                 self._bar.refresh()
                 self._redrawn = time.monotonic()

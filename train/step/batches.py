@@ -1,6 +1,6 @@
 """A step's micro-batches: this rank's own, and what those of all ranks add up to."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -38,12 +38,20 @@ class Batches:
         self._recipe, self._batch_size, self._execution, self._mesh = recipe, batch_size, execution, mesh
         self._own: tuple[int, list[Batch]] = (0, [])
         self._totals: tuple[int, Totals] = (0, Totals(weight=0, tokens=0, reaches_all=False, shapes=[]))
+        self._start = 0, 0  # a step, and the samples up to it
+
+    def go_on_after(self, step: int, samples: int) -> None:
+        """Number the samples after `step` from `samples`, since a branch may have changed the batch size."""
+        self._start = step, samples
+
+    def first_sample(self, step: int) -> int:
+        return self._start[1] + (step - 1 - self._start[0]) * self._batch_size
 
     def own(self, step: int) -> list[Batch]:
         """Return this rank's micro-batches. Those of the latest step are cached."""
         if self._own[0] != step:
             samples, size = self._batch_size // self._mesh.layout.data_groups, self._execution.micro_batch_size
-            first = (step - 1) * self._batch_size + self._mesh.data_group * samples
+            first = self.first_sample(step) + self._mesh.data_group * samples
             starts = range(first, first + samples, size)
             self._own = step, [self._pinned(self._recipe.batch(step, range(at, at + size))) for at in starts]
         return self._own[1]
@@ -72,15 +80,15 @@ class Batches:
             if not self._mesh.ranks.all_raised(error):
                 raise
 
-    def held_out(self, samples: int) -> Iterator[tuple[Batch, bool]]:
-        """Yield each validation batch, and whether it counts.
+    def held_out(self, source: Callable[[int, int], Iterable[Batch]], samples: int) -> Iterator[tuple[Batch, bool]]:
+        """Yield each of the validation batches that `source` gives, and whether it counts.
 
         A group with none left repeats another group's, since FSDP needs all ranks.
         """
         mesh, batches = self._mesh, None
         while True:
             with mesh.ranks.together(patient=True):
-                batches = batches or iter(self._recipe.validation_batches(samples, self._execution.micro_batch_size))
+                batches = batches or iter(source(samples, self._execution.micro_batch_size))
                 at_once = list(islice(batches, mesh.layout.data_groups))
             if not at_once:
                 return

@@ -10,7 +10,8 @@ from torch import Tensor
 from twinops.parity.guard.gradients import SpikeDetector, ZeroGradients
 from twinops.parity.guard.step import Rerun
 from twinops.train.config import LoopConfig
-from twinops.train.optim.optimizer import Optimizer, learning_rate
+from twinops.train.optim.optimizer import Optimizer
+from twinops.train.optim.schedule import learning_rate
 from twinops.train.parallel.mesh import Mesh
 from twinops.train.recipe import Parts
 

@@ -11,6 +11,7 @@ from twinops.cli.bench import bench
 from twinops.cli.check import check
 from twinops.cli.compare import compare
 from twinops.cli.doctor import doctor
+from twinops.cli.evaluate import evaluate
 from twinops.cli.export import export
 from twinops.cli.generate import generate
 from twinops.cli.import_flags import SETTINGS, import_flags
@@ -31,6 +32,7 @@ app = typer.Typer(
 _ON_ALL_RANKS = train, prepare, generate, compare
 for command in (train, prepare, generate, export, check, replay, compare, doctor, bench):
     app.command(cls=Command)(command if command in _ON_ALL_RANKS else on_rank_0_alone(command))
+app.command("eval", cls=Command)(on_rank_0_alone(evaluate))
 app.command(cls=Command, context_settings=SETTINGS)(on_rank_0_alone(import_flags))
 
 

@@ -17,7 +17,7 @@ from typer import Argument, Option
 from twinops import launcher
 from twinops.cli import options
 from twinops.cli import parallel_options as parallel
-from twinops.cli.train import settings_from
+from twinops.cli.settings import settings_from
 from twinops.errors import UsageError
 
 if TYPE_CHECKING:
@@ -33,8 +33,9 @@ def compare(
     ops: Annotated[
         list[str] | None, Option(help="Twice, for the two choices. The second is reference, if it is left out.")
     ] = None,
-    steps: Annotated[int, Option(min=1, help="How parallel of the run's first steps are taken.")] = 3,
+    steps: Annotated[int, Option(min=1, help="How many of the run's first steps are taken.")] = 3,
     data: options.Data = None,
+    weight: options.Weight = None,
     tokenizer: options.Tokenizer = None,
     model: Annotated[str | None, Option(help="Start from this model folder, run or checkpoint.")] = None,
     batch_size: options.BatchSize = None,
@@ -50,6 +51,8 @@ def compare(
     sequence_parallel: parallel.SequenceParallel = None,
     tensor_parallel: parallel.TensorParallel = None,
     offload: parallel.Offload = None,
+    data_format: options.Format = None,
+    text_column: options.TextColumn = None,
 ) -> None:
     """Take the same steps under two choices of ops, or in a layout and one process, and name where they diverge."""
     from twinops.train.launch import plan
@@ -57,11 +60,14 @@ def compare(
     from twinops.train.parallel.ranks import Ranks
     from twinops.train.parallel.spawning import run_on_ranks
 
-    flags = {"data.path": data, "data.tokenizer": tokenizer, "data.sequence_length": sequence_length}
+    flags: dict[str, object] = {"data.path": data, "data.weights": weight, "data.tokenizer": tokenizer}
+    flags |= {"data.sequence_length": sequence_length, "data.format": data_format, "data.text_column": text_column}
     others = {"start_from": model, "batch_size": batch_size, "seed": seed, "device": device}
     layout = parallel.layout_flags(replicate, shard, sequence_parallel, tensor_parallel, offload=offload)
     layout |= {"micro_batch_size": micro_batch_size, "optimizer.name": optimizer}
     settings = settings_from(config, flags | others | layout, assignments or [], None)
+    if settings.branch_from is not None:
+        raise UsageError(f"compare starts at step 1, and cannot branch: start from {settings.branch_from} with --model")
     needed, started = min_world_size(settings.parallel), launcher.world_size()
     if needed == started == 1 and not settings.parallel.fsdp:
         return _compare_ops(*plan(settings), ops, steps, capture)

@@ -12,7 +12,10 @@ from twinops import launcher
 from twinops.errors import UsageError, require_known
 from twinops.terminal import printable, say
 
-Data = Annotated[Path | None, Option(help="Raw text or clips, or a folder from `twinops prepare`.")]
+Data = Annotated[
+    list[Path] | None, Option(help="Raw text or clips, or a folder from `twinops prepare`. Repeat it to mix texts.")
+]
+Weight = Annotated[list[float] | None, Option(help="One for each --data, in order. By default, their sizes.")]
 Tokenizer = Annotated[str | None, Option(help="For raw text: bytes, a path, or a Hugging Face name.")]
 Format = Annotated[str | None, Option("--format", help="How to read files whose names do not say, such as jsonl.")]
 TextColumn = Annotated[str | None, Option(help="The field or column that holds the text, if it is not `text`.")]

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from twinops.cli import video_options as video
 from twinops.cli.options import Format
-from twinops.cli.train import settings_from
+from twinops.cli.settings import settings_from
 from twinops.errors import UsageError
 
 

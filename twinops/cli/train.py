@@ -1,18 +1,16 @@
 """The `twinops train` command."""
 
 import time
-from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from twinops import launcher
 from twinops.cli import options
 from twinops.cli import parallel_options as many
 from twinops.cli import video_options as video
-from twinops.errors import UsageError
+from twinops.cli.settings import settings_from
 
 
 def train(
@@ -24,19 +22,30 @@ def train(
         ),
     ] = None,
     data: options.Data = None,
+    weight: options.Weight = None,
+    validation_data: Annotated[
+        list[Path] | None, Option(help="Text with a validation loss of its own. It may be repeated.")
+    ] = None,
     tokenizer: options.Tokenizer = None,
     model: Annotated[
-        str | None, Option(help="Start from this model folder, run or checkpoint; for video, a hub name too.")
+        str | None,
+        Option(help="Start from this model folder, run, checkpoint or config.json; for video, a hub name too."),
     ] = None,
     out: Annotated[Path | None, Option(help="The run's folder. By default, a new one under runs/.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
-    steps: Annotated[int | None, Option(help="Optimizer steps in the whole run.")] = None,
+    branch_from: Annotated[
+        Path | None, Option(help="Start a new run from this checkpoint's settings, optimizer and place in the data.")
+    ] = None,
+    steps: Annotated[int | None, Option(help="Optimizer steps in the whole run, with those before a branch.")] = None,
     batch_size: options.BatchSize = None,
     micro_batch_size: options.MicroBatchSize = None,
     sequence_length: options.SequenceLength = None,
     seed: options.Seed = None,
     optimizer: options.Optimizer = None,
     lr: Annotated[float | None, Option(help="The peak learning rate.")] = None,
+    schedule: Annotated[str | None, Option(help="cosine, or wsd: warm-up, stable, decay.")] = None,
+    warmup_steps: Annotated[int | None, Option(help="By default, a share of the steps.")] = None,
+    decay_steps: Annotated[int | None, Option(help="The last steps, in which wsd decays.")] = None,
     ops: Annotated[str | None, Option(help="fast, compiled or reference, with pins: fast,rotary=reference.")] = None,
     device: options.Device = None,
     compile_blocks: Annotated[bool | None, Option("--compile/--no-compile", help="Compile each block.")] = None,
@@ -73,6 +82,7 @@ def train(
     tensor_parallel: many.TensorParallel = None,
     offload: many.Offload = None,
     data_format: options.Format = None,
+    text_column: options.TextColumn = None,
 ) -> None:
     """Train a model on ops that have been checked at the run's own shapes."""
     started = time.monotonic()
@@ -80,16 +90,23 @@ def train(
 
     flags = {
         "data.path": data,
+        "data.weights": weight,
+        "data.validation_sets": validation_data,
         "data.format": data_format,
+        "data.text_column": text_column,
         "data.tokenizer": tokenizer,
         "data.sequence_length": sequence_length,
         "start_from": model,
+        "branch_from": branch_from,
         "steps": steps,
         "batch_size": batch_size,
         "micro_batch_size": micro_batch_size,
         "seed": seed,
         "optimizer.name": optimizer,
         "optimizer.lr": lr,
+        "optimizer.schedule": schedule,
+        "optimizer.warmup_steps": warmup_steps,
+        "optimizer.decay_steps": decay_steps,
         "ops": ops,
         "device": device,
         "compile": compile_blocks,
@@ -113,39 +130,3 @@ def train(
     outcome = launch.train(settings, out, resume=resume, started=started)
     if outcome.stopped_by is not None:
         raise typer.Exit(128 + outcome.stopped_by)
-
-
-def settings_from(name: str | None, flags: dict[str, Any], assignments: list[str], resumed: Path | None) -> Any:
-    """Return the named config, or else the resumed run's, or else the default preset, with the flags applied."""
-    from twinops.train.launch import stored_config
-    from twinops.train.parallel.layout import fit_layout
-    from twinops.train.presets import DEFAULT_PRESET, resolve
-    from twinops.train.settings import flatten, nest, override, parse_assignment, to_table
-
-    pairs = [parse_assignment(text) for text in assignments]
-    options.report_repeats(key for key, _ in pairs)
-    changes = dict(pairs)
-    given = {key: value for key, value in flags.items() if value is not None}
-    if twice := changes.keys() & given.keys():
-        raise UsageError(f"{min(twice)} is given both by its flag and by --set")
-    table = nest(changes | given)
-
-    base = stored_config(resumed) if resumed and name is None else None
-    if resumed and name is None and base is None and not table:
-        raise UsageError(f"{resumed} holds no run to resume: give the settings again, or leave out --resume")
-    is_stored, base = base is not None, base or resolve(DEFAULT_PRESET if name is None else name)
-    for key in sorted(given.keys() - flatten(to_table(base)).keys()):
-        raise UsageError(
-            f"a flag sets {key}, which {name or resumed or DEFAULT_PRESET} does not have: is it the right preset?"
-        )
-    if is_laid_out := not (changes | given).keys().isdisjoint(many.SIZES):  # the sizes only make sense together
-        base = replace(base, parallel=replace(base.parallel, replicate=None, shard=None, sequence=1, tensor=1))
-    config = override(base, table)
-    if is_stored and not is_laid_out:
-        config = replace(config, parallel=fit_layout(config, launcher.world_size()))
-    settings = flatten(to_table(config))
-    if "attention.sparsity" in given and settings["attention.kind"] != "vsa":
-        raise UsageError("--sparsity is for VSA: add --attention vsa")
-    if settings.get("start_from") is not None and "model" in table:
-        raise UsageError(f"the model's settings come from {config.start_from}, so --set cannot change them")
-    return config

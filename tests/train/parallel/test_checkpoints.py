@@ -16,7 +16,7 @@ from tests.train.parallel import plants
 from tests.train.parallel.ranks import command, on_ranks, succeed
 from tests.train.video.helpers import metrics, settings
 from twinops import models
-from twinops.cli.train import settings_from
+from twinops.cli.settings import settings_from
 from twinops.errors import UsageError
 from twinops.models.weights import Box, StoredTensor, open_tensors
 from twinops.train import ParallelConfig, Trainer, resolve

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from tests.train.parallel.ranks import command
 from twinops.cli.parallel_options import SIZES
-from twinops.cli.train import settings_from
+from twinops.cli.settings import settings_from
 from twinops.errors import UsageError
 from twinops.train import ParallelConfig, resolve
 from twinops.train.parallel.layout import FLAGS, Layout, fit_layout, min_world_size

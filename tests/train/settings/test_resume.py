@@ -15,8 +15,9 @@ from twinops.train.settings import Mark, flatten, to_table
 LOOP = {"steps", "micro_batch_size", "ops", "device", "compile", "activation_checkpointing", "keep_attention"}
 LOOP |= {"recompute_ops", "max_skipped_in_a_row", "checkpoint", "validation", "guard", "logging", "parallel"}
 DATA = {"data.path", "data.format", "data.check_encoders"}
+TEXT = {"data.path", "data.sources", "data.validation_sets", "data.tokenizer", "data.format", "data.text_column"}
 MAY_CHANGE = {
-    "lm-tiny": LOOP | {"data.path", "data.tokenizer", "data.format", "sample", "cuda_graphs", "keep_scans"},
+    "lm-tiny": LOOP | TEXT | {"sample", "cuda_graphs", "keep_scans"},
     "wan-tiny": LOOP | DATA | {"sample", "start_from", "encoders", "tile_vae", "distill.teacher", "distill.critic"},
     "vae-tiny": LOOP | DATA,
 }

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.train.video.helpers import assert_near
 from tests.train.video.pipelines import perturbed
 from twinops import models
-from twinops.cli.train import settings_from
+from twinops.cli.settings import settings_from
 from twinops.fast.sparse_attention import torch as sparse
 from twinops.ops import Ops
 from twinops.train import Trainer

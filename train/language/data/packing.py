@@ -41,13 +41,13 @@ class PackedText:
 
     def batch(self, samples: Sequence[int]) -> TextBatch:
         """Return the rows of these sample numbers, which count up through the run. Each epoch has a new order."""
-        rows = []
-        for sample in samples:
-            if sample < 0:
-                raise IndexError(f"sample numbers start at 0, got {sample}")
-            epoch, place = divmod(int(sample), self.training_rows)
-            rows.append(shuffled(place, self.training_rows, f"{self.seed} {epoch}"))
-        return self._pack(rows, len(rows))
+        return self._pack([self.training_row(sample) for sample in samples], len(samples))
+
+    def training_row(self, sample: int) -> int:
+        if sample < 0:
+            raise IndexError(f"sample numbers start at 0, got {sample}")
+        epoch, place = divmod(int(sample), self.training_rows)
+        return shuffled(place, self.training_rows, f"{self.seed} {epoch}")
 
     def validation_batch(self, rows: Sequence[int], pad_to: int) -> TextBatch:
         """Return these validation rows, then rows with no labels up to `pad_to`, so that the shape never changes."""
@@ -58,24 +58,28 @@ class PackedText:
         return self._pack([self.training_rows + row for row in rows], pad_to)
 
     def _pack(self, rows: list[int], height: int) -> TextBatch:
-        length = self.sequence_length
-        input_ids = np.full((height, length), self.corpus.tokenizer.eos_id, np.int64)
-        labels = np.full((height, length), IGNORED, np.int64)
-        is_start = np.zeros((height, length), bool)
-        is_start[:, 0] = True
-        for place, row in enumerate(rows):
-            # One token more than the row, which is the label of its last.
-            ids, is_last = self.corpus.read(row * length, min((row + 1) * length + 1, self.corpus.tokens))
-            input_ids[place, : len(ids)] = ids[:length]
-            labels[place, : len(ids) - 1] = np.where(is_last[:-1], IGNORED, ids[1:])
-            is_start[place, 1 : len(ids) + 1] = is_last[: length - 1]
+        return pack([(self.corpus, row) for row in rows], height, self.sequence_length, self.corpus.tokenizer.eos_id)
 
-        starts = np.flatnonzero(is_start)
-        segments = max(MIN_SEGMENTS, 1 << (len(starts) - 1).bit_length())
-        cu_seqlens = np.full(segments + 1, height * length, np.int32)
-        cu_seqlens[: len(starts)] = starts
-        counted = int((labels != IGNORED).sum())
-        return TextBatch(torch.from_numpy(input_ids), torch.from_numpy(labels), torch.from_numpy(cu_seqlens), counted)
+
+def pack(rows: Sequence[tuple[Corpus, int]], height: int, length: int, eos_id: int) -> TextBatch:
+    """Return a batch of these rows, each of its own corpus, and then of rows with no labels up to `height`."""
+    input_ids = np.full((height, length), eos_id, np.int64)
+    labels = np.full((height, length), IGNORED, np.int64)
+    is_start = np.zeros((height, length), bool)
+    is_start[:, 0] = True
+    for place, (corpus, row) in enumerate(rows):
+        # One token more than the row, which is the label of its last.
+        ids, is_last = corpus.read(row * length, min((row + 1) * length + 1, corpus.tokens))
+        input_ids[place, : len(ids)] = ids[:length]
+        labels[place, : len(ids) - 1] = np.where(is_last[:-1], IGNORED, ids[1:])
+        is_start[place, 1 : len(ids) + 1] = is_last[: length - 1]
+
+    starts = np.flatnonzero(is_start)
+    segments = max(MIN_SEGMENTS, 1 << (len(starts) - 1).bit_length())
+    cu_seqlens = np.full(segments + 1, height * length, np.int32)
+    cu_seqlens[: len(starts)] = starts
+    counted = int((labels != IGNORED).sum())
+    return TextBatch(torch.from_numpy(input_ids), torch.from_numpy(labels), torch.from_numpy(cu_seqlens), counted)
 
 
 def shuffled(index: int, size: int, key: str) -> int:

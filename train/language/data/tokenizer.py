@@ -63,6 +63,10 @@ class StoredTokenizer(Tokenizer):
     def id_of(self, token: str) -> int | None:
         """Return the id of a whole token, if it is in the vocabulary."""
 
+    @abstractmethod
+    def token_of(self, number: int) -> str:
+        """Return how the vocabulary spells an id."""
+
     def token_id(self, role: str) -> int | None:
         """Return the id of the special token with a role such as "pad_token", if there is one."""
         token = spelling(self.settings.get(role))
@@ -166,6 +170,9 @@ class HuggingFaceTokenizer(StoredTokenizer):
     def id_of(self, token: str) -> int | None:
         return self._inner.token_to_id(token)
 
+    def token_of(self, number: int) -> str:
+        return self._inner.id_to_token(number)
+
     def save(self, folder: Path) -> None:
         self._write(folder, self._inner.to_str(), "tokenizers")
 
@@ -210,6 +217,9 @@ class ByteTokenizer(StoredTokenizer):
 
     def id_of(self, token: str) -> int | None:
         return self.special_tokens.get(token)
+
+    def token_of(self, number: int) -> str:
+        return _EOS if number == self.eos_id else chr(number)
 
     def save(self, folder: Path) -> None:
         self._write(folder, json.dumps(self._as_byte_level_bpe()), "bytes")

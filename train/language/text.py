@@ -1,0 +1,174 @@
+"""The text of a run: its sources and their mixture, its validation sets, and what is said of them at the start."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+from twinops.errors import UsageError
+from twinops.train.config import SourceConfig, TrainConfig
+from twinops.train.language.data import PackedText, TextBatch, load_tokenizer, open_corpus
+from twinops.train.language.data.corpus import is_prepared
+from twinops.train.language.data.mixing import Mixture
+from twinops.train.language.data.packing import pack
+from twinops.train.recipe import Progress
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    text: PackedText
+
+    @property
+    def fingerprint(self) -> str:
+        return self.text.corpus.fingerprint
+
+
+class RunText:
+    """Opens all the text that a config names, with one tokenizer.
+
+    `trained_on` is the fingerprint that a resumed run needs of a single source.
+    """
+
+    def __init__(self, config: TrainConfig, trained_on: str | None = None) -> None:
+        self._config, data = config, config.data
+        wanted, own_sets = data.sources or (SourceConfig(path=data.path),), data.validation_sets
+        names = source_names([*wanted, *own_sets])
+        # Raw text takes the tokenizer of the prepared text that it is mixed with.
+        prepared = [str(path) for path in data._paths if is_prepared(path)]
+
+        def opened(name: str, source: SourceConfig, share: float, trained_on: str | None = None) -> Source:
+            is_raw = not (source.path and is_prepared(source.path))
+            corpus = open_corpus(
+                source.path,
+                data.tokenizer or (prepared[0] if prepared and is_raw else None),
+                format=source.format or data.format,
+                text_column=source.text_column or data.text_column,
+                trained_on=trained_on,
+            )
+            corpus.require_vocabulary(config.model.vocab_size)
+            rows = PackedText(corpus, sequence_length=data.sequence_length, seed=config.seed, validation_share=share)
+            return Source(name, rows)
+
+        only = trained_on if len(wanted) == 1 else None
+        self.sources = [opened(*one, data.validation_share, only) for one in zip(names, wanted, strict=False)]
+        self.validation_sets = [opened(*one, 0.0) for one in zip(names[len(wanted) :], own_sets, strict=True)]
+        self.tokenizer = self.sources[0].text.corpus.tokenizer
+        self._require_alike()
+        self._by_fingerprint = {one.fingerprint: one.text for one in self.sources}
+        weights = [
+            one.text.training_rows if given.weight is None else given.weight
+            for one, given in zip(self.sources, wanted, strict=True)
+        ]
+        self.mixture = Mixture.of(dict(zip(self._by_fingerprint, weights, strict=True)))
+        self._start = 0, 0  # the steps and the samples that were done when the run was opened
+
+    def _require_alike(self) -> None:
+        first, seen = self.sources[0], dict[str, Source]()
+        for one in (*self.sources, *self.validation_sets):
+            if one.text.corpus.tokenizer.fingerprint != self.tokenizer.fingerprint:
+                raise UsageError(
+                    f"{one.name} was prepared with another tokenizer than {first.name}: "
+                    "prepare both with the same --tokenizer"
+                )
+        for one in self.sources:
+            if (same := seen.setdefault(one.fingerprint, one)) is not one:
+                raise UsageError(f"{same.name} and {one.name} are the same text: give it once, with a --weight")
+
+    @property
+    def fingerprint(self) -> str:
+        """That of the only source, or else of all the sources and their shares."""
+        if len(shares := self.mixture.to_record()["shares"]) == 1:
+            return next(iter(shares))
+        return hashlib.sha256(json.dumps(shares).encode()).hexdigest()
+
+    def share_of(self, source: Source) -> float:
+        return float(self.mixture.shares.get(source.fingerprint, 0))
+
+    def batch(self, samples: Sequence[int]) -> TextBatch:
+        """Return the rows of these sample numbers, which count up through the run."""
+        drawn = [(self._by_fingerprint[source], row) for source, row in map(self.mixture.draw, samples)]
+        rows = [(text.corpus, text.training_row(row)) for text, row in drawn]
+        return pack(rows, len(rows), self._config.data.sequence_length, self.tokenizer.eos_id)
+
+    def continue_from(self, progress: Progress) -> list[str]:
+        """Go on from a checkpoint's place in each source. Return notes on what a branch cannot keep."""
+        if load_tokenizer(progress.checkpoint).fingerprint != self.tokenizer.fingerprint:
+            raise UsageError(
+                f"the data has another tokenizer than {progress.checkpoint}, whose weights know other ids: "
+                "prepare it with that checkpoint as the --tokenizer"
+            )
+        place, length = progress.place, self._config.data.sequence_length
+        earlier = Mixture.from_record(place) if place else Mixture.of({progress.data_fingerprint: 1})
+        length_was, seed_was = progress.config["data"]["sequence_length"], progress.config["seed"]
+        self.mixture = self.mixture.after(earlier, progress.samples, Fraction(length_was, length))
+        self._start = progress.step, progress.samples
+
+        notes = []
+        if (length_was, seed_was) != (length, self._config.seed):
+            notes.append(
+                "note: another seed or sequence length shuffles the rows anew, "
+                "so text that was read before the branch may come again within its epoch"
+            )
+        if count := len(earlier.shares.keys() - self._by_fingerprint.keys()):
+            notes.append(f"note: the branch no longer reads {count} of the checkpoint's {len(earlier.shares)} sources")
+        return notes
+
+    def describe(self) -> str:
+        length, vocabulary = self._config.data.sequence_length, self.tokenizer.vocab_size
+        if len(self.sources) == 1:
+            [only], data = self.sources, self._config.data
+            where = next(iter(data._paths), "Python's reference manual")
+            lines = [
+                f"{where}, {only.text.corpus.tokens:,} tokens from a vocabulary of {vocabulary:,}, "
+                f"in rows of {length:,} ({only.text.validation_rows:,} held out); {self._reading_of(only)}"
+            ]
+        else:
+            lines = [f"{len(self.sources)} sources from a vocabulary of {vocabulary:,}, in rows of {length:,}"]
+            lines += [
+                f"{one.name}: {self.share_of(one):.1%} of the rows, from {one.text.corpus.tokens:,} tokens "
+                f"({one.text.validation_rows:,} rows held out); {self._reading_of(one)}"
+                for one in self.sources
+            ]
+        return "\n  ".join([*lines, *self._describe_validation_sets()])
+
+    def _reading_of(self, source: Source) -> str:
+        config, (steps, samples) = self._config, self._start
+        end = samples + max(0, config.steps - steps) * config.batch_size
+        done, rows = (self.mixture.rows_read(at).get(source.fingerprint, 0) for at in (samples, end))
+        tokens, epoch = rows * config.data.sequence_length, source.text.training_rows
+        so_far = f", of which {_epochs(done / epoch)} are done" if samples else ""
+        return f"the run reads {tokens:,} tokens, or {_epochs(rows / epoch)} epochs{so_far}"
+
+    def _describe_validation_sets(self) -> Iterator[str]:
+        for one in self.validation_sets:
+            rows, used = one.text.training_rows, self._config.validation.samples * bool(self._config.validation.every)
+            trained = ", which is also trained on" * (one.fingerprint in self.mixture.shares)
+            yield f"validation set {one.name}: {min(rows, used):,} of its {rows:,} rows are used{trained}"
+
+
+def _epochs(count: float) -> str:
+    return f"{count:,.2f}" if count >= 0.1 else f"{count:.2g}"
+
+
+def source_names(sources: Sequence[SourceConfig]) -> list[str]:
+    """Return each source's own name, or else as much of the end of its path as tells it from the others."""
+    tails = [[one.name] if one.name else _tails(one.path) for one in sources]
+    names = []
+    for own in tails:
+        others = {tail for other in tails if other is not own for tail in other}
+        names.append(next((tail for tail in own if tail not in others), own[-1]))
+    for name in names:
+        if names.count(name) > 1:
+            raise UsageError(f"{name} names two sources or validation sets: give it once, or give each a `name`")
+    return names
+
+
+def _tails(path: Path | None) -> list[str]:
+    if path is None:
+        return ["manual"]
+    parts = path.absolute().parts
+    stem = path.name if path.is_dir() else path.name.partition(".")[0]
+    return [*filter(None, [stem]), *(Path(*parts[-count:]).as_posix() for count in range(1, len(parts) + 1))]
