@@ -11,5 +11,5 @@ def import_extra(module: str, purpose: str, extra: str = "text") -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        library = module.partition(".")[0]
+        library = module if module.startswith("backports.") else module.partition(".")[0]
         raise UsageError(f'{purpose} needs {library}: run pip install ".[{extra}]" in the twinops checkout') from error

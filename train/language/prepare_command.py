@@ -17,7 +17,14 @@ def prepare(config: TrainConfig, asked: Preparation) -> None:
     with ranks.together(patient=True), distributed_map(tokenizer.encode_pieces, ranks) as encode_each:
         if ranks.is_main:
             raw, out = asked.data.expanduser(), asked.out.expanduser()
-            corpus = prepare_text(raw, out, tokenizer, encode_each=encode_each, format=config.data.format)
+            corpus = prepare_text(
+                raw,
+                out,
+                tokenizer,
+                encode_each=encode_each,
+                format=config.data.format,
+                text_column=config.data.text_column,
+            )
     if not ranks.is_main:
         return
     say(f"prepared {corpus.documents:,} documents, {corpus.tokens:,} tokens, in {asked.out}")

@@ -6,14 +6,14 @@ from typing import Annotated
 from typer import Argument, Option
 
 from twinops.cli import video_options as video
-from twinops.cli.options import Format
+from twinops.cli.options import Format, TextColumn
 from twinops.cli.settings import settings_from
 from twinops.errors import UsageError
 
 
 def prepare(
-    data: Annotated[Path, Option(help="Text, JSON Lines or parquet; for a video preset, clips or prompts.")],
-    out: Annotated[Path, Option(help="A new or empty folder. Unfinished clips are taken up where they stopped.")],
+    data: Annotated[Path, Option(help="Text, JSON Lines, parquet or Arrow; for video, clips or prompts.")],
+    out: Annotated[Path, Option(help="A new or empty folder. Unfinished work is taken up where it stopped.")],
     config: Annotated[
         str | None, Argument(metavar="[PRESET or FILE.toml]", help="Use its tokenizer, or its encoders and sizes.")
     ] = None,
@@ -29,6 +29,7 @@ def prepare(
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.", rich_help_panel=video.PANEL)] = None,
     assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
     data_format: Format = None,
+    text_column: TextColumn = None,
 ) -> None:
     """Tokenise text, or encode clips, once, into a folder for `train --data`."""
     from twinops.train.parallel.ranks import Ranks
@@ -41,6 +42,7 @@ def prepare(
         "device": device,
         "tile_vae": tile_vae,
         "data.format": data_format,
+        "data.text_column": text_column,
     }
     settings = settings_from(config, flags | {"data.path": data, "data.tokenizer": tokenizer}, assignments or [], None)
     if (work := find_recipe(to_table(settings)).prepare) is None:

@@ -212,9 +212,9 @@ def test_format_is_a_flag_and_overrules_a_name_where_it_can_mean_nothing_else(tw
     for number, data in enumerate(("raw", "raw/a.txt")):
         said = twinops("prepare", "--data", data, "--out", number, "--format", "jsonl").out
         assert "read 1 file as JSON Lines: a.txt" in said and "prepared 2 documents" in said
-    assert "text, jsonl or parquet" in twinops("prepare", "--data", "raw", "--out", "x", "--format", "csv").err
-    (tmp_path / "a.jsonl.zst").write_bytes(b"\x28\xb5\x2f\xfd")
-    assert "unpack it" in twinops("prepare", "--data", "a.jsonl.zst", "--out", "x", "--format", "jsonl").err
+    assert "text, jsonl, parquet or arrow" in twinops("prepare", "--data", "raw", "--out", "x", "--format", "csv").err
+    (tmp_path / "a.jsonl.xz").write_bytes(b"\xfd7zXZ")
+    assert "unpack it" in twinops("prepare", "--data", "a.jsonl.xz", "--out", "x", "--format", "jsonl").err
     (tmp_path / "raw/b.parquet").symlink_to("gone")
     assert "b.parquet is a broken link" in twinops("prepare", "--data", "raw", "--out", "x").err
 

@@ -30,6 +30,7 @@ from twinops.train.language.data.tokenizer_config import SETTINGS
 MANIFEST = "corpus.json"
 FORMAT = "twinops-corpus"
 FORMAT_VERSION = 1
+TEXT_COLUMN = "text"
 TOKEN_DTYPES: dict[str, np.dtype] = {"uint16": np.dtype("<u2"), "uint32": np.dtype("<u4")}
 END_DTYPE = np.dtype("<i8")
 CRC_DTYPE = np.dtype("<u4")
@@ -62,6 +63,14 @@ def is_prepared(folder: Path) -> bool:
         return False
     with (folder / MANIFEST).open("rb") as file:
         return f'"format": "{FORMAT}"'.encode() in file.read(64)
+
+
+def prepare_command(made_from: dict[str, Any], folder: Path) -> str:
+    words = ["twinops", "prepare"]
+    for key, default in {"data": None, "format": None, "text_column": TEXT_COLUMN, "tokenizer": None}.items():
+        if (value := made_from.get(key, default)) != default:
+            words += [f"--{key.replace('_', '-')}", value]
+    return shlex.join([*words, "--out", str(folder)])
 
 
 class Corpus:
@@ -149,14 +158,7 @@ class Corpus:
         made_from = self.manifest.get("made_from") or {"data": "TEXT", "tokenizer": "TOKENIZER"}
         if made_from.get("cached"):
             return "it is in the cache, and the same command prepares it again"
-        flags = [
-            word
-            for key in ("data", "format", "tokenizer")
-            if made_from.get(key)
-            for word in (f"--{key}", made_from[key])
-        ]
-        command = shlex.join(["twinops", "prepare", *flags, "--out", str(self.folder)])
-        return f"move the folder away, and make it again: {command}"
+        return f"move the folder away, and make it again: {prepare_command(made_from, self.folder)}"
 
     @contextmanager
     def _naming_the_mend(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from twinops.errors import UsageError
 from twinops.files import cache_folder
 from twinops.terminal import say
 from twinops.train.language.data import first_release
-from twinops.train.language.data.corpus import Corpus, is_prepared
+from twinops.train.language.data.corpus import TEXT_COLUMN, Corpus, is_prepared
 from twinops.train.language.data.preparing import RawText, write_corpus
 from twinops.train.language.data.provenance import differences
 from twinops.train.language.data.readers import Document, in_blocks
@@ -31,7 +31,7 @@ def open_corpus(
     tokenizer: str | None = None,
     *,
     format: str | None = None,
-    text_column: str = "text",
+    text_column: str = TEXT_COLUMN,
     trained_on: str | None = None,
 ) -> Corpus:
     """Open a prepared folder, or prepare raw text into the cache with `tokenizer` (bytes by default).
@@ -41,18 +41,18 @@ def open_corpus(
     """
     try:
         if data is not None and is_prepared(data):
-            return _open_prepared(data, tokenizer)
+            return _open_prepared(data, tokenizer, text_column)
         chosen = open_tokenizer(tokenizer or "bytes")
         if data is None:
             return _open_built_in(chosen)
-        if trained_on is None or text_column != "text" or not data.exists():
+        if trained_on is None or text_column != TEXT_COLUMN or not data.exists():
             return _open_raw(data, chosen, format, text_column)
         return _reopen_raw(data, chosen, format, trained_on)
     except OSError as error:
         raise UsageError(f"cannot open {error.filename}: {error.strerror}") from error
 
 
-def _open_prepared(folder: Path, name: str | None) -> Corpus:
+def _open_prepared(folder: Path, name: str | None, text_column: str) -> Corpus:
     corpus = Corpus(folder)
     if name is not None:
         if (given := open_tokenizer(name)).fingerprint != corpus.tokenizer.fingerprint:
@@ -64,6 +64,8 @@ def _open_prepared(folder: Path, name: str | None) -> Corpus:
         corpus.tokenizer.settings |= given.settings  # the same ids, and perhaps a chat template that is not stored
     if not (corpus.has_checksums or corpus.is_verified):
         _tell([f"note: {folder} has no checksums, and is too large to check whole. To add them, {corpus._mend}"])
+    if text_column not in (TEXT_COLUMN, column := corpus.manifest.get("made_from", {}).get("text_column", TEXT_COLUMN)):
+        _tell([f"note: {folder} was prepared from the column {column}, not {text_column}, and is used as it is"])
     _tell(differences(corpus))
     return corpus
 
@@ -78,12 +80,12 @@ def _open_built_in(tokenizer: StoredTokenizer) -> Corpus:
     return corpus
 
 
-def _open_raw(data: Path, tokenizer: StoredTokenizer, format: str | None, text_column: str = "text") -> Corpus:
+def _open_raw(data: Path, tokenizer: StoredTokenizer, format: str | None, text_column: str = TEXT_COLUMN) -> Corpus:
     files = Account()
     sources = find_sources(data, format, files)
     # With the names, since the stored account of the documents has them.
     contents = [(source.name, source.format, source.sha256) for source in sources]
-    key = _key(contents if text_column == "text" else [text_column, contents], tokenizer)
+    key = _key(contents if text_column == TEXT_COLUMN else [text_column, contents], tokenizer)
     made_from = {"data": str(data.absolute()), "text_column": text_column, "cached": True}
     corpus = _cached(key, RawText(sources, made_from), tokenizer)
     _tell([*files.lines(), *corpus.manifest["account"]])

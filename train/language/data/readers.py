@@ -1,35 +1,40 @@
-"""Read documents from text, JSON Lines and parquet, and cut the long ones where that changes no token."""
+"""Read documents from text, JSON Lines and tables, and cut the long ones where that changes no token."""
 
 import codecs
 import gzip
 import io
 import json
 import re
+import sys
 import zlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TextIO, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TextIO
 
 from twinops.errors import UsageError
 from twinops.extras import import_extra
-from twinops.train.language.data.sources import Source
+from twinops.train.language.data.corpus import TEXT_COLUMN
+from twinops.train.language.data.sources import ZSTD_SUFFIXES, Source
+from twinops.train.language.data.tables import read_column
 from twinops.train.language.data.tokenizer import Tokenizer
 from twinops.train.reporting.account import Account
-
-Item = TypeVar("Item")
 
 PIECE_CHARS = 2**18
 CONTEXT_CHARS = 2**10  # how far a character is taken to bear on the tokens around it
 MAX_LINE_CHARS = 2**28
 _CUTS_TRIED = 32
 _MAX_FIELDS = 1000
+_NAMES_SHOWN = 50
 _LFS_POINTER = b"version https://git-lfs"
+# Not `zstandard`, whose reader takes a truncated file for a whole one.
+_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 
 # Undecodable bytes become a lone surrogate, which valid text never holds, so the error can name their line.
 codecs.register_error("twinops.mark", lambda error: ("\udc80", error.end))  # type: ignore[attr-defined]
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_JSON = json.JSONDecoder(strict=False)
 _BETWEEN_WORDS = re.compile(r"(?<=\S) (?=\S)")
 
 
@@ -88,20 +93,25 @@ def _find_cut(text: str, tokenizer: Tokenizer) -> int | None:
 class DocumentReader:
     """Reads the documents of files, and enters in an account what it passes over."""
 
-    def __init__(self, account: Account, column: str = "text") -> None:
+    def __init__(self, account: Account, column: str) -> None:
         self._account, self._column = account, column
-        self._other_fields: set[str] = set()
+        self.other_fields: dict[str, None] = {}  # in the order met
 
     def read(self, source: Source, file: BinaryIO) -> Iterator[Document]:
         """Yield one document for a text file, and one for each record or row that has a text."""
         if _first_bytes(file, len(_LFS_POINTER)) == _LFS_POINTER:
             raise UsageError(f"{source.path} is a Git LFS pointer, not the data: run git lfs pull")
         if source.format == "text":
-            yield Document(source.name, _naming_damage(source.path, _text_blocks(source.path, file)))
+            if self._column != TEXT_COLUMN:
+                self._account.noticed("file", f"read whole, with no column {self._column}", source.name)
+            yield Document(source.name, _text_blocks(source.path, file))
             return
-        unit, texts = ("row", self._rows) if source.format == "parquet" else ("line", self._records)
+        if source.format == "jsonl":
+            unit, texts = "line", self._records(source.path, file)
+        else:
+            unit, texts = "row", read_column(source, file, lambda names: self._text_field(names, source.path, "column"))
         number = 0
-        for number, text in _naming_damage(source.path, texts(source.path, file)):
+        for number, text in texts:
             where = f"{source.name} {unit} {number}"
             if text is None:
                 self._account.skipped("document", "the text is null", where)
@@ -111,8 +121,9 @@ class DocumentReader:
             self._account.noticed("file", "with no records", source.name)
 
     def _records(self, path: Path, raw: BinaryIO) -> Iterator[tuple[int, str | None]]:
-        with _decoded(raw) as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE_CHARS), ""), start=1):
+        with _decoded(path, raw) as file:
+            keys, key = None, ""
+            for number, line in enumerate(iter(partial(file.readline, MAX_LINE_CHARS), ""), start=1):
                 where = f"{path}, line {number}"
                 if len(line) == MAX_LINE_CHARS:
                     raise UsageError(f"{where}: over the limit of {MAX_LINE_CHARS} characters for one record")
@@ -120,53 +131,45 @@ class DocumentReader:
                 # Files joined with cat keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
                 if line := line.lstrip("\ufeff").rstrip("\x1a").strip():
                     record = _parse_record(line, where)
-                    yield number, _checked_text(record[self._text_field(record, where, "key")], where)
+                    if (its_keys := list(record)) != keys:
+                        keys, key = its_keys, self._text_field(its_keys, where, "key")
+                    yield number, _checked_text(record[key], where)
 
-    def _rows(self, path: Path, file: BinaryIO) -> Iterator[tuple[int, str | None]]:
-        arrow, parquet = (import_extra(module, f"reading {path}") for module in ("pyarrow", "pyarrow.parquet"))
-        row = 0
-        try:
-            # Without a buffer size and with pre-buffering, a whole row group's column is read at once.
-            table = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
-            column = self._text_field(table.schema_arrow.names, str(path), "column")
-            for batch in table.iter_batches(batch_size=256, columns=[column], use_threads=False):
-                for text in batch.column(0).to_pylist():
-                    row += 1
-                    if not isinstance(text, str | bytes | None):
-                        raise UsageError(f"{path}, row {row}: text must be a string, got {text!r:.40}")
-                    yield row, text.decode() if isinstance(text, bytes) else text
-        except UnicodeDecodeError as error:
-            raise UsageError(f"{path}, near row {max(row, 1)}: bytes that are not UTF-8") from error
-        except (arrow.ArrowException, OSError) as error:
-            raise UsageError(
-                f"{path} is damaged, is truncated or is not parquet: {' '.join(str(error).split())}"
-            ) from error
-
-    def _text_field(self, names: Collection[str], where: str, noun: str) -> str:
+    def _text_field(self, names: list[str], where: object, noun: str) -> str:
         column = self._column
         matches = [n for n in names if n == column] or [n for n in names if n.strip().lower() == column.lower()]
         if len(matches) != 1:
-            raise UsageError(f"{where}: needs one {noun} called {column}, and has {list(names)!r:.200}")
+            shown = [name[:60] for name in names[:_NAMES_SHOWN]]
+            more = f" and {len(names) - len(shown):,} more" if len(names) > len(shown) else ""
+            raise UsageError(
+                f"{where}: needs one {noun} called {column}, and has {shown}{more}; --text-column names the one to read"
+            )
         for name in names:
-            if name != matches[0] and name not in self._other_fields and len(self._other_fields) < _MAX_FIELDS:
-                self._other_fields.add(name)
+            if name != matches[0] and name not in self.other_fields and len(self.other_fields) < _MAX_FIELDS:
+                self.other_fields[name] = None
                 self._account.skipped("field", f"only {column} is read", name[:40])
         return matches[0]
 
 
-def _naming_damage(path: Path, items: Iterator[Item]) -> Iterator[Item]:
+@contextmanager
+def _decoded(path: Path, raw: BinaryIO) -> Iterator[TextIO]:
+    """Decompress, find the encoding from the first bytes, drop a byte-order mark, and read CRLF and CR as LF."""
+    stream: Any = raw
+    damage: tuple[type[Exception], ...] = (gzip.BadGzipFile, EOFError, zlib.error)
+    if path.suffix.lower() in ZSTD_SUFFIXES:
+        zstd = import_extra(_ZSTD, f"reading {path}")
+        window = zstd.DecompressionParameter.window_log_max  # by default, too short for what `zstd --long=31` writes
+        stream, damage = zstd.ZstdFile(raw, options={window: window.bounds()[1]}), (zstd.ZstdError, EOFError)
+    elif _first_bytes(raw).startswith(b"\x1f\x8b"):
+        stream = gzip.GzipFile(fileobj=raw)
     try:
-        yield from items
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        encoding = json.detect_encoding(_first_bytes(stream))
+        with io.TextIOWrapper(stream, encoding=encoding, errors="twinops.mark") as file:
+            yield file
+    except damage as error:
         raise UsageError(f"{path} is truncated or damaged: {error}") from error
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror or error}") from error
-
-
-def _decoded(file: BinaryIO) -> TextIO:
-    """Undo gzip, find the encoding from the first bytes, drop a byte-order mark, and read CRLF and CR as LF."""
-    stream: Any = gzip.GzipFile(fileobj=file) if _first_bytes(file).startswith(b"\x1f\x8b") else file
-    return io.TextIOWrapper(stream, encoding=json.detect_encoding(_first_bytes(stream)), errors="twinops.mark")
 
 
 def _first_bytes(file: BinaryIO, count: int = 4) -> bytes:
@@ -176,9 +179,10 @@ def _first_bytes(file: BinaryIO, count: int = 4) -> bytes:
 
 
 def _require_text(path: Path, line: int, text: str, encoding: str) -> None:
-    if bad := _NOT_TEXT.search(text):
-        line += text.count("\n", 0, bad.start())
-        if bad.group() == "\0":
+    if "\0" in text or "\udc80" in text:
+        at = min(text.index(bad) for bad in "\0\udc80" if bad in text)
+        line += text.count("\n", 0, at)
+        if text[at] == "\0":
             raise UsageError(f"{path}, line {line}: a zero byte, so this is binary data and not text")
         name = encoding.removesuffix("-sig").upper()
         raise UsageError(f"{path}, line {line}: bytes that are not {name}; if this is text, save it as UTF-8")
@@ -186,7 +190,7 @@ def _require_text(path: Path, line: int, text: str, encoding: str) -> None:
 
 def _text_blocks(path: Path, raw: BinaryIO) -> Iterator[str]:
     line = 1
-    with _decoded(raw) as file:
+    with _decoded(path, raw) as file:
         while block := file.read(PIECE_CHARS):
             _require_text(path, line, block, file.encoding)
             line += block.count("\n")
@@ -196,7 +200,7 @@ def _text_blocks(path: Path, raw: BinaryIO) -> Iterator[str]:
 def _parse_record(line: str, where: str) -> dict[str, Any]:
     form = 'JSON Lines has one object on each line, such as {"text": "..."}'
     try:
-        record = json.loads(line, strict=False)
+        record = _JSON.decode(line)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{where}: not valid JSON ({getattr(error, 'msg', error)}); {form}") from error
     if not isinstance(record, dict):
@@ -205,8 +209,12 @@ def _parse_record(line: str, where: str) -> dict[str, Any]:
 
 
 def _checked_text(text: object, where: str) -> str | None:
-    if not isinstance(text, str | None):
+    if text is None:
+        return None
+    if not isinstance(text, str):
         raise UsageError(f"{where}: text must be a string, got {json.dumps(text):.40}")
-    if half := _SURROGATE.search(text or ""):
-        raise UsageError(f"{where}: {half.group()!a} is half of a surrogate pair, and not a character")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UsageError(f"{where}: {text[error.start]!a} is half of a surrogate pair, and not a character") from error
     return text

@@ -11,17 +11,21 @@ from pathlib import Path
 from typing import NoReturn
 
 from twinops.errors import UsageError, require_known
+from twinops.models.weights import read_json_object
 from twinops.train.checkpoint.run_folder import RunFolder
 from twinops.train.language.data.corpus import is_prepared
 from twinops.train.reporting.account import Account
 
-FORMATS = {"text": "text", "jsonl": "JSON Lines", "parquet": "parquet"}
+FORMATS = {"text": "text", "jsonl": "JSON Lines", "parquet": "parquet", "arrow": "Arrow"}
 BY_SUFFIX = {".parquet": "parquet", ".pq": "parquet"} | dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl")
 BY_SUFFIX |= dict.fromkeys((".txt", ".text", ".md", ".rst"), "text")
+BY_SUFFIX |= dict.fromkeys((".arrow", ".arrows", ".feather", ".ipc"), "arrow")
+ZSTD_SUFFIXES = (".zst", ".zstd")
+_COMPRESSED = (".gz", *ZSTD_SUFFIXES)
 
 # These likely hold the user's data, so neither skipping them nor reading them as prose would be right.
-_TABLES = (".csv", ".tsv", ".arrow", ".feather", ".orc", ".avro", ".xlsx", ".xls")
-_ARCHIVES = (".zst", ".zstd", ".lz4", ".br", ".bz2", ".xz", ".lzma", ".zip", ".tar", ".tgz", ".7z", ".rar")
+_TABLES = (".csv", ".tsv", ".orc", ".avro", ".xlsx", ".xls")
+_ARCHIVES = (".lz4", ".br", ".bz2", ".xz", ".lzma", ".zip", ".tar", ".tgz", ".7z", ".rar")
 
 _MEDIA = (".png", ".jpg", ".jpeg", ".gif", ".webp", ".svg", ".pdf", ".mp3", ".wav", ".mp4")
 _LITTER = ("__macosx", "__pycache__", "thumbs.db", "desktop.ini")
@@ -37,6 +41,7 @@ _SIDE_FILES = re.compile(
     r"|(requirements|manifest|urls|files|file_?list|hashes)\.txt|(data_?sheet|data(set)?_?card)\.md|makefile"
     r"|_(common_)?metadata|.*\.(py|ipynb|sh|yaml|yml|toml|cfg|cff|bib|lock)"
 )
+_DATASETS_CACHE = re.compile(r"cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow")
 _TRAINING_SPLIT = re.compile(r"(?<![a-z])train(?![a-z])", re.IGNORECASE)
 _OTHER_SPLIT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 _SNIFFED_BYTES = 8192
@@ -80,7 +85,7 @@ def find_sources(raw: Path, format: str | None, account: Account) -> list[Source
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
     if not sources:
-        raise UsageError("; ".join([f"{raw} holds no text, JSON Lines or parquet files", *account.lines()]))
+        raise UsageError("; ".join([f"{raw} holds no text, JSON Lines, parquet or Arrow files", *account.lines()]))
     has_splits = any(_TRAINING_SPLIT.search(source.name) for source in sources)
     for source in sources:
         account.read("file", FORMATS[source.format], source.name)
@@ -95,13 +100,15 @@ def _choose(raw: Path, format: str | None, account: Account) -> dict[Path, str]:
     if format == "text":  # as for source code, in which a package.json is no data set
         named |= {path: None for path in named if suffix_of(path) == ".json"}
     has_records = format != "text" and (
-        format is not None or any(named[path] in ("jsonl", "parquet") and not _is_side_file(path) for path in named)
+        format is not None or any(named[path] not in (None, "text") and not _is_side_file(path) for path in named)
     )
-    kept = {}
+    kept, left_over = {}, _left_over_by_datasets(named)
     for path, by_name in named.items():
         if format != "text":
             _refuse_tables_and_archives(path)
-        if reason := _reason_to_skip(path, by_name, format, has_records):
+        if path in left_over:
+            account.skipped("file", "beside a Hugging Face data set, and no part of it", _name(path, raw))
+        elif reason := _reason_to_skip(path, by_name, format, has_records):
             account.skipped("file", reason, _name(path, raw))
         else:
             kept[path] = by_name
@@ -109,6 +116,30 @@ def _choose(raw: Path, format: str | None, account: Account) -> dict[Path, str]:
     if format is not None and not unnamed and set(kept.values()) == {"text"}:  # it can be meant for nothing else
         return dict.fromkeys(kept, format)
     return {path: by_name or format or _refuse_unnamed(unnamed) for path, by_name in kept.items()}
+
+
+def _left_over_by_datasets(named: dict[Path, str | None]) -> set[Path]:
+    """Return the Arrow files that `datasets` would not load: the results of a `map`, or shards of an earlier save."""
+    tables = {path for path, by_name in named.items() if by_name == "arrow"}
+    folders = {path.parent for path in tables}
+    saved = {path.parent: _saved_shards(path) for path in named if path.name == "state.json"}
+    left_over = {path for path in tables if (shards := saved.get(path.parent)) and path not in shards}
+    described = {folder for folder in folders if folder / "dataset_info.json" in named and not saved.get(folder)}
+    return left_over | {path for path in tables if path.parent in described and _DATASETS_CACHE.fullmatch(path.name)}
+
+
+def _saved_shards(state: Path) -> set[Path]:
+    """Return the files that `save_to_disk` lists in its state.json, and raise if one is missing."""
+    if not state.with_name("dataset_info.json").is_file():  # some other program's
+        return set()
+    try:
+        shards = [state.parent / one["filename"] for one in read_json_object(state).get("_data_files", ())]
+    except (KeyError, TypeError) as error:
+        raise UsageError(f"{state} is damaged: each of its _data_files needs a filename") from error
+    for shard in shards:
+        if not shard.exists():
+            raise UsageError(f"{shard} is missing, and {state.name} lists it: fetch it, or move {state.name} away")
+    return set(shards)
 
 
 def _reason_to_skip(path: Path, by_name: str | None, format: str | None, has_records: bool) -> str | None:
@@ -129,19 +160,21 @@ def _reason_to_skip(path: Path, by_name: str | None, format: str | None, has_rec
         return "empty"
     if suffix in _MEDIA and format != "text":
         return "not text"
-    # Gzip and parquet are binary too, and may go by a name such as part-0.
-    may_be_data = path.suffix.lower() == ".gz" and suffix not in _ARCHIVES
-    may_be_data |= format == "parquet" or (format != "text" and not suffix[1:2].isalpha())
+    # Compressed files and tables are binary too, and may go by a name such as part-0.
+    may_be_data = path.suffix.lower() in _COMPRESSED and suffix not in _ARCHIVES
+    may_be_data |= format in ("parquet", "arrow") or (format != "text" and not suffix[1:2].isalpha())
     return "not text" if not may_be_data and is_binary(path) else None
 
 
 def suffix_of(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    """Return the suffix in lower case, or the one before that of gzip or zstd."""
+    name = Path(path.name.lower())
+    return name.with_suffix("").suffix if name.suffix in _COMPRESSED else name.suffix
 
 
 def _format_by_name(path: Path) -> str | None:
     name = path.name.lower()
-    if re.search(r"\.(jsonl?|ndjson)\.txt(\.gz)?$", name):  # as a browser or Notepad may save it
+    if re.search(r"\.(jsonl?|ndjson)\.txt(\.gz|\.zstd?)?$", name):  # as a browser or Notepad may save it
         return None
     return "text" if _NOTES.fullmatch(name) else BY_SUFFIX.get(suffix_of(path))
 
@@ -159,8 +192,8 @@ def _refuse_tables_and_archives(path: Path) -> None:
 def _refuse_unnamed(paths: list[Path]) -> NoReturn:
     more = f", nor do those of {len(paths) - 1:,} more" if len(paths) > 1 else ""
     raise UsageError(
-        f"the name of {paths[0]} does not say how to read it{more}: add --format jsonl, --format parquet, or "
-        "--format text for one document a file, or move away what is not data"
+        f"the name of {paths[0]} does not say how to read it{more}: add --format jsonl, --format parquet, "
+        "--format arrow, or --format text for one document a file, or move away what is not data"
     )
 
 
