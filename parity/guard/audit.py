@@ -112,8 +112,13 @@ class Auditor:
     def _judge_captures(self, step: Step, captures: Mapping[str, Capture]) -> Finding | None:
         shares = []
         for op, capture in captures.items():
+            function, how = step.model.function_of(capture), ""
             try:
-                verdict = capture.judge(step.model.function_of(capture), step.model.device)
+                verdict = capture.judge(function, step.model.device)
+                # Where tokens are alike, attention's dq and dk are all rounding in 16 bits, and would hide any fault.
+                if verdict.status == "inconclusive":
+                    capture, how = capture.redrawn(), f" (on drawn values, since on the run's {verdict.reason})"
+                    verdict = capture.judge(function, step.model.device)
             except Exception as error:  # an error in one op's audit must not hide another op's fault
                 self._say_unfinished(step, op, error)
                 continue
@@ -125,9 +130,10 @@ class Auditor:
                 outputs = capture.spec.outputs(capture.case.template)
                 direction = "forward" if verdict.symptom.rpartition(" ")[2] in outputs else "backward"
                 capture = replace(capture.to(_CPU), facts=capture.facts | {"pass": direction})
-                return Finding("kernel", verdict.reason, capture)
+                return Finding("kernel", verdict.reason + how, capture)
             used = max((score.used for score in verdict.scores), default=0.0)
-            shares.append(f"{op} {used:.0%}" if verdict.status == "pass" else f"{op} {verdict.status}")
+            result = f"{used:.0%}{how}" if verdict.status == "pass" else f"{verdict.status} ({verdict.reason})"
+            shares.append(f"{op} {result}")
         if shares:
             self._say(f"step {step.number} audited, share of the bound used: {', '.join(shares)}")
         return None

@@ -73,6 +73,16 @@ class Capture:
         upstream = self.upstream | {name: drawn[name] for name in absent}
         return replace(self, upstream=upstream, facts=self.facts | {"upstream": "drawn"})
 
+    def redrawn(self) -> "Capture":
+        """Return the call with its shapes, strides and options, on values that are drawn as for `twinops check`."""
+        cpu = torch.device("cpu")
+        drawn = Trial(replace(self.spec, settle=None), self.case, self.spec.reference, cpu).tensors
+        arguments, upstream = (
+            {name: _laid_out(drawn[name], x.stride(), cpu) if name in drawn else x for name, x in values.items()}
+            for values in (self.arguments, self.upstream)
+        )
+        return replace(self, arguments=arguments, upstream=upstream, results={}, facts=self.facts | {"values": "drawn"})
+
     def inputs_only(self) -> "Capture":
         return replace(self, results={})
 
