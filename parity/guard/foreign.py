@@ -40,9 +40,7 @@ def watching(model: TappedModel, watch: Mapping[str, str | Callable[..., Any]] |
     `watch` gives a function, or its "module:function", by the op that it computes. The functions themselves are
     diverted, so it does not matter how the model imported or stored them. On leaving, all are as they were.
     """
-    if not isinstance(watch, Mapping | None):
-        raise UsageError(f'watch must be a dict such as {{"gated_delta_rule": "my_kernels:scan"}}, not {watch!r}')
-    users = [_users_kernel(op, function) for op, function in (watch or {}).items()]  # which may import a library
+    users = users_kernels(watch)  # which may import a library
     libraries, watched = imported_kernels(), Watched()
     known = [kernels[0].function for kernels in libraries]
     with ExitStack() as diversions:
@@ -55,6 +53,13 @@ def watching(model: TappedModel, watch: Mapping[str, str | Callable[..., Any]] |
             else:
                 watched.unjudged[kernels[0].source] = "it is not written in Python"
         yield watched
+
+
+def users_kernels(watch: Mapping[str, str | Callable[..., Any]] | None) -> list[ForeignKernel]:
+    """Return the kernels that `watch` names. Raise UsageError if one cannot be watched."""
+    if not isinstance(watch, Mapping | None):
+        raise UsageError(f'watch must be a dict such as {{"gated_delta_rule": "my_kernels:scan"}}, not {watch!r}')
+    return [_users_kernel(op, function) for op, function in (watch or {}).items()]
 
 
 def _users_kernel(op: str, given: str | Callable[..., Any]) -> ForeignKernel:

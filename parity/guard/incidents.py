@@ -1,9 +1,11 @@
 """Keep the evidence of bad steps in a folder: a row each in incidents.jsonl, and captures of the calls at fault."""
 
+import filecmp
 import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +59,9 @@ class Incidents:
         """Return the capture's path, and what to print."""
         if (capture := finding.capture) is None:
             return None, ""
-        if len(list(self._captures.glob("*.safetensors"))) >= self._max_captures:
+        # `twinops replay` saves what it has shrunk in the same folder.
+        saved = [path for path in self._captures.glob("*.safetensors") if not path.stem.endswith("-shrunk")]
+        if len(saved) >= self._max_captures:
             return (
                 None,
                 f"no capture is saved, since {self._captures} holds the most that are allowed, {self._max_captures}",
@@ -65,10 +69,11 @@ class Incidents:
         backend = step.model.backend_of(capture)
         environment = describe_environment(step.model.device, backend)
         facts = {"step": step.number, "cause": finding.cause, "environment": environment}
-        path = self._captures / f"step-{step.number:08d}-{_file_safe(capture.op)}-{_file_safe(backend)}.safetensors"
+        stem = f"step-{step.number:08d}-{_file_safe(capture.op)}-{_file_safe(backend)}"
+        capture = replace(capture, facts=capture.facts | facts)
         try:
             self._captures.mkdir(exist_ok=True)
-            (capture := replace(capture, facts=capture.facts | facts)).save(path)
+            path = _save_beside_others(capture, self._captures, stem)
         except OSError as error:
             return None, f"the capture could not be written: {error}"
         report = [_report_bug(path, capture, step)] if finding.cause == "kernel" else []
@@ -84,6 +89,19 @@ class Incidents:
         except OSError as error:
             self.failure = f"cannot write {self._log}: {error.strerror}"
             self._say(f"  {self._log} could not be written: {error.strerror}")
+
+
+def _save_beside_others(capture: Capture, folder: Path, stem: str) -> Path:
+    """Save `capture` under a new name, or return its copy: a restarted run meets steps whose rows name a capture."""
+    earlier = []
+    for number in count(1):
+        if not (path := folder / f"{stem}{f'-{number}' * (number > 1)}.safetensors").is_file():
+            break
+        earlier.append(path)
+    capture.save(path)
+    if same := next((one for one in earlier if filecmp.cmp(one, path, shallow=False)), None):
+        path.unlink()
+    return same or path
 
 
 def _report_bug(path: Path, capture: Capture, step: Step) -> str:

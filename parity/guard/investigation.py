@@ -203,7 +203,10 @@ class _Evidence:
         if self.rerun.is_finite:
             return self._explain_spike()
         names, fault = self.rerun.not_finite, self.search.layers.fault
-        first = self.search.first_not_finite or (f"the gradient of {names[0]}" if names else "the loss")
+        if math.isfinite(self.rerun.loss):
+            first = self.search.first_not_finite or (f"the gradient of {names[0]}" if names else "the loss")
+        else:  # all that the backward pass shows follows from that
+            first, fault = "the loss", fault if fault and fault.direction == "forward" else None
         detail = f"no op call makes it so, and the first value that is not finite is {fault.value if fault else first}"
         facts = {"layer": fault.layer, "pass": fault.direction} if fault else {}
         return replace(self._data_or_maths(detail), facts=facts)

@@ -66,7 +66,7 @@ class LayerSearch:
         self._claim((args, kwargs))
         self._running.append(name)
 
-    def _ended(self, _module: nn.Module, *inputs_and_output: Any) -> None:
+    def _ended(self, module: nn.Module, *inputs_and_output: Any) -> None:
         *inputs, output = inputs_and_output
         self._claim(output)
         name = self._running.pop() if len(self._running) > 1 else _TOP_LEVEL
@@ -74,7 +74,9 @@ class LayerSearch:
             return
         self._is_spoilt, caller = True, self._running[-1]
         if _is_finite(inputs):
-            self.fault = LayerFault(name, "forward", f"the output of {name}")
+            spoilt = [its for its, x in module.named_parameters(recurse=False) if max_abs(x) == math.inf]
+            weight = f", whose {spoilt[0]} is not finite" if spoilt else ""
+            self.fault = LayerFault(name, "forward", f"the output of {name}{weight}")
         else:
             self.fault = LayerFault(caller, "forward", f"the input that {caller} gives to {name}")
 

@@ -133,3 +133,46 @@ def test_the_ranks_of_a_trainer_leave_out_the_same_step(tmp_path, monkeypatch):
     assert_close(torch.load("0.pt"), torch.load("1.pt"), atol=0, rtol=0)
     (row,) = map(json.loads, Path("out/incidents.jsonl").read_text().splitlines())
     assert row["layer"] == "model.embed_tokens"
+
+
+def accelerate_on_a_rank():
+    def train(batches, folder=None):
+        accelerator, model = Accelerator(cpu=True, gradient_accumulation_steps=2), llama()
+        model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+        assert accelerator.num_processes == 2 and isinstance(model, torch.nn.parallel.DistributedDataParallel)
+        guard = folder and guard_accelerator(accelerator, model, optimizer, folder, audit_every=3)
+        outcomes = []
+
+        def closure():
+            accelerator.backward(loss := model(x, labels=x).loss)
+            return loss
+
+        for x in batches[:, accelerator.process_index]:  # noqa: B007
+            with accelerator.accumulate(model):
+                outcomes.append(guard.run(closure) if guard else closure())
+                if accelerator.sync_gradients:
+                    accelerator.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+        return model.state_dict(), outcomes
+
+    sound = ROWS.view(6, 2, 2, 8)
+    for bad, rank in ((2, 1), (3, 0)):  # without the all-reduce, and with it
+        (batches := sound.clone())[bad, rank, 0, 0] = RARE
+        weights, outcomes = train(batches, f"bad-{bad}")
+        assert_close(weights, train(sound[[0, 1, 4, 5]])[0], atol=0, rtol=0)
+        assert [number for number, one in enumerate(outcomes) if not one.ok] == list(range(bad, 4))
+        assert (outcomes[3].cause, outcomes[3].layer) == ("maths", "model.embed_tokens")
+        torch.distributed.all_gather_object(both := [None, None], (repr(outcomes), weights))
+        assert both[0][0] == both[1][0]
+        assert_close(both[0][1], both[1][1], atol=0, rtol=0)
+        (row,) = map(json.loads, Path(f"bad-{bad}/incidents.jsonl").read_text().splitlines())
+        assert row["step"] == bad + 1 and row["detail"].endswith(f"(on rank {rank})")
+
+
+@pytest.mark.slow
+def test_the_ranks_of_an_accelerator_leave_out_the_same_accumulation(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    ends = on_ranks(2, accelerate_on_a_rank)
+    assert [one.status for one in ends] == [0, 0], "".join(one.err for one in ends)
+    assert ends[0].out.count("step 6 audited") == 2 and "step" not in ends[1].out

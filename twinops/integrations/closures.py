@@ -13,7 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from twinops.errors import UsageError
-from twinops.integrations.model_state import RandomState, gradients_set_aside, parameters_of, squared_norm
+from twinops.integrations.model_state import (
+    RandomState,
+    gradients_set_aside,
+    has_gradients,
+    parameters_of,
+    squared_norm,
+)
 from twinops.ops import REFERENCE, Ops, describe_choice
 from twinops.parity.gate.first_use import tapped_by
 from twinops.parity.guard.capture import Capture
@@ -112,6 +118,7 @@ class ClosureStep:
         self._devices = {model.device, *(x.device for x in parameters_of(self._layers))}
         self._random, self._buffers = RandomState(self._devices), SavedBuffers(self._layers, _LARGEST_BUFFER)
         self._inputs: list[Mapping[str, Tensor]] = []
+        self.rerun: Measurement | None = None  # the latest
 
     def run(self) -> Measurement:
         """Call the closure, and measure its loss and the gradients over all ranks."""
@@ -120,6 +127,19 @@ class ClosureStep:
             got = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
             raise UsageError(f"the closure must run the backward pass and return the loss, one number, not {got}")
         return self.measure(loss)
+
+    def require_gradients(self) -> None:
+        if not any(self._model.ranks.all_gather(has_gradients(self._layers))):
+            raise UsageError(
+                "the closure left no gradient on the guarded model: "
+                "it must call backward() on a loss of that model, and leave zero_grad() to the loop"
+            )
+
+    def measure_alone(self) -> Measurement:
+        """Run the closure again as it first ran, without the gradients of earlier calls."""
+        self._repeat(SpikeDetector(0))
+        assert self.rerun is not None
+        return self.rerun
 
     def measure(self, loss: Tensor | float = 0.0) -> Measurement:
         ranks = self._model.ranks
@@ -149,7 +169,7 @@ class ClosureStep:
             undo.enter_context(gradients_set_aside(self._layers))
             self._random.restore()
             self._buffers.restore(replaced=True)
-            loss, norm, _ = self.run()
+            loss, norm, _ = self.rerun = self.run()
             gradients = {name: x.grad for name, x in self._model.module.named_parameters() if x.grad is not None}
             not_finite = [name for name, x in gradients.items() if not stored_values(x).isfinite().all()]
         return Rerun(spikes.problem(loss, norm), math.isfinite(loss) and math.isfinite(norm), not_finite, loss)

@@ -22,16 +22,21 @@ from twinops.ops import Ops
 from twinops.parity.guard.audit import Auditor
 from twinops.parity.guard.calls import record_calls
 from twinops.parity.guard.finding import Finding
-from twinops.parity.guard.foreign import watching
+from twinops.parity.guard.foreign import users_kernels, watching
 from twinops.parity.guard.gradients import SpikeDetector
 from twinops.parity.guard.incidents import Incidents
 from twinops.parity.guard.investigation import Usual, investigate, measure_usual
 from twinops.parity.guard.step import SINGLE_PROCESS, Ranks, Step
 from twinops.parity.guard.stragglers import Stragglers
 from twinops.parity.guard.tracing import Taps
+from twinops.parity.judge.foreign import ForeignKernel
 from twinops.terminal import printable, say
 
 _TIMEOUT = 1800.0  # seconds, as for torch's own process groups
+_SAME = 1e-4  # two runs of one step may differ by this share, through atomic adds
+_MUST_REPEAT = (
+    "The guard calls the closure more than once, so take the batch, and draw from your generators, outside it"
+)
 
 
 @dataclass(frozen=True)
@@ -79,8 +84,7 @@ class Guard:
         self._folder: Path = Path(folder).absolute()
         self._watch: Mapping[str, str | Callable[..., Any]] | None = watch
         self._log: Callable[[str], None] | None = log
-        with watching(self._tapped(SINGLE_PROCESS), watch):  # so that a bad `watch` is refused now
-            pass
+        self._watched: list[ForeignKernel] = users_kernels(watch)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
         except OSError as error:
@@ -93,6 +97,8 @@ class Guard:
         self._usual: Usual | None = None
         self._said: set[str] = set()
         self._number: int = 0
+        self._inspected: int | None = None  # the latest step that was inspected
+        self._closure_repeats: bool = True
         self.outcome: Outcome | None = None  # the latest
 
     def run(self, closure: Closure, *, step: int | None = None) -> Outcome:
@@ -109,6 +115,8 @@ class Guard:
         spoilt = last if last is not None and not last.ok and passes.measure().norm != 0 else None
         with self._first_call(passes) if last is None else nullcontext():
             loss, norm, began_on = passes.run()
+        if last is None:
+            passes.require_gradients()
         # A rerun has only this call's gradient, which may be less than all that have accumulated.
         lenient = SpikeDetector(self._spikes.factor / 2)
         lenient.recent = self._spikes.recent
@@ -116,8 +124,14 @@ class Guard:
 
         if (problem := self._spikes.problem(loss, norm)) is None:
             self._auditor.count_step(time.monotonic() - began)
+            # Wrong gradients can look sound. The closure may have cleared them, and then the norm is its own.
+            if spoilt is not None and self._closure_repeats and not _is_same(norm, passes.measure_alone().norm):
+                self.outcome = replace(spoilt, loss=loss)
+                return self.outcome
             if norm:
                 self._spikes.record(norm)
+            if self._usual is None:
+                self._learn_model(again, passes, loss)
             finding = self._inspect_sound(again)
             self.outcome = self._report(again, loss, "an audit failed", finding) if finding else Outcome(True, loss)
             return self.outcome
@@ -136,18 +150,36 @@ class Guard:
         passes.mend_buffers()
         return self.outcome
 
+    def _learn_model(self, step: Step, passes: ClosureStep, loss: float) -> None:
+        """Trace the first sound step, to learn the model's ops and sizes, and say what would blind the guard."""
+        ranks = step.model.ranks
+        try:
+            self._usual = measure_usual(step)
+            assert passes.rerun is not None
+            # A compiled model rounds and draws otherwise when it is traced, so only an untraced run can tell.
+            if not (_is_same(loss, passes.rerun.loss) or _is_same(loss, again := passes.measure_alone().loss)):
+                self._closure_repeats = False
+                self._say(f"step {step.number} gave a loss of {loss:.6g}, and then of {again:.6g}. {_MUST_REPEAT}")
+        except Exception as error:  # the step itself went well
+            if not ranks.all_raised(error):
+                raise
+            self._usual, self._closure_repeats = Usual(), False
+            why = f". {_MUST_REPEAT}" if isinstance(error, StopIteration) else f": {error}"
+            self._say(f"step {step.number} could not be traced, since that raised {type(error).__name__}{why}")
+        else:
+            seen = [(op, kernel.function) for (op, _), kernel in self._model.foreign.items()]
+            called = ranks.all_gather([kernel.op for kernel in self._watched if (kernel.op, kernel.function) in seen])
+            for kernel in self._watched:
+                if not any(kernel.op in ops for ops in called):
+                    self._say(f"watch: step {step.number} made no call of {kernel.source} that could be judged")
+        for kernels in ranks.all_gather(dict(self._model.kernels)):
+            self._model.kernels.update(kernels)
+
     def _inspect_sound(self, step: Step) -> Finding | None:
-        """Trace the first sound step, to learn the model's ops and sizes, and then make the checks that are due."""
-        if self._usual is None:
-            try:
-                self._usual = measure_usual(step)
-            except Exception as error:  # the step itself went well
-                if not step.model.ranks.all_raised(error):
-                    raise
-                self._usual = Usual()
-                self._say(f"step {step.number} could not be traced, since that raised {type(error).__name__}: {error}")
-            for kernels in step.model.ranks.all_gather(dict(self._model.kernels)):
-                self._model.kernels.update(kernels)
+        """Make the checks that are due, on the first sound micro-batch of those that share a step's number."""
+        if step.number == self._inspected:
+            return None
+        self._inspected = step.number
         if self._stragglers and (slow := self._stragglers.check(step)):
             self._incidents.log_slow_rank(step, slow)
         return self._auditor.audit(step, self._audited_ops)
@@ -221,6 +253,10 @@ class Guard:
         if text not in self._said:
             self._said.add(text)
             self._say(text)
+
+
+def _is_same(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=_SAME)
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

@@ -44,6 +44,10 @@ def _slots(layers: list[nn.Module]) -> list[tuple[Any, str]]:
     return list({(id(owner), name): (owner, name) for owner, name in slots}.values())
 
 
+def has_gradients(layers: list[nn.Module]) -> bool:
+    return any(getattr(owner, name) is not None for owner, name in _slots(layers))
+
+
 def squared_norm(layers: list[nn.Module], ranks: int) -> float:
     """Return this rank's share of the gradient's squared norm: the shares of all `ranks` add up to it."""
     groups = defaultdict(list)

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -244,6 +245,7 @@ def test_sound_ops_are_cleared(tmp_path):
     model[2].weight.data[0] = torch.nan
     assert [(one.cause, one.layer) for one in train(model, guard, [0.5])] == [("maths", "2")]
     assert rows(tmp_path)[0]["detail"].startswith("input is not finite in the batch")
+    assert rows(tmp_path)[1]["detail"].endswith("the output of 2, whose weight is not finite")
 
 
 def test_a_bad_micro_batch_spoils_the_rest_of_its_accumulation_and_is_one_incident(tmp_path):
@@ -321,6 +323,63 @@ def test_a_closure_that_takes_another_batch_each_time_blames_no_hardware(tmp_pat
     assert bad.cause == "unknown" and "must repeat its data" in rows(tmp_path)[0]["detail"]
 
 
+@pytest.mark.parametrize(("batches", "words"), [(9, "step 1 gave a loss of"), (1, "raised StopIteration")])
+def test_a_closure_that_takes_its_own_batch_is_told_on_the_first_step(tmp_path, batches, words):
+    model, loader, said = build(), map(batch_of, range(batches)), []
+    assert twinops.Guard(model, tmp_path, log=said.append).run(lambda: passes(model, next(loader))).ok
+    assert len(said) == 1 and words in said[0] and "take the batch" in said[0]
+
+
+def test_a_watched_function_that_the_model_never_calls_is_named(tmp_path):
+    model, said = build(), []
+    watch = WATCH | {"rms_norm": "twinops.reference:rms_norm"}
+    assert all(train(model, twinops.Guard(model, tmp_path, watch=watch, log=said.append), SOUND[:2]))
+    assert said == ["watch: step 1 made no call of twinops.reference:rms_norm that could be judged"]
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("problem", ["an audit failed", "its loss is not finite"])
+def test_bad_gradients_that_look_sound_spoil_their_accumulation_too(tmp_path, problem, set_to_none):
+    model = build()
+    guard = twinops.Guard(model, tmp_path, watch=WATCH, audit_every=1)
+    if problem == "an audit failed":
+        FAULTS["backward"] = lambda dx, rare: dx * 1.03
+    outcomes = [guard.run(lambda: passes(model, batch_of(0), lambda loss: loss + (0 if FAULTS else torch.inf)))]
+    FAULTS.clear()
+    outcomes += [guard.run(lambda number=number: passes(model, batch_of(number))) for number in (1, 2)]
+    assert [one.problem for one in outcomes] == [problem] * 3 and len(rows(tmp_path)) == 1
+    assert guard.run(lambda: model.zero_grad(set_to_none) or passes(model, batch_of(3))).ok
+
+
+def test_micro_batches_that_share_a_number_share_an_audit(tmp_path):
+    model, said = build(), []
+    guard = twinops.Guard(model, tmp_path, watch=WATCH, audit_every=2, log=said.append)
+    for step in (1, 1, 2, 2, 2, 3, 4, 4):
+        guard.run(lambda: passes(model, batch_of(0)), step=step)
+    assert [line.partition(",")[0] for line in said] == ["step 2 audited", "step 4 audited"]
+
+
+def test_a_restart_keeps_the_captures_that_earlier_rows_name(tmp_path):
+    def start(weight):
+        (model := build())[0].gain.data.fill_(weight)
+        return train(model, twinops.Guard(model, tmp_path, watch=WATCH, captures=3), [RARE])[0].capture
+
+    FAULTS["forward"] = lambda y, rare: y.masked_fill(rare, torch.nan)
+    first = start(1.0)
+    first.with_stem(f"{first.stem}-shrunk").touch()  # as a replay leaves it, which does not count
+    captures = [first, *map(start, (2.0, 1.0, 3.0))]
+    assert [Capture.load(path).arguments["weight"][0] for path in captures] == [1, 2, 1, 3] and captures[2] == first
+    assert [tmp_path / row["capture"] for row in rows(tmp_path)] == captures and start(4.0) is None
+
+
+def test_a_loss_that_goes_wrong_outside_the_model_blames_no_part_of_it(tmp_path):
+    model = build()
+    for spoil in (lambda loss: loss * torch.nan, lambda loss: (-loss.abs()).sqrt()):
+        model.zero_grad()
+        assert twinops.Guard(model, tmp_path).run(partial(passes, model, batch_of(0), spoil)).layer is None
+    assert [row["detail"].endswith("not finite is the loss") for row in rows(tmp_path)] == [True, True]
+
+
 def test_misuse_is_refused(tmp_path):
     model = build()
     before, optimizer = deepcopy(model[0].state_dict()), torch.optim.SGD(model.parameters(), lr=1)
@@ -333,6 +392,8 @@ def test_misuse_is_refused(tmp_path):
         (lambda: twinops.Guard(model, tmp_path, watch={"rms_nrom": KERNEL}), "rms_norm"),
         (lambda: twinops.Guard(model, tmp_path).run(torch.ones(())), "a function"),
         (lambda: twinops.Guard(model, tmp_path).run(lambda: None), "return the loss"),
+        (lambda: twinops.Guard(model, tmp_path).run(lambda: model(batch_of(0)).sum()), "must call backward"),
+        (lambda: twinops.Guard(model, tmp_path).run(lambda: passes(build(), batch_of(0))), "of that model"),
         (
             lambda: twinops.Guard(model, tmp_path).run(lambda: (passes(model, batch_of(0)), optimizer.step())),
             "must not",
