@@ -1,5 +1,6 @@
 """The manual's commands run, page by page, on cut-down presets and on stand-ins for the files that they name."""
 
+import json
 import os
 import re
 import shlex
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 from tests.test_docs import PAGES, ROOT
+from tests.train.language.test_new_models import FLAME
 from tests.train.video.helpers import write_clips
 from tests.train.video.pipelines import hunyuan_pipeline, wan_pipeline
 from twinops.train import TrainConfig, VaeConfig, train
@@ -22,6 +24,7 @@ from twinops.train.presets import PRESETS
 from twinops.train.settings import override
 
 SMALLER = {"--frames": "5", "--height": "32", "--width": "32", "--tokens": "2"}
+SMALLER |= {"--sequence-length": "8"}
 KERNELS = "from twinops import reference\nscan, forward = reference.gated_delta_rule, reference.rms_norm\n"
 
 
@@ -43,9 +46,18 @@ def cut_down(name, config):
     return override(config, changes | {"start_from": start, "sample": {"steps": 2}, "ema": {"decay": 0.5}})
 
 
+def fewer_steps(words):
+    """Count thousands of steps as single ones."""
+    return [re.sub(r"(?<=\d)000$", "", word.replace("step-", "step-000")) for word in words]
+
+
 def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text)
+
+
+def records(path):
+    write(path, (json.dumps({"text": f"Some text of {path}."}) + "\n") * 9)
 
 
 def tokenizer(folder):
@@ -56,6 +68,8 @@ def tokenizer(folder):
 STAND_INS = {
     "fineweb-edu/": lambda path: write(path / "a.txt", "Some text. " * 40),
     "corpus": lambda path: write(Path("a.txt"), "Some text. " * 40) or prepare(Path("a.txt"), path, open_tokenizer()),
+    **dict.fromkeys(["web.jsonl", "code.jsonl", "held-out.jsonl"], records),
+    "gated_deltanet_340M.json": lambda path: write(path, json.dumps(FLAME)),
     "./tokenizer.json": lambda path: tokenizer(path.parent),
     "google-t5/t5-small": tokenizer,
     "clips/": lambda path: write_clips(path, 1, (17, 32, 32)),
@@ -108,6 +122,8 @@ def test_commands(page, twinops, monkeypatch):
                 if word in STAND_INS and not Path(word).exists() and (before != "--out" or "--resume" in words):
                     STAND_INS[word](Path(word))
             words = [SMALLER.get(before, word) for before, word in pairwise(words)]
+            if page.stem == "schedules":
+                words = [*fewer_steps(words), "--checkpoint-every", "1"]
             if words[0] == "check":
                 words += ["rms_norm"] * (len(words) == 1) + ["--dtype", "fp32", "--jobs", "1", "--case", "scale"]
             if "--timesteps" in words:

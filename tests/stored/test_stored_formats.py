@@ -6,6 +6,8 @@ v2/run is v1/run's model under Muon, sharded over three ranks for four steps. It
 v2/capture.safetensors is of fla 0.6.2's own layer under Triton's interpreter, with a NaN planted in its scan's dv.
 v1/guarded has the calls of that layer.
 v2/corpus is v1/text.jsonl with checksums and a record of its source.
+v2/branch/run is a branch of v1/run onto a mixture, with smaller batches and a cool-down, less its last checkpoint.
+v1/eval.json is v1/model's score on v1/text.jsonl.
 """
 
 import json
@@ -60,6 +62,34 @@ def test_a_sharded_checkpoint_resumes_in_one_process(twinops, tmp_path):
     assert twinops("train", "--out", run, "--resume", "--data", V1 / "corpus").status == 0
     for key in ("step", "loss", "grad_norm", "lr"):
         assert column(run, key) == pytest.approx(column(V2 / "run", key), rel=1e-3)  # Muon works in bf16
+
+
+@pytest.mark.parametrize(("stored", "bound"), [(V1, 1e-5), (V2, 1e-3)])
+def test_a_branch_from_a_checkpoint_without_progress_takes_the_same_steps(stored, bound, twinops, tmp_path):
+    words = "--branch-from", stored / "run", "--data", V1 / "corpus", "--ops", "reference"
+    assert twinops("train", "--out", "branch", *words).status == 0
+    for key in ("step", "loss", "grad_norm", "lr"):
+        assert column(tmp_path / "branch", key) == pytest.approx(column(stored / "run", key)[2:], rel=bound)
+    shutil.copytree(stored / "run/checkpoints/step-00000002", "copy")
+    assert "put the checkpoint back" in twinops("train", "--out", "other", "--branch-from", "copy").err
+
+
+def test_a_branch_on_a_mixture_resumes_into_the_same_steps(twinops, tmp_path):
+    run = shutil.copytree(V2 / "branch/run", tmp_path / "run")
+    data = "--data", V1 / "corpus", "--weight", 1, "--data", V2 / "branch/other.jsonl", "--weight", 2
+    assert twinops("train", "--out", run, "--resume", *data).status == 0
+    for key in ("step", "loss", "grad_norm", "lr", "validation_loss", "validation_loss/other"):
+        assert column(run, key) == pytest.approx(column(V2 / "branch/run", key), rel=1e-5)
+
+
+def test_a_score_has_the_same_keys_and_figures(twinops, tmp_path):
+    words = "--model", V1 / "model", "--data", V1 / "text.jsonl", "--sequence-length", 20, "--device", "cpu"
+    assert twinops("eval", *words, "--json", "eval.json").status == 0
+    earlier, now = (json.loads((folder / "eval.json").read_text()) for folder in (V1, tmp_path))
+    [before], [after] = earlier["results"], now["results"]
+    assert now.keys() >= earlier.keys() and after["by_position"] == list(map(pytest.approx, before["by_position"]))
+    for key in before.keys() - {"data", "by_position"}:
+        assert after[key] == pytest.approx(before[key], rel=1e-5)
 
 
 def test_a_config_file_holds_the_settings_of_its_run():

@@ -50,6 +50,7 @@ def report_repeats(names: Iterable[str]) -> None:
     for name, count in Counter(names).items():
         if count > 1 and name in _INPUTS:
             several = "a folder that holds them all, or links to them" if "data" in name else "a file in --prompts"
+            several += ". For a mixture of texts, use data.sources" * (name == "data.path")
             raise UsageError(f"{name} is given {count} times, and takes one value: for several, give {several}")
         if count > 1 and launcher.rank() == 0:
             say(f"note: {name} is given {count} times, and the last one holds", error=True)
