@@ -88,7 +88,8 @@ def test_a_score_has_the_same_keys_and_figures(twinops, tmp_path):
     earlier, now = (json.loads((folder / "eval.json").read_text()) for folder in (V1, tmp_path))
     [before], [after] = earlier["results"], now["results"]
     assert now.keys() >= earlier.keys() and after["by_position"] == list(map(pytest.approx, before["by_position"]))
-    for key in before.keys() - {"data", "by_position"}:
+    assert after["fingerprint"] == before["fingerprint"]
+    for key in before.keys() - {"data", "fingerprint", "by_position"}:
         assert after[key] == pytest.approx(before[key], rel=1e-5)
 
 
