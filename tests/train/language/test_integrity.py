@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.train.language.helpers import documents, prepared, sentencepiece_like, write_files
 from twinops.errors import UsageError
-from twinops.train.language.data import Corpus, first_release, open_corpus, opening, preparing, provenance
+from twinops.train.language.data import Corpus, first_release, open_corpus, opening, preparing, provenance, shards
 from twinops.train.language.data import corpus as corpus_module
 
 TEXTS = [f"document {n:02d}" for n in range(40)]
@@ -23,8 +23,8 @@ RELEASED = Path(__file__).parents[2] / "stored/v1/corpus"
 
 def as_a_large_corpus(patch):
     """Make two shards of equal size and of many blocks, too large to be checked on opening."""
-    patch.setattr(preparing, "SHARD_TOKENS", 240)
-    patch.setattr(preparing, "BLOCK_BYTES", 16)
+    patch.setattr(shards, "SHARD_TOKENS", 240)
+    patch.setattr(shards, "BLOCK_BYTES", 16)
     patch.setattr(preparing, "BATCH_PIECES", 3)
     patch.setattr(corpus_module, "VERIFIED_BYTES", 0)
 

@@ -28,6 +28,7 @@ from twinops.train.language.data.tokenizer import MAX_BYTES, TOKENIZER, load_tok
 from twinops.train.language.data.tokenizer_config import SETTINGS
 
 MANIFEST = "corpus.json"
+JOURNAL = "corpus.journal"  # there until the folder is finished
 FORMAT = "twinops-corpus"
 FORMAT_VERSION = 1
 TEXT_COLUMN = "text"
@@ -55,9 +56,18 @@ def manifest_checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest | {"crc32": None}, sort_keys=True).encode())
 
 
+def read_line(line: bytes) -> dict[str, Any] | None:
+    """Return a line of a journal, or None if it does not match its checksum."""
+    try:
+        record = json.loads(line)
+    except ValueError:
+        return None
+    return record if isinstance(record, dict) and record.get("crc32") == manifest_checksum(record) else None
+
+
 def is_prepared(folder: Path) -> bool:
-    """Return whether `folder` is a prepared corpus, even a damaged one. A user's own corpus.json does not count."""
-    if any(path.exists() for path in (*shard_paths(folder, 0), checksums_path(folder, 0))):
+    """Return whether `folder` is a prepared corpus, even a damaged or unfinished one. A user's corpus.json is not."""
+    if any(path.exists() for path in (*shard_paths(folder, 0), checksums_path(folder, 0), folder / JOURNAL)):
         return True
     if not (folder / MANIFEST).is_file():
         return False
@@ -73,12 +83,23 @@ def prepare_command(made_from: dict[str, Any], folder: Path) -> str:
     return shlex.join([*words, "--out", str(folder)])
 
 
+def require_finished(folder: Path) -> None:
+    try:
+        with (folder / JOURNAL).open("rb") as file:
+            made_from = (read_line(file.readline()) or {}).get("made_from")
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    command = prepare_command(made_from, folder) if made_from else "the command that began it"
+    raise UsageError(f"{folder} is only partly prepared: wait for prepare to end, or if it has stopped, run {command}")
+
+
 class Corpus:
     """One stream of token ids with document boundaries, mapped from a prepared folder and checked as it is read."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest: dict[str, Any] = {}
+        require_finished(folder)
         with self._naming_the_mend():
             manifest = read_json_object(folder / MANIFEST)
         _require_known_format(manifest, folder / MANIFEST)

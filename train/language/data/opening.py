@@ -15,15 +15,14 @@ from twinops.errors import UsageError
 from twinops.files import cache_folder
 from twinops.terminal import say
 from twinops.train.language.data import first_release
-from twinops.train.language.data.corpus import TEXT_COLUMN, Corpus, is_prepared
+from twinops.train.language.data.corpus import JOURNAL, TEXT_COLUMN, Corpus, is_prepared
+from twinops.train.language.data.journal import OtherWork
 from twinops.train.language.data.preparing import RawText, write_corpus
 from twinops.train.language.data.provenance import differences
-from twinops.train.language.data.readers import Document, in_blocks
+from twinops.train.language.data.readers import READING_VERSION, Document, in_blocks
 from twinops.train.language.data.sources import find_sources
 from twinops.train.language.data.tokenizer import StoredTokenizer, open_tokenizer
 from twinops.train.reporting.account import Account
-
-_READING_VERSION = 2  # in the cache's keys: raise it when the same files would give other ids
 
 
 def open_corpus(
@@ -121,35 +120,39 @@ def as_first_released(data: Path, tokenizer: StoredTokenizer, trained_on: str) -
 
 
 def _key(contents: object, tokenizer: StoredTokenizer) -> str:
-    return hashlib.sha256(json.dumps([_READING_VERSION, tokenizer.fingerprint, contents]).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps([READING_VERSION, tokenizer.fingerprint, contents]).encode()).hexdigest()[:32]
 
 
 def _cached(key: str, text: RawText, tokenizer: StoredTokenizer) -> Corpus:
     folder = cache_folder() / "corpora" / key
     folder.parent.mkdir(parents=True, exist_ok=True)
-    found = _identity(folder)
     try:
-        corpus = Corpus(folder)
-        corpus._verify()  # which costs less than the hashing of the raw text for the key
-    except UsageError as error:  # absent or damaged, and the raw text is at hand
-        # Runs that start together wait for one of them to do the work.
-        with FileLock(folder.with_suffix(".lock")):
-            if _identity(folder) in (found, None):
-                if folder.exists():
-                    say(f"note: preparing the text again: {error.__cause__ or error}")
-                    shutil.rmtree(folder, ignore_errors=True)
-                write_corpus(text, folder, tokenizer)
-        corpus = Corpus(folder)
+        corpus = _verified(folder)
+    except UsageError:  # absent, unfinished or damaged, and the raw text is at hand
+        with FileLock(folder.with_suffix(".lock")):  # runs that start together wait for one of them to do the work
+            corpus = _rebuilt(folder, text, tokenizer)
     corpus.tokenizer = tokenizer  # the cached one gives the same ids, but may have another chat template
     return corpus
 
 
-def _identity(folder: Path) -> tuple[int, int] | None:
-    """Return what tells a folder from one that another process has put in its place."""
-    with suppress(FileNotFoundError):
-        status = folder.stat()
-        return status.st_ino, status.st_mtime_ns
-    return None
+def _verified(folder: Path) -> Corpus:
+    corpus = Corpus(folder)
+    corpus._verify()  # which costs less than the hashing of the raw text for the key
+    return corpus
+
+
+def _rebuilt(folder: Path, text: RawText, tokenizer: StoredTokenizer) -> Corpus:
+    if (folder / JOURNAL).exists():
+        with suppress(OtherWork):
+            return write_corpus(text, folder, tokenizer)
+        say(f"note: preparing the text again, since the unfinished work in {folder} cannot be used")
+    elif folder.exists():
+        try:
+            return _verified(folder)
+        except UsageError as error:
+            say(f"note: preparing the text again: {error.__cause__ or error}")
+    shutil.rmtree(folder, ignore_errors=True)
+    return write_corpus(text, folder, tokenizer)
 
 
 def _tell(lines: Iterable[str]) -> None:

@@ -22,6 +22,8 @@ from twinops.train.language.data.tables import read_column
 from twinops.train.language.data.tokenizer import Tokenizer
 from twinops.train.reporting.account import Account
 
+READING_VERSION = 2  # in the cache's keys and in journals: raise it when the same files would give other ids or pieces
+
 PIECE_CHARS = 2**18
 CONTEXT_CHARS = 2**10  # how far a character is taken to bear on the tokens around it
 MAX_LINE_CHARS = 2**28
@@ -70,7 +72,7 @@ def split_document(document: Document, tokenizer: Tokenizer) -> Iterator[Piece]:
             yield Piece(document.where, held[:cut], False, context, context_ids)
             held, context = held[cut:], held[cut - CONTEXT_CHARS : cut]
             context_ids = len(tokenizer.encode_pieces([context])[0])
-    if context or held.strip():
+    if context or (held and not held.isspace()):
         yield Piece(document.where, held, True, context, context_ids)
 
 

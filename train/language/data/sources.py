@@ -1,19 +1,21 @@
 """Find the files of a raw corpus, and tell from their names how to read each, or why to leave it out."""
 
 import hashlib
+import io
 import os
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, BinaryIO, NoReturn
 
 from twinops.errors import UsageError, require_known
 from twinops.models.weights import read_json_object
 from twinops.train.checkpoint.run_folder import RunFolder
-from twinops.train.language.data.corpus import is_prepared
+from twinops.train.language.data.corpus import JOURNAL, is_prepared, require_finished
 from twinops.train.reporting.account import Account
 
 FORMATS = {"text": "text", "jsonl": "JSON Lines", "parquet": "parquet", "arrow": "Arrow"}
@@ -62,12 +64,37 @@ class Source:
 
     @cached_property
     def sha256(self) -> str:
-        with self.path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+        with self.opened() as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+
+    @contextmanager
+    def opened(self, report: Callable[[int], None] = lambda count: None) -> Iterator[BinaryIO]:
+        """Open the file, report how many bytes each read takes, and raise at the end if it has changed."""
+        try:
+            with io.BufferedReader(_WatchedFile(self.path, report), 2**18) as file:
+                yield file
+            status = self.path.stat()
+        except OSError as error:
+            raise UsageError(f"cannot read {self.path}: {error.strerror}") from error
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
+            raise UsageError(f"{self.path} changed while it was read: prepare it once it is complete")
 
 
-def find_sources(raw: Path, format: str | None, account: Account) -> list[Source]:
-    """Return the file itself, or a folder's files in name order. `format` is for those whose names do not say."""
+class _WatchedFile(io.FileIO):
+    def __init__(self, path: Path, report: Callable[[int], None]) -> None:
+        super().__init__(path)
+        self._report = report
+
+    def readinto(self, buffer: Any) -> int:
+        self._report(count := super().readinto(buffer) or 0)
+        return count
+
+
+def find_sources(raw: Path, format: str | None, account: Account, out: Path | None = None) -> list[Source]:
+    """Return the file itself, or a folder's files in name order. `format` is for those whose names do not say.
+
+    `out` is where they are being prepared, and goes unmentioned if it is in the folder and unfinished.
+    """
     if format is not None:
         require_known("format", format, FORMATS)
     try:
@@ -78,9 +105,10 @@ def find_sources(raw: Path, format: str | None, account: Account) -> list[Source
         elif not raw.is_dir():
             raise UsageError(f"{raw} is not a regular file or folder" if raw.exists() else f"{raw} does not exist")
         elif is_prepared(raw):
+            require_finished(raw)
             raise UsageError(f"{raw} is already prepared: give it to train as --data")
         else:
-            formats = _choose(raw, format, account)
+            formats = _choose(raw, list_files(raw, account, out), format, account)
         sources = [Source.at(path, raw, its_format) for path, its_format in formats.items()]
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
@@ -94,9 +122,9 @@ def find_sources(raw: Path, format: str | None, account: Account) -> list[Source
     return sources
 
 
-def _choose(raw: Path, format: str | None, account: Account) -> dict[Path, str]:
+def _choose(raw: Path, paths: list[Path], format: str | None, account: Account) -> dict[Path, str]:
     """Return the format of each file of the folder that is to be read."""
-    named = {path: _format_by_name(path) for path in list_files(raw, account)}
+    named = {path: _format_by_name(path) for path in paths}
     if format == "text":  # as for source code, in which a package.json is no data set
         named |= {path: None for path in named if suffix_of(path) == ".json"}
     has_records = format != "text" and (
@@ -203,12 +231,12 @@ def is_binary(path: Path) -> bool:
     return not start.startswith((b"\xff\xfe", b"\xfe\xff")) and (b"\0" in start or start.startswith(b"%PDF"))
 
 
-def list_files(root: Path, account: Account) -> list[Path]:
+def list_files(root: Path, account: Account, out: Path | None = None) -> list[Path]:
     """Return what a folder holds at any depth, but for hidden files, in an order that no file system changes."""
-    return sorted(_walk(root, account), key=_name_order)
+    return sorted(_walk(root, account, out), key=_name_order)
 
 
-def _walk(root: Path, account: Account) -> Iterator[Path]:
+def _walk(root: Path, account: Account, out: Path | None) -> Iterator[Path]:
     def fail(error: OSError) -> NoReturn:
         raise error
 
@@ -224,6 +252,9 @@ def _walk(root: Path, account: Account) -> Iterator[Path]:
     visited = set()
     for name, folders, files in os.walk(root, onerror=fail, followlinks=True):
         folder = Path(name)
+        if out is not None and JOURNAL in files and folder.resolve() == out.resolve():
+            folders.clear()
+            continue
         if reason := "read under another name" if folder.resolve() in visited else _reason_to_skip_folder(folder):
             account.skipped("folder", reason, _name(folder, root))
             folders.clear()
