@@ -8,6 +8,7 @@ v1/guarded has the calls of that layer.
 v2/corpus is v1/text.jsonl with checksums and a record of its source.
 v2/branch/run is a branch of v1/run onto a mixture, with smaller batches and a cool-down, less its last checkpoint.
 v1/eval.json is v1/model's score on v1/text.jsonl.
+v1/unfinished is a `prepare` of v1/text.jsonl in batches of five, killed before it entered the fourth in its journal.
 """
 
 import json
@@ -45,6 +46,13 @@ def test_a_corpus_gives_its_text_back(stored):
     assert ids.tolist() == [token for text in texts for token in (*text.encode(), 256)]
     assert is_last.tolist() == (ids == 256).tolist()
     assert open_corpus(V1 / "text.jsonl").fingerprint == corpus.fingerprint
+
+
+def test_an_unfinished_corpus_is_finished(twinops, tmp_path):
+    out = shutil.copytree(V1 / "unfinished", tmp_path / "corpus")
+    assert "going on after" in twinops("prepare", "--data", V1 / "text.jsonl", "--out", out).out
+    for name in ("00000.tokens", "00000.ends", "00000.crc"):
+        assert (out / name).read_bytes() == (V2 / "corpus" / name).read_bytes()
 
 
 @pytest.mark.usefixtures("uncompiled")

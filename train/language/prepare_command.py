@@ -45,7 +45,11 @@ def _on_all_ranks(tokenizer: Tokenizer, ranks: Ranks) -> Iterator[EncodeEach | N
     if ranks.size == 1:
         yield None
         return
-    with distributed_map(lambda share: list(encode_on_all_cores(tokenizer, share)), ranks) as mapped:
+
+    def encode_share(share: list[list[str]]) -> list[Encoded]:
+        return list(encode_on_all_cores(tokenizer, share))
+
+    with distributed_map(encode_share, ranks) as mapped:
 
         def encode_each(batches: Iterable[list[str]]) -> Iterator[Encoded]:
             batches = iter(batches)

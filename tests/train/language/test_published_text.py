@@ -19,7 +19,7 @@ from twinops.train.language.data import Corpus, open_corpus, open_tokenizer, pre
 from twinops.train.language.data.sources import find_sources
 from twinops.train.reporting.account import Account
 
-zstd = import_module(readers._ZSTD)
+zstd = import_module(readers.ZSTD_MODULE)
 TEXTS = ["Zoë wrote:\nhello \u2028 world", "a second document, longer than a view holds", "🙂"]
 
 
@@ -212,7 +212,7 @@ def test_a_column_that_plays_no_part_is_noted(tmp_path, capsys):
     assert "prepared from the column content, not body" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("name", "library"), [("a.jsonl.zst", readers._ZSTD), ("a.arrow", "pyarrow")])
+@pytest.mark.parametrize(("name", "library"), [("a.jsonl.zst", readers.ZSTD_MODULE), ("a.arrow", "pyarrow")])
 def test_a_missing_library_names_its_install_command(monkeypatch, name, library):
     monkeypatch.setitem(sys.modules, library, None)
     with pytest.raises(UsageError, match=rf'needs {library.partition(".")[0]}.*: run pip install "\.\[text\]"'):

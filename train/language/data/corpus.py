@@ -56,7 +56,7 @@ def manifest_checksum(manifest: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(manifest | {"crc32": None}, sort_keys=True).encode())
 
 
-def read_line(line: bytes) -> dict[str, Any] | None:
+def parse_journal_line(line: bytes) -> dict[str, Any] | None:
     """Return a line of a journal, or None if it does not match its checksum."""
     try:
         record = json.loads(line)
@@ -79,14 +79,14 @@ def prepare_command(made_from: dict[str, Any], folder: Path) -> str:
     words = ["twinops", "prepare"]
     for key, default in {"data": None, "format": None, "text_column": TEXT_COLUMN, "tokenizer": None}.items():
         if (value := made_from.get(key, default)) != default:
-            words += [f"--{key.replace('_', '-')}", value]
+            words += [f"--{key.replace('_', '-')}", str(value)]
     return shlex.join([*words, "--out", str(folder)])
 
 
 def require_finished(folder: Path) -> None:
     try:
         with (folder / JOURNAL).open("rb") as file:
-            made_from = (read_line(file.readline()) or {}).get("made_from")
+            made_from = (parse_journal_line(file.readline()) or {}).get("made_from")
     except (FileNotFoundError, NotADirectoryError):
         return
     command = prepare_command(made_from, folder) if made_from else "the command that began it"

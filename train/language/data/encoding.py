@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from twinops.errors import UsageError
-from twinops.train.language.data.tokenizer import ByteTokenizer, StoredTokenizer, Tokenizer
+from twinops.train.language.data.tokenizer import ByteTokenizer, HuggingFaceTokenizer, StoredTokenizer, Tokenizer
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -24,17 +24,20 @@ class Encoded(NamedTuple):
     lengths: np.ndarray
 
     @classmethod
-    def of(cls, by_text: Sequence[Sequence[int]]) -> "Encoded":
-        flat = array("I")  # which takes a list five times as fast as numpy does
+    def of(cls, by_text: Iterable[Sequence[int]]) -> "Encoded":
+        flat, lengths = array("I"), []  # an array takes a list faster than numpy does
         try:
             for ids in by_text:
-                flat += array("I", ids)
+                flat.fromlist(list(ids))
+                lengths.append(len(ids))
         except OverflowError as error:
             raise UsageError("the tokenizer gave an id outside its own vocabulary") from error
-        return cls(np.frombuffer(flat, np.uint32), np.array([len(ids) for ids in by_text], np.int64))
+        return cls(np.frombuffer(flat, np.uint32), np.array(lengths, np.int64))
 
 
 def encode(tokenizer: Tokenizer, texts: list[str]) -> Encoded:
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        return Encoded.of(tokenizer.encode_lazily(texts))
     if not isinstance(tokenizer, ByteTokenizer):
         return Encoded.of(tokenizer.encode_pieces(texts))
     by_text = [text.encode() for text in texts]
@@ -45,8 +48,8 @@ def encode(tokenizer: Tokenizer, texts: list[str]) -> Encoded:
 def encode_on_all_cores(tokenizer: Tokenizer, batches: Iterable[list[str]]) -> Generator[Encoded, None, None]:
     """Encode some batches while the caller reads later ones and writes earlier ones.
 
-    Threads do, since `tokenizers` works without the GIL. With a batch for each core and one to spare, none waits for a
-    batch's longest text. A tokenizer of the user's own may not be safe on several threads, and gets one.
+    `tokenizers` releases the GIL, so threads are enough. With a batch for each core and one to spare, no core waits for
+    a batch's longest text. A tokenizer of the user's own may not be safe on several threads, and gets one.
     """
     threads = usable_cores() + 1 if isinstance(tokenizer, StoredTokenizer) else 1
     return _map_on_threads(partial(encode, tokenizer), batches, threads)

@@ -15,7 +15,7 @@ from twinops.errors import UsageError
 from twinops.files import LOCK, flush_to_disk, holding, require_unused, writing
 from twinops.signals import exiting_cleanly
 from twinops.terminal import say
-from twinops.train.language.data.corpus import JOURNAL, MANIFEST, manifest_checksum, prepare_command, read_line
+from twinops.train.language.data.corpus import JOURNAL, MANIFEST, manifest_checksum, parse_journal_line, prepare_command
 from twinops.train.language.data.provenance import SOURCES
 from twinops.train.language.data.readers import READING_VERSION
 from twinops.train.language.data.shards import shard_files
@@ -52,7 +52,7 @@ class Journal:
     def __init__(self, folder: Path, made_from: dict[str, Any], tokenizer: str) -> None:
         """Open the journal of `folder`, or begin one. `tokenizer` is a fingerprint."""
         self._folder, self._path = folder, folder / JOURNAL
-        self._header = header = {
+        self._header: dict[str, Any] = {
             "format": FORMAT,
             "version": FORMAT_VERSION,
             "reading": READING_VERSION,
@@ -61,9 +61,9 @@ class Journal:
         }
         if self.has_batches(folder):
             with self._path.open("rb") as file:
-                self._header = self._checked(file.readline(), header)
+                self._header = self._checked(file.readline(), self._header)
         else:
-            self._path.write_bytes(_line(header))
+            self._path.write_bytes(_line(self._header))
         self._is_elsewhere = self._header["made_from"]["data"] != made_from["data"]
 
     @staticmethod
@@ -79,7 +79,7 @@ class Journal:
             self._kept_bytes = len(file.readline())
             for line in file:
                 if line.endswith(b"\n"):  # or else the stop came while it was written
-                    yield read_line(line)
+                    yield parse_journal_line(line)
                     self._kept_bytes += len(line)
 
     def cut(self) -> None:
@@ -96,7 +96,7 @@ class Journal:
 
     def _checked(self, line: bytes, wanted: dict[str, Any]) -> dict[str, Any]:
         again = f"remove {self._folder} to start again"
-        if (found := read_line(line)) is None or found.get("format") != FORMAT:
+        if (found := parse_journal_line(line)) is None or found.get("format") != FORMAT:
             raise OtherWork(f"{self._path} is damaged: {again}")
         if (found["version"], found.get("reading")) != (FORMAT_VERSION, READING_VERSION):
             raise OtherWork(f"{self._folder} was begun by another release of twinops: finish it with that, or {again}")

@@ -110,6 +110,8 @@ class _Reading:
 
         def batch(pieces: list[Piece], is_last: bool) -> _Batch:
             nonlocal sources, fields
+            if self._sources:  # or else ids of a file's new text would be entered under the hash of its old
+                self._text.sources[self._sources - 1].require_unchanged()
             reading = {
                 "sources": [_identity(source) for source in self._text.sources[sources : self._sources]],
                 "pieces": self._pieces,
@@ -199,6 +201,7 @@ class _Preparation:
 
     def run(self, encode_each: EncodeEach) -> None:
         waiting = deque[_Batch]()
+        trailing: list[list[Any]] = []  # notes on what follows the last piece
 
         def texts(batches: Iterable[_Batch]) -> Iterator[list[str]]:
             for batch in batches:
@@ -208,7 +211,6 @@ class _Preparation:
                 else:
                     trailing.extend(batch.reading["notes"])
 
-        trailing: list[list[Any]] = []  # of what follows the last piece
         with ExitStack() as held:
             results = encode_each(texts(held.enter_context(closing(self._reading.batches()))))
             if isinstance(results, Generator):

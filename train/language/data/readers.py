@@ -32,7 +32,7 @@ _MAX_FIELDS = 1000
 _NAMES_SHOWN = 50
 _LFS_POINTER = b"version https://git-lfs"
 # Not `zstandard`, whose reader takes a truncated file for a whole one.
-_ZSTD = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+ZSTD_MODULE = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
 
 # Undecodable bytes become a lone surrogate, which valid text never holds, so the error can name their line.
 codecs.register_error("twinops.mark", lambda error: ("\udc80", error.end))  # type: ignore[attr-defined]
@@ -159,7 +159,7 @@ def _decoded(path: Path, raw: BinaryIO) -> Iterator[TextIO]:
     stream: Any = raw
     damage: tuple[type[Exception], ...] = (gzip.BadGzipFile, EOFError, zlib.error)
     if path.suffix.lower() in ZSTD_SUFFIXES:
-        zstd = import_extra(_ZSTD, f"reading {path}")
+        zstd = import_extra(ZSTD_MODULE, f"reading {path}")
         window = zstd.DecompressionParameter.window_log_max  # by default, too short for what `zstd --long=31` writes
         stream, damage = zstd.ZstdFile(raw, options={window: window.bounds()[1]}), (zstd.ZstdError, EOFError)
     elif _first_bytes(raw).startswith(b"\x1f\x8b"):

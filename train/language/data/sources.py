@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO, NoReturn
+from typing import Any, NoReturn
 
 from twinops.errors import UsageError, require_known
 from twinops.models.weights import read_json_object
@@ -65,14 +65,20 @@ class Source:
     @cached_property
     def sha256(self) -> str:
         with self.opened() as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     @contextmanager
-    def opened(self, report: Callable[[int], None] = lambda count: None) -> Iterator[BinaryIO]:
+    def opened(self, report: Callable[[int], None] = lambda count: None) -> Iterator["io.BufferedReader[Any]"]:
         """Open the file, report how many bytes each read takes, and raise at the end if it has changed."""
         try:
             with io.BufferedReader(_WatchedFile(self.path, report), 2**18) as file:
                 yield file
+        except OSError as error:
+            raise UsageError(f"cannot read {self.path}: {error.strerror}") from error
+        self.require_unchanged()
+
+    def require_unchanged(self) -> None:
+        try:
             status = self.path.stat()
         except OSError as error:
             raise UsageError(f"cannot read {self.path}: {error.strerror}") from error

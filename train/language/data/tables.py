@@ -1,5 +1,6 @@
 """Read one column of a parquet or an Arrow file, a few rows at a time."""
 
+import mmap
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -46,11 +47,18 @@ def _parquet_chunks(path: Path, file: BinaryIO, choose: Choose) -> Iterator[Any]
 def _arrow_chunks(path: Path, file: BinaryIO, choose: Choose) -> Iterator[Any]:
     arrow = import_extra("pyarrow", f"reading {path}")
     read = _file_columns if file.read(len(_ARROW_FILE)) == _ARROW_FILE else _stream_columns
-    with arrow.memory_map(str(path)) as mapped:  # since one record batch may hold the whole table
-        for column in read(arrow, mapped, choose):
-            column.validate(full=True)  # the reader trusts the offsets, and a damaged one would crash the process
-            for start in range(0, len(column), _ROWS):
-                yield column.slice(start, _ROWS)
+    if not file.tell():
+        raise arrow.ArrowInvalid("the file is empty")
+    mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)  # since one record batch may hold the whole table
+    for column in read(arrow, arrow.BufferReader(mapped), choose):
+        # The reader trusts the offsets, and a damaged one would crash the process. Every slice has a whole dictionary.
+        is_dictionary = arrow.types.is_dictionary(column.type)
+        column.validate(full=is_dictionary)
+        for start in range(0, len(column), _ROWS):
+            (chunk := column.slice(start, _ROWS)).validate(full=not is_dictionary)
+            yield chunk
+            if hasattr(mmap, "MADV_DONTNEED"):  # the pages that were read would count as this process's memory
+                mapped.madvise(mmap.MADV_DONTNEED)
 
 
 def _file_columns(arrow: Any, mapped: Any, choose: Choose) -> Iterator[Any]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -159,10 +159,15 @@ class HuggingFaceTokenizer(StoredTokenizer):
         return ([] if self.bos_id is None else [self.bos_id]) + self.encode_pieces([text])[0]
 
     def encode_pieces(self, texts: list[str]) -> list[list[int]]:
+        return list(self.encode_lazily(texts))
+
+    def encode_lazily(self, texts: list[str]) -> Iterator[list[int]]:
+        """Yield what `encode_pieces` returns. Making the lists holds the GIL, and for less long if each is dropped."""
         try:
-            return [encoding.ids for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
+            encodings = self._inner.encode_batch_fast(texts, add_special_tokens=False)
         except Exception as error:  # as for an unknown character, where the vocabulary lacks its unknown token
             raise UsageError(f"the tokenizer {self.name} cannot encode the text: {_first_line(error)}") from error
+        return (encoding.ids for encoding in encodings)
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._inner.decode(list(ids))
