@@ -1,20 +1,28 @@
-"""Real processes over gloo on loopback. They are forked from a server that has done the slow imports once."""
+"""Real processes on loopback: over gloo on CPUs, or over NCCL with all ranks on one GPU.
+
+On CPUs they are forked from a server that has done the slow imports once.
+"""
 
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from twinops.cli import main
 from twinops.train.parallel.spawning import environments
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+# Importing diffusers starts CUDA's driver, which a forked process then cannot use.
+_CONTEXTS = {"cpu": multiprocessing.get_context("forkserver"), "cuda": multiprocessing.get_context("spawn")}
+_CONTEXTS["cpu"].set_forkserver_preload(
     [
         "twinops.train",
         "twinops.train.parallel.saving",
@@ -27,28 +35,47 @@ _CONTEXT.set_forkserver_preload(
         "pytest",
     ]
 )
-_SECONDS = 240
+_SECONDS = {"cpu": 240, "cuda": 900}
 
 
-def _start(environment, folder, logs, function, arguments):
+def _sharing_a_gpu(rank):
+    """NCCL refuses two ranks on one card unless it takes them for two hosts. Then it uses sockets, on real streams."""
+    return {"LOCAL_RANK": "0", "NCCL_HOSTID": f"host-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+
+
+def _compute_as_a_cpu_does():
+    """Use true fp32 and sums that repeat, so that a GPU is held to the bounds of a CPU."""
+    os.environ.update(NVIDIA_TF32_OVERRIDE="0", CUBLAS_WORKSPACE_CONFIG=":4096:8")
+    torch.use_deterministic_algorithms(True)
+    for module in ("twinops.train.step.execution", "twinops.train.video.encoders"):
+        import_module(module).compute_dtype = lambda device_type: torch.float32
+
+
+def _start(environment, folder, logs, function, arguments, exact):
     os.environ.update(environment)
     os.chdir(folder)
     torch.set_num_threads(1)
     for number, name in ((1, "out"), (2, "err")):
         os.dup2(os.open(f"{logs}/{environment['RANK']}.{name}", os.O_WRONLY | os.O_CREAT), number)
+    if exact:
+        _compute_as_a_cpu_does()
     function(*arguments)
 
 
-def on_ranks(count, function, *arguments, changes=None):
-    """Run `function` on ranks, and return each one's status, out and err. `changes` sets single ranks' variables."""
+def on_ranks(count, function, *arguments, changes=None, device="cpu", exact=True):
+    """Run `function` on ranks, and return each one's status, out and err. `changes` sets single ranks' variables.
+
+    With the `device` "cuda" the ranks share the first GPU, and if `exact` they compute in fp32.
+    """
+    on_gpu = device == "cuda"
+    assert not on_gpu or torch.distributed.is_nccl_available(), "without NCCL, gloo would carry the GPU's tensors"
     with tempfile.TemporaryDirectory() as logs:
-        ranks = [
-            _CONTEXT.Process(
-                target=_start, args=(one | (changes or {}).get(rank, {}), os.getcwd(), logs, function, arguments)
-            )
-            for rank, one in enumerate(environments(count))
-        ]
-        deadline = time.monotonic() + _SECONDS
+        ranks = []
+        for rank, environment in enumerate(environments(count)):
+            environment |= (_sharing_a_gpu(rank) if on_gpu else {}) | (changes or {}).get(rank, {})
+            given = (environment, os.getcwd(), logs, function, arguments, on_gpu and exact)
+            ranks.append(_CONTEXTS[device].Process(target=_start, args=given))
+        deadline = time.monotonic() + _SECONDS[device]
         try:
             for rank in ranks:
                 rank.start()
@@ -73,9 +100,10 @@ def _command(words, plant):
     main()
 
 
-def command(count, *words, plant=None, changes=None):
-    """Run `twinops` on `count` ranks. `plant` is called first on each."""
-    return on_ranks(count, _command, list(map(str, words)), plant, changes=changes)
+def command(count, *words, plant=None, device="cpu", **options):
+    """Run `twinops` on `count` ranks. `plant` is called first on each, and `options` are those of `on_ranks`."""
+    words = [*map(str, words), *["--device", device] * (device != "cpu")]
+    return on_ranks(count, _command, words, plant, device=device, **options)
 
 
 def succeed(ends):

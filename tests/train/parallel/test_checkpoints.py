@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.testing import assert_close
 
 from tests.train.parallel import plants
-from tests.train.parallel.ranks import command, on_ranks, succeed
+from tests.train.parallel.ranks import DEVICES, command, on_ranks, succeed
 from tests.train.video.helpers import metrics, settings
 from twinops import models
 from twinops.cli.settings import settings_from
@@ -43,18 +43,20 @@ def assert_same_metrics(run, other, bound):
         assert ours == pytest.approx(theirs, rel=bound)
 
 
-def test_a_run_moves_between_world_sizes_and_follows_one_process(twinops, config_file):
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_run_moves_between_world_sizes_and_follows_one_process(twinops, config_file, device):
+    on = partial(command, device=device)
     start = ["train", config_file, "--batch-size", 12, "--validate-every", 2, *CONSTANT]
-    assert twinops(*start, "--out", "alone", "--steps", 10).status == 0
-    assert twinops(*start, "--out", "run", "--steps", 2).status == 0
+    succeed(on(1, *start, "--out", "alone", "--steps", 10))
+    succeed(on(1, *start, "--out", "run", "--steps", 2))
     again = ["train", "--out", "run", "--resume", "--steps"]
-    succeed(command(4, *again, 4, "--replicate", 2, "--shard", 2))
-    assert "changed parallel.shard from 2 to 3" in succeed(command(3, *again, 6))
-    out = succeed(command(2, *again, 8, "--sequence-parallel", 2, "--shard", 2, "--set", "sample.tokens=5"))
+    succeed(on(4, *again, 4, "--replicate", 2, "--shard", 2))
+    assert "changed parallel.shard from 2 to 3" in succeed(on(3, *again, 6))
+    out = succeed(on(2, *again, 8, "--sequence-parallel", 2, "--shard", 2, "--set", "sample.tokens=5"))
     assert "sample:" in out and twinops("generate", "--model", "run", "--prompt", "ab", "--tokens", 2).status == 0
     Path("bare.toml").write_text(config_file.read_text().partition("model =")[0])
-    assert "they agree" in succeed(command(2, "compare", "bare.toml", "--model", "run", "--shard", 2, "--steps", 1))
-    assert twinops(*again, 10).status == 0
+    assert "they agree" in succeed(on(2, "compare", "bare.toml", "--model", "run", "--shard", 2, "--steps", 1))
+    succeed(on(1, *again, 10))
     assert_same_metrics("run", "alone", 1e-5)
     assert_close(everything("run", 10), everything("alone", 10), atol=1e-5, rtol=1e-4)
 
@@ -68,15 +70,16 @@ def test_a_run_moves_between_world_sizes_and_follows_one_process(twinops, config
         ("wan-dmd-tiny", "--lora-rank 3 --sequence-parallel 4 --shard 4", "--tensor-parallel 2 --shard 2"),
     ],
 )
-def test_another_layout_resumes_with_all_of_the_state(small, preset, first, second):
+@pytest.mark.parametrize("device", DEVICES)
+def test_another_layout_resumes_with_all_of_the_state(small, preset, first, second, device):
     start = ["train", small(preset, 2), "--checkpoint-every", 2, "--steps", 4, *CONSTANT, *first.split()]
-    succeed(command(4, *start, "--out", "unbroken"))
+    succeed(command(4, *start, "--out", "unbroken", device=device))
     for run in ("same", "other"):
         shutil.copytree("unbroken", run)
         shutil.rmtree(f"{run}/checkpoints/step-00000004")
-    succeed(command(4, "train", "--out", "same", "--resume"))
+    succeed(command(4, "train", "--out", "same", "--resume", device=device))
     assert_close(everything("same", 4), everything("unbroken", 4), atol=0, rtol=0)
-    succeed(on_ranks(4, save_again, second))
+    succeed(on_ranks(4, save_again, second, device=device))
     assert_close(everything("again", 2), everything("unbroken", 2), atol=0, rtol=0)
 
 
@@ -134,16 +137,14 @@ def test_no_rank_holds_a_whole_model_or_teacher(small):
 @pytest.mark.parametrize(
     ("deed", "message"), [(plants.die, "has lost another rank"), (plants.fill_the_disk, "No space")]
 )
-def test_a_rank_that_fails_inside_a_checkpoint_costs_only_that_one(twinops, config_file, deed, message):
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_rank_that_fails_inside_a_checkpoint_costs_only_that_one(config_file, deed, message, device):
     plant = partial(plants.before, "twinops.train.parallel.saving.save_file", 4, 1, deed)
-    ends = command(2, "train", config_file, "--shard", 2, "--out", "run", plant=plant)
+    ends = command(2, "train", config_file, "--shard", 2, "--out", "run", plant=plant, device=device)
     assert ends[0].status == 1 and message in ends[0].err, ends
     assert [path.name for path in Path("run/checkpoints").glob("step-*")] == ["step-00000002"]
-    assert (
-        twinops("train", "--out", "run", "--resume").status
-        == twinops("train", config_file, "--out", "alone").status
-        == 0
-    )
+    succeed(command(1, "train", "--out", "run", "--resume", device=device))
+    succeed(command(1, "train", config_file, "--out", "alone", device=device))
     assert_same_metrics("run", "alone", 1e-5)
 
 

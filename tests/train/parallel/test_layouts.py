@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from tests.train.parallel import plants
-from tests.train.parallel.ranks import command, succeed
+from tests.train.parallel.ranks import DEVICES, command, succeed
 from tests.train.video.helpers import settings
 
 MUON, LORA, RECOMPUTE = "--optimizer muon", "--set lora.rank=3", "--set activation_checkpointing=true"
@@ -19,7 +19,6 @@ SEQUENCE, TENSOR = "--sequence-parallel 2", "--tensor-parallel 2"
 # Ranks, preset, heads, flags.
 LAYOUTS = [
     (2, "lm-tiny", 0, "--micro-batch-size 1"),
-    (2, "lm-tiny", 0, "--shard 2 --sequence-parallel 2 --ops reference,add_rms_norm=fast,gated_delta_rule=fast"),
     (3, "lm-tiny", 0, f"--batch-size 6 --micro-batch-size 1 {MUON}"),
     (3, "lm-tiny", 0, f"--batch-size 3 --shard 3 {MUON}"),
     (4, "lm-tiny", 0, f"--batch-size 8 --micro-batch-size 1 --replicate 2 --shard 2 {MUON} {RECOMPUTE}"),
@@ -46,12 +45,34 @@ def gradient_errors(out):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("ranks", "preset", "heads", "flags"), LAYOUTS)
-def test_a_layout_equals_one_process(small, ranks, preset, heads, flags):
+def test_a_layout_equals_one_process(small, ranks, preset, heads, flags, device):
     words = ["compare", small(preset, heads), "--steps", 5, *flags.split()]
-    out = succeed(command(ranks, *words, plant=plants.tiny_buckets))
+    out = succeed(command(ranks, *words, plant=plants.tiny_buckets, device=device))
     errors = gradient_errors(out)
     assert len(errors) == 5 and max(errors) <= 1e-5 and "they agree over 5 steps" in out, out
+
+
+@pytest.mark.slow
+def test_a_layout_equals_one_process_on_fast_ops(small):
+    flags = f"--shard 2 {SEQUENCE} --ops reference,add_rms_norm=fast,gated_delta_rule=fast"
+    test_a_layout_equals_one_process(small, 2, "lm-tiny", 0, flags, "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("preset", "flags"),
+    [
+        ("lm-tiny", MUON),
+        ("lm-tiny", f"--shard 2 {SEQUENCE}"),
+        ("wan-tiny", f"--shard 2 {SEQUENCE}"),
+        ("wan-tiny", TENSOR),
+    ],
+)
+def test_a_layout_agrees_on_the_kernels_in_bf16(preset, flags):
+    out = succeed(command(2, "compare", preset, "--steps", 3, *flags.split(), device="cuda", exact=False))
+    assert "they agree over 3 steps" in out, out
 
 
 def test_sharding_rounds_as_autocast_does(small):
@@ -77,9 +98,10 @@ def test_rounding_that_the_maths_magnifies_is_no_alarm(small):
         (plants.grid_of_the_shard, "--sequence-parallel 2", "they diverge on step 1, at the gradient of"),
     ],
 )
-def test_a_planted_fault_is_caught(small, plant, flags, found):
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_planted_fault_is_caught(small, plant, flags, found, device):
     words = [small("wan-tiny"), *settings("data.frames=7"), *flags.split()]
-    ends = command(2, "compare", *words, plant=plant)
+    ends = command(2, "compare", *words, plant=plant, device=device)
     assert [one.status for one in ends] == [1, 1] and found in ends[0].out, ends
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from tests.train.parallel import plants
-from tests.train.parallel.ranks import on_ranks, succeed
+from tests.train.parallel.ranks import DEVICES, on_ranks, succeed
 from twinops.train import LanguageModelRecipe, OptimizerConfig, ParallelConfig, Trainer
 from twinops.train.optim import muon
 from twinops.train.parallel.mesh import Mesh
@@ -83,8 +83,9 @@ def overlapped_and_not(config):
         assert_close(other, weights[0], atol=0, rtol=0)
 
 
-def test_overlap_changes_no_bit_in_ten_steps_with_accumulation(config):
-    succeed(on_ranks(3, overlapped_and_not, config))
+@pytest.mark.parametrize("device", DEVICES)
+def test_overlap_changes_no_bit_in_ten_steps_with_accumulation(config, device):
+    succeed(on_ranks(3, overlapped_and_not, replace(config, device=device), device=device))
 
 
 def counting(config, layout, exchanges):

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 from tests.parity.gate.helpers import Stack, miscompiling
 from tests.train.parallel import plants
-from tests.train.parallel.ranks import command, on_ranks, succeed
+from tests.train.parallel.ranks import DEVICES, command, on_ranks, succeed
 from tests.train.parallel.test_checkpoints import everything
 from tests.train.test_bad_steps import Regression, lines
 from tests.train.video.helpers import metrics
@@ -196,13 +196,25 @@ def test_a_signal_to_one_rank_saves_and_stops_all(config_file):
         (0, plants.die, "has lost another rank"),
         (2, plants.die, "has lost another rank"),
         (1, plants.fail, "rank 1 failed: ZeroDivisionError: a bug of its own"),
-        (1, plants.hang, "waited 8 s (parallel.timeout) for rank 1"),
-        (1, plants.freeze, "has been silent for 8 s"),
     ],
 )
-def test_when_one_rank_is_gone_the_others_say_so_and_end(config_file, rank, deed, message):
-    words = ["train", config_file, "--batch-size", 3, "--shard", 3, "--set", "parallel.timeout=8", "--out", "run"]
-    ends = command(3, *words, plant=partial(plants.before, UPDATE, 4, rank, deed))
+@pytest.mark.parametrize("device", DEVICES)
+def test_when_one_rank_is_gone_the_others_say_so_and_end(config_file, rank, deed, message, device):
+    require_all_to_end(config_file, rank, deed, message, device=device)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("deed", "message"),
+    [(plants.hang, "waited 8 s (parallel.timeout) for rank 1"), (plants.freeze, "has been silent for 8 s")],
+)
+def test_when_one_rank_is_stuck_the_others_say_so_and_end(config_file, deed, message):
+    require_all_to_end(config_file, 1, deed, message, "--set", "parallel.timeout=8")
+
+
+def require_all_to_end(config_file, rank, deed, message, *flags, device="cpu"):
+    words = ["train", config_file, "--batch-size", 3, "--shard", 3, "--out", "run", *flags]
+    ends = command(3, *words, plant=partial(plants.before, UPDATE, 4, rank, deed), device=device)
     assert ends.pop(rank).status != 0
     assert all(one.status == 1 and message in one.err and "Traceback" not in one.err for one in ends), ends
     assert Checkpoint.open(Path("run/checkpoints/step-00000002")).step == 2
