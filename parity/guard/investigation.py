@@ -160,7 +160,7 @@ def _batch_sizes(step: Step) -> dict[str, float]:
 def _check_batch(step: Step) -> Finding | None:
     for name, size in _batch_sizes(step).items():
         if size == math.inf:
-            return Finding("data", f"{name} is not finite in the batch, which has {step.samples}")
+            return Finding("data", f"{name} is not finite in {step.samples}")
     return None
 
 

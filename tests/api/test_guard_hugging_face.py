@@ -66,8 +66,9 @@ def test_a_sound_trainer_learns_what_it_would_unguarded(tmp_path):
 def test_the_trainer_leaves_out_a_bad_step(tmp_path, settings):
     rows = ROWS.clone()
     rows[5, 3] = RARE
-    guard_trainer(trainer := trainer_on(rows, tmp_path, **settings))
+    guard_trainer(trainer := trainer_on(rows, tmp_path, **settings), log=(said := []).append)
     trainer.train()
+    assert not any("zero_grad" in line for line in said), said
     (row,) = map(json.loads, (tmp_path / "incidents.jsonl").read_text().splitlines())
     assert (row["cause"], row["layer"]) == ("maths", "model.embed_tokens") and trainer.state.global_step == 6
     assert {int(state["step"]) for state in trainer.optimizer.state.values()} == {5}
@@ -102,6 +103,14 @@ def test_accelerate_leaves_out_an_accumulation_with_a_bad_micro_batch(tmp_path, 
     batches[bad, 0, 0] = RARE
     assert_close(train(batches, True), train(batches[[0, 1, 4, 5]], False), atol=0, rtol=0)
     assert len((tmp_path / "incidents.jsonl").read_text().splitlines()) == 1
+
+
+def test_arguments_in_another_order_are_refused(tmp_path):
+    accelerator, model = Accelerator(cpu=True), torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters())
+    for given in ((model, accelerator, optimizer, tmp_path), (accelerator, model, tmp_path, optimizer)):
+        with pytest.raises(UsageError, match="takes an Accelerator, a model and an optimizer"):
+            guard_accelerator(*given)
 
 
 def test_a_patched_model_is_audited(tmp_path):

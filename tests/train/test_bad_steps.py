@@ -209,7 +209,7 @@ def test_a_fault_that_does_not_come_back_is_transient(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("recipe", "cause", "words"),
     [
-        (Regression(torch.nan), "data", "x is not finite in the batch, which has samples 28 to 31"),
+        (Regression(torch.nan), "data", "x is not finite in samples 28 to 31"),
         (Regression(1e6, lambda loss, x: loss + x.exp().sum()), "data", "x reaches 1e+06 in samples 28 to 31"),
         (Regression(spoil=lambda loss, x: loss * (1 + 1e4 * (x == 77).any())), "data", "look at samples 28 to 31"),
         (

@@ -17,6 +17,7 @@ from twinops.integrations.model_state import (
     RandomState,
     gradients_set_aside,
     has_gradients,
+    other_gradients_kept,
     parameters_of,
     squared_norm,
 )
@@ -167,6 +168,7 @@ class ClosureStep:
             undo.callback(RandomState(self._devices).restore)
             undo.callback(SavedBuffers(self._layers).restore, replaced=True)
             undo.enter_context(gradients_set_aside(self._layers))
+            undo.enter_context(other_gradients_kept())
             self._random.restore()
             self._buffers.restore(replaced=True)
             loss, norm, _ = self.rerun = self.run()

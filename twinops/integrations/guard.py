@@ -1,6 +1,8 @@
 """`twinops.Guard`: the trainer's guard, around a closure in any training loop."""
 
 import math
+import operator
+import os
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -36,6 +38,11 @@ _TIMEOUT = 1800.0  # seconds, as for torch's own process groups
 _SAME = 1e-4  # two runs of one step may differ by this share, through atomic adds
 _MUST_REPEAT = (
     "The guard calls the closure more than once, so take the batch, and draw from your generators, outside it"
+)
+_MUST_BE_WHOLE = "The guard calls the closure more than once, so run the whole forward pass in it"
+_STILL_THERE = (
+    "later calls are not ok either while .grad holds the bad gradients: "
+    "call zero_grad() after a bad step too, or at the end of its accumulation"
 )
 
 
@@ -75,6 +82,10 @@ class Guard:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise UsageError(f"Guard takes a torch.nn.Module, not a {type(model).__name__}")
+        if not isinstance(folder, str | os.PathLike):
+            raise UsageError(f"Guard takes the path of a folder for its evidence, not a {type(folder).__name__}")
+        if not (log is None or callable(log)):
+            raise UsageError(f"log must be a function that takes a line, or None, not {log!r}")
         if not (isinstance(spike_factor, Real) and (spike_factor == 0 or spike_factor > 1)):
             raise UsageError(f"spike_factor must be above 1, or 0 to turn it off, not {spike_factor!r}")
         for name, value in {"audit_every": 0 if audit_every is None else audit_every, "captures": captures}.items():
@@ -109,7 +120,8 @@ class Guard:
         if not callable(closure):
             raise UsageError(f"run takes a function that returns the loss, not a {type(closure).__name__}")
         began, last = time.monotonic(), self.outcome
-        self._number = self._number + 1 if step is None else step
+        number = self._number + 1 if step is None else _whole_number(step)
+        is_new_step, self._number = number != self._number, number
         passes = ClosureStep(self._model, closure, self._scaler)
         # The gradients of a bad call may still be there, as they are within an accumulation.
         spoilt = last if last is not None and not last.ok and passes.measure().norm != 0 else None
@@ -126,7 +138,7 @@ class Guard:
             self._auditor.count_step(time.monotonic() - began)
             # Wrong gradients can look sound. The closure may have cleared them, and then the norm is its own.
             if spoilt is not None and self._closure_repeats and not _is_same(norm, passes.measure_alone().norm):
-                self.outcome = replace(spoilt, loss=loss)
+                self.outcome = self._still_spoilt(spoilt, loss, is_new_step)
                 return self.outcome
             if norm:
                 self._spikes.record(norm)
@@ -141,7 +153,7 @@ class Guard:
         with passes.without_overflow() if may_overflow else nullcontext():
             alone = again.repeat() if may_overflow or spoilt is not None else None
             if alone is not None and spoilt is not None and not alone.problem:
-                self.outcome = replace(spoilt, loss=loss)
+                self.outcome = self._still_spoilt(spoilt, loss, is_new_step)
             elif alone is not None and may_overflow and alone.is_finite:
                 self.outcome = Outcome(True, loss)  # the scaler must see it, to skip the step and lower its scale
             else:
@@ -149,6 +161,12 @@ class Guard:
                 self.outcome = self._report(again, loss, problem, investigate(again, usual))
         passes.mend_buffers()
         return self.outcome
+
+    def _still_spoilt(self, spoilt: Outcome, loss: float, is_new_step: bool) -> Outcome:
+        """Repeat a bad outcome. A loop that never clears its gradients would otherwise stop learning without a word."""
+        if is_new_step:
+            self._say_once(_STILL_THERE)
+        return replace(spoilt, loss=loss)
 
     def _learn_model(self, step: Step, passes: ClosureStep, loss: float) -> None:
         """Trace the first sound step, to learn the model's ops and sizes, and say what would blind the guard."""
@@ -165,6 +183,7 @@ class Guard:
                 raise
             self._usual, self._closure_repeats = Usual(), False
             why = f". {_MUST_REPEAT}" if isinstance(error, StopIteration) else f": {error}"
+            why = f". {_MUST_BE_WHOLE}" if "through the graph a second time" in why else why
             self._say(f"step {step.number} could not be traced, since that raised {type(error).__name__}{why}")
         else:
             seen = [(op, kernel.function) for (op, _), kernel in self._model.foreign.items()]
@@ -253,6 +272,14 @@ class Guard:
         if text not in self._said:
             self._said.add(text)
             self._say(text)
+
+
+def _whole_number(step: Any) -> int:
+    """Return a plain int, since incidents.jsonl could not hold numpy's or a tensor."""
+    try:
+        return operator.index(step)
+    except TypeError:
+        raise UsageError(f"step must be a whole number, not {step!r}") from None
 
 
 def _is_same(one: float, other: float) -> bool:

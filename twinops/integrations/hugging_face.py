@@ -21,6 +21,9 @@ def guard_accelerator(
 
     `options` are those of `Guard`.
     """
+    if not (hasattr(accelerator, "distributed_type") and isinstance(optimizer, Optimizer)):
+        given = ", ".join(type(x).__name__ for x in (accelerator, model, optimizer))
+        raise UsageError(f"guard_accelerator takes an Accelerator, a model and an optimizer, not {given}")
     _require_plain_backward(accelerator)
     guard = Guard(model, folder, **options)
 

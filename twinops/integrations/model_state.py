@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import numpy
 import torch
@@ -81,3 +82,33 @@ def gradients_set_aside(layers: list[nn.Module]) -> Iterator[None]:
             setattr(owner, name, before.get((id(owner), name)))
         for x, copy in copies:
             x.detach().copy_(copy)
+
+
+@contextmanager
+def other_gradients_kept() -> Iterator[None]:
+    """Undo what backward passes in here add to any tensor, such as a learnt temperature that is not in the model."""
+    before: dict[Tensor, Tensor | None] = {}
+    backward = torch.autograd.backward
+
+    def setting_aside(tensors: Any, *args: Any, **kwargs: Any) -> None:
+        for x in _leaves_behind(tensors if isinstance(tensors, list | tuple) else [tensors]):
+            if x not in before:
+                before[x], x.grad = x.grad, None
+        backward(tensors, *args, **kwargs)
+
+    try:
+        with patch.object(torch.autograd, "backward", setting_aside):
+            yield
+    finally:
+        for x, gradient in before.items():
+            x.grad = gradient
+
+
+def _leaves_behind(roots: Iterable[Any]) -> list[Tensor]:
+    """Return the tensors into whose `.grad` a backward pass from `roots` accumulates."""
+    waiting, seen = [getattr(x, "grad_fn", None) for x in roots], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return [node.variable for node in seen if node.name() == "torch::autograd::AccumulateGrad"]

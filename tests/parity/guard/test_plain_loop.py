@@ -244,7 +244,7 @@ def test_sound_ops_are_cleared(tmp_path):
     assert train(model, guard, [0.5, torch.nan])[-1].cause == "data"
     model[2].weight.data[0] = torch.nan
     assert [(one.cause, one.layer) for one in train(model, guard, [0.5])] == [("maths", "2")]
-    assert rows(tmp_path)[0]["detail"].startswith("input is not finite in the batch")
+    assert rows(tmp_path)[0]["detail"].startswith("input is not finite in the model's inputs")
     assert rows(tmp_path)[1]["detail"].endswith("the output of 2, whose weight is not finite")
 
 
@@ -380,6 +380,51 @@ def test_a_loss_that_goes_wrong_outside_the_model_blames_no_part_of_it(tmp_path)
     assert [row["detail"].endswith("not finite is the loss") for row in rows(tmp_path)] == [True, True]
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_reruns_add_nothing_to_weights_that_are_outside_the_model(tmp_path, reentrant):
+    def accumulate(guarded):
+        model, head, temperature = build(), nn.Linear(8, 8), nn.Parameter(torch.ones(()))
+        run = twinops.Guard(model, tmp_path, watch=WATCH, audit_every=1).run if guarded else lambda closure: closure()
+
+        def closure():
+            y = checkpoint(head, model(batch_of(0)), use_reentrant=reentrant)
+            (loss := (y * temperature).tanh().sum()).backward()
+            return loss
+
+        assert run(closure) and run(closure)
+        return [x.grad for x in (*model.parameters(), *head.parameters(), temperature)]
+
+    assert_close(accumulate(True), accumulate(False), atol=0, rtol=0)
+
+
+def test_several_models_are_guarded_as_one_dict(tmp_path):
+    both = nn.ModuleDict({"body": build(), "head": nn.Linear(8, 8)})
+    both.head.weight.data[0, 0] = torch.nan
+    outcome = twinops.Guard(both, tmp_path).run(lambda: passes(both.head, both.body(batch_of(0))))
+    assert (outcome.cause, outcome.layer) == ("maths", "head")
+
+
+def test_a_loop_that_keeps_bad_gradients_is_told_once(tmp_path):
+    model, said = build(), []
+    guard = twinops.Guard(model, tmp_path, log=said.append)
+    assert not any(guard.run(partial(passes, model, batch_of(0, first))) for first in (torch.nan, 0.5, 0.5, 0.5))
+    assert len(said) == 3 and "call zero_grad() after a bad step too" in said[2]
+
+
+def test_a_forward_pass_outside_the_closure_is_told(tmp_path):
+    model, said = build(), []
+    loss = model(batch_of(0)).tanh().sum()
+    assert twinops.Guard(model, tmp_path, log=said.append).run(lambda: loss.backward() or loss).ok
+    assert len(said) == 1 and said[0].endswith("run the whole forward pass in it")
+
+
+@pytest.mark.parametrize("step", [numpy.int64(7), torch.tensor(7)])
+def test_a_step_of_any_integer_type_gets_its_row(tmp_path, step):
+    model = build()
+    twinops.Guard(model, tmp_path).run(partial(passes, model, batch_of(0, torch.nan)), step=step)
+    assert [row["step"] for row in rows(tmp_path)] == [7]
+
+
 def test_misuse_is_refused(tmp_path):
     model = build()
     before, optimizer = deepcopy(model[0].state_dict()), torch.optim.SGD(model.parameters(), lr=1)
@@ -387,6 +432,9 @@ def test_misuse_is_refused(tmp_path):
     for call, words in [
         (lambda: twinops.Guard("model", tmp_path), "torch.nn.Module"),
         (lambda: twinops.Guard(model, tmp_path / "file"), "cannot make the folder"),
+        (lambda: twinops.Guard(model, None), "path of a folder"),
+        (lambda: twinops.Guard(model, tmp_path, log=True), "log must be a function"),
+        (lambda: twinops.Guard(model, tmp_path).run(lambda: 0.0, step="3"), "step must be a whole number"),
         (lambda: twinops.Guard(model, tmp_path, audit_every=-1), "audit_every"),
         (lambda: twinops.Guard(model, tmp_path, spike_factor=0.5), "spike_factor"),
         (lambda: twinops.Guard(model, tmp_path, watch={"rms_nrom": KERNEL}), "rms_norm"),
