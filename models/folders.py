@@ -1,6 +1,7 @@
 """Model folders as Hugging Face lays them out: `config.json` beside safetensors."""
 
 import json
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from twinops.errors import RunError, UsageError
 from twinops.files import write_atomically
 from twinops.models.hub import PIPELINE_INDEX, locate
 from twinops.models.language import LanguageConfig, LanguageModel, build_language_model, language_model_class
+from twinops.models.language.remote_code import write_remote_code
 from twinops.models.video.attention import VideoAttention
 from twinops.models.video.base import VideoTransformer
 from twinops.models.video.folders import Description, is_diffusers_folder, load_transformer, write_description
@@ -72,9 +74,15 @@ def read_config(folder: Path) -> LanguageConfig:
 def read_config_file(path: Path) -> LanguageConfig:
     settings = read_json_object(path)
     with prefix_errors(path):
-        if (version := settings.pop(_VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
-            raise UsageError(f"format {version!r} is unknown to this release, which reads {FORMAT_VERSION}: upgrade")
-        return language_model_class(settings.get("model_type")).config_type.from_dict(settings)
+        return parse_config(settings)
+
+
+def parse_config(settings: Mapping[str, Any]) -> LanguageConfig:
+    """Return the config of a language model, from the content of its config.json."""
+    if (version := settings.get(_VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
+        raise UsageError(f"format {version!r} is unknown to this release, which reads {FORMAT_VERSION}: upgrade")
+    own = {key: value for key, value in settings.items() if key != _VERSION_KEY}
+    return language_model_class(settings.get("model_type")).config_type.from_dict(own)
 
 
 def save(model: LanguageModel | VideoTransformer, folder: str | Path) -> None:
@@ -120,5 +128,10 @@ def _architecture(config: LanguageConfig) -> dict[str, Any]:
 
 def _write_config(model: LanguageModel, folder: Path) -> None:
     dtype = str(next(model.parameters()).dtype).removeprefix("torch.")
-    settings = model.config.to_dict() | {"dtype": dtype, _VERSION_KEY: FORMAT_VERSION}
+    settings = model.config.to_dict() | {"dtype": dtype} | mark_folder(folder, model.config.model_type)
     write_atomically(folder / CONFIG, json.dumps(settings, indent=2) + "\n")
+
+
+def mark_folder(folder: Path, model_type: str) -> dict[str, Any]:
+    """Write a language model's remote code, and return the keys that twinops adds to its config.json."""
+    return {"auto_map": write_remote_code(folder, model_type), _VERSION_KEY: FORMAT_VERSION}

@@ -67,10 +67,14 @@ def _plain_weights(layers: Sequence[nn.Module]) -> list[Tensor]:
     """Return the layers' weights, or none if any layer has an adapter, a hook, or a quantised or shared weight."""
     weights: list[Tensor] = []
     for layer in layers:
-        if type(layer) is not Linear or layer.bias is not None or "forward" in layer.__dict__:
-            return []
-        is_shared = any(layer.weight is other for other in weights)
-        if has_hooks(layer) or has_any_global_hook() or is_shared or type(layer.weight) not in (nn.Parameter, Tensor):
+        if type(layer) is not Linear or not is_plain_matmul(layer) or any(layer.weight is other for other in weights):
             return []
         weights.append(layer.weight)
     return weights
+
+
+def is_plain_matmul(layer: nn.Module) -> bool:
+    """Return whether calling `layer` does no more than multiply by its weight, so that an op may do that instead."""
+    if type(layer) not in (Linear, nn.Linear) or layer.bias is not None or "forward" in layer.__dict__:
+        return False
+    return not (has_hooks(layer) or has_any_global_hook()) and type(layer.weight) in (nn.Parameter, Tensor)

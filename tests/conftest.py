@@ -1,5 +1,6 @@
 import os
 import sys
+import tempfile
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,11 @@ settings.load_profile("quick")
 
 # transformers' plain PyTorch code is an oracle here. Where fla is installed, it would hand the work to fla's kernels.
 sys.modules["fla"] = None
+
+# Hugging Face's libraries read these on import. They then report no usage, and leave the user's cache alone.
+_SCRATCH = tempfile.TemporaryDirectory(prefix="twinops-tests-")
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
+os.environ.update(HF_DATASETS_CACHE=f"{_SCRATCH.name}/datasets", HF_MODULES_CACHE=f"{_SCRATCH.name}/modules")
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"

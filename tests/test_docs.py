@@ -20,11 +20,13 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PACKAGES = ("twinops", "reference", "fast", "parity", "models", "train")
 FOLDERS = "|".join((*PACKAGES, "tests", "benchmarks", "docs", r"\.ci"))
 NOT_YET_WRITTEN = {"fast/rotary/gluon.py"}  # the example of a new backend
+RUN_IN_ORDER = {"transformers"}  # by tests/api/test_transformers_libraries.py, on an export
 
 
 def examples(language):
     pattern = re.compile(rf"```{language}\n(.*?)```", re.DOTALL)
-    return [pytest.param(text, id=page.stem) for page in PAGES for text in pattern.findall(page.read_text("utf-8"))]
+    pages = [page for page in PAGES if page.stem not in RUN_IN_ORDER]
+    return [pytest.param(text, id=page.stem) for page in pages for text in pattern.findall(page.read_text("utf-8"))]
 
 
 @pytest.mark.usefixtures("uncompiled")

@@ -6,8 +6,9 @@ resolution=$1 env=$2
 shift 2
 [ -d "$env" ] || "${UV:-uv}" venv --quiet --python "${PYTHON:-python3}" "$env"
 
-install() {
+install() { # three of lm-eval's dependencies have no wheel
     "${UV:-uv}" pip install --quiet --python "$env" --exact --upgrade --resolution "$resolution" --only-binary :all: \
+        --no-binary rouge-score --no-binary sqlitedict --no-binary word2number \
         --no-binary twinops --requirements pyproject.toml --editable . "$@"
 }
 

@@ -63,7 +63,35 @@ class Block(nn.Module):
         return self.mlp(x), residual
 
 
-class Backbone(nn.Module):
+class Stack(nn.Module):
+    """The embeddings, the blocks and the final norm. It has no constructor, so transformers' classes can mix it in."""
+
+    block_type: ClassVar[type[Block]] = Block
+
+    def add_layers(self, config: LanguageConfig, ops: Ops, mixer_type: MixerType) -> None:
+        self.embeddings = Embedding(
+            config.vocab_size, config.hidden_size, config.initializer_range, padding_idx=config.pad_token_id
+        )
+        layers = range(config.num_hidden_layers)
+        self.layers = nn.ModuleList(self.block_type(config, layer, ops, mixer_type) for layer in layers)
+        self.norm = NormWeight(config.hidden_size)
+
+    def run_blocks(
+        self, embedded: Tensor, layouts: list[TokenLayout], cache: Cache | None, inputs: list[Tensor] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return the last block's x and residual. Append each block's input to `inputs`, if that is given."""
+        residual = upcast(embedded)
+        x = torch.zeros_like(embedded, dtype=compute_dtype(embedded))
+        if not torch.compiler.is_compiling():
+            x.requires_grad_(residual.requires_grad)  # so the first block can share the others' compiled graph
+        for layer, block in enumerate(self.layers):
+            if inputs is not None:
+                inputs.append((x + residual).to(embedded.dtype))
+            x, residual = block(x, residual, layouts[layer], None if cache is None else cache.layers[layer])
+        return x, residual
+
+
+class Backbone(Stack):
     """Everything but the head."""
 
     sequence = ALONE  # the sequence-parallel group
@@ -71,28 +99,17 @@ class Backbone(nn.Module):
     def __init__(self, config: LanguageConfig, ops: Ops, mixer_type: MixerType) -> None:
         super().__init__()
         self.config, self.ops = config, ops
-        self.embeddings = Embedding(
-            config.vocab_size, config.hidden_size, config.initializer_range, padding_idx=config.pad_token_id
-        )
-        self.layers = nn.ModuleList(Block(config, layer, ops, mixer_type) for layer in range(config.num_hidden_layers))
-        self.norm = NormWeight(config.hidden_size)
+        self.add_layers(config, ops, mixer_type)
 
     def forward(self, input_ids: Tensor, cu_seqlens: Tensor | None = None, cache: Cache | None = None) -> Tensor:
         """Map ids [B, T] to the normed last hidden state [B, this rank's shard of T, hidden]."""
         if input_ids.ndim != 2 or input_ids.numel() == 0:
             raise ValueError(f"input_ids must have shape [B, T] and hold a token, got {list(input_ids.shape)}")
         embedded = self.embeddings(self.sequence.shard(input_ids, 1))
-        residual = upcast(embedded)
-        x = torch.zeros_like(embedded, dtype=compute_dtype(embedded))
-        if not torch.compiler.is_compiling():
-            x.requires_grad_(residual.requires_grad)  # so the first block can share the others' compiled graph
-
-        past = 0 if cache is None else cache.tokens
-        layouts = layer_layouts(self.config, input_ids, cu_seqlens, past=past, sequence=self.sequence)
-        for layer, block in enumerate(self.layers):
-            x, residual = block(x, residual, layouts[layer], None if cache is None else cache.layers[layer])
+        layouts = layer_layouts(self.config, input_ids, cu_seqlens, cache=cache, sequence=self.sequence)
+        x, residual = self.run_blocks(embedded, layouts, cache)
         if cache is not None:
-            cache.tokens += input_ids.shape[1]
+            cache.advance(input_ids.shape[1])
         return self.ops.add_rms_norm(x, residual, self.norm.weight, self.config.norm_eps)[0]
 
 
@@ -136,7 +153,7 @@ class LanguageModel(nn.Module):
 
     def new_cache(self) -> Cache:
         """Return an empty cache for `next_logits`."""
-        return Cache(layers=[{} for _ in self.blocks])
+        return Cache(layers=[LayerCache() for _ in self.blocks])
 
     def next_logits(self, input_ids: Tensor, cache: Cache) -> Tensor:
         """Extend `cache` with ids [B, T], and return the next token's logits [B, vocabulary]."""

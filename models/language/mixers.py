@@ -13,7 +13,27 @@ from twinops.models.language.config import AttentionConfig, LanguageConfig
 from twinops.models.layers import Linear
 from twinops.ops import Ops, rotary_tables
 
-LayerCache = dict[str, Tensor]
+
+class LayerCache:
+    """A layer's tensors by name, each with the batch first.
+
+    It is no dict, because accelerate's and FSDP's hooks copy a dict that they find among a layer's arguments.
+    """
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensors[name]
+
+    def __setitem__(self, name: str, tensor: Tensor) -> None:
+        self.tensors[name] = tensor
+
+    def get(self, name: str) -> Tensor | None:
+        return self.tensors.get(name)
 
 
 @dataclass
@@ -22,6 +42,19 @@ class Cache:
 
     tokens: int = 0
     layers: list[LayerCache] = field(default_factory=list)
+    padding: Tensor | None = None  # [B]: how many of each row's `tokens` were padding, and so are in no state
+
+    def advance(self, tokens: int, padding: Tensor | None = None) -> None:
+        self.tokens += tokens
+        if padding is not None:
+            self.padding = padding if self.padding is None else self.padding + padding
+
+    def select(self, rows: Tensor) -> None:
+        """Keep these rows, in this order. A row may be named twice."""
+        for layer in self.layers:
+            layer.tensors = {name: x[rows.to(x.device)] for name, x in layer.tensors.items()}
+        if self.padding is not None:
+            self.padding = self.padding[rows.to(self.padding.device)]
 
 
 class TokenLayout(NamedTuple):
@@ -32,6 +65,25 @@ class TokenLayout(NamedTuple):
     mask: Tensor | None = None  # [B or 1, 1, T, keys]; None means plain causal
     sequence: Group = ALONE  # the sequence-parallel group. A mixer has all of T, and a shard of the heads
     tokens: int = 0  # T, under sequence parallelism
+    padding: Tensor | None = None  # [B]: how many tokens at the end of each row must stay out of the cache
+
+    def latest(self, history: Tensor, count: int) -> Tensor:
+        """Return the `count` entries before each row's padding, of a history [B, S, ...] that ends with this call.
+
+        A row that has fewer repeats its first.
+        """
+        start, end = history.shape[1] - count, history.shape[1]
+        if self.padding is None:
+            return history[:, start:]
+        index = torch.arange(start, end, device=history.device) - self.padding[:, None]
+        return history[torch.arange(len(history), device=history.device)[:, None], index.clamp(min=0)]
+
+    def zero_padding(self, x: Tensor) -> Tensor:
+        """Return x [B, T, ...] with zeros at the padding."""
+        if self.padding is None:
+            return x
+        is_padding = torch.arange(x.shape[1], device=x.device) >= x.shape[1] - self.padding[:, None]
+        return x.masked_fill(is_padding.view(*is_padding.shape, *[1] * (x.ndim - 2)), 0)
 
     def to_heads(self, x: Tensor, heads: int) -> Tensor:
         """All-to-all from [B, local tokens, channels of all heads, ...] to [B, T, channels of local heads, ...]."""
@@ -48,16 +100,27 @@ class TokenLayout(NamedTuple):
 
 
 def layer_layouts(
-    config: LanguageConfig, input_ids: Tensor, cu_seqlens: Tensor | None, *, past: int, sequence: Group
+    config: LanguageConfig,
+    tokens: Tensor,
+    cu_seqlens: Tensor | None,
+    *,
+    cache: Cache | None,
+    padding: Tensor | None = None,
+    sequence: Group = ALONE,
 ) -> list[TokenLayout]:
-    """Return each layer's layout after `past` cached tokens. Softmax layers with the same window share a mask."""
-    blank = TokenLayout(sequence=sequence, tokens=input_ids.shape[1]) if sequence.size > 1 else TokenLayout()
+    """Return each layer's layout for `tokens` [B, T, ...]. Softmax layers with the same window share a mask."""
+    blank = TokenLayout(sequence=sequence, tokens=tokens.shape[1]) if sequence.size > 1 else TokenLayout()
+    past = 0
+    if cache is not None:  # without one, padding at the end of a row reaches nothing
+        past, blank = cache.tokens, blank._replace(padding=padding)
     packed = blank._replace(cu_seqlens=cu_seqlens)
     softmax = [config.attention_in(layer) for layer in range(config.num_hidden_layers)]
     windows = {settings.window_size for settings in softmax if settings is not None}
     if not windows:
         return [packed] * config.num_hidden_layers
-    positions = _positions(input_ids, cu_seqlens, past)
+    positions = _positions(tokens, cu_seqlens, past)
+    if cache is not None and cache.padding is not None:
+        positions = positions - cache.padding[:, None]
     by_window = {}
     for window in windows:
         causal = cu_seqlens is None and window is None and past == 0
@@ -70,13 +133,14 @@ def _visible_keys(past: int, window: int | None) -> int:
     return past if window is None else min(past, window - 1)
 
 
-def _positions(input_ids: Tensor, cu_seqlens: Tensor | None, past: int) -> Tensor:
+def _positions(tokens: Tensor, cu_seqlens: Tensor | None, past: int) -> Tensor:
+    rows, length = tokens.shape[:2]
     if cu_seqlens is None:
-        return torch.arange(past, past + input_ids.shape[1], device=input_ids.device)
-    token = torch.arange(input_ids.numel(), device=input_ids.device)
+        return torch.arange(past, past + length, device=tokens.device)
+    token = torch.arange(rows * length, device=tokens.device)
     offsets = cu_seqlens.long().contiguous()
     start = offsets[torch.searchsorted(offsets, token, right=True) - 1]
-    return (token - start).view(input_ids.shape)
+    return (token - start).view(rows, length)
 
 
 def _mask(positions: Tensor, past: int, window: int | None) -> Tensor:
@@ -110,7 +174,7 @@ class SoftmaxMixer(nn.Module):
         cos, sin = rotary_tables(positions, settings.rotary_dim or self.head_size, settings.rope_theta)
         q, k = self.ops.rotary(q, cos, sin), self.ops.rotary(k, cos, sin)
         if cache is not None:
-            k, v = self._extend_cache("keys", k, cache), self._extend_cache("values", v, cache)
+            k, v = self._extend_cache("keys", k, layout, cache), self._extend_cache("values", v, layout, cache)
         if settings.key_heads != settings.num_heads:
             # With a mask, grouped heads can leave SDPA only the path that stores every score.
             k, v = (y.repeat_interleave(settings.num_heads // settings.key_heads, dim=2) for y in (k, v))
@@ -118,9 +182,9 @@ class SoftmaxMixer(nn.Module):
         o = self.ops.dense_attention(q, k, v, layout.mask, causal=layout.mask is None)
         return self.o_proj(layout.to_tokens(o.flatten(2), settings.num_heads))
 
-    def _extend_cache(self, name: str, new: Tensor, cache: LayerCache) -> Tensor:
+    def _extend_cache(self, name: str, new: Tensor, layout: TokenLayout, cache: LayerCache) -> Tensor:
         seen = torch.cat([cache[name], new], dim=1) if name in cache else new
-        cache[name] = seen[:, seen.shape[1] - _visible_keys(seen.shape[1], self.settings.window_size) :]
+        cache[name] = layout.latest(seen, _visible_keys(seen.shape[1], self.settings.window_size))
         return seen
 
 
@@ -168,6 +232,7 @@ class DeltaRuleMixer(nn.Module):
         `qkv` comes from `convolve`. `beta` is [B, T, HV], and `log_decay` is [B, T, HV] or [B, T, HV, K].
         """
         q, k, v = qkv
+        log_decay, beta = layout.zero_padding(log_decay), layout.zero_padding(beta)  # which leaves the state as it is
         o, state = op(
             q.unflatten(-1, (-1, self.key_size)),
             k.unflatten(-1, (-1, self.key_size)),
@@ -198,4 +263,6 @@ class DeltaRuleMixer(nn.Module):
             return self.ops.causal_conv1d(x, weight, activation="silu", cu_seqlens=layout.cu_seqlens)
         state = cache[name] if name in cache else x.new_zeros(x.shape[0], *weight.shape)
         y, cache[name] = self.ops.causal_conv1d_step(x, state, weight, activation="silu")
+        if layout.padding is not None:
+            cache[name] = layout.latest(torch.cat([state.mT, x], dim=1), state.shape[2]).mT.contiguous()
         return y

@@ -65,6 +65,9 @@ class FirstUse:
         self._choice, self._log, self._gates = choice, log, dict[str, Gate]()
         self.ops = Ops(**{op: self._by_device(op, backend) for op, backend in backends.items()})
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "FirstUse":
+        return self  # as its `ops` are
+
     @property
     def gates(self) -> list[Gate]:
         return list(self._gates.values())

@@ -9,6 +9,7 @@ v2/corpus is v1/text.jsonl with checksums and a record of its source.
 v2/branch/run is a branch of v1/run onto a mixture, with smaller batches and a cool-down, less its last checkpoint.
 v1/eval.json is v1/model's score on v1/text.jsonl.
 v1/unfinished is a `prepare` of v1/text.jsonl in batches of five, killed before it entered the fourth in its journal.
+v2/model is v1/model exported again, with the remote code that transformers runs.
 """
 
 import json
@@ -107,7 +108,7 @@ def test_a_config_file_holds_the_settings_of_its_run():
 
 def test_weights_give_the_same_logits():
     expected = torch.tensor([-0.06507857, -0.02297059, 0.07034867, 0.05338720, -0.04726244, 0.05980910])
-    for model in (models.load(V1 / "model"), load_trained(V1 / "run")[0]):
+    for model in (models.load(V1 / "model"), models.load(V2 / "model"), load_trained(V1 / "run")[0]):
         torch.testing.assert_close(model(torch.tensor([list(b"ab cd ab 7")]))[0, -1, 95:101], expected)
 
 

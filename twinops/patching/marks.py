@@ -121,6 +121,15 @@ class Marks:
         return getattr(self._stack.config, "use_cache", False) if asked is None else asked
 
 
+def agreed_starts(marks: Mapping[str, Tensor]) -> Tensor:
+    """Return the starts that all of these marks give."""
+    (first, starts), *others = marks.items()
+    for name, other in others:
+        if not torch.compiler.is_compiling() and not other.equal(starts):
+            raise UsageError(f"{first} and {name} disagree on where the packed documents start")
+    return starts
+
+
 def _require_offsets(key: str, offsets: Any, tokens: int) -> None:
     if not isinstance(offsets, Tensor) or offsets.ndim != 1 or offsets.is_floating_point() or not len(offsets):
         raise UsageError(f"{key} must be a tensor of integers with one dimension")

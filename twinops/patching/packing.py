@@ -19,7 +19,7 @@ from twinops._compat import assert_async
 from twinops.errors import UsageError
 from twinops.patching.changes import Change, globals_read, with_forward
 from twinops.patching.delta_rule import is_mixer
-from twinops.patching.marks import OFFSETS, Marks
+from twinops.patching.marks import OFFSETS, Marks, agreed_starts
 
 
 def find_stacks(model: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, nn.Module]]]:
@@ -80,10 +80,7 @@ def _with_all_marks(
         if offsets is not None and cache is not None and cache.get_seq_length():
             _refuse_what_would_leak(call, needs, ["cu_seq_lens_q"], has_cache=True)
         return {key: value for key, value in call.items() if key != "seq_idx"}
-    (first, starts), *others = marks.items()
-    for name, other in others:
-        if not torch.compiler.is_compiling() and not other.equal(starts):
-            raise UsageError(f"{first} and {name} disagree on where the packed documents start")
+    starts = agreed_starts(marks)
     _refuse_what_would_leak(call, needs, marks, has_cache=cache is not None)
     if in_one_row and rows > 1:
         raise UsageError(f"{type(stack).__name__}'s attention takes packed documents in one row, and not in {rows}")

@@ -1,0 +1,3 @@
+"""This model runs on the twinops package."""
+
+from twinops.integrations.transformers import GatedDeltaNetConfig, GatedDeltaNetModel, GatedDeltaNetForCausalLM
