@@ -4,10 +4,11 @@
 2. A NaN that is planted in the scan's backward pass on one step is named, and its capture replays in a new process.
 
 `python -m benchmarks.guard_fla FOLDER` needs fla 0.6 and a GPU. With `--tiny`, it runs on a CPU under
-TRITON_INTERPRET=1, where a step takes seconds: give it `--steps 2 --fault-at 2`.
+TRITON_INTERPRET=1, where a step takes over a second: for a first try, add `--steps 2 --fault-at 2`.
 """
 
 import argparse
+import os
 import re
 import subprocess
 import sys
@@ -151,6 +152,8 @@ def main() -> None:
     given = parser.parse_args()
     if min(given.steps, given.fault_at) < 1:
         parser.error("--steps and --fault-at must be at least 1")
+    if not (torch.cuda.is_available() or (given.tiny and os.environ.get("TRITON_INTERPRET") == "1")):
+        parser.error("torch sees no GPU: on a CPU, set TRITON_INTERPRET=1 and add --tiny")
     if given.folder.exists():
         parser.error(f"{given.folder} exists, and its incidents would count as this run's")
     held = sound_steps(given.folder / "sound", given.steps, given.tiny)
