@@ -69,7 +69,6 @@ def summed_loss(own, rows):
 
 
 def gradients(model, loss):
-    trained = {name: x for name, x in model.named_parameters() if x.requires_grad}
     model.zero_grad()
     loss.backward()
-    return {name: x.grad.clone() for name, x in trained.items()}
+    return {name: x.grad.clone() for name, x in model.named_parameters()}

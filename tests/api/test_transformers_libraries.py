@@ -10,6 +10,8 @@ from accelerate.state import AcceleratorState
 from datasets import Dataset
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
@@ -19,6 +21,7 @@ from tests.api.exports import (
     documents,
     gradients,
     own_model,
+    padded,
     pair,
     summed_loss,
     wrapped_model,
@@ -26,6 +29,7 @@ from tests.api.exports import (
 )
 from tests.stored.test_stored_formats import V1
 from tests.test_layout import ROOT
+from tests.train.parallel.ranks import on_ranks
 from twinops import models
 from twinops.errors import UsageError
 from twinops.integrations import guard_trainer
@@ -146,6 +150,32 @@ def test_a_step_of_sft_is_that_on_each_text_alone(kind, settings, tmp_path):
     assert (len(trainer.train_dataset) < len(TEXTS)) == ("packing" in settings)
     loss, rows = trainer.train().training_loss, [torch.tensor([*text.encode(), 256]) for text in TEXTS]
     assert_close((torch.tensor(loss), dict(model.float().named_parameters())), after_one_step(kind, rows))
+
+
+def sft_on_a_rank():
+    model, tokenizer = wrapped_model("hybrid"), AutoTokenizer.from_pretrained("exported", split_special_tokens=False)
+    arguments = SFTConfig("out", per_device_train_batch_size=3, ddp_backend="gloo", **DESCENT)
+    SFTTrainer(model, arguments, train_dataset=COMPLETIONS, processing_class=tokenizer).train()
+    rows = [torch.tensor([*text.encode(), 256]) for text in TEXTS]
+    assert_close(dict(model.float().named_parameters()), after_one_step("hybrid", rows)[1])
+
+
+def fsdp_on_a_rank():
+    torch.distributed.init_process_group("gloo")
+    (own, _), model, rows = pair("hybrid"), wrapped_model("hybrid", skip_logits=True).train(), documents([6, 3, 2, 5])
+    for module in (*model.model.layers, model):
+        fully_shard(module, mesh=init_device_mesh("cpu", (2,)))
+    batch = padded(rows[torch.distributed.get_rank() :: 2], "left")
+    found = gradients(model, model(**batch, labels=batch["input_ids"], num_items_in_batch=1).loss)
+    assert_close({name: x.full_tensor() for name, x in found.items()}, gradients(own, summed_loss(own, rows) / 2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("step", [sft_on_a_rank, fsdp_on_a_rank])
+def test_two_ranks_take_the_step_of_one(step, tmp_path):
+    write_export("hybrid", tmp_path / "exported")
+    ends = on_ranks(2, step)
+    assert [one.status for one in ends] == [0, 0], "".join(one.err for one in ends)
 
 
 def test_sft_opens_an_export_of_the_first_release_by_its_path():
