@@ -141,7 +141,7 @@ def test_a_log_that_cannot_be_written_is_named_after_saving(tmp_path, monkeypatc
             monkeypatch.setattr(RecordWriter, "write", fail)
         elif log == "certificate.json":
             monkeypatch.setattr(Gate, "write", fail)
-            monkeypatch.setattr(Trainer, "validate", lambda _: 1.0)
+            monkeypatch.setattr(Trainer, "validation_losses", lambda _: {"validation_loss": 1.0})
         else:
             logger.log = logger.finish = Mock(side_effect=BrokenPipeError)
 

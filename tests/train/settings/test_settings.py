@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from twinops.errors import UsageError
 from twinops.models import AttentionConfig, GatedDeltaNetConfig, HunyuanConfig, VideoAttention, WanConfig
-from twinops.models.language import LANGUAGE_MODELS
+from twinops.models.language import LANGUAGE_MODELS, LanguageConfig
 from twinops.train import LoopConfig, OptimizerConfig, TextConfig, TrainConfig, VideoConfig, resolve
 from twinops.train.checkpoint.resume import allowed_changes
 from twinops.train.presets import PRESETS
@@ -186,11 +186,14 @@ def test_a_users_subclass_takes_overrides():
 
 
 @dataclass(frozen=True)
-class OtherConfig:
+class OtherConfig(LanguageConfig):
     model_type = "other"
 
     hidden_size: int = 8
     state_size: int = 4
+
+    def __post_init__(self):
+        """It is never built, so it needs none of the fields that its base checks."""
 
 
 @pytest.fixture
