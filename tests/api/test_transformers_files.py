@@ -123,7 +123,7 @@ def test_a_missing_weight_is_drawn_and_its_neighbours_stay(tmp_path):
 @pytest.mark.parametrize("mean_resizing", [False, True])
 def test_new_tokens_and_a_chat_template(kind, mean_resizing, twinops, tmp_path):
     model = wrapped_model(kind)
-    tokenizer = AutoTokenizer.from_pretrained(write_export(kind, tmp_path / "base"), split_special_tokens=False)
+    tokenizer = AutoTokenizer.from_pretrained(write_export(kind, tmp_path / "base"))
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|user|>", "<|bot|>"]})
     tokenizer.chat_template = "{% for m in messages %}<|user|>{{ m.content }}{% endfor %}<|bot|>"
     model.resize_token_embeddings(len(tokenizer), pad_to_multiple_of=8, mean_resizing=mean_resizing)
@@ -173,3 +173,8 @@ def test_any_row_of_the_table_is_a_transformers_model(monkeypatch, tmp_path):
     model = load(tmp_path)
     assert type(model) is integration.OtherForCausalLM
     assert_close(model(IDS).logits, own(IDS))
+
+
+def test_the_end_token_that_a_template_writes_is_one_token(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(write_export("pure", tmp_path / "exported"))
+    assert tokenizer("é" + tokenizer.eos_token).input_ids == [*"é".encode(), 256]

@@ -63,7 +63,7 @@ def run(example, kind, folder):
 
 
 def tokenizer_of(kind, folder):
-    return AutoTokenizer.from_pretrained(write_export(kind, folder / "exported"), split_special_tokens=False)
+    return AutoTokenizer.from_pretrained(write_export(kind, folder / "exported"))
 
 
 def log_likelihood(own, context, continuation):
@@ -153,7 +153,7 @@ def test_a_step_of_sft_is_that_on_each_text_alone(kind, settings, tmp_path):
 
 
 def sft_on_a_rank():
-    model, tokenizer = wrapped_model("hybrid"), AutoTokenizer.from_pretrained("exported", split_special_tokens=False)
+    model, tokenizer = wrapped_model("hybrid"), AutoTokenizer.from_pretrained("exported")
     arguments = SFTConfig("out", per_device_train_batch_size=3, ddp_backend="gloo", **DESCENT)
     SFTTrainer(model, arguments, train_dataset=COMPLETIONS, processing_class=tokenizer).train()
     rows = [torch.tensor([*text.encode(), 256]) for text in TEXTS]

@@ -247,7 +247,8 @@ def test_a_hugging_face_tokenizer_with_ids_beyond_16_bits(tmp_path):
 
 def test_transformers_reads_the_byte_tokenizer(tmp_path):
     open_tokenizer("bytes").save(tmp_path)
-    assert AutoTokenizer.from_pretrained(tmp_path)(TEXTS).input_ids == [list(text.encode()) for text in TEXTS]
+    as_plain_text = AutoTokenizer.from_pretrained(tmp_path, split_special_tokens=True)
+    assert as_plain_text(TEXTS).input_ids == [list(text.encode()) for text in TEXTS]
 
 
 def test_raw_text_is_prepared_again_only_when_it_changes(tmp_path):

@@ -208,7 +208,7 @@ class ByteTokenizer(StoredTokenizer):
 
     def __init__(self) -> None:
         self.special_tokens = {_EOS: self.eos_id}
-        self.settings = {"eos_token": _EOS, "split_special_tokens": True, KEPT: True}
+        self.settings = {"eos_token": _EOS, KEPT: True}
 
     def encode(self, text: str) -> list[int]:
         return list(text.encode())
