@@ -53,6 +53,8 @@ _Device = Annotated[
 _Seed = Annotated[Integer, Field(ge=0, lt=2**63, description="at least 0 and below 2**63")]
 _TextFormat = Annotated[str, one_of("text", "jsonl", "parquet", "arrow")]
 _Name = Annotated[str, Satisfies("a name", lambda name: isinstance(name, str) and name != "")]
+_WSD_KEYS = "decay_steps", "decay_share", "decay_shape"
+_Schedule = Annotated[str, one_of("cosine", "wsd"), *(Clears(key, when="cosine") for key in _WSD_KEYS)]
 _SpikeFactor = Annotated[
     float,
     Satisfies("0, or a finite number above 1", lambda x: _FINITE.test(x) and (x == 0 or x > 1)),
@@ -73,7 +75,7 @@ class OptimizerConfig(Settings, section="optimizer"):
     betas: Annotated[tuple[BelowOne, BelowOne], Field(description="two numbers, at least 0 and below 1")] = (0.9, 0.95)
     eps: Positive = 1e-8
     weight_decay: NonNegative = 0.1
-    schedule: Annotated[str, one_of("cosine", "wsd")] = "cosine"  # wsd: warm-up, stable, decay
+    schedule: _Schedule = "cosine"  # wsd: warm-up, stable, decay
     schedule_start: Natural = 0  # the step after which it begins, for a branch that warms up again
     warmup_share: Annotated[Share, Clears("warmup_steps")] = 0.05
     warmup_steps: Natural | None = None  # in place of the share
@@ -89,7 +91,7 @@ class OptimizerConfig(Settings, section="optimizer"):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.schedule == "cosine":
-            for key in ("decay_steps", "decay_share", "decay_shape"):
+            for key in _WSD_KEYS:
                 if getattr(self, key) != (default := getattr(OptimizerConfig, key)):
                     raise UsageError(
                         f"optimizer.{key} is for --schedule wsd. The cosine decays from the end of the warm-up, "

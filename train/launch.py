@@ -44,7 +44,7 @@ def plan(config: LoopConfig, resumed: Path | None = None) -> Plan:
     if config.branch_from:
         parent = branch_config(config.branch_from)
         config, earlier = replace(config, branch_from=parent.branch_from), Resumed(parent, parent.branch_from)
-        return _plan_after(config, earlier, f"{parent.branch_from} is of {_OTHER_KIND}: leave out the preset")
+        return _plan_after(config, earlier, f"{parent.branch_from} is of {_OTHER_KIND} than the config")
     return find_recipe(to_table(config)).plan(config, None)
 
 

@@ -42,8 +42,10 @@ def resolve(name_or_toml: str) -> Any:
 
 
 def resolve_over(name_or_toml: str, inherited: Callable[[Path | None], Any]) -> Any:
-    """As `resolve`. `inherited` takes the file's `branch_from`, and gives the config under a file with no preset."""
+    """As `resolve`. `inherited` takes the file's `branch_from`, and gives a branch's config, or else None."""
     if name_or_toml in PRESETS:
+        if inherited(None):
+            raise _preset_in_a_branch(name_or_toml)
         return PRESETS[name_or_toml]
     path = find_path(name_or_toml)
     if path.suffix.lower() != ".toml" and not path.is_file():
@@ -57,10 +59,13 @@ def resolve_over(name_or_toml: str, inherited: Callable[[Path | None], Any]) -> 
         raise UsageError(f"{path} was taken for the config, since a flag takes one value only: {error}") from error
     if not table:
         raise UsageError(f"{path} holds no settings")
+    is_of_a_run = {"format_version", "model"} <= table.keys()  # it has every key, and needs no checkpoint under it
     require_known_format(path, table.pop("format_version", FORMAT_VERSION))
     try:
         branch_from = override(LoopConfig(), {"branch_from": table.get("branch_from")}).branch_from
-        if "preset" not in table and "model" not in table and (base := inherited(branch_from)):
+        if not is_of_a_run and (base := inherited(branch_from)):
+            if "preset" in table:
+                raise _preset_in_a_branch(table["preset"])
             return override(base, table)
         if "preset" not in table and ("family" in table or "recipe" in table):
             return config_from(table)
@@ -70,6 +75,12 @@ def resolve_over(name_or_toml: str, inherited: Callable[[Path | None], Any]) -> 
         return override(PRESETS[preset], table)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
+
+
+def _preset_in_a_branch(name: object) -> UsageError:
+    return UsageError(
+        f"a branch has its checkpoint's settings and data, which the preset {name} would replace: leave the preset out"
+    )
 
 
 def _unknown_preset(name: str) -> UsageError:

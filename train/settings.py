@@ -51,9 +51,13 @@ class Mark(Enum):
 
 @dataclass(frozen=True)
 class Clears:
-    """Metadata of a field that is another way to say `other`. A table that sets only this one resets that one."""
+    """Metadata of a field that is another way to say `other`. A table that sets only this one resets that one.
+
+    With `when`, only that value does.
+    """
 
     other: str
+    when: object = None
 
 
 class _Argument(str):
@@ -197,7 +201,7 @@ def _override(config: Any, changes: Mapping[str, Any], prefix: str, known: list[
         values[name] = _override(current, value, f"{key}.", known)
     for name in [name for name, value in values.items() if value not in (None, ())]:
         for mark in annotations_of(type(config), name):
-            if isinstance(mark, Clears):
+            if isinstance(mark, Clears) and mark.when in (None, values[name]):
                 values.setdefault(mark.other, getattr(type(config), mark.other))
     try:
         return replace(config, **values)

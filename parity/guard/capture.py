@@ -175,7 +175,8 @@ class Capture:
         except UsageError:
             raise
         except (OSError, SafetensorError, ValueError, LookupError, TypeError, AttributeError, RuntimeError) as error:
-            raise UsageError(f"{path} is damaged or cut short: {type(error).__name__}: {error}") from error
+            cause = f"{type(error).__name__}: {error}"
+            raise UsageError(f"{path} is damaged or cut short, or is no capture: {cause}") from error
         return capture
 
     def _require_whole(self) -> None:

@@ -9,7 +9,8 @@ from torch.testing import assert_close
 
 from tests.train.language.helpers import sentencepiece_like
 from tests.train.video.helpers import metrics, settings
-from twinops.train import LanguageModelRecipe, branch_config, train
+from twinops.errors import UsageError
+from twinops.train import LanguageModelRecipe, branch_config, load_trained, train
 from twinops.train.language.data import PackedText
 
 STEP_2, STEP_4 = (f"parent/checkpoints/step-{step:08d}" for step in (2, 4))
@@ -171,6 +172,49 @@ def test_longer_rows_keep_the_count_of_tokens(parent, run):
     parent()
     out = run("--branch-from", "parent", "--out", "branch", "--steps", 7, "--sequence-length", 32)
     assert f"the run reads {6 * 4 * 16 + 4 * 32} tokens" in out and "shuffles the rows anew" in out
+
+
+def test_shorter_rows_leave_the_model_its_longest_context(parent, run):
+    parent("--sequence-length", 200, "--steps", 1)
+    run("--branch-from", "parent", "--out", "branch", "--steps", 2, "--sequence-length", 16)
+    assert load_trained("branch")[0].config.max_position_embeddings == 200
+
+
+def test_a_branch_never_falls_back_to_a_presets_settings_or_text(parent, run, twinops):
+    parent()
+    Path("preset.toml").write_text('preset = "lm-tiny"')
+    for name in ("lm-tiny", "preset.toml"):
+        assert "leave the preset out" in twinops("train", name, "--branch-from", STEP_4, "--out", "branch").err
+    config = branch_config(STEP_4)
+    with pytest.raises(UsageError, match="the config names no data"):
+        train(replace(config, data=replace(config.data, path=None)), "branch")
+    Path("model.toml").write_text("model.hidden_size = 16")
+    run("model.toml", "--branch-from", STEP_4, "--out", "branch")
+    assert_same_end("branch", "parent", after=4)
+
+
+def test_text_that_has_changed_since_the_checkpoint_is_named(parent, run):
+    parent("--data", "text.jsonl", "--data", other_text(), "--validation-data", other_text("held.jsonl"))
+    for name in ("other.jsonl", "held.jsonl"):
+        Path(name).write_text(Path(name).read_text() + json.dumps({"text": name}))
+    out = run("--branch-from", STEP_4, "--out", "branch")
+    assert "other.jsonl has changed since the checkpoint, so other is read from its beginning" in out
+    assert "held.jsonl has changed since the checkpoint, so held has another loss" in out
+    assert out.count("note:") == 2
+
+
+def test_a_source_that_is_named_again_is_read_as_before(parent, run):
+    Path("code.jsonl").write_text(Path(other_text()).read_text().replace('"text"', '"content"'))
+    parent(*settings("data.sources=[{path='code.jsonl', text_column='content', name='py', weight=9}]"))
+    assert "py: " in run("--branch-from", STEP_4, "--out", "branch", "--data", "text.jsonl", "--data", "code.jsonl")
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_compare_says_how_to_use_a_branchs_config(parent, run, twinops):
+    parent()
+    run("--branch-from", STEP_4, "--out", "branch")
+    words = "compare", "branch/config.toml", "--ops", "reference", "--ops", "reference,rotary=fast", "--steps", 1
+    assert twinops(*words, *twinops(*words).err.partition("add ")[2].split()).status == 0
 
 
 def test_a_video_run_branches(run, twinops):

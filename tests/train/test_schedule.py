@@ -67,6 +67,12 @@ def test_a_share_takes_the_place_of_the_steps_that_it_is_laid_over():
     assert rates(override(config, {"warmup_share": 0.0, "decay_share": 0.0}), 30) == [config.lr] * 30
 
 
+def test_the_cosine_drops_the_decay_that_it_is_laid_over():
+    config = OptimizerConfig(schedule="wsd", decay_steps=0, decay_share=0.5, decay_shape="1-sqrt")
+    assert override(config, {"schedule": "cosine"}) == OptimizerConfig()
+    assert override(config, {"schedule": "wsd"}) == config
+
+
 def test_a_schedule_that_starts_later_warms_up_from_there():
     config = OptimizerConfig(lr=1.0, schedule="wsd", schedule_start=10, warmup_share=0.4, final_lr_share=0)
     assert rates(config, 20)[10:] == pytest.approx([0.25, 0.5, 0.75, 1, 1, 1, 1, 1, 0.5, 0])
@@ -88,7 +94,7 @@ def test_a_run_follows_its_flags(twinops, config_file, tmp_path):
     ("flags", "message"),
     [
         ("--decay-steps 2", "optimizer.decay_steps is for --schedule wsd"),
-        ("--schedule wsd --warmup-steps 3 --decay-steps 4", "decay_steps is 4, and 3 of the 6 steps come after"),
+        ("--schedule wsd --warmup-steps 3 --decay-steps 4", "at step 3, and the run's, at step 6"),
         ("--set optimizer.schedule_start=1", "it is for a branch"),
         ("--schedule linear", "wsd"),
     ],

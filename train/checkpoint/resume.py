@@ -34,8 +34,8 @@ def allowed_changes(stored: Mapping[str, Any], config: Any, *, branching: bool =
             branchable &= may_branch
     if refused and branching:
         raise UsageError(
-            f"a branch cannot change {', '.join(refused)}: leave out the preset to keep the checkpoint's settings, "
-            "or start a new run from its weights with --model"
+            f"a branch cannot change {', '.join(refused)}. For that, start a new run from the checkpoint's weights: "
+            "with --model, and without --branch-from (over a branch's config.toml, add --set branch_from=none)"
         )
     if refused:
         way = "a branch of it with --branch-from" if branchable else "a new run from its weights with --model"

@@ -49,6 +49,7 @@ class LanguageModelRecipe(Recipe):
         self.text = self._data.sources[0].text
         self.corpus = self.text.corpus
         self._generation = read_generation_config(resumed) if resumed else {}
+        self._longest = getattr(read_config(resumed), "max_position_embeddings", 0) if resumed else 0
         self._prompt_ids = self.corpus.tokenizer.encode(config.sample.prompt)
         if config.sample.tokens and not self._prompt_ids:
             raise UsageError("sample.prompt is empty: give some text, or set sample.tokens to 0")
@@ -70,7 +71,7 @@ class LanguageModelRecipe(Recipe):
 
     @property
     def _place(self) -> Mapping[str, Any]:
-        return self._data.mixture.to_record()
+        return self._data.place
 
     def _continue_from(self, progress: Progress) -> list[str]:
         return self._data.continue_from(progress)
@@ -150,7 +151,7 @@ class LanguageModelRecipe(Recipe):
 
     def _config_as_trained(self) -> LanguageConfig:
         config: Any = with_token_ids(self.config.model, self.corpus.tokenizer)
-        length = self.config.data.sequence_length
+        length = max(self.config.data.sequence_length, self._longest)
         is_longer = length > getattr(config, "max_position_embeddings", length)
         return replace(config, max_position_embeddings=length) if is_longer else config
 
@@ -223,6 +224,8 @@ def plan(config: TrainConfig, resumed: Resumed | None) -> Plan:
     if resumed is not None:
         # The checkpoint stands in for a starting model and a tokenizer that may be gone by now.
         stored = resumed.config
+        if config.start_from is not None and stored.start_from is None and not Path(config.start_from).exists():
+            raise UsageError(f"{config.start_from} does not exist. The checkpoint has the model: leave out --model")
         if config.start_from is not None and config.start_from == stored.start_from:
             config = replace(config, model=stored.model)
         if tokenizer == stored.data.tokenizer and (tokenizer or stored.start_from or config.branch_from):

@@ -2,10 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import permutations
 from pathlib import Path
+from typing import Any
 
 from twinops.errors import UsageError
 from twinops.train.config import SourceConfig, TrainConfig
@@ -19,6 +21,7 @@ from twinops.train.recipe import Progress
 @dataclass(frozen=True)
 class Source:
     name: str
+    path: Path | None
     text: PackedText
 
     @property
@@ -50,7 +53,7 @@ class RunText:
             )
             corpus.require_vocabulary(config.model.vocab_size)
             rows = PackedText(corpus, sequence_length=data.sequence_length, seed=config.seed, validation_share=share)
-            return Source(name, rows)
+            return Source(name, source.path and Path(source.path).absolute(), rows)
 
         only = trained_on if len(wanted) == 1 else None
         self.sources = [opened(*one, data.validation_share, only) for one in zip(names, wanted, strict=False)]
@@ -84,6 +87,12 @@ class RunText:
             return next(iter(shares))
         return hashlib.sha256(json.dumps(shares).encode()).hexdigest()
 
+    @property
+    def place(self) -> Mapping[str, Any]:
+        """The mixture, and what each path held, so that a later run can tell when one has changed."""
+        texts = {str(one.path): one.fingerprint for one in (*self.sources, *self.validation_sets) if one.path}
+        return self.mixture.to_record() | {"texts": texts}
+
     def share_of(self, source: Source) -> float:
         return float(self.mixture.shares.get(source.fingerprint, 0))
 
@@ -102,6 +111,8 @@ class RunText:
             )
         place, length = progress.place, self._config.data.sequence_length
         earlier = Mixture.from_record(place) if place else Mixture.of({progress.data_fingerprint: 1})
+        if not self._config.data._paths and self.fingerprint not in earlier.shares:
+            raise UsageError(f"the config names no data, and {progress.checkpoint} was trained on some: give --data")
         length_was, seed_was = progress.config["data"]["sequence_length"], progress.config["seed"]
         self.mixture = self.mixture.after(earlier, progress.samples, Fraction(length_was, length))
         self._start = progress.step, progress.samples
@@ -112,7 +123,16 @@ class RunText:
                 "note: another seed or sequence length shuffles the rows anew, "
                 "so text that was read before the branch may come again within its epoch"
             )
-        if count := len(earlier.shares.keys() - self._by_fingerprint.keys()):
+        held = place.get("texts") or {progress.config["data"]["path"]: progress.data_fingerprint}
+        gone = earlier.shares.keys() - self._by_fingerprint.keys()
+        effects = (self.sources, "is read from its beginning"), (self.validation_sets, "has another loss")
+        for texts, effect in effects:
+            for one in texts:
+                was = held.get(str(one.path), one.fingerprint)
+                if was != one.fingerprint and one.fingerprint not in held.values():
+                    notes.append(f"note: {one.path} has changed since the checkpoint, so {one.name} {effect}")
+                    gone.discard(was)
+        if count := len(gone):
             notes.append(f"note: the branch no longer reads {count} of the checkpoint's {len(earlier.shares)} sources")
         return notes
 
@@ -132,7 +152,7 @@ class RunText:
                 f"({one.text.validation_rows:,} rows held out); {self._reading_of(one)}"
                 for one in self.sources
             ]
-        return "\n  ".join([*lines, *self._describe_validation_sets()])
+        return "\n  ".join([*lines, *self._describe_validation_sets(), *self._describe_overlaps()])
 
     def _reading_of(self, source: Source) -> str:
         config, (steps, samples) = self._config, self._start
@@ -147,6 +167,13 @@ class RunText:
             rows, used = one.text.training_rows, self._config.validation.samples * bool(self._config.validation.every)
             trained = ", which is also trained on" * (one.fingerprint in self.mixture.shares)
             yield f"validation set {one.name}: {min(rows, used):,} of its {rows:,} rows are used{trained}"
+
+    def _describe_overlaps(self) -> Iterator[str]:
+        texts = [*self.sources, *self.validation_sets]
+        for inner, outer in permutations(texts, 2):
+            is_inside = inner.path and outer.path in inner.path.parents and not is_prepared(inner.path)
+            if is_inside and (self.share_of(inner) or self.share_of(outer)):
+                yield f"note: {inner.name} lies in the folder of {outer.name}, so its text is part of both"
 
 
 def _epochs(count: float) -> str:

@@ -50,11 +50,11 @@ def require_schedule_fits(config: OptimizerConfig, steps: int, steps_done: int) 
             f"optimizer.schedule_start is {config.schedule_start}, and the run begins after step {steps_done}: "
             "it is for a branch, and at most the step of its checkpoint"
         )
-    room = max(0, steps - _phases(config, steps)[0])
-    if config.decay_steps is not None and config.decay_steps > room:
+    warm = _phases(config, steps)[0]
+    if config.decay_steps is not None and config.decay_steps > max(0, steps - warm):
         raise UsageError(
-            f"optimizer.decay_steps is {config.decay_steps:,}, and {room:,} of the {steps:,} steps come after the "
-            "warm-up: shorten the warm-up or the decay, or raise --steps"
+            f"a decay of {config.decay_steps:,} steps does not fit between the end of the warm-up, at step {warm:,}, "
+            f"and the run's, at step {steps:,}: lower --warmup-steps or --decay-steps, or raise --steps"
         )
 
 

@@ -67,7 +67,10 @@ def compare(
     layout |= {"micro_batch_size": micro_batch_size, "optimizer.name": optimizer}
     settings = settings_from(config, flags | others | layout, assignments or [], None)
     if settings.branch_from is not None:
-        raise UsageError(f"compare starts at step 1, and cannot branch: start from {settings.branch_from} with --model")
+        raise UsageError(
+            "compare starts at step 1, and cannot branch. To compare on the checkpoint's weights, "
+            f"add --set branch_from=none --model {settings.branch_from}"
+        )
     needed, started = min_world_size(settings.parallel), launcher.world_size()
     if needed == started == 1 and not settings.parallel.fsdp:
         return _compare_ops(*plan(settings), ops, steps, capture)

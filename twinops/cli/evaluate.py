@@ -46,6 +46,7 @@ def evaluate(
     from twinops.train.language.loading import model_folder
     from twinops.train.reporting.display import Display
 
+    _require_no_other_file(json_path)
     options.require_writable("--json", json_path)
     where, folder, display = pick_device(device), model_folder(locate(model)), Display()
     config = read_config(folder)
@@ -78,6 +79,15 @@ def evaluate(
         record = {"format": FORMAT, "version": FORMAT_VERSION, "model": str(folder), "ops": choice, "dtype": dtype}
         with writing(json_path):
             write_atomically(json_path, json.dumps(record | {"sequence_length": length, "results": results}) + "\n")
+
+
+def _require_no_other_file(path: Path | None) -> None:
+    """Only earlier scores are replaced. `--json held-out.jsonl` is an easy slip, and would destroy that text."""
+    if path is not None and path.is_file():
+        with path.open("rb") as file:
+            start = file.read(64)
+        if start and FORMAT.encode() not in start:
+            raise UsageError(f"--json names the file to write, and {path} holds something else: choose another name")
 
 
 def _open_texts(

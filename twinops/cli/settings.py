@@ -83,7 +83,9 @@ def _with_sources(given: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]
     if "sources" not in base.get("data", {}):
         flag = "--weight" if weights else f"--data is given {len(paths)} times, which"
         raise UsageError(f"{flag} is for a mixture of texts. For clips, give a folder that holds them all, or links")
-    sources = [{"path": path} for path in paths] or base["data"]["sources"]
+    # A source that is named again keeps its name and how it is read.
+    known = {Path(one["path"]).absolute(): one | {"weight": None} for one in base["data"]["sources"]}
+    sources = [known.get(path.absolute(), {"path": path}) for path in paths] or base["data"]["sources"]
     if weights and len(weights) != len(sources):
         raise UsageError(f"give one --weight for each --data, in order: {len(sources)}, and not {len(weights)}")
     if weights:

@@ -169,6 +169,8 @@ def test_bad_input_is_refused_by_its_cause(twinops):
         ("--model bare --data held.jsonl --tokenizer other.json", "vocab"),
         ("--model run --data empty.txt", "empty.txt"),
         ("--model run --data held.jsonl --data gone.txt", "gone.txt"),
+        ("--model run --data held.jsonl --json held.jsonl", "holds something else"),
+        ("--model run --data held.jsonl --json run/run.json", "holds something else"),
         ("--model run --data held.jsonl --json run", "is a folder"),
     ]:
         result = twinops("eval", *words.split())

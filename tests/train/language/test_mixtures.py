@@ -92,6 +92,14 @@ def test_the_start_tells_each_sources_tokens_and_epochs(twinops, config_file):
     assert "validation set held: 4 of its 4 rows are used" in out
 
 
+def test_a_validation_set_in_a_sources_folder_is_named(twinops, config_file):
+    Path("all").mkdir()
+    for name in ("web.jsonl", "held.jsonl"):
+        Path(name).rename(f"all/{name}")
+    out = twinops("train", config_file, "--out", "run", "--data", "all", "--validation-data", "all/held.jsonl").out
+    assert "note: held lies in the folder of all, so its text is part of both" in out
+
+
 def test_each_validation_loss_is_that_of_its_own_text(twinops, config_file):
     twinops("train", config_file, "--out", "run", *MIXED, "--validation-data", "held.jsonl")
     (model, _), last = load_trained("run"), metrics(Path("run"))[-1]

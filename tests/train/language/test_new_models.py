@@ -59,6 +59,7 @@ def test_a_file_a_folder_and_a_training_config_give_the_same_model(train, config
 def test_its_settings_can_be_changed_and_the_run_outlives_the_file(train, twinops):
     assert train("run", "--model", "fla/config.json", *settings("model.vocab_size=300")).status == 0
     Path("fla/config.json").unlink()
+    assert "leave out --model" in train("run", "--model", "fla/config.json", "--resume").err
     assert "resuming after step 2" in twinops("train", "--out", "run", "--resume", "--steps", 3).out
     model = resolve("run/config.toml").model
     assert (model.vocab_size, model.hidden_size) == (300, 12)
