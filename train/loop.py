@@ -31,7 +31,7 @@ from twinops.train.recipe import Recipe
 from twinops.train.reporting.display import Display
 from twinops.train.reporting.metrics import Metrics, NoMetrics, Row, import_wandb
 from twinops.train.settings import to_table
-from twinops.train.starting import set_up
+from twinops.train.starting import _set_up
 from twinops.train.step.bad_steps import BadStepPolicy
 from twinops.train.step.execution import Execution
 from twinops.train.trainer import StepResult, Trainer
@@ -74,7 +74,7 @@ def run_recipe(
         display = Display(deferring=True)
         with claim(None if out is None else Path(out), ranks) as run:
             try:
-                trainer, record = set_up(config, open_recipe, run, display, resume, ranks)
+                trainer, record = _set_up(config, open_recipe, run, display, resume, ranks)
                 return _Loop(trainer, run, record, display, started).run()
             except torch.OutOfMemoryError as error:
                 ways = "lower --micro-batch-size, or add --activation-checkpointing" + " or --shard" * (ranks.size > 1)

@@ -19,7 +19,7 @@ from twinops.train.settings import override, to_table
 from twinops.train.trainer import Trainer
 
 
-def set_up(
+def _set_up(
     config: LoopConfig, open_recipe: Callable[[], Recipe], run: RunFolder, display: Display, resume: bool, ranks: Ranks
 ) -> tuple[Trainer, RunRecord]:
     """Check everything that can be refused, and only then write to the folder. A resumed run writes nothing yet."""

@@ -178,3 +178,14 @@ def test_any_row_of_the_table_is_a_transformers_model(monkeypatch, tmp_path):
 def test_the_end_token_that_a_template_writes_is_one_token(tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(write_export("pure", tmp_path / "exported"))
     assert tokenizer("é" + tokenizer.eos_token).input_ids == [*"é".encode(), 256]
+
+
+@pytest.mark.parametrize("is_untied", [False, True])
+def test_a_saved_config_says_whether_the_head_is_still_tied(is_untied, tmp_path):
+    model = load(write_export("pure", tmp_path / "exported"))
+    if is_untied:
+        model.lm_head.weight = torch.nn.Parameter(2 * model.lm_head.weight.detach())
+    model.save_pretrained(tmp_path / "saved")
+    own = models.load(tmp_path / "saved")
+    assert own.config.tie_word_embeddings != is_untied
+    assert_close(own(IDS), model(IDS).logits)

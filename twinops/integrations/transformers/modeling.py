@@ -163,6 +163,13 @@ class TwinopsForCausalLM(TwinopsPreTrainedModel, GenerationMixin):
         """Write the verdicts on the calls so far."""
         self.model.write_certificate(path)
 
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
+        """Save as transformers does. peft 0.18 unties a head that it trains, and leaves the config saying "tied"."""
+        head, embeddings = self.lm_head.weight, self.model.embeddings.weight
+        if head is not embeddings and not (head.is_meta or embeddings.is_meta):  # offloading hides the tie
+            self.config.tie_word_embeddings = False
+        return super().save_pretrained(*args, **kwargs)
+
     @can_return_tuple
     def forward(
         self,
