@@ -24,7 +24,6 @@ CODE = "\x1b]0;title\x07"
     "words",
     [
         "prepare --data a --data b --out c",
-        "train wan-tiny --data=a --data b",
         "train --set data.path=a --set data.path=b",
         "train wan-tiny --prompts a --prompts b",
         "generate --model m --prompt a --prompt b",
@@ -32,7 +31,13 @@ CODE = "\x1b]0;title\x07"
 )
 def test_a_second_input_is_refused_and_not_dropped(twinops, words):
     done = twinops(*words.split())
-    assert done.status == 2 and "is given 2 times" in done.err and not list(Path().iterdir())
+    assert done.status == 2 and "is given 2 times, and takes one value" in done.err and not list(Path().iterdir())
+
+
+def test_a_second_folder_of_clips_is_refused_and_not_dropped(twinops):
+    done = twinops("train", "wan-tiny", "--data=a", "--data", "b")
+    assert done.status == 2 and "--data is given 2 times, which is for a mixture of texts" in done.err
+    assert not list(Path().iterdir())
 
 
 def test_a_later_setting_overrides_with_a_note(twinops, capsys):
