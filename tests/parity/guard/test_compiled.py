@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import twinops
 from tests.parity.gate.helpers import is_backward, miscompiling
-from tests.parity.guard.test_plain_loop import rows
+from tests.parity.guard.toy_loop import rows
 from twinops.parity.guard.capture import Capture
 
 pytestmark = pytest.mark.slow

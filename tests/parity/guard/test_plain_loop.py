@@ -1,110 +1,38 @@
 """`twinops.Guard` in one process, on a plain nn.Module and a closure."""
 
 import itertools
-import json
 import random
 import socket
 import subprocess
 import sys
-from copy import deepcopy
-from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 import twinops
-from twinops.errors import UsageError
-from twinops.fast import uncompiled as fast_ops
-from twinops.parity.guard.audit import Auditor
+from tests.parity.guard.toy_loop import (
+    CPU,
+    FAULTS,
+    KERNEL,
+    RARE,
+    SOUND,
+    WATCH,
+    Checkpointed,
+    batch_of,
+    build,
+    no_faults,  # noqa: F401
+    norm,
+    passes,
+    rows,
+    train,
+)
 from twinops.parity.guard.capture import Capture
-from twinops.parity.guard.finding import Finding
-from twinops.parity.guard.incidents import Incidents
-from twinops.parity.guard.step import SINGLE_PROCESS, Step
-from twinops.parity.guard.stragglers import Stragglers
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
-
-CPU, RARE = torch.device("cpu"), 77.0
-KERNEL = f"{__name__}:norm"
-FAULTS = {}  # "forward" or "backward": a function of a tensor, and of where the input is RARE
-
-
-def norm(x, gate, weight, eps=1e-6):
-    x, rare = x * 1, gate.detach() == RARE
-    if x.requires_grad and "backward" in FAULTS:
-        x.register_hook(lambda dx: FAULTS["backward"](dx, rare))
-    return FAULTS.get("forward", lambda y, rare: y)(fast_ops.gated_rms_norm(x, gate, weight, eps=eps), rare)
-
-
-@pytest.fixture(autouse=True)
-def no_faults(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    FAULTS.clear()
-
-
-class Block(nn.Module):
-    """Its kernel is served by `twinops.nn`, or else is called as it is."""
-
-    def __init__(self, served):
-        super().__init__()
-        self.linear, self.gain = nn.Linear(8, 8), nn.Parameter(torch.ones(8))
-        self.norm = twinops.nn.Op("gated_rms_norm", ops=f"fast,gated_rms_norm={KERNEL}") if served else None
-
-    def forward(self, x):
-        return x + (self.norm or norm)(self.linear(x), x, self.gain)
-
-
-class Checkpointed(nn.Sequential):
-    reentrant = False
-
-    def forward(self, x):
-        for layer in self:
-            x = checkpoint(layer, x.requires_grad_(), use_reentrant=self.reentrant)
-        return x
-
-
-def build(served=False, kind=nn.Sequential):
-    torch.manual_seed(0)
-    return kind(Block(served), Block(served), nn.BatchNorm1d(8), nn.Dropout(0.1))
-
-
-def batch_of(number, first=0.5):
-    x = torch.randn(6, 8, generator=torch.Generator().manual_seed(number))
-    x[0, 0] = first
-    return x
-
-
-def passes(model, x, spoil=lambda loss: loss):
-    (loss := spoil((model(x) - 1).tanh().sum())).backward()
-    return loss
-
-
-def train(model, guard, firsts, run=passes):
-    """Take a step for each value of the batch's first element, and return the outcomes."""
-    optimizer, outcomes = torch.optim.SGD(model.parameters(), lr=1e-3), []
-    for number, first in enumerate(firsts):
-        x = batch_of(number, first)
-        outcomes.append(guard.run(lambda: run(model, x)))  # noqa: B023
-        if outcomes[-1].ok:
-            optimizer.step()
-        optimizer.zero_grad()
-    return outcomes
-
-
-def rows(folder):
-    log = folder / "incidents.jsonl"
-    return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
-
-
-WATCH, SOUND = {"gated_rms_norm": KERNEL}, [0.5] * 6
 
 
 def test_the_guard_loads_nothing_of_the_trainer():
@@ -313,181 +241,3 @@ def test_a_fault_that_does_not_repeat(tmp_path, errors, cause, op):
     (row,) = rows(tmp_path)
     assert (bad.ok, bad.cause, bad.op) == (False, cause, op)
     assert row["repeats"] is False if op else (row["rank"], row["host"]) == (0, socket.gethostname())
-
-
-def test_a_closure_that_takes_another_batch_each_time_blames_no_hardware(tmp_path):
-    model, numbers = build(), itertools.count()
-    bad = twinops.Guard(model, tmp_path).run(
-        lambda: passes(model, batch_of(n := next(numbers), 0.5 if n else torch.nan))
-    )
-    assert bad.cause == "unknown" and "must repeat its data" in rows(tmp_path)[0]["detail"]
-
-
-@pytest.mark.parametrize(("batches", "words"), [(9, "step 1 gave a loss of"), (1, "raised StopIteration")])
-def test_a_closure_that_takes_its_own_batch_is_told_on_the_first_step(tmp_path, batches, words):
-    model, loader, said = build(), map(batch_of, range(batches)), []
-    assert twinops.Guard(model, tmp_path, log=said.append).run(lambda: passes(model, next(loader))).ok
-    assert len(said) == 1 and words in said[0] and "take the batch" in said[0]
-
-
-def test_a_watched_function_that_the_model_never_calls_is_named(tmp_path):
-    model, said = build(), []
-    watch = WATCH | {"rms_norm": "twinops.reference:rms_norm"}
-    assert all(train(model, twinops.Guard(model, tmp_path, watch=watch, log=said.append), SOUND[:2]))
-    assert said == ["watch: step 1 made no call of twinops.reference:rms_norm that could be judged"]
-
-
-@pytest.mark.parametrize("set_to_none", [True, False])
-@pytest.mark.parametrize("problem", ["an audit failed", "its loss is not finite"])
-def test_bad_gradients_that_look_sound_spoil_their_accumulation_too(tmp_path, problem, set_to_none):
-    model = build()
-    guard = twinops.Guard(model, tmp_path, watch=WATCH, audit_every=1)
-    if problem == "an audit failed":
-        FAULTS["backward"] = lambda dx, rare: dx * 1.03
-    outcomes = [guard.run(lambda: passes(model, batch_of(0), lambda loss: loss + (0 if FAULTS else torch.inf)))]
-    FAULTS.clear()
-    outcomes += [guard.run(lambda number=number: passes(model, batch_of(number))) for number in (1, 2)]
-    assert [one.problem for one in outcomes] == [problem] * 3 and len(rows(tmp_path)) == 1
-    assert guard.run(lambda: model.zero_grad(set_to_none) or passes(model, batch_of(3))).ok
-
-
-def test_micro_batches_that_share_a_number_share_an_audit(tmp_path):
-    model, said = build(), []
-    guard = twinops.Guard(model, tmp_path, watch=WATCH, audit_every=2, log=said.append)
-    for step in (1, 1, 2, 2, 2, 3, 4, 4):
-        guard.run(lambda: passes(model, batch_of(0)), step=step)
-    assert [line.partition(",")[0] for line in said] == ["step 2 audited", "step 4 audited"]
-
-
-def test_a_restart_keeps_the_captures_that_earlier_rows_name(tmp_path):
-    def start(weight):
-        (model := build())[0].gain.data.fill_(weight)
-        return train(model, twinops.Guard(model, tmp_path, watch=WATCH, captures=3), [RARE])[0].capture
-
-    FAULTS["forward"] = lambda y, rare: y.masked_fill(rare, torch.nan)
-    first = start(1.0)
-    first.with_stem(f"{first.stem}-shrunk").touch()  # as a replay leaves it, which does not count
-    captures = [first, *map(start, (2.0, 1.0, 3.0))]
-    assert [Capture.load(path).arguments["weight"][0] for path in captures] == [1, 2, 1, 3] and captures[2] == first
-    assert [tmp_path / row["capture"] for row in rows(tmp_path)] == captures and start(4.0) is None
-
-
-def test_a_loss_that_goes_wrong_outside_the_model_blames_no_part_of_it(tmp_path):
-    model = build()
-    for spoil in (lambda loss: loss * torch.nan, lambda loss: (-loss.abs()).sqrt()):
-        model.zero_grad()
-        assert twinops.Guard(model, tmp_path).run(partial(passes, model, batch_of(0), spoil)).layer is None
-    assert [row["detail"].endswith("not finite is the loss") for row in rows(tmp_path)] == [True, True]
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_reruns_add_nothing_to_weights_that_are_outside_the_model(tmp_path, reentrant):
-    def accumulate(guarded):
-        model, head, temperature = build(), nn.Linear(8, 8), nn.Parameter(torch.ones(()))
-        run = twinops.Guard(model, tmp_path, watch=WATCH, audit_every=1).run if guarded else lambda closure: closure()
-
-        def closure():
-            y = checkpoint(head, model(batch_of(0)), use_reentrant=reentrant)
-            (loss := (y * temperature).tanh().sum()).backward()
-            return loss
-
-        assert run(closure) and run(closure)
-        return [x.grad for x in (*model.parameters(), *head.parameters(), temperature)]
-
-    assert_close(accumulate(True), accumulate(False), atol=0, rtol=0)
-
-
-def test_several_models_are_guarded_as_one_dict(tmp_path):
-    both = nn.ModuleDict({"body": build(), "head": nn.Linear(8, 8)})
-    both.head.weight.data[0, 0] = torch.nan
-    outcome = twinops.Guard(both, tmp_path).run(lambda: passes(both.head, both.body(batch_of(0))))
-    assert (outcome.cause, outcome.layer) == ("maths", "head")
-
-
-def test_a_loop_that_keeps_bad_gradients_is_told_once(tmp_path):
-    model, said = build(), []
-    guard = twinops.Guard(model, tmp_path, log=said.append)
-    assert not any(guard.run(partial(passes, model, batch_of(0, first))) for first in (torch.nan, 0.5, 0.5, 0.5))
-    assert len(said) == 3 and "call zero_grad() after a bad step too" in said[2]
-
-
-def test_a_forward_pass_outside_the_closure_is_told(tmp_path):
-    model, said = build(), []
-    loss = model(batch_of(0)).tanh().sum()
-    assert twinops.Guard(model, tmp_path, log=said.append).run(lambda: loss.backward() or loss).ok
-    assert len(said) == 1 and said[0].endswith("run the whole forward pass in it")
-
-
-@pytest.mark.parametrize("step", [numpy.int64(7), torch.tensor(7)])
-def test_a_step_of_any_integer_type_gets_its_row(tmp_path, step):
-    model = build()
-    twinops.Guard(model, tmp_path).run(partial(passes, model, batch_of(0, torch.nan)), step=step)
-    assert [row["step"] for row in rows(tmp_path)] == [7]
-
-
-def test_misuse_is_refused(tmp_path):
-    model = build()
-    before, optimizer = deepcopy(model[0].state_dict()), torch.optim.SGD(model.parameters(), lr=1)
-    (tmp_path / "file").touch()
-    for call, words in [
-        (lambda: twinops.Guard("model", tmp_path), "torch.nn.Module"),
-        (lambda: twinops.Guard(model, tmp_path / "file"), "cannot make the folder"),
-        (lambda: twinops.Guard(model, None), "path of a folder"),
-        (lambda: twinops.Guard(model, tmp_path, log=True), "log must be a function"),
-        (lambda: twinops.Guard(model, tmp_path).run(lambda: 0.0, step="3"), "step must be a whole number"),
-        (lambda: twinops.Guard(model, tmp_path, audit_every=-1), "audit_every"),
-        (lambda: twinops.Guard(model, tmp_path, spike_factor=0.5), "spike_factor"),
-        (lambda: twinops.Guard(model, tmp_path, watch={"rms_nrom": KERNEL}), "rms_norm"),
-        (lambda: twinops.Guard(model, tmp_path).run(torch.ones(())), "a function"),
-        (lambda: twinops.Guard(model, tmp_path).run(lambda: None), "return the loss"),
-        (lambda: twinops.Guard(model, tmp_path).run(lambda: model(batch_of(0)).sum()), "must call backward"),
-        (lambda: twinops.Guard(model, tmp_path).run(lambda: passes(build(), batch_of(0))), "of that model"),
-        (
-            lambda: twinops.Guard(model, tmp_path).run(lambda: (passes(model, batch_of(0)), optimizer.step())),
-            "must not",
-        ),
-    ]:
-        with pytest.raises(UsageError, match=words):
-            call()
-    assert_close(model[0].state_dict(), before, atol=0, rtol=0)
-
-
-@given(st.lists(st.lists(st.sampled_from([1.0, 1.2, 3.0]), min_size=2, max_size=2), max_size=30))
-def test_a_rank_is_named_once_and_only_if_it_stays_slow(times):
-    stragglers = Stragglers()
-    named = [stragglers.record([1.0, *others]) for others in times + [[3.0, 1.0]] * 5]
-    assert named.count(1) == 1 and 0 not in named
-    for step, rank in enumerate(named[: len(times)]):
-        assert rank is None or [one[rank - 1] for one in times[step - 4 : step + 1]] == [3.0] * 5
-
-
-@given(
-    st.sampled_from(["my_kernels:scan", "../a b/kernels.py:scan", "x" * 300]) | st.text(st.characters(codec="utf-8"))
-)
-def test_any_backend_gives_a_plain_file_name(tmp_path_factory, backend):
-    model, folder = (
-        SimpleNamespace(backend_of=lambda capture: backend, device=CPU, ranks=SINGLE_PROCESS),
-        tmp_path_factory.mktemp("run"),
-    )
-    finding = Finding("maths", "", Capture("rms_norm", {"x": torch.ones(2, 4)}, {}))
-    path = Incidents(folder, print, max_captures=1).save_capture(Step(model, 3, rerun=None), finding)
-    assert path.parent == folder / "captures" and not {*path.name} & {*":/\\ "}
-    assert Capture.load(path).facts["environment"]["backend"] == backend
-
-
-def test_by_default_audits_never_take_a_hundredth_of_the_time(monkeypatch):
-    """With what each op's audit costs gdn-370m on an H200, in steps."""
-    costs, clock, audited = {"norm": 2.4, "conv": 2.2, "scan": 30, "gated": 2, "loss": 3.3}, [0.0], []
-    model, auditor = SimpleNamespace(backend=lambda op: "triton", ranks=SINGLE_PROCESS), Auditor(print)
-
-    def judge(step, ops, seed):
-        audited.extend(ops)
-        clock[0] += costs[ops[0]]
-
-    monkeypatch.setattr("twinops.parity.guard.audit.time", SimpleNamespace(monotonic=lambda: clock[0]))
-    monkeypatch.setattr(auditor, "judge", judge)
-    for step in range(1, 20_001):
-        auditor.audit(Step(model, step, rerun=None), list(costs))
-        auditor.count_step(1.0)
-        assert auditor.seconds < 0.01 * step
-    assert audited[:10] == 2 * list(costs) and auditor.seconds < 0.005 * 20_000
