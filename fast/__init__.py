@@ -11,6 +11,7 @@ from twinops.fast.cross_entropy import LINEAR_CROSS_ENTROPY
 from twinops.fast.delta_rule import GATED_DELTA_RULE
 from twinops.fast.dense_attention import DENSE_ATTENTION
 from twinops.fast.frame_causal import FRAME_CAUSAL_ATTENTION
+from twinops.fast.kda import KIMI_DELTA_ATTENTION
 from twinops.fast.norm import ADD_RMS_NORM, GATED_RMS_NORM, RMS_NORM
 from twinops.fast.op import FastOps
 from twinops.fast.projections import SHARED_PROJECTIONS
@@ -42,6 +43,7 @@ sliding_tile_attention = default.add(SLIDING_TILE_ATTENTION)
 frame_causal_attention = default.add(FRAME_CAUSAL_ATTENTION)
 dense_attention = default.add(DENSE_ATTENTION)
 shared_projections = default.add(SHARED_PROJECTIONS)
+kimi_delta_attention = default.add(KIMI_DELTA_ATTENTION)
 
 __all__ = [
     "add_rms_norm",
@@ -54,6 +56,7 @@ __all__ = [
     "frame_causal_attention",
     "gated_delta_rule",
     "gated_rms_norm",
+    "kimi_delta_attention",
     "linear_cross_entropy",
     "rms_norm",
     "rotary",

@@ -11,6 +11,7 @@ from twinops.reference.dense_attention import dense_attention
 from twinops.reference.frame_causal_attention import frame_causal_attention, frame_causal_mask
 from twinops.reference.gated_delta_rule import gated_delta_rule
 from twinops.reference.gated_rms_norm import gated_rms_norm
+from twinops.reference.kimi_delta_attention import kimi_delta_attention
 from twinops.reference.linear_cross_entropy import linear_cross_entropy
 from twinops.reference.rms_norm import rms_norm
 from twinops.reference.rotary import rotary, rotary_tables, video_rotary_tables
@@ -28,6 +29,7 @@ __all__ = [
     "frame_causal_mask",
     "gated_delta_rule",
     "gated_rms_norm",
+    "kimi_delta_attention",
     "linear_cross_entropy",
     "rms_norm",
     "rotary",

@@ -6,6 +6,7 @@ from torch import Tensor
 from twinops._compat import assert_async
 
 ACTIVATIONS = (None, "silu", "swish")
+GATE_ACTIVATIONS = ("silu", "swish", "sigmoid")
 
 
 def check_shape(name: str, x: Tensor | None, layout: str, *sizes: int | None) -> None:
@@ -76,6 +77,11 @@ def check_norm(x: Tensor, weight: Tensor | None, eps: float, **same_shape: Tenso
         raise ValueError(f"eps must not be negative or NaN, got {eps}")
 
 
+def check_gate_activation(activation: str) -> None:
+    if activation not in GATE_ACTIVATIONS:
+        raise ValueError(f"activation must be one of {GATE_ACTIVATIONS}, got {activation!r}")
+
+
 def check_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> None:
     check_floats(x=x, cos=cos, sin=sin)
     check_shape("x", x, "[B, T, H, D]", None, None, None, None)
@@ -142,7 +148,14 @@ def check_projections(x: Tensor, *weights: Tensor | None) -> list[Tensor]:
 
 
 def check_delta_rule(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, initial_state: Tensor | None, cu_seqlens: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None,
+    cu_seqlens: Tensor | None,
+    by_channel: bool = False,
 ) -> None:
     check_floats(q=q, k=k, v=v, g=g, beta=beta, initial_state=initial_state)
     check_shape("q", q, "[B, T, H, K]", None, None, None, None)
@@ -156,8 +169,21 @@ def check_delta_rule(
         raise ValueError(f"v has {value_heads} heads, which must be a multiple of the {heads} of q and k")
     if not q.dtype == k.dtype == v.dtype:
         raise ValueError(f"q, k and v must share one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
-    check_shape("g", g, "[B, T, HV]", batch, tokens, value_heads)
+    if by_channel:
+        check_shape("g", g, "[B, T, HV, K]", batch, tokens, value_heads, key_size)
+    else:
+        check_shape("g", g, "[B, T, HV]", batch, tokens, value_heads)
     check_shape("beta", beta, "[B, T, HV]", batch, tokens, value_heads)
     _check_packing(cu_seqlens, q)
     sequences = batch if cu_seqlens is None else cu_seqlens.shape[0] - 1
     check_shape("initial_state", initial_state, "[N, HV, K, V]", sequences, value_heads, key_size, value_size)
+
+
+def check_channel_gate(g: Tensor, A_log: Tensor | None, dt_bias: Tensor | None, lower_bound: float | None) -> None:
+    check_floats(g=g, A_log=A_log, dt_bias=dt_bias)
+    if A_log is None and (dt_bias is not None or lower_bound is not None):
+        raise ValueError("dt_bias and lower_bound need A_log: without it, g is the log decay itself")
+    check_shape("A_log", A_log, "[HV]", g.shape[2])
+    check_shape("dt_bias", dt_bias, "[HV * K]", g.shape[2] * g.shape[3])
+    if lower_bound is not None and not -torch.inf < lower_bound <= 0:
+        raise ValueError(f"lower_bound must be a finite log decay, at most 0, got {lower_bound}")

@@ -10,7 +10,7 @@ L2_NORM_EPS = 1e-6
 
 def _recurrence(state: Tensor, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
     """Run the recurrence token by token. state is [N, HV, K, V]; each token's q, k and v are row vectors."""
-    per_token = (q[..., None, :], k[..., None, :], v[..., None, :], g.exp()[..., None, None], beta[..., None, None])
+    per_token = (q[..., None, :], k[..., None, :], v[..., None, :], g.exp()[..., None], beta[..., None, None])
     outputs = []
     with without_autocast(q):
         for q_t, k_t, v_t, decay_t, beta_t in zip(*(x.unbind(1) for x in per_token), strict=True):
@@ -45,9 +45,25 @@ def gated_delta_rule(
     An empty segment passes its state through, and tokens outside every segment give zeros.
     """
     check_delta_rule(q, k, v, g, beta, initial_state, cu_seqlens)
+    o, state = delta_rule(q, k, v, g[..., None], beta, scale, initial_state, use_qk_l2norm_in_kernel, cu_seqlens)
+    return o, state if output_final_state else None
+
+
+def delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None,
+    initial_state: Tensor | None,
+    l2norm: bool,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Return o and the final state, for log decays [B, T, HV, 1 or K] of the state's rows."""
     output_dtype, key_size = v.dtype, q.shape[-1]
     q, k, v = upcast(q), upcast(k), upcast(v)
-    if use_qk_l2norm_in_kernel:
+    if l2norm:
         q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_NORM_EPS) for x in (q, k))
     q = q * (key_size**-0.5 if scale is None else scale)
     q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
@@ -62,4 +78,4 @@ def gated_delta_rule(
         o, state = scan_in_pieces(_recurrence, state, *inputs)
     else:
         o, state = scan_segments(_recurrence, cu_seqlens, state, *inputs)
-    return o.to(output_dtype), state if output_final_state else None
+    return o.to(output_dtype), state

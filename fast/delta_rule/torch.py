@@ -14,15 +14,15 @@ from twinops.fast.delta_rule._chunks import ScanCall, count_slots
 from twinops.reference._arguments import check_offsets
 from twinops.reference.gated_delta_rule import L2_NORM_EPS
 
-_CHUNK = 32
+CHUNK = 32
 
 
-class _ChunkIndex:
+class ChunkIndex:
     """The index of each token in [slots, heads, CHUNK, ...]. Padding holds zeros, which leave the state alone."""
 
     def __init__(self, call: ScanCall) -> None:
         (batch, tokens), device = call.q.shape[:2], call.q.device
-        self.shape, self.dtype, self.slots = (batch, tokens), call.state_dtype, count_slots(call, _CHUNK)
+        self.shape, self.dtype, self.slots = (batch, tokens), call.state_dtype, count_slots(call, CHUNK)
         self.batch = batch
         if call.cu_seqlens is None:
             cu_seqlens = torch.arange(batch + 1, device=device) * tokens
@@ -30,11 +30,11 @@ class _ChunkIndex:
         else:
             check_offsets(call.cu_seqlens, tokens)
             cu_seqlens = call.cu_seqlens.long()
-            self.first = cu_seqlens[:-1] // _CHUNK + torch.arange(cu_seqlens.shape[0] - 1, device=device)
+            self.first = cu_seqlens[:-1] // CHUNK + torch.arange(cu_seqlens.shape[0] - 1, device=device)
         slot = torch.arange(self.slots, device=device)
         self.sequence = (torch.searchsorted(self.first, slot, right=True) - 1).clamp(min=0)
-        start = cu_seqlens[self.sequence] + (slot - self.first[self.sequence]) * _CHUNK
-        row = start[:, None] + torch.arange(_CHUNK, device=device)
+        start = cu_seqlens[self.sequence] + (slot - self.first[self.sequence]) * CHUNK
+        row = start[:, None] + torch.arange(CHUNK, device=device)
         owned = (row >= cu_seqlens[self.sequence, None]) & (row < cu_seqlens[self.sequence + 1, None])
         self.row = torch.where(owned, row, batch * tokens).flatten()
         self.last = torch.cat([self.first[1:], self.first.new_full((1,), self.slots)]) - 1
@@ -42,7 +42,7 @@ class _ChunkIndex:
     def gather(self, x: Tensor) -> Tensor:
         rows = x.flatten(0, 1).to(self.dtype)
         rows = torch.cat([rows, rows.new_zeros(1, *rows.shape[1:])])
-        return rows[self.row].unflatten(0, (self.slots, _CHUNK)).transpose(1, 2).contiguous()
+        return rows[self.row].unflatten(0, (self.slots, CHUNK)).transpose(1, 2).contiguous()
 
     def scatter(self, chunks: Tensor, dtype: torch.dtype) -> Tensor:
         rows = chunks.transpose(1, 2).flatten(0, 1).to(dtype)
@@ -83,22 +83,24 @@ def _reciprocal_norm(x: Tensor) -> Tensor:
     return torch.rsqrt(x.square().sum(-1, keepdim=True) + L2_NORM_EPS)
 
 
+def unit_rows(x: Tensor, like: Tensor, l2norm: bool) -> Tensor:
+    """Return q or k after the L2 norm, and repeated for each head of `like`."""
+    return (x * _reciprocal_norm(x) if l2norm else x).repeat_interleave(like.shape[1] // x.shape[1], dim=1)
+
+
 def _earlier(like: Tensor) -> Tensor:
-    token = torch.arange(_CHUNK, device=like.device)
+    token = torch.arange(CHUNK, device=like.device)
     return token[:, None] > token[None, :]
 
 
 def _chunk(q: Tensor, k: Tensor, g: Tensor, l2norm: bool) -> _Chunk:
-    if l2norm:
-        q, k = q * _reciprocal_norm(q), k * _reciprocal_norm(k)
-    q, k = (x.repeat_interleave(g.shape[1] // x.shape[1], dim=1) for x in (q, k))
-    earlier = _earlier(g)
+    q, k, earlier = unit_rows(q, g, l2norm), unit_rows(k, g, l2norm), _earlier(g)
     # Each span of g is summed by itself, since a difference of two cumsums loses it after strong decay.
     decay_mask = torch.where(earlier.T, 0, torch.where(earlier, g[..., None], 0).cumsum(-2).exp())
     return _Chunk(q, k, g.cumsum(-1).exp()[..., None], decay_mask[..., -1, :, None], decay_mask, q @ k.mT, k @ k.mT)
 
 
-class _Maps(NamedTuple):
+class Maps(NamedTuple):
     """Each chunk's affine maps, S+ = M S + b and O = R S + c, with its A and P."""
 
     m: Tensor
@@ -111,10 +113,10 @@ class _Maps(NamedTuple):
 
 @step(varying=5)
 def _maps(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float, l2norm: bool) -> tuple[Tensor, ...]:
-    """Return the fields of `_Maps`."""
+    """Return the fields of `Maps`."""
     q, k, gamma, rho, decay_mask, qk, kk = _chunk(q, k, g, l2norm)
     decay_beta = decay_mask * beta[..., None, :]
-    identity = torch.eye(_CHUNK, dtype=q.dtype, device=q.device).expand_as(kk)
+    identity = torch.eye(CHUNK, dtype=q.dtype, device=q.device).expand_as(kk)
     a = torch.linalg.solve_triangular(kk * decay_beta, identity, upper=False, unitriangular=True)
     p = scale * qk * decay_beta
     u, w, stored = a @ v, a @ (gamma * k), (rho * beta[..., None] * k).mT
@@ -122,7 +124,7 @@ def _maps(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float
     return decay - stored @ w, stored @ u, scale * gamma * q - p @ w, p @ u, a, p
 
 
-def _input_gradient(dx: Tensor, x: Tensor, l2norm: bool) -> Tensor:
+def input_gradient(dx: Tensor, x: Tensor, l2norm: bool) -> Tensor:
     """Return the gradient of q or k: sum a group's value heads, and backpropagate through the L2 norm."""
     dx = dx.unflatten(1, (x.shape[1], -1)).sum(2)
     if not l2norm:
@@ -163,13 +165,13 @@ def _gradients(
     reaching = (paths * column_beta).flip(-2).cumsum(-2).flip(-2) + to_state[..., None, :] * column_beta
     dg = torch.where(earlier, reaching, 0).sum(-1) + (q * z - k * y).sum(-1).flip(-1).cumsum(-1).flip(-1)
     dg = dg + gamma[..., -1, :] * (state * dstate).sum((-2, -1))[..., None]
-    return _input_gradient(dq, q_in, l2norm), _input_gradient(dk, k_in, l2norm), dv, dg, paths.sum(-2) + to_state
+    return input_gradient(dq, q_in, l2norm), input_gradient(dk, k_in, l2norm), dv, dg, paths.sum(-2) + to_state
 
 
 def forward(call: ScanCall, want_final: bool) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-    index = _ChunkIndex(call)
+    index = ChunkIndex(call)
     q, k, v, g, beta = map(index.gather, call.token_inputs)
-    maps = _Maps(*_maps(q, k, v, g, beta, call.scale, call.l2norm))
+    maps = Maps(*_maps(q, k, v, g, beta, call.scale, call.l2norm))
     states, final = index.carry(maps.m, maps.b, call.initial, reverse=False)
     return index.scatter(maps.r @ states + maps.c, call.v.dtype), final if want_final else None, []
 
@@ -177,9 +179,9 @@ def forward(call: ScanCall, want_final: bool) -> tuple[Tensor, Tensor | None, li
 def backward(
     call: ScanCall, chunks: list[Tensor], do: Tensor, dfinal: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
-    index = _ChunkIndex(call)
+    index = ChunkIndex(call)
     q, k, v, g, beta, do = map(index.gather, (*call.token_inputs, do))
-    maps = _Maps(*_maps(q, k, v, g, beta, call.scale, call.l2norm))
+    maps = Maps(*_maps(q, k, v, g, beta, call.scale, call.l2norm))
     states, _ = index.carry(maps.m, maps.b, call.initial, reverse=False)
     dstates, dinitial = index.carry(maps.m.mT, maps.r.mT @ do, dfinal, reverse=True)
     gradients = _gradients(q, k, v, g, beta, maps.a, maps.p, do, states, dstates, call.scale, call.l2norm)

@@ -9,7 +9,7 @@ from twinops.fast.backends import SizeLimit
 from twinops.fast.norm import library
 from twinops.fast.norm.configs import MAX_WIDTH
 from twinops.fast.op import FastOps, Keep, Op, library_op
-from twinops.reference._arguments import check_norm
+from twinops.reference._arguments import check_gate_activation, check_norm
 
 
 def rms_norm(
@@ -36,10 +36,13 @@ def add_rms_norm(
     return normed.view(x.shape), total.view(x.shape)
 
 
-def gated_rms_norm(ops: FastOps, x: Tensor, gate: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
-    """Return rms_norm(x) * weight * silu(gate), for x and gate [..., D]."""
+def gated_rms_norm(
+    ops: FastOps, x: Tensor, gate: Tensor, weight: Tensor | None = None, eps: float = 1e-6, *, activation: str = "silu"
+) -> Tensor:
+    """Return rms_norm(x) * weight * activation(gate), for x and gate [..., D]."""
     check_norm(x, weight, eps, gate=gate)
-    y, _ = _norm(ops, "gated_rms_norm", x, weight, eps, gate=gate)
+    check_gate_activation(activation)
+    y, _ = _norm(ops, "gated_rms_norm", x, weight, eps, gate=gate, sigmoid_gate=activation == "sigmoid")
     return y.view(x.shape)
 
 
@@ -54,10 +57,11 @@ def _norm(
     gate: Tensor | None = None,
     offset: float = 0.0,
     round_first: bool = False,
+    sigmoid_gate: bool = False,
 ) -> list[Tensor]:
     backend = ops.dispatch(op, x, residual, gate, weight, limit=SizeLimit("a width", x.shape[-1], MAX_WIDTH))
     residual, gate = (None if other is None else _rows(other) for other in (residual, gate))
-    return library.norm(_rows(x), residual, gate, weight, eps, offset, round_first, backend)
+    return library.norm(_rows(x), residual, gate, weight, eps, offset, round_first, sigmoid_gate, backend)
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -18,13 +18,14 @@ def norm(
     eps: float,
     offset: float,
     round_first: bool,
+    sigmoid_gate: bool,
     backend: str,
 ) -> list[Tensor]:
     """Return [y, x + residual]."""
     if x.numel() == 0:
         return _allocate(x, residual)
     with running(backend, "norm", x) as module:
-        return as_outputs(x, *module.forward(x, residual, gate, weight, eps, offset, round_first))
+        return as_outputs(x, *module.forward(x, residual, gate, weight, eps, offset, round_first, sigmoid_gate))
 
 
 @norm.register_fake
@@ -44,6 +45,7 @@ def norm_backward(
     eps: float,
     offset: float,
     round_first: bool,
+    sigmoid_gate: bool,
     backend: str,
 ) -> list[Tensor]:
     """Return [dx, dresidual, dgate, dweight]."""
@@ -51,7 +53,8 @@ def norm_backward(
         return _zero_gradients(dy, dtotal, total, gate, weight, dresidual_dtype)
     with running(backend, "norm", dy) as module:
         return as_outputs(
-            dy, *module.backward(dy, dtotal, total, gate, weight, eps, offset, round_first, dresidual_dtype)
+            dy,
+            *module.backward(dy, dtotal, total, gate, weight, eps, offset, round_first, dresidual_dtype, sigmoid_gate),
         )
 
 

@@ -26,13 +26,14 @@ def forward(
     eps: float,
     offset: float,
     round_first: bool,
+    sigmoid_gate: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     total = upcast(x) if residual is None else upcast(x) + upcast(residual)
     y = total * _rstd(total, eps)
     if weight is not None:
         y = (upcast(y.to(x.dtype)) if round_first else y) * (offset + upcast(weight))
     if gate is not None:
-        y = y * silu(upcast(gate))
+        y = y * (upcast(gate).sigmoid() if sigmoid_gate else silu(upcast(gate)))
     return y.to(x.dtype), None if residual is None else total.to(torch.promote_types(x.dtype, residual.dtype))
 
 
@@ -47,6 +48,7 @@ def backward(
     offset: float,
     round_first: bool,
     dresidual_dtype: torch.dtype | None,
+    sigmoid_gate: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     total, dnormed = upcast(total), upcast(dy)
     rstd = _rstd(total, eps)
@@ -54,8 +56,10 @@ def backward(
     gain = 1.0 if weight is None else offset + upcast(weight)
     dgate = dweight = None
     if gate is not None:
-        dgate = (dnormed * normed * gain * silu_slope(upcast(gate))).to(gate.dtype)
-        dnormed = dnormed * silu(upcast(gate))
+        z = upcast(gate)
+        opened, slope = (z.sigmoid(), z.sigmoid() * (-z).sigmoid()) if sigmoid_gate else (silu(z), silu_slope(z))
+        dgate = (dnormed * normed * gain * slope).to(gate.dtype)
+        dnormed = dnormed * opened
     if weight is not None:
         dweight = (dnormed * (upcast(normed.to(dy.dtype)) if round_first else normed)).sum(0).to(weight.dtype)
     dnormed = dnormed * gain

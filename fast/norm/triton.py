@@ -10,6 +10,7 @@
     dgate   = dy * normed * gain * silu'(gate)
     dweight = sum over rows of dy * normed * silu(gate)
 
+A sigmoid can take the place of silu.
 The backward reads the row anyway, so it recomputes rstd. Each of its programs sums dweight over its own rows.
 """
 
@@ -50,6 +51,7 @@ def _norm_forward(
     eps: tl.tensor,
     offset: tl.tensor,
     ROUND_FIRST: tl.constexpr,
+    SIGMOID_GATE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -68,7 +70,7 @@ def _norm_forward(
             result = result.to(y.dtype.element_ty).to(tl.float32)
         result *= _gain(weight, offset, WIDTH, COLUMNS)
     if gate is not None:
-        result *= z * sigmoid(z)
+        result *= sigmoid(z) if SIGMOID_GATE else z * sigmoid(z)
     store_tile(y + row * WIDTH, WIDTH, count, WIDTH, result)
 
 
@@ -92,6 +94,7 @@ def _norm_backward(
     eps: tl.tensor,
     offset: tl.tensor,
     ROUND_FIRST: tl.constexpr,
+    SIGMOID_GATE: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -113,11 +116,11 @@ def _norm_backward(
         rstd = tl.where(tl.arange(0, ROWS)[:, None] < count, _rstd(total, eps, WIDTH), 0.0)
         normed = total * rstd
         if gate is not None:
-            dz = dnormed * normed * silu_slope(z)
+            dz = dnormed * normed * (sigmoid(z) * sigmoid(-z) if SIGMOID_GATE else silu_slope(z))
             if weight is not None:
                 dz *= gain
             store_tile(dgate + row * WIDTH, WIDTH, count, WIDTH, dz)
-            dnormed *= z * sigmoid(z)
+            dnormed *= sigmoid(z) if SIGMOID_GATE else z * sigmoid(z)
         if weight is not None:
             if ROUND_FIRST:
                 dweight += dnormed * normed.to(dx.dtype.element_ty).to(tl.float32)
@@ -147,6 +150,7 @@ def forward(
     eps: float,
     offset: float,
     round_first: bool,
+    sigmoid_gate: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     """Return (y, total or None)."""
     rows, width = x.shape
@@ -156,8 +160,8 @@ def forward(
     (x_rows, x_stride), (residual, residual_stride), (gate, gate_stride) = map(_strided_rows, (x, residual, gate))
     _norm_forward[(ceil_div(rows, tile.rows),)](
         x_rows, residual, gate, aligned_or_none(weight), y, total, x_stride, residual_stride, gate_stride, rows, eps,
-        offset, ROUND_FIRST=round_first, WIDTH=width, ROWS=tile.rows, COLUMNS=next_power_of_2(width),
-        num_warps=tile.warps, num_stages=tile.stages,
+        offset, ROUND_FIRST=round_first, SIGMOID_GATE=sigmoid_gate, WIDTH=width, ROWS=tile.rows,
+        COLUMNS=next_power_of_2(width), num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return y, total
 
@@ -172,6 +176,7 @@ def backward(
     offset: float,
     round_first: bool,
     dresidual_dtype: torch.dtype | None,
+    sigmoid_gate: bool = False,
 ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
     """Return (dx, dresidual, dgate, dweight)."""
     rows, width = dy.shape
@@ -186,8 +191,8 @@ def backward(
     (total_rows, total_stride), (gate, gate_stride) = _strided_rows(total), _strided_rows(gate)
     _norm_backward[(programs,)](
         dy_rows, dtotal, total_rows, gate, aligned_or_none(weight), dx, dresidual, dgate, dweight_partial, dy_stride,
-        dtotal_stride, total_stride, gate_stride, rows, eps, offset, ROUND_FIRST=round_first, WIDTH=width,
-        ROWS=tile.rows, COLUMNS=next_power_of_2(width), STAGES=tile.stages, num_warps=tile.warps,
+        dtotal_stride, total_stride, gate_stride, rows, eps, offset, ROUND_FIRST=round_first, SIGMOID_GATE=sigmoid_gate,
+        WIDTH=width, ROWS=tile.rows, COLUMNS=next_power_of_2(width), STAGES=tile.stages, num_warps=tile.warps,
     )  # fmt: skip
     dweight = None if weight is None or dweight_partial is None else sum_partials(dweight_partial, weight.dtype)
     return dx, dresidual, dgate, dweight

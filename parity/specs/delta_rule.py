@@ -1,5 +1,6 @@
 """The spec of `gated_delta_rule`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -73,7 +74,7 @@ def _outputs(template: Template) -> dict[str, TensorSpec]:
 
 
 def _decay_by_head(slowest: float, fastest: float) -> Initializer:
-    """Return an initializer for g: head 0 decays by about 10^slowest a token, and the last by about 10^fastest."""
+    """Return an initializer for g, which decays by about 10^slowest to 10^fastest a token along its last axis."""
     return lambda noise: -torch.logspace(slowest, fastest, noise.shape[-1], device=noise.device) * (noise / 2).exp()
 
 
@@ -85,7 +86,7 @@ def _initializers(template: Template) -> dict[str, Initializer]:
     return initializers
 
 
-def _resized(template: Template, batch: int, tokens: int, bounds: tuple[int, ...] = ()) -> Template:
+def resized(template: Template, batch: int, tokens: int, bounds: tuple[int, ...] = ()) -> Template:
     resized = {**template, **{name: template[name].leading(batch, tokens) for name in _PER_TOKEN}}
     if bounds:
         resized["cu_seqlens"] = offsets(template, *bounds)
@@ -99,7 +100,7 @@ def _one_key(noise: Tensor) -> Tensor:
 
 
 def _burst_then_slow(noise: Tensor) -> Tensor:
-    token = torch.arange(noise.shape[1], device=noise.device)[:, None]
+    token = torch.arange(noise.shape[1], device=noise.device).view(-1, *[1] * (noise.ndim - 2))
     return torch.where(token % 64 < 24, -100.0, -0.01) * noise.sigmoid()
 
 
@@ -140,7 +141,7 @@ def _packing_probes(bounds: tuple[int, ...]) -> tuple[Probe, ...]:
 
 def _packing_cases(template: Template) -> list[Case]:
     return [
-        Case(name, kinds, _resized(template, 1, tokens, bounds), probes=_packing_probes(bounds), scope=scope)
+        Case(name, kinds, resized(template, 1, tokens, bounds), probes=_packing_probes(bounds), scope=scope)
         for name, kinds, tokens, bounds, scope in PACKINGS
     ]
 
@@ -148,28 +149,28 @@ def _packing_cases(template: Template) -> list[Case]:
 def _long_case(template: Template, batch: int, tokens: int, bounds: tuple[int, ...] = ()) -> Case:
     """Return a GPU case so long that the kernels split it along time, with a decay so slow that every split counts."""
     name, initializers = "long segments" if bounds else "cut along time", {"g": _decay_by_head(-3.5, -2.5)}
-    return Case(name, PRECISION | LEAK, _resized(template, batch, tokens, bounds), fills=initializers, needs_gpu=True)
+    return Case(name, PRECISION | LEAK, resized(template, batch, tokens, bounds), fills=initializers, needs_gpu=True)
 
 
 def _hostile(template: Template) -> list[Case]:
     if template.get("cu_seqlens") is not None:
-        small = _resized(template, 1, _TOKENS, (0, 139, _TOKENS))
+        small = resized(template, 1, _TOKENS, (0, 139, _TOKENS))
         long = _long_case(template, 1, 1105, (0, 3, 1100, 1105))
         return [*_packing_cases(template), *_value_cases(small), memory_case(small), long]
     if template["q"].shape[1] == 1:
-        small = _resized(template, 3, 1)
+        small = resized(template, 3, 1)
         return [*_value_cases(small), memory_case(small)]
-    small = _resized(template, 1, _TOKENS)
+    small = resized(template, 1, _TOKENS)
     later = dict.fromkeys(_PER_TOKEN, s_[:, 41:])
     causal = (
         probes.isolated("when later tokens changed", later, {"o": s_[:, :41]}),
         probes.isolated("when earlier upstream gradients changed", {"do": s_[:, :41]}, {"dv": s_[:, 41:]}),
     )
-    short, long = _resized(template, 2, 75), _long_case(template, 1, 1105)
+    short, long = resized(template, 2, 75), _long_case(template, 1, 1105)
     return [Case("causal", BROADCAST | LEAK, short, probes=causal), *_value_cases(small), memory_case(short), long]
 
 
-def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
+def shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
     gates = TensorSpec(sizes_of(shape, "B", "T", "H", "D")[:3], torch.float32)
     return {**dict.fromkeys("qkv", TensorSpec(shape, dtype)), "g": gates, "beta": gates}
 
@@ -192,85 +193,92 @@ def _free(template: Template) -> list[DynamicSize]:
     return [batch, tokens]
 
 
-def _slack(trial: Trial) -> dict[str, Tensor]:
-    """Return the error that a chunked scan adds.
+def slack(trial: Trial, g: Tensor) -> dict[str, Tensor]:
+    """Return the error that a chunked scan adds, for the log decays g.
 
     Its decays are differences of fp32 cumsums of g, and its dg is a sum of terms that cancel. It also rounds each
     chunk's inverse, which costs more the more alike the chunk's keys are.
     """
-    g, keys, truth = trial.tensors["g"], normalize(trial.tensors["k"].float(), dim=-1), trial.truth
+    keys, truth = normalize(trial.tensors["k"].float(), dim=-1), trial.truth
     running = max(chunk.sum(1).abs().max().item() for chunk in g.split(_CHUNK, dim=1))
     alike = max(chunk.sum(1).square().sum(-1).mean().item() / chunk.shape[1] for chunk in keys.split(_CHUNK, dim=1))
     inverse = trial.unit / 2 * max(0.0, alike - 2)
-    slack = {name: 2.0**-24 * running * x.abs() + inverse * rms(x) for name, x in truth.items()}
-    return slack | {"dg": slack["dg"] + 2 * trial.unit * rms((trial.tensors["v"] * truth["dv"]).sum(-1))}
+    added = {name: 2.0**-24 * running * x.abs() + inverse * rms(x) for name, x in truth.items()}
+    return added | {"dg": added["dg"] + 2 * trial.unit * rms((trial.tensors["v"] * truth["dv"]).sum(-1))}
 
 
-def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
-    def call(
-        batch: int,
-        tokens: int,
-        heads: tuple[int, int],
-        head_dims: tuple[int, int],
-        *,
-        states: bool = True,
-        normalise: bool = True,
-        cu: tuple[int, ...] = (),
-        gates: torch.dtype = torch.float32,
-        scale: float | None = None,
-    ) -> Template:
-        key, gate = (
-            TensorSpec((batch, tokens, heads[0], head_dims[0]), dtype),
-            TensorSpec((batch, tokens, heads[1]), gates),
-        )
-        state = TensorSpec((len(cu) - 1 if cu else batch, heads[1], *head_dims), torch.float32)
-        return {
-            "q": key,
-            "k": key,
-            "v": TensorSpec((batch, tokens, heads[1], head_dims[1]), dtype),
-            "g": gate,
-            "beta": gate,
-            "scale": scale,
-            "initial_state": state if states else None,
-            "output_final_state": states,
-            "use_qk_l2norm_in_kernel": normalise,
-            "cu_seqlens": torch.tensor(cu, dtype=torch.int32) if cu else None,
-        }
+def scan_call(
+    dtype: torch.dtype,
+    batch: int,
+    tokens: int,
+    heads: tuple[int, int],
+    head_dims: tuple[int, int],
+    *,
+    states: bool = True,
+    normalise: bool = True,
+    cu: tuple[int, ...] = (),
+    gates: torch.dtype = torch.float32,
+    scale: float | None = None,
+) -> Template:
+    key, gate = (
+        TensorSpec((batch, tokens, heads[0], head_dims[0]), dtype),
+        TensorSpec((batch, tokens, heads[1]), gates),
+    )
+    state = TensorSpec((len(cu) - 1 if cu else batch, heads[1], *head_dims), torch.float32)
+    return {
+        "q": key,
+        "k": key,
+        "v": TensorSpec((batch, tokens, heads[1], head_dims[1]), dtype),
+        "g": gate,
+        "beta": gate,
+        "scale": scale,
+        "initial_state": state if states else None,
+        "output_final_state": states,
+        "use_qk_l2norm_in_kernel": normalise,
+        "cu_seqlens": torch.tensor(cu, dtype=torch.int32) if cu else None,
+    }
+
+
+def families(dtype: torch.dtype, adapt: Callable[[Template], Template] = dict) -> dict[str, list[Case]]:
+    """Return the sweep's cases. `adapt` turns each call into one of a related op."""
+
+    def call(*sizes: Any, **options: Any) -> Template:
+        return adapt(scan_call(dtype, *sizes, **options))
 
     usual, ragged = call(2, 19, (1, 1), (64, 64)), (0, 70, 70, 130)
     training = call(1, 139, (2, 2), (128, 128), states=False, cu=ragged)
     grouped = call(1, 139, (1, 3), (24, 40), cu=ragged)
-    bare = _shaped(dtype, (2, 19, 3, 32))
+    bare = adapt(shaped(dtype, (2, 19, 3, 32)))
     no_options: dict[str, Any] = {"states": False, "normalise": False}
     stateful, normed = call(2, 1, (3, 3), (32, 32), normalise=False), call(1, 70, (3, 3), (32, 32), states=False)
     packed_stateful = call(1, 139, (1, 1), (32, 32), cu=ragged, normalise=False)
     mixed = call(3, 75, (2, 4), (32, 16), states=False, normalise=False, gates=dtype, scale=0.3)
-    short_segments = _resized(grouped, 1, 650, tuple(n * n // 140 for n in range(301)))
+    short_segments = resized(grouped, 1, 650, tuple(n * n // 140 for n in range(301)))
     return {
         "heads of 64": [
             *_hostile(call(1, 2, (2, 2), (64, 64))),
             *calling_cases(
                 usual, call(2, 40, (1, 1), (64, 64)), _initializers(usual), *_PER_TOKEN, "do", "initial_state"
             ),
-            *(Case(f"{n} tokens", RAGGED | WRONG_PATH, _resized(usual, 2, n)) for n in (2, 31, 63, 64, 65, 139)),
-            Case("no tokens", EMPTY, _resized(usual, 2, 0)),
-            Case("beta up to 2", GATE_VALUES, _resized(usual, 1, 139), fills={"beta": lambda x: 2 * x.sigmoid()}),
-            *strict_only(Case("g = -inf", GATE_VALUES, _resized(usual, 1, 139), fills={"g": _resets})),
-            Case("a long sequence", PRECISION, _resized(usual, 1, 1100), fills={"g": constant(-1e-4)}),
+            *(Case(f"{n} tokens", RAGGED | WRONG_PATH, resized(usual, 2, n)) for n in (2, 31, 63, 64, 65, 139)),
+            Case("no tokens", EMPTY, resized(usual, 2, 0)),
+            Case("beta up to 2", GATE_VALUES, resized(usual, 1, 139), fills={"beta": lambda x: 2 * x.sigmoid()}),
+            *strict_only(Case("g = -inf", GATE_VALUES, resized(usual, 1, 139), fills={"g": _resets})),
+            Case("a long sequence", PRECISION, resized(usual, 1, 1100), fills={"g": constant(-1e-4)}),
         ],
         "no options": [
-            *_hostile(_shaped(dtype, (1, 2, 3, 32))),
+            *_hostile(resized(bare, 1, 2)),
             *eager_calling_cases(bare),
             *stride_cases(bare, {}, "do"),
-            compiled_case(_resized(bare, 2, 5)),
-            *(guarded(f"{n} tokens", RAGGED | WRONG_PATH, _resized(bare, 1, n)) for n in (1, 64, 65)),
-            Case("a long sequence", MISCOMPILE | PRECISION, _resized(bare, 1, 530), fills={"g": constant(-1e-4)}),
+            compiled_case(resized(bare, 2, 5)),
+            *(guarded(f"{n} tokens", RAGGED | WRONG_PATH, resized(bare, 1, n)) for n in (1, 64, 65)),
+            Case("a long sequence", MISCOMPILE | PRECISION, resized(bare, 1, 530), fills={"g": constant(-1e-4)}),
             Case("wider values", BROADCAST, call(2, 70, (3, 3), (16, 32), **no_options)),
             *optional(Case("grouped heads", BROADCAST, call(2, 70, (2, 4), (32, 32), **no_options))),
         ],
         "one option": [
             guarded("a scale", WRONG_PATH, call(2, 70, (3, 3), (32, 32), scale=0.3, **no_options)),
-            *(guarded(f"states and {n} tokens", RAGGED | LEAK, _resized(stateful, 2, n)) for n in (1, 64, 139)),
+            *(guarded(f"states and {n} tokens", RAGGED | LEAK, resized(stateful, 2, n)) for n in (1, 64, 139)),
             *(
                 Case(f"the norm at scale {scale:g}", MAGNITUDE, normed, fills=dict.fromkeys("qk", times(scale)))
                 for scale in (1e-4, 16)
@@ -294,7 +302,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             *_packing_cases(grouped),
             _long_case(grouped, 1, 1500, (7, 600, 600, 650, 1490)),
             Case("300 short segments", EMPTY | OFFSET_OVERFLOW, short_segments, needs_gpu=True),
-            *calling_cases(_resized(grouped, 1, 11, (0, 4, 10)), _resized(grouped, 1, 19, (0, 2, 9, 19)), {}),
+            *calling_cases(resized(grouped, 1, 11, (0, 4, 10)), resized(grouped, 1, 19, (0, 2, 9, 19)), {}),
         ),
         "no norm": optional(guarded("gates in the working dtype", PRECISION | WRONG_PATH, mixed)),
         "keys of 129": optional(
@@ -321,11 +329,11 @@ GATED_DELTA_RULE = OpSpec(
     outputs=_outputs,
     fills=_initializers,
     hostile=_hostile,
-    families=_families,
+    families=families,
     ragged=("cu_seqlens",),
     axes=_axes,
-    shaped=_shaped,
-    slack=_slack,
+    shaped=shaped,
+    slack=lambda trial: slack(trial, trial.tensors["g"]),
     oracle=chunked_delta_rule,
     free=_free,
     refit=lambda template: with_segments(template, template["q"].shape[1], 3),

@@ -97,6 +97,10 @@ def _families(second: str | None, dtype: torch.dtype) -> dict[str, list[Case]]:
         options.append(
             Case("rounded before the weight", PRECISION, call(67, 96, round_before_weight=True), probes=rounding)
         )
+    if second == "gate":
+        sigmoid = call(67, 96, activation="sigmoid")
+        options.append(Case("a sigmoid gate", WRONG_PATH, sigmoid, probes=rounding))
+        options.append(Case("a saturated sigmoid gate", MAGNITUDE, sigmoid, fills={"gate": times(32)}))
     batched = ("x", "y", "residual", "total", "gate")
     return {
         "width 96": [*_hostile(usual), *calling_cases(usual, call(3, 40, 96), {}, "x", "dy", *filter(None, [second]))],

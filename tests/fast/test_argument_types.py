@@ -29,6 +29,9 @@ CALLS = {
     "causal_conv1d_step": {"x": X3, "state": torch.ones(1, 4, 2), "weight": torch.ones(4, 3), "bias": WEIGHT},
     "linear_cross_entropy": {"x": X3, "weight": X3[0], "labels": torch.zeros(1, 8, dtype=torch.int64)},
     "gated_delta_rule": QKV | {"g": GATE, "beta": GATE, "initial_state": torch.ones(1, 2, 4, 4), "cu_seqlens": OFFSETS},
+    "kimi_delta_attention": QKV
+    | {"g": X4, "beta": GATE, "initial_state": torch.ones(1, 2, 4, 4), "cu_seqlens": OFFSETS}
+    | {"A_log": torch.ones(2), "dt_bias": torch.ones(8)},
     "block_sparse_attention": QKV | {"block_mask": INDICES, "key_lengths": OFFSETS[1:], "block_counts": INDICES[0]},
     "select_tiles": {"q": X4, "k": X4, "top_k": 1} | VIDEO,
     "video_sparse_attention": QKV | {"gate": X4, "selection": INDICES} | VIDEO,

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 from transformers.models.gptj.modeling_gptj import apply_rotary_pos_emb as gptj_rotary
+from transformers.models.kimi_linear import modeling_kimi_linear as kimi
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRMSNorm, LlamaRotaryEmbedding
 from transformers.models.qwen3_next import modeling_qwen3_next as qwen
 
@@ -41,6 +42,8 @@ def test_norms_match_torch():
     assert_same_function(reference.rms_norm, norm, x * 1e-3, weight)
     assert_same_function(reference.add_rms_norm, lambda x, r, w: (norm(x + r, w), x + r), x, other, weight)
     assert_same_function(reference.gated_rms_norm, lambda x, z, w: norm(x, w) * F.silu(z), x, other, weight)
+    sigmoid_gated = lambda x, z, w: reference.gated_rms_norm(x, z, w, activation="sigmoid")  # noqa: E731
+    assert_same_function(sigmoid_gated, lambda x, z, w: norm(x, w) * z.sigmoid(), x, other, weight)
 
 
 @pytest.mark.parametrize(
@@ -114,6 +117,26 @@ def test_scan_matches_transformers(theirs, states_kept, monkeypatch):
     gates = -torch.rand(2, 70, 4) / 20, torch.rand(2, 70, 4)
     ours, state = called(reference.gated_delta_rule, 1), torch.randn(2, 4, 12, 20)
     assert_same_function(ours, called(theirs, 2), q, k, v, *gates, state, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["recurrent_kimi_delta_attention", "chunk_kimi_delta_attention"])
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_kimi_delta_attention_matches_transformers(name, lower_bound):
+    options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
+
+    def ours(q, k, v, g, beta, state, a_log, bias):
+        gate = {"A_log": a_log, "dt_bias": bias, "lower_bound": lower_bound}
+        return reference.kimi_delta_attention(q, k, v, g, beta, initial_state=state, **gate, **options)
+
+    def theirs(q, k, v, g, beta, state, a_log, bias):
+        x, rate = g + bias.view(4, 12), a_log.exp()[:, None]
+        g = -rate * F.softplus(x) if lower_bound is None else lower_bound * (rate * x).sigmoid()
+        q, k = (x.repeat_interleave(2, dim=2) for x in (q, k))
+        return getattr(kimi, name)(q, k, v, g=g, beta=beta, initial_state=state, **options)
+
+    q, k, v, g = (torch.randn(2, 70, *sizes) for sizes in ((2, 12), (2, 12), (4, 20), (4, 12)))
+    rest = torch.rand(2, 70, 4), torch.randn(2, 4, 12, 20), torch.rand(4), torch.randn(48) - 4
+    assert_same_function(ours, theirs, q, k, v, g, *rest, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("widths", [(3, 70), (70, 1, 5, 70, 64, 65)])

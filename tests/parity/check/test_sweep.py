@@ -18,11 +18,12 @@ from twinops.parity.judge.fault_kinds import EMPTY, GATE_VALUES, LEAK, MAGNITUDE
 from twinops.parity.judge.trial import TrialOptions
 
 FAMILIES = families(list(SPECS), list(DTYPES.values()))
+SCANS = ("gated_delta_rule", "kimi_delta_attention")
 # Every case of these families needs a GPU. Any other family must pass a case on a CPU.
 GPU_ONLY = {
     "causal_conv1d": {"large"},
     "linear_cross_entropy": {"large"},
-    "gated_delta_rule": {"keys of 256", "heads of 16", "wide values", "wide keys"},
+    **{op: {"keys of 256", "heads of 16", "wide values", "wide keys"} for op in SCANS},
     "dense_attention": {"large"},
 }
 # With no optional keyword, these ops have nothing that can be empty, a single compiled kernel, or no boundary.
@@ -31,7 +32,7 @@ NO_SUCH_FAULT = {
     "rotary": {EMPTY, LEAK},
     "causal_conv1d": {EMPTY},
     "causal_conv1d_step": {EMPTY, MISCOMPILE},
-    "gated_delta_rule": {EMPTY},
+    **{op: {EMPTY} for op in SCANS},
     "sliding_tile_attention": {EMPTY},
     "frame_causal_attention": {EMPTY},
     "dense_attention": {EMPTY},
@@ -139,9 +140,7 @@ def test_a_function_with_no_optional_keyword_meets_every_kind_of_fault_on_a_cpu(
     bare.__signature__ = inspect.Signature(wanted)
     steps = Subject(SPECS[op], torch.device("cpu"), bare, strict=False).steps([torch.bfloat16])
     kinds = {kind for step in steps if not step.skip for kind in step.case.kinds.split()}
-    assert kinds == set(FaultKind) - NO_SUCH_FAULT.get(op, set()) - (
-        {GATE_VALUES} if op != "gated_delta_rule" else set()
-    )
+    assert kinds == set(FaultKind) - NO_SUCH_FAULT.get(op, set()) - ({GATE_VALUES} if op not in SCANS else set())
 
 
 def test_no_two_cases_share_a_name():
