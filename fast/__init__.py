@@ -1,11 +1,12 @@
 """The fast twin of each op in `twinops.reference`: Triton on NVIDIA's GPUs, torch.compile elsewhere.
 
 `compiled.<op>` is the PyTorch backend under torch.compile on any device, and `uncompiled.<op>` is the same
-without the compiler. `dense_attention` and `shared_projections` run PyTorch's own kernels in all three.
-`default.backend_of(op, device)` tells what a function here runs.
+without the compiler. `causal_attention`, `dense_attention` and `shared_projections` run PyTorch's own kernels in all
+three. `default.backend_of(op, device)` tells what a function here runs.
 """
 
 from twinops.fast.backends import UNCOMPILED, compiled_backend, default_backend
+from twinops.fast.causal_attention import CAUSAL_ATTENTION
 from twinops.fast.conv import CAUSAL_CONV1D, CAUSAL_CONV1D_STEP
 from twinops.fast.cross_entropy import LINEAR_CROSS_ENTROPY
 from twinops.fast.delta_rule import GATED_DELTA_RULE
@@ -44,10 +45,12 @@ frame_causal_attention = default.add(FRAME_CAUSAL_ATTENTION)
 dense_attention = default.add(DENSE_ATTENTION)
 shared_projections = default.add(SHARED_PROJECTIONS)
 kimi_delta_attention = default.add(KIMI_DELTA_ATTENTION)
+causal_attention = default.add(CAUSAL_ATTENTION)
 
 __all__ = [
     "add_rms_norm",
     "block_sparse_attention",
+    "causal_attention",
     "causal_conv1d",
     "causal_conv1d_step",
     "compiled",

@@ -6,6 +6,7 @@ accumulation to PyTorch's matmul.
 
 from twinops.reference.add_rms_norm import add_rms_norm
 from twinops.reference.block_sparse_attention import block_sparse_attention
+from twinops.reference.causal_attention import causal_attention
 from twinops.reference.causal_conv1d import causal_conv1d, causal_conv1d_step
 from twinops.reference.dense_attention import dense_attention
 from twinops.reference.frame_causal_attention import frame_causal_attention, frame_causal_mask
@@ -22,6 +23,7 @@ from twinops.reference.video_sparse_attention import select_tiles, video_sparse_
 __all__ = [
     "add_rms_norm",
     "block_sparse_attention",
+    "causal_attention",
     "causal_conv1d",
     "causal_conv1d_step",
     "dense_attention",

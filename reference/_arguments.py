@@ -38,12 +38,16 @@ def check_integers(name: str, x: Tensor, like: Tensor) -> None:
         raise ValueError(f"{name} is on {x.device} and the other inputs on {like.device}: move it with .to()")
 
 
-def _check_packing(cu_seqlens: Tensor | None, x: Tensor) -> None:
-    if cu_seqlens is None:
-        return
+def check_cu_seqlens(cu_seqlens: Tensor, x: Tensor) -> None:
     check_integers("cu_seqlens", cu_seqlens, x)
     if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < 2:
         raise ValueError(f"cu_seqlens must hold N + 1 offsets for N >= 1 segments, got shape {list(cu_seqlens.shape)}")
+
+
+def _check_packing(cu_seqlens: Tensor | None, x: Tensor) -> None:
+    if cu_seqlens is None:
+        return
+    check_cu_seqlens(cu_seqlens, x)
     if x.shape[0] != 1:
         raise ValueError(f"cu_seqlens needs a batch of 1, got {x.shape[0]}: flatten the rows to [1, B * T, ...]")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from twinops.reference._arguments import check_floats, check_integers, check_shape, require
+from twinops.reference._arguments import check_cu_seqlens, check_floats, check_integers, check_shape, require
 
 Sizes = Sequence[int]
 Window = Sizes | Sequence[Sizes] | Tensor
@@ -26,13 +26,13 @@ def _check_sizes(name: str, sizes: object) -> None:
         raise ValueError(f"{name} must be three whole numbers (T, H, W), each at least 1, got {sizes!r}")
 
 
-def _check_heads(q: Tensor, k: Tensor, v: Tensor, *, same_length: bool = True) -> None:
+def _check_heads(q: Tensor, k: Tensor, v: Tensor, *, same_length: bool = True, grouped: bool = False) -> None:
     check_floats(q=q, k=k, v=v)
     check_shape("q", q, "[B, T, H, D]", None, None, None, None)
     batch, tokens, heads, size = q.shape
     if size == 0:
         raise ValueError(f"q must have a head size of at least 1, got shape {list(q.shape)}")
-    check_shape("k", k, "[B, T, H, D]", batch, tokens if same_length else None, heads, size)
+    check_shape("k", k, "[B, T, H, D]", batch, tokens if same_length else None, None if grouped else heads, size)
     check_shape("v", v, "[B, T, H, D]", *k.shape)
     for name, x in (("k", k), ("v", v)):
         if x.dtype != q.dtype:
@@ -59,6 +59,16 @@ def check_dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bo
         if mask.dtype != torch.bool:
             raise ValueError(f"mask must be bool, got {mask.dtype}")
         _check_by_head("mask", mask, q, "T or 1, S", 1 if mask.ndim == 4 and mask.shape[2] == 1 else queries, keys)
+
+
+def check_causal(q: Tensor, k: Tensor, v: Tensor, window: int | None, cu_seqlens: Tensor | None) -> None:
+    _check_heads(q, k, v, grouped=True)
+    if k.shape[2] == 0 or q.shape[2] % k.shape[2]:
+        raise ValueError(f"q has {q.shape[2]} heads, which must be a multiple of the {k.shape[2]} of k and v")
+    if window is not None and not (isinstance(window, int | torch.SymInt) and window >= 1):
+        raise ValueError(f"window must be a whole number, at least 1, got {window!r}")
+    if cu_seqlens is not None:
+        check_cu_seqlens(cu_seqlens, q)
 
 
 def check_block_sparse(

@@ -76,6 +76,8 @@ STILL_HOLDS = {
     "foreach_norm": lambda x: x([torch.tensor([3.0, -4.0])], torch.inf)[0] == 4,
     "softmax_backward": lambda x: x(torch.tensor([4.0, 0.0]), HALVES, -1, torch.float32).tolist() == [1, -1],
     "fused_sdp_choice": lambda x: SDPBackend(x(*[torch.ones(1, 1, 4, 8)] * 3, None, is_causal=True)).name,
+    "flash_forward": lambda x: attends(x) and "window_size_left" in str(x._schema),
+    "flash_backward": lambda x: "Tensor rng_state, Tensor unused" in str(x._schema),
     "sdpa_cudnn": attends,
     "sdpa_flash": attends,
     "sdpa_efficient": attends,

@@ -43,6 +43,8 @@ PRIVATE = {
     "foreach_norm": "torch:_foreach_norm",
     "softmax_backward": "torch:_softmax_backward_data",
     "fused_sdp_choice": "torch:_fused_sdp_choice",
+    "flash_forward": "torch:ops.aten._flash_attention_forward.default",
+    "flash_backward": "torch:ops.aten._flash_attention_backward.default",
     "sdpa_cudnn": "torch:ops.aten._scaled_dot_product_cudnn_attention.default",
     "sdpa_flash": "torch:ops.aten._scaled_dot_product_flash_attention.default",
     "sdpa_efficient": "torch:ops.aten._scaled_dot_product_efficient_attention.default",

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
-from benchmarks.checker.planting import from_token, good, gradient, planted
+from benchmarks.checker.planting import from_token, good, gradient, planted, straight_through
 from twinops.parity.judge.fault_kinds import FaultKind
 
-BLOCKS, VSA = "block_sparse_attention", "video_sparse_attention"
+BLOCKS, VSA, CAUSAL = "block_sparse_attention", "video_sparse_attention", "causal_attention"
 Sizes = tuple[int, int, int]
 
 
@@ -136,6 +136,32 @@ def sees_a_block_ahead(q: Tensor, k: Tensor, v: Tensor, *, tokens_per_frame: int
     token = torch.arange(q.shape[1], device=q.device)
     mask = token < -(-(token[:, None] // tokens_per_frame + 1) * tokens_per_frame // 4) * 4
     return good.block_sparse_attention(q, k, v, mask[None, None], block_size=1)
+
+
+@planted(FaultKind.RAGGED, CAUSAL)
+def window_one_too_wide(q: Tensor, k: Tensor, v: Tensor, *, window: int | None = None) -> Tensor:
+    """The window does not count the query's own key."""
+    return good.causal_attention(q, k, v, window=window and window + 1)
+
+
+@planted(FaultKind.EMPTY, CAUSAL)
+def padding_is_a_document(q: Tensor, k: Tensor, v: Tensor, *, cu_seqlens: Tensor | None = None) -> Tensor:
+    """The tokens after the last offset attend to one another."""
+    if cu_seqlens is not None:
+        cu_seqlens = torch.cat([cu_seqlens, cu_seqlens.new_tensor([q.shape[:2].numel()])])
+    return good.causal_attention(q, k, v, cu_seqlens=cu_seqlens)
+
+
+@planted(FaultKind.BROADCAST, CAUSAL)
+def groups_take_turns(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Query heads take the key heads in turn, not in runs."""
+    return good.causal_attention(q, *(x.repeat(1, 1, q.shape[2] // x.shape[2], 1) for x in (k, v)))
+
+
+@planted(FaultKind.LEAK, CAUSAL)
+def backward_ignores_documents(q: Tensor, k: Tensor, v: Tensor, *, cu_seqlens: Tensor | None = None) -> Tensor:
+    """The backward pass is not given the offsets."""
+    return straight_through(good.causal_attention(q, k, v), good.causal_attention(q, k, v, cu_seqlens=cu_seqlens))
 
 
 @planted(FaultKind.WRONG_PATH, "select_tiles")

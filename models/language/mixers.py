@@ -58,11 +58,11 @@ class Cache:
 
 
 class TokenLayout(NamedTuple):
-    """How a batch's tokens are packed and sharded. Scans read `cu_seqlens`; softmax layers `positions` and `mask`."""
+    """How a batch's tokens are packed and sharded. Only softmax layers read `positions` and `mask`."""
 
     cu_seqlens: Tensor | None = None  # [N + 1], over the B * T flattened tokens
     positions: Tensor | None = None  # [T] or [B, T]: integers, which no mixed-precision wrapper rounds
-    mask: Tensor | None = None  # [B or 1, 1, T, keys]; None means plain causal
+    mask: Tensor | None = None  # [B or 1, 1, T, keys], where keys come from a cache
     sequence: Group = ALONE  # the sequence-parallel group. A mixer has all of T, and a shard of the heads
     tokens: int = 0  # T, under sequence parallelism
     padding: Tensor | None = None  # [B]: how many tokens at the end of each row must stay out of the cache
@@ -121,10 +121,10 @@ def layer_layouts(
     positions = _positions(tokens, cu_seqlens, past)
     if cache is not None and cache.padding is not None:
         positions = positions - cache.padding[:, None]
-    by_window = {}
-    for window in windows:
-        causal = cu_seqlens is None and window is None and past == 0
-        by_window[window] = blank._replace(positions=positions, mask=None if causal else _mask(positions, past, window))
+    by_window = {
+        window: packed._replace(positions=positions, mask=_mask(positions, past, window) if past else None)
+        for window in windows
+    }
     return [packed if settings is None else by_window[settings.window_size] for settings in softmax]
 
 
@@ -175,12 +175,19 @@ class SoftmaxMixer(nn.Module):
         q, k = self.ops.rotary(q, cos, sin), self.ops.rotary(k, cos, sin)
         if cache is not None:
             k, v = self._extend_cache("keys", k, layout, cache), self._extend_cache("values", v, layout, cache)
-        if settings.key_heads != settings.num_heads:
-            # With a mask, grouped heads can leave SDPA only the path that stores every score.
-            k, v = (y.repeat_interleave(settings.num_heads // settings.key_heads, dim=2) for y in (k, v))
+        return self.o_proj(layout.to_tokens(self._attend(q, k, v, layout).flatten(2), settings.num_heads))
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, layout: TokenLayout) -> Tensor:
+        """Return attention over whole rows, for this rank's heads."""
+        window, group = self.settings.window_size, q.shape[2] // k.shape[2]
+        is_dense = layout.mask is not None or (window is None and layout.cu_seqlens is None)
+        # With a mask, grouped heads can leave SDPA only the path that stores every score. Nor can ranks split a group.
+        if group > 1 and (is_dense or k.shape[2] % layout.sequence.size):
+            k, v = (y.repeat_interleave(group, dim=2) for y in (k, v))
         q, k, v = (layout.sequence.to_heads(y, [layout.tokens]) for y in (q, k, v))
-        o = self.ops.dense_attention(q, k, v, layout.mask, causal=layout.mask is None)
-        return self.o_proj(layout.to_tokens(o.flatten(2), settings.num_heads))
+        if is_dense:
+            return self.ops.dense_attention(q, k, v, layout.mask, causal=layout.mask is None)
+        return self.ops.causal_attention(q, k, v, window=window, cu_seqlens=layout.cu_seqlens)
 
     def _extend_cache(self, name: str, new: Tensor, layout: TokenLayout, cache: LayerCache) -> Tensor:
         seen = torch.cat([cache[name], new], dim=1) if name in cache else new

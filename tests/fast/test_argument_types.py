@@ -37,6 +37,7 @@ CALLS = {
     "video_sparse_attention": QKV | {"gate": X4, "selection": INDICES} | VIDEO,
     "sliding_tile_attention": QKV | {"window": (1, 1, 1)} | VIDEO,
     "frame_causal_attention": QKV | {"tokens_per_frame": 4},
+    "causal_attention": QKV | {"window": 3, "cu_seqlens": OFFSETS},
     "dense_attention": QKV | {"mask": torch.ones(1, 1, 8, 8, dtype=torch.bool)},
     "shared_projections": {"x": X3} | {f"weight{number}": X3[0] for number in range(6)},
 }

@@ -30,6 +30,11 @@ BAD_CALLS = [
     ("shared_projections", (x3, x3[0], x3[0].long()), {}, "weight1 must be a floating-point"),
     ("shared_projections", (x3, x3[0], None), {}, "weight1 must be a tensor, got None"),
     ("shared_projections", (x3, x3[0], x3[0]), {"weight3": x3[0]}, "no None between"),
+    ("causal_attention", (x4[:, :, :1], x4, x4), {}, "must be a multiple of the 2 of k and v"),
+    ("causal_attention", (x4[:, :2], x4, x4), {}, "k must have shape"),
+    ("causal_attention", (x4, x4, x4), {"window": 0}, "window must be a whole number, at least 1"),
+    ("causal_attention", (x4, x4, x4), {"cu_seqlens": torch.tensor([0, 4, 2])}, "must not decrease"),
+    ("causal_attention", (x4, x4, x4), {"cu_seqlens": torch.tensor([6])}, "N \\+ 1 offsets"),
     ("dense_attention", (x4, x4, x4.half()), {}, "cast them to one dtype"),
     ("dense_attention", (x4, x4[:, :0], x4[:, :0]), {}, "k must have a key"),
     ("dense_attention", (x4, x4, x4, torch.ones(1, 1, 6, 6)), {}, "mask must be bool"),
@@ -85,5 +90,5 @@ def test_a_choice_pins_single_ops():
 @pytest.mark.parametrize(("choice", "backend"), [("fast", "torch"), ("compiled", "torch"), ("reference", "reference")])
 def test_ops_on_pytorchs_kernels_say_so(choice, backend, device):
     backends = describe_choice(choice, torch.device(device))
-    assert [backends.pop("dense_attention"), backends.pop("shared_projections")] == [backend] * 2
+    assert [backends.pop(op) for op in ("causal_attention", "dense_attention", "shared_projections")] == [backend] * 3
     assert "torch" not in backends.values()

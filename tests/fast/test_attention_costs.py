@@ -7,6 +7,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from twinops import fast, reference
 from twinops.fast.frame_causal import library as frame_causal
+from twinops.models import GatedDeltaNet, GatedDeltaNetConfig
+from twinops.ops import Ops
 from twinops.parity import Gate, ParityFailure
 
 GRID = (5, 9, 10)
@@ -74,6 +76,27 @@ def test_frame_causal_holds_one_slice_of_scores(frame, monkeypatch):
     with LargestTensor() as largest:
         fast.uncompiled.frame_causal_attention(q, q, q, tokens_per_frame=frame).sum().backward()
     assert largest.elements == 2**18
+
+
+@pytest.mark.parametrize(
+    ("options", "keys"), [({}, 1024), ({"window": 65}, 192), ({"cu_seqlens": torch.arange(0, 1025, 256)}, 256)]
+)
+def test_causal_attention_holds_one_slice_of_scores(options, keys):
+    q = torch.randn(1, 1024, 1, 8, requires_grad=True)
+    with LargestTensor() as largest:
+        fast.causal_attention(q, q, q, **options).sum().backward()
+    assert largest.elements == 128 * keys
+
+
+@pytest.mark.parametrize("window", [None, 9])
+def test_a_packed_softmax_layer_builds_no_dense_mask(window):
+    attention = {"layers": [0], "num_heads": 2, "num_kv_heads": 1, "window_size": window}
+    config = {"vocab_size": 8, "hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 16, "attn": attention}
+    model = GatedDeltaNet(GatedDeltaNetConfig.from_dict(config), Ops(causal_attention=fast.causal_attention))
+    ids = torch.zeros(1, 1024, dtype=torch.int64)
+    with LargestTensor() as largest:
+        model.loss(ids, ids, cu_seqlens=None if window else torch.tensor([0, 1000, 1024])).backward()
+    assert largest.elements <= 2 * 128 * 1024
 
 
 @pytest.mark.gpu

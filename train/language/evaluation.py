@@ -117,7 +117,7 @@ def _rows(corpus: Corpus, length: int, tokens: int) -> Iterator[Row]:
 
 
 def _batches(rows: Iterable[Row], length: int, batch_size: int) -> Iterator[tuple[int, list[Row]]]:
-    """Group rows of like lengths, with the width to pad them to. Packing would cost softmax layers a dense mask."""
+    """Group rows of like lengths, with the width to pad them to."""
     waiting: dict[int, list[Row]] = defaultdict(list)
     for row in rows:
         width = min(length, max(_NARROWEST, 1 << (len(row.ids) - 2).bit_length()))

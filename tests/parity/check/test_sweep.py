@@ -25,6 +25,7 @@ GPU_ONLY = {
     "linear_cross_entropy": {"large"},
     **{op: {"keys of 256", "heads of 16", "wide values", "wide keys"} for op in SCANS},
     "dense_attention": {"large"},
+    "causal_attention": {"large"},
 }
 # With no optional keyword, these ops have nothing that can be empty, a single compiled kernel, or no boundary.
 NO_SUCH_FAULT = {
@@ -36,6 +37,7 @@ NO_SUCH_FAULT = {
     "sliding_tile_attention": {EMPTY},
     "frame_causal_attention": {EMPTY},
     "dense_attention": {EMPTY},
+    "causal_attention": {EMPTY},
     "shared_projections": {EMPTY},
 }
 

@@ -135,7 +135,7 @@ def test_a_wrong_backward_of_the_projections_stops_the_run(twinops, config_file,
     assert result.status == 1 and "shared_projections (torch) failed its parity check: dx" in result.err
 
 
-def test_a_wrong_dq_from_sdpa_stops_the_run(twinops, config_file, monkeypatch):
+def test_a_wrong_dq_from_sdpa_stops_the_run(twinops, monkeypatch):
     dense_attention = import_module("twinops.fast.dense_attention.torch")
     sound = dense_attention.scaled_dot_product_attention
 
@@ -143,8 +143,16 @@ def test_a_wrong_dq_from_sdpa_stops_the_run(twinops, config_file, monkeypatch):
         return sound(with_gradient(q, lambda dq: 1.01 * dq), *rest, **options)
 
     monkeypatch.setattr(dense_attention, "scaled_dot_product_attention", sdpa)
-    result = twinops("train", config_file, "--ops", "reference,dense_attention=fast", "--out", "run")
+    result = twinops("train", "wan-tiny", "--ops", "reference,dense_attention=fast", "--out", "run")
     assert result.status == 1 and "dense_attention (torch) failed its parity check: dq" in result.err
+
+
+def test_a_wrong_dq_from_causal_attention_stops_the_run(twinops, config_file, monkeypatch):
+    sliced = import_module("twinops.fast.causal_attention.torch")
+    sound = sliced.backward
+    monkeypatch.setattr(sliced, "backward", lambda *args: [1.01 * sound(*args)[0], *sound(*args)[1:]])
+    result = twinops("train", config_file, "--ops", "reference,causal_attention=fast", "--out", "run")
+    assert result.status == 1 and "causal_attention (torch) failed its parity check: dq" in result.err
 
 
 @pytest.mark.parametrize("swapped", ["the op", "its helper", "a step"])

@@ -60,6 +60,14 @@ def test_a_layout_equals_one_process_on_fast_ops(small):
     test_a_layout_equals_one_process(small, 2, "lm-tiny", 0, flags, "cpu")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("key_heads", [1, 2])  # which two ranks cannot share out, and can
+def test_grouped_heads_in_a_window_equal_one_process(small, key_heads):
+    attention = f"--set model.attn={{layers=[1],num_heads=4,num_kv_heads={key_heads},window_size=5}}"
+    flags = f"{SEQUENCE} {attention} --ops reference,causal_attention=fast"
+    test_a_layout_equals_one_process(small, 2, "lm-tiny", 0, flags, "cpu")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("preset", "flags"),
