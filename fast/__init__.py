@@ -9,6 +9,7 @@ from twinops.fast.backends import UNCOMPILED, compiled_backend, default_backend
 from twinops.fast.causal_attention import CAUSAL_ATTENTION
 from twinops.fast.conv import CAUSAL_CONV1D, CAUSAL_CONV1D_STEP
 from twinops.fast.cross_entropy import LINEAR_CROSS_ENTROPY
+from twinops.fast.decoding import DECODE_ATTENTION, DECODE_DELTA_RULE, DECODE_LINEAR
 from twinops.fast.delta_rule import GATED_DELTA_RULE
 from twinops.fast.dense_attention import DENSE_ATTENTION
 from twinops.fast.frame_causal import FRAME_CAUSAL_ATTENTION
@@ -46,6 +47,9 @@ dense_attention = default.add(DENSE_ATTENTION)
 shared_projections = default.add(SHARED_PROJECTIONS)
 kimi_delta_attention = default.add(KIMI_DELTA_ATTENTION)
 causal_attention = default.add(CAUSAL_ATTENTION)
+decode_linear = default.add(DECODE_LINEAR)
+decode_delta_rule = default.add(DECODE_DELTA_RULE)
+decode_attention = default.add(DECODE_ATTENTION)
 
 __all__ = [
     "add_rms_norm",
@@ -54,6 +58,9 @@ __all__ = [
     "causal_conv1d",
     "causal_conv1d_step",
     "compiled",
+    "decode_attention",
+    "decode_delta_rule",
+    "decode_linear",
     "default",
     "dense_attention",
     "frame_causal_attention",

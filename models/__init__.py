@@ -2,8 +2,8 @@
 
 from twinops.models.folders import load, save
 from twinops.models.language.config import AttentionConfig
+from twinops.models.language.decoding import Completion, Decoder, generate
 from twinops.models.language.gated_deltanet import GatedDeltaNet, GatedDeltaNetConfig
-from twinops.models.language.sampling import generate
 from twinops.models.video.attention import VideoAttention
 from twinops.models.video.hunyuan import HunyuanConfig, HunyuanTransformer
 from twinops.models.video.hunyuan15 import Hunyuan15Config, Hunyuan15Transformer
@@ -11,6 +11,8 @@ from twinops.models.video.wan import WanConfig, WanTransformer
 
 __all__ = [
     "AttentionConfig",
+    "Completion",
+    "Decoder",
     "GatedDeltaNet",
     "GatedDeltaNetConfig",
     "Hunyuan15Config",

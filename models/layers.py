@@ -1,6 +1,7 @@
 """Layers that models share. Each one's `reset_parameters` sets only its own, so that it can follow `to_empty`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,26 @@ class Linear(nn.Linear):
             nn.init.zeros_(self.bias)
 
 
+class DecodeLinear(nn.Module):
+    """A linear layer of a decoding step. It casts its weight once, and runs on `decode_linear`."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, ops: Ops, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.weight, self.bias = weight.detach(), None if bias is None else bias.detach()
+        self.ops, self.dtype = ops, dtype
+        self._merged: dict[tuple[nn.Module, ...], tuple[Tensor, Tensor | None]] = {}
+
+    def forward(self, x: Tensor, *others: Any, swiglu: bool = False) -> Tensor:
+        """Return the outputs of this layer and of `others` side by side, from one matmul."""
+        if others not in self._merged:
+            layers, bias = (self, *others), None
+            if any(one.bias is not None for one in layers):
+                bias = torch.cat([x.new_zeros(len(one.weight)) if one.bias is None else one.bias for one in layers])
+            weights = [one.weight.to(self.dtype) for one in layers]
+            self._merged[others] = torch.cat(weights) if others else weights[0], bias
+        return self.ops.decode_linear(x.to(self.dtype), *self._merged[others], swiglu=swiglu)
+
+
 class Embedding(nn.Embedding):
     def __init__(self, rows: int, width: int, std: float, *, padding_idx: int | None = None) -> None:
         self.std = std
@@ -50,6 +71,9 @@ class NormWeight(nn.Module):
 
 def project(ops: Ops, x: Tensor, *layers: nn.Module) -> list[Tensor]:
     """Apply each layer to `x`. From two to six plain layers run as one `shared_projections` op."""
+    if merged := [layer for layer in layers if isinstance(layer, DecodeLinear)]:
+        results = iter(merged[0](x, *merged[1:]).split([len(layer.weight) for layer in merged], -1))
+        return [next(results) if isinstance(layer, DecodeLinear) else layer(x) for layer in layers]
     weights = _plain_weights(layers)
     if not 2 <= len(weights) <= 6:
         return [layer(x) for layer in layers]
@@ -75,6 +99,14 @@ def _plain_weights(layers: Sequence[nn.Module]) -> list[Tensor]:
 
 def is_plain_matmul(layer: nn.Module) -> bool:
     """Return whether calling `layer` does no more than multiply by its weight, so that an op may do that instead."""
-    if type(layer) not in (Linear, nn.Linear) or layer.bias is not None or "forward" in layer.__dict__:
-        return False
-    return not (has_hooks(layer) or has_any_global_hook()) and type(layer.weight) in (nn.Parameter, Tensor)
+    return is_plain_linear(layer) and layer.bias is None
+
+
+def is_plain_linear(layer: nn.Module) -> bool:
+    """Return whether `layer` is a linear layer with no adapter, hook or quantised weight. It may have a bias."""
+    return type(layer) in (Linear, nn.Linear) and is_unwrapped(layer) and type(layer.weight) in (nn.Parameter, Tensor)
+
+
+def is_unwrapped(module: nn.Module) -> bool:
+    """Return whether calling `module` runs its class's `forward` and nothing else."""
+    return not ("forward" in module.__dict__ or has_hooks(module) or has_any_global_hook())

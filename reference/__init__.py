@@ -8,6 +8,7 @@ from twinops.reference.add_rms_norm import add_rms_norm
 from twinops.reference.block_sparse_attention import block_sparse_attention
 from twinops.reference.causal_attention import causal_attention
 from twinops.reference.causal_conv1d import causal_conv1d, causal_conv1d_step
+from twinops.reference.decoding import decode_attention, decode_delta_rule, decode_linear
 from twinops.reference.dense_attention import dense_attention
 from twinops.reference.frame_causal_attention import frame_causal_attention, frame_causal_mask
 from twinops.reference.gated_delta_rule import gated_delta_rule
@@ -26,6 +27,9 @@ __all__ = [
     "causal_attention",
     "causal_conv1d",
     "causal_conv1d_step",
+    "decode_attention",
+    "decode_delta_rule",
+    "decode_linear",
     "dense_attention",
     "frame_causal_attention",
     "frame_causal_mask",

@@ -89,6 +89,16 @@ def replace_parameters(module: "nn.Module", parameters: dict[str, Any]) -> None:
     module._parameters = parameters
 
 
+def replace_children(module: "nn.Module", children: dict[str, Any]) -> None:
+    """Give a shallow copy of a module submodules of its own."""
+    module._modules = children
+
+
+def children_of(module: "nn.Module") -> dict[str, Any]:
+    """Return the submodules by name. `named_children` leaves out a second name of one."""
+    return module._modules
+
+
 def local_tensor(distributed: Any) -> "Tensor":
     """Return a DTensor's shard. `to_local` would add an autograd node for each call."""
     return distributed._local_tensor

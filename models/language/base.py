@@ -15,7 +15,7 @@ from twinops.errors import UsageError
 from twinops.models.groups import ALONE, Group
 from twinops.models.language.config import LanguageConfig
 from twinops.models.language.mixers import Cache, LayerCache, SoftmaxMixer, TokenLayout, layer_layouts
-from twinops.models.layers import Embedding, Linear, NormWeight, compute_dtype, project, upcast
+from twinops.models.layers import DecodeLinear, Embedding, Linear, NormWeight, compute_dtype, project, upcast
 from twinops.ops import Ops
 
 MixerType = Callable[[Any, Ops], nn.Module]
@@ -106,7 +106,10 @@ class Backbone(Stack):
         if input_ids.ndim != 2 or input_ids.numel() == 0:
             raise ValueError(f"input_ids must have shape [B, T] and hold a token, got {list(input_ids.shape)}")
         embedded = self.embeddings(self.sequence.shard(input_ids, 1))
-        layouts = layer_layouts(self.config, input_ids, cu_seqlens, cache=cache, sequence=self.sequence)
+        if cache is not None and cache.positions is not None:
+            layouts = [TokenLayout(positions=cache.positions)] * len(self.layers)
+        else:
+            layouts = layer_layouts(self.config, input_ids, cu_seqlens, cache=cache, sequence=self.sequence)
         x, residual = self.run_blocks(embedded, layouts, cache)
         if cache is not None:
             cache.advance(input_ids.shape[1])
@@ -157,7 +160,8 @@ class LanguageModel(nn.Module):
 
     def next_logits(self, input_ids: Tensor, cache: Cache) -> Tensor:
         """Extend `cache` with ids [B, T], and return the next token's logits [B, vocabulary]."""
-        return linear(self.model(input_ids, None, cache)[:, -1], self._head())
+        hidden, head = self.model(input_ids, None, cache)[:, -1], getattr(self, "lm_head", None)
+        return head(hidden) if isinstance(head, DecodeLinear) else linear(hidden, self._head())
 
     def reset_parameters(self) -> None:
         """Initialise everything again, with the draws that the constructor makes under the same seed."""

@@ -12,7 +12,7 @@ from torch.nn.functional import softplus
 from twinops.models._settings import Depth, Dim, Flag, Scale, one_of, require
 from twinops.models.language.base import LanguageModel
 from twinops.models.language.config import AttentionConfig, Index, LanguageConfig
-from twinops.models.language.mixers import ConvWeight, DeltaRuleMixer, LayerCache, TokenLayout
+from twinops.models.language.mixers import ConvWeight, DeltaRuleMixer, LayerCache, StaticLayerCache, TokenLayout
 from twinops.models.layers import Linear, NormWeight, project, upcast
 from twinops.ops import Ops
 
@@ -118,12 +118,16 @@ class GatedDeltaNetMixer(DeltaRuleMixer):
         """Map [B, T, hidden] to [B, T, hidden]."""
         layers = [self.q_proj, self.k_proj, self.v_proj, self.a_proj, self.b_proj]
         q, k, v, a, b, *gate = project(self.ops, x, *layers, *([self.g_proj] if self.config.use_gate else []))
-        qkv = self.convolve(q, k, v, layout, cache)
-        log_decay = -upcast(self.A_log).exp() * softplus(upcast(a) + upcast(self.dt_bias))
-        beta = upcast(b).sigmoid()
-        if self.config.allow_neg_eigval:
-            beta = 2 * beta
-        o = self.scan(self.ops.gated_delta_rule, qkv, layout, cache, log_decay=log_decay, beta=beta)
+        max_beta = 2.0 if self.config.allow_neg_eigval else 1.0
+        if isinstance(cache, StaticLayerCache):
+            o = self.step((q, k, v), a, b, self.A_log, self.dt_bias, cache, max_beta)
+        else:
+            qkv = self.convolve(q, k, v, layout, cache)
+            log_decay = -upcast(self.A_log).exp() * softplus(upcast(a) + upcast(self.dt_bias))
+            beta = upcast(b).sigmoid()
+            if self.config.allow_neg_eigval:
+                beta = max_beta * beta
+            o = self.scan(self.ops.gated_delta_rule, qkv, layout, cache, log_decay=log_decay, beta=beta)
         return self.o_proj(self._normalize(o, *gate).reshape(*x.shape[:2], -1))
 
     def _normalize(self, o: Tensor, gate: Tensor | None = None) -> Tensor:

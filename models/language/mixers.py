@@ -1,17 +1,20 @@
 """The token mixers of a hybrid language model, and what they read: the token layout and the cache."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
+from twinops.errors import UsageError
 from twinops.models.groups import ALONE, Group
 from twinops.models.language.config import AttentionConfig, LanguageConfig
 from twinops.models.layers import Linear
-from twinops.ops import Ops, rotary_tables
+from twinops.ops import Ops, rotary_tables, states_written_to
+
+_CONVOLUTIONS = "q_conv1d", "k_conv1d", "v_conv1d"
 
 
 class LayerCache:
@@ -36,6 +39,58 @@ class LayerCache:
         return self.tensors.get(name)
 
 
+class StaticLayerCache(LayerCache):
+    """A layer's state at fixed addresses, for steps of one token that a CUDA graph can replay.
+
+    A recurrent state has two buffers: a step reads the one in `tensors` and writes the one in `spares`. Zeros stand
+    for an empty state. Keys and values are rings, in which position p is at p % size.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.spares: dict[str, Tensor] = {}
+        self.rings: dict[str, Tensor] = {}
+        self.constants: dict[str, Tensor] = {}
+        self._window: int | None = None
+
+    def __setitem__(self, name: str, tensor: Tensor) -> None:
+        self.allocate(name, tensor.shape, tensor.dtype, tensor.device)
+        if (spare := self.spares[name]).shape != tensor.shape:
+            raise UsageError(f"a mixer's cached {name!r} changes its shape from token to token, so it cannot decode")
+        if spare.data_ptr() != tensor.data_ptr():
+            spare.copy_(tensor)
+
+    def allocate(self, name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+        if name not in self.tensors:
+            self.tensors[name], self.spares[name] = (torch.zeros(shape, dtype=dtype, device=device) for _ in range(2))
+
+    def flip(self) -> None:
+        """End a step: what it wrote is what the next one reads."""
+        self.tensors, self.spares = self.spares, self.tensors
+
+    def append(self, name: str, new: Tensor, positions: Tensor, window: int | None) -> Tensor:
+        """Write new [B, 1, H, D] at positions [B, 1], and return the ring."""
+        if name not in self.rings:
+            self.rings[name], self._window = new.new_zeros(new.shape), window
+        ring = self.rings[name]
+        return ring.scatter_(1, (positions % ring.shape[1])[..., None, None].expand_as(new), new)
+
+    def reserve(self, tokens: int) -> bool:
+        """Let the rings hold what rows of this length can see. Return whether that moved them."""
+        size = min(tokens, self._window or tokens)
+        short = {name: ring for name, ring in self.rings.items() if ring.shape[1] < size}
+        self.rings |= {name: pad(ring, (0, 0, 0, 0, 0, size - ring.shape[1])) for name, ring in short.items()}
+        return bool(short)
+
+    def load(self, row: int, read: LayerCache, tokens: int) -> None:
+        """Give a row the state of a batch of one that has read `tokens`. A name such as "a+b" joins two states."""
+        for name, buffer in self.tensors.items():
+            buffer[row] = torch.cat([read[part][0] for part in name.split("+")])
+        for name, ring in self.rings.items():
+            positions = torch.arange(tokens - read[name].shape[1], tokens, device=ring.device)
+            ring[row, positions % ring.shape[1]] = read[name][0].to(ring.dtype)
+
+
 @dataclass
 class Cache:
     """The decoding state, which each forward pass extends. A layer holds convolution, scan or key-value state."""
@@ -43,6 +98,7 @@ class Cache:
     tokens: int = 0
     layers: list[LayerCache] = field(default_factory=list)
     padding: Tensor | None = None  # [B]: how many of each row's `tokens` were padding, and so are in no state
+    positions: Tensor | None = None  # [B, 1]: with static layers, the position of each row's next token
 
     def advance(self, tokens: int, padding: Tensor | None = None) -> None:
         self.tokens += tokens
@@ -173,6 +229,9 @@ class SoftmaxMixer(nn.Module):
         q, k, v = (proj(x).unflatten(-1, (-1, self.head_size)) for proj in (self.q_proj, self.k_proj, self.v_proj))
         cos, sin = rotary_tables(positions, settings.rotary_dim or self.head_size, settings.rope_theta)
         q, k = self.ops.rotary(q, cos, sin), self.ops.rotary(k, cos, sin)
+        if isinstance(cache, StaticLayerCache):
+            k, v = (cache.append(*named, positions, settings.window_size) for named in (("keys", k), ("values", v)))
+            return self.o_proj(self.ops.decode_attention(q[:, 0], k, v, positions[:, 0] + 1).flatten(1)[:, None])
         if cache is not None:
             k, v = self._extend_cache("keys", k, layout, cache), self._extend_cache("values", v, layout, cache)
         return self.o_proj(layout.to_tokens(self._attend(q, k, v, layout).flatten(2), settings.num_heads))
@@ -221,7 +280,7 @@ class DeltaRuleMixer(nn.Module):
 
     def convolve(self, q: Tensor, k: Tensor, v: Tensor, layout: TokenLayout, cache: LayerCache | None) -> list[Tensor]:
         """Apply the short convolutions and SiLU to the projections [B, T, channels]. Return them as `scan` needs."""
-        named = (("q_conv1d", q), ("k_conv1d", k), ("v_conv1d", v))
+        named = zip(_CONVOLUTIONS, (q, k, v), strict=True)
         return [self._convolve(name, self._to_scan_layout(x, layout), layout, cache) for name, x in named]
 
     def scan(
@@ -255,6 +314,38 @@ class DeltaRuleMixer(nn.Module):
             cache["scan"] = state
         o = layout.to_tokens(o.reshape(len(beta), -1, o.shape[2] * o.shape[3]), self.key_heads)
         return o.reshape(len(v), -1, beta.shape[2], self.value_size)
+
+    def step(
+        self,
+        qkv: Sequence[Tensor],
+        a: Tensor,
+        b: Tensor,
+        A_log: Tensor,
+        dt_bias: Tensor,
+        cache: StaticLayerCache,
+        max_beta: float = 1.0,
+    ) -> Tensor:
+        """Decode one token in one `decode_delta_rule`, from the projections [B, 1, channels]. Return [B, 1, HV, V].
+
+        A subclass whose gates are that op's may call this in place of `convolve`, its gates and `scan`.
+        """
+        q, k, v = qkv
+        (batch, _, heads), conv = b.shape, "+".join(_CONVOLUTIONS)
+        decays = (heads,) if len(dt_bias) == heads else (heads, self.key_size)
+        wide = torch.promote_types(v.dtype, torch.float32)
+        cache.allocate("scan", (batch, heads, self.key_size, self.value_size), wide, v.device)
+        if hasattr(self, "q_conv1d") and conv not in cache:
+            cache.constants[conv] = torch.cat([getattr(self, name).weight.squeeze(1) for name in _CONVOLUTIONS])
+            cache.allocate(conv, (batch, *cache.constants[conv].shape), v.dtype, v.device)
+        with states_written_to(cache.spares["scan"], cache.spares.get(conv)):
+            o, cache["scan"], conv_state = self.ops.decode_delta_rule(
+                q.reshape(batch, -1, self.key_size), k.reshape(batch, -1, self.key_size), v.reshape(batch, heads, -1),
+                a.reshape(batch, *decays), b[:, 0], A_log, dt_bias.reshape(decays), cache["scan"], cache.get(conv),
+                cache.constants.get(conv), max_beta=max_beta,
+            )  # fmt: skip
+        if conv_state is not None:
+            cache[conv] = conv_state
+        return o[:, None]
 
     def _to_scan_layout(self, x: Tensor, layout: TokenLayout) -> Tensor:
         """Return whole rows of this rank's key heads, each with its value heads. Packed rows become one."""

@@ -1,63 +1,48 @@
-"""Continue a prompt, one token at a time."""
+"""Pick each row's next token on the device, from its logits and one uniform draw."""
 
 import math
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from twinops.errors import RunError
 from twinops.models._settings import require, require_integer
-from twinops.models.language.base import LanguageModel
+
+NOT_FINITE = -1  # in place of a token
 
 
-@torch.no_grad()
-def generate(
-    model: LanguageModel,
-    prompt_ids: list[int],
-    *,
-    max_new_tokens: int,
-    temperature: float = 1.0,
-    top_k: int | None = None,
-    seed: int = 0,
-    eos_id: int | None = None,
-    vocab_size: int | None = None,
-) -> list[int]:
-    """Return the new ids, up to but not including `eos_id`. A temperature of 0 is greedy.
+@dataclass(frozen=True)
+class Sampler:
+    temperature: float
+    top_k: int | None
+    top_p: float
+    vocab_size: int | None
 
-    `vocab_size` keeps samples to the ids that a tokenizer knows, where the model has spare rows.
-    """
-    require_integer("max_new_tokens", max_new_tokens, least=0)
-    require(math.isfinite(temperature) and temperature >= 0, f"temperature must be 0 or more, got {temperature}")
-    require_integer("seed", seed, least=0, most=2**64 - 1)
-    for name, limit in (("top_k", top_k), ("vocab_size", vocab_size)):
-        if limit is not None:
-            require_integer(name, limit)
-    require(len(prompt_ids) > 0, "the prompt is empty: give some text to continue")
-    rows = model.config.vocab_size
-    for token in (min(prompt_ids), max(prompt_ids)):
-        require(0 <= token < rows, f"the prompt has token id {token}, outside the model's vocabulary of {rows}")
+    def __post_init__(self) -> None:
+        temperature = self.temperature
+        require(math.isfinite(temperature) and temperature >= 0, f"temperature must be 0 or more, got {temperature}")
+        require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, got {self.top_p}")
+        for name, limit in (("top_k", self.top_k), ("vocab_size", self.vocab_size)):
+            if limit is not None:
+                require_integer(name, limit)
 
-    device = next(model.parameters()).device
-    generator = torch.Generator().manual_seed(seed)
-    cache, unread = model.new_cache(), prompt_ids
-    new_ids: list[int] = []
-    while len(new_ids) < max_new_tokens:
-        logits = model.next_logits(torch.tensor([unread], device=device), cache)[0, :vocab_size]
-        token = _sample(logits.cpu().double(), temperature, top_k, generator)
-        if token == eos_id:
-            break
-        new_ids.append(token)
-        unread = [token]
-    return new_ids
+    def pick(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """Return tokens [B] for logits [B, vocabulary] and fp64 draws [B] from [0, 1). The host does not wait."""
+        logits = logits[:, : self.vocab_size]
+        is_greedy = self.temperature == 0 or self.top_k == 1
+        tokens = logits.argmax(1) if is_greedy else self._sample(logits, draws[:, None])[:, 0]
+        return tokens.masked_fill(~logits.isfinite().all(1), NOT_FINITE)
 
-
-def _sample(logits: Tensor, temperature: float, top_k: int | None, generator: torch.Generator) -> int:
-    if not logits.isfinite().all():
-        raise RunError("the model gave logits that are not finite, so nothing can be sampled")
-    if temperature == 0:
-        return int(logits.argmax())
-    ids = torch.arange(len(logits))
-    if top_k is not None and top_k < len(logits):
-        logits, ids = logits.topk(top_k)
-    probabilities = ((logits - logits.max()) / temperature).softmax(0)
-    return int(ids[torch.multinomial(probabilities, 1, generator=generator)])
+    def _sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """Invert the cumulative distribution of the fewest likeliest tokens that hold `top_p` of the top k's mass."""
+        ids = None
+        if self.top_k is not None and self.top_k < logits.shape[1]:
+            logits, ids = logits.topk(self.top_k)
+        elif self.top_p < 1:
+            logits, ids = logits.sort(stable=True, descending=True)
+        logits = logits.double()
+        # A GPU multiplies by the reciprocal, which must be finite.
+        mass = ((logits - logits.amax(1, keepdim=True)) / max(self.temperature, 1e-300)).exp().cumsum(1)
+        last = torch.searchsorted(mass, self.top_p * mass[:, -1:]).clamp(max=mass.shape[1] - 1)
+        chosen = torch.searchsorted(mass, draws * mass.gather(1, last), right=True).minimum(last)
+        return chosen if ids is None else ids.gather(1, chosen)

@@ -92,6 +92,20 @@ def launch_video(dtype, size, grid=(5, 8, 8)):
     KERNELS.video_sparse_attention(q, q, q, q, grid=grid, top_k=2).backward(q.detach())
 
 
+def launch_decoding(dtype):
+    def empty(*shape):
+        return torch.empty(shape, dtype=dtype)
+
+    for outputs, swiglu in ((1024, False), (4112, False), (5632, True)):
+        KERNELS.decode_linear(empty(2, 1024), empty(outputs, 1024), empty(outputs), swiglu=swiglu)
+    for size, decays in ((128, (2,)), (256, (2, 256))):
+        q, rates, taps = empty(2, 2, size), torch.empty(2), torch.empty(6 * size, 4)
+        gates = empty(2, *decays), empty(2, 2), rates, torch.empty(decays)
+        KERNELS.decode_delta_rule(q, q, q, *gates, torch.empty(2, 2, size, size), empty(2, *taps.shape), taps)
+    for size in (128, 256, 512):
+        KERNELS.decode_attention(empty(2, 4, size), *[empty(2, 9, 2, size)] * 2, torch.ones(2, dtype=torch.int64))
+
+
 def launch_every_entry():
     tables = {folder: for_device(table, CPU) for folder, table in launch_tables().items()}
     for dtype, entries in tables["delta_rule"].items():
@@ -117,6 +131,8 @@ def launch_every_entry():
     rotary.forward(x.view(1, 64, 8, 128), torch.empty(64, 64), torch.empty(64, 64), interleaved=True, sign=1.0)
     conv.forward(x, torch.empty(1024, 4), bias=None, positions=None, silu=True)
     conv.backward(x, x, torch.empty(1024, 4), bias=None, positions=None, silu=True)
+    launch_decoding(torch.bfloat16)
+    launch_decoding(torch.float32)
     logits, labels = torch.empty(8, 32000), torch.zeros(8, dtype=torch.int64)
     cross_entropy.losses(logits, labels, torch.bfloat16)
 

@@ -40,6 +40,11 @@ CALLS = {
     "causal_attention": QKV | {"window": 3, "cu_seqlens": OFFSETS},
     "dense_attention": QKV | {"mask": torch.ones(1, 1, 8, 8, dtype=torch.bool)},
     "shared_projections": {"x": X3} | {f"weight{number}": X3[0] for number in range(6)},
+    "decode_linear": {"x": X3, "weight": X3[0], "bias": torch.ones(8)},
+    "decode_delta_rule": dict.fromkeys("qkv", X4[:, 0])
+    | {"a": GATE[:, 0], "b": GATE[:, 0], "A_log": GATE[0, 0], "dt_bias": GATE[0, 0], "state": torch.ones(1, 2, 4, 4)}
+    | {"conv_state": torch.ones(1, 24, 3), "conv_weight": torch.ones(24, 3)},
+    "decode_attention": {"q": X4[:, 0], "k": X4, "v": X4, "lengths": OFFSETS[1:]},
 }
 SERVERS = {
     "reference": lambda op: getattr(reference, op),

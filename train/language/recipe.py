@@ -160,19 +160,19 @@ class LanguageModelRecipe(Recipe):
             return None
         on_gpu = next(self.model.parameters()).is_cuda
         if on_gpu and self._mesh.layout == Layout():
-            with checked():
-                return self._continue_prompt(self.model)
+            with checked():  # on blocks that are neither compiled nor checkpointed
+                return self._continue_prompt(self.model.state_dict(), self.model.ops)
         # On a CPU, compiling the ops for the shapes of decoding takes longer than sampling on the references.
         # With a layout, rank 0 samples alone and on the CPU, since ranks that drew different tokens would diverge.
         weights = dict(gather_tensors(self.model.state_dict(), self._mesh.ranks))
         if not self._mesh.ranks.is_main:
             return ""
-        with torch.device("meta"):
-            twin = build_language_model(self.config.model)
-        twin.load_state_dict(weights, assign=True)
-        return self._continue_prompt(twin)
+        return self._continue_prompt(weights, Ops())
 
-    def _continue_prompt(self, model: LanguageModel) -> str:
+    def _continue_prompt(self, weights: Mapping[str, Tensor], ops: Ops) -> str:
+        with torch.device("meta"):
+            model = build_language_model(self.config.model, ops)
+        model.load_state_dict(weights, assign=True)
         settings, tokenizer = self.config.sample, self.corpus.tokenizer
         new_ids = models.generate(
             model,

@@ -68,6 +68,13 @@ class Display:
         if not self._deferring:
             self.raise_failure()
 
+    def write(self, text: str) -> None:
+        """Print part of a line at once, with control characters escaped as in `say`."""
+        encoding = self._console.encoding
+        if not self._console.quiet:
+            self._output.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+        self.raise_failure()
+
     def raise_failure(self) -> None:
         if (error := self._output.failure) is not None:
             raise RunError(f"cannot write to standard output: {error.strerror or error}") from error

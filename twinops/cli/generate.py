@@ -9,11 +9,11 @@ from typer import Option
 
 from twinops.cli import parallel_options as parallel
 from twinops.cli import video_options as video
+from twinops.cli.continuing import continue_text
 from twinops.cli.options import require_writable
 from twinops.errors import UsageError
 
 if TYPE_CHECKING:
-    from twinops.parity import Gate
     from twinops.train.video.prompts import Prompt
 
 
@@ -24,15 +24,26 @@ def _text(text: str, **settings: Any) -> Any:
 def generate(
     model: Annotated[str, Option(help="A run, a checkpoint, a model folder or a Hugging Face name.")],
     prompt: Annotated[str | None, Option(help="The text to continue, or to make a clip of.")] = None,
+    prompts: Annotated[Path | None, Option(help="A file of prompts, in place of --prompt.")] = None,
     tokens: Annotated[int | None, _text("The most tokens to add; 200 by default.", min=0)] = None,
     temperature: Annotated[float | None, _text("0.8 by default; 0 always takes the likeliest token.", min=0)] = None,
-    top_k: Annotated[int | None, _text("Sample among this many tokens; 40 by default.", min=1)] = None,
+    top_k: Annotated[
+        int | None, _text("Sample among this many tokens; 40 by default, or all with --top-p.", min=1)
+    ] = None,
+    top_p: Annotated[
+        float | None, _text("Sample among the likeliest tokens that hold this share.", min=0, max=1)
+    ] = None,
+    stop: Annotated[list[str] | None, _text("End before this text. Give it again for another.")] = None,
+    batch_size: Annotated[int | None, _text("How many prompts are decoded at a time; 64 by default.", min=1)] = None,
+    dtype: Annotated[str | None, _text("fp32, bf16 or fp16. By default bf16 on a GPU, and fp32 on a CPU.")] = None,
+    as_json: Annotated[
+        bool, Option("--json", help="Print a JSON line for each prompt.", rich_help_panel="Text")
+    ] = False,
     seed: Annotated[int, Option(min=0, max=2**64 - 1)] = 0,
     tokenizer: Annotated[str | None, _text("For a model folder that has none.")] = None,
     ops: Annotated[str | None, Option(help="By default fast on a GPU, and reference on a CPU.")] = None,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     out: Annotated[Path | None, video.option("An .mp4 file, or a folder. By default, a new clip-N.mp4 here.")] = None,
-    prompts: Annotated[Path | None, video.option("A file of prompts, in place of --prompt.")] = None,
     image: Annotated[Path | None, video.option("The first frame, for image-to-video: a picture or a clip.")] = None,
     negative_prompt: Annotated[str | None, video.option("What guidance steers away from.")] = None,
     steps: Annotated[int | None, video.option("Steps of the scheduler.")] = None,
@@ -55,7 +66,7 @@ def generate(
         int | None, parallel.option("Ranks that share each clip's tokens; by default all. Groups share the prompts.")
     ] = None,
 ) -> None:
-    """Continue a prompt, or make a clip of it. What is not given is as the model was trained."""
+    """Continue prompts, or make a clip of each. What is not given is as the model was trained."""
     from twinops.devices import pick_device
     from twinops.models.hub import locate
     from twinops.models.video.folders import is_diffusers_folder
@@ -74,27 +85,28 @@ def generate(
         # On a CPU, compiling the ops takes longer than sampling on the references.
         choice = ops or ("fast" if where.type == "cuda" else "reference")
         gate = Gate(choice, where)
-        for flag, text in video.given({"--prompt": prompt, "--negative-prompt": negative_prompt}).items():
+        texts = video.given({"--prompt": prompt, "--negative-prompt": negative_prompt, "--stop": "".join(stop or ())})
+        for flag, text in texts.items():
             try:
                 text.encode()
             except UnicodeEncodeError as error:
                 raise UsageError(f"{flag} has bytes that are not text in this terminal's encoding") from error
-        for_text = {"tokens": tokens, "temperature": temperature, "top_k": top_k, "tokenizer": tokenizer}
+        for_text: dict[str, Any] = {"tokens": tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+        for_text |= {"tokenizer": tokenizer, "stop": stop or None, "batch_size": batch_size, "dtype": dtype}
         sampling: dict[str, Any] = {"frames": frames, "height": height, "width": width, "fps": fps, "shift": shift}
         sampling |= {"steps": steps, "timesteps": _numbers(timesteps), "negative_prompt": negative_prompt}
         sampling |= {"guidance": guidance, "embedded_guidance": embedded_guidance}
 
         if not is_diffusers_folder(folder):
-            unused = sampling | {"out": out, "prompts": prompts, "image": image, "weights": weights, "base": base}
+            unused = sampling | {"out": out, "image": image, "weights": weights, "base": base}
             unused |= {"attention": attention, "sparsity": sparsity, "encoders": encoders, "tile_vae": tile_vae}
             unused |= {"offload_text_encoder": offload_text_encoder or None, "sequence_parallel": sequence_parallel}
             if not ranks.is_main:
                 return None
-            return _continue_text(
-                folder, prompt, gate, where, seed=seed, video_flags=_as_flags(unused), **video.given(for_text)
-            )
+            for_text = video.given(for_text) | {"seed": seed, "as_json": as_json}
+            return continue_text(folder, prompt, prompts, gate, where, video_flags=_as_flags(unused), **for_text)
 
-        video.refuse(_as_flags(for_text), "a language model")
+        video.refuse(_as_flags(for_text | {"json": as_json or None}), "a language model")
         mesh = sampling_mesh(ranks, sequence_parallel, where)
         stored, say = StoredModel.open(model, folder), Display().say
         opened_encoders = encoders_for(
@@ -167,40 +179,3 @@ def _paths(out: Path | None, count: int) -> list[Path]:
         paths = [out]
     require_writable("--out", paths[0])
     return paths
-
-
-def _continue_text(
-    folder: Path,
-    prompt: str | None,
-    gate: "Gate",
-    device: Any,
-    *,
-    seed: int,
-    video_flags: dict[str, Any],
-    tokens: int = 200,
-    temperature: float = 0.8,
-    top_k: int = 40,
-    tokenizer: str | None = None,
-) -> None:
-    from twinops import models
-    from twinops.train.language.data import load_tokenizer, open_tokenizer
-    from twinops.train.reporting.display import Display
-
-    network = models.load(folder, gate.ops).to(device)
-    video.refuse(video_flags, "a video model")
-    if prompt is None:
-        raise UsageError("give --prompt, the text to continue")
-    words = load_tokenizer(folder) if tokenizer is None else open_tokenizer(tokenizer)
-    prompt_ids = words.encode(prompt)
-    with gate.admitting(ranges=True):
-        new_ids = models.generate(
-            network,
-            prompt_ids,
-            max_new_tokens=tokens,
-            temperature=temperature,
-            top_k=top_k,
-            seed=seed,
-            eos_id=words.eos_id,
-            vocab_size=words.vocab_size,
-        )
-    Display().say(words.decode(prompt_ids + new_ids))

@@ -39,6 +39,8 @@ NO_SUCH_FAULT = {
     "dense_attention": {EMPTY},
     "causal_attention": {EMPTY},
     "shared_projections": {EMPTY},
+    "decode_linear": {EMPTY},
+    "decode_delta_rule": {EMPTY},
 }
 
 
@@ -142,7 +144,8 @@ def test_a_function_with_no_optional_keyword_meets_every_kind_of_fault_on_a_cpu(
     bare.__signature__ = inspect.Signature(wanted)
     steps = Subject(SPECS[op], torch.device("cpu"), bare, strict=False).steps([torch.bfloat16])
     kinds = {kind for step in steps if not step.skip for kind in step.case.kinds.split()}
-    assert kinds == set(FaultKind) - NO_SUCH_FAULT.get(op, set()) - ({GATE_VALUES} if op not in SCANS else set())
+    has_gates = op in (*SCANS, "decode_delta_rule")
+    assert kinds == set(FaultKind) - NO_SUCH_FAULT.get(op, set()) - (set() if has_gates else {GATE_VALUES})
 
 
 def test_no_two_cases_share_a_name():
