@@ -7,7 +7,7 @@ Written against fla 0.6.2, Liger Kernel 0.8.7 and fastvideo-kernel 0.3.5. A keyw
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,11 +15,12 @@ from torch.nn.functional import cross_entropy, softplus
 
 from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.trial import Tensors, Trial
-from twinops.parity.specs import SPECS
+from twinops.parity.specs import delta_rule
 from twinops.reference._attention_arguments import check_dense
 from twinops.reference._common import upcast
 
 SDPA = "torch.nn.functional:scaled_dot_product_attention"
+_GATE = "A_log", "dt_bias", "lower_bound"
 _CHUNK = _BLOCK = 64  # of a chunked scan, and of FastVideo's attention
 
 
@@ -67,13 +68,31 @@ def _admit_scan(call: Arguments) -> Arguments:
     return call
 
 
-def _biased_gate(call: Mapping[str, Any]) -> Tensor:
-    return upcast(call["g"]) + (0 if call.get("dt_bias") is None else upcast(call["dt_bias"]))
+def _admit_kda(call: Arguments) -> Arguments:
+    if not call.get("use_gate_in_kernel"):  # fla then ignores them
+        return {name: x for name, x in call.items() if name not in _GATE}
+    heads, keys = call["g"].shape[2:]
+    for name, size in (("A_log", heads), ("dt_bias", heads * keys)):
+        _require(call.get(name) is None or call[name].shape == (size,), f"{name} is not a vector of {size}")
+    return call
+
+
+def _gate(call: Mapping[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the log decay that a kernel computes, and the sizes of its slopes in the raw g and in A_log."""
+    x = upcast(call["g"])
+    x = x if call.get("dt_bias") is None else x + upcast(call["dt_bias"]).view(x.shape[2:])
+    rate = 1 if call.get("A_log") is None else upcast(call["A_log"]).exp().view(-1, *[1] * (x.ndim - 3))
+    if (bound := call.get("lower_bound")) is None:
+        g = -rate * softplus(x, threshold=40)
+        return g, rate * x.sigmoid(), g
+    g = bound * (rate * x).sigmoid()
+    slope = -g * rate * (-rate * x).sigmoid()
+    return g, slope, slope * x.abs()
 
 
 def _express_scan(call: Arguments) -> Arguments:
     if call.get("use_gate_in_kernel"):
-        call = call | {"g": -upcast(call["A_log"]).exp() * softplus(_biased_gate(call), threshold=40)}
+        call = call | {"g": _gate(call)[0]} | dict.fromkeys(_GATE)
     if call.get("use_beta_sigmoid_in_kernel"):
         call = call | {"beta": upcast(call["beta"]).sigmoid() * (2 if call.get("allow_neg_eigval") else 1)}
     return call
@@ -86,20 +105,21 @@ def _scan_heads(call: Arguments) -> dict[str, Axis]:
 
 def _scan_slack(trial: Trial) -> Mapping[str, Tensor]:
     """Return the scan's slack, with that of dg carried back through a gate that the kernel computes."""
-    usual = cast(Callable[[Any], Tensors], SPECS["gated_delta_rule"].slack)
-    if not trial.options.get("use_gate_in_kernel"):
-        return usual(trial)
-    call = {name: x.double() for name, x in trial.tensors.items()}
-    g = _express_scan(call | trial.options)["g"]
-    slope = call["A_log"].exp() * _biased_gate(call).sigmoid()
+    if not (trial.options.get("use_gate_in_kernel") or "A_log" in trial.tensors):
+        return delta_rule.slack(trial, trial.tensors["g"])
+    g, slope, by_rate = _gate({name: x.double() for name, x in trial.tensors.items()} | trial.options)
     dg = (trial.truth["dg"] / slope).nan_to_num(0, 0, 0)
-    slack = usual(SimpleNamespace(tensors=trial.tensors | {"g": g}, truth=trial.truth | {"dg": dg}, unit=trial.unit))
+    on_logs: Any = SimpleNamespace(tensors=trial.tensors | {"g": g}, truth=trial.truth | {"dg": dg}, unit=trial.unit)
+    slack = delta_rule.slack(on_logs, g)
 
     def summed(errors: Tensor) -> Tensor:
         """Add errors by head. dg is a running sum over each chunk, so those of one chunk have one sign."""
         return torch.cat([chunk.sum(1) for chunk in errors.split(_CHUNK, dim=1)]).norm(dim=0)
 
-    sums = {"dA_log": summed(slack["dg"] * g), "ddt_bias": summed(slack["dg"] * slope)}
+    sums = {
+        "dA_log": summed(slack["dg"] * by_rate).view(g.shape[2], -1).norm(dim=1),
+        "ddt_bias": summed(slack["dg"] * slope).flatten(),
+    }
     return slack | {"dg": slack["dg"] * slope} | {name: slack[name] + sums[name] for name in sums.keys() & slack.keys()}
 
 
@@ -116,6 +136,13 @@ _SCAN = Dialect(
     axes=_scan_heads,
     slack=_scan_slack,
 )
+_KDA = replace(
+    _SCAN, op="kimi_delta_attention", keywords=(*_SCAN.keywords, "safe_gate"), admit=_admit_kda, axes=lambda call: {}
+)
+
+
+# As the op does, a user's function computes the gate whenever it gets A_log, unless it is told otherwise.
+_USERS_KDA = replace(_KDA, admit=lambda call: _admit_kda(call) if "use_gate_in_kernel" in call else call)
 
 
 def _admit_packing(call: Arguments) -> Arguments:
@@ -128,11 +155,6 @@ def _admit_packing(call: Arguments) -> Arguments:
 
 def _admit_fla_add_norm(call: Arguments) -> Arguments:
     _require(call.get("residual") is not None and call.get("prenorm"), "it has only one of residual and prenorm")
-    return call
-
-
-def _admit_gated_norm(call: Arguments) -> Arguments:
-    _require(call["activation"] in ("swish", "silu"), f"its gate is {call['activation']}")
     return call
 
 
@@ -239,6 +261,7 @@ LIBRARIES: dict[str, tuple[Dialect, ...]] = {
     "fla.ops.gated_delta_rule:chunk_gated_delta_rule": (
         replace(_SCAN, admit=lambda call: _admit_scan(_admit_packing(call))),
     ),
+    "fla.ops.kda:chunk_kda": (replace(_KDA, admit=lambda call: _admit_kda(_admit_packing(call))),),
     "fla.modules.causal_conv1d.ops:causal_conv1d": (
         _without_matmuls("causal_conv1d", keywords=("backend",), hints=_SCAN.hints, admit=_admit_packing),
     ),
@@ -247,9 +270,7 @@ LIBRARIES: dict[str, tuple[Dialect, ...]] = {
         _without_matmuls("add_rms_norm", keywords=("residual_in_fp32", "prenorm"), admit=_admit_fla_add_norm),
     ),
     "fla.modules.norm.fused_norm_gate:rms_norm_gated": (
-        _without_matmuls(
-            "gated_rms_norm", names={"g": "gate"}, keywords=("activation", "residual_in_fp32"), admit=_admit_gated_norm
-        ),
+        _without_matmuls("gated_rms_norm", names={"g": "gate"}, keywords=("residual_in_fp32",)),
     ),
     "fla.modules.fused_linear_cross_entropy.ops:fused_linear_cross_entropy_loss": (
         replace(
@@ -296,4 +317,4 @@ LIBRARIES: dict[str, tuple[Dialect, ...]] = {
 
 def users_dialect(op: str) -> Dialect:
     """Return the dialect of a user's function. A scan may have fla's keywords, and a loss a `reduction`."""
-    return {one.op: one for one in (_SCAN, _LOSS)}.get(op) or Dialect(op)
+    return {one.op: one for one in (_SCAN, _USERS_KDA, _LOSS)}.get(op) or Dialect(op)

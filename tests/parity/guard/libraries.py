@@ -39,9 +39,36 @@ def chunk_gated_delta_rule(
     cu_seqlens_cpu=None, chunk_indices=None, cp_context=None, return_intermediate_states=False,
     disable_recompute=False, use_graph=False, max_num_seqs=None, **kwargs,
 ):  # fmt: skip
-    dtype, (q, k, v, g, beta) = v.dtype, (x.float() for x in (q, k, planted("v", v), g, beta))
     if kwargs.get("use_gate_in_kernel"):
-        g = -planted("A_log", kwargs["A_log"]).exp() * functional.softplus(g + kwargs["dt_bias"])
+        g = -planted("A_log", kwargs["A_log"]).exp() * functional.softplus(g.float() + kwargs["dt_bias"])
+    return _scan(
+        q, k, v, g[..., None], beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first,
+    )  # fmt: skip
+
+
+@decorated
+def chunk_kda(
+    q, k, v, g, beta, scale=None, initial_state=None, output_final_state=False, use_qk_l2norm_in_kernel=False,
+    use_gate_in_kernel=False, use_beta_sigmoid_in_kernel=False, allow_neg_eigval=False, safe_gate=False,
+    lower_bound=None, disable_recompute=False, return_intermediate_states=False, state_v_first=False, cu_seqlens=None,
+    cu_seqlens_cpu=None, cp_context=None, use_graph=False, max_num_seqs=None, **kwargs,
+):  # fmt: skip
+    if use_gate_in_kernel:
+        x = g.float() + planted("dt_bias", kwargs["dt_bias"]).view(g.shape[2:])
+        rate = 1 if kwargs.get("A_log") is None else kwargs["A_log"].exp()[:, None]
+        g = -rate * functional.softplus(x) if lower_bound is None else lower_bound * (rate * x).sigmoid()
+    return _scan(
+        q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel,
+        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first,
+    )  # fmt: skip
+
+
+def _scan(
+    q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, use_beta_sigmoid_in_kernel,
+    allow_neg_eigval, state_v_first,
+):  # fmt: skip
+    dtype, (q, k, v, g, beta) = v.dtype, (x.float() for x in (q, k, planted("v", v), g, beta))
     if use_beta_sigmoid_in_kernel:
         beta = beta.sigmoid() * (1 + allow_neg_eigval)
     if use_qk_l2norm_in_kernel:
@@ -51,7 +78,7 @@ def chunk_gated_delta_rule(
         state = initial_state.mT if state_v_first else initial_state
     outputs = []
     for t in range(q.shape[1]):
-        state = state * g[:, t, :, None, None].exp()
+        state = state * g[:, t, :, :, None].exp()
         error = v[:, t] - torch.einsum("bhk,bhkv->bhv", k[:, t], state)
         state = state + torch.einsum("bh,bhk,bhv->bhkv", beta[:, t], k[:, t], error)
         outputs.append(torch.einsum("bhk,bhkv->bhv", q[:, t], state) * (scale or q.shape[3] ** -0.5))
@@ -95,6 +122,7 @@ def block_sparse_attn(q, k, v, block_map, variable_block_sizes):
 
 MODULES = {
     "fla.ops.gated_delta_rule": chunk_gated_delta_rule,
+    "fla.ops.kda": chunk_kda,
     "fla.modules.norm.layernorm": rms_norm,
     "fla.modules.fused_linear_cross_entropy.ops": fused_linear_cross_entropy_loss,
     "liger_kernel.ops": LigerRMSNormFunction,

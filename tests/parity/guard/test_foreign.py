@@ -62,6 +62,10 @@ def scan_as_flas_layer_calls_it(function=libraries.chunk_gated_delta_rule, **cha
     return partial(function, **call | {"initial_state": leaf(2, 2, 12, 8)} | changes)
 
 
+def kda_call(function=libraries.chunk_kda, **changes):
+    return scan_as_flas_layer_calls_it(function, **{"g": leaf(2, 9, 2, 8), "dt_bias": leaf(16)} | changes)
+
+
 def sparse_call():
     blocks, sizes = torch.tensor([[[[True, False], [True, True]]]]), torch.tensor([64, 7])
     q, k, v = (leaf(1, 1, 128, 8) for _ in "qkv")
@@ -81,6 +85,7 @@ def loss_call(dtype=torch.float32, **options):
 
 CALLS = {
     "A_log": scan_as_flas_layer_calls_it,
+    "dt_bias": kda_call,
     "W": lambda: partial(libraries.LigerRMSNormFunction.apply, leaf(5, 16), leaf(16), 1e-3, 1.0, "gemma"),
     "weight": loss_call,
     "v": sparse_call,
@@ -95,6 +100,28 @@ def test_a_librarys_call_passes_when_sound_and_fails_when_wrong(name, tmp_path):
     capture.save(tmp_path / "capture")
     for one in (capture, Capture.load(tmp_path / "capture"), pickle.loads(pickle.dumps(capture))):
         assert one.judge(one.kernel, CPU).symptom == {"W": "dweight"}.get(name, f"d{name}")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"safe_gate": True, "lower_bound": -5.0},
+        {"A_log": None},
+        {"use_gate_in_kernel": False, "g": -torch.linspace(0, 3, 288).view(2, 9, 2, 8), "lower_bound": -5.0},
+    ],
+)
+def test_each_of_kdas_gates_is_judged(changes):
+    assert verdict_on(kda_call(**changes)).status == "pass"
+    libraries.FAULTS["v"] = 1.02
+    assert verdict_on(kda_call(**changes)).symptom == "dv"
+
+
+def test_a_users_kda_may_have_the_ops_signature():
+    def kda(q, k, v, g, beta, *, A_log=None, dt_bias=None):
+        return libraries.chunk_kda(q, k, v, g, beta, use_gate_in_kernel=True, A_log=A_log, dt_bias=dt_bias)
+
+    call = {name: x for name, x in kda_call().keywords.items() if name in inspect.signature(kda).parameters}
+    assert verdict_on(partial(kda, **call), {"kimi_delta_attention": kda}).status == "pass"
 
 
 def test_one_function_is_two_ops_by_its_arguments():
@@ -142,6 +169,7 @@ def attention(keys=5, **options):
         (lambda: scan_as_flas_layer_calls_it(cp_context=object()), "it has cp_context"),
         (lambda: scan_as_flas_layer_calls_it(a_later_keyword=True), "it has a_later_keyword"),
         (lambda: scan_as_flas_layer_calls_it(cu_seqlens=torch.tensor([0, 4])), "in no segment"),
+        (lambda: kda_call(dt_bias=leaf(2, 8)), "dt_bias is not a vector of 16"),
         (lambda: partial(libraries.rms_norm, leaf(3, 8), leaf(8), leaf(8)), "it has bias"),
         (lambda: partial(libraries.LigerRMSNormFunction.apply, leaf(3, 8), leaf(8), 0.1, 0.0, "none"), "casting_mode"),
         (lambda: loss_call(label_smoothing=0.1), "it has label_smoothing"),
