@@ -17,6 +17,7 @@ from twinops.parity.guard.tracing import HoldingBack, Observer, Taps
 
 Value = TypeVar("Value")
 MicroBatches = Callable[[], Iterable[Mapping[str, Tensor]]]
+UNHOOKED = "_twinops_unhooked"  # marks a layer that an op stands in for, which a hook would prevent
 
 
 class Ranks(Protocol):
@@ -122,7 +123,8 @@ class TappedModel:
     def layers(self) -> dict[str, nn.Module]:
         """Return the submodules by name. With several modules, each name starts with its module's."""
         layers = self._named(lambda module, prefix: module.named_modules(prefix=prefix))
-        return {name: layer for name, layer in layers.items() if name and type(layer) not in self.unhooked}
+        hooked = {name: one for name, one in layers.items() if name and UNHOOKED not in vars(one)}
+        return {name: layer for name, layer in hooked.items() if type(layer) not in self.unhooked}
 
     def _named(self, members: Callable[[nn.Module, str], Iterable[tuple[str, Value]]]) -> dict[str, Value]:
         """Return the layers or parameters of all modules, each under the first name that it has."""

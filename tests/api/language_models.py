@@ -29,7 +29,10 @@ OTHER_HYBRIDS = {
 }
 LATENT = {"layer_types": HYBRID["layer_types"], "kv_lora_rank": 16, "num_key_value_heads": 4}
 LATENT |= {"mlp_layer_types": ["dense"] * 2, "linear_head_dim": 8, "linear_num_heads": 2}
-KIMI = {"kimi_linear": LATENT, "bailing_hybrid": LATENT}
+GLM = {"layer_types": INDEXED["layer_types"], "q_lora_rank": 16, "qk_nope_head_dim": 16, "v_head_dim": 16, "hc_mult": 2}
+GLM |= {"index_topk": 16, "index_head_dim": 16, "index_n_heads": 2, "index_kpool": 2, "hc_sinkhorn_iters": 3}
+KIMI = {"kimi_linear": LATENT, "bailing_hybrid": LATENT, "glm5_next_text": LATENT | GLM}
+HYBRIDS = {name: sizes for name, sizes in MODELS.items() if sizes} | OTHER_HYBRIDS | KIMI
 IDS = torch.randint(3, 50, (2, 11), generator=torch.Generator().manual_seed(0))
 
 
@@ -49,7 +52,13 @@ def require_model_type(name):
 def language_model(name, **changes):
     require_model_type(name)
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(name, **SIZES | (MODELS | OTHER_HYBRIDS | KIMI).get(name, {}) | changes)
+    config = transformers.AutoConfig.for_model(name, **SIZES | HYBRIDS.get(name, {}) | changes)
+    if name == "glm5_next_text":  # it has a head only as a model for text and pictures
+        vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
+        config = transformers.Glm5NextConfig(
+            text_config=config, vision_config=vision | {"projection_intermediate_size": 8}
+        )
+        return shaken(transformers.Glm5NextForConditionalGeneration(config))
     return shaken(transformers.AutoModelForCausalLM.from_config(config))
 
 

@@ -23,7 +23,8 @@ def test_logits_gradients_and_cached_generation_match(name):
     patched, mask = copy.deepcopy(own), torch.arange(11) >= torch.tensor([[0], [3]])
     done = twinops.patch(patched, ops="fast" if name in ("qwen3_next", "llama") else "reference")
     hybrid = {"gated_delta_rule", "causal_conv1d", "causal_conv1d_step", "gated_rms_norm"} if MODELS[name] else set()
-    assert done.replaced.keys() == {"rms_norm", "rotary"} | hybrid and not done.left
+    loss, left = (set(), {"Gemma2ForCausalLM"}) if name == "gemma2" else ({"linear_cross_entropy"}, set())
+    assert done.replaced.keys() == {"rms_norm", "rotary"} | hybrid | loss and done.left.keys() == left
     assert list(patched.state_dict()) == list(own.state_dict())
     patched.gradient_checkpointing_enable()
     assert_same_gradients(patched.train(), own.train(), lambda model: model(IDS, use_cache=False).logits)
@@ -48,7 +49,7 @@ def test_it_reports_certifies_once_leaves_others_alone_and_is_undone(monkeypatch
     model, other = language_model("llama"), language_model("llama")
     before, attributes = model(IDS).logits, [set(vars(module)) for module in model.modules()]
     state = torch.get_rng_state()
-    with twinops.patch(model, leave="rotary") as done:
+    with twinops.patch(model, leave=["rotary", "linear_cross_entropy"]) as done:
         assert capsys.readouterr().out == "twinops patched LlamaForCausalLM, by modules: rms_norm in 5\n"
         assert other(IDS).logits.equal(before) and not calls
         model(IDS)
@@ -99,13 +100,15 @@ def test_what_computes_something_else_is_left_and_named():
 
 
 @pytest.mark.slow
-def test_a_patched_model_compiles_whole_once_its_calls_are_certified():
-    own = language_model("qwen3_5_text")
+@pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear"])
+def test_a_patched_model_compiles_whole_once_its_calls_are_certified(name):
+    own = language_model(name)
     twinops.patch(patched := copy.deepcopy(own))
     for whole in (False, True):
         torch.compiler.reset()
         compiled = torch.compile(patched, backend="eager", fullgraph=whole)
-        assert_close(compiled(IDS, use_cache=False).logits, own(IDS, use_cache=False).logits)
+        ours, theirs = (model(IDS, labels=IDS, use_cache=False) for model in (compiled, own))
+        assert_close((ours.logits, ours.loss), (theirs.logits, theirs.loss))
 
 
 def test_it_works_under_accelerates_hooks():
@@ -148,7 +151,7 @@ def test_undo_follows_a_hook_that_was_removed_and_keeps_one_that_was_added():
     assert model[0].forward.__func__ is torch.nn.RMSNorm.forward and model[1].forward is wrapper
 
 
-@pytest.mark.parametrize("wrong", [{"log": False}, {"leave": None}, {"leave": [twinops.patch]}])
+@pytest.mark.parametrize("wrong", [{"log": False}, {"leave": None}, {"leave": [twinops.patch]}, {"skip_logits": "no"}])
 def test_a_wrong_argument_is_named_before_anything_changes(wrong):
     norm = torch.nn.RMSNorm(8, 1e-6)
     with pytest.raises(UsageError, match=f"{min(wrong)} must be"):

@@ -16,23 +16,23 @@ from tests.api.language_models import (
     OTHER_HYBRIDS,
     assert_same_gradients,
     language_model,
-    require_model_type,
 )
 from twinops import reference
 from twinops.errors import UsageError
+from twinops.parity.gate.first_use import tapped_by
+from twinops.patching.changes import receivers
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
 
 @pytest.mark.parametrize("name", OTHER_HYBRIDS | KIMI)
-def test_transformers_hybrids_are_served_or_named(name):
+def test_transformers_hybrids_are_served(name):
     own = language_model(name)
     done = twinops.patch(patched := copy.deepcopy(own), ops="reference", log=None)
-    (mixer,) = [path for path, module in own.named_modules() if "Delta" in type(module).__name__]
-    if name in KIMI:
-        assert "gated_delta_rule" not in done.replaced and "does not compute gated_delta_rule" in done.left[mixer]
-    else:
-        assert done.replaced["gated_delta_rule"] == [mixer] and mixer not in done.left
+    (mixer,) = [path for path, module in own.named_modules() if hasattr(module, "conv_kernel_size")]
+    assert done.replaced["kimi_delta_attention" if name in KIMI else "gated_delta_rule"] == [mixer]
+    assert done.replaced.keys() >= {"causal_conv1d", "gated_rms_norm", "linear_cross_entropy"}
+    assert not [path for path in done.left if path.startswith(mixer)]
     assert_same_gradients(patched, own, lambda model: model(IDS, use_cache=False).logits)
     options = {"max_new_tokens": 3, "min_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
     mask = (torch.arange(11) >= torch.tensor([[0], [3]])).long()
@@ -41,18 +41,72 @@ def test_transformers_hybrids_are_served_or_named(name):
 
 
 @pytest.mark.skipif(not hasattr(transformers.Cache, "get_recurrent_states_to_keep"), reason="this cache cannot go back")
-def test_decoding_from_guessed_tokens_matches():
-    twinops.patch(patched := copy.deepcopy(own := language_model("qwen3_5_text").eval()), ops="reference", log=None)
+@pytest.mark.parametrize("name", ["qwen3_5_text", "kimi_linear"])
+def test_decoding_from_guessed_tokens_matches(name):
+    twinops.patch(patched := copy.deepcopy(own := language_model(name).eval()), ops="reference", log=None)
     prompt = IDS[:1, :4].repeat(1, 3)
     wanted = own.generate(prompt, max_new_tokens=8)
     assert patched.generate(prompt, max_new_tokens=8, prompt_lookup_num_tokens=3).equal(wanted)
 
 
-def test_a_layer_that_is_not_named_for_its_rule_is_named_in_left():
-    require_model_type("glm5_next_text")
-    config = transformers.AutoConfig.for_model("glm5_next_text", hidden_size=16, linear_num_heads=2, linear_head_dim=8)
-    layer = transformers.models.glm5_next.modeling_glm5_next.Glm5NextTextLinearAttention(config, 0)
-    assert "kimi_delta_attention does not compute" in twinops.patch(nn.Sequential(layer), log=None).left["0"]
+@pytest.mark.parametrize(
+    ("name", "changes", "bound"),
+    [
+        ("kimi_linear", {}, None),
+        ("glm5_next_text", {"linear_lower_bound": -3.0}, -3.0),
+        ("glm5_next_text", {"linear_lower_bound": None}, None),
+        ("bailing_hybrid", {}, -5.0),
+        ("bailing_hybrid", {"kda_safe_gate": False}, None),
+    ],
+)
+def test_the_scan_computes_the_forget_gate(name, changes, bound):
+    own, seen = language_model(name, **changes), []
+    twinops.patch(patched := copy.deepcopy(own), ops="reference", log=None)
+    patched = copy.deepcopy(patched)  # whose gate must be its own
+    with tapped_by(lambda op, _, ops, args, more: seen.append(more) or getattr(ops, op)(*args, **more)):
+        assert_same_gradients(patched, own, lambda model: model(IDS, use_cache=False).logits)
+    assert [call["lower_bound"] for call in seen if "A_log" in call] == [bound]
+
+
+def test_a_forget_gate_with_a_hook_or_an_adapter_keeps_them():
+    twinops.patch(patched := copy.deepcopy(own := language_model("kimi_linear")), ops="reference", log=None)
+    for part in ("forget_gate.f_a_proj", "forget_gate"):
+        for model in (patched, own):
+            model.model.layers[0].self_attn.get_submodule(part).register_forward_hook(lambda _, __, y: 3 * y)
+        assert_close(patched(IDS).logits, own(IDS).logits, atol=2e-5, rtol=1e-4)
+
+
+class Uses:
+    def whole(self, x):
+        g = self.gate(x)
+        return recur(g=g)
+
+    def split(self, x):
+        head, tail = torch.tensor_split(self.gate(x), 2)
+        return recur(head), recur(g=tail[:1])
+
+    def scaled(self, x):
+        g = self.gate(x)
+        return recur(g=g), 2 * g
+
+    def changed(self, x):
+        g = self.gate(x)
+        g *= 2
+        return recur(g=g)
+
+    def overwritten(self, x):
+        g = self.gate(x)
+        g[0] = 0
+        return recur(g=g)
+
+    def kept(self, x):
+        self.g = self.gate(x)
+        return recur(g=self.g)
+
+
+def test_a_result_is_private_only_if_nothing_but_calls_get_it():
+    found = {name: receivers(one, "gate", in_slices=True) for name, one in vars(Uses).items() if name[0] != "_"}
+    assert {name: len(calls) for name, calls in found.items() if calls} == {"whole": 1, "split": 2}
 
 
 def recur(query, key, value, g, beta, initial_state=None, output_final_state=False, use_qk_l2norm_in_kernel=True, **_):

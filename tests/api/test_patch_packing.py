@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
 
 import twinops
-from tests.api.language_models import HYBRID, IDS, OTHER_HYBRIDS, SIZES, language_model, shaken
+from tests.api.language_models import HYBRID, IDS, KIMI, OTHER_HYBRIDS, SIZES, language_model, shaken
 from twinops.errors import UsageError
 from twinops.patching.marks import Marks
 
@@ -59,7 +59,11 @@ def apart(own, rows):
 
 def takes_offsets(name="qwen3_5"):
     module = getattr(getattr(transformers.models, name), f"modeling_{name}")
-    return 'kwargs.get("cu_seq_lens_q")' in (code := inspect.getsource(module)) or 'pop("cu_seq_lens_q"' in code
+    return (
+        name in ("kimi_linear", "glm5_next", "bailing_hybrid")
+        or 'kwargs.get("cu_seq_lens_q")' in (code := inspect.getsource(module))
+        or 'pop("cu_seq_lens_q"' in code
+    )
 
 
 def assert_apart_or_too_old(run, wanted, name="qwen3_5"):
@@ -86,11 +90,11 @@ def test_documents_of_any_lengths_stay_apart(qwen, cuts, data):
         assert_apart_or_too_old(lambda: patched(IDS[: len(rows)], **marks).logits, apart(own, rows))
 
 
-@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_moe_text", *OTHER_HYBRIDS])
+@pytest.mark.parametrize("name", ["qwen3_next", "qwen3_5_moe_text", *OTHER_HYBRIDS, *KIMI])
 @pytest.mark.parametrize(("mark", "rows"), [("position_ids", [[4, 7]]), ("seq_idx", [[5, 6], [3, 8]])])
 def test_each_hybrid_keeps_documents_apart(name, mark, rows):
     own, patched = pair(name)
-    if name.startswith("qwen4") and len(rows) > 1:
+    if name.startswith(("qwen4", "glm5")) and len(rows) > 1:
         with pytest.raises(UsageError, match="takes packed documents in one row"):
             patched(IDS, **marks_of(rows)[mark])
         return
@@ -203,7 +207,9 @@ def test_what_would_leak_is_refused(qwen):
             patched(IDS[:1], **call)
 
 
-@pytest.mark.parametrize(("name", "leave"), [("kimi_linear", ()), ("qwen3_5_text", "gated_delta_rule")])
+@pytest.mark.parametrize(
+    ("name", "leave"), [("kimi_linear", "kimi_delta_attention"), ("qwen3_5_text", "gated_delta_rule")]
+)
 def test_a_layer_that_keeps_its_own_scan_refuses_packed_documents(name, leave):
     twinops.patch(model := language_model(name), ops="reference", leave=leave, log=None)
     with pytest.raises(UsageError, match=r"layers\.0\.\w+ (keeps a kernel of its own|takes no offsets)"):

@@ -1,8 +1,9 @@
-"""`twinops.patch`: certified fast ops in one instance of a transformers or diffusers model."""
+"""`twinops.patch`: certified fast ops in one instance of a transformers, fla or diffusers model."""
 
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from twinops.errors import UsageError, require_known
 from twinops.models.video.attention import VideoAttention
 from twinops.ops import OP_NAMES
 from twinops.parity.gate.first_use import FirstUse
-from twinops.patching import delta_rule, norms, packing, rotary, video
+from twinops.patching import delta_rule, fla, loss, norms, packing, rotary, video
 from twinops.patching.changes import Change, Declined
 
 __all__ = ["Patch", "patch"]
@@ -84,16 +85,20 @@ def patch(
     tile: tuple[int, int, int] = (4, 4, 4),
     leave: Collection[str] = (),
     log: Callable[[str], None] | None = print,
+    skip_logits: bool = False,
 ) -> Patch:
     """Put twinops' ops into this instance. Its classes, other instances and its state dict stay as they are.
 
     `ops` is as for `--ops`. `sparsity` turns on VSA in a Wan transformer. Ops in `leave` keep the model's own code.
+    With `skip_logits`, a call with labels in training mode returns the loss and no logits.
     """
     if not isinstance(model, nn.Module):
         hint = ": for a pipeline, give its transformer or its vae" * hasattr(model, "components")
         raise UsageError(f"patch takes a torch.nn.Module, not a {type(model).__name__}{hint}")
     if not (log is None or callable(log)):
         raise UsageError(f"log must be a function such as print, or None, not {log!r}")
+    if not isinstance(skip_logits, bool):
+        raise UsageError(f"skip_logits must be True or False, not {skip_logits!r}")
     leave = [leave] if isinstance(leave, str) else leave
     if not isinstance(leave, Collection) or not all(isinstance(op, str) for op in leave):
         raise UsageError(f'leave must be names of ops, such as ["rotary"], not {leave!r}')
@@ -103,27 +108,25 @@ def patch(
         raise UsageError(f"this {type(model).__name__} is patched already: undo that first")
     attention = VideoAttention() if sparsity is None else VideoAttention(kind="vsa", sparsity=sparsity, tile=tile)
     serving, changes, left = FirstUse(ops, log), list[Change](), {}
+    losses = partial(loss.changes, skip_logits=skip_logits)
     for name, module in model.named_modules():
-        for find in (norms.changes, rotary.changes, delta_rule.changes, video.changes):
+        for find in (norms.changes, rotary.changes, delta_rule.changes, fla.changes, video.changes, losses):
             try:
                 changes += find(module, serving.ops, attention, set(OP_NAMES) - set(leave))
             except Declined as why:
                 left[name or type(model).__name__] = str(why)
-    if attention.gated and not any("video_sparse_attention" in change.ops for change in changes):
-        raise UsageError(
-            "\n".join(
-                [
-                    f"sparsity is for diffusers' Wan transformer, and {type(model).__name__} has none to patch",
-                    *_reasons(left),
-                ]
-            )
-        )
+    for is_asked, op, purpose in (
+        (attention.gated, "video_sparse_attention", "sparsity is for diffusers' Wan transformer"),
+        (skip_logits, "linear_cross_entropy", "skip_logits is for a language model's loss"),
+    ):
+        if is_asked and not any(op in change.ops for change in changes):
+            raise UsageError("\n".join([f"{purpose}, and {type(model).__name__} has none to patch", *_reasons(left)]))
     if not changes:
-        known = "gated delta rules, Llama-style RMSNorm and rotary, and diffusers' Wan transformer and Hunyuan VAEs"
+        known = "delta rules, Llama-style RMSNorm and rotary, causal-LM losses, and diffusers' Wan and Hunyuan VAEs"
         raise UsageError(
             "\n".join([f"patch finds nothing to replace in {type(model).__name__}; it knows {known}", *_reasons(left)])
         )
-    served = {change.module: change.ops for change in changes}
+    served = {change.module: change.ops for change in changes if change.ops}
     for name, stack, mixers in packing.find_stacks(model):
         try:
             changes.append(packing.keep_documents_apart(stack, mixers, served))

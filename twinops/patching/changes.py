@@ -1,8 +1,10 @@
 """Change one module through attributes of the instance, which hide those of its class."""
 
+import ast
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from inspect import getclosurevars, unwrap
+from functools import cache
+from inspect import getclosurevars, getsource, signature, unwrap
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
@@ -26,6 +28,64 @@ def with_forward(module: nn.Module, ops: Sequence[str], forward: Callable[..., A
     if (own := vars(module).get(key)) is not None and getattr(own, "__func__", None) is not type(module).forward:
         raise Declined("something else has replaced its forward")
     return Change(module, ops, {key: MethodType(forward, module)})
+
+
+def in_place_of(own: Any, forward: Any) -> Any:
+    """Give a wrapper the signature of `own`. With `functools.wraps`, accelerate's `unwrap_model` would strip it."""
+    forward.__signature__, forward.__name__, forward.__doc__ = signature(own), own.__name__, own.__doc__
+    return forward
+
+
+class WithMembers:
+    """A module as one call of its forward sees it: with these members in place of its own."""
+
+    def __init__(self, module: nn.Module, **members: Any) -> None:
+        object.__setattr__(self, "_module", module)
+        object.__setattr__(self, "_members", members)
+
+    def __getattr__(self, name: str) -> Any:
+        return self._members[name] if name in self._members else getattr(self._module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._module, name, value)
+
+
+@cache
+def receivers(forward: Any, member: str, *, in_slices: bool = False) -> list[ast.Call] | None:
+    """Return the calls that a method passes the result of `self.<member>(x)` to, or None if it has any other use.
+
+    With `in_slices`, the result may be indexed or split on the way.
+    """
+    try:
+        nodes = list(ast.walk(ast.parse(f"if 1:\n{getsource(forward)}")))
+    except (OSError, TypeError, SyntaxError):
+        return None
+    parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
+    reads = [node for node in nodes if isinstance(node, ast.Attribute) and node.attr == member]
+    named = [node for node in nodes if isinstance(node, ast.Name)]
+    if len(reads) != 1 or ast.unparse(reads[0].value) != "self" or any(one.id == "super" for one in named):
+        return None
+    if not isinstance(first := parents[reads[0]], ast.Call) or len(first.args) != 1 or first.keywords:
+        return None
+    found, values = [], list[ast.AST]([first])
+    while values:
+        user = parents[value := values.pop()]
+        user = parents[user] if isinstance(user, ast.keyword) else user
+        if isinstance(user, ast.Assign):
+            targets = [one for target in user.targets for one in getattr(target, "elts", [target])]
+            uses = [one for one in named if one.id in map(ast.unparse, targets) and one not in targets]
+            if not all(one in named for one in targets) or any(isinstance(one.ctx, ast.Store) for one in uses):
+                return None
+            values += uses
+        elif in_slices and isinstance(user, ast.Subscript) and user.value is value:
+            values.append(user)
+        elif not isinstance(user, ast.Call):
+            return None
+        elif in_slices and ast.unparse(user.func) == "torch.tensor_split":
+            values.append(user)
+        else:
+            found.append(user)
+    return found
 
 
 def computes_the_same(own: Callable[..., Any], ours: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:

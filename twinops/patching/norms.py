@@ -13,6 +13,7 @@ from twinops._compat import replace_parameters
 from twinops.errors import UsageError
 from twinops.models.video.attention import VideoAttention
 from twinops.ops import Ops
+from twinops.patching import fla
 from twinops.patching.changes import Change, Declined, with_forward
 
 _REFERENCES = Ops()
@@ -21,6 +22,8 @@ _REFERENCES = Ops()
 def changes(module: nn.Module, ops: Ops, _attention: VideoAttention, wanted: Collection[str]) -> Iterator[Change]:
     name = type(module).__name__
     if not ("RMSNorm" in name or name.endswith("T5LayerNorm")) or type(module).__module__.startswith("twinops."):
+        return
+    if fla.op_of(module) is not None:
         return
     if (op := "gated_rms_norm" if "Gated" in name else "rms_norm") not in wanted:
         return
@@ -91,10 +94,12 @@ def _ungated(module: nn.Module, ops: Ops, eps_key: str, x: Tensor, weight: Tenso
 
 
 def _gated(module: nn.Module, ops: Ops, eps_key: str, x: Tensor, gate: Tensor, weight: Tensor) -> Change:
-    if not _is_same(
-        _probe(module, weight, x, gate), _REFERENCES.gated_rms_norm(x, gate, weight, getattr(module, eps_key))
-    ):
-        raise Declined("it does not compute norm(x) * weight * silu(gate)")
+    own, eps = _probe(module, weight, x, gate), getattr(module, eps_key)
+    for activation in ("silu", "sigmoid"):
+        if _is_same(own, _REFERENCES.gated_rms_norm(x, gate, weight, eps, activation=activation)):
+            break
+    else:
+        raise Declined("it does not compute norm(x) * weight * silu(gate), nor the same with a sigmoid")
 
     _, *names = inspect.signature(type(module).forward).parameters
     if len(names) != 2:
@@ -104,6 +109,7 @@ def _gated(module: nn.Module, ops: Ops, eps_key: str, x: Tensor, gate: Tensor, w
         given = dict(zip(names, args, strict=False)) | kwargs
         if given.get(names[1]) is None:
             raise UsageError('this model calls its gated norm with no gate: patch it with leave=["gated_rms_norm"]')
-        return ops.gated_rms_norm(given[names[0]], given[names[1]], self.weight, getattr(self, eps_key))
+        x, gate = (given[name] for name in names)
+        return ops.gated_rms_norm(x, gate, self.weight, getattr(self, eps_key), activation=activation)
 
     return with_forward(module, ["gated_rms_norm"], forward)

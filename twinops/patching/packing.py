@@ -18,7 +18,8 @@ from torch.nn.functional import pad
 from twinops._compat import assert_async
 from twinops.errors import UsageError
 from twinops.patching.changes import Change, globals_read, with_forward
-from twinops.patching.delta_rule import is_mixer
+from twinops.patching.delta_rule import is_mixer, is_served
+from twinops.patching.fla import is_from_fla
 from twinops.patching.marks import OFFSETS, Marks, agreed_starts
 
 
@@ -28,7 +29,8 @@ def find_stacks(model: nn.Module) -> Iterator[tuple[str, nn.Module, dict[str, nn
     unclaimed = {name: module for name, module in modules.items() if is_mixer(module)}
     for name, module in reversed(modules.items()):
         inside = [one for one in unclaimed if not name or one.startswith(f"{name}.")]
-        if inside and inspect.signature(type(module).forward).parameters.keys() >= {"inputs_embeds", "position_ids"}:
+        names = inspect.signature(forward := type(module).forward).parameters if inside else {}
+        if "inputs_embeds" in names and ("position_ids" in names or is_from_fla(forward)):
             yield name, module, {one: unclaimed.pop(one) for one in inside}
 
 
@@ -38,6 +40,8 @@ def keep_documents_apart(
     """Return a change that completes the marks of a packed call, or refuses it if some layer would ignore them."""
     own = type(stack).forward
     names = list(inspect.signature(own).parameters)[1:]
+    if is_from_fla(own):
+        return with_forward(stack, [], _with_offsets(own, names))
     needs = {_mark_needed(mixer, served.get(mixer, ())): name for name, mixer in reversed(list(mixers.items()))}
     in_one_row = "create_compression_mask" in globals_read(own)  # Qwen4's attention
 
@@ -49,13 +53,27 @@ def keep_documents_apart(
     return with_forward(stack, [], forward)
 
 
+def _with_offsets(own: Any, names: list[str]) -> Any:
+    """Return the forward of one of fla's models, whose layers all read `cu_seqlens` and no other mark."""
+
+    @wraps(own)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        call = dict(zip(names, args, strict=False)) | kwargs
+        if call.get("cu_seqlens") is None:  # with it, fla keeps a cached state for each document
+            call = _with_all_marks(self, call, {}, in_one_row=True)
+            call |= {"cu_seqlens": call["cu_seq_lens_q"]} if call.get("seq_idx") is not None else {}
+        return own(self, **call)
+
+    return forward
+
+
 def _mark_needed(mixer: nn.Module, served: Collection[str]) -> str | None:
     """Return the keyword that a layer's own scan needs from the caller: "" for none, and None if none reaches it."""
     code = inspect.unwrap(type(mixer).forward).__code__
     passes_keywords_on = any(one.opname == "DICT_MERGE" for one in dis.get_instructions(code))  # f(x, **kwargs)
     if not (passes_keywords_on or "cu_seq_lens_q" in code.co_consts):
         return None
-    if "gated_delta_rule" in served and "causal_conv1d" in served:
+    if is_served(served):
         return ""
     return "cu_seq_lens_q" if "cu_seq_lens_q" in code.co_consts else "cu_seqlens"
 
@@ -83,7 +101,7 @@ def _with_all_marks(
     starts = agreed_starts(marks)
     _refuse_what_would_leak(call, needs, marks, has_cache=cache is not None)
     if in_one_row and rows > 1:
-        raise UsageError(f"{type(stack).__name__}'s attention takes packed documents in one row, and not in {rows}")
+        raise UsageError(f"{type(stack).__name__} takes packed documents in one row, and not in {rows}")
     if not torch.compiler.is_compiling():
         _refuse_gaps(call.get("position_ids"), real, within=read.follows & ~starts)
 
