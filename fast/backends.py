@@ -8,12 +8,12 @@ import shutil
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -161,14 +161,30 @@ def under_ticket(backend: str) -> Iterator[str]:
         swap_ticket(before)
 
 
-@contextmanager
-def running(backend: str, folder: str, x: Tensor) -> Iterator[ModuleType]:
-    """Yield the backend's module in an op's folder, on the device of `x` and outside autocast."""
-    autocasting = torch.is_autocast_enabled(x.device.type)
-    with (
-        under_ticket(backend) as name,
-        torch.cuda.device(x.device) if x.is_cuda else nullcontext(),
-        torch.autocast(x.device.type, enabled=False) if autocasting else nullcontext(),
-        nullcontext() if name == TRITON else compiling_steps(name == COMPILED),
-    ):
-        yield _module(name, folder)
+class running:
+    """Give the backend's module in an op's folder, under its ticket, on the device of `x` and outside autocast.
+
+    It is on every call's path, so it enters only the contexts that would change something.
+    """
+
+    def __init__(self, backend: str, folder: str, x: Tensor) -> None:
+        name, _, self._ticket = backend.partition("@")
+        self._module = _module(name, folder)
+        self._contexts: list[AbstractContextManager[Any]] = []
+        if x.is_cuda and x.get_device() != torch.cuda.current_device():
+            self._contexts.append(torch.cuda.device(x.device))
+        if torch.is_autocast_enabled(device_type := "cuda" if x.is_cuda else x.device.type):
+            self._contexts.append(torch.autocast(device_type, enabled=False))
+        if name in (COMPILED, UNCOMPILED):
+            self._contexts.append(compiling_steps(name == COMPILED))
+
+    def __enter__(self) -> ModuleType:
+        for context in self._contexts:
+            context.__enter__()
+        self._before = swap_ticket(self._ticket or current_ticket())
+        return self._module
+
+    def __exit__(self, *error: Any) -> None:
+        swap_ticket(self._before)
+        for context in reversed(self._contexts):
+            context.__exit__(None, None, None)

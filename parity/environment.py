@@ -21,6 +21,7 @@ import torch
 from twinops import __version__, _compat, fast
 from twinops.fast.backends import COMPILED, INTERPRETING, TORCH, TRITON, UNCOMPILED, cpp_compiler
 from twinops.fast.common.configs import launch_settings
+from twinops.fast.common.dispatch import LibraryOp
 from twinops.outside import OutsideKernel
 
 _COMPILER_VARIABLE = re.compile(r"TRITON_|TORCHINDUCTOR_|TORCHDYNAMO_|TORCH_COMPILE_|.*(PTXAS|LLVM|MLIR|MMA)_")
@@ -140,7 +141,7 @@ def _parts_of(part: Any, package: str) -> list[Any]:
     """Return the replaceable callables inside it: those of our classes, wrappers and library ops."""
     if inspect.isclass(part):
         return [x for name, x in vars(part).items() if name != "__new__"] if package == "twinops" else []
-    if isinstance(part, _compat.CustomOpDef):
+    if isinstance(part, _compat.CustomOpDef | LibraryOp):
         return list(vars(part).values())
     names = ("__wrapped__", "__func__", "func") if package not in ("torch", "triton") else ("__wrapped__",)
     return [getattr(part, name, None) for name in names]

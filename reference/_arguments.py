@@ -13,7 +13,11 @@ def check_shape(name: str, x: Tensor | None, layout: str, *sizes: int | None) ->
     """Require one axis for each of `sizes`, where None is any size."""
     if x is None:
         return
-    if x.ndim != len(sizes) or any(size is not None and size != got for size, got in zip(sizes, x.shape, strict=True)):
+    shape = x.shape
+    fits = len(shape) == len(sizes)
+    for axis, size in enumerate(sizes):  # a generator would cost an eager call twice the time
+        fits = fits and (size is None or size == shape[axis])
+    if not fits:
         wanted = ", ".join("*" if size is None else str(size) for size in sizes)
         raise ValueError(f"{name} must have shape {layout} = [{wanted}], got {list(x.shape)}")
 

@@ -55,7 +55,9 @@ def type_check(function: Callable[..., Any]) -> Callable[[Sequence[Any], Mapping
 
     def check(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         for name, value in (*zip(positional, args), *kwargs.items()):  # noqa: B905
-            if name in classes and not _is_one_of(value, classes[name], differentiable=differentiable):
+            if name not in classes or type(value) in classes[name]:
+                continue
+            if not _is_one_of(value, classes[name], differentiable=differentiable):
                 got = "None" if value is None else type(value).__name__
                 raise ArgumentTypeError(f"{name} must be {accepted[name][0]}, got {got}")
 

@@ -45,6 +45,12 @@ def sees_a_global_hook(function):
     return seen and not function()
 
 
+def sees(function, context):
+    with context():
+        seen = function()
+    return seen and not function()
+
+
 THREE, HALVES = [torch.full((1,), 3.0)], torch.full((2,), 0.5)
 STILL_HOLDS = {
     "dynamo_config": lambda x: x.recompile_limit and x.accumulated_recompile_limit and x.patch,
@@ -62,6 +68,12 @@ STILL_HOLDS = {
     "GraphLowering": lambda x: hasattr(x, "save_output_code"),
     "CustomOpDef": lambda x: inspect.isclass(x) and callable(x.register_autograd),
     "DispatchKey": lambda x: x.ADInplaceOrView is not None,
+    "DispatchKeySet": lambda x: x(_compat.DispatchKey.CPU).raw_repr() > 0,
+    "dispatch_keys": lambda x: x(HALVES).has(_compat.DispatchKey.CPU),
+    "included_dispatch_keys": lambda x: sees(lambda: x().has(_compat.DispatchKey.Python), _compat.TorchDispatchMode),
+    "BelowAutograd": lambda x: sees(lambda: not torch.ones(1, requires_grad=True).neg().requires_grad, x),
+    "is_profiling": lambda x: sees(x, torch.profiler.profile),
+    "dynamo_callback": lambda x: x() is None,
     "ExcludeDispatchKeyGuard": lambda x: hasattr(x, "__enter__"),
     "TorchDispatchMode": lambda x: callable(x.__torch_dispatch__),
     "scoped_library": lambda x: hasattr(x("aten", "IMPL"), "__enter__"),
@@ -88,6 +100,8 @@ STILL_HOLDS = {
     "HashStore": lambda x: isinstance(x(), torch.distributed.Store),
     "AsyncCompileMode": lambda x: takes(x, "executor", "ignore_errors"),
     "FutureKernel": lambda x: callable(x.result),
+    "triton_driver": lambda x: callable(x.set_active),
+    "runtime_knobs": lambda x: x.launch_enter_hook.calls == x.launch_exit_hook.calls == [] and not x.debug,
     "nvidia_knobs": lambda x: Path(x.ptxas.path).is_file(),
 }
 

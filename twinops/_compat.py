@@ -3,6 +3,8 @@
 Names are imported on first use, since some take seconds. Each is the library's own object, which Dynamo can trace.
 """
 
+import sys
+from collections.abc import Hashable, Iterable, Mapping
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +17,7 @@ PRIVATE = {
     "DynamoError": "torch._dynamo.exc:TorchDynamoException",
     "DynamoUnsupported": "torch._dynamo.exc:Unsupported",
     "maybe_mark_dynamic": "torch._dynamo:maybe_mark_dynamic",
+    "dynamo_callback": "torch._C:_dynamo.eval_frame.get_eval_frame_callback",
     "TracingContext": "torch._guards:TracingContext",
     "guard_scalar": "torch.fx.experimental.symbolic_shapes:guard_scalar",
     "has_static_value": "torch.fx.experimental.symbolic_shapes:has_static_value",
@@ -28,6 +31,11 @@ PRIVATE = {
     # The dispatcher
     "CustomOpDef": "torch._library.custom_ops:CustomOpDef",
     "DispatchKey": "torch._C:DispatchKey",
+    "DispatchKeySet": "torch._C:DispatchKeySet",
+    "dispatch_keys": "torch._C:_dispatch_keys",
+    "included_dispatch_keys": "torch._C:_dispatch_tls_local_include_set",
+    "BelowAutograd": "torch._C:_AutoDispatchBelowADInplaceOrView",
+    "is_profiling": "torch.autograd:_profiler_enabled",
     "ExcludeDispatchKeyGuard": "torch._C:_SetExcludeDispatchKeyGuard",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "scoped_library": "torch.library:_scoped_library",
@@ -55,8 +63,11 @@ PRIVATE = {
     # Triton. These have no underscore, but change between releases.
     "AsyncCompileMode": "triton:AsyncCompileMode",
     "FutureKernel": "triton:FutureKernel",
+    "triton_driver": "triton.runtime:driver",
+    "runtime_knobs": "triton:knobs.runtime",
     "nvidia_knobs": "triton:knobs.nvidia",
 }
+_this: Any = sys.modules[__name__]  # for the names above, since a bare one would not be imported
 
 
 def __getattr__(name: str) -> Any:
@@ -113,3 +124,24 @@ def fsdp_gradient_slots(module: Any) -> list[tuple[Any, str]]:
             slots += [(one._unsharded_param, "grad")] if hasattr(one, "_unsharded_param") else []
         slots += [(group, "_partial_reduce_output")] if group is not None else []
     return slots
+
+
+def specialize(
+    function: Any, arguments: Iterable[Any], options: Mapping[str, Any]
+) -> tuple[int, Hashable, Iterable[Any]]:
+    """Return a Triton launch's device, all that selects its build, and the values of the kernel's parameters."""
+    device = _this.triton_driver.active.get_current_device()
+    values, specialization, others = function.device_caches[device][-1](*arguments, **options)
+    return device, (device, _this.runtime_knobs.debug, *specialization, *others.items()), values.values()
+
+
+def has_launch_hooks() -> bool:
+    """Return whether a tool such as Proton watches Triton's launches. A hook is a chain of calls, or one function."""
+    enter, leave = _this.runtime_knobs.launch_enter_hook, _this.runtime_knobs.launch_exit_hook
+    return bool(getattr(enter, "calls", enter) or getattr(leave, "calls", leave))
+
+
+def launch_compiled(compiled: Any, grid: tuple[int, ...], device: int, values: Iterable[Any]) -> None:
+    """Launch a loaded Triton build on the current stream, as `JITFunction.run` does at its end, but with no hooks."""
+    stream = _this.triton_driver.active.get_current_stream(device)
+    compiled.run(*(*grid, 1, 1)[:3], stream, compiled.function, compiled.packed_metadata, None, None, None, *values)

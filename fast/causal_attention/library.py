@@ -3,12 +3,12 @@
 from types import ModuleType
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
 from twinops.fast.builds import report_build
 from twinops.fast.causal_attention import _flash
+from twinops.fast.common.dispatch import custom_op
 from twinops.fast.common.library import empty_upcast, for_every_input, zero_gradients
 from twinops.reference._arguments import check_offsets
 
@@ -20,7 +20,7 @@ def _choose(sliced: ModuleType, q: Tensor, cu_seqlens: Tensor | None, window: in
     return _flash if is_flash else sliced
 
 
-@torch.library.custom_op("twinops::causal_attention", mutates_args=())
+@custom_op("causal_attention")
 def causal_attention(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor | None, window: int | None, backend: str
 ) -> tuple[Tensor, Tensor]:
@@ -38,7 +38,7 @@ def _allocate(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return q.new_empty(q.shape), empty_upcast(q, q.shape[2], q.shape[0] * q.shape[1])
 
 
-@torch.library.custom_op("twinops::causal_attention_backward", mutates_args=())
+@custom_op("causal_attention_backward")
 def causal_attention_backward(
     q: Tensor,
     k: Tensor,

@@ -1,19 +1,22 @@
 """The host's side of a Triton launch: the `Kernel` decorator, and the layouts in which kernels take tensors."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial, wraps
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from twinops._compat import AsyncCompileMode, FutureKernel
+from twinops._compat import AsyncCompileMode, FutureKernel, has_launch_hooks, launch_compiled, specialize
 from twinops.fast.builds import build_name, report_build
 
+Descriptor = TypeVar("Descriptor")
+
+_MOST_GEOMETRIES = 1024
 # Kernels add a 64-bit base to 32-bit offsets within a tile of at most 128 rows.
 _LARGEST_ROW_STRIDE = 2**31 // 128
 
@@ -26,24 +29,56 @@ _ahead = _Ahead()
 
 
 class Kernel:
-    """A `triton.jit` function that the host launches. Each launch reports the build that ran."""
+    """A `triton.jit` or `gluon.jit` function that the host launches. Each launch reports the build that ran.
+
+    Triton's `run` finds a build once. Later launches that it would specialise alike go straight to that build.
+    """
 
     def __init__(self, function: Any) -> None:
         self.function, self.name = function, function.fn.__name__
+        self._builds: dict[Any, tuple[Any, str]] = {}
 
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
-        def launch(*arguments: Any, **options: Any) -> None:
-            # Left out, fusion follows Triton's version and TRITON_DEFAULT_FP_FUSION. The kernels were tuned with it.
-            compiled = self.function.run(
-                *arguments, grid=grid, warmup=_ahead.builds is not None, enable_fp_fusion=True, **options
-            )
-            if _ahead.builds is not None:
-                _ahead.builds[id(compiled)] = compiled
-            else:
-                # The hash is Triton's cache key: source, specialisation, options, compiler and assembler.
-                report_build(build_name(self.name, "interpreted" if compiled is None else compiled.hash))
+        return partial(self._launch, grid)
 
-        return launch
+    def _launch(self, grid: tuple[int, ...], /, *arguments: Any, **options: Any) -> None:
+        if self._builds and _ahead.builds is None and not has_launch_hooks():
+            device, key, values = specialize(self.function, arguments, options)
+            if (found := self._builds.get(key)) is not None:
+                launch_compiled(found[0], grid, device, values)
+                return report_build(found[1])
+        # Left out, fusion follows Triton's version and TRITON_DEFAULT_FP_FUSION. The kernels were tuned with it.
+        compiled = self.function.run(
+            *arguments, grid=grid, warmup=_ahead.builds is not None, enable_fp_fusion=True, **options
+        )
+        if _ahead.builds is not None:
+            _ahead.builds[id(compiled)] = compiled
+        elif compiled is None:
+            report_build(build_name(self.name, "interpreted"))
+        else:
+            # The hash is Triton's cache key: source, specialisation, options, compiler and assembler.
+            build = build_name(self.name, compiled.hash)
+            self._builds[specialize(self.function, arguments, options)[1]] = compiled, build
+            report_build(build)
+
+
+def by_geometry(describe: Callable[..., Descriptor]) -> Callable[..., Descriptor]:
+    """Make a function of (a tensor, *options) build and validate its TMA descriptor once for each shape and strides."""
+    known: dict[Any, tuple[Any, dict[str, Any]]] = {}
+
+    @wraps(describe)
+    def described(x: Tensor, *options: Hashable) -> Descriptor:
+        if (found := known.get(key := (x.shape, x.stride(), x.dtype, options))) is None:
+            if len(known) >= _MOST_GEOMETRIES:
+                known.clear()
+            first = describe(x, *options)
+            known[key] = type(first), vars(first) | {"base": None}  # which keeps no tensor alive
+            return first
+        descriptor = object.__new__(found[0])
+        vars(descriptor).update(found[1], base=x)
+        return descriptor
+
+    return described
 
 
 @contextmanager
@@ -75,11 +110,10 @@ def aligned(x: Tensor) -> Tensor:
 
 def as_rows(x: Tensor, inner_axes: int = 1) -> Tensor:
     """Return x as [rows, width] with unit stride along a row. An aligned slice of a larger buffer is not copied."""
-    width = prod(x.shape[-inner_axes:])
-    rows = x.reshape(-1, width)
-    stride = rows.stride(0)
+    rows = x if x.ndim == 2 and inner_axes == 1 else x.reshape(-1, prod(x.shape[-inner_axes:]))
+    width, (stride, step) = rows.shape[1], rows.stride()
     is_aligned = stride % 16 == 0 and width % 16 == 0 and rows.data_ptr() % 16 == 0
-    if rows.stride(1) == 1 and is_aligned and stride < _LARGEST_ROW_STRIDE:
+    if step == 1 and is_aligned and stride < _LARGEST_ROW_STRIDE:
         return rows
     return aligned(rows).as_strided(rows.shape, (width, 1))
 

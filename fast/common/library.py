@@ -14,8 +14,7 @@ def as_outputs(like: Tensor, *results: Tensor | None) -> list[Tensor]:
     tensors: list[Tensor] = []
     for result in results:
         tensor = like.new_empty(0) if result is None else result.contiguous()
-        shared = any(tensor is other for other in tensors)
-        tensors.append(tensor.clone() if shared else tensor)
+        tensors.append(tensor.clone() if id(tensor) in map(id, tensors) else tensor)
     return tensors
 
 

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
+from twinops.fast.common.dispatch import custom_op
 from twinops.fast.common.library import as_outputs, for_every_input, none_if_absent, zero_gradients
 
 
-@torch.library.custom_op("twinops::locate_tokens", mutates_args=())
+@custom_op("locate_tokens")
 def locate_tokens(cu_seqlens: Tensor, tokens: int, backend: str) -> Tensor:
     """Return each token's position in its segment, or -1 for a token in none."""
     with running(backend, "conv", cu_seqlens) as module:
@@ -21,7 +22,7 @@ def _allocate_positions(cu_seqlens: Tensor, tokens: int, backend: str) -> Tensor
     return cu_seqlens.new_empty(tokens, dtype=torch.int32)
 
 
-@torch.library.custom_op("twinops::conv", mutates_args=())
+@custom_op("conv")
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor | None, silu: bool, backend: str) -> Tensor:
     if x.numel() == 0:
         return _allocate(x)
@@ -34,7 +35,7 @@ def _allocate(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
-@torch.library.custom_op("twinops::conv_backward", mutates_args=())
+@custom_op("conv_backward")
 def conv_backward(
     dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor | None, silu: bool, backend: str
 ) -> list[Tensor]:

@@ -182,7 +182,7 @@ def locate(cu_seqlens: Tensor, tokens: int) -> Tensor:
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor | None, silu: bool) -> Tensor:
     tile = for_device(TABLE, x.device).forward
-    rows, y = as_rows(x), x.new_empty(x.shape)
+    rows, y = as_rows(x), x.new_empty(*x.shape)
     _conv_forward[_grid(rows, tile)](
         rows, aligned(weight), aligned_or_none(bias), positions, y, stride=rows.stride(0), rows=rows.shape[0],
         tokens=x.shape[1], SILU=silu, TAPS=weight.shape[1], CHANNELS=x.shape[2], ROWS=tile.rows, COLUMNS=tile.columns,
@@ -196,7 +196,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return (dx, dweight, dbias)."""
     tile, (channels, taps) = for_device(TABLE, x.device).backward, weight.shape
-    rows, dy, dx = as_rows(x), as_rows(dy), x.new_empty(x.shape)
+    rows, dy, dx = as_rows(x), as_rows(dy), x.new_empty(*x.shape)
     blocks = ceil_div(rows.shape[0], tile.rows)
     dweight = x.new_empty(blocks, taps * channels, dtype=torch.float32)
     dbias = None if bias is None else dweight.new_empty(blocks, channels)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
+from twinops.fast.common.dispatch import custom_op
 from twinops.fast.common.library import add_matmul, for_every_input, matmul
 from twinops.reference._arguments import check_labels
 from twinops.reference._common import upcast
@@ -17,7 +18,7 @@ from twinops.reference._common import upcast
 _LOGITS_AT_ONCE = 2**27
 
 
-@torch.library.custom_op("twinops::cross_entropy", mutates_args=())
+@custom_op("cross_entropy")
 def cross_entropy(
     x: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, want_dx: bool, want_dweight: bool, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:

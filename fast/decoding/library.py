@@ -10,6 +10,7 @@ from torch import Tensor
 
 from twinops import reference
 from twinops.fast.backends import running
+from twinops.fast.common.dispatch import custom_op
 
 
 class _Destinations(threading.local):
@@ -43,7 +44,7 @@ def _destination(buffer: Tensor | None, fresh: Tensor, inputs: tuple[Tensor | No
     return buffer.detach()
 
 
-@torch.library.custom_op("twinops::decode_linear", mutates_args=())
+@custom_op("decode_linear")
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, swiglu: bool, backend: str) -> Tensor:
     y = _allocate_linear(x, weight, bias, swiglu, backend)
     if y.numel():
@@ -57,7 +58,7 @@ def _allocate_linear(x: Tensor, weight: Tensor, bias: Tensor | None, swiglu: boo
     return x.new_empty(*x.shape[:-1], weight.shape[0] // (2 if swiglu else 1))
 
 
-@torch.library.custom_op("twinops::decode_delta_rule", mutates_args=())
+@custom_op("decode_delta_rule")
 def delta_rule(
     q: Tensor,
     k: Tensor,
@@ -91,7 +92,7 @@ def _allocate_delta_rule(*arguments: Any) -> list[Tensor]:
     ]
 
 
-@torch.library.custom_op("twinops::decode_attention", mutates_args=())
+@custom_op("decode_attention")
 def attention(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, backend: str) -> Tensor:
     o = _allocate_attention(q)
     if o.numel():

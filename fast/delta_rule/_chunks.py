@@ -1,6 +1,6 @@
 """A call of the scan, and the buffers that its kernels keep. Tracing needs their shapes without importing Triton."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,13 +62,15 @@ def piece_length(call: ScanCall) -> int:
     """Return the tokens of one program's share of the work, in whole chunks. A sequence of over two is split."""
     config, (batch, tokens, heads, values) = config_for(call.q), call.v.shape
     work, share = batch * tokens * heads * ((values + 127) // 128), config.concurrent_scans * config.chunk
-    return torch.sym_max((work + share - 1) // share * config.chunk, _SHORTEST_PIECE)
+    larger: Any = max if isinstance(work, int) else torch.sym_max  # which is slow, but adds no guard to a trace
+    return larger((work + share - 1) // share * config.chunk, _SHORTEST_PIECE)
 
 
 def count_boundaries(call: ScanCall) -> int:
     """Return an upper bound on the number of places where sequences are split."""
     (batch, tokens), piece_len = call.q.shape[:2], piece_length(call)
-    is_split = torch.sym_min((tokens - 1) // (2 * piece_len), 1)
+    smaller: Any = min if isinstance(piece_len, int) else torch.sym_min
+    is_split = smaller((tokens - 1) // (2 * piece_len), 1)
     return (batch * tokens - 1) // piece_len * is_split if batch * tokens else 0
 
 

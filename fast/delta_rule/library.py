@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import TRITON, backend_name, running
+from twinops.fast.common.dispatch import custom_op
 from twinops.fast.common.library import as_outputs, for_every_input, none_if_absent, zero_gradients
 from twinops.fast.delta_rule._chunks import ScanCall, allocate_chunks, is_one_token
 from twinops.reference._arguments import check_offsets
 
 
-@torch.library.custom_op("twinops::delta_rule", mutates_args=())
+@custom_op("delta_rule")
 def delta_rule(
     q: Tensor,
     k: Tensor,
@@ -46,7 +47,7 @@ def _allocate(*arguments: Any) -> list[Tensor]:
     return as_outputs(call.q, call.v.new_empty(call.v.shape), final, *chunks)
 
 
-@torch.library.custom_op("twinops::delta_rule_backward", mutates_args=())
+@custom_op("delta_rule_backward")
 def delta_rule_backward(
     q: Tensor,
     k: Tensor,

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
+from twinops.fast.common.dispatch import custom_op
 from twinops.fast.common.library import add_matmul, empty_upcast, for_every_input, matmul, zero_gradients
 from twinops.reference._common import upcast
 
@@ -46,7 +47,7 @@ def _slices(x: Tensor, frame: int) -> Iterator[tuple[slice, slice, slice]]:
                 yield heads, slice(start, min(start + rows, end)), slice(-(-end // 16) * 16)
 
 
-@torch.library.custom_op("twinops::frame_causal", mutates_args=())
+@custom_op("frame_causal")
 def frame_causal(
     q: Tensor, k: Tensor, v: Tensor, frame: int, scale: float, backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -71,7 +72,7 @@ def _allocate(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
     return q.new_empty(q.shape), empty_upcast(q, batch * heads, tokens, size), empty_upcast(q, batch * heads, tokens, 2)
 
 
-@torch.library.custom_op("twinops::frame_causal_backward", mutates_args=())
+@custom_op("frame_causal_backward")
 def frame_causal_backward(
     q: Tensor, k: Tensor, v: Tensor, acc: Tensor, stats: Tensor, do: Tensor, frame: int, scale: float, backend: str
 ) -> list[Tensor]:

@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
+from twinops.fast.common.dispatch import custom_op
 from twinops.fast.common.library import as_outputs, for_every_input, none_if_absent, zero_gradients
 from twinops.fast.delta_rule._chunks import ScanCall
 from twinops.fast.kda._call import DecayGate
 from twinops.reference._arguments import check_offsets
 
 
-@torch.library.custom_op("twinops::kda", mutates_args=())
+@custom_op("kda")
 def kda(
     q: Tensor,
     k: Tensor,
@@ -52,7 +53,7 @@ def _fake(*arguments: Any) -> list[Tensor]:
     return _allocate(ScanCall(q, k, v, g, beta, initial, cu_seqlens, scale, l2norm), want_final, backend)
 
 
-@torch.library.custom_op("twinops::kda_backward", mutates_args=())
+@custom_op("kda_backward")
 def kda_backward(
     q: Tensor,
     k: Tensor,

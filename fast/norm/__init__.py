@@ -24,7 +24,7 @@ def rms_norm(
     """Return x / sqrt(mean(x^2) + eps) * (weight_offset + weight), for x [..., D] and weight [D]."""
     check_norm(x, weight, eps)
     y, _ = _norm(ops, "rms_norm", x, weight, eps, offset=weight_offset, round_first=round_before_weight)
-    return y.view(x.shape)
+    return _like(y, x)
 
 
 def add_rms_norm(
@@ -33,7 +33,7 @@ def add_rms_norm(
     """Return (rms_norm(x + residual), x + residual), for x and residual [..., D]."""
     check_norm(x, weight, eps, residual=residual)
     normed, total = _norm(ops, "add_rms_norm", x, weight, eps, residual=residual)
-    return normed.view(x.shape), total.view(x.shape)
+    return _like(normed, x), _like(total, x)
 
 
 def gated_rms_norm(
@@ -43,7 +43,7 @@ def gated_rms_norm(
     check_norm(x, weight, eps, gate=gate)
     check_gate_activation(activation)
     y, _ = _norm(ops, "gated_rms_norm", x, weight, eps, gate=gate, sigmoid_gate=activation == "sigmoid")
-    return y.view(x.shape)
+    return _like(y, x)
 
 
 def _norm(
@@ -65,7 +65,11 @@ def _norm(
 
 
 def _rows(x: Tensor) -> Tensor:
-    return x.reshape(x.shape[:-1].numel(), x.shape[-1])
+    return x if x.ndim == 2 else x.reshape(x.shape[:-1].numel(), x.shape[-1])
+
+
+def _like(rows: Tensor, x: Tensor) -> Tensor:
+    return rows if x.ndim == 2 else rows.view(*x.shape)
 
 
 def _adds_a_residual(op: Any, args: tuple[Any, ...]) -> bool:

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
+from twinops.fast.common.dispatch import custom_op
 from twinops.fast.common.library import as_outputs, for_every_input, none_if_absent
 
 
-@torch.library.custom_op("twinops::norm", mutates_args=())
+@custom_op("norm")
 def norm(
     x: Tensor,
     residual: Tensor | None,
@@ -34,7 +35,7 @@ def _allocate(x: Tensor, residual: Tensor | None, *_: Any) -> list[Tensor]:
     return as_outputs(x, x.new_empty(x.shape), total)
 
 
-@torch.library.custom_op("twinops::norm_backward", mutates_args=())
+@custom_op("norm_backward")
 def norm_backward(
     dy: Tensor,
     dtotal: Tensor | None,

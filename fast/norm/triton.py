@@ -155,8 +155,8 @@ def forward(
     """Return (y, total or None)."""
     rows, width = x.shape
     tile = for_size(for_device(TABLE, x.device), width).forward
-    y = x.new_empty(x.shape)
-    total = None if residual is None else x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
+    y = x.new_empty(*x.shape)
+    total = None if residual is None else x.new_empty(*x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
     (x_rows, x_stride), (residual, residual_stride), (gate, gate_stride) = map(_strided_rows, (x, residual, gate))
     _norm_forward[(ceil_div(rows, tile.rows),)](
         x_rows, residual, gate, aligned_or_none(weight), y, total, x_stride, residual_stride, gate_stride, rows, eps,
@@ -183,9 +183,9 @@ def backward(
     config = for_size(for_device(TABLE, dy.device), width)
     tile = config.backward
     programs = min(ceil_div(rows, tile.rows), config.backward_programs_per_sm * sm_count(dy.device))
-    dx = dy.new_empty(dy.shape)
-    dresidual = None if dresidual_dtype is None else dy.new_empty(dy.shape, dtype=dresidual_dtype)
-    dgate = None if gate is None else gate.new_empty(gate.shape)
+    dx = dy.new_empty(*dy.shape)
+    dresidual = None if dresidual_dtype is None else dy.new_empty(*dy.shape, dtype=dresidual_dtype)
+    dgate = None if gate is None else gate.new_empty(*gate.shape)
     dweight_partial = None if weight is None else dy.new_empty(programs, width, dtype=torch.float32)
     (dy_rows, dy_stride), (dtotal, dtotal_stride) = _strided_rows(dy), _strided_rows(dtotal)
     (total_rows, total_stride), (gate, gate_stride) = _strided_rows(total), _strided_rows(gate)

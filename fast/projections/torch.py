@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from twinops.fast.common.dispatch import custom_op
 from twinops.reference._common import without_autocast
 
 # A matmul with this few outputs takes as long as reading its input, so several take no longer than one.
@@ -35,7 +36,7 @@ def _matmuls(x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
 
 
 # Asked for exact strides, the compiler would write each operand a second time.
-@torch.library.custom_op("twinops::summed_products", mutates_args=(), tags=(torch.Tag.flexible_layout,))
+@custom_op("summed_products", torch.Tag.flexible_layout)
 def _summed_matmuls(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
     """Return the sum of left @ right, accumulated in place. The compiler would store each, and read it again."""
     total = _allocate(lefts, rights)

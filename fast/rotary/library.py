@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from twinops.fast.backends import running
+from twinops.fast.common.dispatch import custom_op
 from twinops.fast.common.library import for_every_input
 from twinops.fast.rotary.torch import pairs_of
 
 
-@torch.library.custom_op("twinops::rotary", mutates_args=())
+@custom_op("rotary")
 def rotary(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, sign: float, backend: str) -> Tensor:
     if x.numel() == 0:
         return _allocate(x)

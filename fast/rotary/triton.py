@@ -64,7 +64,7 @@ def forward(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, sign: float)
     pairs, rows = cos.shape[-1], batch * tokens * heads
     tile = for_device(TABLE, x.device)
     tile_rows = max(1, tile.rows * tile.columns // next_power_of_2(width))
-    y, by_token = x.new_empty(x.shape), as_rows(x, 2)
+    y, by_token = x.new_empty(*x.shape), as_rows(x, 2)
     _rotate[(ceil_div(rows, tile_rows),)](
         by_token, aligned(cos), aligned(sin), y, token_stride=by_token.stride(0), rows=rows,
         table_rows=cos.numel() // pairs, sign=sign, INTERLEAVED=interleaved, HEADS=heads, WIDTH=width, PAIRS=pairs,

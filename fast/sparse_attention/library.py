@@ -18,6 +18,7 @@ from torch.nn.functional import pad
 from twinops._compat import softmax_backward
 from twinops.fast.backends import running, under_ticket
 from twinops.fast.builds import report_selection, report_setting
+from twinops.fast.common.dispatch import custom_op
 from twinops.fast.common.library import as_outputs, empty_upcast, for_every_input, none_if_absent, zero_gradients
 from twinops.fast.sparse_attention import _blocks
 from twinops.fast.sparse_attention._blocks import RESIDUAL_DTYPE, Attended, Blocks, SparseCall, slot_width, with_text
@@ -26,7 +27,7 @@ from twinops.reference._attention_arguments import count_tiles, tiles_by_axis, t
 from twinops.reference.sliding_tile_attention import window_mask
 
 
-@torch.library.custom_op("twinops::run_slots", mutates_args=())
+@custom_op("run_slots")
 def run_slots(x: Tensor, size: int, lengths: Tensor | None) -> Tensor:
     return _blocks.run_slots(x.shape[1], size, lengths, x.device)
 
@@ -36,7 +37,7 @@ def _allocate_runs(x: Tensor, size: int, lengths: Tensor | None) -> Tensor:
     return x.new_empty(1, (x.shape[1] + size - 1) // size, slot_width(size), dtype=torch.int32)
 
 
-@torch.library.custom_op("twinops::tile_slots", mutates_args=())
+@custom_op("tile_slots")
 def tile_slots(x: Tensor, grid: list[int], tile: list[int], text_lengths: Tensor | None) -> Tensor:
     return _blocks.tile_slots(x.shape[1], grid, tile, text_lengths, x.device)
 
@@ -48,7 +49,7 @@ def _allocate_tiles(x: Tensor, grid: list[int], tile: list[int], text_lengths: T
     return x.new_empty(1 if text_lengths is None else x.shape[0], count, width, dtype=torch.int32)
 
 
-@torch.library.custom_op("twinops::listed_mask", mutates_args=())
+@custom_op("listed_mask")
 def listed_mask(indices: Tensor, columns: int, counts: Tensor | None) -> Tensor:
     return mask_from_indices("block_mask", indices, columns, counts).clone(memory_format=torch.contiguous_format)
 
@@ -58,7 +59,7 @@ def _allocate_listed(indices: Tensor, columns: int, counts: Tensor | None) -> Te
     return indices.new_empty(*indices.shape[:-1], columns, dtype=torch.bool)
 
 
-@torch.library.custom_op("twinops::sliding_mask", mutates_args=())
+@custom_op("sliding_mask")
 def sliding_mask(slots: Tensor, windows: list[int], grid: list[int], tile: list[int], backend: str) -> Tensor:
     by_head = torch.tensor(windows).view(-1, 3)
     with under_ticket(backend):
@@ -72,7 +73,7 @@ def _allocate_sliding(slots: Tensor, windows: list[int], grid: list[int], tile: 
     return slots.new_empty(1, len(windows) // 3, slots.shape[1], slots.shape[1], dtype=torch.bool)
 
 
-@torch.library.custom_op("twinops::sparse_attention", mutates_args=())
+@custom_op("sparse_attention")
 def sparse_attention(
     q: Tensor,
     k: Tensor,
@@ -99,7 +100,7 @@ def _allocate(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, queries: Tensor, *_
     return q.new_zeros(q.shape), q.new_zeros(q.shape, dtype=RESIDUAL_DTYPE), stats
 
 
-@torch.library.custom_op("twinops::sparse_attention_backward", mutates_args=())
+@custom_op("sparse_attention_backward")
 def sparse_attention_backward(
     q: Tensor,
     k: Tensor,
@@ -176,7 +177,7 @@ def _pad_for_text(by_tile: Tensor, slots: Tensor) -> Tensor:
     return pad(by_tile, (0, 0, 0, text)) if text else by_tile
 
 
-@torch.library.custom_op("twinops::select_tiles", mutates_args=())
+@custom_op("select_tiles")
 def select_tiles(q: Tensor, k: Tensor, slots: Tensor, tiles: int, kept: int, backend: str) -> Tensor:
     if q.numel() == 0:
         return _allocate_selection(q, k, slots, tiles, kept)
@@ -190,7 +191,7 @@ def _allocate_selection(q: Tensor, k: Tensor, slots: Tensor, tiles: int, kept: i
     return q.new_empty(q.shape[0], q.shape[2], tiles, kept, dtype=torch.int64)
 
 
-@torch.library.custom_op("twinops::video_attention", mutates_args=())
+@custom_op("video_attention")
 def video_attention(
     q: Tensor,
     k: Tensor,
@@ -252,7 +253,7 @@ def _coarse_gradients(
     return coarse, _pad_for_text(dmeans.div_(_tile_sizes(slots, tiles)), slots), dgate
 
 
-@torch.library.custom_op("twinops::video_attention_backward", mutates_args=())
+@custom_op("video_attention_backward")
 def video_attention_backward(
     q: Tensor,
     k: Tensor,

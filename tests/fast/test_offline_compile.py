@@ -32,6 +32,7 @@ def test_every_kernel_is_launched_with_its_own_arguments(offline, tuned, monkeyp
 
     monkeypatch.setattr(configs, "TUNED", tuned)
     monkeypatch.setattr(offline.JITFunction, "run", bind)
+    monkeypatch.setattr("twinops.fast.common.launching.has_launch_hooks", lambda: True)  # so every launch calls it
     offline.launch_every_entry()
     assert launched == kernel_names()
 

@@ -188,7 +188,9 @@ class _Launcher:
 
     def _tokens(self, x: Tensor | None, columns: int) -> Any:
         """Return a tensor with a row for each token, to be moved in tiles of [chunk, columns]."""
-        return None if x is None else tile_source(x.view(self.rows, -1), self.config.chunk, columns, self.tma)
+        if x is None:
+            return None
+        return tile_source(x if x.ndim == 2 else x.view(self.rows, -1), self.config.chunk, columns, self.tma)
 
     def _states(self, x: Tensor | None, rows: int, columns: int) -> Any:
         """Return a buffer of transposed states, to be moved in tiles of [rows, columns]."""

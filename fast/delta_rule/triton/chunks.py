@@ -18,7 +18,7 @@ from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, load_ragged, to_ragged_indices
 
 from twinops.fast.common.kernels import LOG2_E, chunk_span, load_tile, matmul, store_tile, zero_padding
-from twinops.fast.common.launching import Kernel
+from twinops.fast.common.launching import Kernel, by_geometry
 from twinops.fast.delta_rule._chunks import FACTORS_PER_TOKEN
 from twinops.reference.gated_delta_rule import L2_NORM_EPS
 
@@ -133,12 +133,15 @@ def times_inverse(x: tl.tensor, triangles: tl.tensor, TRANSPOSED: tl.constexpr, 
     return result
 
 
+_ragged_descriptor = by_geometry(create_ragged_descriptor)
+
+
 def tile_source(matrix: Tensor, rows: int, columns: int, tma: bool) -> Any:
     """Return a matrix as kernels take it: a TMA descriptor, or else (pointer, row stride).
 
     A descriptor is for one shape of tile, and cannot end a tile early along a row.
     """
-    return create_ragged_descriptor(matrix, [rows, columns]) if tma else (matrix, matrix.stride(0))
+    return _ragged_descriptor(matrix, (rows, columns)) if tma else (matrix, matrix.stride(0))
 
 
 @triton.jit

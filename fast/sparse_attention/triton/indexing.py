@@ -25,7 +25,8 @@ from twinops.fast.common.launching import Kernel, aligned
 
 def with_strides(x: Tensor) -> tuple:
     """Return x and its first three strides. An axis of size 1 gets a stride of 0, and so broadcasts."""
-    return x, *(0 if size == 1 else stride for size, stride in zip(x.shape[:3], x.stride(), strict=False))
+    shape, strides = x.shape, x.stride()
+    return x, strides[0] * (shape[0] != 1), strides[1] * (shape[1] != 1), strides[2] * (shape[2] != 1)
 
 
 def by_token(x: Tensor) -> tuple:

@@ -40,6 +40,7 @@ def launched(monkeypatch):
     if torch.cuda.is_available():
         from triton.runtime.jit import JITFunction
 
+        monkeypatch.setattr("twinops.fast.common.launching.has_launch_hooks", lambda: True)  # so every launch calls it
         spy_on(JITFunction, "run", lambda kernel, compiled, options: None if options["warmup"] else compiled.hash)
     return keys
 

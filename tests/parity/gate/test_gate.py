@@ -173,7 +173,8 @@ def test_a_graph_break_inside_an_op_leaves_other_calls_ungated():
     [
         ("twinops.fast.projections.torch._Matmuls.backward", staticmethod(lambda ctx, *upstream: None)),
         ("twinops.fast.projections.torch._matmuls", torch.no_grad()(lambda *operands: None)),
-        ("twinops.fast.projections.torch._summed_matmuls._backward_fn", lambda ctx, upstream: None),
+        ("twinops.fast.projections.torch._summed_matmuls._op._backward_fn", lambda ctx, upstream: None),
+        ("twinops.fast.projections.torch._summed_matmuls._body", lambda ctx, upstream: None),
         ("twinops.fast.norm.torch.silu_slope", partial(lambda x, slope: None, slope=1)),
         ("twinops.fast.conv.torch.pad", Mock()),
     ],
