@@ -11,6 +11,7 @@ from tokenizers.models import BPE
 
 from twinops import fast, reference
 from twinops.errors import RunError, UsageError
+from twinops.fast.builds import report_build
 from twinops.fast.decoding import torch as torch_backend
 from twinops.models import Completion, Decoder, GatedDeltaNet, GatedDeltaNetConfig, generate
 from twinops.models.language import decoding
@@ -20,7 +21,7 @@ from twinops.models.language.mixers import LayerCache
 from twinops.models.language.sampling import Sampler
 from twinops.models.language.stepping import Stepper
 from twinops.ops import Ops, states_written_to
-from twinops.parity import Gate, ParityFailure
+from twinops.parity import SPECS, Gate, ParityFailure, judge
 
 WINDOW = {"layers": [0], "num_heads": 2, "window_size": 4, "rotary_dim": 8, "qkv_bias": True, "o_bias": True}
 VARIANTS = {
@@ -171,6 +172,16 @@ def test_the_gate_stops_a_wrong_step(build, uncompiled, monkeypatch):
         generate(model, [1], max_new_tokens=1)
     with gate.admitting(ranges=True), pytest.raises(ParityFailure, match=r"decode_delta_rule .* new_state"):
         generate(model, [1], max_new_tokens=1)
+
+
+def test_the_judge_finds_a_kernel_whose_last_bit_follows_the_batch():
+    def kernel(x, weight):
+        report_build("_decode_linear of a test")
+        return fast.uncompiled.decode_linear(x, weight) * (1 + 2**-23 * (len(x) == 1))
+
+    spec = SPECS["decode_linear"]
+    (case,) = (case for case in spec.families(torch.float32)["no options"] if case.name == "a row alone")
+    assert judge(spec, case, kernel, torch.device("cpu")).reason.startswith("with the last row alone, y ")
 
 
 @pytest.mark.parametrize(
