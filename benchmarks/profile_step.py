@@ -1,4 +1,4 @@
-"""Profile a language model's step: `python -m benchmarks.profile_step [KEY=VALUE ...]`, or `... fla`."""
+"""Profile a language model's step: `python -m benchmarks.profile_step [KEY=VALUE ...]`, or `... PEER`, as fla."""
 
 import re
 import sys
@@ -26,8 +26,8 @@ KINDS = {
 
 def main(arguments):
     workload = WORKLOADS["step-gdn-370m"]
-    if arguments == ["fla"]:
-        step = workload.build("fla")[0]
+    if is_peer := len(arguments) == 1 and arguments[0] in workload.peers:
+        step = workload.build(arguments[0])[0]
     else:
         config = settings_from(workload.preset, {"device": "cuda"}, arguments, None)
         step = Trainer(config, LanguageModelRecipe(config)).step
@@ -38,7 +38,7 @@ def main(arguments):
     for kernel, milliseconds in kernel_times(step, 3).items():
         kinds[next(kind for kind, pattern in KINDS.items() if re.search(pattern, kernel))] += milliseconds
     print(f"{kinds.total():6.1f} ms in kernels")
-    if arguments != ["fla"]:  # its kernels have other names
+    if not is_peer:  # its kernels have other names
         for kind, milliseconds in kinds.most_common():
             print(f"{milliseconds:6.1f} {kind}")
 

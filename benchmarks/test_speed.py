@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from twinops.bench.peers import Unsupported
 from twinops.bench.workloads import WORKLOADS, contenders, time_workload
 
 
@@ -11,8 +12,8 @@ from twinops.bench.workloads import WORKLOADS, contenders, time_workload
 def test_speed(benchmark, workload, contender):
     try:
         run, figures = time_workload(workload, contender)
-    except ImportError as error:
-        pytest.skip(f"{contender} is not installed: {error}")
+    except (ImportError, Unsupported) as error:
+        pytest.skip(f"{contender} cannot run: {error}")
     benchmark.group = workload
     benchmark.extra_info.update(figures)
     holder = [run]

@@ -9,8 +9,8 @@ from tests.test_layout import ROOT, imported_names
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 REQUIREMENTS = PROJECT["dependencies"] + [x for extra in PROJECT["optional-dependencies"].values() for x in extra]
 DISTRIBUTIONS = {"PIL": "pillow", "skimage": "scikit-image", "fla": "flash-linear-attention"}
-# Users build FastVideo's kernels themselves, and the benchmark leaves them out if they are missing.
-NOT_DECLARED = {"twinops", "tests", "benchmarks", "fastvideo_kernel", *sys.stdlib_module_names}
+# These peers need a CUDA toolkit or pin torch. The benchmark leaves out a missing one, and names its install command.
+NOT_DECLARED = {"twinops", "tests", "benchmarks", "fastvideo_kernel", "flash_qla", "cudnn", *sys.stdlib_module_names}
 
 
 def test_every_import_is_declared():

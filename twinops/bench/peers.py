@@ -2,12 +2,19 @@
 
 import os
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from twinops.reference.gated_delta_rule import L2_NORM_EPS
+
 Op = Callable[..., Any]
+
+
+class Unsupported(Exception):
+    """A peer cannot take this workload or this GPU. The message says why."""
 
 
 def torch_rms_norm() -> Op:
@@ -57,3 +64,74 @@ def fla_delta_rule() -> Op:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     return chunk_gated_delta_rule
+
+
+def _require_heads_of_128(q: Tensor, v: Tensor) -> None:
+    if (q.shape[-1], v.shape[-1]) != (128, 128):
+        raise Unsupported(f"it takes only keys and values of 128, not {q.shape[-1]} and {v.shape[-1]}")
+
+
+def flash_qla_delta_rule() -> Op:
+    """Return FlashQLA's scan as it comes. At a batch of 1 it may split a row, and drop history that has decayed."""
+    try:
+        from flash_qla import chunk_gated_delta_rule
+    except ValueError as error:  # it has no kernels for this GPU
+        raise Unsupported(str(error)) from error
+
+    def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
+        _require_heads_of_128(q, v)
+        return chunk_gated_delta_rule(q, k, v, g, beta, **options)
+
+    return delta_rule
+
+
+def flash_qla_for_fla() -> Op:
+    """Return FlashQLA's scan as fla's layer calls its own. That call fuses the gates, so fla never hands it over."""
+    import_fla()
+    from fla.ops.gated_delta_rule.gate import fused_gdn_gate
+
+    scan = flash_qla_delta_rule()
+
+    def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **call: Any) -> Any:
+        g, beta = fused_gdn_gate(g, call["A_log"], call["dt_bias"]), beta.float().sigmoid()
+        beta = 2 * beta if call["allow_neg_eigval"] else beta
+        return scan(q, k, v, g, beta, use_qk_l2norm_in_kernel=True, cu_seqlens=call["cu_seqlens"])
+
+    return delta_rule
+
+
+def cudnn_delta_rule() -> Op:
+    """Return the scan of cuDNN's frontend, on the engine that it prefers for this GPU.
+
+    Its engine for Hopper takes no L2 norm and no grouped heads, so there one compiled function does both before it.
+    """
+    import cudnn
+    from cudnn.linear_attention import gated_delta_net
+
+    @cache
+    def whole_rows(batch: int, tokens: int, device: torch.device) -> Tensor:
+        return torch.arange(0, batch * tokens + 1, tokens, dtype=torch.int32, device=device)
+
+    @torch.compile(dynamic=False, fullgraph=True)
+    def prepare(x: Tensor, group: int, l2norm: bool) -> Tensor:
+        if l2norm:
+            x = (x.float() * torch.rsqrt(x.float().square().sum(-1, keepdim=True) + L2_NORM_EPS)).to(x.dtype)
+        return x.repeat_interleave(group, dim=2)
+
+    def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Tensor:
+        l2norm, group = options["use_qk_l2norm_in_kernel"], v.shape[2] // q.shape[2]
+        offsets = options["cu_seqlens"] if "cu_seqlens" in options else whole_rows(*q.shape[:2], q.device)
+        if is_hopper:
+            _require_heads_of_128(q, v)
+            if l2norm or group > 1:
+                q, k, l2norm = prepare(q, group, l2norm), prepare(k, group, l2norm), False
+        try:
+            o, _ = gated_delta_net(
+                *(x.flatten(0, 1) for x in (q, k, v, g, beta)), offsets, use_qk_l2norm_in_kernel=l2norm
+            )
+        except cudnn.cudnnGraphNotSupportedError as error:
+            raise Unsupported(str(error)) from error
+        return o.view(v.shape)
+
+    is_hopper = torch.cuda.get_device_capability() == (9, 0)
+    return delta_rule

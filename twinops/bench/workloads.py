@@ -73,7 +73,7 @@ class StepWorkload:
     """A training step: fp32 weights, bf16 autocast, clipping and fused AdamW. Memory includes their state."""
 
     preset: str
-    peers = ("fla",)
+    peers = ("fla", "fla+FlashQLA")
     calls = 5
     in_a_row = 4  # as in training, the host may start a step before the GPU has ended the last
     metric = "wall_ms"
@@ -82,7 +82,7 @@ class StepWorkload:
         in_use, config = release_memory(), replace(resolve(self.preset), device="cuda")
         recipe = LanguageModelRecipe(config)
         if contender != OURS:
-            return Built(_fla_step(recipe), in_use, {})
+            return Built(_fla_step(recipe, contender), in_use, {})
         trainer = Trainer(config, recipe)
         trainer.admit()
         tokens = config.batch_size * config.data.sequence_length
@@ -99,8 +99,9 @@ def _difference(theirs: Mapping[str, torch.Tensor], ours: Mapping[str, torch.Ten
     return torch.stack(errors).max().item()
 
 
-def _fla_step(recipe: LanguageModelRecipe) -> Run:
-    peers.import_fla()
+def _fla_step(recipe: LanguageModelRecipe, contender: str) -> Run:
+    scan = peers.fla_delta_rule() if contender == "fla" else peers.flash_qla_for_fla()
+    from fla.layers import gated_deltanet
     from fla.models import GatedDeltaNetConfig, GatedDeltaNetForCausalLM
 
     config = recipe.config
@@ -110,7 +111,7 @@ def _fla_step(recipe: LanguageModelRecipe) -> Run:
     ids = recipe.batch(1, range(config.batch_size)).tensors["input_ids"].to(_GPU)
 
     def step() -> None:
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast("cuda", torch.bfloat16), patch.object(gated_deltanet, "chunk_gated_delta_rule", scan):
             loss = model(input_ids=ids, labels=ids).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -131,7 +132,8 @@ def _scan(
     gates = TensorSpec((batch, tokens, heads[1]), torch.float32)
     template = {"q": keys, "k": keys, "v": values, "g": gates, "beta": gates, "use_qk_l2norm_in_kernel": True}
     least = {"bytes": 2 * (6 * prod(keys.shape) + 5 * prod(values.shape))}
-    return OpWorkload("gated_delta_rule", template | options, {"fla": peers.fla_delta_rule}, least=least)
+    others = {"fla": peers.fla_delta_rule, "FlashQLA": peers.flash_qla_delta_rule, "cuDNN": peers.cudnn_delta_rule}
+    return OpWorkload("gated_delta_rule", template | options, others, least=least)
 
 
 def _documents(tokens: int) -> torch.Tensor:
@@ -225,12 +227,18 @@ WORKLOADS: dict[str, OpWorkload | StepWorkload] = {
     "frames-17x1024x512": _frames(17, 1024, 512),
     "frames-16x1560x1024": _frames(16, 1560, 1024),
 }
+# These run only when they are named: the scans on keys that already have length 1, and so need no L2 norm.
+VARIANTS = {
+    f"{name}-nonorm": replace(scan, template={**scan.template, "use_qk_l2norm_in_kernel": False})
+    for name in ("scan-16x2048", "scan-1x32768", "scan-grouped", "scan-packed")
+    if isinstance(scan := WORKLOADS[name], OpWorkload)
+}
 
 
 def find_workload(name: str) -> OpWorkload | StepWorkload:
     """Return a listed workload. An op's name gives its spec's case that fills a GPU, or else its first case."""
-    if name in WORKLOADS:
-        return WORKLOADS[name]
+    if listed := WORKLOADS.get(name) or VARIANTS.get(name):
+        return listed
     cases = [case for family in SPECS[name].families(torch.bfloat16).values() for case in family]
     case = next((case for case in cases if case.needs_gpu and FaultKind.RACE in case.kinds.split()), cases[0])
     return OpWorkload(name, case.template, {}, fills=case.fills)
@@ -241,7 +249,7 @@ def contenders(workload: str) -> list[str]:
 
 
 def time_workload(name: str, contender: str) -> tuple[Run, dict[str, Any]]:
-    """Return one warm call and its figures. Raise ImportError if the contender is not installed."""
+    """Return one warm call and its figures. Raise ImportError or `Unsupported` if the contender cannot run."""
     workload = find_workload(name)
     run, in_use, facts = workload.build(contender)
     profiled = workload.metric == "kernel_ms"
