@@ -86,7 +86,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, swiglu: bool, y: Tens
 
 
 @triton.jit
-def _load_window(
+def _load_channels(
     x: tl.tensor,
     conv_state: tl.tensor,
     conv_weight: tl.tensor,
@@ -95,22 +95,22 @@ def _load_window(
     W: tl.constexpr,
     BLOCK: tl.constexpr,
     BLOCK_W: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Return the last W inputs of `count` channels, which end with x, and their taps, as [BLOCK, BLOCK_W] in fp32."""
-    window = load_tile(x, 1, count, 1, BLOCK, 1).to(tl.float32)
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return `count` channels of x as [BLOCK, 1], and their W - 1 earlier inputs and W taps as [BLOCK, BLOCK_W]."""
     if conv_weight is None:
-        taps = tl.full((BLOCK, 1), 1.0, tl.float32)
+        earlier, taps = tl.zeros((BLOCK, 1), tl.float32), tl.full((BLOCK, 1), 1.0, tl.float32)
     else:
-        earlier = load_tile(conv_state + first * W + 1, W, count, W - 1, BLOCK, BLOCK_W).to(tl.float32)
-        taps = load_tile(conv_weight + first * W, W, count, W, BLOCK, BLOCK_W).to(tl.float32)
-        window = tl.where(tl.arange(0, BLOCK_W)[None, :] == W - 1, window, earlier)
-    return window, taps
+        earlier = load_tile(conv_state + first * W + 1, W, count, W - 1, BLOCK, BLOCK_W)
+        taps = load_tile(conv_weight + first * W, W, count, W, BLOCK, BLOCK_W)
+    return load_tile(x, 1, count, 1, BLOCK, 1), earlier, taps
 
 
 @triton.jit
-def _convolved(window: tl.tensor, taps: tl.tensor) -> tl.tensor:
-    y = tl.sum(window * taps, 1)
-    return y * sigmoid(y)
+def _convolve(x: tl.tensor, earlier: tl.tensor, taps: tl.tensor, W: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return the activated channels, and the window of their last W inputs."""
+    window = tl.where(tl.arange(0, taps.shape[1])[None, :] == W - 1, x.to(tl.float32), earlier.to(tl.float32))
+    y = tl.sum(window * taps.to(tl.float32), 1)
+    return y * sigmoid(y), window
 
 
 @triton.jit
@@ -163,19 +163,22 @@ def _decode_delta_rule(
         conv_state += row * ((2 * H * K + HV * V) * W)
         new_conv_state += row * ((2 * H * K + HV * V) * W)
 
-    state = load_tile(state_in + pair * (K * V) + channel, V, K, V - channel, BLOCK_K, BLOCK_V).to(tl.float32)
     q_in, k_in, v_in = q_in + row * q_stride + q_at, k_in + row * k_stride + q_at, v_in + row * v_stride + v_at
-    q_window, q_taps = _load_window(q_in, conv_state, conv_weight, q_at, K, W, BLOCK_K, BLOCK_W)
-    k_window, k_taps = _load_window(k_in, conv_state, conv_weight, k_first, K, W, BLOCK_K, BLOCK_W)
-    v_window, v_taps = _load_window(v_in, conv_state, conv_weight, v_first, V - channel, W, BLOCK_V, BLOCK_W)
+    q_new, q_earlier, q_taps = _load_channels(q_in, conv_state, conv_weight, q_at, K, W, BLOCK_K, BLOCK_W)
+    k_new, k_earlier, k_taps = _load_channels(k_in, conv_state, conv_weight, k_first, K, W, BLOCK_K, BLOCK_W)
+    v_new, v_earlier, v_taps = _load_channels(v_in, conv_state, conv_weight, v_first, V - channel, W, BLOCK_V, BLOCK_W)
     if BY_CHANNEL:
         a = load_tile(a_in + row * a_stride + head * K, 1, K, 1, BLOCK_K, 1).to(tl.float32)
         a += load_tile(dt_bias + head * K, 1, K, 1, BLOCK_K, 1).to(tl.float32)
     else:
         a = tl.load(a_in + row * a_stride + head).to(tl.float32) + tl.load(dt_bias + head).to(tl.float32)
     log_rate, b = tl.load(A_log + head).to(tl.float32), tl.load(b_in + row * b_stride + head).to(tl.float32)
+    # As the last load, it keeps its layout. As the first, Triton moves it into that of the windows.
+    state = load_tile(state_in + pair * (K * V) + channel, V, K, V - channel, BLOCK_K, BLOCK_V).to(tl.float32)
 
-    q, k, v = _convolved(q_window, q_taps), _convolved(k_window, k_taps), _convolved(v_window, v_taps)
+    q, q_window = _convolve(q_new, q_earlier, q_taps, W)
+    k, k_window = _convolve(k_new, k_earlier, k_taps, W)
+    v, v_window = _convolve(v_new, v_earlier, v_taps, W)
     q *= scale * tl.rsqrt(tl.sum(q * q) + _L2_NORM_EPS)
     k *= tl.rsqrt(tl.sum(k * k) + _L2_NORM_EPS)
     state *= tl.exp(-tl.exp(log_rate) * _softplus(a))
