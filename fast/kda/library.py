@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinops.fast.backends import running
+from twinops.fast.backends import TRITON, backend_name, running
 from twinops.fast.common.dispatch import custom_op
 from twinops.fast.common.library import as_outputs, for_every_input, none_if_absent, zero_gradients
-from twinops.fast.delta_rule._chunks import ScanCall
-from twinops.fast.kda._call import DecayGate
+from twinops.fast.delta_rule._chunks import ScanCall, allocate_chunks, is_one_token
+from twinops.fast.kda._call import DecayGate, allocate_products
 from twinops.reference._arguments import check_offsets
 
 
@@ -44,7 +44,11 @@ def kda(
 
 def _allocate(call: ScanCall, want_final: bool, backend: str) -> list[Tensor]:
     final = call.v.new_empty(call.state_shape, dtype=call.state_dtype) if want_final else None
-    return as_outputs(call.q, call.v.new_empty(call.v.shape), final)
+    kept: list[Tensor] = []
+    if backend_name(backend) == TRITON and not is_one_token(call):
+        chunks = allocate_chunks(call)
+        kept = [*chunks, allocate_products(chunks)]
+    return as_outputs(call.q, call.v.new_empty(call.v.shape), final, *kept)
 
 
 @kda.register_fake

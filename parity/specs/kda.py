@@ -67,7 +67,9 @@ def _decay_cases(template: Template) -> list[Case]:
 
 def _hostile(template: Template) -> list[Case]:
     cases = [*GATED_DELTA_RULE.hostile(template), *_decay_cases(template)]
-    return [replace(case, fills=_for_gate(template, dict(case.fills))) for case in cases]
+    # A correct op does not round a raw g again. Noise on one far from 0 would swamp every gradient of the gate.
+    exact = () if template.get("A_log") is None else ("g",)
+    return [replace(case, fills=_for_gate(template, dict(case.fills)), exact=exact) for case in cases]
 
 
 def _gate_cases(template: Template, dtype: torch.dtype) -> list[Case]:

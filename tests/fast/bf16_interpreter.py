@@ -1,6 +1,6 @@
 """Judge an op's kernels in bf16, with Hopper's table, on a CPU: `python -m tests.fast.bf16_interpreter OP PATTERN`.
 
-Triton's interpreter holds bf16 as integers, multiplies those, and truncates where a GPU rounds. This patches both.
+Triton's interpreter holds bf16 as integers, computes with those, and truncates where a GPU rounds. This patches both.
 """
 
 import os
@@ -22,7 +22,7 @@ from twinops.fast.common import configs
 from twinops.parity import SPECS, judge
 from twinops.parity.check.plan import families
 
-original_cast = InterpreterBuilder.cast_impl
+original_cast, original_binary_op = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
 
 
 def upcast(handle):
@@ -38,6 +38,12 @@ def cast(builder, source, dtype):
     return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
 
+def binary_op(builder, a, b, function):
+    if a.dtype.scalar != tl.bfloat16:
+        return original_binary_op(builder, a, b, function)
+    return cast(builder, TensorHandle(function(upcast(a), upcast(b)), tl.float32), tl.bfloat16)
+
+
 def dot(builder, a, b, acc, precision, *_):
     operands = upcast(a), upcast(b)
     if str(precision).endswith("TF32"):
@@ -51,6 +57,7 @@ if __name__ == "__main__":
     patch_once_for_each_launch()
     keep_broadcast_masks_bool()
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
+    InterpreterBuilder.binary_op = binary_op
     op.check_triton_limits = lambda *args, **options: None
     configs.TUNED[0, 0] = configs.HOPPER
     spec = SPECS[sys.argv[1]]

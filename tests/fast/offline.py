@@ -18,6 +18,8 @@ from twinops.fast.conv import triton as conv
 from twinops.fast.cross_entropy import triton as cross_entropy
 from twinops.fast.delta_rule import triton as delta_rule
 from twinops.fast.delta_rule._chunks import ScanCall
+from twinops.fast.kda import triton as kda
+from twinops.fast.kda._call import DecayGate
 from twinops.fast.norm import triton as norm
 from twinops.fast.op import FastOps
 from twinops.fast.rotary import triton as rotary
@@ -78,13 +80,17 @@ def has_broken_descriptor(sass):
     return re.search(rf"{low}(?:(?!\1,|\2,).)*?{high}", sass, re.DOTALL) is not None
 
 
-def launch_scan(dtype, keys, values, *, group=1, packed=True, tokens=256, states=True):
+def launch_scan(dtype, keys, values, *, group=1, packed=True, tokens=256, states=True, by_channel=False):
     q, v = torch.empty(1, tokens, 2, keys, dtype=dtype), torch.empty(1, tokens, 2 * group, values, dtype=dtype)
     g, state = torch.empty(v.shape[:3]), torch.empty(1, 2 * group, keys, values) if states else None
     cu_seqlens = torch.tensor([0, tokens], dtype=torch.int32) if packed else None
     call = ScanCall(q, q, v, g, g, state, cu_seqlens, scale=1.0, l2norm=True)
-    _, _, chunks = delta_rule.forward(call, want_final=states)
-    delta_rule.backward(call, chunks, do=v, dfinal=state)
+    module, arguments = delta_rule, [call]
+    if by_channel:
+        gate = DecayGate(g[0, 0], torch.empty(2 * group * keys), None if packed else -5.0)
+        module, arguments = kda, [call._replace(g=q.new_empty(*g.shape, keys)), gate]
+    _, _, chunks = module.forward(*arguments, want_final=states)
+    module.backward(*arguments, chunks, do=v, dfinal=state)
 
 
 def launch_video(dtype, size, grid=(5, 8, 8)):
@@ -113,6 +119,10 @@ def launch_every_entry():
             launch_scan(dtype, keys, 256, tokens=1024 if dtype == torch.bfloat16 else 256)  # long enough to be split
     launch_scan(torch.bfloat16, 128, 128, states=False)
     launch_scan(torch.bfloat16, 128, 128, packed=False, tokens=1)
+    for dtype, entries in tables["kda"].items():
+        for keys in entries:
+            launch_scan(dtype, keys, 128, by_channel=True)
+    launch_scan(torch.bfloat16, 128, 128, packed=False, tokens=1, states=False, by_channel=True)
     for dtype, entries in tables["sparse_attention"].items():
         for size in entries:
             launch_video(dtype, size)

@@ -31,6 +31,13 @@ def test_a_given_state_keeps_its_precision_in_dg():
     assert len(shares) == 2 and max(shares) < 0.15, lines
 
 
+def test_a_decay_by_channel_keeps_its_precision_in_dg():
+    """The kernels round g to bf16, which near -50 would move dg by a tenth."""
+    pattern = "a gate and packed heads of 128: (g near -50|channels from 0)|heads of 64: one key"
+    lines = judged(pattern, "kimi_delta_attention")
+    assert len(lines) == 3 and all(line.startswith("pass") for line in lines), lines
+
+
 def test_attention_at_large_logits():
     lines = judged("3 of 8 blocks: .* 16|short key blocks: logits", "block_sparse_attention")
     assert len(lines) == 2 and all(line.startswith("pass") for line in lines), lines

@@ -54,6 +54,9 @@ CHOSEN = {
     "linear_cross_entropy": r"fp32.*: (?!compiled|memory)",
     "gated_delta_rule": r"fp32, (heads of 64: (no decay|bursts|do with|(2|65|no) tokens|g = -inf)|one token: (no d|mem)"
     r"|packed heads of 128: fast|packed and grouped: tokens|no norm|keys of 129)|fp16, heads of 64: 65",
+    "kimi_delta_attention": r"fp32, (heads of 64: (65|g = -inf|channels from)|a gate and one token: any decay"
+    r"|the plain gate: (softplus|raw|no bias)|the bounded gate: a layer|packed and grouped: tokens in no|keys of 129)"
+    r"|fp16, heads of 64: 65",
     "block_sparse_attention": r"fp32.*(32: (rows keep|keys that|logits|one key|a negative|1 tokens)|64 and 16|no keys"
     r"|blocks of 100|heads of 40|[qo] with stride)|fp16, short key blocks: q and k at scale 4",
     "select_tiles": r"fp32, (ragged grids: (several|all scores)|text: one tile|other sizes: tiles)",
@@ -69,6 +72,7 @@ CHOSEN = {
 QUICK = dict.fromkeys(WITH_KERNELS, ("",)) | {
     "causal_conv1d": ("in no segment",),
     "gated_delta_rule": ("heads of 64: 65", "one token: no d", "packed and grouped"),
+    "kimi_delta_attention": ("one token",),
     "block_sparse_attention": ("64 and 16",),
     "video_sparse_attention": ("text of every",),
 }
@@ -125,24 +129,27 @@ def test_any_grid(grid, tile):
 
 @on_kernels
 @settings(max_examples=5 if INTERPRETING else 40)
-@given(st.lists(st.integers(0, 230), min_size=2, max_size=5).map(sorted), st.booleans())
-@example([3, 100, 100, 229], True)
-@example([0, 97], False)
-def test_split_sequences(bounds, packed):
+@given(st.lists(st.integers(0, 230), min_size=2, max_size=5).map(sorted), st.booleans(), st.booleans())
+@example([3, 100, 100, 229], True, False)
+@example([0, 97], False, False)
+@example([3, 100, 100, 229], True, True)
+def test_split_sequences(bounds, packed, by_channel):
     """Pieces of one chunk, so that segments of over two are split."""
     batch, tokens = (1, 230) if packed else (2, bounds[-1] // 2 + 50)
     heads, gates = TensorSpec((batch, tokens, 1, 16), torch.float32), TensorSpec((batch, tokens, 1), torch.float32)
     state = TensorSpec((len(bounds) - 1 if packed else batch, 1, 16, 16), torch.float32)
     call = {
         **dict.fromkeys("qkv", heads),
-        "g": gates,
+        "g": heads if by_channel else gates,
         "beta": gates,
         "initial_state": state,
         "output_final_state": True,
     }
     call |= {"cu_seqlens": torch.tensor(bounds, dtype=torch.int32)} if packed else {}
     with patch.object(chunks, "_SHORTEST_PIECE", 32):
-        assert_passes("gated_delta_rule", Case(str(bounds), FaultKind.LEAK, call))
+        assert_passes(
+            "kimi_delta_attention" if by_channel else "gated_delta_rule", Case(str(bounds), FaultKind.LEAK, call)
+        )
 
 
 @on_kernels

@@ -41,13 +41,13 @@ from twinops.fast.delta_rule._chunks import (
     is_one_token,
     piece_length,
 )
-from twinops.fast.delta_rule.configs import config_for
+from twinops.fast.delta_rule.configs import ScanConfig, config_for
 from twinops.fast.delta_rule.triton.chunks import prepare_chunks, tile_source
 from twinops.fast.delta_rule.triton.gradients import TERMS, chunk_gradients, gate_gradients, join_gradients
 from twinops.fast.delta_rule.triton.scans import join_pieces, one_token, scan_forward, scan_reverse
 
 _FINISH_ROWS = 16
-_DECODE_BLOCK_V = 32
+DECODE_BLOCK_V = 32
 _JOIN_BLOCK_V, _JOIN_MAP_ELEMENTS = 16, 128 * 64
 
 
@@ -55,8 +55,6 @@ class _Backward(NamedTuple):
     """The tensors of a backward pass. `states` and `dstates` hold one round's heads."""
 
     do: Tensor
-    dfinal: Tensor | None
-    boundary_dstates: Tensor
     e: Tensor
     states: Tensor
     dstates: Tensor
@@ -67,11 +65,11 @@ class _Backward(NamedTuple):
     dinitial: Tensor | None
 
 
-class _Launcher:
+class Launcher:
     """One call's tensors as the kernels take them, with a method that launches each kernel."""
 
-    def __init__(self, call: ScanCall) -> None:
-        self.call, self.config = call, config_for(call.q)
+    def __init__(self, call: ScanCall, config: ScanConfig | None = None) -> None:
+        self.call, self.config = call, config or config_for(call.q)
         self.q, self.k, self.v = as_rows(call.q, 2), as_rows(call.k, 2), as_rows(call.v, 2)
         self.g, self.beta = aligned(call.g), aligned(call.beta)
         self.initial, self.cu_seqlens = aligned_or_none(call.initial), aligned_or_none(call.cu_seqlens)
@@ -88,10 +86,10 @@ class _Launcher:
         self.finishes_keys = self.group == 1 and (self.key_size <= self.config.gradients.columns or not call.l2norm)
 
     def decode(self, o: Tensor, final: Tensor | None) -> None:
-        one_token[(self.sequences * self.heads, ceil_div(self.value_size, _DECODE_BLOCK_V))](
+        one_token[(self.sequences * self.heads, ceil_div(self.value_size, DECODE_BLOCK_V))](
             self.q, self.k, self.v, self.g, self.beta, self.initial, final, o, self.q.stride(0), self.k.stride(0),
             self.v.stride(0), self.call.scale, self.heads, self.group, L2NORM=self.call.l2norm, K=self.key_size,
-            V=self.value_size, BLOCK_K=self.block_k, BLOCK_V=_DECODE_BLOCK_V,
+            V=self.value_size, BLOCK_K=self.block_k, BLOCK_V=DECODE_BLOCK_V,
         )  # fmt: skip
 
     def prepare(self, o: Tensor) -> Chunks:
@@ -129,20 +127,37 @@ class _Launcher:
             chunks.maps, final, self._tokens(result, block_v), self._states(states, block_v, block_k), self.sequences,
             self.tokens, self.piece_len, self.boundaries, self.heads, self.group, first_head=heads.start,
             round_heads=len(heads), K=self.key_size, V=self.value_size, CHUNK=self.config.chunk, BLOCK_K=block_k,
-            BLOCK_V=block_v, STAGES=tile.stages, num_warps=tile.warps,
+            BLOCK_V=block_v, STAGES=tile.stages, num_warps=tile.warps, **self._by_channel(),
         )  # fmt: skip
 
-    def reverse(self, chunks: Chunks, heads: range, back: _Backward, *, map_only: bool = False) -> None:
-        dv, dstates = (None, None) if map_only else (back.dv, back.dstates)
+    def boundary_dstates(self, chunks: Chunks, do: Tensor, dfinal: Tensor | None) -> Tensor:
+        """Return dS at every boundary."""
+        dstates = torch.empty_like(chunks.boundary_states)
+        if self.boundaries:
+            self.reverse(chunks, range(self.heads), do, dfinal, dstates)
+            self.join(dstates, chunks.maps, reverse=True)
+        return dstates
+
+    def reverse(
+        self,
+        chunks: Chunks,
+        heads: range,
+        do: Tensor,
+        dfinal: Tensor | None,
+        boundary_dstates: Tensor,
+        back: _Backward | None = None,
+    ) -> None:
+        dv, dstates, dinitial = (None, None, None) if back is None else (back.dv, back.dstates, back.dinitial)
+        map_only = back is None
         tile = self._fit(self.config.forward if map_only else self.config.reverse, dstates)
         block_k, block_v = self.block_k, tile.rows
         scan_reverse[(self._pieces(map_only) * len(heads) * ceil_div(self.value_size, block_v),)](
-            self._tokens(self.q, block_k), self._tokens(self.k, block_k), self._tokens(back.do, block_v),
-            chunks.triangles, chunks.factors, self.cu_seqlens, self.order, back.dfinal, back.boundary_dstates,
-            back.dinitial, self._tokens(dv, block_v), self._states(dstates, block_v, block_k), self.sequences,
+            self._tokens(self.q, block_k), self._tokens(self.k, block_k), self._tokens(do, block_v),
+            chunks.triangles, chunks.factors, self.cu_seqlens, self.order, dfinal, boundary_dstates,
+            dinitial, self._tokens(dv, block_v), self._states(dstates, block_v, block_k), self.sequences,
             self.tokens, self.piece_len, self.boundaries, self.heads, self.group, first_head=heads.start,
             round_heads=len(heads), K=self.key_size, V=self.value_size, CHUNK=self.config.chunk, BLOCK_K=block_k,
-            BLOCK_V=block_v, STAGES=tile.stages, num_warps=tile.warps,
+            BLOCK_V=block_v, STAGES=tile.stages, num_warps=tile.warps, **self._by_channel(),
         )  # fmt: skip
 
     def join(self, boundary_states: Tensor, maps: Tensor, *, reverse: bool) -> None:
@@ -168,23 +183,27 @@ class _Launcher:
             CHUNK=self.config.chunk, BLOCK_K=block_k, BLOCK_V=block_v, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
 
-    def gates(self, chunks: Chunks, back: _Backward) -> tuple[Tensor, Tensor]:
+    def gates(self, chunks: Chunks, terms: Tensor, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor, Tensor]:
         dg, dbeta = torch.empty_like(self.g), torch.empty_like(self.beta)
-        gate_gradients[(back.terms.shape[0] * self.heads,)](
-            back.terms, chunks.factors, self.beta, self.cu_seqlens, dg, dbeta, back.dq, back.dk, back.dv,
+        gate_gradients[(terms.shape[0] * self.heads,)](
+            terms, chunks.factors, self.beta, self.cu_seqlens, dg, dbeta, dq, dk, dv,
             self.sequences, self.tokens, self.heads, K=self.key_size, V=self.value_size, CHUNK=self.config.chunk,
             num_warps=1,
         )  # fmt: skip
         return dg, dbeta
 
-    def finish(self, partial: Tensor, x: Tensor) -> Tensor:
+    def finish(self, partial: Tensor, x: Tensor, l2norm: bool) -> Tensor:
         """Return the gradient of x, which is q or k, from that of each value head."""
         dx = x.new_empty(self.call.q.shape)
         join_gradients[(ceil_div(self.rows, _FINISH_ROWS) * self.key_heads,)](
-            partial, x, dx, x.stride(0), self.rows, self.key_heads, self.group, L2NORM=self.call.l2norm,
+            partial, x, dx, x.stride(0), self.rows, self.key_heads, self.group, L2NORM=l2norm,
             K=self.key_size, ROWS=_FINISH_ROWS, BLOCK_K=self.block_k,
         )  # fmt: skip
         return dx
+
+    def _by_channel(self) -> dict[str, Any]:
+        """Return the scans' arguments for a decay by channel, which this rule does not have."""
+        return {"k_out_in": None, "decays": None}
 
     def _tokens(self, x: Tensor | None, columns: int) -> Any:
         """Return a tensor with a row for each token, to be moved in tiles of [chunk, columns]."""
@@ -212,7 +231,7 @@ class _Launcher:
 
 def forward(call: ScanCall, want_final: bool) -> tuple[Tensor, Tensor | None, list[Tensor]]:
     """Return (o, the final state, what the backward needs)."""
-    launcher, o = _Launcher(call), call.v.new_empty(call.v.shape)
+    launcher, o = Launcher(call), call.v.new_empty(call.v.shape)
     final = o.new_empty(call.state_shape, dtype=torch.float32) if want_final else None
     if is_one_token(call):
         launcher.decode(o, final)
@@ -223,7 +242,7 @@ def forward(call: ScanCall, want_final: bool) -> tuple[Tensor, Tensor | None, li
 
 
 def _allocate_backward(
-    launcher: _Launcher, chunks: Chunks, round_heads: int, do: Tensor, dfinal: Tensor | None, dv: Tensor
+    launcher: Launcher, chunks: Chunks, round_heads: int, do: Tensor, dfinal: Tensor | None, dv: Tensor
 ) -> _Backward:
     call, dtype, (slots, heads, _, chunk) = launcher.call, chunks.triangles.dtype, chunks.factors.shape
     key_dtype = call.q.dtype if launcher.finishes_keys else torch.float32
@@ -236,30 +255,27 @@ def _allocate_backward(
     states, dstates = (dv.new_empty(state_shape, dtype=state_dtype) for _ in range(2))
     terms = chunks.factors.new_empty(slots, heads, TERMS.value, chunk)
     dinitial = None if call.initial is None else call.initial.new_empty(call.state_shape)
-    boundary_dstates = torch.empty_like(chunks.boundary_states)
-    do, dfinal = as_rows(do, 2), aligned_or_none(dfinal)
-    return _Backward(do, dfinal, boundary_dstates, e, states, dstates, terms, dq, dk, dv, dinitial)
+    return _Backward(do, e, states, dstates, terms, dq, dk, dv, dinitial)
 
 
 def backward(
     call: ScanCall, saved: list[Tensor], do: Tensor, dfinal: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
     """Return (dq, dk, dv, dg, dbeta, dinitial)."""
-    launcher, dv = _Launcher(call), call.v.new_empty(call.v.shape)
+    launcher, dv = Launcher(call), call.v.new_empty(call.v.shape)
     chunks = Chunks(*saved) if saved else launcher.prepare(dv)
     heads, round_heads = range(launcher.heads), ceil_div(launcher.heads, launcher.config.rounds)
+    do, dfinal = as_rows(do, 2), aligned_or_none(dfinal)
     back = _allocate_backward(launcher, chunks, round_heads, do, dfinal, dv)
-    if launcher.boundaries:
-        launcher.reverse(chunks, heads, back, map_only=True)
-        launcher.join(back.boundary_dstates, chunks.maps, reverse=True)
+    boundary_dstates = launcher.boundary_dstates(chunks, do, dfinal)
     for some in (heads[first : first + round_heads] for first in heads[::round_heads]):
         launcher.scan(chunks, some, result=back.e, states=back.states)
-        launcher.reverse(chunks, some, back)
+        launcher.reverse(chunks, some, do, dfinal, boundary_dstates, back)
         launcher.gradients(chunks, some, back)
-    dg, dbeta = launcher.gates(chunks, back)
+    dg, dbeta = launcher.gates(chunks, back.terms, back.dq, back.dk, dv)
     dq, dk, dinitial = back.dq, back.dk, back.dinitial
     del back  # frees the states
     if not launcher.finishes_keys:
-        dq = launcher.finish(dq, launcher.q)
-        dk = launcher.finish(dk, launcher.k)
+        dq = launcher.finish(dq, launcher.q, call.l2norm)
+        dk = launcher.finish(dk, launcher.k, call.l2norm)
     return dq, dk, dv, dg, dbeta, dinitial

@@ -200,6 +200,18 @@ def _invert(lower: tl.tensor, DTYPE: tl.constexpr, PRECISION: tl.constexpr, CHUN
 
 
 @triton.jit
+def store_inverse(triangles: tl.tensor, lower: tl.tensor, L2NORM: tl.constexpr) -> None:
+    """Write A, and in bf16 its rounding error."""
+    DTYPE: tl.constexpr = triangles.dtype.element_ty
+    # Unit keys keep A near 1, so fp16 has the range for it, and three bits more than bf16.
+    OPERANDS: tl.constexpr = tl.float16 if L2NORM and tl.float32 != DTYPE else tl.float32
+    a = _invert(lower, OPERANDS, "tf32x3" if tl.float32 == DTYPE else "tf32", lower.shape[0])
+    store_triangle(triangles, A, a)
+    if tl.float32 != DTYPE:
+        store_triangle(triangles, A_RESIDUAL, a - a.to(DTYPE).to(tl.float32))
+
+
+@triton.jit
 def _diagonal(matrix: tl.tensor) -> tl.tensor:
     token = tl.arange(0, matrix.shape[0])
     return tl.sum(tl.where(token[:, None] == token[None, :], matrix, 0.0), 1)
@@ -272,9 +284,4 @@ def prepare_chunks(
     decay_beta = decay_mask(high, low) * (beta * rk)[None, :]
     store_triangle(triangles, P, qk * decay_beta * (scale * rq)[:, None])
     lower = tl.where(token[:, None] > token[None, :], kk * decay_beta * rk[:, None], 0.0)
-    # Unit keys keep A near 1, so fp16 has the range for it, and three bits more than bf16.
-    OPERANDS: tl.constexpr = tl.float16 if L2NORM and tl.float32 != DTYPE else tl.float32
-    a = _invert(lower, OPERANDS, "tf32x3" if tl.float32 == DTYPE else "tf32", CHUNK)
-    store_triangle(triangles, A, a)
-    if tl.float32 != DTYPE:
-        store_triangle(triangles, A_RESIDUAL, a - a.to(DTYPE).to(tl.float32))
+    store_inverse(triangles, lower, L2NORM)

@@ -57,7 +57,7 @@ TERMS = tl.constexpr(5)
 
 
 @triton.jit
-def _state_dot_tile(
+def state_dot_tile(
     states: tl.tensor,
     dstates: tl.tensor,
     value: tl.tensor,
@@ -187,7 +187,7 @@ def chunk_gradients(
             dstate = load_rows(dstates, state_row + value, V - value, key, keys, BLOCK_V, BLOCK_K)
             x = matmul(load_rows(e_in, start, length, head * V + value, V - value, CHUNK, BLOCK_V), dstate, x, DTYPE)
             y = matmul(load_rows(dv_in, start, length, head * V + value, V - value, CHUNK, BLOCK_V), state, y, DTYPE)
-            state_dot += _state_dot_tile(flat_states, flat_dstates, value, key, K, V, BLOCK_V, BLOCK_K)
+            state_dot += state_dot_tile(flat_states, flat_dstates, value, key, K, V, BLOCK_V, BLOCK_K)
         k = _load_qk(k_in, whole_k, chunk, key, K, CHUNK, BLOCK_K)
         # The copy that the matmuls read would otherwise be held in registers too, from the start.
         k_again = _load_qk(k_in, None, chunk, key, K, CHUNK, BLOCK_K) if K <= BLOCK_K else k

@@ -1,13 +1,15 @@
 """The scans along time. A program takes a piece of a sequence, a value head and BLOCK_V value channels. In each chunk,
 
     e      = A (v - K_IN k state)                   dv     = A^T (P^T do + K_OUT k dstate)
-    out    = Q_IN q state + P e                     dstate = 2^decay dstate + (Q_IN q)^T do - (K_IN k)^T dv
-    state  = 2^decay state + (K_OUT k)^T e
+    out    = Q_IN q state + P e                     dstate = decay dstate + (Q_IN q)^T do - (K_IN k)^T dv
+    state  = decay state + (K_OUT k)^T e
 
 The state stays in registers, transposed to [BLOCK_V, BLOCK_K], and so is every other tile that a program computes. Each
 matmul then has a computed tile on its left and a loaded one on its right, which tensor cores take without a trip
 through shared memory. Stores come late in a step, since a TMA store waits for the loads that the step before began.
 A launch covers `round_heads` heads from `first_head`, and its buffers of states hold only those.
+With a decay for each key channel, q and k come with their decay from the chunk's start, `k_out_in` is k with its decay
+to the chunk's end, and `decays` [slots, HV, K] is that of the whole chunk.
 
 Long sequences are split into pieces, which are scanned in parallel and joined exactly. A piece changes the state by an
 affine map, S+ = M S + N, and its gradient by dS = M^T dS+ + N'. A scan from zero gives N or N', and a scan of the
@@ -106,6 +108,19 @@ def _first_state(
     return tl.trans(state)
 
 
+@triton.jit
+def _chunk_decay(
+    factors: tl.tensor, decays: tl.tensor, block: tl.tensor, K: tl.constexpr, CHUNK: tl.constexpr, BLOCK_K: tl.constexpr
+) -> tl.tensor:
+    """Return gamma_last: one number, or a row with one for each key channel."""
+    if decays is None:
+        decay = tl.exp2(load_last(factors, HIGH, CHUNK))
+    else:
+        key = tl.arange(0, BLOCK_K)
+        decay = tl.load(decays + block * K + key, mask=key < K, other=0.0)[None, :]
+    return decay
+
+
 @Kernel
 @triton.jit(do_not_specialize=_SIZES)
 def scan_forward(
@@ -130,6 +145,8 @@ def scan_forward(
     group: tl.tensor,
     first_head: tl.tensor,
     round_heads: tl.tensor,
+    k_out_in: tl.tensor_descriptor | tl.tuple,
+    decays: tl.tensor,
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -168,8 +185,9 @@ def scan_forward(
         store_rows(states, state_row, tl.where(length > 0, values, 0), 0, K, state)
     for chunk in tl.range(tl.cdiv(length, CHUNK), num_stages=STAGES):
         row, rows = first_row + chunk * CHUNK, length - chunk * CHUNK
-        decay = load_last(factors, HIGH, CHUNK)
+        decay = _chunk_decay(factors, decays, (first_slot + chunk) * heads + head, K, CHUNK, BLOCK_K)
         k = load_rows(k_in, row, rows, key_column, K, CHUNK, BLOCK_K)
+        k_out = k if k_out_in is None else load_rows(k_out_in, row, rows, key_column, K, CHUNK, BLOCK_K)
         v = load_rows(v_in, row, tl.where(values > 0, rows, 0), value_column, values, CHUNK, BLOCK_V)
         rounded = state.to(DTYPE)
         k_state = matmul(rounded, tl.trans(k), None, DTYPE)
@@ -182,7 +200,7 @@ def scan_forward(
         elif not MAP_ONLY:
             out = matmul(e, tl.trans(load_triangle(triangles, P, CHUNK)), out, DTYPE)
             store_rows(result, row, rows, value_column, values, tl.trans(out.to(v.dtype)))
-        state = matmul(e * load_factor(factors, K_OUT, CHUNK)[None, :], k, state * tl.exp2(decay), DTYPE)
+        state = matmul(e * load_factor(factors, K_OUT, CHUNK)[None, :], k_out, state * decay, DTYPE)
         if states is not None:
             state_row += round_heads * V
             store_rows(states, state_row, tl.where(rows > CHUNK, values, 0), 0, K, state)
@@ -222,6 +240,8 @@ def scan_reverse(
     group: tl.tensor,
     first_head: tl.tensor,
     round_heads: tl.tensor,
+    k_out_in: tl.tensor_descriptor | tl.tuple,
+    decays: tl.tensor,
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -253,14 +273,15 @@ def scan_reverse(
     for done in tl.range(last + 1, num_stages=STAGES):
         chunk = last - done
         row, rows = first_row + chunk * CHUNK, length - chunk * CHUNK
-        decay = load_last(factors, HIGH, CHUNK)
+        decay = _chunk_decay(factors, decays, (first_slot + chunk) * heads + head, K, CHUNK, BLOCK_K)
         q = load_rows(q_in, row, rows, key_column, K, CHUNK, BLOCK_K)
         k = load_rows(k_in, row, rows, key_column, K, CHUNK, BLOCK_K)
+        k_out = k if k_out_in is None else load_rows(k_out_in, row, rows, key_column, K, CHUNK, BLOCK_K)
         do = tl.trans(load_rows(do_in, row, rows, value_column, values, CHUNK, BLOCK_V))
-        de = matmul(dstate, tl.trans(k), None, DTYPE) * load_factor(factors, K_OUT, CHUNK)[None, :]
+        de = matmul(dstate, tl.trans(k_out), None, DTYPE) * load_factor(factors, K_OUT, CHUNK)[None, :]
         de = matmul(do, load_triangle(triangles, P, CHUNK), de, DTYPE)
         dv = times_inverse(de, triangles, False, CHUNK)
-        dstate = matmul(do * load_factor(factors, Q_IN, CHUNK)[None, :], q, dstate * tl.exp2(decay), DTYPE)
+        dstate = matmul(do * load_factor(factors, Q_IN, CHUNK)[None, :], q, dstate * decay, DTYPE)
         if not MAP_ONLY:
             store_rows(dv_out, row, rows, value_column, values, tl.trans(dv.to(k.dtype)))
         dstate = matmul(dv * -load_factor(factors, K_IN, CHUNK)[None, :], k, dstate, DTYPE)
@@ -323,13 +344,12 @@ def join_pieces(
         tl.debug_barrier()  # other threads read it next
 
 
-@Kernel
-@triton.jit(do_not_specialize=["heads", "group"])
-def one_token(
+@triton.jit
+def decode_token(
     q_in: tl.tensor,
     k_in: tl.tensor,
     v_in: tl.tensor,
-    g_in: tl.tensor,
+    g: tl.tensor,
     beta_in: tl.tensor,
     initial: tl.tensor,
     final: tl.tensor,
@@ -359,9 +379,39 @@ def one_token(
     state = tl.zeros((BLOCK_K, BLOCK_V), tl.float32)
     if initial is not None:
         state += load_tile(initial + pair * (K * V) + channel, V, K, V - channel, BLOCK_K, BLOCK_V)
-        state *= tl.exp(tl.load(g_in + pair).to(tl.float32))
+        state *= tl.exp(g)
     error = v - tl.sum(state * k[:, None], 0, keep_dims=True)
     state += k[:, None] * (tl.load(beta_in + pair).to(tl.float32) * error)
     store_tile(o + pair * V + channel, 0, 1, V - channel, scale * tl.sum(state * q[:, None], 0, keep_dims=True))
     if final is not None:
         store_tile(final + pair * (K * V) + channel, V, K, V - channel, state)
+
+
+@Kernel
+@triton.jit(do_not_specialize=["heads", "group"])
+def one_token(
+    q_in: tl.tensor,
+    k_in: tl.tensor,
+    v_in: tl.tensor,
+    g_in: tl.tensor,
+    beta_in: tl.tensor,
+    initial: tl.tensor,
+    final: tl.tensor,
+    o: tl.tensor,
+    q_stride: tl.tensor,
+    k_stride: tl.tensor,
+    v_stride: tl.tensor,
+    scale: tl.tensor,
+    heads: tl.tensor,
+    group: tl.tensor,
+    L2NORM: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_V: tl.constexpr,
+) -> None:
+    g = tl.load(g_in + tl.program_id(0)).to(tl.float32)
+    decode_token(
+        q_in, k_in, v_in, g, beta_in, initial, final, o, q_stride, k_stride, v_stride, scale, heads, group, L2NORM, K,
+        V, BLOCK_K, BLOCK_V,
+    )  # fmt: skip
