@@ -26,6 +26,8 @@ from twinops.fast.cross_entropy import triton as cross_entropy
 from twinops.fast.delta_rule import triton as delta_rule
 from twinops.fast.delta_rule._chunks import ScanCall
 from twinops.fast.frame_causal import triton as frame_causal
+from twinops.fast.kda import triton as kda
+from twinops.fast.kda._call import DecayGate
 from twinops.fast.norm import triton as norm
 from twinops.fast.rotary import triton as rotary
 from twinops.fast.sparse_attention import triton as sparse
@@ -84,6 +86,27 @@ def scan_candidates(keys: int, entry: Any) -> Iterator[Candidate]:
         yield changed("chunk_gradients", gradients=Tile(rows, 128, 4, stages))
     yield changed("", tma=False)
     yield changed("", rounds=1)
+
+
+def kda_work() -> Work:
+    q, k, v, g, do = (draw(16, 2048, 8, 128) for _ in range(5))
+    call = ScanCall(q, k, v, g, torch.rand(q.shape[:3], device=GPU), None, None, scale=128**-0.5, l2norm=True)
+    gate = DecayGate(draw(8, dtype=torch.float32), draw(8 * 128, dtype=torch.float32) - 5, lower_bound=None)
+
+    def work() -> list[Tensor | None]:
+        o, _, chunks = kda.forward(call, gate, want_final=False)
+        return [o, *kda.backward(call, gate, chunks, do, dfinal=None)]
+
+    return work
+
+
+def kda_candidates(entry: Any) -> Iterator[Candidate]:
+    for kernel, name in (("scan_forward", "forward"), ("scan_forward", "states"), ("scan_reverse", "reverse")):
+        for rows, warps in ((64, 4), (128, 8)):
+            yield bf16_candidate(entry, 128, kernel, {name: Tile(rows, 128, warps, 2)})
+    for tile in (Tile(64, 128, 8, 2), Tile(32, 128, 8, 4), Tile(32, 64, 4, 3)):
+        yield bf16_candidate(entry, 128, "", {"gradients": tile})
+    yield bf16_candidate(entry, 128, "", {"rounds": 1})
 
 
 def norm_work(columns: int) -> Work:
@@ -191,6 +214,7 @@ PARTS = {
     "loss": Part("cross_entropy", loss_work, loss_candidates),
     "sparse": Part("sparse_attention", partial(sparse_work, (20, 28, 52)), sparse_candidates),
     "sparse-ragged": Part("sparse_attention", partial(sparse_work, (21, 30, 52)), sparse_candidates),
+    "kda": Part("kda", kda_work, kda_candidates),
     "frames": Part("frame_causal", frames_work, frames_candidates),
     **{
         f"scan-{keys}": Part("delta_rule", partial(scan_work, keys), partial(scan_candidates, keys))

@@ -47,7 +47,9 @@ def small_trial(name, peer):
 
 @pytest.mark.usefixtures("libraries")
 @pytest.mark.parametrize("peer", ["FlashQLA", "cuDNN"])
-@pytest.mark.parametrize("name", ["scan-16x2048", "scan-grouped", "scan-packed", *workloads.VARIANTS])
+@pytest.mark.parametrize(
+    "name", ["scan-16x2048", "scan-grouped", "scan-packed", *(x for x in workloads.VARIANTS if "scan" in x)]
+)
 def test_a_peer_is_given_our_work(name, peer):
     trial = small_trial(name, peer)
     assert trial.options["use_qk_l2norm_in_kernel"] == (not name.endswith("-nonorm"))

@@ -66,6 +66,17 @@ def fla_delta_rule() -> Op:
     return chunk_gated_delta_rule
 
 
+def fla_kda() -> Op:
+    """Return fla's `chunk_kda` with the gate in its kernels. A bounded gate takes its faster path, `safe_gate`."""
+    import_fla()
+    from fla.ops.kda import chunk_kda
+
+    def kda(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Any:
+        return chunk_kda(q, k, v, g, beta, use_gate_in_kernel=True, safe_gate="lower_bound" in options, **options)
+
+    return kda
+
+
 def _require_heads_of_128(q: Tensor, v: Tensor) -> None:
     if (q.shape[-1], v.shape[-1]) != (128, 128):
         raise Unsupported(f"it takes only keys and values of 128, not {q.shape[-1]} and {v.shape[-1]}")

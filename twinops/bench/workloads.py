@@ -136,6 +136,16 @@ def _scan(
     return OpWorkload("gated_delta_rule", template | options, others, least=least)
 
 
+def _kda(batch: int, tokens: int, **options: Any) -> OpWorkload:
+    """Return Kimi delta attention on 8 heads of 128, with a raw gate as a layer gives it."""
+    heads = _bf16(batch, tokens, 8, 128)
+    shapes = {"beta": heads.shape[:3], "A_log": (8,), "dt_bias": (8 * 128,)}
+    template = dict.fromkeys("qkvg", heads) | {name: TensorSpec(x, torch.float32) for name, x in shapes.items()}
+    options |= {"use_qk_l2norm_in_kernel": True}
+    least = {"bytes": 2 * 14 * prod(heads.shape)}
+    return OpWorkload("kimi_delta_attention", template | options, {"fla": peers.fla_kda}, least=least)
+
+
 def _documents(tokens: int) -> torch.Tensor:
     """Return the offsets of documents whose lengths are log-uniform from 128 to 4,096."""
     lengths = 2 ** (7 + 5 * torch.rand(tokens // 128, generator=torch.Generator().manual_seed(0)))
@@ -227,11 +237,17 @@ WORKLOADS: dict[str, OpWorkload | StepWorkload] = {
     "frames-17x1024x512": _frames(17, 1024, 512),
     "frames-16x1560x1024": _frames(16, 1560, 1024),
 }
-# These run only when they are named: the scans on keys that already have length 1, and so need no L2 norm.
+# These run only when they are named. The -nonorm scans have keys of length 1 already, and so need no L2 norm.
 VARIANTS = {
     f"{name}-nonorm": replace(scan, template={**scan.template, "use_qk_l2norm_in_kernel": False})
     for name in ("scan-16x2048", "scan-1x32768", "scan-grouped", "scan-packed")
     if isinstance(scan := WORKLOADS[name], OpWorkload)
+} | {
+    "kda-16x2048": _kda(16, 2048),
+    "kda-1x32768": _kda(1, 32768),
+    "kda-16x2048-bounded": _kda(16, 2048, lower_bound=-5.0),
+    "kda-1x32768-bounded": _kda(1, 32768, lower_bound=-5.0),
+    "kda-packed": _kda(1, 32768, cu_seqlens=_documents(32768)),
 }
 
 
