@@ -15,6 +15,7 @@ from twinops.fast.decoding.library import states_written_to as states_written_to
 from twinops.fast.op import OPS, FastOps
 from twinops.outside import OUTSIDE, OutsideKernel, load_function, source_of
 from twinops.reference import rotary_tables, video_rotary_tables
+from twinops.reference.kimi_delta_attention import log_decay as log_decay
 
 __all__ = ["OP_NAMES", "Ops", "rotary_tables", "video_rotary_tables"]
 

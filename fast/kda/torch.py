@@ -19,7 +19,7 @@ _NO_MEMORY = -800.0
 def _spans(g: Tensor, middle: Tensor | int) -> Tensor:
     """Return [i, t]: 1 where g[t] lies between token i and the start of token `middle`."""
     token = torch.arange(CHUNK, device=g.device)
-    return ((token < middle) != (token <= token[:, None])).to(g.dtype)
+    return ((token < middle).to(g.dtype) - (token <= token[:, None]).to(g.dtype)).abs()
 
 
 def _levels(g: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

@@ -4,11 +4,13 @@ from twinops.errors import UsageError
 from twinops.models.language.base import LanguageModel as LanguageModel
 from twinops.models.language.config import LanguageConfig as LanguageConfig
 from twinops.models.language.gated_deltanet import GatedDeltaNet
+from twinops.models.language.kda import KDA
 from twinops.ops import Ops
 
 # By the `model_type` of Hugging Face's config.json.
 LANGUAGE_MODELS: dict[str, type[LanguageModel]] = {
     "gated_deltanet": GatedDeltaNet,
+    "kda": KDA,
 }
 
 

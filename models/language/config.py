@@ -147,6 +147,45 @@ class LanguageConfig(Settings):
             )
 
 
+class DeltaRuleConfig(LanguageConfig):
+    """The base of the config of a model whose mixer is a delta rule, which also has the fields below."""
+
+    _fixed: ClassVar[Mapping[str, Any]] = {
+        "attnres_block_size": None,
+        "use_l2warp": False,
+        "norm_first": False,
+        "conv_bias": False,
+        "qk_activation": "silu",
+        "qk_norm": "l2",
+        "use_beta": True,
+        "use_output_norm": True,
+    }
+
+    num_heads: int
+    num_v_heads: int | None
+    head_dim: int
+    expand_v: float
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            self.value_heads % self.num_heads == 0,
+            f"num_v_heads ({self.value_heads}) must be a multiple of num_heads ({self.num_heads})",
+        )
+        require(
+            math.isclose(self.head_dim * self.expand_v, self.value_size, rel_tol=1e-5),
+            f"head_dim times expand_v must be a whole number, not {self.head_dim} times {self.expand_v}",
+        )
+
+    @property
+    def value_heads(self) -> int:
+        return self.num_v_heads or self.num_heads
+
+    @property
+    def value_size(self) -> int:
+        return int(self.head_dim * self.expand_v)
+
+
 def _parse_attention(attn: Any) -> tuple[AttentionConfig, ...] | None:
     """Return fla's `attn`, which is a dict or a list of them, as configs."""
     if attn is None:

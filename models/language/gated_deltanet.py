@@ -1,38 +1,33 @@
 """Gated DeltaNet: its config and its mixer, in the shared hybrid model."""
 
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
-from twinops.models._settings import Depth, Dim, Flag, Scale, one_of, require
+from twinops.models._settings import Depth, Dim, Flag, Scale, one_of
 from twinops.models.language.base import LanguageModel
-from twinops.models.language.config import AttentionConfig, Index, LanguageConfig
-from twinops.models.language.mixers import ConvWeight, DeltaRuleMixer, LayerCache, StaticLayerCache, TokenLayout
+from twinops.models.language.config import AttentionConfig, DeltaRuleConfig, Index
+from twinops.models.language.mixers import (
+    ConvWeight,
+    DeltaRuleMixer,
+    LayerCache,
+    StaticLayerCache,
+    TokenLayout,
+    reset_dt_bias,
+)
 from twinops.models.layers import Linear, NormWeight, project, upcast
 from twinops.ops import Ops
 
 
 @dataclass(frozen=True)
-class GatedDeltaNetConfig(LanguageConfig):
+class GatedDeltaNetConfig(DeltaRuleConfig):
     """The fields and defaults are fla's. `attn` also takes what fla does: a dict or a list of dicts."""
 
     model_type: ClassVar[str] = "gated_deltanet"
     _architecture: ClassVar[str] = "GatedDeltaNetForCausalLM"
-    _fixed: ClassVar[Mapping[str, Any]] = {
-        "attnres_block_size": None,
-        "use_l2warp": False,
-        "norm_first": False,
-        "conv_bias": False,
-        "qk_activation": "silu",
-        "qk_norm": "l2",
-        "use_beta": True,
-        "use_output_norm": True,
-    }
 
     hidden_size: Dim = 2048
     num_hidden_layers: Depth = 21
@@ -58,28 +53,9 @@ class GatedDeltaNetConfig(LanguageConfig):
     pad_token_id: Index | None = None
     attn: tuple[AttentionConfig, ...] | None = None
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(
-            self.value_heads % self.num_heads == 0,
-            f"num_v_heads ({self.value_heads}) must be a multiple of num_heads ({self.num_heads})",
-        )
-        require(
-            math.isclose(self.head_dim * self.expand_v, self.value_size, rel_tol=1e-5),
-            f"head_dim times expand_v must be a whole number, not {self.head_dim} times {self.expand_v}",
-        )
-
     def _ignored_by_fla(self) -> list[str]:
         sigmoid = self.use_gate and self.output_gate_activation == "sigmoid"
         return super()._ignored_by_fla() + ["output_gate_activation"] * sigmoid
-
-    @property
-    def value_heads(self) -> int:
-        return self.num_v_heads or self.num_heads
-
-    @property
-    def value_size(self) -> int:
-        return int(self.head_dim * self.expand_v)
 
 
 class GatedDeltaNetMixer(DeltaRuleMixer):
@@ -110,9 +86,9 @@ class GatedDeltaNetMixer(DeltaRuleMixer):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Draw exp(A_log) uniform on (0, 16), and softplus(dt_bias) log-uniform on (0.001, 0.1)."""
+        """Draw exp(A_log) uniform on (0, 16)."""
         self.A_log.uniform_(0, 16).clamp_(min=1e-6).log_()  # the draw can be exactly 0
-        self.dt_bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()
+        reset_dt_bias(self.dt_bias)
 
     def forward(self, x: Tensor, layout: TokenLayout, cache: LayerCache | None = None) -> Tensor:
         """Map [B, T, hidden] to [B, T, hidden]."""
@@ -134,10 +110,9 @@ class GatedDeltaNetMixer(DeltaRuleMixer):
         weight, eps = self.o_norm.weight, self.config.norm_eps
         if gate is None:
             return self.ops.rms_norm(o, weight, eps)
-        gate = gate.reshape(o.shape)
         if self.config.output_gate_activation == "sigmoid":
-            return (self.ops.rms_norm(upcast(o), weight, eps) * upcast(gate).sigmoid()).to(o.dtype)
-        return self.ops.gated_rms_norm(o, gate, weight, eps)
+            return self.ops.gated_rms_norm(o, gate.reshape(o.shape), weight, eps, activation="sigmoid")
+        return self.ops.gated_rms_norm(o, gate.reshape(o.shape), weight, eps)
 
 
 class GatedDeltaNet(LanguageModel):

@@ -1,8 +1,9 @@
 """The token mixers of a hybrid language model, and what they read: the token layout and the cache."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -267,6 +268,11 @@ class ConvWeight(nn.Module):
         nn.init.normal_(self.weight, std=self.std)
 
 
+def reset_dt_bias(dt_bias: Tensor) -> None:
+    """Draw softplus(dt_bias) log-uniform on (0.001, 0.1)."""
+    dt_bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()
+
+
 class DeltaRuleMixer(nn.Module):
     """The short convolutions and the scan of a delta-rule layer, with packing, caching and sequence parallelism.
 
@@ -292,10 +298,12 @@ class DeltaRuleMixer(nn.Module):
         *,
         log_decay: Tensor,
         beta: Tensor,
+        **options: Any,
     ) -> Tensor:
         """Run `op`, called like `gated_delta_rule`, and return [B, T, HV, V], or [1, B * T, HV, V] if packed.
 
         `qkv` comes from `convolve`. `beta` is [B, T, HV], and `log_decay` is [B, T, HV] or [B, T, HV, K].
+        `options` go to the op.
         """
         q, k, v = qkv
         log_decay, beta = layout.zero_padding(log_decay), layout.zero_padding(beta)  # which leaves the state as it is
@@ -309,6 +317,7 @@ class DeltaRuleMixer(nn.Module):
             output_final_state=cache is not None,
             use_qk_l2norm_in_kernel=True,
             cu_seqlens=layout.cu_seqlens,
+            **options,
         )
         if cache is not None and state is not None:
             cache["scan"] = state
@@ -347,6 +356,10 @@ class DeltaRuleMixer(nn.Module):
             cache[conv] = conv_state
         return o[:, None]
 
+    def local_heads(self, parameter: Tensor, layout: TokenLayout) -> Tensor:
+        """Return this rank's part of a parameter whose first axis runs over the heads, or their channels."""
+        return layout.sequence.shard(parameter.unflatten(0, (self.key_heads, -1)), 0).flatten(0, 1)
+
     def _to_scan_layout(self, x: Tensor, layout: TokenLayout) -> Tensor:
         """Return whole rows of this rank's key heads, each with its value heads. Packed rows become one."""
         x = layout.to_heads(x, self.key_heads)
@@ -355,8 +368,7 @@ class DeltaRuleMixer(nn.Module):
     def _convolve(self, name: str, x: Tensor, layout: TokenLayout, cache: LayerCache | None) -> Tensor:
         if not hasattr(self, name):
             return silu(x)
-        by_head = getattr(self, name).weight.squeeze(1).unflatten(0, (self.key_heads, -1))
-        weight = layout.sequence.shard(by_head, 0).flatten(0, 1)
+        weight = self.local_heads(getattr(self, name).weight.squeeze(1), layout)
         if cache is None:
             return self.ops.causal_conv1d(x, weight, activation="silu", cu_seqlens=layout.cu_seqlens)
         state = cache[name] if name in cache else x.new_zeros(x.shape[0], *weight.shape)

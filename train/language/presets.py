@@ -1,6 +1,9 @@
 """The named configs of language models."""
 
-from twinops.models import GatedDeltaNetConfig
+from dataclasses import fields, replace
+
+from twinops.models import GatedDeltaNetConfig, KDAConfig
+from twinops.models.language import LanguageConfig
 from twinops.train.config import (
     CheckpointConfig,
     OptimizerConfig,
@@ -9,6 +12,11 @@ from twinops.train.config import (
     TrainConfig,
     ValidationConfig,
 )
+
+
+def _as_kda(model: LanguageConfig) -> KDAConfig:
+    return KDAConfig(**{key.name: getattr(model, key.name, key.default) for key in fields(KDAConfig)})
+
 
 PRESETS: dict[str, TrainConfig] = {
     "lm-tiny": TrainConfig(
@@ -59,4 +67,9 @@ PRESETS: dict[str, TrainConfig] = {
         ),
         data=TextConfig(sequence_length=2048),
     ),
+}
+# The same runs and sizes, with Kimi delta attention.
+PRESETS |= {
+    name: replace(PRESETS[like], model=_as_kda(PRESETS[like].model))
+    for name, like in (("kda-tiny", "lm-tiny"), ("kda-370m", "gdn-370m"))
 }

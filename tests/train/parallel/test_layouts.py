@@ -15,6 +15,7 @@ MUON, LORA, RECOMPUTE = "--optimizer muon", "--set lora.rank=3", "--set activati
 DENSE, SIMULATED = "--set attention.kind=dense", "--set distill.timesteps=[1000,700,400] --set distill.guidance=2"
 WINDOWS = "--set attention.kind=sliding --set attention.window=[[1,1,1],[3,1,1],[1,3,1],[1,1,3],[3,3,1],[3,3,3]]"
 SEQUENCE, TENSOR = "--sequence-parallel 2", "--tensor-parallel 2"
+KDA = "--set model.model_type=kda"
 
 # Ranks, preset, heads, flags.
 LAYOUTS = [
@@ -24,6 +25,9 @@ LAYOUTS = [
     (4, "lm-tiny", 0, f"--batch-size 8 --micro-batch-size 1 --replicate 2 --shard 2 {MUON} {RECOMPUTE}"),
     (3, "lm-tiny", 0, "--sequence-parallel 3 --set model.num_v_heads=4"),
     (4, "lm-tiny", 0, "--sequence-parallel 2 --shard 4 --offload --sequence-length 15"),
+    (3, "lm-tiny", 0, f"{KDA} --sequence-parallel 3 --set model.num_v_heads=4"),
+    (4, "lm-tiny", 0, f"{KDA} --batch-size 4 {SEQUENCE} --replicate 2 --shard 2 {MUON} {RECOMPUTE}"),
+    (2, "lm-tiny", 0, f"{KDA} {SEQUENCE} --shard 2 --offload --set model.lower_bound=-5"),
     (2, "wan-tiny", 3, f"--sequence-parallel 2 {MUON}"),
     (4, "wan-tiny", 3, f"--sequence-parallel 4 {DENSE}"),
     (3, "wan-tiny", 3, f"--tensor-parallel 3 {LORA} {MUON}"),
