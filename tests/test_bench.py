@@ -26,11 +26,19 @@ def cudnn_on_hopper(q, k, v, g, beta, cu_seqlens, *, use_qk_l2norm_in_kernel):
     return reference.gated_delta_rule(*(x[None] for x in (q, k, v, g, beta)), cu_seqlens=cu_seqlens)[0][0], None
 
 
+def cudnn_kda_on_hopper(q, k, v, g, beta, cu_seqlens):
+    """Refuse what the backward of the engine `kda_hopper_cuda` does."""
+    assert q.ndim == 3 and (q.dtype, g.dtype, beta.dtype) == (torch.bfloat16, torch.float32, torch.float32)
+    return reference.kimi_delta_attention(*(x[None] for x in (q, k, v, g, beta)), cu_seqlens=cu_seqlens)[0][0], None
+
+
 @pytest.fixture
 def libraries(monkeypatch):
     monkeypatch.setitem(sys.modules, "flash_qla", SimpleNamespace(chunk_gated_delta_rule=flash_qla))
     monkeypatch.setitem(sys.modules, "cudnn", SimpleNamespace(cudnnGraphNotSupportedError=NotImplementedError))
-    monkeypatch.setitem(sys.modules, "cudnn.linear_attention", SimpleNamespace(gated_delta_net=cudnn_on_hopper))
+    scans = SimpleNamespace(gated_delta_net=cudnn_on_hopper, kimi_delta_attention=cudnn_kda_on_hopper)
+    monkeypatch.setitem(sys.modules, "cudnn.linear_attention", scans)
+    monkeypatch.setitem(sys.modules, "cudnn.linear_attention.ops.kda", scans)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
     with torch.compiler.set_stance("force_eager"):
         yield
@@ -54,6 +62,13 @@ def test_a_peer_is_given_our_work(name, peer):
     trial = small_trial(name, peer)
     assert trial.options["use_qk_l2norm_in_kernel"] == (not name.endswith("-nonorm"))
     assert workloads._difference(trial.run(trial.tensors), trial.run_reference(trial.tensors)) < 0.01
+
+
+@pytest.mark.usefixtures("libraries")
+@pytest.mark.parametrize("name", ["kda-16x2048", "kda-1x32768-bounded", "kda-packed"])
+def test_cudnn_is_given_kdas_work(name):
+    trial = small_trial(name, "cuDNN")
+    assert workloads._difference(trial.run(trial.tensors), trial.run_reference(trial.tensors)) < 0.02
 
 
 @pytest.mark.usefixtures("libraries")

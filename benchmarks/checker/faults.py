@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.functional import logsigmoid, normalize
 
-from benchmarks.checker import attention_faults, row_faults, scan_faults  # noqa: F401
+from benchmarks.checker import attention_faults, kda_faults, row_faults, scan_faults  # noqa: F401
 from benchmarks.checker.planting import PLANTED, Op, Planted, good
 from twinops.parity import SPECS, Case, FaultKind, Verdict
 from twinops.parity.check.api import Options, choose_steps, subject_for
@@ -30,7 +30,7 @@ _SHAPES = {
 def _usual_case(op: str, dtype: torch.dtype) -> Case:
     template: dict[str, Any] = dict(SPECS[op].shaped(dtype, _SHAPES.get(op, (2, 256, 4, 64))))
     initializers = dict.fromkeys(("q", "k", "v", "gate", "do"), lambda noise: noise)
-    if op == "gated_delta_rule":
+    if op in ("gated_delta_rule", "kimi_delta_attention"):
         initializers |= {"g": logsigmoid, "k": lambda noise: normalize(noise, dim=-1)}
     if op == "block_sparse_attention":
         template["block_mask"] = torch.rand(2, 4, 4, 4, generator=torch.Generator().manual_seed(0)).argsort(-1) < 2

@@ -14,6 +14,7 @@ from twinops.parity.judge.trial import Trial
 from twinops.parity.specs import delta_rule
 from twinops.parity.specs.common import calling_cases, guarded, race_case
 from twinops.parity.specs.delta_rule import GATED_DELTA_RULE, resized, scan_call
+from twinops.parity.specs.oracles import chunked_kda
 from twinops.reference.kimi_delta_attention import log_decay
 
 
@@ -99,7 +100,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     families["no options"] += _decay_cases(families["no options"][0].template)
     call = partial(scan_call, dtype, gates=dtype)
     layer = partial(call, heads=(2, 2), head_dims=(128, 128), states=False)
-    return families | {
+    gated = {
         "the plain gate": optional(*_gate_cases(_gated(call(1, 2, (1, 3), (24, 40))), dtype)),
         "the bounded gate": optional(*_gate_cases(_gated(call(1, 2, (2, 2), (32, 32)), -5.0), dtype)),
         "a gate and one token": optional(*_hostile(_gated(call(3, 1, (2, 4), (48, 80))))),
@@ -108,6 +109,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             race_case(_gated(layer(1, 4096, heads=(16, 16), cu=(0, 300, 301, *range(512, 4097, 256))))),
         ),
     }
+    return gated | families
 
 
 def _axes(arguments: Arguments) -> dict[str, Axis]:
@@ -141,5 +143,5 @@ KIMI_DELTA_ATTENTION = replace(
     axes=_axes,
     shaped=lambda dtype, shape: _by_channel(delta_rule.shaped(dtype, shape)),
     slack=_slack,
-    oracle=None,
+    oracle=chunked_kda,
 )

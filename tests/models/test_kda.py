@@ -1,5 +1,10 @@
 import json
+import os
+import subprocess
+import sys
+from importlib.metadata import packages_distributions
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +22,7 @@ from twinops.train import resolve
 
 IDS = torch.randint(50, (2, 20), generator=torch.Generator().manual_seed(0))
 BOUNDED = {"safe_gate": True, "lower_bound": -5, "allow_neg_eigval": True}
-gates = pytest.mark.parametrize("changes", [{}, BOUNDED, {"use_short_conv": False}], ids=["plain", "bounded", "bare"])
+gates = pytest.mark.parametrize("changes", [{}, BOUNDED | {"use_short_conv": False}], ids=["plain", "bounded"])
 # What fla 0.6.2's KDAConfig() saves.
 FLA_CONFIG = json.loads("""
     {"allow_neg_eigval": false, "attn": null, "attn_mode": "chunk", "attnres_block_size": null, "bos_token_id": 1,
@@ -55,6 +60,17 @@ def test_the_layer_matches_transformers():
     )
     x = torch.randn(2, 70, 32)
     assert_close(ours(x, TokenLayout()), theirs(x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gate", ["plain", "bounded"])
+def test_flas_model_loads_ours_and_computes_the_same(gate):
+    if "fla" not in packages_distributions():
+        pytest.skip("needs the peers extra")
+    environment = os.environ | ({} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"})
+    words = [sys.executable, "-m", "tests.models.fla_kda", gate]
+    done = subprocess.run(words, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_flas_defaults_are_ours():

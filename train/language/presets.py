@@ -15,7 +15,7 @@ from twinops.train.config import (
 
 
 def _as_kda(model: LanguageConfig) -> KDAConfig:
-    return KDAConfig(**{key.name: getattr(model, key.name, key.default) for key in fields(KDAConfig)})
+    return KDAConfig.from_dict({x.name: getattr(model, x.name, x.default) for x in fields(KDAConfig)})
 
 
 PRESETS: dict[str, TrainConfig] = {

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from twinops.reference.gated_delta_rule import L2_NORM_EPS
+from twinops.reference.kimi_delta_attention import log_decay
 
 Op = Callable[..., Any]
 
@@ -82,6 +83,38 @@ def _require_heads_of_128(q: Tensor, v: Tensor) -> None:
         raise Unsupported(f"it takes only keys and values of 128, not {q.shape[-1]} and {v.shape[-1]}")
 
 
+def cudnn_kda() -> Op:
+    """Return the KDA of cuDNN's frontend.
+
+    Its backward for Hopper takes no L2 norm and no gate, so one compiled function does both before it.
+    """
+    import cudnn
+    from cudnn.linear_attention.ops.kda import kimi_delta_attention
+
+    @torch.compile(dynamic=False, fullgraph=True)
+    def prepare(q: Tensor, k: Tensor, g: Tensor, *gate: Any) -> tuple[Tensor, ...]:
+        return _l2norm(q), _l2norm(k), log_decay(g, *gate)
+
+    def kda(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Tensor:
+        q, k, g = prepare(q, k, g, options["A_log"], options["dt_bias"], options.get("lower_bound"))
+        offsets = options["cu_seqlens"] if "cu_seqlens" in options else _whole_rows(*q.shape[:2], q.device)
+        try:
+            return kimi_delta_attention(*(x.flatten(0, 1) for x in (q, k, v, g, beta)), offsets)[0].view(v.shape)
+        except cudnn.cudnnGraphNotSupportedError as error:
+            raise Unsupported(str(error)) from error
+
+    return kda
+
+
+def _l2norm(x: Tensor) -> Tensor:
+    return (x.float() * torch.rsqrt(x.float().square().sum(-1, keepdim=True) + L2_NORM_EPS)).to(x.dtype)
+
+
+@cache
+def _whole_rows(batch: int, tokens: int, device: torch.device) -> Tensor:
+    return torch.arange(0, batch * tokens + 1, tokens, dtype=torch.int32, device=device)
+
+
 def flash_qla_delta_rule() -> Op:
     """Return FlashQLA's scan as it comes. At a batch of 1 it may split a row, and drop history that has decayed."""
     try:
@@ -119,19 +152,13 @@ def cudnn_delta_rule() -> Op:
     import cudnn
     from cudnn.linear_attention import gated_delta_net
 
-    @cache
-    def whole_rows(batch: int, tokens: int, device: torch.device) -> Tensor:
-        return torch.arange(0, batch * tokens + 1, tokens, dtype=torch.int32, device=device)
-
     @torch.compile(dynamic=False, fullgraph=True)
     def prepare(x: Tensor, group: int, l2norm: bool) -> Tensor:
-        if l2norm:
-            x = (x.float() * torch.rsqrt(x.float().square().sum(-1, keepdim=True) + L2_NORM_EPS)).to(x.dtype)
-        return x.repeat_interleave(group, dim=2)
+        return (_l2norm(x) if l2norm else x).repeat_interleave(group, dim=2)
 
     def delta_rule(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **options: Any) -> Tensor:
         l2norm, group = options["use_qk_l2norm_in_kernel"], v.shape[2] // q.shape[2]
-        offsets = options["cu_seqlens"] if "cu_seqlens" in options else whole_rows(*q.shape[:2], q.device)
+        offsets = options["cu_seqlens"] if "cu_seqlens" in options else _whole_rows(*q.shape[:2], q.device)
         if is_hopper:
             _require_heads_of_128(q, v)
             if l2norm or group > 1:

@@ -143,7 +143,8 @@ def _kda(batch: int, tokens: int, **options: Any) -> OpWorkload:
     template = dict.fromkeys("qkvg", heads) | {name: TensorSpec(x, torch.float32) for name, x in shapes.items()}
     options |= {"use_qk_l2norm_in_kernel": True}
     least = {"bytes": 2 * 14 * prod(heads.shape)}
-    return OpWorkload("kimi_delta_attention", template | options, {"fla": peers.fla_kda}, least=least)
+    others = {"fla": peers.fla_kda, "cuDNN": peers.cudnn_kda}
+    return OpWorkload("kimi_delta_attention", template | options, others, least=least)
 
 
 def _documents(tokens: int) -> torch.Tensor:

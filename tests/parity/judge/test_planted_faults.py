@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from benchmarks.checker import faults, row_faults
+from benchmarks.checker import faults, kda_faults, row_faults
 from benchmarks.checker.attention_faults import flash
 from benchmarks.checker.faults import FAULTS, allclose_rejects, failures
 from benchmarks.checker.scan_faults import dg_a_little_off, forgets_old_chunks
@@ -32,6 +32,15 @@ def slow_unless(quick, values):
 def test_a_planted_fault_is_rejected(fault):
     caught = next(failures(fault, fault.kind), None)
     assert caught is not None and not re.match("raised|expected", caught.reason), caught
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [kda_faults.shifts_by_the_heads_mean, kda_faults.drops_a_forgetful_heads_state])
+def test_only_extreme_decays_within_a_head_show_some_faults(fault):
+    spec = SPECS["kimi_delta_attention"]
+    cases = spec.hostile(spec.shaped(torch.float32, (1, 2, 1, 16)))
+    failed = {case.name for case in cases if judge(spec, case, fault, CPU).status == "fail"}
+    assert "channels from 0 to -100" in failed and all(re.search("-100|any decay|bursts", name) for name in failed)
 
 
 def test_the_faults_are_many_and_of_every_kind():

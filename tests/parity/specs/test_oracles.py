@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from twinops import fast, reference
+from twinops import fast
 from twinops.parity import SPECS, Case, judge
 from twinops.parity.judge.trial import Trial
 from twinops.parity.judge.verdicts import OVERFLOW
@@ -20,10 +20,10 @@ FAMILIES = SCAN.families(torch.float32)
 CASES = [*FAMILIES["heads of 64"], *FAMILIES["one option"], *FAMILIES["packed and grouped"], *FAMILIES["one token"]]
 
 
-def assert_same_in_fp64(case):
-    trial = Trial(SCAN, case, reference.gated_delta_rule, CPU)
+def assert_same_in_fp64(case, spec=SCAN):
+    trial = Trial(spec, case, spec.reference, CPU)
     tensors = {name: x.double() for name, x in trial.tensors.items()}
-    wanted, found = trial.run(tensors), trial.run(tensors, oracles.chunked_delta_rule)
+    wanted, found = trial.run(tensors), trial.run(tensors, spec.oracle)
     assert found.keys() == wanted.keys() == trial.expected.keys()
     for name, x in wanted.items():
         assert found[name].shape == x.shape and (found[name] - x).norm() <= 1e-10 * x.norm(), name
@@ -32,6 +32,14 @@ def assert_same_in_fp64(case):
 @pytest.mark.parametrize("case", [case for case in CASES if not case.needs_gpu], ids=lambda case: case.name)
 def test_it_is_the_token_loop_on_the_sweeps_cases(case):
     assert_same_in_fp64(case)
+
+
+@pytest.mark.parametrize("family", ["heads of 64", "the plain gate", "the bounded gate"])
+@pytest.mark.parametrize("at_once", [1, 2**25])
+def test_it_is_the_token_loop_with_a_decay_by_channel(family, at_once, monkeypatch):
+    monkeypatch.setattr(oracles, "_ELEMENTS_AT_ONCE", at_once)
+    spec = SPECS["kimi_delta_attention"]
+    assert_same_in_fp64(next(x for x in spec.families(torch.float32)[family] if "any decay" in x.name), spec)
 
 
 @given(st.lists(st.integers(0, 150), min_size=2, max_size=6), st.integers(0, 9), st.booleans(), st.booleans())
