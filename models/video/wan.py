@@ -1,4 +1,4 @@
-"""The Wan 2.1 transformer, for text-to-video and image-to-video."""
+"""The transformer of Wan 2.1 and 2.2, for text-to-video and image-to-video."""
 
 from dataclasses import dataclass
 from math import prod
@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
 from twinops.models._settings import MAX_SIZE, Depth, Dim, Flag, Scale, require, unsupported
 from twinops.models.groups import Group
@@ -121,6 +121,24 @@ class _CrossAttention(_Attention):
         return self.to_out[0](o.flatten(2))
 
 
+def _affine(x: Tensor, scale: Tensor, shift: Tensor | None, layout: VideoLayout) -> Tensor:
+    """Scale and shift this rank's tokens by [B, 1, width], or by [B, T, width], which is never expanded to tokens."""
+    if scale.shape[1] == 1:
+        return x * scale if shift is None else x * scale + shift
+    # A rank's shard may begin and end within a frame, or past the last one, so it is padded to whole frames.
+    tokens, frame = x.shape[1], layout.grid[1] * layout.grid[2]
+    first, before = divmod(layout.sequence.rank * tokens, frame)
+    after = -(before + tokens) % frame
+    frames = (pad(x, (0, 0, before, after)) if before or after else x).unflatten(1, (-1, frame))
+    end = first + frames.shape[1]
+
+    def own(values: Tensor) -> Tensor:
+        return pad(values, (0, 0, 0, max(0, end - values.shape[1])))[:, first:end, None]
+
+    frames = frames * own(scale) if shift is None else frames * own(scale) + own(shift)
+    return frames.flatten(1, 2)[:, before : before + tokens]
+
+
 class _Block(nn.Module):
     def __init__(self, config: WanConfig, ops: Ops, attention: VideoAttention) -> None:
         super().__init__()
@@ -134,13 +152,14 @@ class _Block(nn.Module):
         self.scale_shift_table = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
 
     def forward(self, x: Tensor, text: Tensor, image: Tensor | None, modulation: Tensor, layout: VideoLayout) -> Tensor:
-        shift, scale, attn_gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + modulation).chunk(6, 1)
-        h = (self.norm(x) * (1 + scale) + shift).to(x.dtype)
+        """`modulation` is [B, 1, 6, width], or [B, T, 6, width] where the frames of `layout.grid` differ in noise."""
+        shift, scale, attn_gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + modulation).unbind(2)
+        h = _affine(self.norm(x), 1 + scale, shift, layout).to(x.dtype)
         vsa_gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
-        x = (x + attn_gate * self.attn1(h, vsa_gate, self.attention, layout)).to(x.dtype)
+        x = (x + _affine(self.attn1(h, vsa_gate, self.attention, layout), attn_gate, None, layout)).to(x.dtype)
         x = x + self.attn2(self.norm2(x).to(x.dtype), text, image, layout.tensor)
-        h = (self.norm(x) * (1 + ffn_scale) + ffn_shift).to(x.dtype)
-        return (x + ffn_gate * self.ffn(h)).to(x.dtype)
+        h = _affine(self.norm(x), 1 + ffn_scale, ffn_shift, layout).to(x.dtype)
+        return (x + _affine(self.ffn(h), ffn_gate, None, layout)).to(x.dtype)
 
 
 class _ImageEmbedder(nn.Module):
@@ -190,26 +209,43 @@ class WanTransformer(VideoTransformer):
         *,
         sparsity: float | Tensor | None = None,
     ) -> Tensor:
-        """Predict the velocity [B, C, T, H, W], for timesteps [B] from 0 to 1000 and text [B, tokens, text_dim]."""
-        config, conditions, grid = self.config, self.condition_embedder, self.grid_of(hidden_states)
+        """Predict the velocity [B, C, T, H, W], for text [B, tokens, text_dim].
+
+        Timesteps are from 0 to 1000: [B], or [B, frames of patches] where diffusers takes one for each token.
+        """
+        config, grid = self.config, self.grid_of(hidden_states)
         spatial = 2 * (config.attention_head_dim // 6)
         axes = config.attention_head_dim - 2 * spatial, spatial, spatial
         cos, sin = (self.sequence.shard(x, 0) for x in video_rotary_tables(grid, axes, device=hidden_states.device))
         sparsity = self.attention.sparsity if sparsity is None else sparsity
         layout = VideoLayout(grid=grid, cos=cos, sin=sin, sparsity=sparsity, sequence=self.sequence, tensor=self.tensor)
 
-        time = conditions.time_embedder(timestep_features(timestep, config.freq_dim))
-        modulation = conditions.time_proj(silu(time)).unflatten(1, (6, -1))
+        time, modulation = self._time(timestep, grid[0])
         text, image = self._context(encoder_hidden_states, encoder_hidden_states_image)
         x = self.patch_embedding(hidden_states, self.sequence)
         for block in self.blocks:
             x = block(x, text, image, modulation, layout)
+        return self._head(x, time, layout)
 
-        shift, scale = (upcast(self.scale_shift_table) + time[:, None]).chunk(2, 1)
-        patches = self.proj_out((self.norm_out(x) * (1 + scale) + shift).to(x.dtype))
+    def _time(self, timestep: Tensor, frames: int) -> tuple[Tensor, Tensor]:
+        """Return the embedded timesteps [B, 1 or T, width], and the blocks' modulation [B, 1 or T, 6, width]."""
+        conditions, shape = self.condition_embedder, list(timestep.shape)
+        require(
+            timestep.ndim > 0 and shape[1:] in ([], [1], [frames]),
+            f"timestep must be [B], or [B, {frames}] with one for each frame, not {shape}",
+        )
+        time = conditions.time_embedder(timestep_features(timestep.flatten(), self.config.freq_dim))
+        time = time.unflatten(0, (len(timestep), -1))
+        return time, conditions.time_proj(silu(time)).unflatten(2, (6, -1))
+
+    def _head(self, x: Tensor, time: Tensor, layout: VideoLayout) -> Tensor:
+        """Turn the last block's tokens into the velocity."""
+        grid, patch = layout.grid, self.config.patch
+        shift, scale = (upcast(self.scale_shift_table) + time[:, :, None]).unbind(2)
+        patches = self.proj_out(_affine(self.norm_out(x), 1 + scale, shift, layout).to(x.dtype))
         patches = self.sequence.all_gather(patches, 1, prod(grid))
-        unpatched = patches.reshape(len(x), *grid, *config.patch, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
-        return unpatched.reshape(len(x), -1, *hidden_states.shape[2:])
+        unpatched = patches.reshape(len(x), *grid, *patch, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
+        return unpatched.reshape(len(x), -1, *(length * size for length, size in zip(grid, patch, strict=True)))
 
     def _context(self, text: Tensor, image: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Embed the text and the image. Without projections of its own, the image joins the text."""

@@ -12,6 +12,9 @@ from tests.train.video.pipelines import WAN, WAN_I2V, perturbed, wan_transformer
 from twinops import fast, models, reference
 from twinops.errors import UsageError
 from twinops.models import VideoAttention
+from twinops.models.groups import Group
+from twinops.models.video.attention import VideoLayout
+from twinops.models.video.wan import _affine
 from twinops.ops import Ops
 
 FILE = "diffusion_pytorch_model.safetensors"
@@ -54,6 +57,27 @@ def test_outputs_and_gradients_match_diffusers(settings, ops, tmp_path):
     ours, inputs = models.load(tmp_path, Ops.parse(ops)), inputs_for(settings)
     got, wanted = ours(**inputs), theirs(**inputs).sample
     assert_same_model(ours, got, theirs, wanted)
+
+
+def test_timesteps_by_frame_are_diffusers_timesteps_by_token(folder):
+    ours, theirs, inputs = models.load(folder), wan_transformer(), inputs_for(WAN)
+    by_frame = torch.tensor([[0.0, 522.0, 522.0], [999.0, 31.0, 757.0]])
+    by_token = by_frame.repeat_interleave(15, 1)
+    got, wanted = ours(**inputs | {"timestep": by_frame}), theirs(**inputs | {"timestep": by_token}).sample
+    assert_same_model(ours, got, theirs, wanted)
+    with pytest.raises(UsageError, match=r"or \[B, 3\] with one for each frame, not \[2, 45\]"):
+        ours(**inputs | {"timestep": by_token})
+
+
+@given(st.integers(1, 5), st.integers(1, 7), st.integers(1, 9))
+def test_any_shard_of_the_tokens_gets_its_own_frames_modulation(frames, frame, ranks):
+    x, (scale, shift) = torch.randn(2, frames * frame, 3), torch.randn(2, 2, frames, 3)
+    shards = []
+    for group in (Group(size=ranks, rank=rank) for rank in range(ranks)):
+        layout = VideoLayout(grid=(frames, 1, frame), cos=x, sin=x, sparsity=0, sequence=group)
+        shards.append(_affine(group.shard(x, 1), scale, shift, layout))
+    wanted = x * scale.repeat_interleave(frame, 1) + shift.repeat_interleave(frame, 1)
+    assert torch.equal(torch.cat(shards, 1)[:, : frames * frame], wanted)
 
 
 @given(st.tuples(st.integers(1, 6), st.integers(1, 6), st.integers(1, 9)))
