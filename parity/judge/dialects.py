@@ -111,6 +111,8 @@ def _scan_slack(trial: Trial) -> Mapping[str, Tensor]:
     dg = (trial.truth["dg"] / slope).nan_to_num(0, 0, 0)
     on_logs: Any = SimpleNamespace(tensors=trial.tensors | {"g": g}, truth=trial.truth | {"dg": dg}, unit=trial.unit)
     slack = delta_rule.slack(on_logs, g)
+    if g.ndim == 4:  # a head's cancelling terms are spread over its channels
+        slack["dg"] = slack["dg"] / g.shape[3] ** 0.5
 
     def summed(errors: Tensor) -> Tensor:
         """Add errors by head. dg is a running sum over each chunk, so those of one chunk have one sign."""
