@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import twinops
-from tests.api.language_models import HYBRIDS, IDS, assert_same_gradients, language_model
+from tests.api.language_models import HYBRIDS, IDS, assert_same_gradients, language_model, require_model_type
 from twinops import fast
 from twinops.errors import UsageError
 from twinops.parity import ParityFailure
@@ -195,3 +195,13 @@ def test_trls_loss_and_metrics_are_the_same(tmp_path):
         trainer.train()
         logs.append({key: trainer.state.log_history[1][key] for key in ("loss", "entropy", "mean_token_accuracy")})
     assert_close(*logs, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs_at_tiny_sizes(monkeypatch, capsys):
+    from benchmarks import patched
+
+    require_model_type("kimi_linear")
+    monkeypatch.setattr("sys.argv", ["patched", "--tiny", "--alone", "--unchecked"])
+    patched.main()
+    assert capsys.readouterr().out.count("gradients 0.00% apart") == 4

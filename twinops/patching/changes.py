@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+_NEED_CLASS = "super", "capture_outputs"  # they read the class of `self`, which `WithMembers` does not have
+
 
 class Declined(Exception):
     """A module looks patchable but is skipped. The message says why."""
@@ -63,7 +65,7 @@ def receivers(forward: Any, member: str, *, in_slices: bool = False) -> list[ast
     parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
     reads = [node for node in nodes if isinstance(node, ast.Attribute) and node.attr == member]
     named = [node for node in nodes if isinstance(node, ast.Name)]
-    if len(reads) != 1 or ast.unparse(reads[0].value) != "self" or any(one.id == "super" for one in named):
+    if len(reads) != 1 or ast.unparse(reads[0].value) != "self" or any(one.id in _NEED_CLASS for one in named):
         return None
     if not isinstance(first := parents[reads[0]], ast.Call) or len(first.args) != 1 or first.keywords:
         return None

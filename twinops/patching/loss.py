@@ -108,8 +108,10 @@ class _TransformersLoss(_Loss):
             **_: Any,
         ) -> Tensor:
             targets = _shifted(labels, ignore_index) if shift_labels is None else shift_labels
-            loss = self._mean(hidden[0], model.lm_head.weight, targets, num_items_in_batch, ignore_index)
-            if loss is not None:
+            weight = model.lm_head.weight
+            if vocab_size != len(weight):
+                _warn("its lm_head does not have one row for each word")
+            elif (loss := self._mean(hidden[0], weight, targets, num_items_in_batch, ignore_index)) is not None:
                 return loss
             logits = model.lm_head(hidden[0]) if logits is None else logits
             return self._usual(logits, labels, vocab_size, num_items_in_batch, ignore_index, shift_labels)
