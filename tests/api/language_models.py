@@ -31,6 +31,8 @@ LATENT = {"layer_types": HYBRID["layer_types"], "kv_lora_rank": 16, "num_key_val
 LATENT |= {"mlp_layer_types": ["dense"] * 2, "linear_head_dim": 8, "linear_num_heads": 2}
 GLM = {"layer_types": INDEXED["layer_types"], "q_lora_rank": 16, "qk_nope_head_dim": 16, "v_head_dim": 16, "hc_mult": 2}
 GLM |= {"index_topk": 16, "index_head_dim": 16, "index_n_heads": 2, "index_kpool": 2, "hc_sinkhorn_iters": 3}
+if "indexed_attention" not in transformers.configuration_utils.ALLOWED_LAYER_TYPES:  # as in 5.17
+    GLM["layer_types"] = ["linear_attention", "deepseek_sparse_attention"]
 KIMI = {"kimi_linear": LATENT, "bailing_hybrid": LATENT, "glm5_next_text": LATENT | GLM}
 HYBRIDS = {name: sizes for name, sizes in MODELS.items() if sizes} | OTHER_HYBRIDS | KIMI
 IDS = torch.randint(3, 50, (2, 11), generator=torch.Generator().manual_seed(0))

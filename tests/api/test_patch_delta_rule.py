@@ -29,9 +29,10 @@ pytestmark = pytest.mark.usefixtures("uncompiled")
 def test_transformers_hybrids_are_served(name):
     own = language_model(name)
     done = twinops.patch(patched := copy.deepcopy(own), ops="reference", log=None)
-    (mixer,) = [path for path, module in own.named_modules() if hasattr(module, "conv_kernel_size")]
+    (mixer,) = [path for path, module in own.named_modules() if {"conv_kernel_size", "layer_idx"} <= {*vars(module)}]
     assert done.replaced["kimi_delta_attention" if name in KIMI else "gated_delta_rule"] == [mixer]
-    assert done.replaced.keys() >= {"causal_conv1d", "gated_rms_norm", "linear_cross_entropy"}
+    assert done.replaced.keys() >= {"gated_rms_norm", "linear_cross_entropy"}
+    assert "causal_conv1d" in done.replaced or not hasattr(own.get_submodule(mixer), "conv1d")  # OLMo once had three
     assert not [path for path in done.left if path.startswith(mixer)]
     assert_same_gradients(patched, own, lambda model: model(IDS, use_cache=False).logits)
     options = {"max_new_tokens": 3, "min_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}

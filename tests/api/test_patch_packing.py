@@ -59,11 +59,9 @@ def apart(own, rows):
 
 def takes_offsets(name="qwen3_5"):
     module = getattr(getattr(transformers.models, name), f"modeling_{name}")
-    return (
-        name in ("kimi_linear", "glm5_next", "bailing_hybrid")
-        or 'kwargs.get("cu_seq_lens_q")' in (code := inspect.getsource(module))
-        or 'pop("cu_seq_lens_q"' in code
-    )
+    if name in ("kimi_linear", "bailing_hybrid", "glm5_next"):
+        return hasattr(module, "create_causal_mask") or hasattr(module, "create_compression_mask")
+    return 'kwargs.get("cu_seq_lens_q")' in (code := inspect.getsource(module)) or 'pop("cu_seq_lens_q"' in code
 
 
 def assert_apart_or_too_old(run, wanted, name="qwen3_5"):
@@ -95,7 +93,7 @@ def test_documents_of_any_lengths_stay_apart(qwen, cuts, data):
 def test_each_hybrid_keeps_documents_apart(name, mark, rows):
     own, patched = pair(name)
     if name.startswith(("qwen4", "glm5")) and len(rows) > 1:
-        with pytest.raises(UsageError, match="takes packed documents in one row"):
+        with pytest.raises(UsageError, match=r"takes packed documents in one row|upgrade transformers"):
             patched(IDS, **marks_of(rows)[mark])
         return
     marks, family = marks_of(rows)[mark], name.removesuffix("_text")

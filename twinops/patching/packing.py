@@ -43,7 +43,10 @@ def keep_documents_apart(
     if is_from_fla(own):
         return with_forward(stack, [], _with_offsets(own, names))
     needs = {_mark_needed(mixer, served.get(mixer, ())): name for name, mixer in reversed(list(mixers.items()))}
-    in_one_row = "create_compression_mask" in globals_read(own)  # Qwen4's attention
+    masks = {name for name in globals_read(own) if name.startswith("create_") and name.endswith("_mask")}
+    in_one_row = "create_compression_mask" in masks  # the attention of Qwen4 and GLM
+    if masks == {"create_recurrent_attention_mask"}:  # GLM's attention knows only padding in transformers 5.17
+        needs[None] = type(stack).__name__
 
     @wraps(own)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
