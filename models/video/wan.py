@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from math import prod
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field
@@ -54,11 +54,18 @@ class WanConfig(TransformerConfig):
     added_kv_proj_dim: int | None = None
     rope_max_seq_len: int = 1024  # ignored: the rotary tables are computed for each grid
     pos_embed_seq_len: Annotated[int | None, unsupported("first-and-last-frame models")] = None
+    # The one key that diffusers keeps with the pipeline: an image can take the place of the first frame, at timestep 0.
+    expand_timesteps: Flag = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         added = self.added_kv_proj_dim
         require(added in (None, self.width), f"added_kv_proj_dim must be none or {self.width}, not {added!r}")
+        fits = self.patch_size[0] == 1 and self.in_channels == self.out_channels
+        require(fits or not self.expand_timesteps, "expand_timesteps needs patches of one frame, and no added channels")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {key: x for key, x in super().to_dict().items() if x or key != "expand_timesteps"}
 
     @property
     def patch(self) -> Grid:

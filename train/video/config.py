@@ -89,6 +89,15 @@ class FlowConfig(Settings, section="flow"):
     mode_scale: Annotated[Number, Field(ge=-1, le=1.75, description="from -1 to 1.75")] = 1.29
     caption_dropout: Share = 0.1
     embedded_guidance: NonNegative = 1.0  # the input of a guidance-distilled model
+    first_frame: Share = 0.0  # of the samples whose first frame is given without noise, as TI2V takes an image
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertConfig(Settings, section="experts"):
+    """Two transformers: one for the sigmas from `boundary` up, and one for those below."""
+
+    boundary: _Sigma | None = None  # None is the starting model's, which has none if it is one transformer
+    train: Annotated[str, one_of("both", "high", "low")] = "both"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +149,7 @@ class PreviewConfig(Settings, section="sample"):
     clips: Natural | None = None  # an upper bound; None is all of `prompts`, or one sample of the data
     steps: Count = 50
     guidance: NonNegative = 5.0
+    guidance_2: NonNegative | None = None  # the low-noise expert's; None is `guidance`
     shift: Positive | None = None  # None is flow.shift
     embedded_guidance: NonNegative | None = None  # None is flow.embedded_guidance
     ema: Switch = False
@@ -159,6 +169,7 @@ class VideoConfig(LoopConfig):
     ramp: RampConfig = field(default_factory=RampConfig)
     data: ClipConfig = field(default_factory=ClipConfig)
     flow: FlowConfig = field(default_factory=FlowConfig)
+    experts: ExpertConfig = field(default_factory=ExpertConfig)
     distill: DistillConfig = field(default_factory=DistillConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
     ema: EmaConfig = field(default_factory=EmaConfig)

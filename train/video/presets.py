@@ -9,6 +9,7 @@ from twinops.train.video.config import (
     ClipConfig,
     DistillConfig,
     EmaConfig,
+    ExpertConfig,
     FlowConfig,
     LoraConfig,
     PreviewConfig,
@@ -74,6 +75,25 @@ _WAN_14B = replace(
     optimizer=_constant_lr(1e-4),
     lora=LoraConfig(rank=32),
 )
+_WAN22_5B = replace(
+    _WAN_14B,
+    start_from="Wan-AI/Wan2.2-TI2V-5B-Diffusers",
+    model=WanConfig(
+        num_attention_heads=24, in_channels=48, out_channels=48, ffn_dim=14336, num_layers=30, expand_timesteps=True
+    ),
+    attention=VideoAttention(kind="vsa", sparsity=0.8),
+    data=ClipConfig(frames=121, height=704, width=1280, fps=24.0),
+    flow=FlowConfig(shift=5.0, first_frame=0.5),
+    sample=PreviewConfig(tile_vae=True),
+)
+_WAN22_A14B = replace(
+    _WAN_14B,
+    start_from="Wan-AI/Wan2.2-T2V-A14B-Diffusers",
+    data=ClipConfig(frames=49, height=448, width=832),  # short, since both experts' weights are on the card
+    flow=FlowConfig(shift=12.0),
+    experts=ExpertConfig(boundary=0.875),
+    sample=PreviewConfig(steps=40, guidance=4.0, guidance_2=3.0),
+)
 _HUNYUAN = replace(
     _WAN_14B,
     family="hunyuan",
@@ -134,6 +154,30 @@ PRESETS: dict[str, VideoConfig] = {
     ),
     "wan-14b-dmd": replace(
         _WAN_14B, recipe="dmd", optimizer=_constant_lr(2e-5), flow=FlowConfig(shift=8.0), ema=EmaConfig(decay=0.999)
+    ),
+    "wan22-ti2v-tiny": replace(
+        _TINY, model=replace(_TINY_WAN, expand_timesteps=True), flow=replace(_TINY.flow, first_frame=0.5)
+    ),
+    "wan22-experts-tiny": replace(_TINY, experts=ExpertConfig(boundary=0.875)),
+    "wan22-5b": _WAN22_5B,
+    "wan22-5b-dmd": replace(
+        _WAN22_5B, recipe="dmd", optimizer=_constant_lr(2e-5), flow=FlowConfig(shift=5.0), ema=EmaConfig(decay=0.999)
+    ),
+    "wan22-a14b": _WAN22_A14B,
+    "wan22-i2v-a14b": replace(
+        _WAN22_A14B,
+        start_from="Wan-AI/Wan2.2-I2V-A14B-Diffusers",
+        model=WanConfig(in_channels=36),
+        flow=FlowConfig(shift=5.0),
+        experts=ExpertConfig(boundary=0.9),
+        sample=PreviewConfig(steps=40, guidance=3.5),
+    ),
+    "wan22-a14b-dmd": replace(
+        _WAN22_A14B,
+        recipe="dmd",
+        optimizer=_constant_lr(2e-5),
+        distill=DistillConfig(timesteps=(1000.0, 750.0, 500.0, 250.0), warp=True, guidance=4.0),
+        ema=EmaConfig(decay=0.999),
     ),
     "hunyuan-tiny": replace(_TINY, family="hunyuan", model=_TINY_HUNYUAN),
     "hunyuan15-tiny": replace(_TINY, family="hunyuan15", model=_TINY_HUNYUAN15),
