@@ -18,6 +18,9 @@ from twinops.ops import Ops
 
 GATE = "to_gate_compress"
 
+KeysValues = list[tuple[Tensor, Tensor]]  # of one cross-attention layer: the text's, and then any image's
+TextCache = dict[nn.Module, list[KeysValues]]  # by transformer, and then by block
+
 
 @dataclass(frozen=True, kw_only=True)
 class TransformerConfig(Settings):
@@ -68,6 +71,8 @@ class VideoTransformer(nn.Module):
 
     # Tensors that published files hold and that no model reads.
     unused: ClassVar[tuple[str, ...]] = ()
+    # Whether `forward` takes a `text_cache`. Under joint attention, the text's keys follow the video and the timestep.
+    caches_text: ClassVar[bool] = False
     # The sequence-parallel and the tensor-parallel group, which are set from outside.
     sequence = tensor = ALONE
 

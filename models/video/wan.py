@@ -1,5 +1,6 @@
 """The transformer of Wan 2.1 and 2.2, for text-to-video and image-to-video."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Annotated, Any, ClassVar
@@ -17,8 +18,10 @@ from twinops.models.video.base import (
     FeedForward,
     FP32LayerNorm,
     FP32Linear,
+    KeysValues,
     MLPEmbedder,
     PatchEmbedding,
+    TextCache,
     TransformerConfig,
     VideoTransformer,
     ZeroInitLinear,
@@ -115,15 +118,18 @@ class _CrossAttention(_Attention):
             self.add_k_proj, self.add_v_proj = (nn.Linear(config.width, config.width) for _ in range(2))
             self.norm_added_k = NormWeight(config.width)
 
-    def forward(self, x: Tensor, text: Tensor, image: Tensor | None, tensor: Group) -> Tensor:
+    def keys_values(self, text: Tensor, image: Tensor | None, tensor: Group) -> KeysValues:
+        of_text = self.qk_norm(self.to_k(text), self.norm_k, tensor), self.split_heads(self.to_v(text))
+        if image is None:
+            return [of_text]
+        k = self.qk_norm(self.add_k_proj(image), self.norm_added_k, tensor)
+        return [of_text, (k, self.split_heads(self.add_v_proj(image)))]
+
+    def forward(self, x: Tensor, text: Tensor | KeysValues, image: Tensor | None, tensor: Group) -> Tensor:
         q = self.qk_norm(self.to_q(x), self.norm_q, tensor)
-        k, v = self.qk_norm(self.to_k(text), self.norm_k, tensor), self.split_heads(self.to_v(text))
-        o = self.ops.dense_attention(q, k, v)
-        if image is not None:
-            k, v = (
-                self.qk_norm(self.add_k_proj(image), self.norm_added_k, tensor),
-                self.split_heads(self.add_v_proj(image)),
-            )
+        of_text, *of_image = self.keys_values(text, image, tensor) if isinstance(text, Tensor) else text
+        o = self.ops.dense_attention(q, *of_text)
+        for k, v in of_image:
             o = o + self.ops.dense_attention(q, k, v)
         return self.to_out[0](o.flatten(2))
 
@@ -158,7 +164,9 @@ class _Block(nn.Module):
         self.ffn = FeedForward(width, config.ffn_dim, width, nn.GELU("tanh"))
         self.scale_shift_table = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
 
-    def forward(self, x: Tensor, text: Tensor, image: Tensor | None, modulation: Tensor, layout: VideoLayout) -> Tensor:
+    def forward(
+        self, x: Tensor, text: Tensor | KeysValues, image: Tensor | None, modulation: Tensor, layout: VideoLayout
+    ) -> Tensor:
         """`modulation` is [B, 1, 6, width], or [B, T, 6, width] where the frames of `layout.grid` differ in noise."""
         shift, scale, attn_gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + modulation).unbind(2)
         h = _affine(self.norm(x), 1 + scale, shift, layout).to(x.dtype)
@@ -192,6 +200,7 @@ class _ConditionEmbedder(nn.Module):
 class WanTransformer(VideoTransformer):
     config: WanConfig
     unused = ("norm_added_q",)
+    caches_text = True
 
     def __init__(self, config: WanConfig, ops: Ops, attention: VideoAttention | None = None) -> None:
         super().__init__(config, ops, attention)
@@ -215,10 +224,12 @@ class WanTransformer(VideoTransformer):
         encoder_hidden_states_image: Tensor | None = None,
         *,
         sparsity: float | Tensor | None = None,
+        text_cache: TextCache | None = None,
     ) -> Tensor:
         """Predict the velocity [B, C, T, H, W], for text [B, tokens, text_dim].
 
         Timesteps are from 0 to 1000: [B], or [B, frames of patches] where diffusers takes one for each token.
+        Calls with the same text and image may share a `text_cache`, which starts as an empty dictionary.
         """
         config, grid = self.config, self.grid_of(hidden_states)
         spatial = 2 * (config.attention_head_dim // 6)
@@ -228,10 +239,10 @@ class WanTransformer(VideoTransformer):
         layout = VideoLayout(grid=grid, cos=cos, sin=sin, sparsity=sparsity, sequence=self.sequence, tensor=self.tensor)
 
         time, modulation = self._time(timestep, grid[0])
-        text, image = self._context(encoder_hidden_states, encoder_hidden_states_image)
+        contexts = self._block_contexts(encoder_hidden_states, encoder_hidden_states_image, text_cache)
         x = self.patch_embedding(hidden_states, self.sequence)
-        for block in self.blocks:
-            x = block(x, text, image, modulation, layout)
+        for block, context in zip(self.blocks, contexts, strict=True):
+            x = block(x, *context, modulation, layout)
         return self._head(x, time, layout)
 
     def _time(self, timestep: Tensor, frames: int) -> tuple[Tensor, Tensor]:
@@ -253,6 +264,20 @@ class WanTransformer(VideoTransformer):
         patches = self.sequence.all_gather(patches, 1, prod(grid))
         unpatched = patches.reshape(len(x), *grid, *patch, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
         return unpatched.reshape(len(x), -1, *(length * size for length, size in zip(grid, patch, strict=True)))
+
+    def _block_contexts(
+        self, text: Tensor, image: Tensor | None, cache: TextCache | None
+    ) -> Sequence[tuple[Tensor | KeysValues, Tensor | None]]:
+        """Return what each block attends to: the embedded text and image, or with a cache their keys and values."""
+        if cache is None:
+            return [self._context(text, image)] * len(self.blocks)
+        if self not in cache:
+            text, image = self._context(text, image)
+            layers = [block.attn2 for block in self.blocks if isinstance(block, _Block)]
+            # Copies, since a compiled block would be tied to the tensors that views of them come from.
+            made = (layer.keys_values(text, image, self.tensor) for layer in layers)
+            cache[self] = [[(k.clone(), v.clone()) for k, v in pairs] for pairs in made]
+        return [(keys_values, None) for keys_values in cache[self]]
 
     def _context(self, text: Tensor, image: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Embed the text and the image. Without projections of its own, the image joins the text."""

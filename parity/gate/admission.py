@@ -115,7 +115,7 @@ class Gate:
         pin_as: str | None = None,
     ) -> None:
         self._device, self._log, self._name = torch.device(device), log, f"gate{next(_gate_numbers)}"
-        self.backends = describe_choice(choice, self._device)
+        self.choice, self.backends = choice, describe_choice(choice, self._device)
         self.seconds = 0.0
         # What a new call's certificate covers. With None, a new call is refused.
         self._coverage: Literal["its shapes", "a range"] | None = "a range" if on_first_use else None

@@ -32,7 +32,7 @@ def partitioned(monkeypatch):
     """Compiles blocks as far as the split into forward and backward, which is what decides what they keep."""
     compile_ = partial(torch.compile, backend="aot_eager_decomp_partition")
     monkeypatch.setattr(torch, "compile", lambda function, options=None, **others: compile_(function, **others))
-    monkeypatch.setattr(execution, "_should_compile", lambda config, device: config.compile)
+    monkeypatch.setattr(execution, "should_compile", lambda wanted, ops, device: wanted)
 
 
 @pytest.mark.usefixtures("uncompiled", "partitioned")

@@ -47,7 +47,7 @@ class Execution:
         size = next(
             size for size in range(min(config.micro_batch_size or samples, samples), 0, -1) if samples % size == 0
         )
-        compiled = _should_compile(config, device)
+        compiled = should_compile(config.compile, config.ops, device)
         # Only some configs have these two settings.
         wants_graphs, keep_scans = getattr(config, "cuda_graphs", False), getattr(config, "keep_scans", 0.0)
         can_graph = compiled and device.type == "cuda" and "triton" in describe_choice("fast", device).values()
@@ -106,17 +106,18 @@ class Execution:
         return ", ".join(facts + ["a CUDA graph"] * self.cuda_graphs)
 
 
-def _should_compile(config: LoopConfig, device: torch.device) -> bool:
+def should_compile(wanted: bool | None, ops: str, device: torch.device) -> bool:
+    """Resolve the `compile` setting. None compiles on a GPU, if the choice of ops allows it."""
     # References loop in Python and read offsets on the host, which a whole graph cannot hold.
-    references = [op for op, backend in parse_choice(config.ops).items() if backend == "reference"]
-    if config.compile is None:
-        return device.type == "cuda" and not references and _can_compile(config, device)
-    if config.compile and references:
+    references = [op for op, backend in parse_choice(ops).items() if backend == "reference"]
+    if wanted is None:
+        return device.type == "cuda" and not references and _can_compile(ops, device)
+    if wanted and references:
         raise UsageError(f"compile is on, but {references[0]} runs as its reference: add --no-compile")
-    if config.compile and not _can_compile(config, device):
+    if wanted and not _can_compile(ops, device):
         raise UsageError(f"compile is on, but the ops run {describe_backend('uncompiled', device)}: add --no-compile")
-    return config.compile
+    return wanted
 
 
-def _can_compile(config: LoopConfig, device: torch.device) -> bool:
-    return "uncompiled" not in describe_choice(config.ops, device).values()
+def _can_compile(ops: str, device: torch.device) -> bool:
+    return "uncompiled" not in describe_choice(ops, device).values()

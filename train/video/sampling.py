@@ -1,8 +1,10 @@
 """Sample clips: many guided steps under diffusers' scheduler, or the few steps of a distilled model."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from types import MethodType
 from typing import Annotated, Any
 
 import torch
@@ -13,14 +15,18 @@ from twinops.errors import RunError, UsageError
 from twinops.extras import import_extra
 from twinops.models._settings import Settings
 from twinops.models.groups import ALONE, Group
-from twinops.models.video.base import TransformerConfig, VideoTransformer
+from twinops.models.video.base import TextCache, TransformerConfig, VideoTransformer
 from twinops.models.video.folders import assemble
 from twinops.models.weights import prefix_errors
+from twinops.ops import Ops
 from twinops.parity import Gate
+from twinops.parity.gate.compiled_blocks import CompileCheck
+from twinops.parity.guard.tracing import Taps
 from twinops.train.config import Count, Integer, NonNegative, Positive
 from twinops.train.reporting.display import Display
 from twinops.train.settings import override
-from twinops.train.step.execution import autocast_on
+from twinops.train.step.execution import autocast_on, should_compile
+from twinops.train.step.recomputing import keeping_all
 from twinops.train.video.config import Fps, Size, Timesteps
 from twinops.train.video.encoders import EncoderOptions, Encoders, padded
 from twinops.train.video.families import GUIDANCE, Conditions, family_of
@@ -89,8 +95,14 @@ def sample_latent(
     negative: Mapping[str, Tensor],
     seed: int,
     sparsity: Tensor | None = None,
+    *,
+    fast: bool = False,
 ) -> Tensor:
-    """Return a normalised latent. Noise is drawn on the CPU as in diffusers, so a seed gives one clip on any device."""
+    """Return a normalised latent. Noise is drawn on the CPU as in diffusers, so a seed gives one clip on any device.
+
+    `fast` runs both halves of guidance in one batch, and computes the text's keys and values once. It takes more
+    memory, and weights that are not sharded.
+    """
     family, settings, device = family_of(model.config), request.sampling, model.device
     shape, generator = encoders.space.shape_of(settings.size, model.config.patch), torch.Generator().manual_seed(seed)
 
@@ -101,14 +113,17 @@ def sample_latent(
         tensors = {**tensors, GUIDANCE: torch.tensor(settings.embedded_guidance)}
         return {name: x[None].to(device) for name, x in padded(tensors, encoders.space.tokens).items()}
 
-    conditional, unconditional = batched(request.tensors), batched({**request.tensors, **negative})
+    halves = [batched(request.tensors), *([batched({**request.tensors, **negative})] if settings.guided else [])]
+    both = {name: torch.cat([half[name] for half in halves]) for name in halves[0]} if fast else {}
+    text_cache = TextCache()
 
     def velocity(x: Tensor, timestep: float) -> Tensor:
-        time = torch.full((1,), timestep, device=device)
-        v = family.velocity(model, x, time, conditional, sparsity)
-        if not settings.guided:
-            return v
-        return family.velocity(model, x, time, unconditional, sparsity).lerp(v, settings.guidance)
+        time = torch.full((len(halves),), timestep, device=device)
+        if fast:
+            v = family.velocity(model, torch.cat([x] * len(halves)), time, both, sparsity, text_cache)
+        else:
+            v = torch.cat([family.velocity(model, x, time[:1], half, sparsity) for half in halves])
+        return v[1:].lerp(v[:1], settings.guidance) if settings.guided else v
 
     x = noise()
     if settings.timesteps is None:
@@ -126,6 +141,58 @@ def sample_latent(
         x = add_noise(x, noise(), sigma) if number else x
         x = x - sigma * velocity(x, float(timestep))
     return x[0].cpu()
+
+
+class Sampler:
+    """Samples as fast as memory allows, with a model that is built on `ops`. `compile` is the trainer's setting."""
+
+    def __init__(self, gate: Gate, device: torch.device, compile: bool | None, say: Callable[[str], None]) -> None:
+        self._gate, self._device, self._say, self._taps = gate, device, say, Taps(gate.ops)
+        self.ops, self._compiles = self._taps.ops, should_compile(compile, gate.choice, device)
+        self.compile_check: CompileCheck | None = None
+        self._admitted: set[Hashable] = set()
+        self._is_short_of_memory = False
+
+    def attach(self, model: VideoTransformer) -> None:
+        """Take the model, and compile its blocks."""
+        self._model = model
+        if self._compiles:
+            ungated, exchanges = partial(Ops.parse, self._gate.choice), model.sequence.size > 1
+            self.compile_check = CompileCheck(self._taps.served_by, ungated, exchanges=exchanges, log=self._say)
+            forward = self.compile_check.compile(keeping_all)
+            for block in model.layers:
+                block.forward = MethodType(forward, block)
+
+    def __call__(self, encoders: Encoders, request: Request, negative: Mapping[str, Tensor], seed: int) -> Tensor:
+        with autocast_on(self._device):
+            if not self._is_short_of_memory:
+                try:
+                    return self._sample_fast(encoders, request, negative, seed)
+                except torch.OutOfMemoryError:
+                    if self._model.sequence.size > 1:  # the other ranks wait in a collective
+                        raise
+                self._is_short_of_memory = True
+                self._say("out of memory: going on uncompiled, with one half of guidance at a time")
+            with self._gate.admitting():
+                return sample_latent(self._model, encoders, request, negative, seed)
+
+    def _sample_fast(self, encoders: Encoders, request: Request, negative: Mapping[str, Tensor], seed: int) -> Tensor:
+        sample = partial(sample_latent, self._model, encoders, negative=negative, seed=seed, fast=True)
+        if self.compile_check is None:
+            with self._gate.admitting():
+                return sample(request)
+        columns = padded(request.tensors, encoders.space.tokens).values()
+        shapes = request.sampling.size, request.sampling.guided, *(x.shape for x in columns)
+        if shapes not in self._admitted:
+            # A compiled block cannot stop to certify a call. This step is thrown away, so that all clips round alike.
+            with self._gate.admitting():
+                sample(replace(request, sampling=replace(request.sampling, timesteps=(1000.0,))))
+            self._admitted.add(shapes)
+        with torch.no_grad():
+            latent = sample(request)
+        if self.compile_check.is_unsure and latent.isfinite().all():
+            raise RunError("a compiled block could not be checked on its inputs: pass --no-compile")
+        return latent
 
 
 def decode(encoders: Encoders, latent: Tensor) -> Tensor:
@@ -181,6 +248,7 @@ def generate_clips(
     base: str | None = None,
     say: Callable[[str], None] = print,
     sequence: Group = ALONE,
+    compile: bool | None = None,
 ) -> Iterator[Tensor | None]:
     """Yield each prompt's frames on the first rank of `sequence`, and None on the others.
 
@@ -191,16 +259,17 @@ def generate_clips(
     if stored.lacks_sparsity and not attention:
         say("the model has VSA gates, and does not say its sparsity, so 0 is used: FastWan 1.3B takes --sparsity 0.8")
 
+    sampler = Sampler(gate, device, compile, say)
     weights = stored.weights(ema=ema, base=base)
     requests = [encode_prompt(prompt, sampling, description.config, encoders) for prompt in prompts]
     negative = encoders.encode_text(sampling.negative_prompt) if sampling.guided else {}
     encoders.release()
     with prefix_errors(stored.folder):
-        model = assemble(description.config, for_inference(description.config, weights, device), gate.ops, chosen)
+        model = assemble(description.config, for_inference(description.config, weights, device), sampler.ops, chosen)
     model.sequence = sequence
+    sampler.attach(model)
     for request in requests:
-        with gate.admitting(), autocast_on(device):
-            latent = sample_latent(model, encoders, request, negative, seed)
+        latent = sampler(encoders, request, negative, seed)
         if not latent.isfinite().all():
             raise RunError(f"the sample for {request.caption[:40]!r} is not finite: the weights may be damaged")
         yield None if sequence.rank else decode(encoders, latent)

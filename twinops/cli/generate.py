@@ -62,6 +62,7 @@ def generate(
     encoders: video.Encoders = None,
     offload_text_encoder: video.Offload = False,
     tile_vae: video.TileVae = None,
+    compile: Annotated[bool | None, video.option("Compile the blocks, and check them. By default on a GPU.")] = None,
     sequence_parallel: Annotated[
         int | None, parallel.option("Ranks that share each clip's tokens; by default all. Groups share the prompts.")
     ] = None,
@@ -101,6 +102,7 @@ def generate(
             unused = sampling | {"out": out, "image": image, "weights": weights, "base": base}
             unused |= {"attention": attention, "sparsity": sparsity, "encoders": encoders, "tile_vae": tile_vae}
             unused |= {"offload_text_encoder": offload_text_encoder or None, "sequence_parallel": sequence_parallel}
+            unused |= {"compile" if compile else "no_compile": compile}
             if not ranks.is_main:
                 return None
             for_text = video.given(for_text) | {"seed": seed, "as_json": as_json}
@@ -132,6 +134,7 @@ def generate(
             base=base,
             say=say,
             sequence=mesh.sequence,
+            compile=compile,
         )
         for first in range(0, len(paths), groups):
             if first + own < len(paths) and (clip := next(clips)) is not None:

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from twinops.models.video.base import VideoTransformer
+from twinops.models.video.base import TextCache, VideoTransformer
 from twinops.train.video.config import Size
 from twinops.train.video.encoders import TINY, EncoderOptions, Encoders, LatentSpace, PipelineEncoders, TinyEncoders
 from twinops.train.video.media import to_pixels
@@ -87,7 +87,8 @@ class Family(ABC):
         timestep: Tensor,
         conditions: Conditions,
         sparsity: Tensor | None = None,
+        text_cache: TextCache | None = None,
     ) -> Tensor:
-        return model(timestep=timestep, sparsity=sparsity, **self.inputs(model.config, noisy, conditions)).to(
-            noisy.dtype
-        )
+        cached = {"text_cache": text_cache} if text_cache is not None and model.caches_text else {}
+        inputs = self.inputs(model.config, noisy, conditions)
+        return model(timestep=timestep, sparsity=sparsity, **inputs, **cached).to(noisy.dtype)
