@@ -83,6 +83,7 @@ class OptimizerConfig(Settings, section="optimizer"):
     decay_steps: Natural | None = None
     decay_shape: Annotated[str, one_of("linear", "cosine", "1-sqrt")] = "linear"
     final_lr_share: Share = 0.1
+    clamp_at_floor: Switch = False  # the decay heads for 0, and stops where it meets the floor
     clip_norm: NonNegative = 1.0  # 0 turns clipping off
     momentum: BelowOne = 0.95  # Muon's
     # With the default, one learning rate suits both optimizers.

@@ -46,6 +46,14 @@ def test_the_cosine_is_that_of_transformers(warmup, decay, floor):
     assert rates(config, steps) == pytest.approx(theirs)
 
 
+@given(st.integers(1, 9), st.integers(1, 30), FLOORS)
+def test_a_clamped_cosine_is_the_one_to_zero_until_it_meets_the_floor(warmup, decay, floor):
+    config = OptimizerConfig(lr=1.0, warmup_steps=warmup, final_lr_share=floor, clamp_at_floor=True)
+    options = {"num_warmup_steps": warmup, "num_training_steps": warmup + decay, "min_lr_rate": 0.0}
+    to_zero = transformers_rates(get_cosine_with_min_lr_schedule_with_warmup, warmup + decay, **options)
+    assert rates(config, warmup + decay) == pytest.approx(to_zero[:warmup] + [max(floor, x) for x in to_zero[warmup:]])
+
+
 @given(st.integers(1, 200), st.integers(0, 5), st.integers(0, 5), SHAPES)
 def test_wsd_rises_and_then_falls_whatever_the_shares_round_to(steps, warmup, decay, shape):
     config = OptimizerConfig(schedule="wsd", warmup_share=warmup / 10, decay_share=decay / 10, decay_shape=shape)

@@ -23,8 +23,8 @@ def learning_rate(config: OptimizerConfig, step: int, steps: int) -> float:
     if step <= stable:
         return config.lr
     progress = min(1.0, (step - stable) / max(1, steps - stable))
-    floor = config.final_lr_share
-    return config.lr * (floor + (1 - floor) * _SHAPES[_shape(config)](progress))
+    floor, share = config.final_lr_share, _SHAPES[_shape(config)](progress)
+    return config.lr * (max(floor, share) if config.clamp_at_floor else floor + (1 - floor) * share)
 
 
 def _phases(config: OptimizerConfig, steps: int) -> tuple[int, int]:
@@ -68,7 +68,8 @@ def describe_schedule(config: OptimizerConfig, steps: int) -> str:
     if is_flat or stable > warm:
         phases.append(f"stable to step {steps if is_flat else stable:,}")
     if not is_flat:
-        phases.append(f"{_shape(config)} decay to {config.lr * config.final_lr_share:.3g} at step {steps:,}")
+        when = "by" if config.clamp_at_floor else "at"
+        phases.append(f"{_shape(config)} decay to {config.lr * config.final_lr_share:.3g} {when} step {steps:,}")
     return ", ".join(phases)
 
 

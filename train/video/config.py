@@ -88,6 +88,7 @@ class FlowConfig(Settings, section="flow"):
     logit_std: Positive = 1.0
     mode_scale: Annotated[Number, Field(ge=-1, le=1.75, description="from -1 to 1.75")] = 1.29
     caption_dropout: Share = 0.1
+    precondition_outputs: Switch = False  # the loss is that of the predicted clean clip
     embedded_guidance: NonNegative = 1.0  # the input of a guidance-distilled model
     first_frame: Share = 0.0  # of the samples whose first frame is given without noise, as TI2V takes an image
 
@@ -131,6 +132,8 @@ class DistillConfig(Settings, section="distill"):
     warp: Switch = False  # whether flow.shift is applied to `timesteps`
     student_every: Count = 5
     guidance: NonNegative = 4.5
+    zero_negative: Switch = False  # the teacher is guided away from no text, in place of the negative prompt
+    caption_dropout: Share = 0.0
     min_noise: _Sigma = 0.02
     max_noise: _Sigma = 0.98
     simulate: Switch = True

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -143,10 +144,10 @@ class Networks:
         peft, settings = import_extra("peft", "LoRA", "video"), self._lora
         linear = _autocast_linears(model)
         for target in settings.targets:
-            if not any(f".{name}".endswith(f".{target}") for name in linear) and target != GATE:
+            if not any(fnmatchcase(f".{name}", f"*.{target}") for name in linear) and target != GATE:
                 raise UsageError(f"lora.targets has {target!r}, but no linear layer's name ends so")
-        ends = tuple(f".{target}" for target in settings.targets or _ATTENTION_LAYERS)
-        chosen = [name for name in linear if f".{name}".endswith(ends)]
+        ends = [f"*.{target}" for target in settings.targets or _ATTENTION_LAYERS]
+        chosen = [name for name in linear if any(fnmatchcase(f".{name}", end) for end in ends)]
         if not chosen:
             raise UsageError(f"lora.targets has only {GATE}, and a model without VSA has no gates")
         config = peft.LoraConfig(r=settings.rank, lora_alpha=settings.alpha or settings.rank, target_modules=chosen)

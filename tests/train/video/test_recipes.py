@@ -67,6 +67,32 @@ def test_the_flow_loss_is_the_error_of_the_velocity():
     assert_near(trainer.accumulate_gradients()[0], torch.nn.functional.mse_loss(velocity, tensors["noise"] - clean))
 
 
+def test_the_preconditioned_loss_is_the_error_of_the_clean_clip():
+    trainer = trainer_for("wan-tiny", "batch_size=3", "flow.precondition_outputs=true", "flow.shift=1")
+    tensors = trainer.batches(1)[0].tensors
+    clean, sigma = tensors["vae_latent"], tensors["level"].view(3, 1, 1, 1, 1)
+    noisy = (1 - sigma) * clean + sigma * tensors["noise"]
+    velocity = trainer.recipe.model(noisy, 1000 * tensors["level"], tensors["text_embedding"], sparsity=0.0)
+    assert_near(trainer.accumulate_gradients()[0], torch.nn.functional.mse_loss(noisy - sigma * velocity, clean))
+
+
+def test_with_no_caption_and_no_negative_text_guidance_does_nothing():
+    def student(*assignments):
+        return gradients(
+            trainer_for("wan-dmd-tiny", *DMD, "negative_prompt=blur", "distill.critic_lr=0", *assignments)
+        )[1]
+
+    dropped, zero = "distill.caption_dropout=1", "distill.zero_negative=true"
+    assert not student(dropped, zero).any()  # the critic starts as the teacher
+    assert student(dropped).any() and student(zero).any()
+
+
+def test_a_lora_target_may_have_a_wildcard():
+    model = trainer_for("hunyuan-tiny", "lora.rank=2", "lora.targets=['transformer_blocks.*.to_q']").recipe.model
+    adapted = {name.partition(".lora_")[0] for name, x in model.named_parameters() if x.requires_grad}
+    assert adapted == {"transformer_blocks.0.attn.to_q"}
+
+
 def test_dmd_follows_its_equations():
     trainer = trainer_for("wan-dmd-tiny", *DMD, "batch_size=5", "negative_prompt=blur")
     recipe, tensors = trainer.recipe, trainer.batches(1)[0].tensors

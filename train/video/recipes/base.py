@@ -131,6 +131,15 @@ class VideoRecipe(Recipe):
         tokens = len(samples) * prod(shape[1:]) // prod(self.inputs.start.config.patch)
         return Batch(tensors, weight=len(samples), tokens=tokens, on_host=(SPARSITY,))
 
+    def drop_captions(self, batch: Batch, step: int, samples: range, chance: float) -> Batch:
+        dropped = [
+            bool(torch.rand((), generator=self.generator(step, sample, "dropout")) < chance) for sample in samples
+        ]
+        for column in self.family.text_columns:
+            batch.tensors[column][dropped] = 0
+            batch.tensors[f"{column}_length"][dropped] = 0
+        return replace(batch, reaches_all=not all(dropped))
+
     def sparsity_at(self, step: int) -> float:
         return self.config.ramp.sparsity(step, self.config.attention.sparsity)
 

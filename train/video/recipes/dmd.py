@@ -85,7 +85,8 @@ class DistillationRecipe(VideoRecipe):
         saved = self.build_model(networks)
         self.teacher = networks.frozen(TEACHER, self.origins[TEACHER], self.origins[TEACHER].attention)
         self.critic = networks.trainable(f"{CRITIC}-base", self.origins[CRITIC], self.origins[CRITIC].attention)
-        self._negative = {name: x.to(device) for name, x in padded(self.negative, self.inputs.space.tokens).items()}
+        negative = {name: x[:0] for name, x in self.negative.items()} if config.distill.zero_negative else self.negative
+        self._negative = {name: x.to(device) for name, x in padded(negative, self.inputs.space.tokens).items()}
         critic_lr = config.optimizer.lr if config.distill.critic_lr is None else config.distill.critic_lr
         # The critic comes first, so that each row of the metrics has a loss.
         objectives = [
@@ -113,6 +114,7 @@ class DistillationRecipe(VideoRecipe):
         batch = self.collate(
             [self.read(row) | own for row, own in zip(rows, drawn, strict=True)], shape, self.sparsity_at(step)
         )
+        batch = self.drop_captions(batch, step, samples, self.config.distill.caption_dropout)
         rollouts = {}
         for role in roles:
             # The tensor's length tells the loss how many steps to roll out, without a device sync.

@@ -1,7 +1,6 @@
 """Flow-matching fine-tuning: predict the velocity from a clip's latent to noise."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -29,15 +28,8 @@ class FlowRecipe(VideoRecipe):
         return Parts([objective], saved | networks.frozen_to_save, self.model.layers)
 
     def batch(self, step: int, samples: range) -> Batch:
-        chance = self.config.flow.caption_dropout
-        dropped = [
-            bool(torch.rand((), generator=self.generator(step, sample, "dropout")) < chance) for sample in samples
-        ]
         batch = self._batch(step, samples, [self.order.row(sample) for sample in samples], self.sparsity_at(step))
-        for column in self.family.text_columns:
-            batch.tensors[column][dropped] = 0
-            batch.tensors[f"{column}_length"][dropped] = 0
-        return replace(batch, reaches_all=not all(dropped))
+        return self.drop_captions(batch, step, samples, self.config.flow.caption_dropout)
 
     def _batch(self, step: int, samples: Sequence[int], rows: Sequence[Row], sparsity: float) -> Batch:
         shape = self.shape_of(rows[0])
@@ -56,7 +48,8 @@ class FlowRecipe(VideoRecipe):
         velocity = self.family.velocity(
             self.model, add_noise(clean, noise, sigma), TIMESTEPS * sigma, tensors, tensors[SPARSITY]
         )
-        return ((velocity - (noise - clean)).square().flatten(1).mean(1) * tensors["share"]).sum()
+        share = tensors["share"] * sigma.square() if self.config.flow.precondition_outputs else tensors["share"]
+        return ((velocity - (noise - clean)).square().flatten(1).mean(1) * share).sum()
 
     def validation_batches(self, samples: int, batch_size: int) -> Iterator[Batch]:
         assemble = partial(self._batch, 0, sparsity=self.sparsity)
