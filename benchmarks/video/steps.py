@@ -12,7 +12,6 @@ import math
 import time
 from pathlib import Path
 from statistics import mean, median
-from tempfile import mkdtemp
 from typing import Annotated
 
 import torch
@@ -20,9 +19,8 @@ import typer
 
 from benchmarks.video.work import CountedWork
 from twinops.bench.measure import ceilings
-from twinops.cli.settings import settings_from
+from twinops.bench.video import random_recipe
 from twinops.train import Trainer
-from twinops.train.launch import plan
 from twinops.train.video import table
 from twinops.train.video.families import FAMILIES
 from twinops.train.video.networks import trained_weights
@@ -30,30 +28,12 @@ from twinops.train.video.networks import trained_weights
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
 Assignments = Annotated[list[str] | None, typer.Option("--set")]
-WARM_UP, TEXT_TOKENS = 2, 120
-
-
-def random_latents(config, folder):
-    """Write four samples of each size in the settings."""
-    family, rows = FAMILIES[config.family], []
-    torch.manual_seed(0)
-    for number, size in enumerate(config.data.sizes * 4):
-        space = family.published_space()
-        shape, tensors = space.shape_of(size, config.model.patch), {}
-        for column, width in family.widths(config.model).items():
-            tokens = min(TEXT_TOKENS + number, space.tokens[column]) if column in space.tokens else 257
-            tensors[column] = torch.randn(shape if table.LAYOUTS[column] == "CTHW" else (tokens, width))
-        tensors[table.LATENT] = space.denormalise(tensors[table.LATENT])
-        rows.append({"id": str(number), **table.encode(tensors)})
-    table.write_rows(folder / "data_chunk_0.parquet", rows, {})
-    return folder
+WARM_UP = 2
 
 
 def trainer_for(preset, assignments):
-    fixed = ["start_from=none", 'negative_prompt=""', "validation.every=0", *(assignments or [])]
-    data = random_latents(settings_from(preset, {}, fixed, None), Path(mkdtemp()))
-    config, open_recipe = plan(settings_from(preset, {"data.path": data}, fixed, None))
-    return Trainer(config, open_recipe(), log=print)
+    recipe = random_recipe(preset, assignments or [])
+    return Trainer(recipe.config, recipe, log=print)
 
 
 def measured(step, steps):

@@ -34,6 +34,11 @@ COMPILE_OPTIONS: dict[str, Any] = {
 }
 
 
+def compile_options() -> dict[str, Any]:
+    """Return those of `COMPILE_OPTIONS` that this torch has."""
+    return {key: x for key, x in COMPILE_OPTIONS.items() if key in _compat.inductor_options()}
+
+
 def start_compile_workers() -> None:
     """Start Inductor's workers early. They take seconds, and until then it compiles one kernel at a time."""
     _compat.AsyncCompile.wakeup()
@@ -81,8 +86,8 @@ class CompileCheck:
     def compile(self, forward: Forward) -> Forward:
         # Each model, shape and gradient mode has its own graph, and the compiler would give up after eight.
         _compat.dynamo_config.recompile_limit = _compat.dynamo_config.accumulated_recompile_limit = _MOST_GRAPHS
-        options = {key: x for key, x in COMPILE_OPTIONS.items() if key in _compat.inductor_options()}
-        compiled = torch.compile(forward, fullgraph=True, dynamic=False, backend=inductor_backend(options, self._held))
+        backend = inductor_backend(compile_options(), self._held)
+        compiled = torch.compile(forward, fullgraph=True, dynamic=False, backend=backend)
 
         def checked(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
             try:

@@ -1,7 +1,7 @@
 """Other ways to compute the attention ops, behind the signatures of ours."""
 
 import os
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -30,15 +30,23 @@ class FastVideoAttention:
         self._layouts: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, grid: tuple[int, ...], sparsity: float) -> Tensor:
-        slot, sizes = self._layout(grid, q.device)
-        q, k, v, gate = (self._tiled(x, grid) for x in (q, k, v, gate))
-        o = self._library.video_sparse_attn(q, k, v, sizes, sizes, tiles_kept(len(sizes), sparsity, None), _TILE, gate)
+        return self._attend(self._library.video_sparse_attn, *self._layout(grid, q.device), sparsity, q, k, v, gate)
+
+    def on_grid(self, grid: tuple[int, ...], sparsity: float, device: torch.device) -> Op:
+        """Return a function of q, k, v and the gate, of which torch.compile takes all but the library's call."""
+        kernel = torch.compiler.disable(self._library.video_sparse_attn)
+        return partial(self._attend, kernel, *self._layout(grid, device), sparsity)
+
+    @staticmethod
+    def _attend(kernel: Op, slot: Tensor, sizes: Tensor, sparsity: float, *inputs: Tensor) -> Tensor:
+        q, k, v, gate = [_tiled(x, slot, sizes) for x in inputs]
+        o = kernel(q, k, v, sizes, sizes, tiles_kept(len(sizes), sparsity, None), _TILE, gate)
         return o.transpose(1, 2).index_select(1, slot)
 
     def choices(self, q: Tensor, k: Tensor, grid: tuple[int, ...], sparsity: float, **_: Tensor) -> dict[str, Tensor]:
         """Return the peer's own selection. It rounds scores to bf16, and so settles near-ties differently."""
-        ops, (_slot, sizes) = self._library.ops, self._layout(grid, q.device)
-        q, k = (ops.fused_block_mean(self._tiled(x, grid), sizes, _SLOTS) for x in (q, k))
+        ops, (slot, sizes) = self._library.ops, self._layout(grid, q.device)
+        q, k = (ops.fused_block_mean(_tiled(x, slot, sizes), sizes, _SLOTS) for x in (q, k))
         mask = ops.fused_topk_mask(q @ k.mT / q.shape[-1] ** 0.5, tiles_kept(len(sizes), sparsity, None))
         return {"selection": torch.where(mask.bool(), torch.arange(len(sizes), device=q.device), -1)}
 
@@ -50,10 +58,10 @@ class FastVideoAttention:
             self._layouts[grid] = slot, facts["variable_block_sizes"]
         return self._layouts[grid]
 
-    def _tiled(self, x: Tensor, grid: tuple[int, ...]) -> Tensor:
-        slot, sizes = self._layout(grid, x.device)
-        tiled = x.new_zeros(x.shape[0], x.shape[2], len(sizes) * _SLOTS, x.shape[3])
-        return tiled.index_copy_(2, slot, x.transpose(1, 2))
+
+def _tiled(x: Tensor, slot: Tensor, sizes: Tensor) -> Tensor:
+    tiled = x.new_zeros(x.shape[0], x.shape[2], len(sizes) * _SLOTS, x.shape[3])
+    return tiled.index_copy_(2, slot, x.transpose(1, 2))
 
 
 def fastvideo_block_sparse() -> Op:

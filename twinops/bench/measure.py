@@ -7,12 +7,20 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+OURS = "twinops"
+
 Run = Callable[[], Any]
+
+
+class Built(NamedTuple):
+    run: Run
+    others_bytes: int  # in use, and not the workload's own
+    facts: dict[str, float]
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""What is timed: forward plus backward of single ops in bf16, and a whole training step."""
+"""What is timed: forward plus backward of single ops in bf16, and whole steps of models."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -6,30 +6,25 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from math import prod
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import Any
 from unittest.mock import patch
 
 import torch
 
 from twinops import fast
 from twinops.bench import attention_peers, peers
-from twinops.bench.measure import Run, ceilings, measure, release_memory
+from twinops.bench.measure import OURS, Built, Run, ceilings, measure, release_memory
+from twinops.bench.video import StudentClip, VideoStep
+from twinops.cli.settings import settings_from
 from twinops.errors import RunError
 from twinops.parity import SPECS, Case, FaultKind, Gate, TensorSpec
 from twinops.parity.judge.cases import Initializer, Template
 from twinops.parity.judge.trial import Trial
-from twinops.train import LanguageModelRecipe, Trainer, resolve
+from twinops.train import LanguageModelRecipe, Trainer
 
-OURS = "twinops"
 # A peer that is further than this from our result is not doing the same work.
 _MOST_DIFFERENCE = 0.05
 _GPU = torch.device("cuda")
-
-
-class Built(NamedTuple):
-    run: Run
-    others_bytes: int  # in use, and not the workload's own
-    facts: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -73,13 +68,14 @@ class StepWorkload:
     """A training step: fp32 weights, bf16 autocast, clipping and fused AdamW. Memory includes their state."""
 
     preset: str
+    assignments: tuple[str, ...] = ()  # as for --set
     peers = ("fla", "fla+FlashQLA")
     calls = 5
     in_a_row = 4  # as in training, the host may start a step before the GPU has ended the last
     metric = "wall_ms"
 
     def build(self, contender: str) -> Built:
-        in_use, config = release_memory(), replace(resolve(self.preset), device="cuda")
+        in_use, config = release_memory(), settings_from(self.preset, {"device": "cuda"}, list(self.assignments), None)
         recipe = LanguageModelRecipe(config)
         if contender != OURS:
             return Built(_fla_step(recipe, contender), in_use, {})
@@ -88,6 +84,9 @@ class StepWorkload:
         tokens = config.batch_size * config.data.sequence_length
         floor = _floor({"flops": 6 * tokens * sum(x.numel() for x in recipe.model.parameters())})
         return Built(trainer.step, in_use, {"certificate_seconds": trainer.gate.seconds, **floor})
+
+
+Workload = OpWorkload | StepWorkload | VideoStep | StudentClip
 
 
 def _floor(least: Mapping[str, float]) -> dict[str, float]:
@@ -211,8 +210,7 @@ def _frames(frames: int, frame: int, width: int) -> OpWorkload:
     return OpWorkload("frame_causal_attention", template, others, calls=12, least=least)
 
 
-# Steps come first: they are judged by wall time, and once the profiler has run, every launch in the process is slower.
-WORKLOADS: dict[str, OpWorkload | StepWorkload] = {
+WORKLOADS: dict[str, Workload] = {
     "step-gdn-370m": StepWorkload("gdn-370m"),
     "scan-16x2048": _scan(16, 2048),
     "scan-1x32768": _scan(1, 32768),
@@ -239,11 +237,14 @@ WORKLOADS: dict[str, OpWorkload | StepWorkload] = {
     "frames-16x1560x1024": _frames(16, 1560, 1024),
 }
 # These run only when they are named. The -nonorm scans have keys of length 1 already, and so need no L2 norm.
-VARIANTS = {
+VARIANTS: dict[str, Workload] = {
     f"{name}-nonorm": replace(scan, template={**scan.template, "use_qk_l2norm_in_kernel": False})
     for name in ("scan-16x2048", "scan-1x32768", "scan-grouped", "scan-packed")
     if isinstance(scan := WORKLOADS[name], OpWorkload)
-} | {
+}
+VARIANTS |= {
+    "step-wan-1.3b": VideoStep("wan-1.3b", ("activation_checkpointing=true", "keep_attention=0.55")),
+    "sample-wan-1.3b-dmd": StudentClip("wan-1.3b-dmd"),
     "kda-16x2048": _kda(16, 2048),
     "kda-1x32768": _kda(1, 32768),
     "kda-16x2048-bounded": _kda(16, 2048, lower_bound=-5.0),
@@ -252,7 +253,7 @@ VARIANTS = {
 }
 
 
-def find_workload(name: str) -> OpWorkload | StepWorkload:
+def find_workload(name: str) -> Workload:
     """Return a listed workload. An op's name gives its spec's case that fills a GPU, or else its first case."""
     if listed := WORKLOADS.get(name) or VARIANTS.get(name):
         return listed

@@ -16,6 +16,7 @@ from twinops.files import write_atomically
 _EXTRA = '".[peers]"'
 _INSTALL = {
     "FastVideo": "--no-deps fastvideo-kernel",  # its wheel pins one torch, though its Triton kernels run on others
+    "diffusers+FastVideo": '".[video]" && pip install --no-deps fastvideo-kernel',
     "FlashQLA": "flash-qla",
     "fla+FlashQLA": f"{_EXTRA} flash-qla",
     "cuDNN": '"nvidia-cudnn-frontend>=1.35"',
@@ -30,14 +31,15 @@ def bench(
     """Time twinops beside the peers that are installed, on this GPU."""
     import torch
 
-    from twinops.bench.measure import ceilings
-    from twinops.bench.workloads import OURS, VARIANTS, WORKLOADS, contenders, time_workload
+    from twinops.bench.measure import OURS, ceilings
+    from twinops.bench.workloads import VARIANTS, WORKLOADS, contenders, find_workload, time_workload
     from twinops.fast.backends import TRITON
     from twinops.ops import OP_NAMES
     from twinops.parity.environment import describe_environment
 
     known = [*WORKLOADS, *VARIANTS, *OP_NAMES]
     names = sorted(chosen("workload", workloads or list(WORKLOADS), known), key=known.index)
+    names.sort(key=lambda name: find_workload(name).metric != "wall_ms")  # after the profiler, every launch is slower
     offered = dict.fromkeys(one for name in names for one in contenders(name))
     wanted = {OURS, *chosen("peer", peers, offered)}
     require_writable("--json", json_path)
@@ -76,7 +78,8 @@ def _reason(contender: str, error: Exception) -> str:
 
 
 def _table(rows: list[dict[str, Any]]) -> Table:
-    from twinops.bench.workloads import OURS, find_workload
+    from twinops.bench.measure import OURS
+    from twinops.bench.workloads import find_workload
 
     headers = "workload", "", "kernel\nms", "wall\nms", "peak\nMiB", "time\n/ ours", "floor\n/ time"
     table = Table(*(Column(header, overflow="fold") for header in headers), box=None, pad_edge=False)

@@ -1,0 +1,79 @@
+"""Wan's peer in `twinops bench` does our work. Our reference stands in for FastVideo's kernel, under its interface."""
+
+import sys
+from dataclasses import replace
+from math import prod
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.train.video.helpers import assert_near
+from twinops import reference
+from twinops.bench import video
+from twinops.bench.measure import OURS
+from twinops.bench.workloads import VARIANTS, WORKLOADS
+from twinops.models.video.base import ZeroInitLinear
+
+GRID = (5, 4, 6)  # four tiles, of four sizes
+SMALL = ("model.num_layers=2", "model.num_attention_heads=2", "model.attention_head_dim=16", "model.ffn_dim=48")
+SMALL += ("model.text_dim=16", "data.frames=17", "data.height=64", "data.width=96", "attention.sparsity=0.5")
+SMALL += ("ops=reference", "device=cpu", "flow.caption_dropout=0")
+
+
+def build_vsa_metadata(grid, tile, device):
+    boxes = [torch.arange(prod(grid)).view(grid)]
+    for axis, size in enumerate(tile):
+        boxes = [part for box in boxes for part in box.split(size, axis)]
+    return {
+        "reverse_tile_partition_indices": torch.cat([box.flatten() for box in boxes]).argsort(),
+        "non_pad_index": torch.cat([64 * number + torch.arange(box.numel()) for number, box in enumerate(boxes)]),
+        "variable_block_sizes": torch.tensor([box.numel() for box in boxes], dtype=torch.int32),
+    }
+
+
+def video_sparse_attn(q, k, v, variable_block_sizes, q_variable_block_sizes, topk, block_size, compress_attn_weight):
+    assert q.shape[2] == 64 * len(variable_block_sizes) and q.is_contiguous() and q.dtype == k.dtype == v.dtype
+    facts = build_vsa_metadata(GRID, block_size, q.device)
+    slot = facts["non_pad_index"][facts["reverse_tile_partition_indices"]]
+    inputs = (x[:, :, slot].transpose(1, 2) for x in (q, k, v, compress_attn_weight))
+    o = reference.video_sparse_attention(*inputs, grid=GRID, sparsity=1 - topk / len(variable_block_sizes))
+    return torch.zeros_like(q).index_copy(2, slot, o.transpose(1, 2))
+
+
+@pytest.fixture(params=["force_eager", pytest.param("default", marks=pytest.mark.slow)])
+def small(request, monkeypatch):
+    """Return a function that builds a workload at small sizes, with gates that are not zero."""
+    library = SimpleNamespace(build_vsa_metadata=build_vsa_metadata, video_sparse_attn=video_sparse_attn)
+    monkeypatch.setitem(sys.modules, "fastvideo_kernel", library)
+    monkeypatch.setenv("FASTVIDEO_VSA_TRITON", "1")
+    monkeypatch.setattr(video, "release_memory", int)
+    monkeypatch.setattr(ZeroInitLinear, "reset_parameters", torch.nn.Linear.reset_parameters)
+
+    def build(name, contender):
+        assert name not in WORKLOADS
+        return replace(VARIANTS[name], assignments=(*VARIANTS[name].assignments, *SMALL)).build(contender).run
+
+    with torch.compiler.set_stance(request.param):
+        yield build
+
+
+def test_the_peer_samples_our_clip(small):
+    ours, theirs = (small("sample-wan-1.3b-dmd", contender)() for contender in (OURS, video.PEER))
+    assert_near(theirs, ours, bound=1e-5)
+
+
+def test_the_peer_has_our_loss_and_gradients(small, monkeypatch):
+    theirs, trainers, make = small("step-wan-1.3b", video.PEER), [], video.Trainer
+    monkeypatch.setattr(video, "Trainer", lambda *args: trainers.append(make(*args)) or trainers[0])
+    ours = small("step-wan-1.3b", OURS)
+    model = trainers[0].recipe.model
+    peers = {name.replace("attn1.to_gate", "to_gate"): x for name, x in theirs.model.model.named_parameters()}
+    model.load_state_dict(peers)
+    [loss], their_loss = trainers[0].accumulate_gradients(), theirs._loss()
+    their_loss.backward()
+    floor = 1e-6 * max(x.grad.norm() for x in model.parameters())
+    for name, x in model.named_parameters():
+        assert (peers[name].grad - x.grad).norm() <= 1e-4 * x.grad.norm() + floor, name
+    assert ours() == pytest.approx(loss.item()) == theirs()
+    assert theirs() < their_loss
