@@ -1,11 +1,12 @@
 """The fast twin of each op in `twinops.reference`: Triton on NVIDIA's GPUs, torch.compile elsewhere.
 
 `compiled.<op>` is the PyTorch backend under torch.compile on any device, and `uncompiled.<op>` is the same
-without the compiler. `causal_attention`, `dense_attention` and `shared_projections` run PyTorch's own kernels in all
-three. `default.backend_of(op, device)` tells what a function here runs.
+without the compiler. `block_causal_attention`, `causal_attention`, `dense_attention` and `shared_projections` run
+PyTorch's own kernels in all three. `default.backend_of(op, device)` tells what a function here runs.
 """
 
 from twinops.fast.backends import UNCOMPILED, compiled_backend, default_backend
+from twinops.fast.block_causal import BLOCK_CAUSAL_ATTENTION
 from twinops.fast.causal_attention import CAUSAL_ATTENTION
 from twinops.fast.conv import CAUSAL_CONV1D, CAUSAL_CONV1D_STEP
 from twinops.fast.cross_entropy import LINEAR_CROSS_ENTROPY
@@ -50,9 +51,11 @@ causal_attention = default.add(CAUSAL_ATTENTION)
 decode_linear = default.add(DECODE_LINEAR)
 decode_delta_rule = default.add(DECODE_DELTA_RULE)
 decode_attention = default.add(DECODE_ATTENTION)
+block_causal_attention = default.add(BLOCK_CAUSAL_ATTENTION)
 
 __all__ = [
     "add_rms_norm",
+    "block_causal_attention",
     "block_sparse_attention",
     "causal_attention",
     "causal_conv1d",

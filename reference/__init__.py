@@ -5,6 +5,7 @@ accumulation to PyTorch's matmul.
 """
 
 from twinops.reference.add_rms_norm import add_rms_norm
+from twinops.reference.block_causal_attention import block_causal_attention
 from twinops.reference.block_sparse_attention import block_sparse_attention
 from twinops.reference.causal_attention import causal_attention
 from twinops.reference.causal_conv1d import causal_conv1d, causal_conv1d_step
@@ -23,6 +24,7 @@ from twinops.reference.video_sparse_attention import select_tiles, video_sparse_
 
 __all__ = [
     "add_rms_norm",
+    "block_causal_attention",
     "block_sparse_attention",
     "causal_attention",
     "causal_conv1d",

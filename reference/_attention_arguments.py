@@ -71,6 +71,17 @@ def check_causal(q: Tensor, k: Tensor, v: Tensor, window: int | None, cu_seqlens
         check_cu_seqlens(cu_seqlens, q)
 
 
+def check_block_causal(q: Tensor, k: Tensor, v: Tensor, block_size: int, window: int | None, sink: int) -> None:
+    _check_heads(q, k, v, same_length=False)
+    _check_count("block_size", block_size)
+    if k.shape[1] < q.shape[1]:
+        raise ValueError(f"k must hold any cache and then the {q.shape[1]} queries' own keys, got {k.shape[1]}")
+    if sink < 0:
+        raise ValueError(f"sink must be a whole number, at least 0, got {sink}")
+    if window is not None and window < sink + block_size:
+        raise ValueError(f"window must hold the sink and a block, {sink} + {block_size} tokens, got {window}")
+
+
 def check_block_sparse(
     q: Tensor,
     k: Tensor,

@@ -38,6 +38,7 @@ CALLS = {
     "sliding_tile_attention": QKV | {"window": (1, 1, 1)} | VIDEO,
     "frame_causal_attention": QKV | {"tokens_per_frame": 4},
     "causal_attention": QKV | {"window": 3, "cu_seqlens": OFFSETS},
+    "block_causal_attention": QKV | {"block_size": 2, "window": 4},
     "dense_attention": QKV | {"mask": torch.ones(1, 1, 8, 8, dtype=torch.bool)},
     "shared_projections": {"x": X3} | {f"weight{number}": X3[0] for number in range(6)},
     "decode_linear": {"x": X3, "weight": X3[0], "bias": torch.ones(8)},

@@ -35,6 +35,10 @@ BAD_CALLS = [
     ("causal_attention", (x4, x4, x4), {"window": 0}, "window must be a whole number, at least 1"),
     ("causal_attention", (x4, x4, x4), {"cu_seqlens": torch.tensor([0, 4, 2])}, "must not decrease"),
     ("causal_attention", (x4, x4, x4), {"cu_seqlens": torch.tensor([6])}, "N \\+ 1 offsets"),
+    ("block_causal_attention", (x4, x4[:, :2], x4[:, :2]), {"block_size": 2}, "the 6 queries' own keys"),
+    ("block_causal_attention", (x4, x4, x4), {"block_size": 0}, "block_size must be a whole number"),
+    ("block_causal_attention", (x4, x4, x4), {"block_size": 2, "sink": -1}, "sink must be a whole number"),
+    ("block_causal_attention", (x4, x4, x4), {"block_size": 2, "window": 2, "sink": 1}, "the sink and a block"),
     ("dense_attention", (x4, x4, x4.half()), {}, "cast them to one dtype"),
     ("dense_attention", (x4, x4[:, :0], x4[:, :0]), {}, "k must have a key"),
     ("dense_attention", (x4, x4, x4, torch.ones(1, 1, 6, 6)), {}, "mask must be bool"),
@@ -90,5 +94,6 @@ def test_a_choice_pins_single_ops():
 @pytest.mark.parametrize(("choice", "backend"), [("fast", "torch"), ("compiled", "torch"), ("reference", "reference")])
 def test_ops_on_pytorchs_kernels_say_so(choice, backend, device):
     backends = describe_choice(choice, torch.device(device))
-    assert [backends.pop(op) for op in ("causal_attention", "dense_attention", "shared_projections")] == [backend] * 3
+    native = "block_causal_attention", "causal_attention", "dense_attention", "shared_projections"
+    assert [backends.pop(op) for op in native] == [backend] * 4
     assert "torch" not in backends.values()

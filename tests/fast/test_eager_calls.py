@@ -38,7 +38,7 @@ def dispatched(monkeypatch):
 
 
 @pytest.mark.parametrize(("ops", "device"), BACKENDS)
-@pytest.mark.parametrize("op", [op for op in SPECS if op != "dense_attention"])  # which calls no op of ours
+@pytest.mark.parametrize("op", [op for op in SPECS if not op.startswith(("dense", "block_causal"))])  # SDPA alone
 def test_both_ways_give_the_same_bits_and_builds(op, ops, device, dispatched):
     trial, runs = first_trial(op, ops, device), []
     for mode in (Recorder, nullcontext):

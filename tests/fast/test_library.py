@@ -33,7 +33,7 @@ def first_trial(op, ops, device):
 
 
 @pytest.mark.parametrize(("ops", "device"), BACKENDS)
-@pytest.mark.parametrize("op", [op for op in SPECS if op != "dense_attention"])  # which calls no op of ours
+@pytest.mark.parametrize("op", [op for op in SPECS if not op.startswith(("dense", "block_causal"))])  # SDPA alone
 def test_schemas_and_fakes_match_the_real_ops(op, ops, device):
     trial = first_trial(op, ops, device)
     with Recorder() as recorder:

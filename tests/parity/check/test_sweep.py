@@ -26,6 +26,7 @@ GPU_ONLY = {
     **{op: {"keys of 256", "heads of 16", "wide values", "wide keys"} for op in SCANS},
     "dense_attention": {"large"},
     "causal_attention": {"large"},
+    "block_causal_attention": {"large"},
 }
 # With no optional keyword, these ops have nothing that can be empty, a single compiled kernel, or no boundary.
 NO_SUCH_FAULT = {
@@ -38,6 +39,7 @@ NO_SUCH_FAULT = {
     "frame_causal_attention": {EMPTY},
     "dense_attention": {EMPTY},
     "causal_attention": {EMPTY},
+    "block_causal_attention": {EMPTY},
     "shared_projections": {EMPTY},
     "decode_linear": {EMPTY},
     "decode_delta_rule": {EMPTY},
