@@ -138,6 +138,10 @@ class Recipe(ABC):
             )
         return []
 
+    def _submodule_at(self, objective: str, step: int) -> str:
+        """Return the one child of the objective's module that this step trains, such as an expert, or "" for all."""
+        return ""
+
     @property
     def _reads_weights_after_update(self) -> bool:
         return type(self).after_update is not Recipe.after_update

@@ -80,8 +80,9 @@ class Trainer:
         with ranks.together(patient=True):
             self.parts = recipe.build(self.taps.ops, self.device, resuming=resuming)
         self.execution.wrap(self.parts.blocks, self.compile_check)
-        self._updater = Updater(config, self.parts, self.mesh, self.device)
+        self._updater = Updater(config, self.parts, self.mesh, self.device, recipe._submodule_at)
         self.optimizers, self.spikes = self._updater.optimizers, self._updater.spikes
+        self._history_of = self._updater.history_of
         self.graphs: GraphedPasses | None = None
         if self.execution.cuda_graphs:
             if len(self.optimizers) > 1:

@@ -96,6 +96,10 @@ class VideoTransformer(nn.Module):
         """The compute device, read from a 1-D parameter, since matrices may be offloaded."""
         return next(x for x in self.parameters() if x.ndim == 1).device
 
+    def at(self, timestep: float) -> "VideoTransformer":
+        """Return the transformer for a timestep: this one, unless it is a mixture of experts."""
+        return self
+
     def grid_of(self, latents: Tensor) -> Grid:
         """Return the (T, H, W) of the patches of `latents`, or raise if its shape does not fit the model."""
         shape, patch, channels = list(latents.shape), self.config.patch, self.config.in_channels

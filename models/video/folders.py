@@ -19,6 +19,7 @@ from twinops.models.weights import CONFIG, check_weights, open_weights, prefix_e
 from twinops.ops import Ops
 
 FORMAT_VERSION = 1
+EXPERTS, EXPERTS_VERSION = "experts", 2  # a reader that missed this note would run one expert at every timestep
 
 _NOTES = "_twinops"
 
@@ -57,10 +58,12 @@ class Description:
             if notes is not None:
                 if not (isinstance(notes, dict) and isinstance(notes.get("attention"), dict)):
                     raise UsageError(f"{_NOTES} is damaged")
-                if (version := notes.pop("format", None)) != FORMAT_VERSION:
+                if (version := notes.pop("format", None)) not in (FORMAT_VERSION, EXPERTS_VERSION):
                     raise UsageError(
-                        f"format {version!r} is unknown to this release, which reads {FORMAT_VERSION}: upgrade"
+                        f"format {version!r} is unknown to this release, which reads up to {EXPERTS_VERSION}: upgrade"
                     )
+                if EXPERTS in notes and not _is_experts_note(notes[EXPERTS]):
+                    raise UsageError(f"{_NOTES}.{EXPERTS} is damaged")
                 return cls(config, VideoAttention.from_dict(notes.pop("attention")), notes)
         # FastWan's files show by their gates that they are for VSA, and do not say at which sparsity.
         return cls(config, VideoAttention(kind="vsa" if any(GATE in n for n in open_weights(folder)) else "dense"), {})
@@ -71,9 +74,21 @@ class Description:
         return dict(self.notes.get("commits", {}))
 
     def write(self, folder: Path) -> None:
-        notes = {"format": FORMAT_VERSION, "attention": self.attention.to_dict(), **self.notes}
+        version = EXPERTS_VERSION if EXPERTS in self.notes else FORMAT_VERSION
+        notes = {"format": version, "attention": self.attention.to_dict(), **self.notes}
         settings = {"_class_name": self.config.class_name, **self.config.to_dict(), _NOTES: notes}
         write_atomically(folder / CONFIG, json.dumps(settings, indent=2) + "\n")
+
+
+def _is_experts_note(note: object) -> bool:
+    match note:
+        case {
+            "holds": "both" | "high" | "low",
+            "boundary": int(boundary) | float(boundary),
+            "other": None | {"place": str(), "fingerprint": str()},
+        }:
+            return 0 < boundary <= 1
+    return False
 
 
 def write_description(model: VideoTransformer, folder: Path) -> None:
@@ -102,6 +117,8 @@ def load_transformer(folder: Path, ops: Ops, attention: VideoAttention | None) -
     description = Description.read(folder)
     if "lora" in description.notes:
         raise UsageError(f"{folder} holds LoRA factors: merge them with `twinops export`")
+    if description.notes.get(EXPERTS, {}).get("holds") == "both":
+        raise UsageError(f"{folder} holds two experts: `twinops export` writes a folder for each")
     weights = read_weights(folder)
     with prefix_errors(folder):
         return assemble(description.config, weights, ops, attention or description.attention).eval()

@@ -10,6 +10,7 @@ v2/branch/run is a branch of v1/run onto a mixture, with smaller batches and a c
 v1/eval.json is v1/model's score on v1/text.jsonl.
 v1/unfinished is a `prepare` of v1/text.jsonl in batches of five, killed before it entered the fourth in its journal.
 v2/model is v1/model exported again, with the remote code that transformers runs.
+v2/experts is a LoRA on two experts with random weights, after six steps, less its last checkpoint.
 """
 
 import json

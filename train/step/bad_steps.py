@@ -82,7 +82,8 @@ class BadStepPolicy:
             prefix = f"{objective.name}/" if index else ""
             if f"{prefix}loss" in scalars:
                 loss, norm = scalars[f"{prefix}loss"], scalars[f"{prefix}grad_norm"]
-                problem = problem or self._trainer.spikes.problem(loss, norm, objective.name, prefix=prefix)
+                history = self._trainer._history_of(objective.name, result.step)
+                problem = problem or self._trainer.spikes.problem(loss, norm, history, prefix=prefix)
         return Rerun(problem, all(map(math.isfinite, scalars.values())), [])
 
     def log_incidents(self, result: StepResult) -> None:

@@ -26,7 +26,15 @@ class Update(NamedTuple):
 class Updater:
     """Holds an optimizer for each objective, and the history by which their gradients are judged."""
 
-    def __init__(self, config: LoopConfig, parts: Parts, mesh: Mesh, device: torch.device) -> None:
+    def __init__(
+        self,
+        config: LoopConfig,
+        parts: Parts,
+        mesh: Mesh,
+        device: torch.device,
+        submodule_at: Callable[[str, int], str],
+    ) -> None:
+        self._submodule_at = submodule_at
         self.optimizers = [
             Optimizer(objective, parts.blocks, mesh, device, config.parallel.overlap) for objective in parts.objectives
         ]
@@ -38,6 +46,11 @@ class Updater:
 
     def due(self, step: int) -> list[Optimizer]:
         return [optimizer for optimizer in self.optimizers if step % optimizer.objective.every == 0]
+
+    def history_of(self, objective: str, step: int) -> str:
+        """Return the key of the norms that this step's is compared with. Each expert has its own."""
+        child = self._submodule_at(objective, step)
+        return f"{objective}.{child}" if child else objective
 
     def clear_gradients(self) -> None:
         for optimizer in self.optimizers:
@@ -61,7 +74,8 @@ class Updater:
         norms, max_abs = self._measure(due)
         if before_update is not None:
             before_update(norms)
-        spiked = [norm > self.spikes.limit(one.objective.name) for one, norm in zip(due, norms, strict=True)]
+        limits = [self.spikes.limit(self.history_of(one.objective.name, step)) for one in due]
+        spiked = [norm > limit for limit, norm in zip(limits, norms, strict=True)]
         is_bad = torch.stack([*losses, *norms]).isfinite().all().logical_not() | torch.stack(spiked).any()
         skip = (is_bad | veto).float()
         read = _copy_to_host(torch.stack([skip, *losses, *norms, *max_abs.values()]))
@@ -75,13 +89,13 @@ class Updater:
         values = iter(read())
         applied = not next(values)
         loss_values, norm_values = ([next(values) for _ in due] for _ in range(2))
-        problem = None if applied else self._problem(due, loss_values, norm_values)
+        problem = None if applied else self._problem(step, loss_values, norm_values)
         scalars: dict[str, float] = {}
         for optimizer, loss, size, rate in zip(due, loss_values, norm_values, rates, strict=True):
             prefix = self._prefix(optimizer)
             scalars |= {f"{prefix}loss": loss, f"{prefix}grad_norm": size, f"{prefix}lr": rate}
             if applied:
-                self.spikes.record(size, optimizer.objective.name)
+                self.spikes.record(size, self.history_of(optimizer.objective.name, step))
         return Update(applied, scalars, problem, dict(zip(max_abs, values, strict=True)))
 
     def assess(self, step: int, losses: list[float]) -> Rerun:
@@ -90,13 +104,15 @@ class Updater:
         norms, max_abs = self._measure(due)
         finite = torch.stack(list(max_abs.values())).isfinite().tolist() if max_abs else []
         not_finite = [name for name, is_finite in zip(max_abs, finite, strict=True) if not is_finite]
-        problem = self._problem(due, losses, [norm.item() for norm in norms])
+        problem = self._problem(step, losses, [norm.item() for norm in norms])
         return Rerun(problem, all(map(math.isfinite, losses)) and not not_finite, not_finite)
 
     def find_zero_gradients(self, step: int, max_abs: Mapping[str, float]) -> dict[str, str]:
         """Return the parameters whose gradient is newly "missing" or "all zero", but for those that may be."""
-        due = self.due(step)
-        names = (self._prefix(one) + name for one in due for name in one.names)
+        due, names = self.due(step), list[str]()
+        for one in due:
+            child = self._submodule_at(one.objective.name, step)
+            names += [self._prefix(one) + name for name in one.names if not child or name.startswith(f"{child}.")]
         excused = tuple(self._prefix(one) + name for one in due for name in one.objective.may_be_silent)
         return self._zero_gradients.check(
             step, {name: max_abs.get(name) for name in names if not name.startswith(excused)}
@@ -107,9 +123,10 @@ class Updater:
         max_abs = {self._prefix(one) + name: x for one in due for name, x in one.gradient_max_abs().items()}
         return [optimizer.gradient_norm() for optimizer in due], max_abs
 
-    def _problem(self, due: list[Optimizer], losses: list[float], norms: list[float]) -> str | None:
-        for optimizer, loss, norm in zip(due, losses, norms, strict=True):
-            if problem := self.spikes.problem(loss, norm, optimizer.objective.name, prefix=self._prefix(optimizer)):
+    def _problem(self, step: int, losses: list[float], norms: list[float]) -> str | None:
+        for optimizer, loss, norm in zip(self.due(step), losses, norms, strict=True):
+            history = self.history_of(optimizer.objective.name, step)
+            if problem := self.spikes.problem(loss, norm, history, prefix=self._prefix(optimizer)):
                 return problem
         return None
 

@@ -291,8 +291,9 @@ class PipelineEncoders(Encoders):
         return type(stored).from_config(config, **{key: x for key, x in changes.items() if key in config and shift})
 
     def pipeline_parts(self) -> list[str]:
-        """Return the names of the folders that the index lists, but for the transformer's."""
-        return [name for name in self.index if self.has(name) and name.isidentifier() and name != "transformer"]
+        """Return the names of the folders that the index lists, but for the transformers'."""
+        names = (name for name in self.index if self.has(name) and name.isidentifier())
+        return [name for name in names if name not in ("transformer", "transformer_2")]
 
     def guider(self, guidance: float) -> Any:
         """Return a diffusers guider, or None if the pipeline takes its guidance as an argument."""

@@ -15,7 +15,7 @@ from twinops.extras import import_extra
 from twinops.files import require_unused, staged_folder
 from twinops.models.hub import PIPELINE_INDEX, absolute
 from twinops.models.video.base import GATE, TransformerConfig
-from twinops.models.video.folders import assemble
+from twinops.models.video.folders import EXPERTS, assemble, build
 from twinops.models.video.vae import load_vae
 from twinops.models.weights import (
     CONFIG,
@@ -32,7 +32,7 @@ from twinops.train.video.encoders import BASE_SCHEDULER, SCHEDULER_CONFIG, TINY,
 from twinops.train.video.families import family_of
 from twinops.train.video.noise import TIMESTEPS, sigmas_of
 from twinops.train.video.sampling import Sampling, encoders_for, sampling_for
-from twinops.train.video.stored import EMA_WEIGHTS, LORA, StoredModel
+from twinops.train.video.stored import EMA_WEIGHTS, LORA, SECOND, Source, StoredModel
 from twinops.train.video.table import IMAGE
 
 _IMAGE_PARTS = ("image_encoder", "image_processor", "feature_extractor")
@@ -48,12 +48,19 @@ def export_model(
     base: str | None = None,
     pipeline: bool = False,
     encoders: str | None = None,
+    other_expert: str | None = None,
 ) -> None:
-    """Write the transformer as a diffusers folder, or with `pipeline` a whole pipeline around it."""
+    """Write the transformer as a diffusers folder, or with `pipeline` a whole pipeline around it.
+
+    Two experts get a folder each, under an index. A run of one expert gives that one, unless the other is asked for.
+    """
     require_unused(out)
-    config, attention = stored.description.config, stored.description.attention
+    config = stored.description.config
+    is_alone = stored.holds_one_expert and not pipeline and other_expert is None
+    sources = [Source(stored, ema, base)] if is_alone else stored.sources(ema=ema, base=base, other=other_expert)
     place = stored.encoders if not encoders else TINY if encoders == TINY else absolute(encoders)
-    notes = {key: x for key, x in stored.description.notes.items() if key not in (LORA, "encoders", "commits")}
+    left_out = LORA, LORA + SECOND, "encoders", "commits", *(() if is_alone else (EXPERTS,))
+    notes = {key: x for key, x in stored.description.notes.items() if key not in left_out}
     if pipeline or place != stored.encoders:  # they stand for the run's own encoders
         notes.pop("made_by", None)
     parts = None
@@ -72,12 +79,7 @@ def export_model(
     with prefix_errors(stored.folder):
         sampling = override(Sampling(), notes["sampling"]) if "sampling" in notes else None
 
-    rounded = _rounded_weights(stored, dtype, ema=ema, base=base)
-    with prefix_errors(stored.folder):
-        weights = assemble(config, rounded, Ops(), attention).state_dict()
-    _require_finite(weights)
-
-    lacks = _attention_lacks(stored, weights)
+    lacks = list(dict.fromkeys(lack for source in sources for lack in _attention_lacks(source.stored)))
     scheduler = None
     if parts is not None and sampling is not None:
         scheduler = _scheduler(parts, sampling, lacks)
@@ -86,12 +88,18 @@ def export_model(
     arguments = {} if sampling is None else _arguments(config, sampling)
     notes["diffusers"] = {"lacks": lacks, "arguments": arguments}
 
-    with staged_folder(out, last=PIPELINE_INDEX if pipeline else CONFIG) as stage:
-        (folder := stage / "transformer" if pipeline else stage).mkdir(exist_ok=True)
-        write_weights(weights, folder, DIFFUSERS_WEIGHTS)
-        replace(stored.description, notes=notes).write(folder)
+    names = ["transformer", f"transformer{SECOND}"][: len(sources)]
+    index: dict[str, Any] = {name: ["diffusers", config.class_name] for name in names}
+    index |= family_of(config).pipeline_settings(config) | ({"boundary_ratio": stored.boundary} if names[1:] else {})
+    has_index = pipeline or len(sources) > 1
+    with staged_folder(out, last=PIPELINE_INDEX if has_index else CONFIG) as stage:
+        for name, source in zip(names, sources, strict=True):
+            (folder := stage / name if has_index else stage).mkdir(exist_ok=True)
+            _write_transformer(source, folder, dtype, notes)
         if parts is not None:
-            _write_pipeline(stage, parts, config, scheduler, sampling and parts.guider(sampling.guidance))
+            _write_pipeline(stage, parts, config, index, scheduler, sampling and parts.guider(sampling.guidance))
+        elif has_index:
+            _write_json(stage / PIPELINE_INDEX, index)
     if not ema and tensor_files(stored.folder, EMA_WEIGHTS):
         say("these are the plain weights: --weights ema exports the run's EMA")
     for lack in lacks:
@@ -101,9 +109,16 @@ def export_model(
         say(f"to sample as the run did, call diffusers' pipeline with {', '.join(shown)}")
 
 
-def _rounded_weights(
-    stored: StoredModel, dtype: torch.dtype | None, *, ema: bool, base: str | None
-) -> dict[str, Tensor]:
+def _write_transformer(source: Source, folder: Path, dtype: torch.dtype | None, notes: Mapping[str, Any]) -> None:
+    description, rounded = source.stored.description, _rounded_weights(*source, dtype)
+    with prefix_errors(source.stored.folder):
+        weights = assemble(description.config, rounded, Ops(), description.attention).state_dict()
+    _require_finite(weights)
+    write_weights(weights, folder, DIFFUSERS_WEIGHTS)
+    replace(description, notes=notes).write(folder)
+
+
+def _rounded_weights(stored: StoredModel, ema: bool, base: str | None, dtype: torch.dtype | None) -> dict[str, Tensor]:
     """Return the weights in `dtype`, and say if that blurs a merged LoRA, whose update may be far smaller than they."""
     factors = {} if dtype is None else stored.lora_factors(ema=ema)
     weights, error, update = {}, 0.0, 0.0
@@ -118,12 +133,13 @@ def _rounded_weights(
     return weights
 
 
-def _attention_lacks(stored: StoredModel, weights: Mapping[str, Tensor]) -> list[str]:
+def _attention_lacks(stored: StoredModel) -> list[str]:
     if (attention := stored.description.attention).kind == "dense":
         return []
     sparsity = "" if stored.lacks_sparsity else f" at a sparsity of {attention.sparsity:g}"
     trained = f"VSA{sparsity}" if attention.gated else "sliding-tile attention (STA)"
-    gates = sum(GATE in name for name in weights)
+    with torch.device("meta"):
+        gates = sum(GATE in name for name in build(stored.description.config, Ops(), attention).state_dict())
     return [
         f"diffusers lacks the sparse attention that this model was trained with, {trained}. It attends densely"
         + f" and drops the {gates} {GATE} tensors" * bool(gates)
@@ -174,20 +190,34 @@ def _arguments(config: TransformerConfig, sampling: Sampling) -> dict[str, Any]:
     """Return the settings that diffusers' pipelines take with each call, and keep in no file."""
     steps = sampling.steps if sampling.timesteps is None else len(sampling.timesteps)
     guidance = family_of(config).guidance_arguments(sampling.guidance, sampling.embedded_guidance)
+    guidance |= {} if sampling.guidance_2 is None else {"guidance_scale_2": sampling.guidance_2}
     negative = {"negative_prompt": sampling.negative_prompt} if sampling.guided else {}
     size = family_of(config).size_arguments(config, sampling.size)
     return {**size, "num_inference_steps": steps, **guidance, **negative}
 
 
 def _write_pipeline(
-    folder: Path, parts: PipelineEncoders, config: TransformerConfig, scheduler: dict[str, Any] | None, guider: Any
+    folder: Path,
+    parts: PipelineEncoders,
+    config: TransformerConfig,
+    own: Mapping[str, Any],
+    scheduler: dict[str, Any] | None,
+    guider: Any,
 ) -> None:
-    """Write all of a pipeline but its transformer. Without a `scheduler` or a `guider`, the encoders' is copied."""
+    """Write all of a pipeline but its transformers, whose entries in the index are `own`.
+
+    Without a `scheduler` or a `guider`, the encoders' is copied.
+    """
     family = family_of(config)
-    left_out = ("_name_or_path", *(() if IMAGE in family.widths(config) else _IMAGE_PARTS))
+    left_out = (
+        "_name_or_path",
+        f"transformer{SECOND}",
+        "boundary_ratio",
+        *(() if IMAGE in family.widths(config) else _IMAGE_PARTS),
+    )
     index = {key: value for key, value in parts.index.items() if key not in left_out}
     index["_class_name"] = family.pipeline_class(config) or index.get("_class_name")
-    index["transformer"] = ["diffusers", config.class_name]
+    index |= own
     for name in index.keys() & parts.pipeline_parts():
         shutil.copytree(parts.fetch(name), folder / name, copy_function=shutil.copyfile)
         # Under Llama's name, transformers 5 would rebuild HunyuanVideo's tokenizer as one that drops spaces.

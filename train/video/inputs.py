@@ -16,6 +16,7 @@ from twinops.files import cache_folder
 from twinops.models import VideoAttention
 from twinops.models.hub import absolute
 from twinops.models.video.base import TransformerConfig
+from twinops.models.video.experts import HIGH, LOW
 from twinops.models.video.folders import Description
 from twinops.train.checkpoint.run_folder import RunFolder
 from twinops.train.parallel.ranks import ALONE, Ranks
@@ -108,17 +109,18 @@ class Inputs:
         self.encoder_fingerprints: dict[str, str] = {}  # of those that `require_readable` has compared
         self._open = cache(Origin.open)  # opening a checkpoint reads all of it, and one model may have three roles
         self._prepared = config.data.path is not None and is_prepared(config.data.path)
+        first = LOW if config.experts.train == LOW else HIGH
         self._start = (
-            self.origin("model", self.config.start_from, frozen=config.lora.rank > 0)
+            self.origin("model", self.config.start_from, frozen=config.lora.rank > 0, expert=first)
             if config.start_from or resumed
             else None
         )
 
-    def origin(self, role: str, place: str | None, *, frozen: bool) -> Origin:
+    def origin(self, role: str, place: str | None, *, frozen: bool, expert: str = HIGH) -> Origin:
         if self._resumed is not None:
             return Origin.resume(self._resumed, role, place, frozen=frozen)
         assert place is not None
-        origin = self._open(place)
+        origin = self._open(place, None, expert)
         if origin.config.family != self.config.family:
             raise UsageError(f"{place} is a {origin.config.family} model, and the preset is for {self.config.family}")
         return origin
@@ -143,7 +145,7 @@ class Inputs:
     def space(self) -> LatentSpace:
         if self.encoders is not None:
             return self.encoders.space
-        space = self.family.published_space()
+        space = self.family.space_for(self._start.config if self._start else self.config.model)
         channels = self.data.widths.get(
             LATENT, self.family.widths(self._start.config)[LATENT] if self._start else space.channels
         )

@@ -46,10 +46,12 @@ class Origin:
     is_persistent: bool = False  # False for random weights, and for a run's, since a run drops old checkpoints
     stored: StoredModel | None = None  # None for random weights, and where a checkpoint stands in
     commit: str | None = None  # of a hub name, so that the run outlasts a change on the hub
+    expert: str | None = None  # where `place` has two
+    boundary: float | None = None
 
     @classmethod
-    def open(cls, place: str, commit: str | None = None) -> "Origin":
-        stored = StoredModel.open(place, commit=commit)
+    def open(cls, place: str, commit: str | None = None, expert: str | None = None) -> "Origin":
+        stored = StoredModel.open(place, commit=commit, expert=expert)
         config, attention = stored.description.config, stored.description.attention
         return cls(
             config,
@@ -59,6 +61,8 @@ class Origin:
             is_persistent=not stored.is_checkpoint,
             stored=stored,
             commit=stored.commits.get(stored.place),
+            expert=stored.expert,
+            boundary=stored.boundary,
         )
 
     @classmethod
@@ -67,7 +71,7 @@ class Origin:
         record = read_record(checkpoint / ORIGINS, {role: dict})[role]
         commit = record.get("commit") if place == record["place"] else None
         if place != record["place"] or (frozen and record["lasts"]):
-            origin = None if place is None else cls.open(place, commit)
+            origin = None if place is None else cls.open(place, commit, record.get("expert"))
             if origin is None or origin.fingerprint != record["fingerprint"]:
                 raise UsageError(
                     f"--resume cannot change the {role}: {place} does not hold the weights that it began with"
@@ -75,15 +79,17 @@ class Origin:
             return origin
         config = VIDEO_MODELS[record["family"]].config_type.from_dict(record["config"])
         attention = VideoAttention.from_dict(record["attention"])
-        return cls(config, attention, place, record["fingerprint"], is_persistent=record["lasts"], commit=commit)
+        found = {"commit": commit, "expert": record.get("expert"), "boundary": record.get("boundary")}
+        return cls(config, attention, place, record["fingerprint"], is_persistent=record["lasts"], **found)
 
     def record(self) -> dict[str, Any]:
         model = {"family": self.config.family, "config": self.config.to_dict(), "attention": self.attention.to_dict()}
-        return model | self.reference() | {"lasts": self.is_persistent}
+        return model | self.reference() | {"lasts": self.is_persistent, "boundary": self.boundary}
 
     def reference(self) -> dict[str, Any]:
         """Return what finds these weights again, and tells them from others."""
-        return {"place": self.place, "fingerprint": self.fingerprint} | ({"commit": self.commit} if self.commit else {})
+        found = {"commit": self.commit, "expert": self.expert}
+        return {"place": self.place, "fingerprint": self.fingerprint} | {key: x for key, x in found.items() if x}
 
 
 class Networks:
@@ -129,10 +135,20 @@ class Networks:
                     with torch.device("meta"):
                         count = sum(x.numel() for x in build(origin.config, self._ops, origin.attention).parameters())
                     require_host_memory(4 * count, f"drawing {count:,} weights")
-                with self._device:  # a CPU takes long to draw a large model
-                    model = build(origin.config, self._ops, origin.attention)
+                model = self._assemble(origin, self._drawn(origin), origin.attention)
             self._initial[origin] = model.state_dict()
         return self._initial[origin]
+
+    def _drawn(self, origin: Origin) -> dict[str, Tensor]:
+        """Draw random weights on the device. A LoRA's are rounded as they come: in fp32, two experts fill a GPU."""
+        weights: dict[str, Tensor] = {}
+        dtypes = inference_dtypes(origin.config, self._device)
+
+        def take(name: str, x: Tensor) -> None:
+            weights[name] = x.detach().to(dtypes[name] if self._lora.rank else x.dtype)
+
+        init_layer_by_layer(partial(build, origin.config, self._ops, origin.attention), self._device, take)
+        return weights
 
     def _assemble(self, origin: Origin, weights: Mapping[str, Tensor], attention: VideoAttention) -> VideoTransformer:
         with prefix_errors(origin.place or "model"):
@@ -163,10 +179,15 @@ def _autocast_linears(model: nn.Module) -> list[str]:
     return [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear) and layer not in in_fp32]
 
 
-def for_inference(config: TransformerConfig, weights: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    """Move `weights` to `device`, in the dtypes that a forward pass under autocast reads. `weights` is emptied."""
+def for_inference(
+    config: TransformerConfig, weights: dict[str, Tensor], device: torch.device, *, offload: bool = False
+) -> dict[str, Tensor]:
+    """Move `weights` to `device`, in the dtypes that a forward pass under autocast reads. `weights` is emptied.
+
+    With `offload`, they take those dtypes and stay on the host.
+    """
     dtypes = inference_dtypes(config, device)
-    return {name: weights.pop(name).to(device, dtypes[name]) for name in list(weights)}
+    return {name: weights.pop(name).to("cpu" if offload else device, dtypes[name]) for name in list(weights)}
 
 
 def inference_dtypes(config: TransformerConfig, device: torch.device) -> Mapping[str, torch.dtype]:

@@ -1,14 +1,16 @@
 """Flow matching's noise schedule: x = (1 - sigma) clean + sigma noise, and the velocity is noise - clean."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from twinops.errors import UsageError
 from twinops.train.video.config import FlowConfig
 
 TIMESTEPS = 1000
+_MOST_DRAWS = 100_000
 
 
 def shift_sigma(sigma: float, shift: float) -> float:
@@ -24,6 +26,14 @@ def draw_sigma(config: FlowConfig, generator: torch.Generator) -> float:
     if config.timesteps == "mode":
         u = 1 - u - config.mode_scale * (math.cos(math.pi * u / 2) ** 2 - 1 + u)
     return shift_sigma(1 - min(max(math.floor(TIMESTEPS * u), 0), TIMESTEPS - 1) / TIMESTEPS, config.shift)
+
+
+def draw_until(draw: Callable[[], float], accepts: Callable[[float], bool]) -> float:
+    """Draw from the part of a distribution that `accepts` lets through, such as one expert's sigmas."""
+    for _ in range(_MOST_DRAWS):
+        if accepts(drawn := draw()):
+            return drawn
+    raise UsageError("the distribution of sigmas all but misses an expert: change experts.boundary or flow.shift")
 
 
 def sigmas_of(timesteps: Sequence[float], shift: float | None) -> list[float]:

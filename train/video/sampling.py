@@ -16,6 +16,7 @@ from twinops.extras import import_extra
 from twinops.models._settings import Settings
 from twinops.models.groups import ALONE, Group
 from twinops.models.video.base import TextCache, TransformerConfig, VideoTransformer
+from twinops.models.video.experts import HIGH, LOW, Experts, expert_for
 from twinops.models.video.folders import assemble
 from twinops.models.weights import prefix_errors
 from twinops.ops import Ops
@@ -30,10 +31,11 @@ from twinops.train.step.recomputing import keeping_all
 from twinops.train.video.config import Fps, Size, Timesteps
 from twinops.train.video.encoders import EncoderOptions, Encoders, padded
 from twinops.train.video.families import GUIDANCE, Conditions, family_of
+from twinops.train.video.families.base import starting_from, with_clean_frame
 from twinops.train.video.fingerprints import encoder_fingerprints
 from twinops.train.video.inputs import Inputs, require_fit
 from twinops.train.video.latents import LatentSet, Row, holds_embeddings
-from twinops.train.video.media import read_image, to_frames
+from twinops.train.video.media import read_image, to_frames, to_pixels
 from twinops.train.video.networks import for_inference
 from twinops.train.video.noise import add_noise, sigmas_of
 from twinops.train.video.prompts import Prompt, read_prompts
@@ -49,6 +51,7 @@ class Sampling(Settings):
     fps: Fps = 16.0
     steps: Annotated[Integer, Field(ge=1, le=10_000, description="at least 1 and at most 10,000")] = 50
     guidance: NonNegative = 5.0
+    guidance_2: NonNegative | None = None  # a low-noise expert's; None is `guidance`
     embedded_guidance: NonNegative = 6.0  # for a model that takes one
     negative_prompt: str = ""
     shift: Positive | None = None  # None is the scheduler's own
@@ -64,7 +67,11 @@ class Sampling(Settings):
 
     @property
     def guided(self) -> bool:
-        return self.guidance != 1
+        return self.guidance != 1 or self.guidance_2 not in (None, 1)
+
+    def guidance_at(self, model: VideoTransformer, timestep: float) -> float:
+        is_low = isinstance(model, Experts) and expert_for(timestep, model.boundary) == LOW
+        return self.guidance_2 if is_low and self.guidance_2 is not None else self.guidance
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,9 @@ def encode_prompt(prompt: Prompt, sampling: Sampling, config: TransformerConfig,
             raise UsageError(f"the model is image-to-video, but the prompt {prompt.caption[:40]!r} has no image")
         frame = read_image(prompt.image, sampling.height, sampling.width)
         tensors = family.encode_image(config, encoders, frame, sampling.frames)
+    elif family.takes_clean_frame(config) and prompt.image is not None:
+        pixels = to_pixels(read_image(prompt.image, sampling.height, sampling.width)[None])
+        tensors = starting_from(family.first_frame_latent(encoders, pixels, 1))
     return Request(prompt.caption, tensors | encoders.encode_text(prompt.caption), sampling)
 
 
@@ -118,12 +128,12 @@ def sample_latent(
     text_cache = TextCache()
 
     def velocity(x: Tensor, timestep: float) -> Tensor:
-        time = torch.full((len(halves),), timestep, device=device)
+        time, expert = torch.full((len(halves),), timestep, device=device), model.at(timestep)
         if fast:
-            v = family.velocity(model, torch.cat([x] * len(halves)), time, both, sparsity, text_cache)
+            v = family.velocity(expert, torch.cat([x] * len(halves)), time, both, sparsity, text_cache)
         else:
-            v = torch.cat([family.velocity(model, x, time[:1], half, sparsity) for half in halves])
-        return v[1:].lerp(v[:1], settings.guidance) if settings.guided else v
+            v = torch.cat([family.velocity(expert, x, time[:1], half, sparsity) for half in halves])
+        return v[1:].lerp(v[:1], settings.guidance_at(model, timestep)) if settings.guided else v
 
     x = noise()
     if settings.timesteps is None:
@@ -135,12 +145,12 @@ def sample_latent(
             v = velocity(x, float(timestep))
             with torch.autocast(device.type, enabled=False):
                 x = scheduler.step(v, timestep, x, return_dict=False, **seeded)[0]
-        return x[0].cpu()
+        return with_clean_frame(x, halves[0])[0].cpu()
     sigmas = sigmas_of(settings.timesteps, settings.shift)
     for number, (timestep, sigma) in enumerate(zip(settings.timesteps, sigmas, strict=True)):
         x = add_noise(x, noise(), sigma) if number else x
         x = x - sigma * velocity(x, float(timestep))
-    return x[0].cpu()
+    return with_clean_frame(x, halves[0])[0].cpu()
 
 
 class Sampler:
@@ -185,8 +195,9 @@ class Sampler:
         shapes = request.sampling.size, request.sampling.guided, *(x.shape for x in columns)
         if shapes not in self._admitted:
             # A compiled block cannot stop to certify a call. This step is thrown away, so that all clips round alike.
+            timesteps = (1000.0, 0.01) if isinstance(self._model, Experts) else (1000.0,)  # their attention may differ
             with self._gate.admitting():
-                sample(replace(request, sampling=replace(request.sampling, timesteps=(1000.0,))))
+                sample(replace(request, sampling=replace(request.sampling, timesteps=timesteps)))
             self._admitted.add(shapes)
         with torch.no_grad():
             latent = sample(request)
@@ -231,6 +242,10 @@ def sampling_for(stored: StoredModel, encoders: Encoders, changes: Mapping[str, 
         own = replace(own, timesteps=None)
     if "timesteps" in changes:
         own = replace(own, guidance=1.0)
+    if "guidance_2" in changes and stored.expert is None:
+        raise UsageError(f"--guidance-2 is for a model with two experts, and {stored.place} has one transformer")
+    if "timesteps" in changes or "guidance" in changes or stored.expert is None:
+        own = replace(own, guidance_2=None)
     return override(own, changes)
 
 
@@ -249,24 +264,36 @@ def generate_clips(
     say: Callable[[str], None] = print,
     sequence: Group = ALONE,
     compile: bool | None = None,
+    other_expert: str | None = None,
+    offload_expert: bool = False,
 ) -> Iterator[Tensor | None]:
     """Yield each prompt's frames on the first rank of `sequence`, and None on the others.
 
     The text encoder is freed before the transformer is loaded.
     """
-    description = stored.description
-    chosen = override(description.attention, attention or {})
+    sources = stored.sources(ema=ema, base=base, other=other_expert)
+    chosen = [override(source.stored.description.attention, attention or {}) for source in sources]
+    if offload_expert and stored.expert is None:
+        raise UsageError(f"--offload-expert is for a model with two experts, and {stored.place} has one transformer")
     if stored.lacks_sparsity and not attention:
         say("the model has VSA gates, and does not say its sparsity, so 0 is used: FastWan 1.3B takes --sparsity 0.8")
 
     sampler = Sampler(gate, device, compile, say)
-    weights = stored.weights(ema=ema, base=base)
-    requests = [encode_prompt(prompt, sampling, description.config, encoders) for prompt in prompts]
+    config, weights = stored.description.config, sources[0].weights()
+    requests = [encode_prompt(prompt, sampling, config, encoders) for prompt in prompts]
     negative = encoders.encode_text(sampling.negative_prompt) if sampling.guided else {}
     encoders.release()
-    with prefix_errors(stored.folder):
-        model = assemble(description.config, for_inference(description.config, weights, device), sampler.ops, chosen)
-    model.sequence = sequence
+    transformers = []
+    for source, own in zip(sources, chosen, strict=True):
+        # This empties `weights`, so a second expert is read only now.
+        placed = for_inference(config, weights or source.weights(), device, offload=offload_expert)
+        with prefix_errors(source.stored.folder):
+            transformers.append(model := assemble(config, placed, sampler.ops, own))
+        model.sequence = sequence
+    if stored.boundary is not None:
+        model = Experts(dict(zip((HIGH, LOW), transformers, strict=True)), stored.boundary)
+        if offload_expert:
+            model.take_turns_on(device)
     sampler.attach(model)
     for request in requests:
         latent = sampler(encoders, request, negative, seed)
@@ -302,4 +329,6 @@ def _of_row(inputs: Inputs, stored: LatentSet, row: Row, sampling: Sampling) -> 
     if (like := tensors.get(FIRST_FRAME, tensors.get(LATENT))) is not None:
         sampling = replace(sampling, **inputs.space.size_of(like.shape)._asdict())
     inputs.space.shape_of(sampling.size, inputs.start.config.patch)
+    if inputs.config.flow.first_frame == 1 and LATENT in tensors:  # the model never learns to do without
+        tensors |= starting_from(inputs.space.normalise(tensors[LATENT]))
     return Request(row.caption, {name: x for name, x in tensors.items() if name != LATENT}, sampling)

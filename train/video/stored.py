@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,8 +11,11 @@ from torch import Tensor
 from twinops.errors import UsageError
 from twinops.files import fingerprint_files
 from twinops.models.hub import PIPELINE_INDEX, absolute, commits_of, locate
-from twinops.models.video.folders import Description, is_diffusers_folder, transformer_folder
+from twinops.models.video.experts import HIGH, LOW
+from twinops.models.video.folders import EXPERTS, Description, is_diffusers_folder, transformer_folder
 from twinops.models.weights import (
+    CONFIG,
+    StoredTensor,
     open_tensors,
     open_weights,
     prefix_errors,
@@ -25,33 +29,118 @@ from twinops.train.video.families import family_of
 
 # What a checkpoint calls its files.
 MODEL, LORA, BASE, EMA_WEIGHTS = "model", "lora", "base", "ema"
+SECOND = "_2"  # ends the names of what belongs to the low-noise expert of two, as in diffusers
+BOTH = "both"
+_FOLDERS = {"transformer": HIGH, f"transformer{SECOND}": LOW}
 
 
 @dataclass(frozen=True)
 class StoredModel:
+    """One transformer. Where there are two experts, it is one of them, and `sources` finds the other."""
+
     place: str
     folder: Path  # with config.json
     description: Description
     encoders: str | None
     commits: Mapping[str, str] = field(default_factory=dict)  # of its own hub name, and of its encoders'
+    expert: str | None = None
+    boundary: float | None = None
+    suffix: str = ""  # of its files and notes, in a checkpoint of both experts
 
     @classmethod
-    def open(cls, place: str, located: Path | None = None, *, commit: str | None = None) -> "StoredModel":
+    def open(
+        cls, place: str, located: Path | None = None, *, commit: str | None = None, expert: str | None = None
+    ) -> "StoredModel":
+        """Open the model at `place`. If it has experts, open `expert`, or else the first that `place` itself holds."""
         place = absolute(place)
+        around = read_json_object(path) if (path := Path(place).parent / PIPELINE_INDEX).is_file() else {}
+        if Path(place).name in _FOLDERS and _boundary(around, path) is not None:
+            return cls.open(str(path.parent), expert=expert or _FOLDERS[Path(place).name])
         root = located or model_folder(locate(place, commit=commit))
         if not root.exists():
             raise UsageError(f"{place} does not exist")
         if not is_diffusers_folder(root):
             raise UsageError(f"{place} is not a video model: give a folder that diffusers saved, or a video run")
-        description = Description.read(folder := transformer_folder(root))
-        encoders = description.notes.get("encoders")
-        if (index := root / PIPELINE_INDEX).is_file():
-            with prefix_errors(place):
-                config = family_of(description.config).in_pipeline(description.config, read_json_object(index))
-            description, encoders = replace(description, config=config), place
-        if encoders is None and (Path(place).parent / PIPELINE_INDEX).is_file():
-            encoders = str(Path(place).parent)
-        return cls(place, folder, description, encoders, description.commits | commits_of(place, root))
+        if (root / PIPELINE_INDEX).is_file():
+            return cls._in_pipeline(place, root, expert or HIGH)
+        description = Description.read(root)
+        if around.get("expand_timesteps"):
+            description = _as_pipeline_has_it(description, around, place)
+        encoders = description.notes.get("encoders") or (str(path.parent) if path.is_file() else None)
+        stored = cls(place, root, description, encoders, description.commits | commits_of(place, root))
+        if (noted := description.notes.get(EXPERTS)) is None:
+            return stored
+        if noted["holds"] == BOTH:
+            return replace(stored, expert=expert or HIGH, boundary=noted["boundary"], suffix=SECOND * (expert == LOW))
+        stored = replace(stored, expert=noted["holds"], boundary=noted["boundary"])
+        return stored if expert in (None, stored.expert) else stored._other_expert(None)
+
+    @classmethod
+    def _in_pipeline(cls, place: str, root: Path, expert: str) -> "StoredModel":
+        index, commits, folder = (
+            read_json_object(root / PIPELINE_INDEX),
+            commits_of(place, root),
+            transformer_folder(root),
+        )
+        if (boundary := _boundary(index, root / PIPELINE_INDEX)) is not None and expert == LOW:
+            name = folder.name + SECOND
+            folder = locate(place, [f"{name}/*.json", f"{name}/*.safetensors"], commits.get(place)) / name
+        description = _as_pipeline_has_it(Description.read(folder), index, place)
+        # An expert that was exported alone may have been copied in. The index then says which the other one is.
+        notes, role = dict(description.notes), None if boundary is None else expert
+        if (holds := notes.pop(EXPERTS, {"holds": role})["holds"]) != role:
+            raise UsageError(f"{folder} holds the expert for {holds} noise, and {PIPELINE_INDEX} has it run elsewhere")
+        encoders = place if "vae" in index else notes.get("encoders") or place  # two exported experts have no encoders
+        return cls(
+            place, folder, replace(description, notes=notes), encoders, description.commits | commits, role, boundary
+        )
+
+    def sources(self, *, ema: bool = False, base: str | None = None, other: str | None = None) -> list["Source"]:
+        """Return this model, or its two experts with the high-noise one first.
+
+        `other` is where to take the other expert from. One from elsewhere gives its EMA only if it has one.
+        """
+        own = Source(self, ema, base)
+        if self.expert is None:
+            if other is not None:
+                raise UsageError(
+                    f"--other-expert is for a model with two experts, and {self.place} has one transformer"
+                )
+            return [own]
+        wanted = other_of(self.expert)
+        if other is None and not self.holds_one_expert:
+            located = self.folder if EXPERTS in self.description.notes else None  # a run may have gone on since
+            stored = StoredModel.open(self.place, located, commit=self.commits.get(self.place), expert=wanted)
+            second = Source(stored, ema, base)
+        else:
+            stored = self._other_expert(base) if other is None else StoredModel.open(other)
+            if stored.expert == self.expert and stored.holds_one_expert:
+                raise UsageError(f"{other} holds the expert for {self.expert} noise, and so does {self.place}")
+            if stored.expert == self.expert:
+                stored = StoredModel.open(stored.place, expert=wanted)
+            second = Source(stored, ema and bool(tensor_files(stored.folder, EMA_WEIGHTS)), None)
+        if second.stored.description.config != self.description.config:
+            raise UsageError(f"the two experts differ in their {CONFIG}: {self.folder} and {second.stored.folder}")
+        return [own, second] if wanted == LOW else [second, own]
+
+    @property
+    def holds_one_expert(self) -> bool:
+        return self.expert is not None and self.description.notes.get(EXPERTS, {}).get("holds") == self.expert
+
+    def _other_expert(self, base: str | None) -> "StoredModel":
+        """Open the expert that a run of one expert started beside. It may have moved with a LoRA's `base`."""
+        assert self.expert is not None
+        notes, wanted = self.description.notes, other_of(self.expert)
+        try:
+            if (recorded := notes[EXPERTS]["other"]) is None:
+                raise UsageError("it began with random weights")
+            has_moved = (notes.get(LORA, {}).get("base") or {}).get("place") == recorded["place"]
+            return replace(open_recorded(recorded, base if has_moved else None), expert=wanted, boundary=self.boundary)
+        except UsageError as error:
+            raise UsageError(
+                f"{self.place} holds one expert, and needs the one for {wanted} noise: {error}. "
+                "`generate` and `export` take it from --other-expert"
+            ) from error
 
     @property
     def is_checkpoint(self) -> bool:
@@ -65,8 +154,15 @@ class StoredModel:
 
     @property
     def fingerprint(self) -> str:
-        is_lora = LORA in self.description.notes
-        return fingerprint_files(tensor_files(self.folder, LORA) if is_lora else weight_files(self.folder))
+        if LORA in self.description.notes:
+            return fingerprint_files(tensor_files(self.folder, LORA + self.suffix))
+        return fingerprint_files(
+            tensor_files(self.folder, MODEL + self.suffix) if self.suffix else weight_files(self.folder)
+        )
+
+    def _tensors(self, name: str) -> dict[str, StoredTensor]:
+        name += self.suffix
+        return open_weights(self.folder) if name == MODEL else open_tensors(self.folder, name)
 
     def weights(
         self, *, ema: bool = False, base: str | None = None, dtype: torch.dtype | None = None
@@ -79,10 +175,10 @@ class StoredModel:
         """Yield tensors under diffusers' names, with any LoRA merged in fp32. `base` is where its base has moved."""
         if ema and not tensor_files(self.folder, EMA_WEIGHTS):
             raise UsageError(f"{self.place} has no EMA weights: train with ema.decay above 0")
-        if (lora := self.description.notes.get(LORA)) is None:
+        if (lora := self.description.notes.get(LORA + self.suffix)) is None:
             if base is not None:
                 raise UsageError(f"--base is for a LoRA, and {self.place} holds whole weights")
-            weights = open_tensors(self.folder, EMA_WEIGHTS) if ema else open_weights(self.folder)
+            weights = self._tensors(EMA_WEIGHTS if ema else MODEL)
             yield from ((name, x.read().to(dtype or x.dtype)) for name, x in weights.items())
             return
         factors = self.lora_factors(ema=ema)
@@ -104,17 +200,56 @@ class StoredModel:
         """Return, for each layer with a LoRA, the two matrices whose product is added to its weight."""
         if (lora := self.description.notes.get(LORA)) is None:
             return {}
-        stored = {name: x.read() for name, x in open_tensors(self.folder, EMA_WEIGHTS if ema else LORA).items()}
+        stored = {name: x.read() for name, x in self._tensors(EMA_WEIGHTS if ema else LORA).items()}
         layers = [layer for name in stored if (layer := name.removesuffix(".lora_A.weight")) != name]
         return {one: (lora["scale"] * stored[f"{one}.lora_B.weight"], stored[f"{one}.lora_A.weight"]) for one in layers}
 
     def _base(self, recorded: dict[str, str] | None, moved_to: str | None) -> Iterator[tuple[str, Tensor]]:
         if recorded is None:
-            return ((name, x.read()) for name, x in open_tensors(self.folder, BASE).items())
+            return ((name, x.read()) for name, x in self._tensors(BASE).items())
         try:
-            base = StoredModel.open(moved_to or recorded["place"], commit=None if moved_to else recorded.get("commit"))
-            if base.fingerprint != recorded["fingerprint"]:
-                raise UsageError(f"{base.place} holds other weights than it was trained on")
+            base = open_recorded(recorded, moved_to)
         except UsageError as error:
             raise UsageError(f"{self.place} is a LoRA, and needs its base: {error}. Name it with --base") from error
         return base.each_weight()
+
+
+class Source(NamedTuple):
+    """A transformer, and the arguments with which its weights are read."""
+
+    stored: StoredModel
+    ema: bool
+    base: str | None
+
+    def weights(self) -> dict[str, Tensor]:
+        return self.stored.weights(ema=self.ema, base=self.base)
+
+
+def _as_pipeline_has_it(description: Description, index: Mapping[str, Any], place: str) -> Description:
+    with prefix_errors(place):
+        return replace(description, config=family_of(description.config).in_pipeline(description.config, index))
+
+
+def other_of(expert: str) -> str:
+    return LOW if expert == HIGH else HIGH
+
+
+def open_recorded(recorded: Mapping[str, str], moved_to: str | None = None) -> StoredModel:
+    """Open the weights that a run recorded, and refuse any others."""
+    commit = None if moved_to else recorded.get("commit")
+    stored = StoredModel.open(moved_to or recorded["place"], commit=commit, expert=recorded.get("expert"))
+    if stored.fingerprint != recorded["fingerprint"]:
+        raise UsageError(f"{stored.place} holds other weights than it was trained on")
+    return stored
+
+
+def _boundary(index: Mapping[str, Any], path: Path) -> float | None:
+    """Return a pipeline's `boundary_ratio`. Without one, diffusers runs the first transformer alone."""
+    if (ratio := index.get("boundary_ratio")) is None:
+        return None
+    if type(ratio) not in (int, float) or not 0 < ratio <= 1:
+        raise UsageError(f"{path}: boundary_ratio must be above 0 and at most 1, not {ratio!r}")
+    for name in _FOLDERS:
+        if index.get(name) in (None, [None, None]):
+            raise UsageError(f"{path} has a boundary_ratio, and so needs a {name}")
+    return float(ratio)

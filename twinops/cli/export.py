@@ -21,6 +21,7 @@ def export(
     tokenizer: Annotated[
         str | None, Option(help="For a language model: its tokenizer, if the folder lacks it or its chat template.")
     ] = None,
+    other_expert: video.OtherExpert = None,
 ) -> None:
     """Write a model as a folder that fla and transformers, or diffusers, load."""
     from twinops.models.folders import read_config
@@ -36,6 +37,7 @@ def export(
     folder = model_folder(locate(model))
     precision = None if dtype is None else DTYPES[chosen("dtype", [dtype], DTYPES)[0]]
     flags = {"--weights": weights, "--base": base, "--pipeline": pipeline or None, "--encoders": encoders}
+    flags["--other-expert"] = other_expert
     if is_diffusers_folder(folder):
         video.refuse({"--tokenizer": tokenizer}, "a language model")
     if is_vae_folder(folder):
@@ -44,7 +46,14 @@ def export(
     elif is_diffusers_folder(folder):
         stored, ema = StoredModel.open(model, folder), video.wants_ema(weights)
         export_model(
-            stored, out.expanduser(), dtype=precision, ema=ema, base=base, pipeline=pipeline, encoders=encoders
+            stored,
+            out.expanduser(),
+            dtype=precision,
+            ema=ema,
+            base=base,
+            pipeline=pipeline,
+            encoders=encoders,
+            other_expert=other_expert,
         )
     else:
         read_config(folder)  # so that a folder with no model at all is refused as that

@@ -49,6 +49,7 @@ def generate(
     steps: Annotated[int | None, video.option("Steps of the scheduler.")] = None,
     timesteps: Annotated[str | None, video.option("A distilled model's steps, such as 1000,757,522.")] = None,
     guidance: Annotated[float | None, video.option("Classifier-free guidance; 1 for none.")] = None,
+    guidance_2: Annotated[float | None, video.option("The low-noise expert's guidance, where there are two.")] = None,
     embedded_guidance: Annotated[float | None, video.option("The guidance scale, for a model that embeds one.")] = None,
     shift: Annotated[float | None, video.option("The flow shift.")] = None,
     frames: video.Frames = None,
@@ -59,6 +60,8 @@ def generate(
     sparsity: video.Sparsity = None,
     weights: video.Weights = None,
     base: video.Base = None,
+    other_expert: video.OtherExpert = None,
+    offload_expert: Annotated[bool, video.option("Keep only one of two experts on the GPU at a time.")] = False,
     encoders: video.Encoders = None,
     offload_text_encoder: video.Offload = False,
     tile_vae: video.TileVae = None,
@@ -96,13 +99,14 @@ def generate(
         for_text |= {"tokenizer": tokenizer, "stop": stop or None, "batch_size": batch_size, "dtype": dtype}
         sampling: dict[str, Any] = {"frames": frames, "height": height, "width": width, "fps": fps, "shift": shift}
         sampling |= {"steps": steps, "timesteps": _numbers(timesteps), "negative_prompt": negative_prompt}
-        sampling |= {"guidance": guidance, "embedded_guidance": embedded_guidance}
+        sampling |= {"guidance": guidance, "guidance_2": guidance_2, "embedded_guidance": embedded_guidance}
 
         if not is_diffusers_folder(folder):
             unused = sampling | {"out": out, "image": image, "weights": weights, "base": base}
             unused |= {"attention": attention, "sparsity": sparsity, "encoders": encoders, "tile_vae": tile_vae}
             unused |= {"offload_text_encoder": offload_text_encoder or None, "sequence_parallel": sequence_parallel}
             unused |= {"compile" if compile else "no_compile": compile}
+            unused |= {"other_expert": other_expert, "offload_expert": offload_expert or None}
             if not ranks.is_main:
                 return None
             for_text = video.given(for_text) | {"seed": seed, "as_json": as_json}
@@ -135,6 +139,8 @@ def generate(
             say=say,
             sequence=mesh.sequence,
             compile=compile,
+            other_expert=other_expert,
+            offload_expert=offload_expert,
         )
         for first in range(0, len(paths), groups):
             if first + own < len(paths) and (clip := next(clips)) is not None:
@@ -161,7 +167,8 @@ def _prompts(prompt: str | None, prompts: Path | None, image: Path | None, confi
 
     if (prompt is None) == (prompts is None):
         raise UsageError("give one of --prompt and --prompts")
-    if image is not None and not family_of(config).takes_image(config):
+    family = family_of(config)
+    if image is not None and not (family.takes_image(config) or family.takes_clean_frame(config)):
         raise UsageError("--image is for an image-to-video model, and this one is text-to-video")
     given = [Prompt(prompt or "")] if prompts is None else read_prompts(prompts.expanduser())
     return [replace(one, image=one.image or (image and image.expanduser())) for one in given]

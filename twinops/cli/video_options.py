@@ -25,6 +25,7 @@ Offload = Annotated[bool, option("Run the text encoder on the CPU.")]
 TileVae = Annotated[bool | None, option("Run the VAE on overlapping tiles, in less memory.")]
 Weights = Annotated[str | None, option("plain (the default) or ema. A LoRA is merged.")]
 Base = Annotated[str | None, option("Where a LoRA's base model is, if it has moved.")]
+OtherExpert = Annotated[str | None, option("For a model with two experts: the run or model that has the other one.")]
 
 
 def data_flags(

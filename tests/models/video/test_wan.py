@@ -169,7 +169,7 @@ def test_a_hub_name_is_read_from_the_hubs_cache(tmp_path, monkeypatch):
         ({"ffn_din": 64}, "did you mean ffn_dim"),
         ({"patch_size": 2}, "patch_size must be three"),
         ({"pos_embed_seq_len": 514}, "first-and-last-frame"),
-        ({"_twinops": {"format": 2, "attention": {}}}, "format 2 is unknown"),
+        ({"_twinops": {"format": 3, "attention": {}}}, "format 3 is unknown"),
     ],
 )
 def test_a_bad_folder_is_refused_by_name(change, message, tmp_path):

@@ -76,6 +76,71 @@ def wan_pipeline(image=False):
     return diffusers.WanImageToVideoPipeline(image_encoder=clip, image_processor=processor, **parts)
 
 
+# Wan 2.2's published configs, with every key. The VAE's statistics are left out here.
+TI2V_5B = {
+    "added_kv_proj_dim": None,
+    "attention_head_dim": 128,
+    "cross_attn_norm": True,
+    "eps": 1e-06,
+    "ffn_dim": 14336,
+    "freq_dim": 256,
+    "image_dim": None,
+    "in_channels": 48,
+    "num_attention_heads": 24,
+    "num_layers": 30,
+    "out_channels": 48,
+    "patch_size": [1, 2, 2],
+    "pos_embed_seq_len": None,
+    "qk_norm": "rms_norm_across_heads",
+    "rope_max_seq_len": 1024,
+    "text_dim": 4096,
+}
+T2V_A14B = TI2V_5B | {
+    "ffn_dim": 13824,
+    "in_channels": 16,
+    "num_attention_heads": 40,
+    "num_layers": 40,
+    "out_channels": 16,
+}
+I2V_A14B = T2V_A14B | {"in_channels": 36}
+TI2V_VAE = {
+    "attn_scales": [],
+    "base_dim": 160,
+    "clip_output": False,
+    "decoder_base_dim": 256,
+    "dim_mult": [1, 2, 4, 4],
+    "dropout": 0.0,
+    "in_channels": 12,
+    "is_residual": True,
+    "num_res_blocks": 2,
+    "out_channels": 12,
+    "patch_size": 2,
+    "scale_factor_spatial": 16,
+    "scale_factor_temporal": 4,
+    "temperal_downsample": [False, True, True],
+    "z_dim": 48,
+}
+_NARROW = {key: WAN[key] for key in WAN if "channels" not in key}
+
+
+def wan22_pipeline(kind):
+    """Return `ti2v`, `t2v` or `i2v`, with the published channels and keys, and narrow layers."""
+    parts = {name: x for name, x in wan_pipeline().components.items() if x is not None}
+    if kind == "ti2v":
+        statistics = {"latents_mean": torch.randn(48).tolist(), "latents_std": (torch.rand(48) + 0.5).tolist()}
+        vae = diffusers.AutoencoderKLWan.from_config(
+            TI2V_VAE | statistics | {"base_dim": 4, "decoder_base_dim": 6, "num_res_blocks": 1}
+        )
+        parts |= {"vae": vae.eval(), "transformer": wan_transformer(TI2V_5B | _NARROW)}
+        return diffusers.WanPipeline(**parts, expand_timesteps=True)
+    parts["vae"] = diffusers.AutoencoderKLWan(base_dim=4, dim_mult=[1] * 4, num_res_blocks=1).eval()
+    settings = (T2V_A14B if kind == "t2v" else I2V_A14B) | _NARROW
+    parts |= {"transformer": wan_transformer(settings), "transformer_2": wan_transformer(settings, seed=1)}
+    if kind == "t2v":
+        return diffusers.WanPipeline(**parts, boundary_ratio=0.875)
+    return diffusers.WanImageToVideoPipeline(**parts, boundary_ratio=0.9)
+
+
 _JOINT = {
     "num_attention_heads": 2,
     "attention_head_dim": 16,

@@ -119,7 +119,7 @@ def test_a_vae_that_compresses_otherwise_than_its_config_says_is_refused(tmp_pat
 @pytest.mark.parametrize(
     "file, changes, message",
     [
-        ("model_index.json", {"boundary_ratio": 0.875}, "Wan 2.2"),
+        ("model_index.json", {"boundary_ratio": 0.875}, "needs a transformer_2"),
         ("model_index.json", {"_class_name": "WanCausalDMDPipeline"}, "block by block"),
         ("scheduler/scheduler_config.json", {"use_flow_sigmas": False}, "not set up for flow matching"),
         ("scheduler/scheduler_config.json", {"use_dynamic_shifting": True}, "give --shift"),

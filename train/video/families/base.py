@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from twinops.models.video.base import TextCache, VideoTransformer
@@ -12,9 +13,35 @@ from twinops.train.video.encoders import TINY, EncoderOptions, Encoders, LatentS
 from twinops.train.video.media import to_pixels
 from twinops.train.video.table import FIRST_FRAME, IMAGE, TEXT
 
-GUIDANCE = "embedded_guidance"  # the one condition that is not stored
+# The conditions that are not stored.
+GUIDANCE = "embedded_guidance"
+CLEAN_FRAME = "clean_frame"  # [B, C, 1, H, W]: a normalised latent frame, which takes the place of the first
+HAS_CLEAN_FRAME = "has_clean_frame"  # [B]: for which samples it does
 
 Conditions = Mapping[str, Tensor]
+
+
+def clean_frames(x: Tensor, conditions: Conditions) -> Tensor:
+    """Return which frames of `x` are given without noise, as [B, 1, T, 1, 1]."""
+    is_first = torch.arange(x.shape[2], device=x.device) == 0
+    return (conditions[HAS_CLEAN_FRAME][:, None] & is_first)[:, None, :, None, None]
+
+
+def with_clean_frame(x: Tensor, conditions: Conditions) -> Tensor:
+    return conditions[CLEAN_FRAME].where(clean_frames(x, conditions), x) if CLEAN_FRAME in conditions else x
+
+
+def starting_from(latent: Tensor, given: bool = True) -> dict[str, Tensor]:
+    """Return the conditions of one sample that starts as `latent` does. Wan's VAE encodes a first frame by itself."""
+    return {CLEAN_FRAME: latent[:, :1], HAS_CLEAN_FRAME: torch.tensor(given)}
+
+
+def sample_mean(x: Tensor, conditions: Conditions) -> Tensor:
+    """Return the mean of each sample, over the frames that the model makes."""
+    if CLEAN_FRAME not in conditions:
+        return x.flatten(1).mean(1)
+    given = clean_frames(x, conditions)
+    return x.masked_fill(given, 0).flatten(1).mean(1) / (1 - given.flatten(1).to(x.dtype).mean(1))
 
 
 class Family(ABC):
@@ -40,6 +67,18 @@ class Family(ABC):
     @abstractmethod
     def inputs(self, config: Any, noisy: Tensor, conditions: Conditions) -> dict[str, Tensor]:
         """Return the transformer's arguments, except for the timestep."""
+
+    def space_for(self, config: Any) -> LatentSpace:
+        """Return the published latent space of this model, in a family that has several."""
+        return self.published_space()
+
+    def takes_clean_frame(self, config: Any) -> bool:
+        """Return whether an image, if there is one, takes the place of the first latent frame."""
+        return False
+
+    def pipeline_settings(self, config: Any) -> dict[str, Any]:
+        """Return the keys of a pipeline's index that `in_pipeline` reads."""
+        return {}
 
     def first_frame_latent(self, encoders: Encoders, pixels: Tensor, frames: int) -> Tensor:
         """Return the normalised condition for a clip of `frames` that starts with `pixels` [3, 1, H, W]."""
@@ -89,6 +128,9 @@ class Family(ABC):
         sparsity: Tensor | None = None,
         text_cache: TextCache | None = None,
     ) -> Tensor:
+        if CLEAN_FRAME in conditions:
+            timestep = timestep.view(len(noisy), -1).where(~clean_frames(noisy, conditions).flatten(1), 0)
+            noisy = with_clean_frame(noisy, conditions)
         cached = {"text_cache": text_cache} if text_cache is not None and model.caches_text else {}
         inputs = self.inputs(model.config, noisy, conditions)
         return model(timestep=timestep, sparsity=sparsity, **inputs, **cached).to(noisy.dtype)

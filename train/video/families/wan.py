@@ -1,4 +1,4 @@
-"""Wan 2.1: UMT5 text, CLIP images, and a VAE whose latents are normalised by channel."""
+"""Wan 2.1 and 2.2: UMT5 text, CLIP images, and a VAE whose latents are normalised by channel."""
 
 import html
 import inspect
@@ -20,6 +20,22 @@ from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, TEXT
 
 _TEXT_TOKENS = 512
 
+# The statistics in the config of TI2V-5B's VAE, for latents that come without it. diffusers has only Wan 2.1's.
+# fmt: off
+_MEAN_22 = (
+    -0.2289, -0.0052, -0.1323, -0.2339, -0.2799, 0.0174, 0.1838, 0.1557, -0.1382, 0.0542, 0.2813, 0.0891, 0.157,
+    -0.0098, 0.0375, -0.1825, -0.2246, -0.1207, -0.0698, 0.5109, 0.2665, -0.2108, -0.2158, 0.2502, -0.2055, -0.0322,
+    0.1109, 0.1567, -0.0729, 0.0899, -0.2799, -0.123, -0.0313, -0.1649, 0.0117, 0.0723, -0.2839, -0.2083, -0.052,
+    0.3748, 0.0152, 0.1957, 0.1433, -0.2944, 0.3573, -0.0548, -0.1681, -0.0667,
+)
+_STD_22 = (
+    0.4765, 1.0364, 0.4514, 1.1677, 0.5313, 0.499, 0.4818, 0.5013, 0.8158, 1.0344, 0.5894, 1.0901, 0.6885, 0.6165,
+    0.8454, 0.4978, 0.5759, 0.3523, 0.7135, 0.6804, 0.5833, 1.4146, 0.8986, 0.5659, 0.7069, 0.5338, 0.4889, 0.4917,
+    0.4069, 0.4999, 0.6866, 0.4093, 0.5709, 0.6065, 0.6415, 0.4944, 0.5726, 1.2042, 0.5458, 1.6887, 0.3971, 1.06,
+    0.3943, 0.5537, 0.5444, 0.4089, 0.7468, 0.7744,
+)
+# fmt: on
+
 
 def _space(vae: Mapping[str, Any]) -> LatentSpace:
     if not {"z_dim", "dim_mult", "latents_mean", "latents_std", "temperal_downsample"} <= vae.keys():
@@ -31,16 +47,9 @@ def _space(vae: Mapping[str, Any]) -> LatentSpace:
     return LatentSpace(channels=vae["z_dim"], time=time, space=space, mean=mean, std=std, tokens={TEXT: _TEXT_TOKENS})
 
 
-def _is_version_22(index: Mapping[str, Any]) -> bool:
-    has_two = index.get("transformer_2") not in (None, [None, None]) or index.get("boundary_ratio") is not None
-    return has_two or bool(index.get("expand_timesteps"))
-
-
 class _WanEncoders(PipelineEncoders):
     def __init__(self, place: str, options: EncoderOptions) -> None:
         super().__init__(place, options)
-        if _is_version_22(self.index):
-            raise UsageError(f"{place} is a Wan 2.2 pipeline, and twinops has Wan 2.1")
         self.space = _space(self.vae_settings(VIDEO_MODELS["wan"].vae_class))
 
     @property
@@ -63,8 +72,15 @@ class _WanEncoders(PipelineEncoders):
         return {TEXT: states}
 
     def sampling_defaults(self) -> dict[str, Any]:
+        own: dict[str, Any] = {}  # Wan 2.2's, as its authors sample
+        if self.index.get("expand_timesteps"):
+            own = {"frames": 121, "height": 704, "width": 1280, "fps": 24.0}
+        elif self.index.get("boundary_ratio") is not None:
+            from_image = self.index.get("_class_name") == "WanImageToVideoPipeline"
+            own = {"steps": 40} | ({"guidance": 3.5} if from_image else {"guidance": 4.0, "guidance_2": 3.0})
         is_fastwan = self.index.get("_class_name") == "WanDMDPipeline"  # FastVideo's class holds these, and no file
-        return {"timesteps": [1000.0, 757.0, 522.0], "shift": 8.0, "guidance": 1.0} if is_fastwan else {}
+        few_steps = {"timesteps": [1000.0, 757.0, 522.0], "shift": 8.0, "guidance": 1.0, "guidance_2": None}
+        return own | few_steps if is_fastwan else own
 
     def encode_image(self, frame: Tensor) -> Tensor:
         return self.image_states("image_processor", frame).hidden_states[-2][0].cpu()
@@ -82,11 +98,22 @@ class Wan(Family):
 
     def in_pipeline(self, config: WanConfig, index: Mapping[str, Any]) -> WanConfig:
         """Refuse the pipelines whose transformers look like Wan 2.1's, and are run in another way."""
-        if _is_version_22(index):
-            raise UsageError("this is a Wan 2.2 pipeline, and twinops has Wan 2.1")
+        if index.get("expand_timesteps"):
+            config = replace(config, expand_timesteps=True)
         if "Causal" in (name := str(index.get("_class_name"))):
             raise UsageError(f"a {name} makes a clip block by block, which twinops does not do")
         return config
+
+    def pipeline_settings(self, config: WanConfig) -> dict[str, Any]:
+        return {"expand_timesteps": config.expand_timesteps}
+
+    def space_for(self, config: WanConfig) -> LatentSpace:
+        if not config.expand_timesteps:
+            return self.published_space()
+        return _space({"z_dim": len(_MEAN_22), "patch_size": 2, "latents_mean": _MEAN_22, "latents_std": _STD_22})
+
+    def takes_clean_frame(self, config: WanConfig) -> bool:
+        return config.expand_timesteps
 
     def pipeline_class(self, config: WanConfig) -> str:
         return "WanImageToVideoPipeline" if self.takes_image(config) else "WanPipeline"

@@ -14,9 +14,10 @@ from torch import Tensor
 
 from twinops.errors import UsageError
 from twinops.models.video.base import VideoTransformer
-from twinops.models.video.folders import Description
+from twinops.models.video.experts import HIGH, LOW, Experts
+from twinops.models.video.folders import EXPERTS, Description, assemble
 from twinops.ops import Ops
-from twinops.train.checkpoint.storage import write_record
+from twinops.train.checkpoint.storage import read_record, write_record
 from twinops.train.randomness import sample_generator
 from twinops.train.recipe import Batch, Plan, Preparation, Preview, Recipe, RecipeEntry, Resumed, Weights
 from twinops.train.reporting.display import Display
@@ -24,11 +25,22 @@ from twinops.train.settings import to_table
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.encoders import padded
 from twinops.train.video.families import FAMILIES, GUIDANCE
+from twinops.train.video.families.base import starting_from
 from twinops.train.video.inputs import Inputs, with_absolute_places
 from twinops.train.video.latents import BatchOrder, Row, split_rows
-from twinops.train.video.networks import EMA, ORIGINS, Networks, ShardedNetworks, trained_weights
+from twinops.train.video.networks import EMA, ORIGINS, Networks, Origin, ShardedNetworks, for_inference, trained_weights
 from twinops.train.video.sampling import Sampling, decode, preview_requests, sample_latent
-from twinops.train.video.stored import BASE, EMA_WEIGHTS, LORA, MODEL, StoredModel
+from twinops.train.video.stored import (
+    BASE,
+    BOTH,
+    EMA_WEIGHTS,
+    LORA,
+    MODEL,
+    SECOND,
+    StoredModel,
+    open_recorded,
+    other_of,
+)
 from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, Shape
 
 SPARSITY = "sparsity"
@@ -41,11 +53,20 @@ class VideoRecipe(Recipe):
     average: EMA | None = None  # of the model's weights
     needs_latents = True
     needs_negative = False
+    # Whether the loss calls `model.at(timestep)`, and whether it passes on the batch's clean frames.
+    takes_experts = takes_clean_frames = False
 
     def __init__(self, config: VideoConfig, resumed: Path | None = None) -> None:
         self.inputs = inputs = Inputs(config, resumed)
         self._resumed = resumed
         self.config, self.family, self.origins = inputs.config, inputs.family, {"model": inputs.start}
+        self.boundary = config.experts.boundary or inputs.start.boundary
+        self._other_expert: dict[str, str] | None = None  # where to find it, if only one is trained
+        self._open_experts()
+        if config.flow.first_frame and not self.takes_clean_frames:
+            raise UsageError(f"the recipe {config.recipe} takes no first frame: set flow.first_frame to 0")
+        if config.flow.first_frame and not self.family.takes_clean_frame(inputs.start.config):
+            raise UsageError("flow.first_frame is for a model with expand_timesteps, as Wan 2.2 TI2V is: set it to 0")
         self.open_origins()
         config.attention.require_heads(inputs.start.config.num_attention_heads)
         if inputs.start.attention.gated and not config.attention.gated and resumed is None:
@@ -63,11 +84,62 @@ class VideoRecipe(Recipe):
                 f"{self._guidance:g}, as in published runs and in diffusers' bf16"
             )
 
-        self._requests = preview_requests(inputs, self.sampling())
+        lacks_expert = config.experts.train != BOTH and self._other_expert is None
+        if lacks_expert and config.validation.every and config.sample.clips != 0:
+            inputs.say("no validation clips are made: they need both experts, and the run has only one")
+        self._requests = [] if lacks_expert else preview_requests(inputs, self.sampling())
         guided = any(request.sampling.guided for request in self._requests)
         self.negative = inputs.negative if guided or self.needs_negative else {}
         if inputs.encoders is not None:
             inputs.encoders.release()
+
+    def _open_experts(self) -> None:
+        config, inputs, trained = self.config, self.inputs, self.config.experts.train
+        if self.boundary is None:
+            if trained != BOTH:
+                raise UsageError(f"experts.train is {trained}, but the model is one transformer: set experts.boundary")
+            return
+        if not self.takes_experts:
+            raise UsageError(f"the recipe {config.recipe} trains one transformer, and the model has two experts")
+        if inputs.start.boundary not in (None, self.boundary):
+            inputs.say(f"experts.boundary is {self.boundary}, where the starting model's is {inputs.start.boundary}")
+        if trained == BOTH:
+            self.open_second(MODEL, config.start_from, frozen=config.lora.rank > 0)
+        elif self._resumed is not None:
+            other = self._other_expert = Description.read(self._resumed).notes[EXPERTS]["other"]
+            began_at = read_record(self._resumed / ORIGINS, {MODEL: dict})[MODEL]["place"]
+            if other is not None and other["place"] == began_at != inputs.start.place:  # it has moved with the start
+                self._other_expert = inputs.start.reference() | {
+                    key: other[key] for key in other.keys() & {"fingerprint", "expert"}
+                }
+        elif config.start_from is not None:
+            self._other_expert = inputs.origin(
+                EXPERTS, config.start_from, frozen=True, expert=other_of(trained)
+            ).reference()
+
+    def open_second(self, role: str, place: str | None, *, frozen: bool) -> None:
+        """Add the origin of the role's low-noise expert."""
+        first = self.origins[role]
+        second = self.inputs.origin(role + SECOND, place, frozen=frozen, expert=LOW) if place else replace(first)
+        if second.config != first.config:
+            raise UsageError(f"the two experts of {place} differ in their config.json")
+        self.origins[role + SECOND] = second
+
+    def network(
+        self, role: str, make: Callable[[str, Origin], VideoTransformer], name: str, boundary: float | None
+    ) -> VideoTransformer:
+        """Make the role's transformer, or its two experts."""
+        first = make(name, self.origins[role])
+        if boundary is None or role + SECOND not in self.origins:
+            return first
+        return Experts({HIGH: first, LOW: make(name + SECOND, self.origins[role + SECOND])}, boundary)
+
+    def clean_frame(self, step: int, sample: int, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Return a sample's conditions for TI2V. A still image is never given, since nothing would be left to learn."""
+        if not (share := self.config.flow.first_frame):
+            return {}
+        drawn = float(torch.rand((), generator=self.generator(step, sample, "first frame")))
+        return starting_from(tensors[LATENT], drawn < share and tensors[LATENT].shape[1] > 1)
 
     def open_origins(self) -> None:
         """Add to `origins` where any other network's weights come from, such as a teacher's."""
@@ -150,13 +222,21 @@ class VideoRecipe(Recipe):
 
     def build_model(self, networks: Networks) -> dict[str, Weights]:
         """Make `model` and its EMA, and return what a checkpoint holds of them."""
-        self.model = networks.trainable(BASE, self.inputs.start, self.config.attention)
-        saved: dict[str, Weights] = (
-            {LORA: trained_weights(self.model)} if self.config.lora.rank else {MODEL: self.model}
-        )
+        make = partial(networks.trainable, attention=self.config.attention)
+        model = self.model = self.network(MODEL, make, BASE, self.boundary)
         if self.config.ema.decay:
-            self.average = EMA(self.model, self.config.ema)
-            saved[EMA_WEIGHTS] = self.average.weights
+            self.average = EMA(model, self.config.ema)
+        saved: dict[str, Weights] = {}
+        # Each expert has files of its own, under the tensor names of a single transformer.
+        for suffix, prefix, one in (
+            [("", f"{HIGH}.", model.high), (SECOND, f"{LOW}.", model.low)]
+            if isinstance(model, Experts)
+            else [("", "", model)]
+        ):
+            trained = trained_weights(one)
+            saved |= {LORA + suffix: trained} if self.config.lora.rank else {MODEL + suffix: one}
+            if self.average is not None:
+                saved[EMA_WEIGHTS + suffix] = {name: self.average.weights[prefix + name] for name in trained}
         return saved
 
     def after_update(self, step: int) -> None:
@@ -175,6 +255,7 @@ class VideoRecipe(Recipe):
             fps=self.inputs.fps,
             steps=config.sample.steps,
             guidance=config.sample.guidance,
+            guidance_2=None if self.boundary is None else config.sample.guidance_2,
             embedded_guidance=config.flow.embedded_guidance if embedded is None else embedded,
             negative_prompt=config.negative_prompt,
             shift=config.sample.shift or config.flow.shift,
@@ -185,14 +266,32 @@ class VideoRecipe(Recipe):
             return
         sparsity, ranks = torch.tensor(self.sparsity, dtype=torch.float64), self._mesh.ranks
         try:
+            with ranks.together(patient=True):
+                model = self._with_other_expert() if self._requests else None
+            if not all(ranks.all_gather(model is not None)) or model is None:
+                return
             for request in self._requests:
                 with checked(), self.average.in_use() if self.average and self.config.sample.ema else nullcontext():
-                    latent = sample_latent(self.model, encoders, request, self.negative, self.config.seed, sparsity)
+                    latent = sample_latent(model, encoders, request, self.negative, self.config.seed, sparsity)
                 with ranks.together(patient=True):  # all ranks sample, since they share the model
                     frames = decode(encoders, latent) if ranks.is_main else torch.empty(0)
                 yield Preview(request.caption, frames, request.sampling.fps)
         finally:
             encoders.release()
+
+    def _with_other_expert(self) -> VideoTransformer | None:
+        """Return the model to sample from. An expert that is not trained is loaded for this alone."""
+        if self._other_expert is None or self.boundary is None:
+            return self.model
+        try:
+            stored = open_recorded(self._other_expert)
+        except UsageError as error:  # it may be another run's, which has gone on since
+            self.inputs.say(f"no validation clips are made, for want of the other expert: {error}")
+            return None
+        config, attention, trained = stored.description.config, stored.description.attention, self.config.experts.train
+        other = assemble(config, for_inference(config, stored.weights(), self.model.device), self.model.ops, attention)
+        other.sequence = self._mesh.sequence
+        return Experts({trained: self.model, other_of(trained): other}, self.boundary)
 
     def save_extras(self, folder: Path) -> None:
         start, encoders, lora = self.inputs.start, self.inputs.encoders, self.config.lora
@@ -203,11 +302,21 @@ class VideoRecipe(Recipe):
             notes["made_by"] = self.inputs.encoder_fingerprints
         if self._guidance:
             notes["rounded_guidance"] = self._guidance
-        if lora.rank:
-            base = start.reference() if start.is_persistent else None
-            notes[LORA] = {"scale": (lora.alpha or lora.rank) / lora.rank, "base": base}
+        for suffix in ("", SECOND) if lora.rank else ():
+            if (origin := self.origins.get(MODEL + suffix)) is not None:
+                base = origin.reference() if origin.is_persistent else None
+                notes[LORA + suffix] = {"scale": (lora.alpha or lora.rank) / lora.rank, "base": base}
+        if self.boundary is not None:
+            holds = self.config.experts.train
+            notes[EXPERTS] = {"boundary": self.boundary, "holds": holds, "other": self._other_expert}
         Description(start.config, replace(self.config.attention, sparsity=self.sparsity), notes).write(folder)
         write_record(folder / ORIGINS, {role: origin.record() for role, origin in self.origins.items()})
+
+
+def on_host(batch: Batch, numbers: Mapping[str, float]) -> Batch:
+    """Add numbers that the loss can read without waiting for the device."""
+    scalars = {name: torch.tensor(number, dtype=torch.float64) for name, number in numbers.items()}
+    return replace(batch, tensors={**batch.tensors, **scalars}, on_host=(*batch.on_host, *scalars))
 
 
 def video_entry(recipe: type[VideoRecipe], presets: Mapping[str, VideoConfig] | None = None) -> RecipeEntry:

@@ -6,20 +6,30 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from twinops.models.video.experts import HIGH, LOW, Experts, expert_for
 from twinops.ops import Ops
-from twinops.train.recipe import Batch, Capabilities, Objective, Parts
+from twinops.train.recipe import Batch, Capabilities, Objective, Parts, ValidationSet
+from twinops.train.video.families.base import sample_mean
 from twinops.train.video.latents import Row, held_out_batches
-from twinops.train.video.noise import TIMESTEPS, add_noise, draw_sigma
-from twinops.train.video.recipes.base import SPARSITY, VideoRecipe
+from twinops.train.video.noise import TIMESTEPS, add_noise, draw_sigma, draw_until
+from twinops.train.video.recipes.base import SPARSITY, VideoRecipe, on_host
+from twinops.train.video.stored import BOTH
 from twinops.train.video.table import LATENT
 
 __all__ = ["FlowRecipe"]
 
+_EXPERT = "expert_timestep"  # on the host: one timestep of the expert that the whole batch is for
+
 
 class FlowRecipe(VideoRecipe):
-    """Trains `model` by flow matching. A batch's "level" is each sample's sigma."""
+    """Trains `model` by flow matching. A batch's "level" is each sample's sigma.
+
+    Of two experts, a step trains one, since ranks that share sharded weights must call the same. One more sigma is
+    drawn to choose it, so that over the steps the sigmas keep their distribution.
+    """
 
     capabilities = Capabilities(sharding=True, sequence_parallel=True, compile_ahead=True)
+    takes_experts = takes_clean_frames = True
 
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
         networks = self.networks(ops, device)
@@ -28,29 +38,57 @@ class FlowRecipe(VideoRecipe):
         return Parts([objective], saved | networks.frozen_to_save, self.model.layers)
 
     def batch(self, step: int, samples: range) -> Batch:
-        batch = self._batch(step, samples, [self.order.row(sample) for sample in samples], self.sparsity_at(step))
+        rows = [self.order.row(sample) for sample in samples]
+        batch = self._batch(step, samples, rows, self.sparsity_at(step), self._expert_at(step))
         return self.drop_captions(batch, step, samples, self.config.flow.caption_dropout)
 
-    def _batch(self, step: int, samples: Sequence[int], rows: Sequence[Row], sparsity: float) -> Batch:
-        shape = self.shape_of(rows[0])
+    def _expert_at(self, step: int) -> str | None:
+        if self.boundary is None:
+            return None
+        if self.config.experts.train != BOTH:
+            return self.config.experts.train
+        return expert_for(TIMESTEPS * draw_sigma(self.config.flow, self.generator(step, 0, "expert")), self.boundary)
+
+    def _submodule_at(self, objective: str, step: int) -> str:
+        return (self._expert_at(step) or "") if isinstance(self.model, Experts) else ""
+
+    def _sigma(self, step: int, sample: int, expert: str | None) -> float:
+        draw, boundary = partial(draw_sigma, self.config.flow, self.generator(step, sample, "level")), self.boundary
+        return draw_until(draw, lambda sigma: boundary is None or expert_for(TIMESTEPS * sigma, boundary) == expert)
+
+    def _batch(
+        self, step: int, samples: Sequence[int], rows: Sequence[Row], sparsity: float, expert: str | None
+    ) -> Batch:
+        shape, stored = self.shape_of(rows[0]), [self.read(row) for row in rows]
         drawn = [
             {
                 "noise": torch.randn(shape, generator=self.generator(step, sample, "noise")),
-                "level": torch.tensor(draw_sigma(self.config.flow, self.generator(step, sample, "level"))),
+                "level": torch.tensor(self._sigma(step, sample, expert)),
                 "share": torch.tensor(1.0),
+                **tensors,
+                **self.clean_frame(step, sample, tensors),
             }
-            for sample in samples
+            for sample, tensors in zip(samples, stored, strict=True)
         ]
-        return self.collate([self.read(row) | own for row, own in zip(rows, drawn, strict=True)], shape, sparsity)
+        return on_host(self.collate(drawn, shape, sparsity), {_EXPERT: TIMESTEPS * (expert == HIGH)})
 
     def loss(self, objective: str, tensors: Mapping[str, Tensor]) -> Tensor:
         clean, noise, sigma = tensors[LATENT], tensors["noise"], tensors["level"]
+        model = self.model.at(float(tensors.get(_EXPERT, 0)))
         velocity = self.family.velocity(
-            self.model, add_noise(clean, noise, sigma), TIMESTEPS * sigma, tensors, tensors[SPARSITY]
+            model, add_noise(clean, noise, sigma), TIMESTEPS * sigma, tensors, tensors[SPARSITY]
         )
         share = tensors["share"] * sigma.square() if self.config.flow.precondition_outputs else tensors["share"]
-        return ((velocity - (noise - clean)).square().flatten(1).mean(1) * share).sum()
+        return (sample_mean((velocity - (noise - clean)).square(), tensors) * share).sum()
 
     def validation_batches(self, samples: int, batch_size: int) -> Iterator[Batch]:
-        assemble = partial(self._batch, 0, sparsity=self.sparsity)
+        return iter(()) if isinstance(self.model, Experts) else self._held_out(self._expert_at(0), samples, batch_size)
+
+    def validation_sets(self) -> dict[str, ValidationSet]:
+        """Return the held-out data once for each of two experts, at its own sigmas."""
+        experts = (HIGH, LOW) if isinstance(self.model, Experts) else ()
+        return {expert: ValidationSet(partial(self._held_out, expert), share=1.0) for expert in experts}
+
+    def _held_out(self, expert: str | None, samples: int, batch_size: int) -> Iterator[Batch]:
+        assemble = partial(self._batch, 0, sparsity=self.sparsity, expert=expert)
         return held_out_batches(self.held_out[:samples], self.bucket_of, batch_size, assemble)
