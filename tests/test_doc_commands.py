@@ -17,6 +17,8 @@ from tests.test_docs import PAGES, ROOT
 from tests.train.language.test_new_models import FLAME
 from tests.train.video.helpers import write_clips
 from tests.train.video.pipelines import hunyuan_pipeline, wan_pipeline
+from tests.train.video.test_import_configs import PREPROCESSING, config_of
+from tests.train.video.test_import_flags import MODEL
 from twinops.train import TrainConfig, VaeConfig, train
 from twinops.train.language.data import open_tokenizer, prepare
 from twinops.train.parallel.layout import Layout
@@ -76,7 +78,9 @@ STAND_INS = {
     "prompts.txt": lambda path: write(path, "a cat\n"),
     "my_kernels:scan": lambda _: write(Path("my_kernels.py"), KERNELS),
     "kernels/norm.py:forward": lambda _: write(Path("kernels/norm.py"), KERNELS),
-    "finetune.sh": lambda path: write(path, "python train.py --model_path Wan-AI/Wan2.1-T2V-1.3B-Diffusers\n"),
+    "finetune.sh": lambda path: write(path, f"python train.py {MODEL} --data_path $DATA --resume_from_checkpoint a\n"),
+    "t2v_lora.yaml": lambda path: write(path, json.dumps(config_of("FineTuneMethod"))),
+    "preprocess.sh": lambda path: write(path, PREPROCESSING),
     "fastwan/": lambda path: wan_pipeline().save_pretrained(path),
     "hunyuan-pipeline/": lambda path: hunyuan_pipeline().save_pretrained(path),
     "runs/first": lambda path: train(PRESETS["lm-tiny"], path),

@@ -1,3 +1,4 @@
+import math
 import shlex
 import subprocess
 from pathlib import Path
@@ -8,6 +9,7 @@ from hypothesis import strategies as st
 
 from tests.train.video.helpers import metrics
 from twinops.train import ParallelConfig, resolve
+from twinops.train.optim.schedule import learning_rate
 from twinops.train.video.fastvideo.script import read_command
 
 MODEL = "--model_path Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
@@ -77,9 +79,91 @@ def test_fine_tuning_keeps_its_meaning_with_either_spelling(twinops):
     config = resolve("run.toml")
     assert (config.recipe, config.flow.shift, config.sample.shift, config.flow.caption_dropout) == ("flow", 1, 5, 0.1)
     assert (config.attention.sparsity, config.ramp.rate, config.ramp.every, config.lora.rank) == (0.9, 0.03, 30, 32)
-    assert (config.optimizer.warmup_share, config.optimizer.final_lr_share, config.ema.decay) == (0.05, 0, 0)
+    assert (config.optimizer.warmup_steps, config.optimizer.final_lr_share, config.ema.decay) == (50, 0, 0)
     dense = twinops("import-flags", "FASTVIDEO_ATTENTION_BACKEND=FLASH_ATTN", *flags.split())
     assert 'kind = "dense"' in dense.out and "--vsa_sparsity: attention is dense" in dense.err
+
+
+def imported(twinops, *words):
+    result = twinops("import-flags", *words)
+    assert result.status == 0, result.err
+    Path("imported.toml").write_text(result.out)
+    return resolve("imported.toml"), result.err
+
+
+def test_variables_flags_and_drops_after_a_script_override_it(twinops):
+    Path("go.sh").write_text(
+        f"export FASTVIDEO_ATTENTION_BACKEND=ATTN_QAT_TRAIN\nGPUS=8\nLR=$(cat lr)\nMORE=$(cat more)\n"
+        f"torchrun --nproc_per_node $GPUS train.py {MODEL} --data_path $DATA/x --learning_rate $LR --seed 1 $MORE "
+        "--resume-from-checkpoint old --odd 1\n"
+    )
+    words = ["GPUS=2", "go.sh", "DATA=clips", "MORE=", "--learning-rate", "0.5", "--seed=2"]
+    assert "--odd: twinops has nothing like it" in twinops("import-flags", *words).err
+    drops = ["--drop", "resume_from_checkpoint", "--drop=--odd", "--drop", "FASTVIDEO_ATTENTION_BACKEND"]
+    config, said = imported(twinops, *words, *drops)
+    assert (config.batch_size, config.optimizer.lr, config.seed, config.attention.kind) == (2, 0.5, 2, "dense")
+    assert config.data.path.parts[-2:] == ("clips", "x") and "dropped:\n  resume_from_checkpoint\n  --odd" in said
+    assert "--drop seeds: there is no such" in twinops("import-flags", *words, "--drop", "seeds").err
+    assert "go.sh has no variable GPU" in twinops("import-flags", "GPU=1", *words).err
+    assert "'extra' belongs to no flag" in twinops("import-flags", *words[:4], "extra").err
+
+
+def test_a_folder_named_after_the_date_is_left_to_the_user(twinops):
+    Path("go.sh").write_text(f'python wan_distillation_pipeline.py {MODEL} --mode distillation --output_dir "$(date)"')
+    config, said = imported(twinops, "go.sh")
+    assert config.recipe == "dmd" and said.endswith("train FILE.toml\n") and "--output_dir: line 1 computes it" in said
+    assert imported(twinops, "go.sh", "--output_dir", "mine")[1].endswith("train FILE.toml --out mine\n")
+
+
+@pytest.mark.parametrize(
+    ("model", "preset", "shift", "is_chinese"),
+    [
+        ("Wan-AI/Wan2.1-T2V-1.3B-Diffusers", "wan-1.3b-dmd", 3, False),
+        ("Wan-AI/Wan2.1-T2V-14B-Diffusers", "wan-14b-dmd", 5, False),
+        ("Wan-AI/Wan2.1-I2V-14B-480P-Diffusers", "wan-14b-dmd", 3, False),
+        ("weizhou03/Wan2.1-Fun-1.3B-InP-Diffusers", "wan-1.3b-dmd", 3, True),
+        ("FastVideo/FastWan2.1-T2V-1.3B-Diffusers", "wan-1.3b-dmd", 8, False),
+        ("FastVideo/FastWan2.2-TI2V-5B-FullAttn-Diffusers", "wan22-5b-dmd", 5, True),
+        ("Wan-AI/Wan2.2-T2V-A14B-Diffusers", "wan22-a14b-dmd", 12, True),
+        ("Wan-AI/Wan2.2-I2V-A14B-Diffusers", "wan22-i2v-a14b", 5, True),
+    ],
+)
+def test_a_model_has_the_defaults_of_fastvideos_registry(twinops, model, preset, shift, is_chinese):
+    config, _ = imported(twinops, "--model_path", model, "--mode", "distillation")
+    assert f'preset = "{preset}"' in Path("imported.toml").read_text()
+    assert (config.flow.shift, not config.negative_prompt.isascii(), config.lora.rank) == (shift, is_chinese, 0)
+
+
+def test_ti2v_is_given_no_first_frame(twinops):
+    assert imported(twinops, "--model_path", "Wan-AI/Wan2.2-TI2V-5B-Diffusers")[0].flow.first_frame == 0
+
+
+def test_other_weights_are_the_students_alone(twinops):
+    flags = f"{MODEL} --mode distillation --init_weights_from_safetensors tuned/transformer/model.safetensors"
+    config, _ = imported(twinops, *flags.split())
+    assert config.start_from.endswith("tuned/transformer")
+    assert config.encoders == config.distill.teacher == config.distill.critic == MODEL.split()[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "share"),
+    [
+        ("constant_with_warmup", lambda progress: 1),
+        ("linear", lambda progress: 1 - progress),
+        ("cosine", lambda progress: math.cos(math.pi * progress / 2) ** 2),
+        ("cosine_with_min_lr", lambda progress: max(0.5, math.cos(math.pi * progress / 2) ** 2)),
+    ],
+)
+def test_a_schedule_has_fastvideos_rates(twinops, name, share):
+    flags = f"{MODEL} --learning_rate 1 --max_train_steps 14 --lr_warmup_steps 4 --lr_scheduler {name}"
+    optimizer = imported(twinops, *flags.split())[0].optimizer
+    wanted = [step / 4 for step in range(1, 4)] + [share(step / 10) for step in range(11)]
+    assert [learning_rate(optimizer, step, 14) for step in range(1, 15)] == pytest.approx(wanted)
+
+
+def test_the_ramp_ends_where_floor_division_ends_it(twinops):
+    config, said = imported(twinops, *f"{MODEL} --VSA_sparsity 0.6 --VSA_decay_rate 0.02".split())
+    assert config.attention.sparsity == 0.58 and "the ramp ends at 0.58" in said
 
 
 def test_an_imported_command_trains(twinops):
@@ -100,10 +184,17 @@ def test_an_imported_command_trains(twinops):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        (f"python train.py {MODEL} --mixed_precision fp16 --lr_scheduler linear", "--mixed_precision: on a GPU"),
+        (f"python train.py {MODEL} --mixed_precision fp16 --lr_scheduler polynomial", "--mixed_precision: on a GPU"),
         (f"python train.py {MODEL} --resume_from_checkpoint old", "optimizer state cannot be read"),
         (f"python train.py {MODEL} --learning_rat 1", "did you mean --learning_rate?"),
-        (f"python train.py {MODEL} --validation_sampling_steps 4,8 --log_validation", "must be one number"),
+        (f"python train.py {MODEL} --learning_rate 4,8", "must be one number"),
+        (f"python train.py {MODEL} --data_path a,b:2", "a run reads one folder"),
+        (f"python train.py {MODEL} --mode inference", "--mode: a training command"),
+        (f"python train.py {MODEL} --init_weights_from_safetensors ode.safetensors", "in a folder of its own"),
+        (f"python train.py {MODEL} --lora_training --lora_target_modules blocks.3.", "chooses blocks by number"),
+        (f"go() {{ LR=${{1:-1}}; python train.py {MODEL} --learning_rate $LR; }}\ngo 2", "a function's argument"),
+        (f"LR=1\nfor n in 1 2; do python train.py {MODEL} --learning_rate $LR; LR=2; done", "$LR is set on line 2"),
+        (f"LR=1\nset_up() {{ LR=2; }}\npython train.py {MODEL} --learning_rate $LR", "$LR is set on line 2"),
         (f"python train.py {MODEL} --num_gpus 4 --sp_size 3", "This would work"),
         (
             f"python train.py {MODEL} --data_path $NOWHERE",
@@ -114,7 +205,8 @@ def test_an_imported_command_trains(twinops):
         (f"python train.py {MODEL} $MORE", "words that are not known, since $MORE is not set"),
         (f"FASTVIDEO_ATTENTION_BACKEND=VMOBA_ATTN python train.py {MODEL}", "and not VMOBA_ATTN"),
         (f"python wan_self_forcing_distillation_pipeline.py {MODEL}", "neither fine-tuning nor DMD"),
-        ("python train.py --model_path Wan-AI/Wan2.2-TI2V-5B-Diffusers", "is not Wan 2.1"),
+        ("python train.py --model_path FastVideo/LTX2-Distilled-Diffusers", "is not Wan 2.1"),
+        ("python train.py --model_path me/wan2.2-tuned", "which Wan 2.2 it is"),
         (f"python a.py {MODEL}\npython b.py {MODEL}", "training commands on lines 1 and 2"),
         ("ls\nflags=(\n", "is not valid shell"),
         ("A=xx\n" + "A=$A$A\n" * 60, "over the limit"),

@@ -1,1 +1,1 @@
-"""Turn a FastVideo training command into a twinops config."""
+"""Turn a FastVideo launch script, command or YAML config into a twinops config."""
