@@ -80,7 +80,7 @@ def diffusers_step(config, batch, trained):
 
     device, family = "cuda" if torch.cuda.is_available() else "cpu", FAMILIES[config.family]
     with torch.device(device):
-        model = getattr(diffusers, config.model.class_name)(**config.model.to_dict())
+        model = getattr(diffusers, config.model.class_name).from_config(config.model.to_dict())
     if config.lora.rank:
         layers = {name.partition(".lora_")[0] for name in trained} & dict(model.named_modules()).keys()
         model.requires_grad_(False).to(torch.bfloat16 if device == "cuda" else torch.float32)

@@ -32,7 +32,7 @@ from twinops.train.video.stored import StoredModel
 
 ORIGINS = "origins.json"
 
-_ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0", GATE)
+ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0", GATE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,7 +162,7 @@ class Networks:
         for target in settings.targets:
             if not any(fnmatchcase(f".{name}", f"*.{target}") for name in linear) and target != GATE:
                 raise UsageError(f"lora.targets has {target!r}, but no linear layer's name ends so")
-        ends = [f"*.{target}" for target in settings.targets or _ATTENTION_LAYERS]
+        ends = [f"*.{target}" for target in settings.targets or ATTENTION_LAYERS]
         chosen = [name for name in linear if any(fnmatchcase(f".{name}", end) for end in ends)]
         if not chosen:
             raise UsageError(f"lora.targets has only {GATE}, and a model without VSA has no gates")

@@ -23,7 +23,7 @@ from twinops.train.launch import plan
 from twinops.train.step.execution import autocast_on
 from twinops.train.video import table
 from twinops.train.video.families import FAMILIES
-from twinops.train.video.networks import for_inference
+from twinops.train.video.networks import for_inference, trained_weights
 from twinops.train.video.sampling import Request, Sampler, Sampling, sample_latent
 
 PEER = "diffusers+FastVideo"
@@ -35,7 +35,7 @@ def write_random_latents(config: Any, folder: Path) -> None:
     family, rows = FAMILIES[config.family], []
     torch.manual_seed(0)
     for number, size in enumerate(config.data.sizes * 4):
-        space = family.published_space()
+        space = family.space_for(config.model)
         shape, tensors = space.shape_of(size, config.model.patch), {}
         for column, width in family.widths(config.model).items():
             tokens = min(_TEXT_TOKENS + number, space.tokens[column]) if column in space.tokens else 257
@@ -61,7 +61,7 @@ def _random_weights(config: Any, device: torch.device) -> dict[str, torch.Tensor
 
 
 def _peer(config: Any, weights: dict[str, torch.Tensor]) -> Any:
-    _, *sides = FAMILIES[config.family].published_space().shape_of(config.data.sizes[0], config.model.patch)
+    _, *sides = FAMILIES[config.family].space_for(config.model).shape_of(config.data.sizes[0], config.model.patch)
     t, h, w = (side // size for side, size in zip(sides, config.model.patch, strict=True))
     return DiffusersWan(config.model, weights, (t, h, w), config.attention.sparsity)
 
@@ -96,8 +96,14 @@ class _PeerStep:
     def __init__(self, recipe: Any) -> None:
         config, self._recipe = recipe.config, recipe
         self._device = device = pick_device(config.device)
-        recipe.model = self.model = _peer(config, _random_weights(config, device))
-        self._optimizer = torch.optim.AdamW(self.model.parameters(), lr=config.optimizer.lr, fused=True)
+        weights, lora = _random_weights(config, device), config.lora
+        recipe.model = self.model = _peer(
+            config, for_inference(config.model, weights, device) if lora.rank else weights
+        )
+        if lora.rank:
+            self.model.add_lora(lora.rank, lora.alpha or lora.rank)
+        self._trained = list(trained_weights(self.model).values())
+        self._optimizer = torch.optim.AdamW(self._trained, lr=config.optimizer.lr, fused=True)
         self._tensors = {name: x.to(device) for name, x in recipe.batch(1, range(config.batch_size)).tensors.items()}
 
     def _loss(self) -> torch.Tensor:
@@ -106,7 +112,7 @@ class _PeerStep:
 
     def __call__(self) -> float:
         (loss := self._loss()).backward()
-        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        norm = torch.nn.utils.clip_grad_norm_(self._trained, 1.0)
         self._optimizer.step()
         self._optimizer.zero_grad()
         if not norm.isfinite():  # one wait a step, as ours has
@@ -129,7 +135,7 @@ class StudentClip:
         in_use, config = release_memory(), settings_from(self.preset, {}, ["start_from=none", *self.assignments], None)
         device, size, timesteps = pick_device(config.device), config.data.sizes[0], config.distill.timesteps
         weights = for_inference(config.model, _random_weights(config, device), device)
-        encoders: Any = SimpleNamespace(space=FAMILIES[config.family].published_space())
+        encoders: Any = SimpleNamespace(space=FAMILIES[config.family].space_for(config.model))
         sampling = Sampling(**size._asdict(), timesteps=timesteps, shift=config.flow.shift, guidance=1.0)
         request = Request("", {table.TEXT: torch.randn(_TEXT_TOKENS, config.model.text_dim)}, sampling)
         if contender != OURS:

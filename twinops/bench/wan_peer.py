@@ -1,7 +1,7 @@
 """The like-for-like peer of Wan: diffusers' model with compiled blocks and FastVideo's VSA."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from twinops.bench.peers import torch_rotary
 from twinops.models.video.attention import Grid
 from twinops.models.video.base import GATE, TransformerConfig
 from twinops.parity.gate.compiled_blocks import compile_options
+from twinops.train.video.networks import ATTENTION_LAYERS, trained_weights
 
 
 class _SparseProcessor:
@@ -38,8 +39,10 @@ class DiffusersWan(nn.Module):
 
         super().__init__()
         self.config, self.device = config, next(iter(weights.values())).device
+        self._frame = grid[1] * grid[2]
+        settings = {key: x for key, x in config.to_dict().items() if key != "expand_timesteps"}
         with self.device:
-            self.model: Any = WanTransformer3DModel.from_config(config.to_dict())  # type: ignore[no-untyped-call]
+            self.model: Any = WanTransformer3DModel.from_config(settings)  # type: ignore[no-untyped-call]
         processor = _SparseProcessor(grid, sparsity, self.device)
         for block in self.model.blocks:
             block.attn1.add_module(GATE, nn.Linear(config.width, config.width))
@@ -49,9 +52,22 @@ class DiffusersWan(nn.Module):
         self.kept = 0  # how many blocks, from the last, are not checkpointed
         self.model.enable_gradient_checkpointing(self._run_block)
 
+    def add_lora(self, rank: int, alpha: float) -> None:
+        """Train only peft's factors, in fp32, on the layers that have ours by default."""
+        import peft
+
+        config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(ATTENTION_LAYERS))  # type: ignore[arg-type]
+        peft.inject_adapter_in_model(config, self.model)
+        for parameter in trained_weights(self.model).values():
+            parameter.data = parameter.data.float()
+
+    def at(self, timestep: float) -> Self:
+        return self
+
     def _run_block(self, block: Callable[..., Tensor], *args: Any) -> Any:
         is_kept = list(self.model.blocks)[::-1].index(block) < self.kept
         return block(*args) if is_kept else checkpoint(block, *args, use_reentrant=False)
 
-    def forward(self, sparsity: Any = None, **inputs: Tensor) -> Tensor:
-        return self.model(**inputs).sample
+    def forward(self, timestep: Tensor, sparsity: Any = None, **inputs: Tensor) -> Tensor:
+        by_token = timestep if timestep.ndim == 1 else timestep.repeat_interleave(self._frame, 1)
+        return self.model(timestep=by_token, **inputs).sample
