@@ -65,7 +65,7 @@ def test_the_peer_samples_our_clip(small):
 
 def test_the_peer_has_our_loss_and_gradients(small, monkeypatch):
     theirs, trainers, make = small("step-wan-1.3b", video.PEER), [], video.Trainer
-    monkeypatch.setattr(video, "Trainer", lambda *args: trainers.append(make(*args)) or trainers[0])
+    monkeypatch.setattr(video, "Trainer", lambda *args, log: trainers.append(make(*args)) or trainers[0])
     ours = small("step-wan-1.3b", OURS)
     model = trainers[0].recipe.model
     peers = {name.replace("attn1.to_gate", "to_gate"): x for name, x in theirs.model.model.named_parameters()}
@@ -77,3 +77,14 @@ def test_the_peer_has_our_loss_and_gradients(small, monkeypatch):
         assert (peers[name].grad - x.grad).norm() <= 1e-4 * x.grad.norm() + floor, name
     assert ours() == pytest.approx(loss.item()) == theirs()
     assert theirs() < their_loss
+
+
+@pytest.mark.parametrize("small", ["force_eager"], indirect=True)
+@pytest.mark.parametrize(("gib", "kept"), [(11.5, 0), (13, 1), (80, 2)])
+def test_under_a_budget_the_peer_keeps_as_many_blocks_as_fit(small, monkeypatch, gib, kept):
+    peer = small("step-wan-1.3b", video.PEER)
+    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: (5 + 2 * peer.model.kept) * 2**30)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: (10 + 2 * peer.model.kept) * 2**30)
+    peer.fit(gib)
+    assert peer.model.kept == kept

@@ -60,6 +60,18 @@ _SpikeFactor = Annotated[
     Satisfies("0, or a finite number above 1", lambda x: _FINITE.test(x) and (x == 0 or x > 1)),
     AfterValidator(float),
 ]
+FREE = "free"
+_Budget = Annotated[
+    float | str | None,
+    Satisfies(f"a number of GiB above 0, {FREE} or none", lambda x: x in (None, FREE) or 0 < _as_gib(x) < math.inf),
+    AfterValidator(lambda x: x if x in (None, FREE) else _as_gib(x)),
+]
+_BY_HAND = Clears("memory_budget")
+
+
+def _as_gib(value: float | str) -> float:
+    """Return a budget's number. It is text when it comes from the command line."""
+    return float(value.lower().removesuffix("gib")) if isinstance(value, str) else float(value)
 
 
 def require(holds: bool, key: str, wanted: str, value: object) -> None:
@@ -158,11 +170,13 @@ class LoopConfig(Settings):
     device: Annotated[_Device, Mark.MAY_CHANGE] = "auto"
     # None compiles on a GPU, unless an op is pinned to its reference.
     compile: Annotated[Switch | None, Mark.MAY_CHANGE] = None
-    activation_checkpointing: Annotated[Switch, Mark.MAY_CHANGE] = False
+    # GiB on each device, which choose what the blocks keep. None, and FREE on a CPU, leave that to the next three.
+    memory_budget: Annotated[_Budget, Mark.MAY_CHANGE] = None
+    activation_checkpointing: Annotated[Switch, Mark.MAY_CHANGE, _BY_HAND] = False
     # The share of checkpointed blocks that keep their self-attention's output.
-    keep_attention: Annotated[Share, Mark.MAY_CHANGE] = 0.0
+    keep_attention: Annotated[Share, Mark.MAY_CHANGE, _BY_HAND] = 0.0
     # Without activation checkpointing: blocks keep little but the outputs of their matmuls.
-    recompute_ops: Annotated[Switch, Mark.MAY_CHANGE] = False
+    recompute_ops: Annotated[Switch, Mark.MAY_CHANGE, _BY_HAND] = False
     max_skipped_in_a_row: Annotated[Natural, Mark.MAY_CHANGE] = 10
     optimizer: Annotated[OptimizerConfig, Mark.MAY_BRANCH] = field(default_factory=OptimizerConfig)
     checkpoint: Annotated[CheckpointConfig, Mark.MAY_CHANGE] = field(default_factory=CheckpointConfig)
@@ -252,7 +266,7 @@ class TrainConfig(LoopConfig):
     sample: Annotated[SampleConfig, Mark.MAY_CHANGE] = field(default_factory=SampleConfig)
     cuda_graphs: Annotated[Switch, Mark.MAY_CHANGE] = False  # needs compiled blocks, and one process
     # Under recompute_ops, the share of blocks that also keep their scan's outputs.
-    keep_scans: Annotated[Share, Mark.MAY_CHANGE] = 0.0
+    keep_scans: Annotated[Share, Mark.MAY_CHANGE, _BY_HAND] = 0.0
 
     @property
     def model_parts(self) -> tuple[int, int]:

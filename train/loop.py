@@ -68,17 +68,18 @@ def run_recipe(
         raise UsageError("--resume needs --out, the folder of the run to continue")
     with Ranks.join(config.parallel.timeout).watched() as ranks:
         with ranks.together(patient=True):  # each node may have fetched a model by now
-            Execution.plan(config, ranks.size)
+            execution = Execution.plan(config, ranks.size)
             if config.logging.wandb_project and ranks.is_main:
                 import_wandb()
         display = Display(deferring=True)
         with claim(None if out is None else Path(out), ranks) as run:
+            advice = execution.ways_to_shrink
             try:
                 trainer, record = _set_up(config, open_recipe, run, display, resume, ranks)
+                advice = trainer._memory_advice
                 return _Loop(trainer, run, record, display, started).run()
             except torch.OutOfMemoryError as error:
-                ways = "lower --micro-batch-size, or add --activation-checkpointing" + " or --shard" * (ranks.size > 1)
-                raise RunError(f"out of memory: {ways} ({error})") from error
+                raise RunError(f"out of memory: {advice()} ({error})") from error
 
 
 class _StopRequest(ExitStack):

@@ -41,12 +41,15 @@ def resolve(name_or_toml: str) -> Any:
     return resolve_over(name_or_toml, lambda checkpoint: checkpoint and branch_config(checkpoint))
 
 
-def resolve_over(name_or_toml: str, inherited: Callable[[Path | None], Any]) -> Any:
-    """As `resolve`. `inherited` takes the file's `branch_from`, and gives a branch's config, or else None."""
+def resolve_over(name_or_toml: str, inherited: Callable[[Path | None], Any], **defaults: Any) -> Any:
+    """As `resolve`. `inherited` takes the file's `branch_from`, and gives a branch's config, or else None.
+
+    `defaults` replace a preset's settings, but not a file's or a branch's.
+    """
     if name_or_toml in PRESETS:
         if inherited(None):
             raise _preset_in_a_branch(name_or_toml)
-        return PRESETS[name_or_toml]
+        return replace(PRESETS[name_or_toml], **defaults) if defaults else PRESETS[name_or_toml]
     path = find_path(name_or_toml)
     if path.suffix.lower() != ".toml" and not path.is_file():
         raise _unknown_preset(name_or_toml)
@@ -68,11 +71,11 @@ def resolve_over(name_or_toml: str, inherited: Callable[[Path | None], Any]) -> 
                 raise _preset_in_a_branch(table["preset"])
             return override(base, table)
         if "preset" not in table and ("family" in table or "recipe" in table):
-            return config_from(table)
+            return override(replace(find_recipe(table).defaults(table), **defaults), table)
         preset = table.pop("preset", DEFAULT_PRESET)
         if not isinstance(preset, str) or preset not in PRESETS:
             raise _unknown_preset(str(preset))
-        return override(PRESETS[preset], table)
+        return override(replace(PRESETS[preset], **defaults), table)
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
 

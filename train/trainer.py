@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ from twinops.models.layers import Linear
 from twinops.parity import Gate
 from twinops.parity.guard.step import Rerun, Step, TappedModel
 from twinops.parity.guard.tracing import Observer
-from twinops.train.config import LoopConfig
+from twinops.train.config import FREE, LoopConfig
 from twinops.train.optim.optimizer import Optimizer
 from twinops.train.parallel.mesh import Mesh
 from twinops.train.parallel.ranks import Ranks
@@ -22,6 +23,7 @@ from twinops.train.randomness import seed_default_generators
 from twinops.train.recipe import Batch, Recipe, capabilities_of
 from twinops.train.settings import to_table
 from twinops.train.step.batches import Batches
+from twinops.train.step.budget import MemoryPlanner, budget_in_bytes
 from twinops.train.step.checked_ops import CheckedOps
 from twinops.train.step.execution import Execution
 from twinops.train.step.graphs import GraphedPasses
@@ -61,7 +63,7 @@ class Trainer:
         resuming: bool = False,
         ranks: Ranks | None = None,
     ) -> None:
-        self.config, self.recipe = config, recipe
+        self.config, self.recipe, self._log = config, recipe, log
         self.ranks = ranks = ranks or Ranks.join(config.parallel.timeout)
         with ranks.together(patient=True):
             self.execution = Execution.plan(config, ranks.size).fitted_to(recipe)
@@ -74,15 +76,25 @@ class Trainer:
         self.mesh = Mesh(self.execution.layout, ranks, self.device.type)
         vars(recipe)["_mesh"] = self.mesh  # even on a frozen dataclass
 
+        wanted = self.execution.memory_budget
+        budget = None if wanted is None else budget_in_bytes(wanted, self.device)  # before the models take any
         self._ops = CheckedOps(config.ops, self.execution, ranks, log)
         self.taps, self.compile_check = self._ops.taps, self._ops.compile_check
         seed_default_generators(self.device, config.seed, "build")
         with ranks.together(patient=True):
             self.parts = recipe.build(self.taps.ops, self.device, resuming=resuming)
-        self.execution.wrap(self.parts.blocks, self.compile_check)
         self._updater = Updater(config, self.parts, self.mesh, self.device, recipe._submodule_at)
         self.optimizers, self.spikes = self._updater.optimizers, self._updater.spikes
         self._history_of = self._updater.history_of
+        self._planner: MemoryPlanner | None = None
+        if budget is not None and self.parts.blocks:
+            self._planner = MemoryPlanner(
+                budget, self.execution, self.parts, self.optimizers, ranks, self.compile_check
+            )
+        elif wanted in (None, FREE):
+            self.execution.wrap(self.parts.blocks, self.compile_check)
+        else:
+            raise UsageError(f"{type(recipe).__name__} has no blocks to recompute: leave out --memory-budget")
         self.graphs: GraphedPasses | None = None
         if self.execution.cuda_graphs:
             if len(self.optimizers) > 1:
@@ -93,6 +105,7 @@ class Trainer:
         self.skipped_in_a_row = 0
         self._admitted: set[Hashable] = set()
         self._compiled: set[Hashable] = set()  # objectives and shapes that have been trained on
+        self._fitted: set[Hashable] = set()  # shapes that the memory plan has been fitted to
         self._batches = Batches(recipe, config.batch_size, self.execution, self.mesh)
 
     @property
@@ -142,6 +155,7 @@ class Trainer:
         self._ops.switch_to(choice)
         self._admitted.clear()
         self._compiled.clear()
+        self._fitted.clear()
         self.config = replace(self.config, ops=choice, compile=False if self._ops.forces_eager else self.config.compile)
 
     def admit(self, step: int | None = None) -> bool:
@@ -226,7 +240,7 @@ class Trainer:
         self._release_graph()
         self.admit(step)
         try:
-            with self.ranks.compiling():
+            with self.ranks.compiling(), self._planner.leanest() if self._planner else nullcontext():
                 losses = self._tapped.trace(partial(self._accumulate, step, micro_batches), observer)
             return self._updater.assess(step, [loss.item() for loss in losses])
         finally:
@@ -283,6 +297,8 @@ class Trainer:
         self.admit()
         step = self.steps_done + 1
         shapes = [one for at_once in self._batches.totals(step).shapes for one in enumerate(at_once)]
+        if self._planner is not None and not self._fitted.issuperset(shapes):
+            self._fit_memory(self._planner, step)
         passes = {(optimizer.objective.name, *one) for optimizer in self._updater.due(step) for one in shapes}
         with nullcontext() if passes <= self._compiled else self.ranks.compiling(), self._ops.training():
             losses = self._accumulate(step)
@@ -291,6 +307,37 @@ class Trainer:
         if self._ops.has_unchecked_block and self.graphs is not None:  # a replay would not stop for the check
             self.graphs.forget()
         return losses
+
+    def _fit_memory(self, planner: MemoryPlanner, step: int) -> None:
+        """Plan what the blocks keep, on passes that change nothing: one for each objective and new batch shape."""
+        batches, before = self.batches(step), planner.describe()
+
+        def passes(batch: Batch, repeats: int) -> None:
+            self._updater.clear_gradients()
+            for optimizer, index in product(self.optimizers, range(repeats)):
+                self._passes(optimizer, index == repeats - 1, self._batches.on_device(batch), 1.0)
+
+        self.settle()
+        if self.graphs is not None:
+            self.graphs.forget()
+        try:
+            for at_once, batch in zip(self._batches.totals(step).shapes, batches, strict=True):
+                if not self._fitted.issuperset(shapes := list(enumerate(at_once))):
+                    with self.ranks.compiling(), self._tapped.restoring_buffers(), self._ops.training():
+                        planner.fit(partial(passes, batch), len(batches))
+                    self._fitted.update(shapes)
+        finally:
+            self._updater.clear_gradients()
+        if planner.describe() != before:
+            self._compiled.clear()
+            if self._log:
+                self._log(f"memory: {planner.describe()}")
+
+    def _memory_advice(self) -> str:
+        """Return what to change after running out of memory."""
+        if self._planner is not None:
+            return self._planner.advice()
+        return "give a --memory-budget, or " * bool(self.parts.blocks) + self.execution.ways_to_shrink()
 
     def _accumulate(self, step: int, micro_batches: int | None = None) -> list[Tensor]:
         losses, gradients = [], []

@@ -132,6 +132,13 @@ class Optimizer:
         states = self._adamw | ({} if self.muon is None else self.muon.state)
         return {f"{name}.{key}": value for name, state in states.items() for key, value in state.items()}
 
+    def state_bytes(self) -> int:
+        """Return the size that the state will have on this rank's device, once each parameter has had a gradient."""
+        muon = self.muon
+        copies = {name: int(name in muon.owned) for name in muon.matrices} if muon else {}
+        shards = {name: local(x) for name, x in self._trained.items() if local(x).device.type == self._device.type}
+        return sum(copies.get(name, len(_MOMENTS)) * x.nbytes for name, x in shards.items())
+
     def load_state(self, stored: Mapping[str, StoredTensor]) -> None:
         for name in dict.fromkeys(key.rpartition(".")[0] for key in stored):
             if name not in self._trained:

@@ -12,7 +12,7 @@ from twinops.devices import pick_device
 from twinops.errors import UsageError
 from twinops.ops import describe_backend, describe_choice, parse_choice
 from twinops.parity.gate.compiled_blocks import CompileCheck
-from twinops.train.config import LoopConfig
+from twinops.train.config import FREE, LoopConfig
 from twinops.train.parallel.layout import Layout
 from twinops.train.recipe import Recipe, capabilities_of
 from twinops.train.step import recomputing
@@ -38,6 +38,7 @@ class Execution:
     recompute_ops: bool = False
     cuda_graphs: bool = False
     keep_scans: float = 0.0
+    memory_budget: float | str | None = None  # if set, `MemoryPlanner` chooses what blocks keep, and `wrap` does not
 
     @classmethod
     def plan(cls, config: LoopConfig, world: int = 1) -> "Execution":
@@ -61,6 +62,7 @@ class Execution:
             recompute_ops=config.recompute_ops,
             cuda_graphs=wants_graphs and can_graph and layout == Layout(),
             keep_scans=keep_scans,
+            memory_budget=None if config.memory_budget == FREE and device.type != "cuda" else config.memory_budget,
         )
 
     def fitted_to(self, recipe: Recipe) -> "Execution":
@@ -82,27 +84,33 @@ class Execution:
         """Checkpoint and compile each block. Only `forward` is replaced, so names, hooks and deep copies stay."""
         if not (self.compile or self.activation_checkpointing or self.recompute_ops):
             return
-        forwards = [self._forward_of(number) for number in range(len(blocks))]
+        share = self.keep_attention if self.activation_checkpointing else self.keep_scans
+        forwards = [self._forward_of(keeps) for keeps in recomputing.spread(len(blocks), share)]
         wrapped = {forward: check.compile(forward) if self.compile else forward for forward in set(forwards)}
         for block, forward in zip(blocks, forwards, strict=True):
             block.forward = MethodType(wrapped[forward], block)
 
-    def _forward_of(self, number: int) -> Forward:
-        # The blocks that keep more are spread evenly, so backward frees memory about as fast as gradients fill it.
-        share = self.keep_attention if self.activation_checkpointing else self.keep_scans
-        keeps = int((number + 1) * share) > int(number * share)
+    def _forward_of(self, keeps: bool) -> Forward:
         if self.activation_checkpointing:
             return recomputing.keeping_attention if keeps else recomputing.keeping_inputs
         if self.recompute_ops:
             return recomputing.keeping_matmuls_and_scans if keeps else recomputing.keeping_matmuls
         return recomputing.keeping_all
 
+    def ways_to_shrink(self) -> str:
+        """Return the changes that make a step smaller, other than recomputing more."""
+        layout = self.layout
+        ways = ["lower --micro-batch-size"] * (self.micro_batch_size > 1) + ["shorten the samples"]
+        ways += ["add --shard"] * (layout.world > 1 and not layout.fsdp) + ["add --offload"] * (not layout.offload)
+        return ", or ".join(ways)
+
     def describe(self) -> str:
         on_gpu = self.device.type == "cuda"
         has_bf16 = compute_dtype(self.device.type) == torch.bfloat16
         precision = "bf16 on fp32 weights" if has_bf16 else "fp32, since the card has no bf16"
         facts = [f"{torch.cuda.get_device_name(self.device)}, {precision}" if on_gpu else "CPU, fp32"]
-        facts += ["compiled blocks"] * self.compile + ["activation checkpointing"] * self.activation_checkpointing
+        checkpoints = self.activation_checkpointing and self.memory_budget is None
+        facts += ["compiled blocks"] * self.compile + ["activation checkpointing"] * checkpoints
         return ", ".join(facts + ["a CUDA graph"] * self.cuda_graphs)
 
 

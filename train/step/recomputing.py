@@ -1,6 +1,7 @@
 """What a block keeps for its backward pass. The rest is computed again."""
 
 from collections.abc import Callable
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -79,3 +80,18 @@ def keeping_attention(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 def keeping_inputs(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return _checkpointed(block, args, kwargs)
+
+
+# By what each keeps beyond the one before. A byte saves the most time at the start.
+LEVELS: dict[str, Forward] = {
+    "inputs": keeping_inputs,
+    "attention": keeping_attention,
+    "matmuls": keeping_matmuls,
+    "scans": keeping_matmuls_and_scans,
+    "everything": keeping_all,
+}
+
+
+def spread(blocks: int, share: float | Fraction) -> list[bool]:
+    """Return which blocks keep more. Spread evenly, they free memory about as fast as gradients fill it."""
+    return [int((number + 1) * share) > int(number * share) for number in range(blocks)]

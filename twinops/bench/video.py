@@ -20,6 +20,7 @@ from twinops.ops import Ops
 from twinops.parity import Gate
 from twinops.train import Trainer
 from twinops.train.launch import plan
+from twinops.train.step.budget import budget_in_bytes
 from twinops.train.step.execution import autocast_on
 from twinops.train.video import table
 from twinops.train.video.families import FAMILIES
@@ -68,7 +69,10 @@ def _peer(config: Any, weights: dict[str, torch.Tensor]) -> Any:
 
 @dataclass(frozen=True)
 class VideoStep:
-    """A training step: fp32 weights, bf16 autocast, clipping and fused AdamW. The peer checkpoints every block."""
+    """A training step: fp32 weights, bf16 autocast, clipping and fused AdamW.
+
+    The peer checkpoints every block, or under a `memory_budget` only as many as that forces.
+    """
 
     preset: str
     assignments: tuple[str, ...] = ()
@@ -80,8 +84,11 @@ class VideoStep:
     def build(self, contender: str) -> Built:
         in_use, recipe = release_memory(), random_recipe(self.preset, self.assignments)
         if contender != OURS:
-            return Built(_PeerStep(recipe), in_use, {})
-        trainer = Trainer(recipe.config, recipe)
+            peer = _PeerStep(recipe)
+            if (budget := recipe.config.memory_budget) is not None:
+                peer.fit(budget)
+            return Built(peer, in_use, {"blocks_kept": peer.model.kept})
+        trainer = Trainer(recipe.config, recipe, log=print)
         trainer.admit()
 
         def step() -> float:
@@ -105,6 +112,23 @@ class _PeerStep:
         self._trained = list(trained_weights(self.model).values())
         self._optimizer = torch.optim.AdamW(self._trained, lr=config.optimizer.lr, fused=True)
         self._tensors = {name: x.to(device) for name, x in recipe.batch(1, range(config.batch_size)).tensors.items()}
+
+    def fit(self, budget: float | str) -> None:
+        """Leave blocks uncheckpointed for as long as the measured peak, with one more, stays within the budget."""
+        self()  # the optimizer now has its state, which is the peer's to hold
+        limit = budget_in_bytes(budget, self._device) + isinstance(budget, str) * torch.cuda.memory_allocated()
+        model, held = self.model, []
+        for model.kept in (0, 1):
+            loss = self._loss()
+            held.append(torch.cuda.memory_allocated())
+            del loss
+        model.kept = 0
+        while model.kept < len(model.model.blocks):
+            torch.cuda.reset_peak_memory_stats()
+            self()
+            if (more := (limit - torch.cuda.max_memory_allocated()) // (held[1] - held[0])) < 1:
+                return
+            model.kept = min(model.kept + more, len(model.model.blocks))
 
     def _loss(self) -> torch.Tensor:
         with autocast_on(self._device):

@@ -9,11 +9,16 @@ from twinops.cli import options
 from twinops.cli.parallel_options import SIZES
 from twinops.errors import UsageError
 
+_KEPT_BY_HAND = {"activation_checkpointing", "keep_attention", "recompute_ops", "keep_scans"}
 
-def settings_from(name: str | None, flags: dict[str, Any], assignments: list[str], resumed: Path | None) -> Any:
+
+def settings_from(
+    name: str | None, flags: dict[str, Any], assignments: list[str], resumed: Path | None, **defaults: Any
+) -> Any:
     """Return the named config, or else the resumed run's, the parent's or the default preset, with the flags applied.
 
     `flags` are by their keys. "data.path" may be a list, and "data.weights" then has a number for each.
+    `defaults` replace a preset's settings, but not a file's or an earlier run's.
     """
     from twinops.train.config import TrainConfig
     from twinops.train.language.loading import with_new_model
@@ -25,7 +30,7 @@ def settings_from(name: str | None, flags: dict[str, Any], assignments: list[str
     options.report_repeats(key for key, _ in pairs)
     changes = dict(pairs)
     given = {key: value for key, value in flags.items() if value not in (None, [])}
-    base, is_inherited = _base(name, resumed, changes | given)
+    base, is_inherited = _base(name, resumed, changes | given, defaults)
     given = _with_sources(given, to_table(base))
     if twice := changes.keys() & given.keys():
         raise UsageError(f"{min(twice)} is given both by its flag and by --set")
@@ -43,6 +48,8 @@ def settings_from(name: str | None, flags: dict[str, Any], assignments: list[str
     if is_inherited and not is_laid_out:
         config = replace(config, parallel=fit_layout(config, launcher.world_size()))
     settings = flatten(to_table(config))
+    if config.memory_budget is not None and (by_hand := _KEPT_BY_HAND & table.keys()):
+        raise UsageError(f"--memory-budget and {min(by_hand)} both say what the blocks keep: give only one")
     if "attention.sparsity" in given and settings["attention.kind"] != "vsa":
         raise UsageError("--sparsity is for VSA: add --attention vsa")
     if settings.get("start_from") is not None and "model" in table:
@@ -50,7 +57,9 @@ def settings_from(name: str | None, flags: dict[str, Any], assignments: list[str
     return config
 
 
-def _base(name: str | None, resumed: Path | None, changes: dict[str, Any]) -> tuple[Any, bool]:
+def _base(
+    name: str | None, resumed: Path | None, changes: dict[str, Any], defaults: dict[str, Any]
+) -> tuple[Any, bool]:
     """Return the config that the flags apply to, and whether it is an earlier run's as it was stored."""
     from twinops.train.config import LoopConfig
     from twinops.train.launch import stored_config
@@ -65,12 +74,12 @@ def _base(name: str | None, resumed: Path | None, changes: dict[str, Any]) -> tu
         return checkpoint and ((resumed and stored_config(resumed)) or branch_config(checkpoint))
 
     if name is not None:
-        return resolve_over(name, inherited), False
+        return resolve_over(name, inherited, **defaults), False
     if base := (resumed and stored_config(resumed)) or inherited(None):
         return base, True
     if resumed and not changes:
         raise UsageError(f"{resumed} holds no run to resume: give the settings again, or leave out --resume")
-    return resolve(DEFAULT_PRESET), False
+    return replace(resolve(DEFAULT_PRESET), **defaults), False
 
 
 def _with_sources(given: dict[str, Any], base: dict[str, Any]) -> dict[str, Any]:

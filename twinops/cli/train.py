@@ -49,6 +49,10 @@ def train(
     ops: Annotated[str | None, Option(help="fast, compiled or reference, with pins: fast,rotary=reference.")] = None,
     device: options.Device = None,
     compile_blocks: Annotated[bool | None, Option("--compile/--no-compile", help="Compile each block.")] = None,
+    memory_budget: Annotated[
+        str | None,
+        Option(metavar="GIB", help="Recompute only what this much memory forces. By default, what is free on the GPU."),
+    ] = None,
     activation_checkpointing: Annotated[bool | None, Option(help="Recompute each block, to save memory.")] = None,
     checkpoint_every: Annotated[int | None, Option(help="Steps between checkpoints; 0 saves at the end.")] = None,
     validate_every: Annotated[int | None, Option(help="Steps between validations; 0 for none.")] = None,
@@ -87,6 +91,7 @@ def train(
     """Train a model on ops that have been checked at the run's own shapes."""
     started = time.monotonic()
     from twinops.train import launch
+    from twinops.train.config import FREE
 
     flags = {
         "data.path": data,
@@ -110,6 +115,7 @@ def train(
         "ops": ops,
         "device": device,
         "compile": compile_blocks,
+        "memory_budget": memory_budget,
         "activation_checkpointing": activation_checkpointing,
         "checkpoint.every": checkpoint_every,
         "validation.every": validate_every,
@@ -126,7 +132,7 @@ def train(
         **video.data_flags(encoders, frames, height, width, fps),
         **many.layout_flags(replicate, shard, sequence_parallel, tensor_parallel, offload=offload),
     }
-    settings = settings_from(config, flags, assignments or [], out if resume else None)
+    settings = settings_from(config, flags, assignments or [], out if resume else None, memory_budget=FREE)
     outcome = launch.train(settings, out, resume=resume, started=started)
     if outcome.stopped_by is not None:
         raise typer.Exit(128 + outcome.stopped_by)
