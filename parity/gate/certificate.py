@@ -37,6 +37,7 @@ Judged = dict[str, Any]  # a verdict as it is stored, with the builds that its c
 
 _FAMILY_KEYS = ("op", "family", "function", "environment")
 _CALL_KEYS = ("signature", "setting", "range")
+_FURTHER_DRAWS = (1, 2, 3)
 
 
 class ParityFailure(RunError):
@@ -166,8 +167,14 @@ class Certifier:
         return (verdict for entry in reversed(list(entries)) for verdict in entry["verdicts"][1:])
 
     def _prove(self, template: Template, known: dict[tuple[str, str], Judged], ranged: bool, sliced: bool) -> Entry:
-        def judged(case: Case) -> Judged:
-            return known.get((case.name, describe(case.template))) or self._judge(case)
+        def judged(case: Case, *, must_pass: bool) -> Judged:
+            verdict = known.get((case.name, describe(case.template))) or self._judge(case)
+            # In a call of a few tokens, a gradient can cancel by chance. An outside kernel gets no further draw,
+            # since its verdict may be inconclusive for a narrow failure.
+            for draw in _FURTHER_DRAWS if must_pass and not self.is_outside else ():
+                if verdict["status"] == "inconclusive":
+                    verdict = self._judge(case, draw)
+            return verdict
 
         own = Case(
             OWN_CASE,
@@ -184,7 +191,7 @@ class Certifier:
                 self._rehearse([case for case in cases if (case.name, describe(case.template)) not in known])
         for case in cases:
             try:
-                verdicts.append(judged(case))
+                verdicts.append(judged(case, must_pass=case is own))
             except torch.OutOfMemoryError:
                 reason = "the fp64 reference does not fit in memory at this shape; try a smaller micro-batch"
                 raise self._refusal(case, reason) from None
@@ -193,7 +200,7 @@ class Certifier:
         covered: Range = {}
         for candidate in ranges_around(self.spec, template) if ranged else ():
             with suppress(torch.OutOfMemoryError):  # the entry then states a narrower range, or none
-                edges = [judged(case) for case in edge_cases(self.spec, template, candidate)]
+                edges = [judged(case, must_pass=True) for case in edge_cases(self.spec, template, candidate)]
                 if all(edge["status"] == "pass" for edge in edges):
                     covered, verdicts = candidate, verdicts + edges
                     break
@@ -218,14 +225,14 @@ class Certifier:
                     trial = Trial(replace(self.spec, settle=None), case, self.function, self._device)
                     trial.run(trial.tensors)
 
-    def _judge(self, case: Case) -> Judged:
+    def _judge(self, case: Case, draw: int = 0) -> Judged:
         with recording_builds() as builds:
             whole = replace(case, probes=(*case.probes, probes.without_gradients))
             if self.is_outside:
                 function, lenient = skip_declined()(self.function), TrialOptions(strict=False)
                 verdict = judge_with_retries(self.spec, whole, function, self._device, lenient)
             else:
-                verdict = judge(self.spec, whole, self.function, self._device)
+                verdict = judge(self.spec, whole, self.function, self._device, TrialOptions(draw=draw))
         if verdict.status == "fail":
             raise self._refusal(case, verdict.reason, "failed its parity check")
         return as_json(verdict) | {"builds": sorted(builds)}

@@ -258,6 +258,16 @@ def test_an_inconclusive_call_is_not_certified(monkeypatch):
         admitted(X, WEIGHT)
 
 
+def test_a_call_whose_first_draw_shows_nothing_is_drawn_again(monkeypatch):
+    q = torch.randn(1, 2, 2, 16).bfloat16()  # a prompt of two tokens
+    with monkeypatch.context() as patch, pytest.raises(ParityFailure, match="rounding alone swamps dq"):
+        patch.setattr("twinops.parity.gate.certificate._FURTHER_DRAWS", ())
+        Gate("fast", "cpu", on_first_use=True).ops.dense_attention(q, q, q, causal=True)
+    with (gate := Gate("fast", "cpu")).admitting():
+        gate.ops.dense_attention(q, q, q, causal=True)
+    assert gate.entries[0]["verdicts"][0]["status"] == "pass"
+
+
 def test_a_bad_call_gets_the_ops_own_error():
     with pytest.raises(ValueError, match="weight must have shape"):
         admitted(X, WEIGHT[:5])
