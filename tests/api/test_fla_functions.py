@@ -142,6 +142,7 @@ REFUSED = [
     *((name, {"A_log": torch.ones(3), "use_gate_in_kernel": True}) for name in PARAMETERS),
     *((name, {"use_gate_in_kernel": True, "g": None}) for name in PARAMETERS),
     *((name, {"initial_state": torch.ones(1, 4, 8, 6), "state_v_first": True}) for name in PARAMETERS),
+    *((name, {"v": torch.ones(1, 7, 4, 6, dtype=torch.int64)}) for name in PARAMETERS),
     (GDN, {"head_first": True}),
     (GDN, {"chunk_size": 48}),
     (GDN, {"A_log": None, "use_gate_in_kernel": True}),

@@ -273,6 +273,9 @@ def _scan(
         check_shape("initial_state", initial_state, "[N, HV, V, K]", None, None, v.shape[-1], k.shape[-1])
         initial_state = initial_state.mT
     if not q.dtype == k.dtype == v.dtype:
+        for name, x in (("q", q), ("k", k), ("v", v)):
+            if not x.is_floating_point():  # promotion would hide it from the op, and o would be truncated
+                raise UsageError(f"{name} must be a floating-point tensor, got {x.dtype}")
         dtype = torch.promote_types(torch.promote_types(q.dtype, k.dtype), v.dtype)
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     o, state = getattr(ops, op)(
