@@ -18,21 +18,25 @@ EXPERTS = {
 MODELS = {"qwen3_next": HYBRID | EXPERTS, "qwen3_5_text": HYBRID, "qwen3_5_moe_text": HYBRID | EXPERTS}
 MODELS |= {name: {} for name in ("llama", "qwen3", "gemma2", "olmo2")}
 INDEXED = {"layer_types": ["linear_attention", "indexed_attention"], "hc_lowrank": 8}
-INDEXED |= {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 16}
+# An indexer with few heads scores many keys 0, and which of those it picks then follows the length of the row.
+INDEXED |= {"indexer_n_heads": 32, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 16}
 INDEXED |= {"indexer_compress_ratio": 2}
+NGRAMS = {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "heads_per_ngram": 2}
+WINDOWED = {"layer_types": [*HYBRID["layer_types"], "sliding_attention"], "num_hidden_layers": 3, "sliding_window": 4}
 OTHER_HYBRIDS = {
     "qwen4_text": HYBRID | INDEXED,
-    "qwen4_moe_text": HYBRID | EXPERTS | INDEXED,
-    "qwen4_exp_text": HYBRID | EXPERTS | INDEXED,
+    "qwen4_moe_text": HYBRID | EXPERTS | INDEXED | NGRAMS,
+    "qwen4_exp_text": HYBRID | EXPERTS | INDEXED | NGRAMS,
     "olmo_hybrid": HYBRID,
-    "lara_mini": HYBRID | EXPERTS,
+    "lara_mini": HYBRID | EXPERTS | WINDOWED,
 }
 LATENT = {"layer_types": HYBRID["layer_types"], "kv_lora_rank": 16, "num_key_value_heads": 4}
 LATENT |= {"mlp_layer_types": ["dense"] * 2, "linear_head_dim": 8, "linear_num_heads": 2}
 GLM = {"layer_types": INDEXED["layer_types"], "q_lora_rank": 16, "qk_nope_head_dim": 16, "v_head_dim": 16, "hc_mult": 2}
-GLM |= {"index_topk": 16, "index_head_dim": 16, "index_n_heads": 2, "index_kpool": 2, "hc_sinkhorn_iters": 3}
+GLM |= {"index_topk": 16, "index_head_dim": 16, "index_n_heads": 32, "index_kpool": 2, "hc_sinkhorn_iters": 3}
 if "indexed_attention" not in transformers.configuration_utils.ALLOWED_LAYER_TYPES:  # as in 5.17
     GLM["layer_types"] = ["linear_attention", "deepseek_sparse_attention"]
+    OTHER_HYBRIDS["qwen4_exp_text"]["layer_types"] = HYBRID["layer_types"]
 KIMI = {"kimi_linear": LATENT, "bailing_hybrid": LATENT, "glm5_next_text": LATENT | GLM}
 HYBRIDS = {name: sizes for name, sizes in MODELS.items() if sizes} | OTHER_HYBRIDS | KIMI
 IDS = torch.randint(3, 50, (2, 11), generator=torch.Generator().manual_seed(0))

@@ -7,11 +7,13 @@ import json
 import pytest
 import torch
 from torch.testing import assert_close
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import twinops
 from tests.api.language_models import IDS, MODELS, assert_same_gradients, language_model
 from twinops import fast
 from twinops.errors import UsageError
+from twinops.ops import rotary_tables
 from twinops.parity import ParityFailure
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
@@ -81,6 +83,19 @@ def test_a_norm_rounds_as_its_class_does(name):
     x = torch.randn(64, 32).bfloat16()
     assert patched(**dict.fromkeys(inspect.signature(own.forward).parameters, x)).equal(own(x))
     assert patched(x).equal(own(x)) and patched.float()(x).dtype == own.float()(x).dtype
+
+
+@pytest.mark.parametrize("heads", [0, 1, -2])
+def test_rotary_takes_tensors_with_no_batch_axis(heads):
+    class Indexer(torch.nn.Module):
+        def forward(self, q, cos, sin):
+            return apply_rotary_pos_emb(q, 2 * q, cos, sin, unsqueeze_dim=heads)
+
+    cos, sin = (table.repeat(1, 2) for table in rotary_tables(torch.arange(5), 8))
+    q = torch.randn(5, 3, 8).movedim(1, heads)
+    done = twinops.patch(patched := Indexer(), ops="reference")
+    assert done.replaced == {"rotary": [""]}
+    assert_close(patched(q, cos, sin), Indexer()(q, cos, sin))
 
 
 def test_what_computes_something_else_is_left_and_named():

@@ -12,7 +12,17 @@ from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
 
 import twinops
-from tests.api.language_models import HYBRID, IDS, KIMI, OTHER_HYBRIDS, SIZES, language_model, shaken
+from tests.api.language_models import (
+    HYBRID,
+    HYBRIDS,
+    IDS,
+    KIMI,
+    OTHER_HYBRIDS,
+    SIZES,
+    assert_same_gradients,
+    language_model,
+    shaken,
+)
 from twinops.errors import UsageError
 from twinops.patching.marks import Marks
 
@@ -61,6 +71,8 @@ def takes_offsets(name="qwen3_5"):
     module = getattr(getattr(transformers.models, name), f"modeling_{name}")
     if name in ("kimi_linear", "bailing_hybrid", "glm5_next"):
         return hasattr(module, "create_causal_mask") or hasattr(module, "create_compression_mask")
+    if name == "qwen4_exp":  # its n-gram layer
+        return 'kwargs.get("seq_idx")' in inspect.getsource(module)
     return 'kwargs.get("cu_seq_lens_q")' in (code := inspect.getsource(module)) or 'pop("cu_seq_lens_q"' in code
 
 
@@ -98,6 +110,48 @@ def test_each_hybrid_keeps_documents_apart(name, mark, rows):
         return
     marks, family = marks_of(rows)[mark], name.removesuffix("_text")
     assert_apart_or_too_old(lambda: patched(IDS[: len(rows)], **marks).logits, apart(own, rows), family)
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_each_hybrid_learns_from_packed_documents_as_from_separate_ones(name):
+    own, patched = pair(name)
+    # The last two are longer than any window, and than what an indexer keeps.
+    documents = torch.randint(3, 50, (45,), generator=torch.Generator().manual_seed(0)).split([2, 1, 19, 23])
+    batch = transformers.DataCollatorWithFlattening()([{"input_ids": one.tolist()} for one in documents])
+
+    def loss(model):
+        if model is patched:
+            return model(**batch).loss
+        return sum(model(one[None], labels=one[None], num_items_in_batch=41).loss for one in documents)
+
+    if takes_offsets(name.removesuffix("_text")):
+        assert_same_gradients(patched, own, loss)
+    else:
+        with pytest.raises(UsageError, match="upgrade transformers"):
+            loss(patched)
+
+
+@pytest.mark.parametrize("cause", ["takes no offsets", "keeps a kernel of its own"])
+def test_a_convolution_outside_the_mixers_refuses_packed_documents(cause):
+    class Local(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv1d = torch.nn.Conv1d(32, 32, 3, padding=2)
+
+        def forward(self, x):
+            return self.conv1d(x.mT)[..., :-2].mT
+
+    class WithKeywords(Local):
+        def forward(self, x, **marks):
+            return super().forward(x, **marks)
+
+    model = language_model("kimi_linear")
+    model.model.layers[0].mlp = Local() if cause == "takes no offsets" else WithKeywords()
+    before = model(IDS).logits
+    twinops.patch(model, ops="reference", log=None)
+    assert_close(model(IDS).logits, before, atol=2e-5, rtol=1e-4)
+    with pytest.raises(UsageError, match=rf"layers\.0\.mlp {cause}"):
+        model(IDS[:1], **marks_of([[4, 7]])["position_ids"])
 
 
 @pytest.mark.parametrize("lengths", [[4, 7], [11]])

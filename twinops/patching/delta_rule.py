@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from twinops._compat import assert_async
 from twinops.errors import UsageError
@@ -71,6 +72,7 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
 def changes(module: nn.Module, ops: Ops, _attention: VideoAttention, wanted: Collection[str]) -> Iterator[Change]:
     """Yield one change for all the functions that twinops can serve, and then decline the rest."""
     if not is_mixer(module):
+        yield from _dilated_convolution(module, ops, wanted)
         return
     # Older versions of transformers keep the functions on the layer, and newer ones in its Python module.
     on_layer = any(_is_scan(*item) for item in vars(module).items())
@@ -100,6 +102,17 @@ def changes(module: nn.Module, ops: Ops, _attention: VideoAttention, wanted: Col
                 yield Change(module, [], {name: MethodType(rebound(method, replacements), module)})
     if reasons:
         raise Declined("; ".join(reasons))
+
+
+def _dilated_convolution(module: nn.Module, ops: Ops, wanted: Collection[str]) -> Iterator[Change]:
+    """Serve the convolution of Qwen4's n-gram layer, since transformers' own refuses packed documents."""
+    is_dilated = any(isinstance(one, nn.Conv1d) and one.dilation != (1,) for one in module.children())
+    for name, method in _methods(type(module)).items() if is_dilated and "causal_conv1d" in wanted else ():
+        if name != "forward" and (own := globals_read(method).get("causal_conv1d_fn")) is not None:
+            if not _computes("causal_conv1d", inspect.unwrap(own), dilation=3):
+                raise Declined("causal_conv1d_fn does not compute causal_conv1d on a CPU")
+            served = rebound(method, {"causal_conv1d_fn": partial(_convolve, ops)})
+            yield Change(module, ["causal_conv1d"], {name: MethodType(served, module)})
 
 
 def _methods(kind: Any) -> dict[str, Any]:
@@ -139,7 +152,7 @@ def _why_not(module: nn.Module, name: str, own: Any, op: str, *, on_layer: bool)
 
 
 @cache
-def _computes(op: str, own: Any) -> bool:
+def _computes(op: str, own: Any, **options: Any) -> bool:
     if not callable(own) or fla.is_from_fla(own):
         return False
     same = partial(computes_the_same, own, _stand_in(op, Ops(), own))
@@ -147,7 +160,7 @@ def _computes(op: str, own: Any) -> bool:
     with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
         if op not in _SCANS:
             inputs = [random(2, 6, 9)] if op == "causal_conv1d" else [random(2, 6, 1), random(2, 6, 4)]
-            return same(*inputs, random(6, 4), random(6), activation="silu")
+            return same(*inputs, random(6, 4), random(6), activation="silu", **options)
         # Over a chunk's end, from hardly any decay to a total one, and with beta up to 2.
         q, k, v = random(2, 67, 3, 8) / 8, random(2, 67, 3, 8) / 8, random(2, 67, 3, 5)
         g = random(2, 67, 3) if op == _BY_HEAD else random(2, 67, 3, 8)
@@ -205,6 +218,8 @@ def _convolve(
 ) -> Tensor:
     """Run the causal convolution on transformers' layout, [B, C, T]."""
     _refuse_unsupported(given)
+    if (dilation := given.get("dilation", 1)) > 1:  # zeros between the taps
+        weight = pad(weight[..., None], (dilation - 1, 0)).flatten(1)[:, dilation - 1 :].contiguous()
     x, offsets = x.mT, given.get("cu_seq_lens_q")
     if offsets is None and (offsets := getattr(given.get("seq_idx"), "offsets", None)) is None:
         if given.get("seq_idx") is not None:

@@ -7,7 +7,7 @@ documents are read from any mark once, where the call enters the stack of layers
 
 import dis
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import wraps
 from typing import Any
 
@@ -43,6 +43,9 @@ def keep_documents_apart(
     if is_from_fla(own):
         return with_forward(stack, [], _with_offsets(own, names))
     needs = {_mark_needed(mixer, served.get(mixer, ())): name for name, mixer in reversed(list(mixers.items()))}
+    for name, layer in _other_convolutions(stack, mixers.values()):
+        if "causal_conv1d" not in served.get(layer, ()):
+            needs["seq_idx" if _passes_keywords_on(layer) else None] = name
     masks = {name for name in globals_read(own) if name.startswith("create_") and name.endswith("_mask")}
     in_one_row = "create_compression_mask" in masks  # the attention of Qwen4 and GLM
     if masks == {"create_recurrent_attention_mask"}:  # GLM's attention knows only padding in transformers 5.17
@@ -70,11 +73,24 @@ def _with_offsets(own: Any, names: list[str]) -> Any:
     return forward
 
 
+def _other_convolutions(stack: nn.Module, mixers: Iterable[nn.Module]) -> Iterator[tuple[str, nn.Module]]:
+    """Yield the layers that convolve over tokens and are no part of a mixer, such as Qwen4's n-gram layer."""
+    inside = {one for mixer in mixers for one in mixer.modules()}
+    for name, layer in stack.named_modules():
+        convolves = any(isinstance(one, nn.Conv1d) and one.kernel_size != (1,) for one in layer.children())
+        if convolves and layer not in inside:
+            yield name or type(stack).__name__, layer
+
+
+def _passes_keywords_on(layer: nn.Module) -> bool:
+    """Return whether the layer's forward has a call like `f(x, **kwargs)`."""
+    return any(one.opname == "DICT_MERGE" for one in dis.get_instructions(inspect.unwrap(type(layer).forward)))
+
+
 def _mark_needed(mixer: nn.Module, served: Collection[str]) -> str | None:
     """Return the keyword that a layer's own scan needs from the caller: "" for none, and None if none reaches it."""
     code = inspect.unwrap(type(mixer).forward).__code__
-    passes_keywords_on = any(one.opname == "DICT_MERGE" for one in dis.get_instructions(code))  # f(x, **kwargs)
-    if not (passes_keywords_on or "cu_seq_lens_q" in code.co_consts):
+    if not (_passes_keywords_on(mixer) or "cu_seq_lens_q" in code.co_consts):
         return None
     if is_served(served):
         return ""
@@ -146,7 +162,7 @@ def _refuse_what_would_leak(
         if need and call.get(need) is None:
             raise UsageError(
                 f"{packed}, and {layer} keeps a kernel of its own, which would run across them: "
-                f"give each its own row, or install fla and pass {need}"
+                f"give each its own row, or install {'causal-conv1d' if need == 'seq_idx' else 'fla'} and pass {need}"
             )
 
 

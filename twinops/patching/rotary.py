@@ -39,10 +39,14 @@ def _rotation(ops: Ops, names: list[str]) -> Callable[..., Any]:
             if not (sin[..., :half].equal(sin[..., half:]) and cos[..., :half].equal(cos[..., half:])):
                 raise UsageError("this model's rotary tables are not Llama's: patch it with leave=[\"rotary\"]")
             tables_checked = bool(sin.any())
-        if q.ndim != 4 or cos.ndim != 3:
+        if q.ndim not in (3, 4) or cos.ndim != q.ndim - 1:
             raise UsageError("this model's rotary shapes are not Llama's: patch it with leave=[\"rotary\"]")
-        cos, sin, heads = cos[..., :half], sin[..., :half], given.get("unsqueeze_dim", 1) % 4
-        turned = [ops.rotary(x.transpose(heads, 2), cos, sin).transpose(heads, 2) for x in (q, k) if x is not None]
+        heads = given.get("unsqueeze_dim", 1) % q.ndim - q.ndim
+        batch = (None,) * (4 - q.ndim)  # Qwen4-Exp's indexer has no batch axis in transformers 5.17
+        cos, sin = cos[batch][..., :half], sin[batch][..., :half]
+        by_token = (x[batch].transpose(heads, 2) for x in (q, k) if x is not None)
+        turned = [ops.rotary(x, cos, sin).transpose(heads, 2) for x in by_token]
+        turned = [x[0] for x in turned] if batch else turned
         return turned[0] if k is None else tuple(turned)
 
     return rotate
