@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.train.video.helpers import assert_near
+from tests.train.video.pipelines import perturbed
 from twinops import reference
 from twinops.bench import video
 from twinops.bench.measure import OURS
@@ -50,9 +51,9 @@ def small(request, monkeypatch):
     monkeypatch.setattr(video, "release_memory", int)
     monkeypatch.setattr(ZeroInitLinear, "reset_parameters", torch.nn.Linear.reset_parameters)
 
-    def build(name, contender):
+    def build(name, contender, *more):
         assert name not in WORKLOADS
-        return replace(VARIANTS[name], assignments=(*VARIANTS[name].assignments, *SMALL)).build(contender).run
+        return replace(VARIANTS[name], assignments=(*VARIANTS[name].assignments, *SMALL, *more)).build(contender).run
 
     with torch.compiler.set_stance(request.param):
         yield build
@@ -63,18 +64,32 @@ def test_the_peer_samples_our_clip(small):
     assert_near(theirs, ours, bound=1e-5)
 
 
-def test_the_peer_has_our_loss_and_gradients(small, monkeypatch):
-    theirs, trainers, make = small("step-wan-1.3b", video.PEER), [], video.Trainer
+FROM_A_FRAME = ("data.height=128", "data.width=192", "flow.first_frame=1")
+
+
+@pytest.mark.parametrize(
+    "small, name, more",
+    [
+        ("force_eager", "step-wan-1.3b", ()),
+        pytest.param("default", "step-wan-1.3b", (), marks=pytest.mark.slow),
+        pytest.param("force_eager", "step-wan22-5b", FROM_A_FRAME, marks=pytest.mark.slow),
+    ],
+    indirect=["small"],
+)
+def test_the_peer_has_our_loss_and_gradients(name, more, small, monkeypatch):
+    theirs, trainers, make = small(name, video.PEER, *more), [], video.Trainer
+    perturbed(theirs.model)  # a LoRA starts at zero
     monkeypatch.setattr(video, "Trainer", lambda *args, log: trainers.append(make(*args)) or trainers[0])
-    ours = small("step-wan-1.3b", OURS)
+    ours = small(name, OURS, *more)
     model = trainers[0].recipe.model
     peers = {name.replace("attn1.to_gate", "to_gate"): x for name, x in theirs.model.model.named_parameters()}
     model.load_state_dict(peers)
     [loss], their_loss = trainers[0].accumulate_gradients(), theirs._loss()
     their_loss.backward()
-    floor = 1e-6 * max(x.grad.norm() for x in model.parameters())
-    for name, x in model.named_parameters():
-        assert (peers[name].grad - x.grad).norm() <= 1e-4 * x.grad.norm() + floor, name
+    floor = 1e-6 * max(x.grad.norm() for x in model.parameters() if x.requires_grad)
+    for key, x in model.named_parameters():
+        assert peers[key].requires_grad == x.requires_grad, key
+        assert not x.requires_grad or (peers[key].grad - x.grad).norm() <= 1e-4 * x.grad.norm() + floor, key
     assert ours() == pytest.approx(loss.item()) == theirs()
     assert theirs() < their_loss
 

@@ -245,6 +245,8 @@ VARIANTS: dict[str, Workload] = {
 VARIANTS |= {
     "step-wan-1.3b": VideoStep("wan-1.3b", ("activation_checkpointing=true", "keep_attention=0.55")),
     "step-wan-1.3b-free": VideoStep("wan-1.3b", ("memory_budget=free",)),
+    "step-wan22-5b": VideoStep("wan22-5b", ("activation_checkpointing=true", "keep_attention=1")),
+    "step-wan22-5b-free": VideoStep("wan22-5b", ("memory_budget=free",)),
     "sample-wan-1.3b-dmd": StudentClip("wan-1.3b-dmd"),
     "kda-16x2048": _kda(16, 2048),
     "kda-1x32768": _kda(1, 32768),
