@@ -41,14 +41,23 @@ def rotary_tables(positions: Tensor, width: int, theta: float = 10000.0) -> tupl
 
 @type_checked
 def video_rotary_tables(
-    grid: Sequence[int], widths: Sequence[int], theta: float = 10000.0, *, device: torch.device | str | None = None
+    grid: Sequence[int],
+    widths: Sequence[int],
+    theta: float = 10000.0,
+    *,
+    device: torch.device | str | None = None,
+    first_frame: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """Return (cos, sin), each [T * H * W, sum(widths) / 2], for a grid in raster order: a band of `widths` an axis."""
+    """Return (cos, sin), each [T * H * W, sum(widths) / 2], for a grid in raster order: a band of `widths` an axis.
+
+    The first axis counts from `first_frame`.
+    """
     for name, sizes in (("grid", grid), ("widths", widths)):
         if any(isinstance(size, (float, str)) or (size is None) for size in sizes):
             raise ValueError(f"{name} must hold whole numbers, got {tuple(sizes)}")
     if len(grid) != len(widths):
         raise ValueError(f"widths needs one entry for each axis of grid {tuple(grid)}, got {tuple(widths)}")
-    axes = torch.meshgrid(*(torch.arange(size, device=device) for size in grid), indexing="ij")
+    frames, *others = (torch.arange(size, device=device) for size in grid)
+    axes = torch.meshgrid(first_frame + frames, *others, indexing="ij")
     bands = [rotary_tables(axis.flatten(), width, theta) for axis, width in zip(axes, widths, strict=True)]
     return torch.cat([cos for cos, _ in bands], dim=-1), torch.cat([sin for _, sin in bands], dim=-1)

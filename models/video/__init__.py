@@ -14,11 +14,12 @@ class VideoModel(NamedTuple):
     config_type: type[TransformerConfig]
     transformer_type: type[VideoTransformer]
     vae_class: str  # the name of its VAE in diffusers
+    causal_class: str | None = None  # what FastVideo calls it with causal attention, if it can have that
 
 
 # By the `family` of the config.
 VIDEO_MODELS = {
-    "wan": VideoModel(WanConfig, WanTransformer, "AutoencoderKLWan"),
+    "wan": VideoModel(WanConfig, WanTransformer, "AutoencoderKLWan", "CausalWanTransformer3DModel"),
     "hunyuan": VideoModel(HunyuanConfig, HunyuanTransformer, "AutoencoderKLHunyuanVideo"),
     "hunyuan15": VideoModel(Hunyuan15Config, Hunyuan15Transformer, "AutoencoderKLHunyuanVideo15"),
 }

@@ -22,6 +22,8 @@ FORMAT_VERSION = 1
 EXPERTS, EXPERTS_VERSION = "experts", 2  # a reader that missed this note would run one expert at every timestep
 
 _NOTES = "_twinops"
+# FastVideo's keys for causal attention, and ours.
+_CAUSAL_KEYS = {"num_frames_per_block": "block_frames", "local_attn_size": "window_frames", "sink_size": "sink_frames"}
 
 
 def build(config: TransformerConfig, ops: Ops, attention: VideoAttention | None = None) -> VideoTransformer:
@@ -37,6 +39,24 @@ def is_diffusers_folder(folder: Path) -> bool:
     return (folder / PIPELINE_INDEX).is_file() or (path.is_file() and "_class_name" in read_json_object(path))
 
 
+def _is_in_causal_pipeline(folder: Path) -> bool:
+    """A causal model has the usual tensors, and may have the usual config. Then only its pipeline's class tells."""
+    index = folder.absolute().parent / PIPELINE_INDEX
+    is_part = folder.absolute().name.startswith("transformer") and index.is_file()
+    return is_part and "Causal" in str(read_json_object(index).get("_class_name"))
+
+
+def _causal_attention(settings: dict[str, Any]) -> VideoAttention:
+    """Take FastVideo's keys out of a config. Its window of -1 is no limit but its cache's, which is our default."""
+    given = {own: settings.pop(key) for key, own in _CAUSAL_KEYS.items() if key in settings}
+    return VideoAttention(kind="causal", **{key: x for key, x in given.items() if (key, x) != ("window_frames", -1)})
+
+
+def require_causality_kept(stored: VideoAttention, chosen: VideoAttention) -> None:
+    if stored.is_causal and not chosen.is_causal:
+        raise UsageError(f"this model is causal, and {chosen.kind} attention would show each frame the later ones")
+
+
 @dataclass(frozen=True)
 class Description:
     """A folder's `config.json`. `notes` are the trainer's: the encoders, and how to sample."""
@@ -49,11 +69,14 @@ class Description:
     def read(cls, folder: Path) -> "Description":
         settings = read_json_object(folder / CONFIG)
         known = {row.config_type.class_name: row.config_type for row in VIDEO_MODELS.values()}
+        causal = {row.causal_class: row.config_type for row in VIDEO_MODELS.values() if row.causal_class}
+        known |= causal
         with prefix_errors(folder / CONFIG):
             if (name := str(settings.get("_class_name"))).startswith("Autoencoder"):
                 raise UsageError("this is a VAE, where a transformer is needed")
             if name not in known:
                 raise UsageError(f"_class_name {name!r} is not supported; twinops has {', '.join(known)}")
+            by_blocks = _causal_attention(settings) if name in causal or _is_in_causal_pipeline(folder) else None
             config, notes = known[name].from_dict(settings), settings.get(_NOTES)
             if notes is not None:
                 if not (isinstance(notes, dict) and isinstance(notes.get("attention"), dict)):
@@ -64,9 +87,18 @@ class Description:
                     )
                 if EXPERTS in notes and not _is_experts_note(notes[EXPERTS]):
                     raise UsageError(f"{_NOTES}.{EXPERTS} is damaged")
-                return cls(config, VideoAttention.from_dict(notes.pop("attention")), notes)
+                own = VideoAttention.from_dict(notes.pop("attention"))
+                return cls(config, by_blocks or own, notes)
+        if by_blocks is not None:
+            return cls(config, by_blocks, {})
         # FastWan's files show by their gates that they are for VSA, and do not say at which sparsity.
         return cls(config, VideoAttention(kind="vsa" if any(GATE in n for n in open_weights(folder)) else "dense"), {})
+
+    @property
+    def class_name(self) -> str:
+        """The transformer's class. A causal one has FastVideo's, so that no pipeline of diffusers samples it whole."""
+        causal = VIDEO_MODELS[self.config.family].causal_class
+        return causal if causal and self.attention.is_causal else self.config.class_name
 
     @property
     def commits(self) -> dict[str, str]:
@@ -76,7 +108,8 @@ class Description:
     def write(self, folder: Path) -> None:
         version = EXPERTS_VERSION if EXPERTS in self.notes else FORMAT_VERSION
         notes = {"format": version, "attention": self.attention.to_dict(), **self.notes}
-        settings = {"_class_name": self.config.class_name, **self.config.to_dict(), _NOTES: notes}
+        causal = {key: getattr(self.attention, own) for key, own in _CAUSAL_KEYS.items() if self.attention.is_causal}
+        settings = {"_class_name": self.class_name, **self.config.to_dict(), **causal, _NOTES: notes}
         write_atomically(folder / CONFIG, json.dumps(settings, indent=2) + "\n")
 
 
@@ -119,6 +152,7 @@ def load_transformer(folder: Path, ops: Ops, attention: VideoAttention | None) -
         raise UsageError(f"{folder} holds LoRA factors: merge them with `twinops export`")
     if description.notes.get(EXPERTS, {}).get("holds") == "both":
         raise UsageError(f"{folder} holds two experts: `twinops export` writes a folder for each")
+    require_causality_kept(description.attention, attention or description.attention)
     weights = read_weights(folder)
     with prefix_errors(folder):
         return assemble(description.config, weights, ops, attention or description.attention).eval()

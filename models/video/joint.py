@@ -209,6 +209,7 @@ class JointTransformer(VideoTransformer):
 
     def __init__(self, config: JointConfig, ops: Ops, attention: VideoAttention | None = None) -> None:
         super().__init__(config, ops, attention)
+        require(not self.attention.is_causal, f"{config.family} has no causal attention: its text sees the whole clip")
         patch = config.patch_size_t * config.patch_size**2
         self.x_embedder: Any = nn.ModuleDict({"proj": PatchEmbedding(config.in_channels, config.width, config.patch)})
         self.context_embedder = TokenRefiner(config, ops)

@@ -13,7 +13,7 @@ from torch.nn.functional import pad, silu
 from twinops.models._settings import MAX_SIZE, Depth, Dim, Flag, Scale, require, unsupported
 from twinops.models.groups import Group
 from twinops.models.layers import NormWeight, upcast
-from twinops.models.video.attention import Grid, VideoAttention, VideoLayout, attend
+from twinops.models.video.attention import Grid, Span, VideoAttention, VideoLayout, attend, attend_causally
 from twinops.models.video.base import (
     FeedForward,
     FP32LayerNorm,
@@ -27,6 +27,7 @@ from twinops.models.video.base import (
     ZeroInitLinear,
     timestep_features,
 )
+from twinops.models.video.cache import FrameCache
 from twinops.ops import Ops, video_rotary_tables
 
 _HeadDim = Annotated[Dim, Field(ge=6, multiple_of=2, description=f"an even number from 6 to {MAX_SIZE}")]
@@ -101,14 +102,22 @@ class _Attention(nn.Module):
 
 
 class _SelfAttention(_Attention):
-    def forward(self, x: Tensor, gate: Tensor | None, attention: VideoAttention, layout: VideoLayout) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        gate: Tensor | None,
+        attention: VideoAttention,
+        layout: VideoLayout,
+        cached: Sequence[Span] | None,
+    ) -> tuple[Tensor, Span | None]:
         cos, sin, tensor = layout.cos, layout.sin, layout.tensor
         q = self.ops.rotary(self.qk_norm(self.to_q(x), self.norm_q, tensor), cos, sin, interleaved=True)
         k = self.ops.rotary(self.qk_norm(self.to_k(x), self.norm_k, tensor), cos, sin, interleaved=True)
-        gate = None if gate is None else self.split_heads(gate)
-        return self.to_out[0](
-            attend(self.ops, attention, layout, q, k, self.split_heads(self.to_v(x)), gate).flatten(2)
-        )
+        gate, v = None if gate is None else self.split_heads(gate), self.split_heads(self.to_v(x))
+        if cached is None:
+            return self.to_out[0](attend(self.ops, attention, layout, q, k, v, gate).flatten(2)), None
+        o, span = attend_causally(self.ops, attention, layout, q, k, v, cached)
+        return self.to_out[0](o.flatten(2)), span
 
 
 class _CrossAttention(_Attention):
@@ -165,16 +174,27 @@ class _Block(nn.Module):
         self.scale_shift_table = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
 
     def forward(
-        self, x: Tensor, text: Tensor | KeysValues, image: Tensor | None, modulation: Tensor, layout: VideoLayout
-    ) -> Tensor:
-        """`modulation` is [B, 1, 6, width], or [B, T, 6, width] where the frames of `layout.grid` differ in noise."""
+        self,
+        x: Tensor,
+        text: Tensor | KeysValues,
+        image: Tensor | None,
+        modulation: Tensor,
+        layout: VideoLayout,
+        cached: Sequence[Span] | None = None,
+    ) -> Tensor | tuple[Tensor, Span]:
+        """Return the new x. Given the `cached` spans of earlier frames, also return the span of these frames.
+
+        `modulation` is [B, 1, 6, width], or [B, T, 6, width] where the frames of `layout.grid` differ in noise.
+        """
         shift, scale, attn_gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + modulation).unbind(2)
         h = _affine(self.norm(x), 1 + scale, shift, layout).to(x.dtype)
         vsa_gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
-        x = (x + _affine(self.attn1(h, vsa_gate, self.attention, layout), attn_gate, None, layout)).to(x.dtype)
+        h, span = self.attn1(h, vsa_gate, self.attention, layout, cached)
+        x = (x + _affine(h, attn_gate, None, layout)).to(x.dtype)
         x = x + self.attn2(self.norm2(x).to(x.dtype), text, image, layout.tensor)
         h = _affine(self.norm(x), 1 + ffn_scale, ffn_shift, layout).to(x.dtype)
-        return (x + _affine(self.ffn(h), ffn_gate, None, layout)).to(x.dtype)
+        x = (x + _affine(self.ffn(h), ffn_gate, None, layout)).to(x.dtype)
+        return x if span is None else (x, span)
 
 
 class _ImageEmbedder(nn.Module):
@@ -225,24 +245,34 @@ class WanTransformer(VideoTransformer):
         *,
         sparsity: float | Tensor | None = None,
         text_cache: TextCache | None = None,
+        cache: FrameCache | None = None,
     ) -> Tensor:
         """Predict the velocity [B, C, T, H, W], for text [B, tokens, text_dim].
 
         Timesteps are from 0 to 1000: [B], or [B, frames of patches] where diffusers takes one for each token.
         Calls with the same text and image may share a `text_cache`, which starts as an empty dictionary.
+        With a `cache`, a causal model takes the block that follows the cached frames.
         """
         config, grid = self.config, self.grid_of(hidden_states)
         spatial = 2 * (config.attention_head_dim // 6)
         axes = config.attention_head_dim - 2 * spatial, spatial, spatial
-        cos, sin = (self.sequence.shard(x, 0) for x in video_rotary_tables(grid, axes, device=hidden_states.device))
+        tables = video_rotary_tables(grid, axes, device=hidden_states.device, first_frame=cache.frames if cache else 0)
+        cos, sin = (self.sequence.shard(x, 0) for x in tables)
         sparsity = self.attention.sparsity if sparsity is None else sparsity
         layout = VideoLayout(grid=grid, cos=cos, sin=sin, sparsity=sparsity, sequence=self.sequence, tensor=self.tensor)
 
         time, modulation = self._time(timestep, grid[0])
         contexts = self._block_contexts(encoder_hidden_states, encoder_hidden_states_image, text_cache)
         x = self.patch_embedding(hidden_states, self.sequence)
-        for block, context in zip(self.blocks, contexts, strict=True):
-            x = block(x, *context, modulation, layout)
+        if cache is None:
+            for block, context in zip(self.blocks, contexts, strict=True):
+                x = block(x, *context, modulation, layout)
+        else:
+            spans, layers = [], cache.read(self.attention, grid, len(self.blocks))
+            for block, context, cached in zip(self.blocks, contexts, layers, strict=True):
+                x, span = block(x, *context, modulation, layout, cached)
+                spans.append(span)
+            cache.offer(spans)
         return self._head(x, time, layout)
 
     def _time(self, timestep: Tensor, frames: int) -> tuple[Tensor, Tensor]:

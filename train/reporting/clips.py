@@ -1,6 +1,7 @@
 """Write a clip of uint8 frames [T, H, W, 3] as an MP4 file or a GIF."""
 
 import io
+from collections.abc import Iterable
 from fractions import Fraction
 from pathlib import Path
 
@@ -15,19 +16,22 @@ _COLOUR = {"colorspace": 6, "color_range": 1, "color_primaries": 1, "color_trc":
 _LARGEST_GIF = 512
 
 
-def write_mp4(path: Path, frames: Tensor, fps: float) -> None:
-    """Write H.264 that any player opens. The file appears whole or not at all."""
+def write_mp4(path: Path, frames: Tensor | Iterable[Tensor], fps: float) -> None:
+    """Write H.264 that any player opens, of a clip or of its parts as they come. The file appears whole or not at all."""
     av = import_extra("av", "writing video", "video")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as partial, av.open(str(partial.absolute()), "w", format="mp4") as file:
             stream = file.add_stream("libx264", Fraction(fps).limit_denominator(1001), options={"crf": "12"})
             codec = stream.codec_context
-            codec.height, codec.width, codec.pix_fmt = *frames.shape[1:3], "yuv420p"
+            codec.pix_fmt = "yuv420p"
             for tag, value in _COLOUR.items():
                 setattr(codec, tag, value)
-            for frame in frames.numpy():
-                file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+            for part in [frames] if isinstance(frames, Tensor) else frames:
+                if not codec.is_open:
+                    codec.height, codec.width = part.shape[1:3]
+                for frame in part.numpy():
+                    file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
             file.mux(stream.encode())
     except (av.FFmpegError, OSError) as error:
         raise RunError(f"cannot write {path}: {error.strerror}") from error
