@@ -13,6 +13,8 @@ from twinops.train.video.recipes import vae
 from twinops.train.video.recipes.base import video_entry
 from twinops.train.video.recipes.dmd import DistillationRecipe
 from twinops.train.video.recipes.flow import FlowRecipe
+from twinops.train.video.recipes.ode import OdeRecipe
+from twinops.train.video.recipes.self_forcing import SelfForcingRecipe
 from twinops.train.video.vae_config import VAE
 
 # By a config's `recipe` setting. A config without that setting gets the first row that takes its `family`.
@@ -25,6 +27,8 @@ RECIPES: dict[str, RecipeEntry] = {
     ),
     "flow": video_entry(FlowRecipe, presets=video_presets.PRESETS),
     "dmd": video_entry(DistillationRecipe),
+    "ode": video_entry(OdeRecipe),
+    "self-forcing": video_entry(SelfForcingRecipe),
     "vae": RecipeEntry(
         plan=vae.plan, defaults=vae.defaults, families=[VAE], presets=video_presets.VAE_PRESETS, prepare=vae.prepare
     ),

@@ -17,7 +17,7 @@ _LARGEST_GIF = 512
 
 
 def write_mp4(path: Path, frames: Tensor | Iterable[Tensor], fps: float) -> None:
-    """Write H.264 that any player opens, of a clip or of its parts as they come. The file appears whole or not at all."""
+    """Write a clip, or its parts as they come, as H.264 that any player opens. It appears whole or not at all."""
     av = import_extra("av", "writing video", "video")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -37,6 +37,8 @@ _FALLING = Satisfies(
     lambda steps: len(steps) > 0 and all(a > b for a, b in pairwise((1000.001, *steps, 0))),
 )
 Timesteps = Annotated[tuple[float, ...], _FALLING]
+# The timestep at which a causal model caches a finished block.
+ContextNoise = Annotated[Number, Field(ge=0, le=1000, description="from 0 to 1000")]
 Fps = Annotated[Number, Field(ge=0.01, le=1000, description="from 0.01 to 1000")]
 # A folder, a run or a hub name.
 Source = Annotated[str | None, Satisfies("a folder or a name", lambda name: name != ""), Mark.PATH_OR_NAME]
@@ -140,6 +142,14 @@ class DistillConfig(Settings, section="distill"):
     teacher: Annotated[Source, Mark.MAY_CHANGE] = None  # None is the model that the student starts from
     critic: Annotated[Source, Mark.MAY_CHANGE] = None
     critic_lr: NonNegative | None = None  # None is the student's
+    # Self-Forcing.
+    same_step: Switch = True  # whether all blocks of a clip stop at one of `timesteps`, or each draws its own
+    context_noise: ContextNoise = 0.0
+    first_gradient_frame: Natural = 0  # blocks that start before this latent frame get no gradient
+    # Its ODE initialisation.
+    teacher_steps: Annotated[Count, Field(le=1000, description="from 1 to 1000")] = 48
+    noises_per_prompt: Count = 1  # trajectories of each prompt, of which an epoch takes the next
+    trajectories: Annotated[Path | None, Mark.MAY_CHANGE] = None  # where they are kept; None is twinops' cache
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -3,11 +3,12 @@
 import gc
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import shake_128
+from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -111,6 +112,10 @@ class Encoders(ABC):
 
     @abstractmethod
     def decode_video(self, latent: Tensor) -> Tensor: ...
+
+    def streaming_decoder(self) -> Callable[[Tensor], Tensor]:
+        """Return a function that decodes one clip in parts, in flat memory. Its tensors may be on the device."""
+        raise UsageError(f"the VAE of {self.place} cannot decode a clip in parts")
 
     @abstractmethod
     def encode_text(self, text: str) -> dict[str, Tensor]:
@@ -361,6 +366,19 @@ class TinyEncoders(Encoders):
     def decode_video(self, latent: Tensor) -> Tensor:
         frames = pixel_shuffle(latent.transpose(0, 1), _SPACE).unflatten(1, (_TIME, 3)).flatten(0, 1)
         return frames[_TIME - 1 :].transpose(0, 1)
+
+    def streaming_decoder(self) -> Callable[[Tensor], Tensor]:
+        parts = count()
+
+        def decode(latent: Tensor) -> Tensor:
+            # Only a clip's first latent frame stands for a single frame, so a later part gets one to drop.
+            return (
+                self.decode_video(torch.cat([latent[:, :1], latent], 1))[:, 1:]
+                if next(parts)
+                else self.decode_video(latent)
+            )
+
+        return decode
 
     def encode_text(self, text: str) -> dict[str, Tensor]:
         words = re.findall(r"\w+|[^\w\s]", text.casefold())[:_TEXT_TOKENS]

@@ -35,6 +35,7 @@ from twinops.train.video.sampling import Sampling, encoders_for, sampling_for
 from twinops.train.video.stored import EMA_WEIGHTS, LORA, SECOND, Source, StoredModel
 from twinops.train.video.table import IMAGE
 
+_CAUSAL_PIPELINE = "WanCausalDMDPipeline"  # FastVideo's
 _IMAGE_PARTS = ("image_encoder", "image_processor", "feature_extractor")
 _NOTICEABLE = 0.05  # rounding error, as a share of a LoRA's update
 
@@ -80,8 +81,10 @@ def export_model(
         sampling = override(Sampling(), notes["sampling"]) if "sampling" in notes else None
 
     lacks = list(dict.fromkeys(lack for source in sources for lack in _attention_lacks(source.stored)))
-    scheduler = None
-    if parts is not None and sampling is not None:
+    scheduler, is_causal = None, stored.description.attention.is_causal
+    if is_causal:
+        sampling = None  # diffusers cannot sample it, with any arguments
+    elif parts is not None and sampling is not None:
         scheduler = _scheduler(parts, sampling, lacks)
     elif sampling is not None:
         lacks.append(_scheduler_needs(sampling))
@@ -89,7 +92,8 @@ def export_model(
     notes["diffusers"] = {"lacks": lacks, "arguments": arguments}
 
     names = ["transformer", f"transformer{SECOND}"][: len(sources)]
-    index: dict[str, Any] = {name: ["diffusers", config.class_name] for name in names}
+    index: dict[str, Any] = {name: ["diffusers", stored.description.class_name] for name in names}
+    index |= {"_class_name": _CAUSAL_PIPELINE} if is_causal else {}
     index |= family_of(config).pipeline_settings(config) | ({"boundary_ratio": stored.boundary} if names[1:] else {})
     has_index = pipeline or len(sources) > 1
     with staged_folder(out, last=PIPELINE_INDEX if has_index else CONFIG) as stage:
@@ -136,6 +140,11 @@ def _rounded_weights(stored: StoredModel, ema: bool, base: str | None, dtype: to
 def _attention_lacks(stored: StoredModel) -> list[str]:
     if (attention := stored.description.attention).kind == "dense":
         return []
+    if attention.is_causal:
+        return [
+            f"diffusers has no causal Wan, so this is FastVideo's {stored.description.class_name}: sample it with "
+            "`twinops generate`. Loaded as a WanTransformer3DModel, it would wrongly attend to whole clips"
+        ]
     sparsity = "" if stored.lacks_sparsity else f" at a sparsity of {attention.sparsity:g}"
     trained = f"VSA{sparsity}" if attention.gated else "sliding-tile attention (STA)"
     with torch.device("meta"):

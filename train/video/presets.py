@@ -94,6 +94,17 @@ _WAN22_A14B = replace(
     experts=ExpertConfig(boundary=0.875),
     sample=PreviewConfig(steps=40, guidance=4.0, guidance_2=3.0),
 )
+_FOUR_STEPS = DistillConfig(timesteps=(1000.0, 750.0, 500.0, 250.0), warp=True)
+_TINY_CAUSAL = replace(
+    _TINY,
+    attention=VideoAttention(kind="causal", block_frames=2, window_frames=6),
+    ramp=RampConfig(),
+    data=replace(_TINY.data, frames=11),
+    distill=DistillConfig(timesteps=(1000.0, 100.0), warp=True, guidance=1.0, teacher_steps=10, noises_per_prompt=32),
+)
+_WAN_CAUSAL = replace(
+    _WAN, attention=VideoAttention(kind="causal"), data=ClipConfig(), flow=FlowConfig(shift=5.0, caption_dropout=0.0)
+)
 _HUNYUAN = replace(
     _WAN_14B,
     family="hunyuan",
@@ -178,6 +189,25 @@ PRESETS: dict[str, VideoConfig] = {
         optimizer=_constant_lr(2e-5),
         distill=DistillConfig(timesteps=(1000.0, 750.0, 500.0, 250.0), warp=True, guidance=4.0),
         ema=EmaConfig(decay=0.999),
+    ),
+    "wan-ode-tiny": replace(
+        _TINY_CAUSAL, recipe="ode", steps=600, optimizer=OptimizerConfig(lr=2e-3, weight_decay=0.0)
+    ),
+    "wan-self-forcing-tiny": replace(
+        _TINY_CAUSAL,
+        recipe="self-forcing",
+        steps=400,
+        optimizer=OptimizerConfig(lr=1e-4, weight_decay=0.0),
+        distill=replace(_TINY_CAUSAL.distill, student_every=2, critic_lr=1e-3),
+        ema=EmaConfig(decay=0.9),
+    ),
+    "wan-1.3b-ode": replace(_WAN_CAUSAL, recipe="ode", distill=replace(_FOUR_STEPS, guidance=6.0)),
+    "wan-1.3b-self-forcing": replace(
+        _WAN_CAUSAL,
+        recipe="self-forcing",
+        optimizer=replace(_constant_lr(2e-6), betas=(0.0, 0.999)),
+        distill=replace(_FOUR_STEPS, guidance=4.0, teacher=_WAN_14B.start_from, critic=_WAN.start_from, critic_lr=4e-7),
+        ema=EmaConfig(decay=0.99, start_step=200),
     ),
     "hunyuan-tiny": replace(_TINY, family="hunyuan", model=_TINY_HUNYUAN),
     "hunyuan15-tiny": replace(_TINY, family="hunyuan15", model=_TINY_HUNYUAN15),

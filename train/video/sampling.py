@@ -1,7 +1,9 @@
-"""Sample clips: many guided steps under diffusers' scheduler, or the few steps of a distilled model."""
+"""Sample clips: many guided steps under diffusers' scheduler, or a student's few, for a clip or for each block."""
 
 import inspect
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from types import MethodType
@@ -17,7 +19,7 @@ from twinops.models._settings import Settings
 from twinops.models.groups import ALONE, Group
 from twinops.models.video.base import TextCache, TransformerConfig, VideoTransformer
 from twinops.models.video.experts import HIGH, LOW, Experts, expert_for
-from twinops.models.video.folders import assemble
+from twinops.models.video.folders import assemble, require_causality_kept
 from twinops.models.weights import prefix_errors
 from twinops.ops import Ops
 from twinops.parity import Gate
@@ -28,19 +30,27 @@ from twinops.train.reporting.display import Display
 from twinops.train.settings import override
 from twinops.train.step.execution import autocast_on, should_compile
 from twinops.train.step.recomputing import keeping_all
-from twinops.train.video.config import Fps, Size, Timesteps
+from twinops.train.video.config import ContextNoise, Fps, Size, Timesteps
 from twinops.train.video.encoders import EncoderOptions, Encoders, padded
 from twinops.train.video.families import GUIDANCE, Conditions, family_of
-from twinops.train.video.families.base import starting_from, with_clean_frame
+from twinops.train.video.families.base import CLEAN_FRAME, starting_from, with_clean_frame
 from twinops.train.video.fingerprints import encoder_fingerprints
 from twinops.train.video.inputs import Inputs, require_fit
 from twinops.train.video.latents import LatentSet, Row, holds_embeddings
 from twinops.train.video.media import read_image, to_frames, to_pixels
 from twinops.train.video.networks import for_inference
-from twinops.train.video.noise import add_noise, sigmas_of
+from twinops.train.video.noise import TIMESTEPS, add_noise, shift_sigma, sigmas_of
 from twinops.train.video.prompts import Prompt, read_prompts
+from twinops.train.video.rollout import Rollout, require_streamable
 from twinops.train.video.stored import StoredModel
 from twinops.train.video.table import FIRST_FRAME, LATENT
+
+# How published causal models are sampled. FastVideo's class holds these, and no file.
+_SELF_FORCING = {
+    "timesteps": [TIMESTEPS * shift_sigma(n / 4, 5.0) for n in (4, 3, 2, 1)],
+    "shift": 5.0,
+    "guidance": 1.0,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,6 +66,7 @@ class Sampling(Settings):
     negative_prompt: str = ""
     shift: Positive | None = None  # None is the scheduler's own
     timesteps: Timesteps | None = None  # a distilled model's, in place of `steps`
+    context_noise: ContextNoise | None = None  # a causal model's; None is 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -113,6 +124,8 @@ def sample_latent(
     `fast` runs both halves of guidance in one batch, and computes the text's keys and values once. It takes more
     memory, and weights that are not sharded.
     """
+    if model.attention.is_causal:
+        return torch.cat([block.cpu() for block in sample_blocks(model, encoders, request, seed)], 1)
     family, settings, device = family_of(model.config), request.sampling, model.device
     shape, generator = encoders.space.shape_of(settings.size, model.config.patch), torch.Generator().manual_seed(seed)
 
@@ -151,6 +164,42 @@ def sample_latent(
         x = add_noise(x, noise(), sigma) if number else x
         x = x - sigma * velocity(x, float(timestep))
     return with_clean_frame(x, halves[0])[0].cpu()
+
+
+def _require_few_steps(request: Request) -> None:
+    if request.sampling.timesteps is None or request.sampling.guided:
+        raise UsageError("a causal model makes each block in a few --timesteps: leave out --steps and --guidance")
+    if CLEAN_FRAME in request.tensors:
+        raise UsageError("a causal model starts from text alone: leave out the image")
+
+
+def sample_blocks(
+    model: VideoTransformer,
+    encoders: Encoders,
+    request: Request,
+    seed: int,
+    around: Callable[[bool], AbstractContextManager[None]] = lambda _: nullcontext(),
+    text_cache: TextCache | None = None,
+) -> Iterator[Tensor]:
+    """Yield a causal model's normalised latent block by block, on its device. A longer clip starts as a shorter one.
+
+    Each block is made within `around(is_steady)`: whether it has the shapes of the one before, as all later ones will.
+    """
+    _require_few_steps(request)
+    settings, attention, patch, device = request.sampling, model.attention, model.config.patch, model.device
+    channels, frames, *sides = encoders.space.shape_of(settings.size, patch)
+    conditions = {name: x[None].to(device) for name, x in padded(request.tensors, encoders.space.tokens).items()}
+    timesteps, length = settings.timesteps or (), attention.block_frames * patch[0]
+    sigmas, generator = sigmas_of(timesteps, settings.shift), torch.Generator().manual_seed(seed)
+    rollout = Rollout(model, conditions, timesteps, sigmas, settings.context_noise or 0.0, text_cache)
+    for left in range(frames, 0, -length):
+        shape = len(timesteps) + 1, 1, channels, min(left, length), *sides
+        *noises, context = torch.randn(shape, generator=generator).to(device)
+        with around(left >= length and rollout.cache.frames >= attention.window_frames):
+            block = rollout.denoise(noises)
+            if left > length:
+                rollout.keep(block, context)
+        yield block[0]
 
 
 class Sampler:
@@ -201,9 +250,36 @@ class Sampler:
             self._admitted.add(shapes)
         with torch.no_grad():
             latent = sample(request)
-        if self.compile_check.is_unsure and latent.isfinite().all():
+        return self._checked(latent)
+
+    def stream(self, encoders: Encoders, request: Request, seed: int) -> Iterator[Tensor]:
+        """Yield a causal model's blocks. Only those past the window are compiled: each before has shapes of its own."""
+
+        @contextmanager
+        def around(is_steady: bool) -> Iterator[None]:
+            with autocast_on(self._device), torch.no_grad() if is_steady and self._compiles else self._gate.admitting():
+                yield
+
+        for block in sample_blocks(self._model, encoders, request, seed, around, TextCache()):
+            yield _finite(self._checked(block), request)
+
+    def _checked(self, latent: Tensor) -> Tensor:
+        if self.compile_check is not None and self.compile_check.is_unsure and latent.isfinite().all():
             raise RunError("a compiled block could not be checked on its inputs: pass --no-compile")
         return latent
+
+
+def _finite(latent: Tensor, request: Request) -> Tensor:
+    if not latent.isfinite().all():
+        raise RunError(f"the sample for {request.caption[:40]!r} is not finite: the weights may be damaged")
+    return latent
+
+
+def decode_blocks(encoders: Encoders, blocks: Iterator[Tensor]) -> Iterator[Tensor]:
+    """Yield the frames of each block of a normalised latent, as it comes."""
+    decoder = encoders.streaming_decoder()
+    for block in blocks:
+        yield to_frames(decoder(encoders.space.denormalise(block)))
 
 
 def decode(encoders: Encoders, latent: Tensor) -> Tensor:
@@ -234,6 +310,8 @@ def sampling_for(stored: StoredModel, encoders: Encoders, changes: Mapping[str, 
         recorded = encoders.sampling_defaults()
         if "timesteps" in recorded and encoders.place != stored.encoders:  # they are another model's, a student's
             recorded = {}
+        if stored.description.attention.is_causal:
+            recorded = recorded | _SELF_FORCING
     with prefix_errors(stored.folder):
         own = override(Sampling(), recorded)
     if "steps" in changes and "timesteps" in changes:
@@ -266,13 +344,21 @@ def generate_clips(
     compile: bool | None = None,
     other_expert: str | None = None,
     offload_expert: bool = False,
-) -> Iterator[Tensor | None]:
+) -> Iterator[Tensor | Iterator[Tensor] | None]:
     """Yield each prompt's frames on the first rank of `sequence`, and None on the others.
 
-    The text encoder is freed before the transformer is loaded.
+    A causal model's frames come in parts, which are made as they are asked for. The text encoder is freed before the
+    transformer is loaded.
     """
     sources = stored.sources(ema=ema, base=base, other=other_expert)
     chosen = [override(source.stored.description.attention, attention or {}) for source in sources]
+    require_causality_kept(sources[0].stored.description.attention, chosen[0])
+    if is_causal := any(one.is_causal for one in chosen):
+        require_streamable(stored.description.config)
+        if stored.expert is not None:
+            raise UsageError(f"{stored.place} has two experts, and twinops samples causal models of one transformer")
+    elif any(key.endswith("_frames") for key in attention or {}):
+        raise UsageError(f"--window-frames and --sink-frames are for a causal model, and {stored.place} is not one")
     if offload_expert and stored.expert is None:
         raise UsageError(f"--offload-expert is for a model with two experts, and {stored.place} has one transformer")
     if stored.lacks_sparsity and not attention:
@@ -281,6 +367,8 @@ def generate_clips(
     sampler = Sampler(gate, device, compile, say)
     config, weights = stored.description.config, sources[0].weights()
     requests = [encode_prompt(prompt, sampling, config, encoders) for prompt in prompts]
+    for request in requests if is_causal else ():  # before the transformer is loaded
+        _require_few_steps(request)
     negative = encoders.encode_text(sampling.negative_prompt) if sampling.guided else {}
     encoders.release()
     transformers = []
@@ -296,10 +384,14 @@ def generate_clips(
             model.take_turns_on(device)
     sampler.attach(model)
     for request in requests:
-        latent = sampler(encoders, request, negative, seed)
-        if not latent.isfinite().all():
-            raise RunError(f"the sample for {request.caption[:40]!r} is not finite: the weights may be damaged")
-        yield None if sequence.rank else decode(encoders, latent)
+        if not is_causal:
+            latent = _finite(sampler(encoders, request, negative, seed), request)
+            yield None if sequence.rank else decode(encoders, latent)
+        elif sequence.rank:
+            deque(sampler.stream(encoders, request, seed), maxlen=0)
+            yield None
+        else:
+            yield decode_blocks(encoders, sampler.stream(encoders, request, seed))
 
 
 def preview_requests(inputs: Inputs, sampling: Sampling) -> list[Request]:

@@ -58,6 +58,8 @@ def generate(
     fps: video.Fps = None,
     attention: video.Attention = None,
     sparsity: video.Sparsity = None,
+    window_frames: Annotated[int | None, video.option("The most latent frames that a causal block sees.")] = None,
+    sink_frames: Annotated[int | None, video.option("How many of them are the clip's first.")] = None,
     weights: video.Weights = None,
     base: video.Base = None,
     other_expert: video.OtherExpert = None,
@@ -100,9 +102,10 @@ def generate(
         sampling: dict[str, Any] = {"frames": frames, "height": height, "width": width, "fps": fps, "shift": shift}
         sampling |= {"steps": steps, "timesteps": _numbers(timesteps), "negative_prompt": negative_prompt}
         sampling |= {"guidance": guidance, "guidance_2": guidance_2, "embedded_guidance": embedded_guidance}
+        window = {"window_frames": window_frames, "sink_frames": sink_frames}
 
         if not is_diffusers_folder(folder):
-            unused = sampling | {"out": out, "image": image, "weights": weights, "base": base}
+            unused = sampling | window | {"out": out, "image": image, "weights": weights, "base": base}
             unused |= {"attention": attention, "sparsity": sparsity, "encoders": encoders, "tile_vae": tile_vae}
             unused |= {"offload_text_encoder": offload_text_encoder or None, "sequence_parallel": sequence_parallel}
             unused |= {"compile" if compile else "no_compile": compile}
@@ -122,6 +125,8 @@ def generate(
         if sparsity is not None and attention not in (None, "vsa"):
             raise UsageError(f"--sparsity is for VSA, and --attention is {attention}")
         chosen = video.given({"kind": attention or (None if sparsity is None else "vsa"), "sparsity": sparsity})
+        if tile_vae and stored.description.attention.is_causal:
+            raise UsageError("a causal model decodes one whole latent frame at a time: leave out --tile-vae")
         wanted = _prompts(prompt, prompts, image, stored.description.config)
         paths = ranks.on_main(lambda: _paths(out, len(wanted)))
         own, groups = mesh.data_group, mesh.layout.data_groups
@@ -133,7 +138,7 @@ def generate(
             gate,
             where,
             seed=seed,
-            attention=chosen,
+            attention=chosen | video.given(window),
             ema=video.wants_ema(weights),
             base=base,
             say=say,

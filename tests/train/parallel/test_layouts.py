@@ -15,6 +15,7 @@ MUON, LORA, RECOMPUTE = "--optimizer muon", "--set lora.rank=3", "--set activati
 DENSE, SIMULATED = "--set attention.kind=dense", "--set distill.timesteps=[1000,700,400] --set distill.guidance=2"
 WINDOWS = "--set attention.kind=sliding --set attention.window=[[1,1,1],[3,1,1],[1,3,1],[1,1,3],[3,3,1],[3,3,3]]"
 SEQUENCE, TENSOR = "--sequence-parallel 2", "--tensor-parallel 2"
+CAUSAL = "--set data.frames=13 --set attention.window_frames=4 --set attention.sink_frames=1"  # the last block is short
 KDA = "--set model.model_type=kda"
 
 # Ranks, preset, heads, flags.
@@ -39,6 +40,9 @@ LAYOUTS = [
     (2, "wan22-ti2v-tiny", 3, f"--shard 2 {SEQUENCE} {RECOMPUTE}"),
     (2, "wan22-experts-tiny", 3, f"--shard 2 {SEQUENCE} {MUON}"),
     (2, "wan22-experts-tiny", 3, f"--shard 2 --set recipe=dmd --set distill.student_every=1 {LORA} {SIMULATED}"),
+    (2, "wan-ode-tiny", 3, f"--shard 2 {SEQUENCE} {CAUSAL}"),
+    (2, "wan-self-forcing-tiny", 3, f"--shard 2 {SEQUENCE} {CAUSAL} {RECOMPUTE} --set distill.same_step=false"),
+    (2, "wan-self-forcing-tiny", 2, f"{TENSOR} {CAUSAL}"),
     (2, "hunyuan-tiny", 3, f"--sequence-parallel 2 --shard 2 {DENSE}"),
     (4, "hunyuan-tiny", 2, f"--sequence-parallel 2 --tensor-parallel 2 {LORA}"),
     (4, "hunyuan15-i2v-tiny", 3, "--sequence-parallel 2"),

@@ -120,7 +120,6 @@ def test_a_vae_that_compresses_otherwise_than_its_config_says_is_refused(tmp_pat
     "file, changes, message",
     [
         ("model_index.json", {"boundary_ratio": 0.875}, "needs a transformer_2"),
-        ("model_index.json", {"_class_name": "WanCausalDMDPipeline"}, "block by block"),
         ("scheduler/scheduler_config.json", {"use_flow_sigmas": False}, "not set up for flow matching"),
         ("scheduler/scheduler_config.json", {"use_dynamic_shifting": True}, "give --shift"),
         ("text_encoder/config.json", {"num_layers": 2}, "the weights lack encoder.block.1"),

@@ -2,7 +2,7 @@
 
 import html
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from twinops.devices import compute_dtype
 from twinops.errors import UsageError
 from twinops.extras import import_extra
 from twinops.models import WanConfig
 from twinops.models.video import VIDEO_MODELS
+from twinops.models.video.wan_decoder import StreamingDecoder
 from twinops.train.video.encoders import EncoderOptions, Encoders, LatentSpace, PipelineEncoders
 from twinops.train.video.families.base import Conditions, Family
 from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, TEXT
@@ -71,6 +73,15 @@ class _WanEncoders(PipelineEncoders):
         self.note_truncation(text, states)
         return {TEXT: states}
 
+    def streaming_decoder(self) -> Callable[[Tensor], Tensor]:
+        decoder = StreamingDecoder(self._vae(tiled=False), self.gate.ops, compute_dtype(self.device.type))
+
+        def decode(latent: Tensor) -> Tensor:
+            with self.running():
+                return decoder(latent.to(self.device))
+
+        return decode
+
     def sampling_defaults(self) -> dict[str, Any]:
         own: dict[str, Any] = {}  # Wan 2.2's, as its authors sample
         if self.index.get("expand_timesteps"):
@@ -97,12 +108,7 @@ class Wan(Family):
         return _space({})
 
     def in_pipeline(self, config: WanConfig, index: Mapping[str, Any]) -> WanConfig:
-        """Refuse the pipelines whose transformers look like Wan 2.1's, and are run in another way."""
-        if index.get("expand_timesteps"):
-            config = replace(config, expand_timesteps=True)
-        if "Causal" in (name := str(index.get("_class_name"))):
-            raise UsageError(f"a {name} makes a clip block by block, which twinops does not do")
-        return config
+        return replace(config, expand_timesteps=True) if index.get("expand_timesteps") else config
 
     def pipeline_settings(self, config: WanConfig) -> dict[str, Any]:
         return {"expand_timesteps": config.expand_timesteps}

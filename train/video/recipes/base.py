@@ -29,6 +29,7 @@ from twinops.train.video.families.base import starting_from
 from twinops.train.video.inputs import Inputs, with_absolute_places
 from twinops.train.video.latents import BatchOrder, Row, split_rows
 from twinops.train.video.networks import EMA, ORIGINS, Networks, Origin, ShardedNetworks, for_inference, trained_weights
+from twinops.train.video.rollout import require_streamable
 from twinops.train.video.sampling import Sampling, decode, preview_requests, sample_latent
 from twinops.train.video.stored import (
     BASE,
@@ -55,6 +56,7 @@ class VideoRecipe(Recipe):
     needs_negative = False
     # Whether the loss calls `model.at(timestep)`, and whether it passes on the batch's clean frames.
     takes_experts = takes_clean_frames = False
+    is_causal = False  # whether it trains a model that makes a clip block by block
 
     def __init__(self, config: VideoConfig, resumed: Path | None = None) -> None:
         self.inputs = inputs = Inputs(config, resumed)
@@ -67,6 +69,7 @@ class VideoRecipe(Recipe):
             raise UsageError(f"the recipe {config.recipe} takes no first frame: set flow.first_frame to 0")
         if config.flow.first_frame and not self.family.takes_clean_frame(inputs.start.config):
             raise UsageError("flow.first_frame is for a model with expand_timesteps, as Wan 2.2 TI2V is: set it to 0")
+        self._require_attention()
         self.open_origins()
         config.attention.require_heads(inputs.start.config.num_attention_heads)
         if inputs.start.attention.gated and not config.attention.gated and resumed is None:
@@ -140,6 +143,17 @@ class VideoRecipe(Recipe):
             return {}
         drawn = float(torch.rand((), generator=self.generator(step, sample, "first frame")))
         return starting_from(tensors[LATENT], drawn < share and tensors[LATENT].shape[1] > 1)
+
+    def _require_attention(self) -> None:
+        """Refuse to train a causal model as a bidirectional one, or the other way around."""
+        kind, start = self.config.attention.kind, self.inputs.start
+        if self.is_causal:
+            if not self.config.attention.is_causal:
+                raise UsageError(f"the recipe {self.config.recipe} needs attention.kind causal, not {kind}")
+            require_streamable(start.config)
+        elif self.config.attention.is_causal or start.attention.is_causal:
+            what = f"{start.place} is a causal model" if start.attention.is_causal else "attention.kind is causal"
+            raise UsageError(f"{what}, which the recipes ode and self-forcing train, and {self.config.recipe} does not")
 
     def open_origins(self) -> None:
         """Add to `origins` where any other network's weights come from, such as a teacher's."""
@@ -259,6 +273,7 @@ class VideoRecipe(Recipe):
             embedded_guidance=config.flow.embedded_guidance if embedded is None else embedded,
             negative_prompt=config.negative_prompt,
             shift=config.sample.shift or config.flow.shift,
+            context_noise=config.distill.context_noise if self.is_causal else None,
         )
 
     def previews(self, checked: Callable[[], AbstractContextManager[None]]) -> Iterator[Preview]:

@@ -33,37 +33,27 @@ __all__ = ["DistillationRecipe"]
 STUDENT, CRITIC, TEACHER = "student", "critic", "teacher"
 
 
-class DistillationRecipe(VideoRecipe):
-    """Distils a teacher into `model`, a student that samples in a few steps."""
-
-    capabilities = Capabilities(sharding=True, sequence_parallel=True, compile_ahead=True)
-    takes_experts = takes_clean_frames = True
-    critic: VideoTransformer
-    teacher: VideoTransformer
-
-    @property
-    def needs_latents(self) -> bool:  # type: ignore[override]
-        return not self.config.distill.simulate or self.config.flow.first_frame > 0
+class StudentRecipe(VideoRecipe):
+    """The base of recipes in which a guided teacher teaches `model` to sample in a few steps."""
 
     @property
     def needs_negative(self) -> bool:  # type: ignore[override]
         return self.config.distill.guidance != 1
 
-    @property
-    def _model_every(self) -> int:
-        return self.config.distill.student_every
+    def _places(self) -> dict[str, str | None]:
+        """Return where each other network starts from. None is where the student does."""
+        return {TEACHER: self.config.distill.teacher}
 
     def open_origins(self) -> None:
         config, start = self.config, self.inputs.start
         if config.experts.train != BOTH:
             raise UsageError("a student's steps need both of its experts: set experts.train to both")
         self._boundaries: dict[str, float | None] = {}
-        for role, place, frozen in (
-            (TEACHER, config.distill.teacher, True),
-            (CRITIC, config.distill.critic, config.lora.rank > 0),
-        ):
-            place = place or config.start_from
+        for role, given in self._places().items():
+            place, frozen = given or config.start_from, role == TEACHER or config.lora.rank > 0
             origin = self.inputs.origin(role, place, frozen=frozen) if place else start
+            if origin.attention.is_causal:
+                raise UsageError(f"the {role} {place} is causal: name a model that sees whole clips in distill.{role}")
             if self.family.widths(origin.config) != self.family.widths(start.config):
                 theirs, ours = (self.family.widths(one.config) for one in (origin, start))
                 raise UsageError(f"the {role} {place} reads {theirs}, but the student reads {ours}")
@@ -97,6 +87,40 @@ class DistillationRecipe(VideoRecipe):
         flow, few = self.config.flow, replace(super().sampling(), timesteps=self.timesteps, guidance=1.0)
         return replace(few, guidance_2=None, shift=flow.shift, embedded_guidance=flow.embedded_guidance)
 
+    def place_negative(self, device: torch.device) -> None:
+        is_zero = self.config.distill.zero_negative
+        negative = {name: x[:0] for name, x in self.negative.items()} if is_zero else self.negative
+        self._negative = {name: x.to(device) for name, x in padded(negative, self.inputs.space.tokens).items()}
+
+    def guided(self, teacher: VideoTransformer, noisy: Tensor, time: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
+        """Return the teacher's velocity, guided away from the negative prompt."""
+        conditional = self.family.velocity(teacher, noisy, time, tensors)
+        if not self.needs_negative:
+            return conditional
+        negative = {name: x.expand(len(noisy), *x.shape).contiguous() for name, x in self._negative.items()}
+        unconditional = self.family.velocity(teacher, noisy, time, {**tensors, **negative})
+        return unconditional.lerp(conditional, self.config.distill.guidance)
+
+
+class DistillationRecipe(StudentRecipe):
+    """Distils a teacher into `model`, a student that samples in a few steps."""
+
+    capabilities = Capabilities(sharding=True, sequence_parallel=True, compile_ahead=True)
+    takes_experts = takes_clean_frames = True
+    critic: VideoTransformer
+    teacher: VideoTransformer
+
+    @property
+    def needs_latents(self) -> bool:  # type: ignore[override]
+        return not self.config.distill.simulate or self.config.flow.first_frame > 0
+
+    @property
+    def _model_every(self) -> int:
+        return self.config.distill.student_every
+
+    def _places(self) -> dict[str, str | None]:
+        return super()._places() | {CRITIC: self.config.distill.critic}
+
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
         config, networks = self.config, self.networks(ops, device)
         saved = self.build_model(networks)
@@ -109,8 +133,7 @@ class DistillationRecipe(VideoRecipe):
             f"{CRITIC}-base",
             self._boundaries[CRITIC],
         )
-        negative = {name: x[:0] for name, x in self.negative.items()} if config.distill.zero_negative else self.negative
-        self._negative = {name: x.to(device) for name, x in padded(negative, self.inputs.space.tokens).items()}
+        self.place_negative(device)
         critic_lr = config.optimizer.lr if config.distill.critic_lr is None else config.distill.critic_lr
         # The critic comes first, so that each row of the metrics has a loss.
         objectives = [
@@ -206,19 +229,11 @@ class DistillationRecipe(VideoRecipe):
         if objective == CRITIC:
             return mean((self.family.velocity(self.critic.at(at), noisy, time, tensors) - (noise - x)).square()).sum()
         with torch.no_grad():
-            real = noisy - per_sample(sigma) * self._guided(self.teacher.at(at), noisy, time, tensors)
+            real = noisy - per_sample(sigma) * self.guided(self.teacher.at(at), noisy, time, tensors)
             fake = noisy - per_sample(sigma) * self.family.velocity(self.critic.at(at), noisy, time, tensors)
             # The floor is for 0 / 0 alone. A NaN stays one, so that the step is not applied and its cause is sought.
             direction = (fake - real) / per_sample(mean((x - real).abs())).clamp(min=torch.finfo(x.dtype).tiny)
         return 0.5 * mean((x - x.detach() + direction).square()).sum()
-
-    def _guided(self, teacher: VideoTransformer, noisy: Tensor, time: Tensor, tensors: Mapping[str, Tensor]) -> Tensor:
-        conditional = self.family.velocity(teacher, noisy, time, tensors)
-        if not self.needs_negative:
-            return conditional
-        negative = {name: x.expand(len(noisy), *x.shape).contiguous() for name, x in self._negative.items()}
-        unconditional = self.family.velocity(teacher, noisy, time, {**tensors, **negative})
-        return unconditional.lerp(conditional, self.config.distill.guidance)
 
     def _student_sample(self, role: str, tensors: Mapping[str, Tensor]) -> Tensor:
         """Return the student's prediction at each sample's chosen step. Only that step has gradients."""
