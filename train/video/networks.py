@@ -122,6 +122,11 @@ class Networks:
                 origin.config, initial if self._lora.rank else dict(initial), self._device
             )
             if not origin.is_persistent:
+                if (
+                    self._device.type == "cpu"
+                ):  # mapped from a file they are unaligned, and round unlike a resumed run's
+                    for key, x in self._frozen[origin].items():
+                        self._frozen[origin][key] = x.clone()
                 self.frozen_to_save[name] = self._frozen[origin]
         return self._assemble(origin, self._frozen[origin], attention).requires_grad_(False)
 
