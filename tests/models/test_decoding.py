@@ -13,7 +13,7 @@ from twinops import fast, reference
 from twinops.errors import RunError, UsageError
 from twinops.fast.builds import report_build
 from twinops.fast.decoding import torch as torch_backend
-from twinops.models import Completion, Decoder, GatedDeltaNet, GatedDeltaNetConfig, generate
+from twinops.models import KDA, Completion, Decoder, GatedDeltaNet, GatedDeltaNetConfig, KDAConfig, generate
 from twinops.models.language import decoding
 from twinops.models.language.detokenizing import TextStream
 from twinops.models.language.gated_deltanet import GatedDeltaNetMixer
@@ -76,6 +76,21 @@ def test_a_batch_gives_what_the_forward_pass_gives_each_prompt(build, variant, o
     decoder = as_on_a_gpu(Decoder(model, batch_size=3), monkeypatch)
     assert ids_of(decoder.generate(PROMPTS, **GREEDY)) == expected
     assert ids_of(decoder.generate(PROMPTS[::-1], **GREEDY)) == expected[::-1]  # on the rows that the first call left
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.filterwarnings("ignore:no C\\+\\+ compiler")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("lower_bound", [None, -5.0])
+def test_kda_gives_in_a_batch_what_its_forward_pass_gives_each_prompt(lower_bound, device, monkeypatch):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_heads": 1, "num_v_heads": 2, "head_dim": 32, "num_hidden_layers": 2}
+    config = KDAConfig(**sizes, lower_bound=lower_bound, allow_neg_eigval=True, initializer_range=0.3, vocab_size=50)
+    plain, model = KDA(config), KDA(config, Ops.parse("fast")).to(device)
+    model.load_state_dict(plain.state_dict())
+    decoder = as_on_a_gpu(Decoder(model, batch_size=3), monkeypatch)
+    assert ids_of(decoder.generate(PROMPTS, **GREEDY)) == [uncached(plain, prompt) for prompt in PROMPTS]
+    assert len(decoder._idle[0]._graphs) == 2 * (device == "cuda")
 
 
 @settings(max_examples=8)

@@ -93,16 +93,21 @@ def _in_order(parts: Iterable["Completion"]) -> Iterator["Completion"]:
 def _read_prompts(path: Path) -> list[str]:
     """Read a prompt file. Unlike a caption, a prompt keeps the white space at its ends: the model continues that."""
     from twinops.train.reporting.account import Account
-    from twinops.train.video.prompts import encodable, read_rows
+    from twinops.train.video.prompts import NoHeader, encodable, note_unused, read_rows
 
     account, texts = Account(), []
-    for number, row in enumerate(read_rows(path, None, account), start=1):
+    try:
+        rows = read_rows(path, None, account)
+    except NoHeader:
+        raise UsageError(f"{path} has no header with a column named prompt") from None
+    for number, row in enumerate(rows, start=1):
         text = next((row[key] for key in _PROMPT_KEYS if row.get(key)), None) if isinstance(row, dict) else row
         if not (isinstance(text, str) and text):
             raise UsageError(f'{path}, prompt {number} has no text: give a string, or a record with one as "prompt"')
         texts.append(encodable(text))
     if not texts:
         raise UsageError(f"{path} holds no prompts")
+    note_unused(path, rows, account, _PROMPT_KEYS)  # such as a system prompt, or a row's own temperature
     for line in account.lines():
         say(line, error=True)
     return texts

@@ -35,6 +35,12 @@ def test_a_file_of_prompts_is_printed_in_order(generate, tmp_path, name, content
     assert (result.status, result.out) == (0, 'xabcde\n\né 01\n\nb !"#$\n')
 
 
+def test_columns_that_are_not_read_are_named(generate, tmp_path):
+    (tmp_path / "p.csv").write_text("System,Prompt,max_tokens\nBe brief,a,2\n")
+    result = generate("--prompts", "p.csv", "--temperature", 0)
+    assert result.out == "abcde\n" and "not used" in result.err and "system, max_tokens" in result.err
+
+
 def test_json_lines_say_why_each_ended(generate, tmp_path):
     (tmp_path / "p.json").write_text(json.dumps(["a", "two\nlines 0"]))
     lines = generate("--prompts", "p.json", "--top-p", 0.1, "--stop", "3", "--json", "--dtype", "bf16").out.splitlines()
@@ -59,6 +65,7 @@ def test_text_is_printed_as_it_comes_and_controls_no_terminal(generate, monkeypa
         (("--prompts", "empty.txt"), "holds no prompts"),
         (("--prompts", "absent.txt"), "cannot read absent.txt"),
         (("--prompts", "other.jsonl"), "prompt 2 has no text"),
+        (("--prompts", "other.csv"), "no header with a column named prompt"),
         (("--prompt", "a", "--stop", ""), "stop string must be some text"),
         (("--prompt", "a", "--top-p", 0), "top_p must be above 0"),
         (("--prompt", "a", "--dtype", "int8"), "int8"),
@@ -66,6 +73,7 @@ def test_text_is_printed_as_it_comes_and_controls_no_terminal(generate, monkeypa
 )
 def test_bad_input_gets_one_line(generate, tmp_path, words, message):
     (tmp_path / "empty.txt").write_text("\n")
+    (tmp_path / "other.csv").write_text("question\na\n")
     (tmp_path / "other.jsonl").write_text('"a"\n{"question": "b"}\n')
     result = generate(*words)
     assert (result.status, result.out) == (2, "") and message in result.err
