@@ -142,6 +142,9 @@ class DistillConfig(Settings, section="distill"):
     teacher: Annotated[Source, Mark.MAY_CHANGE] = None  # None is the model that the student starts from
     critic: Annotated[Source, Mark.MAY_CHANGE] = None
     critic_lr: NonNegative | None = None  # None is the student's
+    critic_betas: Annotated[tuple[BelowOne, BelowOne] | None, Field(description="two numbers, from 0 to below 1")] = (
+        None
+    )
     # Self-Forcing.
     same_step: Switch = True  # whether all blocks of a clip stop at one of `timesteps`, or each draws its own
     context_noise: ContextNoise = 0.0

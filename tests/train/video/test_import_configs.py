@@ -15,6 +15,7 @@ from tests.train.video.pipelines import wan_pipeline
 from tests.train.video.test_import_flags import MODEL, imported
 from tests.train.video.test_recipes import trainer_for
 from twinops.errors import UsageError
+from twinops.models import VideoAttention
 from twinops.train import ParallelConfig
 from twinops.train.settings import flatten
 from twinops.train.video.config import EmaConfig
@@ -35,7 +36,12 @@ def config_of(method, place=WAN, **settings):
         "method": {"_target_": f"fastvideo.train.methods.{method}", **settings},
         "training": {"data": {"data_path": "data"}, "optimizer": {"learning_rate": "1e-5"}},
     }
-    if method != "FineTuneMethod":
+    if method in ("SelfForcingMethod", "KDCausalMethod"):
+        config["models"]["student"] = model | {"_target_": "fastvideo.train.models.wan.WanCausalModel"}
+    if method == "KDCausalMethod":
+        config["models"]["teacher"] = model | {"trainable": False}
+        config["method"]["t_list"] = [1000, 937, 625, 0]
+    elif method != "FineTuneMethod":
         config["models"] |= {"teacher": model | {"trainable": False}, "critic": dict(model)}
         config["method"] = {"rollout_mode": "simulate", "dmd_denoising_steps": [1000, 750, 250]} | config["method"]
     return config
@@ -116,6 +122,28 @@ def test_timesteps_are_warped_by_the_students_shift_and_scores_by_the_pipelines(
     assert (config.distill.timesteps, config.distill.warp, config.flow.shift) == ((1000, 900, 500), False, 8)
 
 
+def test_self_forcing_has_the_defaults_of_fastvideos_trainer(twinops):
+    config = saved("SelfForcingMethod", warp_denoising_step=True, min_timestep_ratio=0.2, start_gradient_frame=3)
+    flags = "--pipeline.flow_shift 5 --pipeline.dit_config.local_attn_size 9 --pipeline.dit_config.sink_size 1"
+    config, said = imported(twinops, config, *flags.split(), "--training.data.num_latent_t", 20)
+    distill = config.distill
+    assert config.attention == VideoAttention(kind="causal", block_frames=3, window_frames=9, sink_frames=1)
+    assert (config.recipe, config.flow.shift, distill.warp, distill.same_step) == ("self-forcing", 5, True, False)
+    assert (distill.min_noise, distill.first_gradient_frame) == (0.001, 3) and "the 2 frames left over" in said
+
+
+def test_the_teacher_of_ode_initialisation_is_unguided_as_fastvideos_is(twinops):
+    config, said = imported(twinops, saved("KDCausalMethod", teacher_guidance_scale=3.5, teacher_inference_steps=8))
+    distill = config.distill
+    assert (config.recipe, distill.timesteps, distill.warp, distill.teacher_steps) == (
+        "ode",
+        (1000, 937, 625),
+        False,
+        8,
+    )
+    assert distill.guidance == 1 and "teacher_guidance_scale: FastVideo never guides" in said
+
+
 def test_the_ema_of_a_student_is_that_of_one_updated_on_every_step(twinops):
     config, _ = imported(twinops, saved("DMD2Method", generator_update_interval=3), "--callbacks.ema.decay", 0.9)
     model, weights = torch.nn.Linear(1, 1, bias=False), [2.0, -1.0, 5.0]
@@ -166,7 +194,12 @@ def test_lora_is_on_the_layers_that_fastvideo_adapts(twinops, place, preset, tar
     [
         ("AnyFlowMethod", "", "no method like AnyFlowMethod"),
         ("FineTuneMethod", "--models.student._target_ LTX2Model", "LTX2Model is not Wan"),
-        ("FineTuneMethod", "--models.student._target_ WanCausalModel", "for a causal model"),
+        ("FineTuneMethod", "--models.student._target_ WanCausalModel", "is not for a causal model"),
+        ("SelfForcingMethod", "--models.student._target_ WanModel", "is for a causal model"),
+        ("SelfForcingMethod", "--method.student_sample_type ode", "adds fresh noise"),
+        ("SelfForcingMethod", "--models.critic._target_ WanCausalModel", "is not causal"),
+        ("KDCausalMethod", "--method.num_frames_per_block 2", "the student's, 3"),
+        ("KDCausalMethod", "--method.student_sample_steps 4", "one less than t_list"),
         ("FineTuneMethod", "--drop models", "the config needs"),
         ("FineTuneMethod", "--models.student.init_from a/Wan2.2-T2V-A14B-Diffusers", "high-noise expert alone"),
         ("FineTuneMethod", "--models.student.init_from a/TurboWan2.1-T2V-1.3B-Diffusers", "and not SLA_ATTN"),
@@ -240,7 +273,7 @@ def test_the_newer_preprocessing_command_becomes_one_for_prepare(twinops):
 
 
 @pytest.mark.slow
-def test_imported_commands_prepare_and_then_distil(twinops):
+def test_imported_commands_prepare_and_then_train(twinops):
     wan_pipeline().save_pretrained("base")
     write_clips(Path("clips"), 2, (9, 32, 48), captions=False)
     Path("list.json").write_text(json.dumps([{"path": one.name, "cap": ["a cat"]} for one in Path("clips").iterdir()]))
@@ -249,7 +282,11 @@ def test_imported_commands_prepare_and_then_distil(twinops):
     command = shlex.split(twinops("import-flags", "preprocess.sh", "--model_path", "base").out)
     assert "prepared 2 samples" in twinops(*command[1:]).out
     flags = "--training.data.data_path done/combined_parquet_dataset --training.loop.max_train_steps 2"
-    config = saved("DMD2Method", "base", rollout_mode="data_latent", real_score_guidance_scale=3)
-    imported(twinops, config, *flags.split())
-    result = twinops("train", "imported.toml", "--out", "run", "--ops", "reference")
-    assert result.status == 0 and [row["student/grad_norm"] > 0 for row in metrics(Path("run"))] == [True, True]
+    for method, settings, norm in (
+        ("DMD2Method", {"rollout_mode": "data_latent", "real_score_guidance_scale": 3}, "student/grad_norm"),
+        ("SelfForcingMethod", {"chunk_size": 1, "real_score_guidance_scale": 3}, "student/grad_norm"),
+        ("KDCausalMethod", {"teacher_inference_steps": 2}, "grad_norm"),
+    ):
+        imported(twinops, saved(method, "base", **settings), *flags.split())
+        result = twinops("train", "imported.toml", "--out", method, "--ops", "reference")
+        assert result.status == 0 and [row[norm] > 0 for row in metrics(Path(method))] == [True, True], result.err

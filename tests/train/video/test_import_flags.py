@@ -13,6 +13,7 @@ from twinops.train.optim.schedule import learning_rate
 from twinops.train.video.fastvideo.script import read_command
 
 MODEL = "--model_path Wan-AI/Wan2.1-T2V-1.3B-Diffusers"
+SELF_FORCING = f"wan_self_forcing_distillation_pipeline.py {MODEL}"
 SCRIPT = r"""#!/bin/bash
 #SBATCH --nodes=2
 set -e
@@ -134,6 +135,30 @@ def test_a_model_has_the_defaults_of_fastvideos_registry(twinops, model, preset,
     assert (config.flow.shift, not config.negative_prompt.isascii(), config.lora.rank) == (shift, is_chinese, 0)
 
 
+def test_self_forcing_has_the_defaults_of_fastvideos_script(twinops):
+    flags = "--dfake_gen_update_ratio 4 --generator_update_interval 9 --num_frame_per_block 1 --betas 0,0.999"
+    config, _ = imported(twinops, *SELF_FORCING.split(), *flags.split(), "--VSA_sparsity", 0.9)
+    distill, attention = config.distill, config.attention
+    assert (config.recipe, attention.kind, attention.block_frames, attention.sparsity) == (
+        "self-forcing",
+        "causal",
+        1,
+        0,
+    )
+    assert (distill.student_every, distill.same_step, distill.simulate, distill.guidance) == (4, False, True, 4.5)
+    assert (config.optimizer.betas, distill.critic_betas, distill.critic_lr) == ((0, 0.999), (0.9, 0.999), None)
+
+
+def test_ode_initialisation_remakes_the_trajectories_of_fastvideos_preprocessing(twinops):
+    flags = "ode_causal_pipeline.py --model_path a/SFWan2.1-T2V-1.3B-Diffusers --num_latent_t 21 --num_frames 77"
+    flags += f" --warp_denoising_step --training_cfg_rate 0.1 --real_score_model_path {MODEL.split()[1]}"
+    config, _ = imported(twinops, *flags.split())
+    distill = config.distill
+    assert (config.recipe, config.flow.shift, config.data.frames, config.ema.decay) == ("ode", 5, 81, 0)
+    assert (distill.timesteps, distill.warp, distill.caption_dropout) == ((1000, 750, 500, 250), True, 0.1)
+    assert (distill.guidance, distill.teacher_steps) == (6, 48) and config.negative_prompt.isascii()
+
+
 def test_ti2v_is_given_no_first_frame(twinops):
     assert imported(twinops, "--model_path", "Wan-AI/Wan2.2-TI2V-5B-Diffusers")[0].flow.first_frame == 0
 
@@ -204,7 +229,11 @@ def test_an_imported_command_trains(twinops):
         (f"LR=1\nif true; then LR=2; fi\npython train.py {MODEL} --learning_rate $LR", "$LR is set on line 2"),
         (f"python train.py {MODEL} $MORE", "words that are not known, since $MORE is not set"),
         (f"FASTVIDEO_ATTENTION_BACKEND=VMOBA_ATTN python train.py {MODEL}", "and not VMOBA_ATTN"),
-        (f"python wan_self_forcing_distillation_pipeline.py {MODEL}", "neither fine-tuning nor DMD"),
+        (f"python wan_consistency_pipeline.py {MODEL}", "is not fine-tuning, DMD"),
+        (f"python {SELF_FORCING} --num_latent_t 42", "so it must be 21"),
+        (f"python {SELF_FORCING} --last_step_only", "each of the student's steps"),
+        (f"python {SELF_FORCING} --lr_scheduler cosine", "5 times as slowly"),
+        (f"python ode_causal_pipeline.py {MODEL}", "name the model that made FastVideo's"),
         ("python train.py --model_path FastVideo/LTX2-Distilled-Diffusers", "is not Wan 2.1"),
         ("python train.py --model_path me/wan2.2-tuned", "which Wan 2.2 it is"),
         (f"python a.py {MODEL}\npython b.py {MODEL}", "training commands on lines 1 and 2"),

@@ -11,6 +11,7 @@ from tests.train.video.helpers import assert_near
 from tests.train.video.pipelines import perturbed
 from twinops import models
 from twinops.cli.settings import settings_from
+from twinops.errors import UsageError
 from twinops.fast.sparse_attention import torch as sparse
 from twinops.ops import Ops
 from twinops.train import Trainer
@@ -85,6 +86,13 @@ def test_with_no_caption_and_no_negative_text_guidance_does_nothing():
     dropped, zero = "distill.caption_dropout=1", "distill.zero_negative=true"
     assert not student(dropped, zero).any()  # the critic starts as the teacher
     assert student(dropped).any() and student(zero).any()
+
+
+def test_the_critic_may_have_betas_of_its_own():
+    trainer = trainer_for("wan-dmd-tiny", "optimizer.betas=[0.5,0.6]", "distill.critic_betas=[0,0.999]")
+    assert [one.objective.optimizer.betas for one in trainer.optimizers] == [(0, 0.999), (0.5, 0.6)]
+    with pytest.raises(UsageError, match="critic_betas must be"):
+        trainer_for("wan-dmd-tiny", "distill.critic_betas=[0,1]")
 
 
 def test_a_lora_target_may_have_a_wildcard():

@@ -115,6 +115,12 @@ def test_trajectories_are_the_teachers_under_diffusers_euler_scheduler():
     assert not any(torch.equal(states[0], other) for other in others)
 
 
+def test_the_ode_student_may_lose_its_caption():
+    for chance, has_text in ((0, True), (1, False)):
+        [batch] = trainer_for(*ODE, f"distill.caption_dropout={chance}").batches(1)
+        assert bool(batch.tensors["text_embedding"].any()) == has_text
+
+
 def test_the_ode_loss_is_the_error_of_the_clean_prediction_on_noisy_frames():
     trainer = trainer_for(*ODE, "batch_size=6")
     recipe, tensors = trainer.recipe, trainer.batches(1)[0].tensors

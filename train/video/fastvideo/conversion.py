@@ -20,6 +20,8 @@ from twinops.train.video.fastvideo.script import BACKEND, gap_in
 VSA = "VIDEO_SPARSE_ATTN"
 DENSE = "FLASH_ATTN", "TORCH_SDPA"
 SIGMA_FLAGS = "weighting_scheme", "logit_mean", "logit_std", "mode_scale"
+CAUSAL = "self-forcing", "ode"
+CAUSAL_FRAMES = 21  # the most that FastVideo's causal Wan sees without a window
 UNREAD = "FastVideo does not read it either"
 
 _SCHEDULES = "constant", "constant_with_warmup", "linear", "cosine", "cosine_with_min_lr"
@@ -112,8 +114,9 @@ class TrainingConversion(Conversion):
         out, preset = self.flags.left.get(self.key("output_dir"), []), self.model.preset
         if why := next(filter(None, map(gap_in, out)), None):
             self.ignore(["output_dir"], f"{why}: give `twinops train` an --out")
-        if self.settings["recipe"] != "flow" and f"{preset}-dmd" in PRESETS:
-            preset += "-dmd"
+        if self.settings["recipe"] != "flow":
+            self.ignore((*SIGMA_FLAGS, "precondition_outputs"), "it is for fine-tuning")
+            preset += "-dmd" * (f"{preset}-dmd" in PRESETS)
         if preset == "hunyuan":
             self.settings["flow.embedded_guidance"] = 6.0  # FastVideo's model takes this when it is given none
         if preset.startswith("wan22-5b"):
@@ -232,18 +235,25 @@ class TrainingConversion(Conversion):
         """Convert the critic's optimizer and the student's inputs. `schedule` is the student's."""
         if rate := self.take("fake_score_learning_rate", number):
             self.settings["distill.critic_lr"] = rate
-        for name, read, default, students in (
-            ("fake_score_lr_scheduler", str, "constant", schedule),
-            ("fake_score_betas", numbers, [0.9, 0.999], self.settings["optimizer.betas"]),
-        ):
-            if not self.has(name) and default != students:
-                self.note(name, f"the critic has the student's {students}, where FastVideo's would have {default}")
-            self.require(name, read, students, f"the critic's must be the student's, {students}")
+        if (betas := self.take("fake_score_betas", numbers, [0.9, 0.999])) != self.settings["optimizer.betas"]:
+            self.settings["distill.critic_betas"] = betas
+        if not self.has(name := "fake_score_lr_scheduler") and schedule != "constant":
+            self.note(name, f"the critic has the student's {schedule}, where FastVideo's would be constant")
+        self.require(name, str, schedule, f"the critic's must be the student's, {schedule}")
         self.copy("training_cfg_rate", "distill.caption_dropout", number, 0.0)
-        self.ignore((*SIGMA_FLAGS, "precondition_outputs"), "it is for fine-tuning")
         self.settings["distill.simulate"] = simulates
         if simulates:
             self.generated_size()
+
+    def require_constant(self, schedule: str) -> None:
+        """Refuse a schedule that FastVideo would advance for the student only when it updates it."""
+        if (every := self.settings["distill.student_every"]) > 1 and schedule != "constant":
+            why = f"FastVideo's student would go through it {every} times as slowly as the critic"
+            self.refuse("lr_scheduler", f"{why}, so it must be constant")
+
+    def causal_attention(self, block: int, window: int = CAUSAL_FRAMES, sink: int = 0) -> None:
+        self.settings |= {"attention.kind": "causal", "attention.sparsity": 0.0, "attention.block_frames": block}
+        self.settings |= {"attention.window_frames": window, "attention.sink_frames": sink}
 
     def generated_size(self) -> None:
         """Give the clips that start from noise the length that FastVideo gives them."""

@@ -3,17 +3,19 @@
 import re
 
 from twinops.errors import UsageError
-from twinops.train.video.fastvideo.conversion import UNREAD, VSA, Imported, TrainingConversion
+from twinops.train.video.fastvideo.catalogue import Model
+from twinops.train.video.fastvideo.conversion import CAUSAL, CAUSAL_FRAMES, UNREAD, VSA, Imported, TrainingConversion
 from twinops.train.video.fastvideo.flags import count, number, numbers, switch, whole
 from twinops.train.video.fastvideo.script import BACKEND
 
-_OTHER_METHODS = re.compile("self_forcing|ode_|ode\\b|causal|consistency|anyflow|_rl_|nft")
+_OTHER_METHODS = re.compile("ode_|ode\\b|causal|consistency|anyflow|_rl_|nft")
 _DISTILLING = (
     *("real_score_model_path", "fake_score_model_path", "dmd_denoising_steps", "generator_update_interval"),
     *("real_score_guidance_scale", "min_timestep_ratio", "max_timestep_ratio", "simulate_generator_forward"),
     *("warp_denoising_step", "fake_score_learning_rate", "fake_score_lr_scheduler", "fake_score_betas"),
 )
 _PREVIEWS = "validation_dataset_file", "validation_steps", "validation_sampling_steps", "validation_guidance_scale"
+_EMA = "ema_decay", "ema_start_step", "use_ema"
 _SPARSE = "vsa_sparsity", "vsa_decay_rate", "vsa_decay_interval_steps"
 
 
@@ -45,9 +47,14 @@ class LegacyConversion(TrainingConversion):
         self.copy("max_grad_norm", "optimizer.clip_norm", number, 0.0)
         ranks = self.ranks(sequence_over_all=False)
         self.copy("dist_timeout", "parallel.timeout", number)
-        self._attention(distils=recipe != "flow")
+        if recipe in CAUSAL:
+            self._causal_model()
+        else:
+            self._attention(distils=recipe == "dmd")
         if recipe == "flow":
             self._fine_tuning()
+        elif recipe == "ode":
+            self._ode()
         else:
             self._distillation(schedule)
         self._validation()
@@ -70,8 +77,10 @@ class LegacyConversion(TrainingConversion):
             self.refuse("inference_mode", "this is no training command: see `twinops generate`")
         if mode not in ("", "finetuning", "distillation"):
             self.refuse("mode", "a training command has finetuning or distillation")
+        if "self_forcing" in entry_point or "ode_causal" in entry_point:
+            return "self-forcing" if "self_forcing" in entry_point else "ode"
         if _OTHER_METHODS.search(entry_point):
-            raise UsageError(f"{entry_point} is neither fine-tuning nor DMD, which are what twinops has")
+            raise UsageError(f"{entry_point} is not fine-tuning, DMD, Self-Forcing or its ODE initialisation")
         distils = "distill" in (entry_point or mode) if entry_point or mode else any(map(self.has, _DISTILLING))
         return "dmd" if distils else "flow"
 
@@ -101,13 +110,52 @@ class LegacyConversion(TrainingConversion):
                 sparsity = reached
         self.settings |= {"attention.kind": "vsa", "attention.sparsity": sparsity}
 
+    def _causal_model(self) -> None:
+        self.require("override_transformer_cls_name", str, "CausalWanTransformer3DModel", "the student is causal")
+        if not self.model.preset.startswith("wan") or self.model.has_experts:
+            self.refuse("model_path", "a causal student is one Wan transformer")
+        self.require_backend(self.take("attention_backend", str) or self.flags.backend)
+        self.ignore(_SPARSE, "FastVideo's causal Wan has no VSA either")
+        self.causal_attention(self.take("num_frame_per_block", count, 3))
+
+    def _ode(self) -> None:
+        self.copy("flow_shift", "flow.shift", number, self.model.shift)
+        if teacher := self.copy("real_score_model_path", "distill.teacher", str):
+            self.settings.pop("negative_prompt", None)
+            if negative := Model.at(teacher, "wan").negative_prompt:
+                self.settings["negative_prompt"] = negative
+        else:
+            self.refuse("real_score_model_path", "the trajectories are made anew: name the model that made FastVideo's")
+        # As FastVideo's preprocessing and its trainer fix them.
+        self.settings |= {"distill.teacher_steps": 48, "distill.guidance": 6.0}
+        self.settings |= {"distill.timesteps": [1000.0, 750.0, 500.0, 250.0], "distill.warp": True}
+        self.note("data_path", "only its text is read, and the teacher makes the trajectories before the first step")
+        self.require("warp_denoising_step", switch, True, "FastVideo needs it too")
+        self.copy("training_cfg_rate", "distill.caption_dropout", number, 0.0)
+        self.generated_size()
+        self.ignore(_DISTILLING, "FastVideo's ODE initialisation does not train by it either")
+        self.ignore(_EMA, "FastVideo keeps no EMA here either")
+
+    def _self_forcing(self, schedule: str) -> None:
+        self.copy("dfake_gen_update_ratio", "distill.student_every", count, 5)
+        self.require_constant(schedule)
+        self.copy("same_step_across_blocks", "distill.same_step", switch, False)
+        self.copy("context_noise", "distill.context_noise", number, 0.0)
+        self.require("last_step_only", switch, False, "each of the student's steps is trained")
+        self.require("independent_first_frame", switch, False, "the first block is as long as the others")
+        if self.settings.get("data.latent_frames", CAUSAL_FRAMES) != CAUSAL_FRAMES:
+            why = f"FastVideo would draw a length from {CAUSAL_FRAMES} up, and score only its end"
+            self.refuse("num_latent_t", f"{why}, so it must be {CAUSAL_FRAMES}")
+        self.ignore(("generator_update_interval", "simulate_generator_forward"), UNREAD)
+        self.ignore(("enable_gradient_masking", "gradient_mask_last_n_frames"), UNREAD)
+
     def _fine_tuning(self) -> None:
         self.settings["flow.shift"] = 1.0
         self.copy("flow_shift", "sample.shift", number, self.model.shift)
         self.note("flow_shift", "it is for validation clips alone, since FastVideo fine-tunes with a shift of 1")
         self.fine_tuning(mode_scale=1.29)
         self.ignore(_DISTILLING, "the command fine-tunes, and does not distil")
-        self.ignore(("ema_decay", "ema_start_step", "use_ema"), "FastVideo keeps an EMA only when it distils")
+        self.ignore(_EMA, "FastVideo keeps an EMA only when it distils")
 
     def _distillation(self, schedule: str) -> None:
         self.copy("flow_shift", "flow.shift", number, self.model.shift)
@@ -116,18 +164,22 @@ class LegacyConversion(TrainingConversion):
         self.copy("fake_score_model_path", "distill.critic", str, pipeline)
         self.copy("dmd_denoising_steps", "distill.timesteps", numbers)
         self.copy("warp_denoising_step", "distill.warp", switch, False)
-        self.copy("generator_update_interval", "distill.student_every", count, 5)
+        if forces := self.settings["recipe"] == "self-forcing":
+            self._self_forcing(schedule)
+        else:
+            self.copy("generator_update_interval", "distill.student_every", count, 5)
         self.settings["distill.min_noise"] = self.take("min_timestep_ratio", number, 0.2) or 0.001
         self.copy("max_timestep_ratio", "distill.max_noise", number, 0.98)
         self.settings["distill.guidance"] = guidance = 1 + self.take("real_score_guidance_scale", number, 3.5)
         self.note("real_score_guidance_scale", f"{guidance:g}, since guidance here counts from the negative prompt")
-        self.distillation(schedule, simulates=self.take("simulate_generator_forward", switch, False))
+        self.distillation(schedule, simulates=forces or self.take("simulate_generator_forward", switch, False))
         self.copy("ema_decay", "ema.decay", number, 0.999)
         self.copy("ema_start_step", "ema.start_step", whole)
         self.copy("use_ema", "sample.ema", switch)
-        self.ignore(_PREVIEWS[2:], "a student is sampled at its own steps, without guidance")
 
     def _validation(self) -> None:
+        if self.settings["recipe"] != "flow":
+            self.ignore(_PREVIEWS[2:], "a student is sampled at its own steps, without guidance")
         if not self.take("log_validation", switch):
             self.settings["validation.every"] = 0
             return self.ignore(_PREVIEWS, "--log_validation is off")

@@ -4,7 +4,15 @@ import re
 from typing import Any
 
 from twinops.errors import UsageError
-from twinops.train.video.fastvideo.conversion import SIGMA_FLAGS, UNREAD, VSA, Imported, TrainingConversion
+from twinops.train.video.fastvideo.conversion import (
+    CAUSAL,
+    CAUSAL_FRAMES,
+    SIGMA_FLAGS,
+    UNREAD,
+    VSA,
+    Imported,
+    TrainingConversion,
+)
 from twinops.train.video.fastvideo.flags import Flags, count, names, number, numbers, switch, whole
 from twinops.train.video.noise import TIMESTEPS, shift_sigma
 
@@ -25,7 +33,7 @@ _SECTIONS = {
     "method": ("fake_score_learning_rate", "fake_score_betas", "fake_score_lr_scheduler"),
 }
 _KEYS = {name: f"{section}.{name}" for section, names in _SECTIONS.items() for name in names}
-_RECIPES = {"FineTuneMethod": "flow", "DMD2Method": "dmd"}
+_RECIPES = {"FineTuneMethod": "flow", "DMD2Method": "dmd", "SelfForcingMethod": "self-forcing", "KDCausalMethod": "ode"}
 _MODEL_SHIFTS = {"WanModel": 3.0, "WanCausalModel": 3.0, "HunyuanModel": 7.0}
 _CALLBACKS = {"GradNormClipCallback": "grad_clip", "EMACallback": "ema", "ValidationCallback": "validation"}
 _ROLLOUTS = dict.fromkeys(("simulate", "sim"), True) | dict.fromkeys(("data_latent", "data", "vae_latent"), False)
@@ -69,6 +77,11 @@ class ModularConversion(TrainingConversion):
                 why = f"it is for validation clips alone, since FastVideo trains with {_STUDENT}.flow_shift"
                 self.note("pipeline.flow_shift", f"{why}, which is {own_shift:g}")
             self.fine_tuning(mode_scale=1.0)
+        elif recipe == "ode":
+            self._ode(shift)
+        elif recipe == "self-forcing":
+            self._self_forcing()
+            self._distillation(schedule, shift, shift)
         else:
             self._distillation(schedule, own_shift, shift)
         self._callbacks()
@@ -88,8 +101,8 @@ class ModularConversion(TrainingConversion):
         if method not in _RECIPES:
             raise UsageError(f"twinops has no method like {method}: it has {', '.join(_RECIPES)}")
         self.settings["recipe"] = _RECIPES[method]
-        if kind == "WanCausalModel":
-            self.refuse(f"{_STUDENT}._target_", f"twinops has no {method} for a causal model")
+        if (is_causal := kind == "WanCausalModel") != (_RECIPES[method] in CAUSAL):
+            self.refuse(f"{_STUDENT}._target_", f"{method} is {'not ' * is_causal}for a causal model")
         self.open_model(place, kind)
         if kind == "HunyuanModel":
             self.note(f"{_STUDENT}._target_", "the text's padding is masked, where FastVideo's trainer attends to it")
@@ -128,12 +141,51 @@ class ModularConversion(TrainingConversion):
             backend = VSA
         elif re.search("turbodiffusion|turbowan", self.model.name):  # for which FastVideo chooses this one
             self.require_backend("SLA_ATTN", name)
+        if self.settings["recipe"] in CAUSAL:
+            self.no_effect += ["--training.vsa.sparsity: FastVideo's causal Wan has no VSA either"] * bool(sparsity)
+            return
         if backend == VSA and not self.model.preset.startswith("wan"):
             self.refuse("training.vsa.sparsity", "FastVideo has no VSA for this model")
         if sparsity and backend != VSA:
             self.no_effect.append("--training.vsa.sparsity: attention is dense")
         kind, sparsity = ("vsa", sparsity) if backend == VSA else ("dense", 0.0)
         self.settings |= {"attention.kind": kind, "attention.sparsity": sparsity}
+
+    def _causal_model(self, block: int) -> None:
+        window = self.take("pipeline.dit_config.local_attn_size", whole, -1)
+        sink = self.take("pipeline.dit_config.sink_size", whole, 0)
+        if window == -1:
+            window, sink = max(CAUSAL_FRAMES, self.settings.get("data.latent_frames", 0)), 0
+        self.causal_attention(block, window, sink)
+
+    def _self_forcing(self) -> None:
+        self._causal_model(block := self.take("method.chunk_size", count, 3))
+        if rest := self.settings.get("data.latent_frames", 0) % block:
+            self.note("num_latent_t", f"the {rest} frames left over are a last block, where FastVideo's join the first")
+        self.copy("method.same_step_across_blocks", "distill.same_step", switch, False)
+        self.copy("method.context_noise", "distill.context_noise", number, 0.0)
+        self.copy("method.start_gradient_frame", "distill.first_gradient_frame", whole, 0)
+        self.require("method.student_sample_type", str.lower, "sde", "each step adds fresh noise, as under sde")
+        self.require("method.last_step_only", switch, False, "each of the student's steps is trained")
+        self.require("method.enable_gradient_in_rollout", switch, True, "the student would learn nothing")
+        self.ignore(("method.min_timestep_ratio", "method.max_timestep_ratio"), "FastVideo reads it only in DMD")
+        self.ignore([f"{_STUDENT}.num_frames_per_block"], "a rollout's blocks have method.chunk_size")
+
+    def _ode(self, shift: float) -> None:
+        self._causal_model(block := self.take(f"{_STUDENT}.num_frames_per_block", count, 3))
+        if self.take("method.num_frames_per_block", count, 3) != block:
+            self.refuse("method.num_frames_per_block", f"it must be the student's, {block}")
+        self.settings |= {"flow.shift": shift, "distill.teacher": self._other_model("teacher", trainable=False)}
+        if not (timesteps := self.take("method.t_list", numbers, [])[:-1]):
+            self.refuse("method.t_list", "the method needs the student's timesteps, and then 0")
+        self.require("method.student_sample_steps", count, len(timesteps), "it must be one less than t_list is long")
+        self.settings |= {"distill.timesteps": timesteps, "distill.warp": False, "distill.guidance": 1.0}
+        self.copy("method.teacher_inference_steps", "distill.teacher_steps", count, 48)
+        self.require("training_cfg_rate", number, 0.0, "every trajectory is made with its caption")
+        self.note("method._target_", "a block may also be clean, as the cache will be, and the loss is not halved")
+        self.generated_size()
+        self.ignore(["method.teacher_guidance_scale"], "FastVideo never guides its teacher; distill.guidance would")
+        self.ignore(["method.teacher_path_cache"], "the trajectories are made anew, in distill.trajectories")
 
     def _other_model(self, role: str, *, trainable: bool) -> str | None:
         """Return where a teacher or a critic starts from."""
@@ -159,12 +211,8 @@ class ModularConversion(TrainingConversion):
         self.settings["distill.critic"] = self._other_model("critic", trainable=True)
         if not self._lora("models.critic").items() <= self.settings.items():
             self.refuse("models.critic.lora", "student and critic have the same LoRA, or none")
-        self.settings["distill.student_every"] = every = max(1, self.take("method.generator_update_interval", whole, 1))
-        if every > 1 and schedule != "constant":
-            why = (
-                f"FastVideo's student would go through it {every} times as slowly as the critic, so it must be constant"
-            )
-            self.refuse("lr_scheduler", why)
+        self.settings["distill.student_every"] = max(1, self.take("method.generator_update_interval", whole, 1))
+        self.require_constant(schedule)
         timesteps = self.take("method.dmd_denoising_steps", numbers, [])
         warps = self.take("method.warp_denoising_step", switch, False)
         if not timesteps:

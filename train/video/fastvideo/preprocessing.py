@@ -5,6 +5,7 @@ from pathlib import Path
 from twinops.train.video.fastvideo.conversion import UNREAD, Conversion, Imported
 from twinops.train.video.fastvideo.flags import Flags, count, number, switch
 
+_TASKS = "t2v", "i2v", "text_only", "ode_trajectory"
 _SHARED = "model_path", "mode", "workload_type"
 
 
@@ -39,9 +40,11 @@ class PreprocessingConversion(Conversion):
         else:
             task = self.take(task_name := "preprocess_task", str.lower, "t2v")
             clips, out = self._path("data_merge_path"), self._path("output_dir") / "combined_parquet_dataset"
-        if task not in ("t2v", "i2v", "text_only"):
-            self.refuse(task_name, f"twinops prepares t2v, i2v and text_only, and not {task}")
-        self._clips(has_clips=task != "text_only")
+        if task not in _TASKS:
+            self.refuse(task_name, f"it must be one of {', '.join(_TASKS)}")
+        if task == "ode_trajectory":
+            self.note(task_name, "only the text is encoded, since the ode recipe makes its own trajectories")
+        self._clips(has_clips=task in ("t2v", "i2v"))
         table = self.table(self.model.preset, 1)
         return Imported(table, self.flags.launched or 1, str(out), self.converted, self.no_effect, str(clips))
 

@@ -135,9 +135,10 @@ class DistillationRecipe(StudentRecipe):
         )
         self.place_negative(device)
         critic_lr = config.optimizer.lr if config.distill.critic_lr is None else config.distill.critic_lr
+        critics = replace(config.optimizer, lr=critic_lr, betas=config.distill.critic_betas or config.optimizer.betas)
         # The critic comes first, so that each row of the metrics has a loss.
         objectives = [
-            Objective(CRITIC, self.critic, replace(config.optimizer, lr=critic_lr), may_be_silent=self.critic.idle),
+            Objective(CRITIC, self.critic, critics, may_be_silent=self.critic.idle),
             Objective(
                 STUDENT, self.model, config.optimizer, every=config.distill.student_every, may_be_silent=self.model.idle
             ),

@@ -50,7 +50,8 @@ class OdeRecipe(StudentRecipe):
 
     def batch(self, step: int, samples: range) -> Batch:
         drawn = [self._mixed(step, sample, *self._drawn(sample)) for sample in samples]
-        return self.collate(drawn, self.shape_of(self.order.row(samples[0])), 0.0)
+        batch = self.collate(drawn, self.shape_of(self.order.row(samples[0])), 0.0)
+        return self.drop_captions(batch, step, samples, self.config.distill.caption_dropout)
 
     def _held_out_batch(self, samples: Sequence[int], rows: Sequence[Row]) -> Batch:
         drawn = [self._mixed(0, sample, row, 0) for sample, row in zip(samples, rows, strict=True)]
