@@ -11,6 +11,7 @@ v1/eval.json is v1/model's score on v1/text.jsonl.
 v1/unfinished is a `prepare` of v1/text.jsonl in batches of five, killed before it entered the fourth in its journal.
 v2/model is v1/model exported again, with the remote code that transformers runs.
 v2/experts is a LoRA on two experts with random weights, after six steps, less its last checkpoint.
+v2/causal is four steps of the recipe ode, less its last checkpoint, and the trajectories of its random teacher.
 """
 
 import json
@@ -90,6 +91,16 @@ def test_a_branch_on_a_mixture_resumes_into_the_same_steps(twinops, tmp_path):
     assert twinops("train", "--out", run, "--resume", *data).status == 0
     for key in ("step", "loss", "grad_norm", "lr", "validation_loss", "validation_loss/other"):
         assert column(run, key) == pytest.approx(column(V2 / "branch/run", key), rel=1e-5)
+
+
+def test_a_causal_run_resumes_on_its_stored_trajectories(twinops, tmp_path):
+    run, kept = (shutil.copytree(V2 / "causal" / name, tmp_path / name) for name in ("run", "trajectories"))
+    resumed = twinops("train", "--out", run, "--resume", "--set", f"distill.trajectories={kept}")
+    assert resumed.status == 0 and len(list(kept.iterdir())) == 3
+    for key in ("step", "loss", "grad_norm"):
+        assert column(run, key) == pytest.approx(column(V2 / "causal/run", key), rel=1e-4)
+    stored = models.load(V2 / "causal/run/checkpoints/step-00000002").attention
+    assert stored == models.VideoAttention(kind="causal", block_frames=2, window_frames=3, sink_frames=1)
 
 
 def test_a_score_has_the_same_keys_and_figures(twinops, tmp_path):

@@ -99,7 +99,6 @@ _TINY_CAUSAL = replace(
     _TINY,
     attention=VideoAttention(kind="causal", block_frames=2, window_frames=6),
     ramp=RampConfig(),
-    data=replace(_TINY.data, frames=11),
     distill=DistillConfig(timesteps=(1000.0, 100.0), warp=True, guidance=1.0, teacher_steps=10, noises_per_prompt=32),
 )
 _WAN_CAUSAL = replace(

@@ -18,6 +18,7 @@ from twinops.models import FrameCache, VideoAttention
 from twinops.models.video.folders import assemble
 from twinops.models.video.wan_decoder import StreamingDecoder
 from twinops.ops import Ops
+from twinops.parity import Gate
 from twinops.train.step import recomputing
 
 FRAME = 6  # tokens
@@ -150,3 +151,19 @@ def test_decoding_in_parts_is_diffusers_decoding_of_the_whole(more):
         assert_near(torch.cat([decoder(part) for part in latent.split(lengths, 1)], 1), wanted)
     assert_near(StreamingDecoder(vae, Ops(), torch.bfloat16)(latent).float(), wanted, bound=0.05)
     assert torch.equal(vae.decode(latent[None]).sample[0], wanted)  # it is left as it was
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+@torch.no_grad()
+def test_the_decoder_passes_the_gate_in_bf16(device, request):
+    if device == "cpu":
+        request.getfixturevalue("uncompiled")
+    torch.manual_seed(0)
+    vae = perturbed(diffusers.AutoencoderKLWan(base_dim=24, z_dim=16, dim_mult=[1] * 4, num_res_blocks=1)).to(device)
+    gate, latent = Gate("fast", device), torch.randn(16, 3, 2, 3, device=device)
+    with gate.admitting():
+        pixels = StreamingDecoder(vae, gate.ops, torch.bfloat16)(latent)
+    assert_near(pixels.float(), vae.decode(latent[None]).sample[0], bound=0.05)
+    assert gate.certified_ops == ["rms_norm"]

@@ -10,6 +10,7 @@ import diffusers
 import pytest
 import torch
 
+from benchmarks.video import stream as benchmark
 from tests.train.video.helpers import assert_near
 from tests.train.video.pipelines import wan_pipeline
 from tests.train.video.test_sampling import CPU, Clip
@@ -153,3 +154,9 @@ def test_a_stream_that_goes_bad_leaves_the_earlier_file(tmp_path):
     with pytest.raises(RunError, match="is not finite"):
         write_mp4(path, decode_blocks(clip.arguments[0], spoiled()), 8.0)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"earlier"
+
+
+@pytest.mark.slow
+def test_the_benchmark_streams_past_the_window(capsys):
+    benchmark.main("wan-self-forcing-tiny", 53, 4, ["ops=reference", "device=cpu"])
+    assert "a block of 8 frames" in (out := capsys.readouterr().out) and "at frame 37" in out
