@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.train.parallel import plants
@@ -76,3 +77,24 @@ def test_groups_of_ranks_share_the_prompts_and_each_clips_tokens(twinops, small)
     assert len(alone) == 3
     torch.testing.assert_close(shared, alone)
     assert "This would work: --sequence-parallel 3" in command(3, *words, "no", "--sequence-parallel", 2)[0].err
+
+
+def keeping_streams(name):
+    decode_blocks = sampling.decode_blocks
+
+    def keeping(encoders, blocks):
+        torch.save(kept := list(blocks), f"{name}.pt")
+        return decode_blocks(encoders, kept)
+
+    sampling.decode_blocks = keeping
+
+
+@pytest.mark.slow
+def test_ranks_share_each_block_of_a_stream(twinops, small):
+    assert twinops("train", small("wan-ode-tiny", 3), "--steps", 1, "--out", "run").status == 0
+    words = ["generate", "--model", "run", "--prompt", "a red circle", "--frames", 21, "--sink-frames", 1, "--out"]
+    for ranks, name in ((1, "alone"), (2, "shared")):
+        succeed(command(ranks, *words, f"{name}.mp4", plant=partial(keeping_streams, name)))
+    alone = torch.load("alone.pt")
+    assert len(alone) == 6 and Path("shared.mp4").is_file()
+    torch.testing.assert_close(torch.load("shared.pt"), alone)

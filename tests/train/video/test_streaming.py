@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from benchmarks.video import stream as benchmark
-from tests.train.video.helpers import assert_near
-from tests.train.video.pipelines import wan_pipeline
+from tests.train.video.helpers import assert_near, write_clips
+from tests.train.video.pipelines import wan22_pipeline, wan_pipeline
 from tests.train.video.test_sampling import CPU, Clip
 from tests.train.video.test_self_forcing import SIGMAS, Oracle
 from twinops import models
@@ -126,6 +126,15 @@ def test_flags_that_a_causal_model_cannot_honour_are_refused(twinops, published,
 def test_a_window_is_refused_for_a_model_that_is_not_causal(twinops, published, tmp_path):
     edit(shutil.copytree(published, tmp_path / "plain") / "model_index.json", _class_name="WanPipeline")
     assert "are for a causal model" in twinops("generate", "--model", "plain", *SIZE, "--sink-frames", 1).err
+
+
+@pytest.mark.parametrize(("kind", "message"), [("t2v", "has two experts"), ("ti2v", "leave out the image")])
+def test_causal_pipelines_that_are_run_in_another_way_are_refused(twinops, kind, message, tmp_path):
+    wan22_pipeline(kind).save_pretrained(tmp_path / "pipeline")
+    edit(tmp_path / "pipeline/model_index.json", _class_name="WanCausalDMDPipeline")
+    image = ["--image", write_clips(tmp_path, 1) / "0.mp4"] * (kind == "ti2v")
+    words = "--prompt", "red", "--frames", 5, "--height", 32, "--width", 32
+    assert message in twinops("generate", "--model", "pipeline", *words, *image).err
 
 
 def test_an_export_stays_causal_and_diffusers_cannot_sample_it(twinops, published, tmp_path):
