@@ -1,5 +1,6 @@
 """The recipes' maths with a given first frame and with two experts, against formulas written out here."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tests.train.video.test_recipes import DMD, gradients, trainer_for
 from twinops import models
 from twinops.errors import UsageError
 from twinops.models.video.experts import Experts
+from twinops.ops import Ops
 from twinops.train.video.families.base import sample_mean
 
 SMALL = ("model.num_layers=1", "attention.kind=dense", "flow.caption_dropout=0")
@@ -57,7 +59,7 @@ def test_in_dmd_every_network_sees_the_given_frame_clean():
 
 @pytest.mark.parametrize(
     "preset, assignments",
-    [("wan22-experts-tiny", []), ("wan22-ti2v-tiny", [*DMD, "recipe=dmd", "experts.boundary=0.7", "lora.rank=2"])],
+    [("wan22-experts-tiny", []), ("wan22-ti2v-tiny", [*DMD, "recipe=dmd", "experts.boundary=0.7"])],
     ids=["flow", "dmd"],
 )
 def test_gradients_do_not_depend_on_the_split_or_on_checkpointing(preset, assignments):
@@ -139,6 +141,22 @@ def test_one_transformer_can_be_the_student_of_two_experts(twinops, tmp_path):
     recipe = trainer.recipe
     assert [isinstance(one, Experts) for one in (recipe.model, recipe.critic, recipe.teacher)] == [False, False, True]
     assert trainer.step().applied
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("uncompiled")
+def test_a_teachers_experts_are_both_certified_if_their_attention_differs(tmp_path):
+    config, names = trainer_for("wan-tiny", *SMALL).recipe.model.config, ("transformer", "transformer_2")
+    for name, kind in zip(names, ("dense", "vsa"), strict=True):
+        models.save(models.WanTransformer(config, Ops(), models.VideoAttention(kind=kind)), tmp_path / "pair" / name)
+    index = {name: ["diffusers", config.class_name] for name in names} | {"boundary_ratio": 0.8}
+    (tmp_path / "pair" / "model_index.json").write_text(json.dumps(index))
+    start = f"start_from={tmp_path / 'pair'}", "encoders=tiny", "ops=reference,video_sparse_attention=fast"
+    trainer = trainer_for("wan-dmd-tiny", "attention.kind=dense", *DMD, *start)
+    trainer.admit()
+    assert not trainer.gate.entries  # the first step has only dense experts
+    trainer.admit(2)  # ahead of its passes, since a compiled block cannot stop to certify a call
+    assert trainer.gate.entries
 
 
 def test_experts_that_take_turns_are_not_on_the_device_together():

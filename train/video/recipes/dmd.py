@@ -167,6 +167,7 @@ class DistillationRecipe(StudentRecipe):
         for role in roles:
             student, score = self._expert_timesteps(step, role)
             batch = on_host(batch, {f"{role}.expert_timestep": student, f"{role}.score_expert_timestep": score})
+            batch = on_host(batch, {f"{role}.{name}": 0 for name in self._unlike_experts(score)})
         rollouts = {}
         for role in roles:
             # The tensor's length tells the loss how many steps to roll out, without a device sync.
@@ -198,6 +199,14 @@ class DistillationRecipe(StudentRecipe):
         """Return the student's and the score's timestep that choose the experts of a whole step."""
         generator = self.generator(step, 0, f"{role} experts")
         return self.timesteps[self._chosen_step(generator)], TIMESTEPS * self._score_sigma(generator)
+
+    def _unlike_experts(self, timestep: float) -> list[str]:
+        """Name the experts for `timestep` that attend unlike their other one. A batch with a new name is certified."""
+        return [
+            f"{role}.{expert_for(timestep, boundary)}"
+            for role, boundary in self._boundaries.items()
+            if boundary is not None and self.origins[role].attention != self.origins[role + SECOND].attention
+        ]
 
     def _submodule_at(self, objective: str, step: int) -> str:
         student, score = self._expert_timesteps(step, objective)
