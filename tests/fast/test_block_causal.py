@@ -10,7 +10,8 @@ from torch.testing import assert_close
 from tests.fast.test_attention_costs import LargestTensor
 from tests.fast.test_causal_attention import results
 from twinops import fast, reference
-from twinops.parity import Gate
+from twinops.fast.block_causal.torch import _seen
+from twinops.parity import Gate, ParityFailure
 
 
 def rolling_mask(tokens, cached, block, window, sink):
@@ -50,6 +51,23 @@ def test_it_builds_no_mask_and_no_scores():
     with LargestTensor() as largest:
         fast.block_causal_attention(q, q, q, block_size=256, window=600, sink=50).sum().backward()
     assert largest.elements == q.numel()
+
+
+FAULTS = {
+    "no sink": lambda x, sink, recent, end: _seen(x, 0, recent, end),
+    "a key too many": lambda x, sink, recent, end: _seen(x, sink, recent, end + 1),
+    "no gradient for the sink": lambda x, sink, *ends: _seen(
+        torch.cat([x[:, :sink].detach(), x[:, sink:]], 1), sink, *ends
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_the_gate_refuses_a_planted_fault(fault, monkeypatch, tmp_path):
+    monkeypatch.setenv("TWINOPS_CACHE", str(tmp_path))
+    monkeypatch.setattr("twinops.fast.block_causal.torch._seen", FAULTS[fault])
+    with (gate := Gate("fast", "cpu")).admitting(), pytest.raises(ParityFailure, match="block_causal_attention"):
+        gate.ops.block_causal_attention(*draw(24, 16), block_size=8, window=20, sink=4)
 
 
 @pytest.mark.gpu
