@@ -1,6 +1,6 @@
 """Real processes on loopback: over gloo on CPUs, or over NCCL with all ranks on one GPU.
 
-On CPUs they are forked from a server that has done the slow imports once.
+They are forked from a server that has done the slow imports once.
 """
 
 import multiprocessing
@@ -20,9 +20,10 @@ from twinops.train.parallel.spawning import environments
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
-# Importing diffusers starts CUDA's driver, which a forked process then cannot use.
-_CONTEXTS = {"cpu": multiprocessing.get_context("forkserver"), "cuda": multiprocessing.get_context("spawn")}
-_CONTEXTS["cpu"].set_forkserver_preload(
+# Importing diffusers would otherwise start CUDA's driver, which a forked process then cannot use.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
     [
         "twinops.train",
         "twinops.train.parallel.saving",
@@ -74,7 +75,7 @@ def on_ranks(count, function, *arguments, changes=None, device="cpu", exact=True
         for rank, environment in enumerate(environments(count)):
             environment |= (_sharing_a_gpu(rank) if on_gpu else {}) | (changes or {}).get(rank, {})
             given = (environment, os.getcwd(), logs, function, arguments, on_gpu and exact)
-            ranks.append(_CONTEXTS[device].Process(target=_start, args=given))
+            ranks.append(_CONTEXT.Process(target=_start, args=given))
         deadline = time.monotonic() + _SECONDS[device]
         try:
             for rank in ranks:
