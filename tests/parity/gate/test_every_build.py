@@ -62,8 +62,9 @@ def test_training_validation_and_sampling_launch_only_what_a_verdict_saw(twinops
         "logging.tensorboard=false",
         f"compile={str(compiled).lower()}",
     ]
-    changes += ["sample.tokens=4"] if preset == "lm-tiny" else ["data.validation_share=0.4"]
-    changes += ["sample.steps=2", "ramp.every=2", "ramp.rate=0.25"] * (preset not in ("lm-tiny", "vae-tiny"))
+    is_language = preset in ("lm-tiny", "kda-tiny")
+    changes += ["sample.tokens=4"] if is_language else ["data.validation_share=0.4"]
+    changes += ["sample.steps=2", "ramp.every=2", "ramp.rate=0.25"] * (not is_language and preset != "vae-tiny")
     result = twinops("train", preset, "--device", device, "--steps", 4, "--out", "run", *settings(*changes))
     assert result.status == 0, result.err
     assert "sample" in result.out and ("validation_loss" in result.out or "dmd" in preset)
