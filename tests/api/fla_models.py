@@ -12,7 +12,7 @@ import torch
 import transformers
 
 import twinops
-from benchmarks.guard_fla import fit_to_the_interpreter
+from benchmarks.guard_fla import fit_to_the_interpreter, skip_tuning
 from tests.api.language_models import IDS, shaken
 from twinops.bench.peers import import_fla
 from twinops.integrations import fla as drop_in
@@ -85,12 +85,9 @@ def compare(kind, scan, changes, ops):
 
 if __name__ == "__main__":
     import_fla()
+    skip_tuning()
     if DEVICE == "cpu":
         fit_to_the_interpreter()
-    else:  # tuning would take minutes
-        from triton.runtime.autotuner import Autotuner
-
-        Autotuner._bench = lambda *_, **__: [0.0]
     for name in sys.argv[1:]:
         compare(*MODELS[name], ops="fast" if DEVICE == "cuda" else "reference")
         print(name, "is the same", flush=True)

@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from benchmarks.guard_fla import fit_to_the_interpreter
+from benchmarks.guard_fla import fit_to_the_interpreter, skip_tuning
 from tests.api.fla_models import DEVICE, assert_near
 from tests.models.test_kda import BOUNDED, build
 from twinops import models
@@ -35,12 +35,9 @@ def compare(changes):
 
 if __name__ == "__main__":
     import_fla()
+    skip_tuning()
     if DEVICE == "cpu":
         fit_to_the_interpreter()
-    else:  # tuning would take minutes
-        from triton.runtime.autotuner import Autotuner
-
-        Autotuner._bench = lambda *_, **__: [0.0]
     for name in sys.argv[1:]:
         compare({"plain": {}, "bounded": BOUNDED}[name])
         print(name, "is the same", flush=True)
