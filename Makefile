@@ -13,7 +13,7 @@ train: .venv/installed
 test: .venv/installed-dev
 	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 
-sweep: .venv/installed-dev
+sweep: .venv/installed-dev .venv/oldest-triton
 	$(BIN)/pytest -n 2 --dist worksteal -m slow $(ARGS)
 
 lint: .venv/installed-dev
@@ -39,6 +39,11 @@ $(ENVS)/uv/bin/uv:
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)" -e ".[text]"
+	touch $@
+
+# The tests compile the Gluon kernels with it too.
+.venv/oldest-triton: .venv/installed
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ "triton==3.6.*; sys_platform == 'linux'"
 	touch $@
 
 .venv/installed-dev: .venv/installed

@@ -16,7 +16,7 @@ from twinops.bench.workloads import VARIANTS, WORKLOADS, StepWorkload
 # A kernel belongs to the first kind that its name matches.
 LANGUAGE_KINDS = {
     "matmuls": "nvjet|gemm|splitK",
-    "scan": "scan_|chunk|gate_gradients|join_",
+    "scan": "scan_|hopper_|chunk|gate_gradients|join_",
     "norms": "_norm_(forward|backward)$",
     "convolutions": "_conv_",
     "SwiGLU": "silu",

@@ -26,7 +26,7 @@ from twinops.fast.sparse_attention import (
     VIDEO_SPARSE_ATTENTION,
 )
 
-default = FastOps(default_backend)
+default = FastOps(default_backend, prefer_gluon=True)
 compiled = FastOps(compiled_backend)
 uncompiled = FastOps(lambda device: UNCOMPILED)
 

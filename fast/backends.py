@@ -1,6 +1,7 @@
 """The backends of the fast ops: which one a device gets, and how an op's body runs on one.
 
 A backend is a file in the op's folder. `triton` is triton.py; `compiled` and `uncompiled` are both torch.py.
+`gluon` has Hopper's kernels for the usual sizes, and runs those of `triton` on the others.
 """
 
 import os
@@ -19,9 +20,12 @@ import torch
 from torch import Tensor
 
 from twinops.fast.builds import current_ticket, swap_ticket
+from twinops.fast.common.configs import is_tuned
 from twinops.fast.common.steps import compiling_steps
 
 TRITON, COMPILED, UNCOMPILED, TORCH = "triton", "compiled", "uncompiled", "torch"
+GLUON = "gluon"
+KERNELS = TRITON, GLUON
 # Triton reads this when a kernel is defined, so a later change would have no effect.
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 
@@ -112,6 +116,12 @@ def _kernel_refusal(device: torch.device) -> str:
     return why_no_kernels(device) or ""
 
 
+@torch.compiler.assume_constant_result
+def runs_gluon(device: torch.device) -> bool:
+    """Return whether the device is a Hopper, on which an op takes its Gluon kernels."""
+    return why_no_kernels(device) is None and is_tuned(device)
+
+
 class SizeLimit(NamedTuple):
     """The one size that an op's kernels bound."""
 
@@ -140,7 +150,7 @@ def backend_name(backend: str) -> str:
 
 @cache
 def _module(backend: str, folder: str) -> ModuleType:
-    if backend == TRITON and not _has_triton():
+    if backend in KERNELS and not _has_triton():
         raise ModuleNotFoundError("the kernels need Triton: run `pip install triton`, or pass --ops compiled")
     return import_module(f"twinops.fast.{folder}.{TORCH if backend in (COMPILED, UNCOMPILED) else backend}")
 

@@ -13,7 +13,16 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from twinops.fast.backends import TORCH, TRITON, SizeLimit, check_triton_limits, default_backend
+from twinops.fast.backends import (
+    GLUON,
+    KERNELS,
+    TORCH,
+    TRITON,
+    SizeLimit,
+    check_triton_limits,
+    default_backend,
+    runs_gluon,
+)
 from twinops.fast.builds import current_ticket
 from twinops.reference._types import type_checked
 
@@ -63,13 +72,17 @@ class Op(Generic[Arguments, Result]):
 
 
 OPS: dict[str, Op[..., Any]] = {}
+_WITH_GLUON: set[str] = set()
 
 
 class FastOps:
-    """Every op as a method, on the backend that `choose` names for a device."""
+    """Every op as a method, on the backend that `choose` names for a device.
 
-    def __init__(self, choose: Callable[[torch.device], str]) -> None:
-        self._choose = choose
+    With `prefer_gluon`, an op that has Gluon kernels takes them in place of Triton's where they run.
+    """
+
+    def __init__(self, choose: Callable[[torch.device], str], *, prefer_gluon: bool = False) -> None:
+        self._choose, self._prefer_gluon = choose, prefer_gluon
 
     if TYPE_CHECKING:
 
@@ -78,6 +91,8 @@ class FastOps:
     def add(self, op: Op[Arguments, Result]) -> Callable[Arguments, Result]:
         """Enter an op in `OPS` and make it a method of every instance. Return it as this instance's."""
         OPS[op.name] = op
+        if GLUON in op.kernel_backends:
+            _WITH_GLUON.add(op.name)
         setattr(FastOps, op.name, type_checked(op.entry))
         return getattr(self, op.name)
 
@@ -86,8 +101,14 @@ class FastOps:
         return self._choose(device)
 
     def backend_of(self, op: str, device: torch.device) -> str:
-        """Return what runs `op` on `device`: as `backend`, or torch for an op on PyTorch's own kernels."""
-        return TORCH if OPS[op].native else self.backend(device)
+        """Return what runs `op` on `device`: as `backend`, or gluon, or torch for an op on PyTorch's own kernels."""
+        return TORCH if OPS[op].native else self._own_backend(op, device)
+
+    def _own_backend(self, op: str, device: torch.device) -> str:
+        backend = self.backend(device)
+        return (
+            GLUON if backend == TRITON and self._prefer_gluon and op in _WITH_GLUON and runs_gluon(device) else backend
+        )
 
     def begin_native(self) -> None:
         """Mark the end of the argument checks in an op that needs no `dispatch`."""
@@ -97,8 +118,10 @@ class FastOps:
 
         Raise ValueError if that backend cannot take these tensors.
         """
-        backend = self.backend(x.device)
-        if backend == TRITON:
+        backend = self._own_backend(op, x.device)
+        if backend == GLUON and not runs_gluon(x.device):
+            raise ValueError(f"the Gluon {op} needs a Hopper GPU (sm_90), and {x.device} is not: leave {op} to `fast`")
+        if backend in KERNELS:
             check_triton_limits(op, x, *others, limit=limit)
         return f"{backend}@{current_ticket()}"
 

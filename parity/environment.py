@@ -19,7 +19,7 @@ from unittest.mock import Mock
 import torch
 
 from twinops import __version__, _compat, fast
-from twinops.fast.backends import COMPILED, INTERPRETING, TORCH, TRITON, UNCOMPILED, cpp_compiler
+from twinops.fast.backends import COMPILED, INTERPRETING, KERNELS, TORCH, UNCOMPILED, cpp_compiler
 from twinops.fast.common.configs import launch_settings
 from twinops.fast.common.dispatch import LibraryOp
 from twinops.outside import OutsideKernel
@@ -57,12 +57,12 @@ def describe_environment(device: torch.device, backend: str) -> dict[str, str]:
         facts["c++_compiler"] = _version_of(compiler)
     # Inductor writes Triton on a GPU, so the compiled backend depends on it too.
     may_compile = backend not in (UNCOMPILED, TORCH, "reference")
-    if (backend == TRITON or (may_compile and device.type == "cuda")) and find_spec("triton"):
+    if (backend in KERNELS or (may_compile and device.type == "cuda")) and find_spec("triton"):
         triton = import_module("triton")
         facts["triton"] = triton.__version__ + (", interpreted" if INTERPRETING else "")
         if not (INTERPRETING or torch.version.hip):
             facts["ptxas"] = _version_of(_compat.nvidia_knobs.ptxas.path)
-    if backend == TRITON:
+    if backend in KERNELS:
         facts["launch_table"] = hashlib.sha256(launch_settings(device).encode()).hexdigest()
     if may_compile:
         facts["compiler_variables"] = _compiler_variables()

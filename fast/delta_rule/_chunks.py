@@ -7,7 +7,7 @@ from torch import Tensor
 
 from twinops.fast.delta_rule.configs import config_for
 
-FACTORS_PER_TOKEN = 7
+FACTORS_PER_TOKEN = 8
 # A piece's state is as large as this many tokens of k and v, so shorter pieces would move more than they save.
 _SHORTEST_PIECE = 256
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinops.fast.backends import TRITON, backend_name, running
+from twinops.fast.backends import KERNELS, backend_name, running
 from twinops.fast.common.dispatch import custom_op
 from twinops.fast.common.library import as_outputs, for_every_input, none_if_absent, zero_gradients
 from twinops.fast.delta_rule._chunks import ScanCall, allocate_chunks, is_one_token
@@ -45,7 +45,7 @@ def kda(
 def _allocate(call: ScanCall, want_final: bool, backend: str) -> list[Tensor]:
     final = call.v.new_empty(call.state_shape, dtype=call.state_dtype) if want_final else None
     kept: list[Tensor] = []
-    if backend_name(backend) == TRITON and not is_one_token(call):
+    if backend_name(backend) in KERNELS and not is_one_token(call):
         chunks = allocate_chunks(call)
         kept = [*chunks, allocate_products(chunks)]
     return as_outputs(call.q, call.v.new_empty(call.v.shape), final, *kept)

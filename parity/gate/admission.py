@@ -18,7 +18,7 @@ from torch import Tensor
 
 from twinops._compat import guard_scalar
 from twinops.errors import UsageError
-from twinops.fast.backends import COMPILED, TORCH, UNCOMPILED, compiling_ahead
+from twinops.fast.backends import COMPILED, GLUON, TORCH, TRITON, UNCOMPILED, compiling_ahead
 from twinops.fast.builds import LISTENERS, swap_ticket
 from twinops.fast.op import OPS, check_call
 from twinops.ops import FAST, REFERENCE, Ops, describe_choice, with_pin
@@ -61,7 +61,7 @@ def _fallbacks(op: str, backend: str) -> list[str]:
     """Return the backends that a refusal offers in place of this one."""
     if op not in OPS or backend in (COMPILED, UNCOMPILED, TORCH):
         return [REFERENCE]
-    return [FAST if ":" in backend else COMPILED, REFERENCE]
+    return [FAST if ":" in backend else TRITON if backend == GLUON else COMPILED, REFERENCE]
 
 
 class _Admitted:
@@ -123,6 +123,7 @@ class Gate:
         self._admitted: dict[Signature, _Admitted] = {}
         self._entries: dict[int, Entry] = {}  # by identity: one range serves many signatures
         self._cached = 0
+        self._told: set[str] = set()
         self._held_back: list[ParityFailure] | None = None
         self._certifiers: dict[str, Certifier] = {}
         pin_as, unguarded = pin_as or ('ops="{}"' if on_first_use else "--ops {}"), Ops.parse(choice)
@@ -293,4 +294,13 @@ class Gate:
         if self._log_each and not found:
             cause = f", on the new build {build}," * bool(build)
             self._log_each(f"certified {describe_entry(entry)}{cause} in {seconds:.1f} s")
+        if self.backends[entry["op"]] == GLUON:
+            self._tell_kernels(entry)
         return True
+
+    def _tell_kernels(self, entry: Entry) -> None:
+        """Name a call's kernels, once for each set of them: Gluon's do not serve every call."""
+        kernels = ", ".join(sorted({build.split()[0] for build in entry["verdicts"][0]["builds"]}))
+        if self._log and kernels and kernels not in self._told:
+            self._told.add(kernels)
+            self._log(f"{entry['op']} runs the kernels {kernels}")

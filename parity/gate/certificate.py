@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from twinops.errors import RunError
-from twinops.fast.backends import TRITON, compiling_ahead
+from twinops.fast.backends import KERNELS, compiling_ahead
 from twinops.fast.builds import recording_builds
 from twinops.files import cache_folder, write_atomically
 from twinops.outside import OutsideKernel
@@ -186,7 +186,7 @@ class Certifier:
         cases, verdicts = [own, *self.spec.hostile(template), *self.spec.variations(template)], []
         if self.is_outside:
             cases = [case for case in cases if case.scope != "house"]
-        if self._backend == TRITON and self._device.type == "cuda" and self._is_our_own:
+        if self._backend in KERNELS and self._device.type == "cuda" and self._is_our_own:
             with compiling_ahead(self._device):
                 self._rehearse([case for case in cases if (case.name, describe(case.template)) not in known])
         for case in cases:
@@ -208,7 +208,7 @@ class Certifier:
 
     def rehearse(self, template: Template) -> None:
         """Launch what certifying this call would, unless it is cached. Call it inside `compiling_ahead`."""
-        if self._backend == TRITON and describe(template) not in self._rehearsed and self.cached(template) is None:
+        if self._backend in KERNELS and describe(template) not in self._rehearsed and self.cached(template) is None:
             self._rehearse([Case(OWN_CASE, "", template), *self.spec.hostile(template)])
         self._rehearsed.add(describe(template))
 

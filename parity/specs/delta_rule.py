@@ -239,6 +239,36 @@ def scan_call(
     }
 
 
+def _hopper_families(adapt: Callable[[Template], Template]) -> dict[str, list[Case]]:
+    """Return cases that the Gluon kernels take in both directions: heads of 128 in bf16, with no states."""
+
+    def heads(batch: int, tokens: int, counts: tuple[int, int], **options: Any) -> Template:
+        return adapt(scan_call(torch.bfloat16, batch, tokens, counts, (128, 128), states=False, **options))
+
+    plain, grouped = (
+        heads(2, 139, (2, 2), normalise=False),
+        heads(1, 139, (1, 3), cu=(0, 70, 70, 130), gates=torch.bfloat16),
+    )
+    short_segments = resized(grouped, 1, 650, tuple(n * n // 140 for n in range(301)))
+    on_a_gpu = {
+        "heads of 128 with no norm": [
+            *_hostile(plain),
+            *(guarded(f"{n} tokens", RAGGED | WRONG_PATH, resized(plain, 2, n)) for n in (2, 63, 64, 65, 257)),
+            Case("beta up to 2", GATE_VALUES, plain, fills={"beta": lambda x: 2 * x.sigmoid()}),
+            Case("long keys", MAGNITUDE, resized(plain, 2, 6), fills={"k": times(1)}),
+            *strict_only(Case("g = -inf", GATE_VALUES, plain, fills={"g": _resets})),
+            *stride_cases(resized(plain, 2, 70), {}, *"qv", "do"),
+            race_case(heads(32, 700, (8, 8), normalise=False)),
+        ],
+        "grouped heads of 128": optional(
+            *_hostile(grouped), Case("300 short segments", EMPTY | OFFSET_OVERFLOW, short_segments)
+        ),
+    }
+    return {
+        name: [first, *(replace(case, needs_gpu=True) for case in rest)] for name, (first, *rest) in on_a_gpu.items()
+    } | {"many heads of 128": huge_tensor_cases(heads(2, 139, (8, 8)), 22, *_BATCHED, elements=2**30)}
+
+
 def families(dtype: torch.dtype, adapt: Callable[[Template], Template] = dict) -> dict[str, list[Case]]:
     """Return the sweep's cases. `adapt` turns each call into one of a related op."""
 
@@ -320,7 +350,7 @@ def families(dtype: torch.dtype, adapt: Callable[[Template], Template] = dict) -
         "heads of 16": [many_heads_case(call(3, 5, (2, 2), (16, 16)), 11_000, *_BATCHED)],
         "wide values": huge_tensor_cases(call(2, 192, (8, 8), (16, 128), states=False), 9, *_BATCHED),
         "wide keys": huge_tensor_cases(call(2, 192, (8, 8), (128, 16), states=False), 9, *_BATCHED),
-    }
+    } | (_hopper_families(adapt) if dtype == torch.bfloat16 else {})
 
 
 GATED_DELTA_RULE = OpSpec(

@@ -1,6 +1,7 @@
 """Judge an op's kernels in bf16, with Hopper's table, on a CPU: `python -m tests.fast.bf16_interpreter OP PATTERN`.
 
-Triton's interpreter holds bf16 as integers, computes with those, and truncates where a GPU rounds. This patches both.
+Triton's interpreter holds bf16 as integers, computes with those, and truncates where a GPU rounds. This patches both,
+and gives Gluon kernels to the emulator. `--gpu-cases` adds the cases meant for a GPU, and lists the kernels last.
 """
 
 import os
@@ -15,9 +16,11 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
+from tests.fast.gluon_emulator import emulate_gluon
 from tests.fast.interpreter import keep_broadcast_masks_bool, patch_once_for_each_launch
 from twinops import fast
 from twinops.fast import op
+from twinops.fast.builds import recording_builds
 from twinops.fast.common import configs
 from twinops.parity import SPECS, judge
 from twinops.parity.check.plan import families
@@ -56,18 +59,23 @@ def dot(builder, a, b, acc, precision, *_):
 if __name__ == "__main__":
     patch_once_for_each_launch()
     keep_broadcast_masks_bool()
+    emulate_gluon()
     InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot = cast, dot
     InterpreterBuilder.binary_op = binary_op
     op.check_triton_limits = lambda *args, **options: None
     configs.TUNED[0, 0] = configs.HOPPER
-    spec = SPECS[sys.argv[1]]
+    spec, every, launched = SPECS[sys.argv[1]], "--gpu-cases" in sys.argv, set()
     for family in families([spec.name], [torch.bfloat16]):
         for case in family.cases:
-            if re.search(sys.argv[2], case.name) and not case.needs_gpu:
-                verdict = judge(spec, replace(case, probes=()), getattr(fast, spec.name), torch.device("cpu"))
+            if re.search(sys.argv[2], case.name) and (every or not case.needs_gpu):
+                with recording_builds() as builds:
+                    verdict = judge(spec, replace(case, probes=()), getattr(fast, spec.name), torch.device("cpu"))
+                launched |= {build.split()[0] for build in builds}
                 print(
                     verdict.status,
                     case.name,
                     *(f"{one.tensor}={one.used:.2f}" for one in verdict.scores),
                     verdict.reason,
                 )
+    if every:
+        print(*sorted(launched))

@@ -27,11 +27,13 @@ def require_triton(oldest=(3, 6)):
     pytest.fail(f"{reason}. Run `pip install 'triton>={wanted}'`.", pytrace=False)
 
 
-def kernel_names():
-    """Return the name of every kernel that the host can launch."""
+def kernel_names(language="triton"):
+    """Return the name of every kernel in triton or gluon that the host can launch."""
     sources = (path.read_text() for path in (Path(__file__).parents[2] / "fast").rglob("*.py"))
-    names = {name for source in sources for name in re.findall(r"(?ms)^@Kernel$.*?^def (\w+)", source)}
-    assert len(names) >= 25, names
+    names = {
+        name for source in sources for name in re.findall(rf"(?ms)^@Kernel\n@{language}\.jit.*?^def (\w+)", source)
+    }
+    assert len(names) >= {"triton": 25, "gluon": 7}[language], names
     return names
 
 

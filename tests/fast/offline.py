@@ -2,12 +2,15 @@
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 from contextlib import ExitStack, contextmanager
 from math import prod
 from unittest.mock import patch
 
 import torch
+import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
@@ -71,6 +74,14 @@ def has_buffer_race(ttgir):
         elif "copy_global_to_local" in line and in_flight:
             return True
     return False
+
+
+def disassemble(kernel):
+    """Return all of a kernel's SASS. Triton's own listing ends after 4,096 instructions."""
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
 
 
 def has_broken_descriptor(sass):
@@ -152,6 +163,6 @@ if __name__ == "__main__":
         launch_every_entry()
     for kernel in dict.fromkeys(compiled):
         races = has_buffer_race(kernel.asm["ttgir"])
-        broken = "wgmma" in kernel.asm["ptx"] and has_broken_descriptor(kernel.asm["sass"])
+        broken = "wgmma" in kernel.asm["ptx"] and has_broken_descriptor(disassemble(kernel))
         facts = {"races": races, "broken": broken, "prefetches": "copy_global_to_local" in kernel.asm["ttgir"]}
         print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, **facts}))

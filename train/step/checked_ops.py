@@ -102,7 +102,7 @@ class CheckedOps:
     def can_compile_ahead(self) -> bool:
         """Return whether every op is served by its built-in GPU backend."""
         backends = {self.gate.backends[op] for op in parse_choice(self._choice)}
-        return self._execution.device.type == "cuda" and backends == {"triton", "torch"}
+        return self._execution.device.type == "cuda" and backends - {"gluon"} == {"triton", "torch"}
 
     def compile_ahead(self, forward: Callable[[], object]) -> None:
         """Compile the kernels of all ops side by side, during a forward pass in which the ops return garbage."""

@@ -192,12 +192,12 @@ class Launcher:
         )  # fmt: skip
         return dg, dbeta
 
-    def finish(self, partial: Tensor, x: Tensor, l2norm: bool) -> Tensor:
+    def finish(self, partial: Tensor, x: Tensor, l2norm: bool, row_scales: Tensor | None = None) -> Tensor:
         """Return the gradient of x, which is q or k, from that of each value head."""
         dx = x.new_empty(self.call.q.shape)
         join_gradients[(ceil_div(self.rows, _FINISH_ROWS) * self.key_heads,)](
             partial, x, dx, x.stride(0), self.rows, self.key_heads, self.group, L2NORM=l2norm,
-            K=self.key_size, ROWS=_FINISH_ROWS, BLOCK_K=self.block_k,
+            K=self.key_size, ROWS=_FINISH_ROWS, BLOCK_K=self.block_k, row_scales=row_scales,
         )  # fmt: skip
         return dx
 

@@ -31,6 +31,7 @@ RQ = tl.constexpr(3)
 RK = tl.constexpr(4)
 HIGH = tl.constexpr(5)  # c in base 2, rounded to fp32
 LOW = tl.constexpr(6)  # the rounding error: after a run of strong decay, HIGH alone is too coarse to subtract
+BETA = tl.constexpr(7)
 FACTORS = tl.constexpr(FACTORS_PER_TOKEN)
 
 # `triangles` is [slots, HV, parts, size]. In bf16, a third part holds A's rounding error: where keys repeat,
@@ -39,12 +40,12 @@ P = tl.constexpr(0)
 A = tl.constexpr(1)
 A_RESIDUAL = tl.constexpr(2)
 
-_EPS = tl.constexpr(L2_NORM_EPS)
+L2_EPS = tl.constexpr(L2_NORM_EPS)
 
 
 @triton.jit
 def reciprocal_root(squares: tl.tensor) -> tl.tensor:
-    return tl.rsqrt(squares + _EPS)
+    return tl.rsqrt(squares + L2_EPS)
 
 
 @triton.jit
@@ -280,6 +281,7 @@ def prepare_chunks(
     tl.store(factor + K_OUT * CHUNK, rho * beta * rk)
     tl.store(factor + RQ * CHUNK, rq)
     tl.store(factor + RK * CHUNK, rk)
+    tl.store(factor + BETA * CHUNK, beta)
 
     decay_beta = decay_mask(high, low) * (beta * rk)[None, :]
     store_triangle(triangles, P, qk * decay_beta * (scale * rq)[:, None])

@@ -8,16 +8,17 @@
 
 Here beta scales columns. In the code, each of these also takes the reciprocal norms of its rows and columns, and
 dq's accumulator holds z.
-`chunk_gradients` leaves five terms for each token, from which `gate_gradients` makes dg and dbeta:
+`chunk_gradients` leaves six terms for each token, from which `gate_gradients` makes dg and dbeta:
 
     paths       = dqk * Q K^T + dkk * K K^T
     diagonal[t] = paths[t, t]              column_sum[j] = sum over i > j of paths[i, j]
-    row_sum[i]  = sum over j < i of paths[i, j] beta[j] + gamma[i] (scale Q[i].z[i] - K[i].y[i])
+    row_sum[i]  = sum over j < i of paths[i, j] beta[j] + scale gamma[i] Q[i].z[i]
+    from_state[i] = gamma[i] K[i].y[i]
     to_state[j] = rho[j] K[j].x[j]         state_dot = sum(S * dS+)
 
     dbeta[t] = diagonal[t] + column_sum[t] + to_state[t]
-    dg[t]    = sum over i >= t of (row_sum[i] - beta[i] column_sum[i]) + sum over j < t of beta[j] to_state[j]
-             + gamma_last state_dot
+    dg[t]    = sum over i >= t of (row_sum[i] - from_state[i] - beta[i] column_sum[i])
+             + sum over j < t of beta[j] to_state[j] + gamma_last state_dot
 
 The first sum of dg is the paths with i >= t > j, so every term has passed through exp(g[t]). Terms that have not are
 left out, not added and then subtracted, and dg keeps its relative precision under strong decay.
@@ -52,8 +53,9 @@ DIAGONAL = tl.constexpr(0)
 COLUMN_SUM = tl.constexpr(1)
 ROW_SUM = tl.constexpr(2)
 TO_STATE = tl.constexpr(3)
-STATE_DOT = tl.constexpr(4)  # one number
-TERMS = tl.constexpr(5)
+FROM_STATE = tl.constexpr(4)
+STATE_DOT = tl.constexpr(5)  # one number
+TERMS = tl.constexpr(6)
 
 
 @triton.jit
@@ -178,6 +180,7 @@ def chunk_gradients(
     rho_rk = decay_to_end(factors, high, low, CHUNK) * rk
     gamma_rk = load_factor(factors, K_IN, CHUNK)
     to_state, state_dot = tl.zeros((CHUNK,), tl.float32), tl.zeros((8, BLOCK_K), tl.float32)
+    from_state = tl.zeros((CHUNK,), tl.float32)
     for key in range(0, K, BLOCK_K):
         keys = K - key
         x = tl.zeros((CHUNK, BLOCK_K), tl.float32)
@@ -192,7 +195,7 @@ def chunk_gradients(
         # The copy that the matmuls read would otherwise be held in registers too, from the start.
         k_again = _load_qk(k_in, None, chunk, key, K, CHUNK, BLOCK_K) if K <= BLOCK_K else k
         to_state += tl.sum(x * k_again, 1) * rho_rk
-        row_sum -= tl.sum(y * k_again, 1) * gamma_rk
+        from_state += tl.sum(y * k_again, 1) * gamma_rk
         dk = x * (rho_rk * beta)[:, None] - y * gamma_rk[:, None]
         dk = matmul(tl.trans(dqk), _load_qk(q_in, whole_q, chunk, key, K, CHUNK, BLOCK_K), dk, DTYPE)
         dk = matmul(tl.trans(dkk), k, matmul(dkk, k, dk, DTYPE), DTYPE)
@@ -200,6 +203,7 @@ def chunk_gradients(
             dk = l2norm_backward(dk, k_again, rk)
         store_rows(dk_out, start, length, head * K + key, keys, dk)
     tl.store(terms + TO_STATE * CHUNK + token, to_state)
+    tl.store(terms + FROM_STATE * CHUNK + token, from_state)
     tl.store(terms + STATE_DOT * CHUNK, tl.sum(state_dot))
 
     # dQ comes last, since it may take the place of E.
@@ -265,7 +269,8 @@ def gate_gradients(
     beta = load_gate(beta_in + at, heads, length, CHUNK)
     column_sum, to_state = load_factor(terms, COLUMN_SUM, CHUNK), load_factor(terms, TO_STATE, CHUNK)
     _, to_state_before = tl.associative_scan((beta * to_state, tl.zeros_like(to_state)), 0, _exclusive_add)
-    dg = tl.cumsum(load_factor(terms, ROW_SUM, CHUNK) - beta * column_sum, 0, reverse=True)
+    row_sum = load_factor(terms, ROW_SUM, CHUNK) - load_factor(terms, FROM_STATE, CHUNK)
+    dg = tl.cumsum(row_sum - beta * column_sum, 0, reverse=True)
     gamma_last = tl.exp2(load_last(factors + block * (FACTORS * CHUNK), HIGH, CHUNK))
     dg += to_state_before + gamma_last * tl.load(terms + STATE_DOT * CHUNK)
     dbeta = load_factor(terms, DIAGONAL, CHUNK) + column_sum + to_state
@@ -287,6 +292,7 @@ def join_gradients(
     K: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    row_scales: tl.tensor = None,
 ) -> None:
     """Finish dQ or dK where no one program saw all of it: sum a group's value heads, then apply `l2norm_backward`."""
     start, head = (tl.program_id(0) // key_heads).to(tl.int64) * ROWS, tl.program_id(0) % key_heads
@@ -294,7 +300,10 @@ def join_gradients(
     at = start * key_heads + head
     dx = tl.zeros((ROWS, BLOCK_K), tl.float32)
     for member in range(group):
-        dx += load_tile(partial + (at * group + member) * K, key_heads * group * K, count, K, ROWS, BLOCK_K)
+        share = load_tile(partial + (at * group + member) * K, key_heads * group * K, count, K, ROWS, BLOCK_K)
+        if row_scales is not None:
+            share *= load_tile(row_scales + (at * group + member), key_heads * group, count, 1, ROWS, 1)
+        dx += share
     if L2NORM:
         x = load_tile(x_in + start * x_stride + head * K, x_stride, count, K, ROWS, BLOCK_K)
         # A token in no segment has no gradient, whatever its x holds.

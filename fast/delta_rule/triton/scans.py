@@ -43,7 +43,7 @@ _SIZES = ["sequences", "tokens", "piece_len", "boundaries", "heads", "group", "f
 
 
 @triton.jit
-def _locate_piece(
+def locate_piece(
     cu_seqlens: tl.tensor,
     order: tl.tensor,
     split: tl.tuple,
@@ -166,7 +166,7 @@ def scan_forward(
     value_blocks: tl.constexpr = (PADDED + MAP_ONLY * K + BLOCK_V - 1) // BLOCK_V
     pair, channel = tl.program_id(0) // value_blocks, tl.program_id(0) % value_blocks * BLOCK_V
     head, values = first_head + pair % round_heads, V - channel
-    sequence, first_row, length, first_slot, before, after = _locate_piece(
+    sequence, first_row, length, first_slot, before, after = locate_piece(
         cu_seqlens, order, (sequences, tokens, piece_len, boundaries), pair // round_heads, MAP_ONLY, CHUNK
     )
     if (length < 0) | ((channel >= PADDED) & (before < 0)):
@@ -255,7 +255,7 @@ def scan_reverse(
     value_blocks: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
     pair, channel = tl.program_id(0) // value_blocks, tl.program_id(0) % value_blocks * BLOCK_V
     head, values = first_head + pair % round_heads, V - channel
-    sequence, first_row, length, first_slot, before, after = _locate_piece(
+    sequence, first_row, length, first_slot, before, after = locate_piece(
         cu_seqlens, order, (sequences, tokens, piece_len, boundaries), pair // round_heads, False, CHUNK
     )
     if length < 0:
@@ -322,7 +322,7 @@ def join_pieces(
     value_blocks: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
     pair, channel = tl.program_id(0) // value_blocks, tl.program_id(0) % value_blocks * BLOCK_V
     first, head = pair // heads, pair % heads
-    sequence, _, size, _, before, _ = _locate_piece(
+    sequence, _, size, _, before, _ = locate_piece(
         cu_seqlens, None, (sequences, tokens, piece_len, boundaries), first, True, 1
     )
     if (size < 0) | (before >= 0):

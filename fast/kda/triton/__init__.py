@@ -27,7 +27,7 @@ from twinops.fast.delta_rule.triton import DECODE_BLOCK_V, Launcher, _allocate_b
 from twinops.fast.kda._call import DecayGate, allocate_products
 from twinops.fast.kda.configs import config_for
 from twinops.fast.kda.triton.chunks import one_decayed_token, prepare_decayed_chunks, write_spans
-from twinops.fast.kda.triton.gradients import decayed_chunk_gradients
+from twinops.fast.kda.triton.gradients import decayed_chunk_gradients, zero_padded_gradients
 
 
 class _Scans(Launcher):
@@ -41,7 +41,9 @@ class _Scans(Launcher):
         return {"k_out_in": self._tokens(self.k_rho, self.block_k), "decays": self.decays}
 
 
-class _Launcher(Launcher):
+class DecayLauncher(Launcher):
+    """A `Launcher` with the kernels for a decay by channel."""
+
     def __init__(self, call: ScanCall, gate: DecayGate) -> None:
         super().__init__(call, config_for(call.q))
         self.gate, self.lower_bound = (aligned_or_none(gate.a_log), aligned_or_none(gate.dt_bias)), gate.lower_bound
@@ -103,7 +105,7 @@ class _Launcher(Launcher):
             self.q, self.k, self.g, self.beta, *self.gate,
             *(self._tokens(x, block_v) for x in (back.do, back.e, back.dv)),
             *(self._states(x, block_v, block_k) for x in (back.states, back.dstates)), back.states, back.dstates,
-            chunks.factors, products, self.cu_seqlens, self.spans, back.dq, back.dk, back.dv, *gates,
+            chunks.factors, products, self.cu_seqlens, self.spans, back.dq, back.dk, *gates,
             self.q.stride(0), self.k.stride(0), self.lower_bound, self.sequences, self.tokens, self.heads, self.group,
             first_head=heads.start, round_heads=len(heads), L2NORM=self.finishes_keys and self.call.l2norm,
             **self.sizes, BLOCK_K=block_k, BLOCK_V=block_v, num_warps=min(tile.warps, max(4, block_k // 16)),
@@ -117,7 +119,7 @@ class _Launcher(Launcher):
 
 def forward(call: ScanCall, gate: DecayGate, want_final: bool) -> tuple[Tensor, Tensor | None, list[Tensor]]:
     """Return (o, the final state, what the backward needs)."""
-    launcher, o = _Launcher(call, gate), call.v.new_empty(call.v.shape)
+    launcher, o = DecayLauncher(call, gate), call.v.new_empty(call.v.shape)
     final = o.new_empty(call.state_shape, dtype=torch.float32) if want_final else None
     if is_one_token(call):
         launcher.decode(o, final)
@@ -128,10 +130,15 @@ def forward(call: ScanCall, gate: DecayGate, want_final: bool) -> tuple[Tensor, 
 
 
 def backward(
-    call: ScanCall, gate: DecayGate, saved: list[Tensor], do: Tensor, dfinal: Tensor | None
+    call: ScanCall,
+    gate: DecayGate,
+    saved: list[Tensor],
+    do: Tensor,
+    dfinal: Tensor | None,
+    launching: type[DecayLauncher] = DecayLauncher,
 ) -> tuple[Tensor | None, ...]:
     """Return (dq, dk, dv, dg, dbeta, dinitial, dA_log, ddt_bias)."""
-    launcher, dv = _Launcher(call, gate), call.v.new_empty(call.v.shape)
+    launcher, dv = launching(call, gate), call.v.new_empty(call.v.shape)
     chunks, products = (Chunks(*saved[:-1]), saved[-1]) if saved else launcher.prepare_all(dv)[:2]
     do, dfinal = as_rows(do, 2), aligned_or_none(dfinal)
     heads, round_heads = range(launcher.heads), ceil_div(launcher.heads, launcher.config.rounds)
@@ -153,6 +160,11 @@ def backward(
         launcher.all_gradients(chunks, products, some, back, (dg, dbeta, *shares))
     dq, dk, dinitial = back.dq, back.dk, back.dinitial
     del back, scans  # frees the states
+    if launcher.cu_seqlens is not None:
+        zero_padded_gradients[(len(products) * launcher.heads,)](
+            dq, dk, dv, dg, dbeta, launcher.cu_seqlens, launcher.sequences, launcher.tokens, launcher.heads,
+            K=launcher.key_size, V=launcher.value_size, CHUNK=launcher.config.chunk,
+        )  # fmt: skip
     if not launcher.finishes_keys:
         dq = launcher.finish(dq, launcher.q, call.l2norm)
         dk = launcher.finish(dk, launcher.k, call.l2norm)

@@ -31,6 +31,31 @@ from twinops.fast.kda.triton.chunks import gate, load_square
 
 
 @Kernel
+@triton.jit(do_not_specialize=["sequences", "tokens", "heads"])
+def zero_padded_gradients(
+    dq: tl.tensor,
+    dk: tl.tensor,
+    dv: tl.tensor,
+    dg: tl.tensor,
+    dbeta: tl.tensor,
+    cu_seqlens: tl.tensor,
+    sequences: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    """Give tokens in no segment their zeros."""
+    slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    zero_padding(dq, cu_seqlens, slot, head, heads, sequences, tokens, K, CHUNK)
+    zero_padding(dk, cu_seqlens, slot, head, heads, sequences, tokens, K, CHUNK)
+    zero_padding(dv, cu_seqlens, slot, head, heads, sequences, tokens, V, CHUNK)
+    zero_padding(dg, cu_seqlens, slot, head, heads, sequences, tokens, K, CHUNK)
+    zero_padding(dbeta, cu_seqlens, slot, head, heads, sequences, tokens, 1, CHUNK)
+
+
+@Kernel
 @triton.jit(do_not_specialize=["sequences", "tokens", "heads", "group", "first_head", "round_heads"])
 def decayed_chunk_gradients(
     q_in: tl.tensor,
@@ -52,7 +77,6 @@ def decayed_chunk_gradients(
     spans: tl.tensor,
     dq_out: tl.tensor,
     dk_out: tl.tensor,
-    dv_out: tl.tensor,
     dg_out: tl.tensor,
     dbeta_out: tl.tensor,
     da_log_partial: tl.tensor,
@@ -74,20 +98,11 @@ def decayed_chunk_gradients(
     BLOCK_K: tl.constexpr,
     BLOCK_V: tl.constexpr,
 ) -> None:
-    """Write dQ and dK for each value head, dg, dbeta, and the chunk's share of the gate's parameters' gradients.
-
-    Tokens in no segment get their zeros here, in every gradient.
-    """
+    """Write dQ and dK for each value head, dg, dbeta, and the chunk's share of the gate's parameters' gradients."""
     DTYPE: tl.constexpr = products.dtype.element_ty
     slot, head = tl.program_id(0) // round_heads, first_head + tl.program_id(0) % round_heads
     block, state_row = slot.to(tl.int64) * heads + head, tl.program_id(0).to(tl.int64) * V
     start, length = chunk_span(cu_seqlens, slot, sequences, tokens, CHUNK)
-    if cu_seqlens is not None:
-        zero_padding(dq_out, cu_seqlens, slot, head, heads, sequences, tokens, K, CHUNK)
-        zero_padding(dk_out, cu_seqlens, slot, head, heads, sequences, tokens, K, CHUNK)
-        zero_padding(dv_out, cu_seqlens, slot, head, heads, sequences, tokens, V, CHUNK)
-        zero_padding(dg_out, cu_seqlens, slot, head, heads, sequences, tokens, K, CHUNK)
-        zero_padding(dbeta_out, cu_seqlens, slot, head, heads, sequences, tokens, 1, CHUNK)
     if length <= 0:
         return
 

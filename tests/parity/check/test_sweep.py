@@ -23,7 +23,7 @@ SCANS = ("gated_delta_rule", "kimi_delta_attention")
 GPU_ONLY = {
     "causal_conv1d": {"large"},
     "linear_cross_entropy": {"large"},
-    **{op: {"keys of 256", "heads of 16", "wide values", "wide keys"} for op in SCANS},
+    **{op: {"keys of 256", "heads of 16", "wide values", "wide keys", "many heads of 128"} for op in SCANS},
     "dense_attention": {"large"},
     "causal_attention": {"large"},
     "block_causal_attention": {"large"},

@@ -1,0 +1,109 @@
+"""The gated delta rule on Hopper, for bf16 with keys and values of 128. ../triton has the maths, and the other calls.
+
+Each kernel keeps a head's state in registers while it walks a piece of a sequence. In units of one input, they move:
+
+    hopper_forward      5   reads q, k and v; writes O, and the triangles
+    hopper_states       6   reads k, v and A; writes S and E
+    hopper_reverse     10   reads q, k, dO, S, E and the triangles; writes dQ, dK and dV over S and E
+
+So the backward needs no memory beyond its results. Where a sequence is split, its pieces' maps are found first.
+"""
+
+import torch
+from torch import Tensor
+
+from twinops.fast.common.hopper import ragged_tiles
+from twinops.fast.common.launching import as_rows
+from twinops.fast.delta_rule import triton
+from twinops.fast.delta_rule._chunks import Chunks, ScanCall, allocate_chunks, is_one_token
+from twinops.fast.delta_rule.gluon.chunks import WIDTH
+from twinops.fast.delta_rule.gluon.outputs import hopper_forward
+from twinops.fast.delta_rule.gluon.prepare import hopper_prepare
+from twinops.fast.delta_rule.gluon.reverse import hopper_reverse
+from twinops.fast.delta_rule.gluon.scans import hopper_maps, hopper_reverse_maps, hopper_states
+from twinops.fast.delta_rule.triton.gradients import TERMS
+
+# Three warpgroups fill a multiprocessor's registers. A kernel then moves them to the warpgroups that need them.
+_WARPGROUPS = 3
+_LAUNCH = {"num_warps": 4, "maxnreg": 168}
+
+
+def _serves(call: ScanCall) -> bool:
+    is_wide = call.q.shape[-1] == call.v.shape[-1] == WIDTH.value
+    return is_wide and call.q.dtype == torch.bfloat16 and not is_one_token(call)
+
+
+class _Launcher(triton.Launcher):
+    def __init__(self, call: ScanCall) -> None:
+        super().__init__(call)
+        self.q_tiles, self.k_tiles, self.v_tiles = map(ragged_tiles, (self.q, self.k, self.v))
+        self.sizes = self.sequences, self.tokens, self.piece_len, self.boundaries, self.heads, self.group
+        self.all_pieces, self.split_pieces = (
+            (self.boundaries + self.sequences) * self.heads,
+            self.boundaries * self.heads,
+        )
+
+    def tiles(self, x: Tensor) -> object:
+        return ragged_tiles(x.view(self.rows, -1))
+
+
+def forward(call: ScanCall, want_final: bool) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+    """Return (o, the final state, what the backward needs)."""
+    if not _serves(call):
+        return triton.forward(call, want_final)
+    scan, chunks, o = _Launcher(call), allocate_chunks(call), call.v.new_empty(call.v.shape)
+    final = o.new_empty(call.state_shape, dtype=torch.float32) if want_final else None
+    if scan.boundaries:
+        hopper_prepare[(scan.split_pieces * _WARPGROUPS,)](
+            scan.q_tiles, scan.k_tiles, scan.g, scan.beta, scan.cu_seqlens, chunks.triangles, chunks.factors,
+            call.scale, *scan.sizes, L2NORM=call.l2norm, SHARING=_WARPGROUPS, **_LAUNCH,
+        )  # fmt: skip
+        hopper_maps[(scan.split_pieces,)](
+            scan.k_tiles, scan.v_tiles, chunks.triangles, chunks.factors, scan.cu_seqlens, scan.initial,
+            chunks.boundary_states, chunks.maps, *scan.sizes, **_LAUNCH,
+        )  # fmt: skip
+        scan.join(chunks.boundary_states, chunks.maps, reverse=False)
+    hopper_forward[(scan.all_pieces,)](
+        scan.q_tiles, scan.k_tiles, scan.v_tiles, scan.g, scan.beta, scan.cu_seqlens, scan.order, scan.initial,
+        chunks.boundary_states, scan.tiles(o), o, final, chunks.triangles, chunks.factors, call.scale, *scan.sizes,
+        L2NORM=call.l2norm, **_LAUNCH,
+    )  # fmt: skip
+    return o, final, list(chunks)
+
+
+def backward(
+    call: ScanCall, saved: list[Tensor], do: Tensor, dfinal: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+    """Return (dq, dk, dv, dg, dbeta, dinitial)."""
+    # With a state that the caller gives, dg needs the states in fp32, and shared memory has no room for that.
+    if not _serves(call) or call.initial is not None or dfinal is not None:
+        return triton.backward(call, saved, do, dfinal)
+    scan, chunks = _Launcher(call), Chunks(*saved)
+    do_tiles, boundary_dstates = ragged_tiles(as_rows(do, 2)), torch.empty_like(chunks.boundary_states)
+    if scan.boundaries:
+        hopper_reverse_maps[(scan.split_pieces,)](
+            scan.q_tiles, scan.k_tiles, do_tiles, chunks.triangles, chunks.factors, scan.cu_seqlens, boundary_dstates,
+            *scan.sizes, **_LAUNCH,
+        )  # fmt: skip
+        scan.join(boundary_dstates, chunks.maps, reverse=True)
+    dq, dk, dv = (call.v.new_empty(call.v.shape) for _ in range(3))
+    dq_tiles, dk_tiles, dv_tiles = map(scan.tiles, (dq, dk, dv))
+    first_states = ragged_tiles(dv.new_empty(max(scan.boundaries, 1) * WIDTH.value, scan.heads * WIDTH.value))
+    hopper_states[(scan.all_pieces,)](
+        scan.k_tiles, scan.v_tiles, chunks.triangles, chunks.factors, scan.cu_seqlens, scan.order,
+        chunks.boundary_states, dv_tiles, dq_tiles, dk_tiles, first_states, *scan.sizes, **_LAUNCH,
+    )  # fmt: skip
+    slots, heads, _, chunk = chunks.factors.shape
+    terms = chunks.factors.new_empty(slots, heads, TERMS.value, chunk)
+    dq_scales, dk_scales = (terms.new_zeros(scan.rows, heads) if scan.group > 1 else None for _ in range(2))
+    hopper_reverse[(scan.all_pieces,)](
+        scan.q_tiles, scan.k_tiles, do_tiles, chunks.triangles, chunks.factors, scan.cu_seqlens, scan.order,
+        first_states, boundary_dstates, dq_tiles, dk_tiles, dv_tiles, dq_scales, dk_scales, terms, call.scale,
+        *scan.sizes, L2NORM=call.l2norm, **_LAUNCH,
+    )  # fmt: skip
+    dg, dbeta = scan.gates(chunks, terms, dq, dk, dv)
+    if scan.group > 1:
+        dq = scan.finish(dq.view(torch.float16), scan.q, False, dq_scales)
+        del dq_tiles  # frees the value heads' shares
+        dk = scan.finish(dk.view(torch.float16), scan.k, False, dk_scales)
+    return dq, dk, dv, dg, dbeta, None

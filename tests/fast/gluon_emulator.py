@@ -1,0 +1,356 @@
+"""Run Gluon kernels for Hopper on a CPU, where Triton has no interpreter for them.
+
+A kernel's Python runs on torch tensors, with a thread for each warpgroup. Every access to shared memory is an event,
+and barriers and waits pass on the events that are known to be over. An access that does not know of those it conflicts
+with is a race, whichever thread came first. Layouts, and races between the warps of one warpgroup, are not modelled.
+"""
+
+import dis
+import itertools
+import threading
+from collections import defaultdict
+from functools import cache
+from types import FunctionType, ModuleType, SimpleNamespace
+
+import torch
+import triton.experimental.gluon.language as gl
+import triton.language as tl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from twinops.fast.builds import build_name, report_build
+from twinops.fast.common.launching import Kernel
+
+DTYPES = {
+    "float16": "fp16",
+    "bfloat16": "bf16",
+    "float32": "fp32",
+    "float64": "fp64",
+    "int32": "int32",
+    "int64": "int64",
+}
+
+
+class Hazard(AssertionError):
+    """The kernel could hang, or read or overwrite memory too early."""
+
+
+class Warpgroup(threading.local):
+    def begin(self, program, known):
+        self.program, self.known = program, known  # a bit for each event
+        self.matmuls, self.stores, self.copies, self.unfenced = [], [], 0, []
+
+
+me = Warpgroup()
+
+
+class Program:
+    def __init__(self, index, count):
+        self.index, self.count, self.turn, self.events = index, count, threading.Condition(), itertools.count()
+        self.writes, self.reads, self.fences = defaultdict(int), defaultdict(int), defaultdict(int)
+        self.waiting, self.running, self.error = {}, 1, None
+
+    def event(self):
+        return 1 << next(self.events)
+
+
+def access(cells, writes, *, asynchronous=False):
+    """Return the event of an access to `cells`, after checking that the accesses that it conflicts with are over."""
+    program = me.program
+    event = program.event()
+    for cell in cells:
+        if (program.writes[cell] | (program.reads[cell] if writes else 0)) & ~me.known:
+            raise Hazard(f"a {'write' if writes else 'read'} races with another access")
+        if asynchronous and not writes and program.fences[cell] & ~me.known:
+            raise Hazard("a matmul or TMA reads what no fence has published")
+        if writes:
+            program.writes[cell], program.reads[cell], program.fences[cell] = event, 0, 0
+        else:
+            program.reads[cell] |= event
+    return event
+
+
+class Shared:
+    def __init__(self, data):
+        self.data, self.shape = data, data.shape
+
+    @property
+    def cells(self):
+        size, first = 4096 if self.data.itemsize == 2 else 64, self.data.storage_offset()
+        owner = self.data.untyped_storage().data_ptr()
+        return [(owner, cell) for cell in range(first // size, (first + self.data.numel() - 1) // size + 1)]
+
+    def index(self, index):
+        assert index >= 0
+        return Shared(self.data[int(index)])
+
+    def slice(self, start, length):
+        return Shared(self.data.narrow(0, start, length))
+
+    def permute(self, order):
+        return Shared(self.data.permute(order))
+
+    def reshape(self, shape):
+        return Shared(self.data.view(shape))
+
+    def load(self, layout):
+        me.known |= access(self.cells, False)
+        return self.data.clone()
+
+    def store(self, value):
+        assert (value.dtype, value.shape) == (self.data.dtype, self.data.shape)
+        me.known |= access(self.cells, True)
+        me.unfenced.append(fence := me.program.event())
+        me.program.fences.update(dict.fromkeys(self.cells, fence))
+        self.data.copy_(value)
+
+
+class Barrier:
+    def __init__(self, count):
+        self.count = self.missing = count
+        self.phase = self.bytes = self.gathered = self.known = self.waits = 0
+
+    def arrive(self, known, count=1, expected=0):
+        self.missing, self.bytes, self.gathered = self.missing - count, self.bytes + expected, self.gathered | known
+        if self.missing < 0:
+            raise Hazard("a barrier has too many arrivals")
+        if self.missing == self.bytes == 0:
+            if self.waits & ~self.gathered:
+                raise Hazard("a barrier can pass two phases before a wait sees the first")
+            self.phase, self.missing, self.known, self.waits = self.phase + 1, self.count, self.gathered, 0
+            with me.program.turn:
+                me.program.turn.notify_all()
+
+    def wait(self, parity):
+        program = me.program
+        program.waiting[threading.get_ident()] = is_over = lambda: self.phase % 2 != parity
+        while not is_over():
+            if program.error or (
+                len(program.waiting) == program.running and not any(f() for f in program.waiting.values())
+            ):
+                raise Hazard("every warpgroup waits")
+            program.turn.wait()
+        del program.waiting[threading.get_ident()]
+        self.waits |= (event := program.event())
+        me.known |= self.known | event
+
+
+class Barriers(defaultdict):
+    def index(self, index):
+        return self[int(index)]
+
+
+class Pointer:
+    def __init__(self, memory, offset=0):
+        self.memory, self.offset = memory, torch.as_tensor(offset)
+        self.dtype = SimpleNamespace(element_ty=memory.dtype)
+
+    def __add__(self, offset):
+        return Pointer(self.memory, self.offset + offset)
+
+    def select(self, mask):
+        offset, mask = torch.broadcast_tensors(self.offset.long(), torch.as_tensor(mask))
+        assert (offset[mask] >= 0).all()
+        return offset[mask], mask
+
+
+def load(pointer, mask=True, other=0):
+    offset, mask = pointer.select(mask)
+    return torch.full(mask.shape, other, dtype=pointer.memory.dtype).masked_scatter(mask, pointer.memory[offset])
+
+
+def store(pointer, value, mask=True):
+    offset, mask = pointer.select(mask)
+    pointer.memory[offset] = value.expand(mask.shape)[mask].to(pointer.memory.dtype)
+
+
+def allocate(dtype, shape, layout):
+    if dtype == torch.int64:
+        return Barriers(lambda: Barrier(None))
+    return Shared(torch.full(shape, torch.nan, dtype=dtype))
+
+
+def rows_of(descriptor, place):
+    """Return the rows that a ragged tile covers, and their cell."""
+    far, end, start, column = map(int, place)
+    rows, (height, width) = far - start, descriptor.block_shape[2:]
+    first, count = end - rows, min(rows, height)
+    assert (
+        far == descriptor.shape[2] and first >= 0 and rows >= 0 and (not count or first + count <= len(descriptor.base))
+    )
+    return descriptor.base[first : first + count, column : column + width], (descriptor.base.data_ptr(), first, column)
+
+
+def tma_load(descriptor, place, barrier, tile):
+    rows, cell = rows_of(descriptor, place)
+    tile.data.zero_()[0, 0, : len(rows)] = rows
+    done = access(tile.cells, True) | access([cell], False)
+    barrier.arrive(me.known | done, count=0, expected=-tile.data.nbytes)
+
+
+def tma_store(descriptor, place, tile):
+    rows, cell = rows_of(descriptor, place)
+    rows.copy_(tile.data[0, 0, : len(rows)])
+    access([cell], True)
+    me.stores.append(access(tile.cells, False, asynchronous=True))
+
+
+def async_load(tile, pointer, mask=True):
+    me.copies |= access(tile.cells, True)
+    tile.data.copy_(load(pointer, mask))
+
+
+def finish(events, outstanding):
+    while len(events) > outstanding:
+        me.known |= events.pop(0)
+
+
+def multiply(a, b, acc):
+    assert a.dtype == b.dtype and a.itemsize == 2
+    return acc + a.float() @ b.float()
+
+
+def warpgroup_mma(a, b, acc, use_acc=True, is_async=False):
+    assert is_async
+    me.matmuls.append(event := access(b.cells + getattr(a, "cells", []), False, asynchronous=True))
+    result = multiply(a.data, b.data, getattr(acc, "result", acc) if use_acc else 0)
+    return SimpleNamespace(result=result, event=event)
+
+
+def warpgroup_mma_wait(outstanding, deps):
+    finish(me.matmuls, outstanding)
+    if any(one.event & ~me.known for one in deps):
+        raise Hazard("a matmul's result is read while it runs")
+    return deps[0].result if len(deps) == 1 else tuple(one.result for one in deps)
+
+
+def warp_specialize(partitions, warps, registers):
+    def run(program, known, function, arguments):
+        with program.turn:
+            me.begin(program, known)
+            try:
+                function(*arguments)
+                if me.matmuls or me.stores:
+                    raise Hazard("a warpgroup ends while its shared memory is in use")
+            except Exception as error:
+                program.error = program.error or error
+            program.running -= 1
+            program.turn.notify_all()
+
+    me.program.running = len(partitions)
+    threads = [threading.Thread(target=run, args=(me.program, me.known, *one)) for one in partitions]
+    for step in ("start", "join"):
+        for thread in threads:
+            getattr(thread, step)()
+    if me.program.error:
+        raise me.program.error
+
+
+def inline_asm(code, constraints, arguments, dtype, is_pure, pack):
+    if code.startswith(("mul", "fma")):
+        return (arguments[0].float() * arguments[1] + sum(arguments[2:])).to(dtype)
+    return torch.as_tensor(arguments[0] >> arguments[1] if code.startswith("shr") else arguments[0]).to(dtype)
+
+
+def scan(x, axis, combine):
+    return torch.stack(list(itertools.accumulate(x.unbind(axis), combine)), axis)
+
+
+def nothing(*args, **options):
+    return None
+
+
+LANGUAGE = SimpleNamespace(
+    **{name: getattr(torch, name) for name in (*DTYPES, "abs", "exp", "exp2", "rsqrt", "sum")},
+    **dict.fromkeys(("SliceLayout", "DotOperandLayout", "SwizzledSharedLayout", "constexpr"), nothing),
+    allocate_shared_memory=allocate,
+    arange=lambda start, end, layout: torch.arange(start, end, dtype=torch.int32),
+    associative_scan=scan,
+    cast=lambda x, dtype, bitcast: x.view(dtype),
+    cdiv=lambda a, b: (a + b - 1) // b,
+    convert_layout=lambda x, layout, assert_trivial=False: x,
+    full=lambda shape, value, dtype, layout: torch.full(shape, value, dtype=dtype),
+    inline_asm_elementwise=inline_asm,
+    join=lambda a, b: torch.stack([a, b], -1),
+    load=load,
+    max=torch.amax,
+    maximum=lambda a, b: torch.clamp(a, min=b),
+    minimum=lambda a, b: torch.clamp(a, max=b),
+    num_programs=lambda axis: me.program.count,
+    program_id=lambda axis: torch.tensor(me.program.index, dtype=torch.int32),
+    split=lambda x: x.unbind(-1),
+    static_range=range,
+    store=store,
+    warp_specialize=warp_specialize,
+    where=lambda condition, a, b: torch.where(torch.as_tensor(condition), a, b),
+    zeros=lambda shape, dtype, layout: torch.zeros(shape, dtype=dtype),
+)
+# By the names that the kernels' modules give them.
+HOPPER = {
+    "async_copy": SimpleNamespace(
+        mbarrier_arrive=lambda barrier, increment_count: barrier.arrive(me.known | me.copies, count=128),
+        commit_group=nothing,
+        wait_group=nothing,
+    ),
+    "async_load": async_load,
+    "fence_async_shared": lambda: finish(me.unfenced, 0),
+    "mbarrier": SimpleNamespace(
+        MBarrierLayout=nothing,
+        init=Barrier.__init__,
+        expect=lambda barrier, expected: barrier.arrive(me.known, expected=expected),
+        arrive=lambda barrier: barrier.arrive(me.known),
+        wait=Barrier.wait,
+    ),
+    "mma_v2": multiply,
+    "sync_threads": nothing,
+    "tma": SimpleNamespace(store_wait=lambda outstanding: finish(me.stores, outstanding)),
+    "tma_load": tma_load,
+    "tma_store": tma_store,
+    "warpgroup_mma": warpgroup_mma,
+    "warpgroup_mma_wait": warpgroup_mma_wait,
+}
+
+
+def translate(value):
+    if isinstance(value, tl.constexpr):
+        return translate(value.value)
+    if isinstance(value, tl.dtype):
+        return getattr(torch, {short: name for name, short in DTYPES.items()}[value.name])
+    if isinstance(value, ModuleType):
+        return LANGUAGE if value in (gl, tl) else value
+    return emulated(value.fn) if hasattr(value, "fn") else value
+
+
+@cache
+def emulated(function):
+    """Return a jit function's Python, with the names that it uses bound to this module's."""
+    used = [one.argval for one in dis.get_instructions(function) if one.opname == "LOAD_GLOBAL"]
+    known = function.__globals__
+    names = {name: HOPPER[name] if name in HOPPER else translate(known[name]) for name in used if name in known}
+    return FunctionType(function.__code__, names, argdefs=tuple(map(translate, function.__defaults__ or ())))
+
+
+def as_argument(value):
+    if isinstance(value, torch.Tensor):
+        return Pointer(value.view(-1))
+    return value if value is None or isinstance(value, TensorDescriptor) else torch.tensor(value)
+
+
+def emulate_gluon():
+    """From now on, run each launch of a Gluon kernel here."""
+    launch = Kernel.__getitem__
+
+    def run(kernel, grid, *arguments, num_warps, maxnreg=None, **constants):
+        for index in range(grid[0]):
+            me.begin(Program(index, grid[0]), 0)
+            emulated(kernel.function.fn)(*map(as_argument, arguments), **constants)
+        report_build(build_name(kernel.name, "emulated"))
+
+    def choose(kernel, grid):
+        is_gluon = "gl" in kernel.function.fn.__globals__
+        return (
+            (lambda *arguments, **options: run(kernel, grid, *arguments, **options))
+            if is_gluon
+            else launch(kernel, grid)
+        )
+
+    Kernel.__getitem__ = choose

@@ -1,0 +1,64 @@
+"""Compile the Gluon kernels for sm_90: `python -m tests.fast.gluon_offline` prints one JSON row a build."""
+
+import json
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import triton
+
+from tests.fast.offline import compiling_for, disassemble, has_broken_descriptor
+from twinops.fast.common.launching import Kernel
+from twinops.fast.delta_rule import gluon
+from twinops.fast.delta_rule._chunks import ScanCall
+from twinops.fast.kda import gluon as kda
+from twinops.fast.kda._call import DecayGate
+
+
+def launch_scan(*, group, packed, l2norm):
+    """Launch every kernel, on a sequence that is long enough to be split."""
+    q, v = (torch.empty(1, 1024, heads, 128, dtype=torch.bfloat16) for heads in (1, group))
+    g, cu_seqlens = torch.empty(v.shape[:3]), torch.tensor([0, 1024], dtype=torch.int32) if packed else None
+    call = ScanCall(q, q, v, g, g, None if packed else torch.empty(1, group, 128, 128), cu_seqlens, 1.0, l2norm)
+    _, _, chunks = gluon.forward(call, want_final=not packed)
+    gluon.backward(call._replace(initial=None), chunks, do=v, dfinal=None)
+
+
+def launch_kda():
+    q = torch.empty(1, 128, 1, 128, dtype=torch.bfloat16)
+    call = ScanCall(q, q, q, q, torch.empty(q.shape[:3]), None, None, 1.0, True)
+    gate = DecayGate(torch.empty(1), torch.empty(128), None)
+    kda.backward(call, gate, kda.forward(call, gate, want_final=False)[2], do=q, dfinal=None)
+
+
+def assembler_report(ptx):
+    with tempfile.TemporaryDirectory() as folder:
+        (source := Path(folder, "kernel.ptx")).write_text(ptx)
+        command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", source, "-o", source.with_suffix("")]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stderr
+
+
+if __name__ == "__main__":
+    launch = Kernel._launch
+
+    def launch_if_gluon(kernel, *arguments, **options):
+        return kernel.name.startswith("hopper") and launch(kernel, *arguments, **options)
+
+    with compiling_for(90) as compiled, patch.object(Kernel, "_launch", launch_if_gluon):
+        launch_kda()
+        launch_scan(group=1, packed=True, l2norm=True)
+        launch_scan(group=2, packed=False, l2norm=False)
+    for kernel in dict.fromkeys(compiled):
+        report = assembler_report(kernel.asm["ptx"])
+        row = {
+            "name": kernel.name,
+            "triton": triton.__version__,
+            "shared": kernel.metadata.shared,
+            "spilled": int(re.search(r"(\d+) bytes spill stores", report)[1]),
+            "serialised": "serialized" in report,
+            "broken": has_broken_descriptor(disassemble(kernel)),
+        }
+        print(json.dumps(row))
