@@ -20,9 +20,9 @@ class Result(NamedTuple):
         ours, peer = self.ours, self.peer
         floor = f"{ours['floor_ms'] / milliseconds(ours):.0%}" if "floor_ms" in ours else ""
         times = short(milliseconds(ours)), f"{peer['contender']}, {short(milliseconds(peer))}"
-        wall = f"{ours['wall_ms']:.1f} / {peer['wall_ms']:.1f}"
+        wall = [f"{ours['wall_ms']:.1f} / {peer['wall_ms']:.1f}"] if ours["wall_ms"] else []
         memory = f"{ours['peak_mib']:,.0f} / {peer['peak_mib']:,.0f}"
-        return f"| `{self.workload}` | {' | '.join([*times, f'{self.ratio:.2f}', floor, wall, memory])} |"
+        return f"| `{self.workload}` | {' | '.join([*times, f'{self.ratio:.2f}', floor, memory, *wall])} |"
 
 
 def milliseconds(row):

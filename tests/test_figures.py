@@ -24,7 +24,7 @@ def test_every_workload_has_been_measured():
 
 def test_names_stay_whole_in_80_columns():
     rows, console = [row for row in REPORT["rows"] if row["kernel_ms"]], Console(width=80, record=True)
-    console.print(_table(rows))
+    console.print(_table([row | {"wall_ms": row["wall_ms"] or row["kernel_ms"]} for row in rows]))
     printed = [" ".join(line.split()) for line in console.export_text().splitlines()]
     for row in rows:
         assert any(line.startswith(f"{row['workload']} {row['contender']} ") for line in printed), row
