@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from twinops.bench.attention_peers import FastVideoAttention
 from twinops.bench.peers import torch_rotary
-from twinops.models.video.attention import Grid
+from twinops.models.video.attention import Grid, VideoAttention
 from twinops.models.video.base import GATE, TransformerConfig
 from twinops.parity.gate.compiled_blocks import compile_options
 from twinops.train.video.networks import ATTENTION_LAYERS, trained_weights
@@ -33,6 +33,7 @@ class DiffusersWan(nn.Module):
     """Takes our transformer's weights and stands in for it, so that both run under one loss and one sampler."""
 
     caches_text = False
+    attention = VideoAttention(kind="vsa")  # the sampler asks whether it is causal
 
     def __init__(self, config: TransformerConfig, weights: Mapping[str, Tensor], grid: Grid, sparsity: float) -> None:
         from diffusers import WanTransformer3DModel
