@@ -86,6 +86,7 @@ STILL_HOLDS = {
     "foreach_lerp_": lambda x: in_place(x, THREE, 0.5) == 2,
     "foreach_mul_": lambda x: in_place(x, torch.tensor(5.0)) == 5,
     "foreach_norm": lambda x: x([torch.tensor([3.0, -4.0])], torch.inf)[0] == 4,
+    "scaled_mm": lambda x: "Tensor scale_a, Tensor scale_b" in str(x._schema),
     "softmax_backward": lambda x: x(torch.tensor([4.0, 0.0]), HALVES, -1, torch.float32).tolist() == [1, -1],
     "fused_sdp_choice": lambda x: SDPBackend(x(*[torch.ones(1, 1, 4, 8)] * 3, None, is_causal=True)).name,
     "flash_forward": lambda x: attends(x) and "window_size_left" in str(x._schema),

@@ -170,6 +170,7 @@ class LoopConfig(Settings):
     device: Annotated[_Device, Mark.MAY_CHANGE] = "auto"
     # None compiles on a GPU, unless an op is pinned to its reference.
     compile: Annotated[Switch | None, Mark.MAY_CHANGE] = None
+    precision: Annotated[str, one_of("bf16", "fp8"), Mark.MAY_CHANGE] = "bf16"  # of the blocks' large matmuls
     # GiB on each device, which choose what the blocks keep. None, and FREE on a CPU, leave that to the next three.
     memory_budget: Annotated[_Budget, Mark.MAY_CHANGE] = None
     activation_checkpointing: Annotated[Switch, Mark.MAY_CHANGE, _BY_HAND] = False

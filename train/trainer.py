@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from twinops.errors import UsageError
+from twinops.models.fp8 import use_fp8
 from twinops.models.layers import Linear
 from twinops.parity import Gate
+from twinops.parity.gate.fp8_matmuls import FP8Check
 from twinops.parity.guard.step import Rerun, Step, TappedModel
 from twinops.parity.guard.tracing import Observer
 from twinops.train.config import FREE, LoopConfig
@@ -83,6 +85,8 @@ class Trainer:
         seed_default_generators(self.device, config.seed, "build")
         with ranks.together(patient=True):
             self.parts = recipe.build(self.taps.ops, self.device, resuming=resuming)
+        if self.execution.fp8:
+            use_fp8(self.parts.blocks, FP8Check(self.compile_check.entries, gradients=True, log=log))
         self._updater = Updater(config, self.parts, self.mesh, self.device, recipe._submodule_at)
         self.optimizers, self.spikes = self._updater.optimizers, self._updater.spikes
         self._history_of = self._updater.history_of

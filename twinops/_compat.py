@@ -49,6 +49,7 @@ PRIVATE = {
     "foreach_lerp_": "torch:_foreach_lerp_",
     "foreach_mul_": "torch:_foreach_mul_",
     "foreach_norm": "torch:_foreach_norm",
+    "scaled_mm": "torch:ops.aten._scaled_mm.default",
     "softmax_backward": "torch:_softmax_backward_data",
     "fused_sdp_choice": "torch:_fused_sdp_choice",
     "flash_forward": "torch:ops.aten._flash_attention_forward.default",

@@ -26,6 +26,7 @@ from twinops.parity.judge.tolerance import Status
 from twinops.parity.judge.verdicts import Verdict
 
 _MOST_GRAPHS = 4096
+_MOST_NAMED = 8  # tensors in a remark. The certificate has a score for each
 COMPILE_OPTIONS: dict[str, Any] = {
     # With it, torch 2.11 leaves garbage in the gradient of a Wan block's modulation at 29,120 tokens.
     "triton.mix_order_reduction": False,
@@ -165,7 +166,8 @@ class CompileCheck:
         call += ", without gradients" * (not any("gradient" in one.tensor for one in outcome.scores))
         unsure = [one.tensor for one in outcome.scores if one.status == "inconclusive"]
         status: Status = "inconclusive" if unsure else "pass"
-        remarks = [f"rounding alone swamps {', '.join(unsure)}"] * bool(unsure)
+        named = unsure if len(unsure) <= _MOST_NAMED else [*unsure[:2], f"and {len(unsure) - 2} more"]
+        remarks = [f"rounding alone swamps {', '.join(named)}"] * bool(unsure)
         remarks += [f"the uncompiled block stood for the truth, since {outcome.stand_in}"] * bool(outcome.stand_in)
         verdict = Verdict(
             name, OWN_CASE, FaultKind.MISCOMPILE | FaultKind.RECOMPUTE, call, status, "; ".join(remarks), outcome.scores

@@ -87,7 +87,10 @@ def test_a_step_takes_what_the_plan_says_and_no_more_than_the_budget(config, mic
         pytest.param(
             "wan-dmd-tiny", (*DMD, "lora.rank=2", "batch_size=2", "micro_batch_size=1"), marks=pytest.mark.slow
         ),
-        pytest.param("hunyuan-tiny", (), marks=pytest.mark.slow),
+        *(pytest.param(one, (), marks=pytest.mark.slow) for one in ("hunyuan-tiny", "wan22-experts-tiny")),
+        pytest.param(
+            "wan-self-forcing-tiny", ("model.num_layers=1", "distill.student_every=1"), marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_video_models_gradients_are_the_same_under_every_plan(preset, assignments):

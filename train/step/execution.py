@@ -10,6 +10,7 @@ from torch import nn
 from twinops.devices import compute_dtype as compute_dtype  # the rest of training takes it from here
 from twinops.devices import pick_device
 from twinops.errors import UsageError
+from twinops.models.fp8 import require_fp8
 from twinops.ops import describe_backend, describe_choice, parse_choice
 from twinops.parity.gate.compiled_blocks import CompileCheck
 from twinops.train.config import FREE, LoopConfig
@@ -38,6 +39,7 @@ class Execution:
     recompute_ops: bool = False
     cuda_graphs: bool = False
     keep_scans: float = 0.0
+    fp8: bool = False
     memory_budget: float | str | None = None  # if set, `MemoryPlanner` chooses what blocks keep, and `wrap` does not
 
     @classmethod
@@ -49,6 +51,12 @@ class Execution:
             size for size in range(min(config.micro_batch_size or samples, samples), 0, -1) if samples % size == 0
         )
         compiled = should_compile(config.compile, config.ops, device)
+        if fp8 := config.precision == "fp8":
+            if layout.tensor > 1:
+                raise UsageError(
+                    "--precision fp8 does not work with --tensor-parallel: use --shard or --sequence-parallel"
+                )
+            require_fp8(device)
         # Only some configs have these two settings.
         wants_graphs, keep_scans = getattr(config, "cuda_graphs", False), getattr(config, "keep_scans", 0.0)
         can_graph = compiled and device.type == "cuda" and "triton" in describe_choice("fast", device).values()
@@ -62,6 +70,7 @@ class Execution:
             recompute_ops=config.recompute_ops,
             cuda_graphs=wants_graphs and can_graph and layout == Layout(),
             keep_scans=keep_scans,
+            fp8=fp8,
             memory_budget=None if config.memory_budget == FREE and device.type != "cuda" else config.memory_budget,
         )
 
@@ -109,6 +118,7 @@ class Execution:
         has_bf16 = compute_dtype(self.device.type) == torch.bfloat16
         precision = "bf16 on fp32 weights" if has_bf16 else "fp32, since the card has no bf16"
         facts = [f"{torch.cuda.get_device_name(self.device)}, {precision}" if on_gpu else "CPU, fp32"]
+        facts += ["FP8 matmuls"] * self.fp8
         checkpoints = self.activation_checkpointing and self.memory_budget is None
         facts += ["compiled blocks"] * self.compile + ["activation checkpointing"] * checkpoints
         return ", ".join(facts + ["a CUDA graph"] * self.cuda_graphs)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.compiler import is_compiling
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from twinops._compat import checkpoint_tracing_log
+from twinops._compat import checkpoint_tracing_log, scaled_mm
 from twinops.ops import is_kept
 
 Forward = Callable[..., Any]
@@ -18,7 +18,7 @@ Forward = Callable[..., Any]
 # torch warns of in-place ops whenever it compiles a policy. No block here has one.
 checkpoint_tracing_log.addFilter(lambda record: "context_fn" not in str(record.msg))
 
-_MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+_MATMULS = (torch.ops.aten.mm.default, torch.ops.aten.addmm.default, scaled_mm)
 
 
 def _policy(keeps: bool) -> CheckpointPolicy:

@@ -16,6 +16,7 @@ from torch import Tensor
 from twinops.errors import RunError, UsageError
 from twinops.extras import import_extra
 from twinops.models._settings import Settings
+from twinops.models.fp8 import require_fp8, use_fp8
 from twinops.models.groups import ALONE, Group
 from twinops.models.video.base import TextCache, TransformerConfig, VideoTransformer
 from twinops.models.video.experts import HIGH, LOW, Experts, expert_for
@@ -24,6 +25,7 @@ from twinops.models.weights import prefix_errors
 from twinops.ops import Ops
 from twinops.parity import Gate
 from twinops.parity.gate.compiled_blocks import CompileCheck
+from twinops.parity.gate.fp8_matmuls import FP8Check
 from twinops.parity.guard.tracing import Taps
 from twinops.train.config import Count, Integer, NonNegative, Positive
 from twinops.train.reporting.display import Display
@@ -212,9 +214,11 @@ class Sampler:
         self._admitted: set[Hashable] = set()
         self._is_short_of_memory = False
 
-    def attach(self, model: VideoTransformer) -> None:
-        """Take the model, and compile its blocks."""
+    def attach(self, model: VideoTransformer, *, fp8: bool = False) -> None:
+        """Take the model, and compile its blocks. With `fp8`, their large matmuls run in FP8."""
         self._model = model
+        if fp8:
+            use_fp8(model.layers, FP8Check([], gradients=False, log=self._say))
         if self._compiles:
             ungated, exchanges = partial(Ops.parse, self._gate.choice), model.sequence.size > 1
             self.compile_check = CompileCheck(self._taps.served_by, ungated, exchanges=exchanges, log=self._say)
@@ -344,6 +348,7 @@ def generate_clips(
     compile: bool | None = None,
     other_expert: str | None = None,
     offload_expert: bool = False,
+    fp8: bool = False,
 ) -> Iterator[Tensor | Iterator[Tensor] | None]:
     """Yield each prompt's frames on the first rank of `sequence`, and None on the others.
 
@@ -364,6 +369,8 @@ def generate_clips(
     if stored.lacks_sparsity and not attention:
         say("the model has VSA gates, and does not say its sparsity, so 0 is used: FastWan 1.3B takes --sparsity 0.8")
 
+    if fp8:
+        require_fp8(device)
     sampler = Sampler(gate, device, compile, say)
     config, weights = stored.description.config, sources[0].weights()
     requests = [encode_prompt(prompt, sampling, config, encoders) for prompt in prompts]
@@ -382,7 +389,7 @@ def generate_clips(
         model = Experts(dict(zip((HIGH, LOW), transformers, strict=True)), stored.boundary)
         if offload_expert:
             model.take_turns_on(device)
-    sampler.attach(model)
+    sampler.attach(model, fp8=fp8)
     for request in requests:
         if not is_causal:
             latent = _finite(sampler(encoders, request, negative, seed), request)

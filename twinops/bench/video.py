@@ -166,5 +166,7 @@ class StudentClip:
             sample: Any = partial(torch.no_grad()(autocast_on(device)(sample_latent)), _peer(config, weights))
         else:
             sample = sampler = Sampler(Gate(config.ops, device), device, config.compile, print)
-            sampler.attach(assemble(config.model, weights, sampler.ops, config.attention))
+            sampler.attach(
+                assemble(config.model, weights, sampler.ops, config.attention), fp8=config.precision == "fp8"
+            )
         return Built(partial(sample, encoders, request, {}, 0), in_use, {})

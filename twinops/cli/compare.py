@@ -71,6 +71,8 @@ def compare(
             "compare starts at step 1, and cannot branch. To compare on the checkpoint's weights, "
             f"add --set branch_from=none --model {settings.branch_from}"
         )
+    if settings.precision == "fp8":
+        raise UsageError("FP8's rounding would hide what compare looks for: add --set precision=bf16")
     needed, started = min_world_size(settings.parallel), launcher.world_size()
     if needed == started == 1 and not settings.parallel.fsdp:
         return _compare_ops(*plan(settings), ops, steps, capture)

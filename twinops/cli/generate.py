@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
@@ -67,6 +67,9 @@ def generate(
     encoders: video.Encoders = None,
     offload_text_encoder: video.Offload = False,
     tile_vae: video.TileVae = None,
+    precision: Annotated[
+        Literal["bf16", "fp8"] | None, video.option("fp8 runs the blocks' large matmuls in FP8.")
+    ] = None,
     compile: Annotated[bool | None, video.option("Compile the blocks, and check them. By default on a GPU.")] = None,
     sequence_parallel: Annotated[
         int | None, parallel.option("Ranks that share each clip's tokens; by default all. Groups share the prompts.")
@@ -108,7 +111,7 @@ def generate(
             unused = sampling | window | {"out": out, "image": image, "weights": weights, "base": base}
             unused |= {"attention": attention, "sparsity": sparsity, "encoders": encoders, "tile_vae": tile_vae}
             unused |= {"offload_text_encoder": offload_text_encoder or None, "sequence_parallel": sequence_parallel}
-            unused |= {"compile" if compile else "no_compile": compile}
+            unused |= {"compile" if compile else "no_compile": compile, "precision": precision}
             unused |= {"other_expert": other_expert, "offload_expert": offload_expert or None}
             if not ranks.is_main:
                 return None
@@ -144,6 +147,7 @@ def generate(
             say=say,
             sequence=mesh.sequence,
             compile=compile,
+            fp8=precision == "fp8",
             other_expert=other_expert,
             offload_expert=offload_expert,
         )

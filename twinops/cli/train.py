@@ -49,6 +49,7 @@ def train(
     ops: Annotated[str | None, Option(help="fast, compiled or reference, with pins: fast,rotary=reference.")] = None,
     device: options.Device = None,
     compile_blocks: Annotated[bool | None, Option("--compile/--no-compile", help="Compile each block.")] = None,
+    precision: Annotated[str | None, Option(help="bf16, or fp8 for the blocks' large matmuls.")] = None,
     memory_budget: Annotated[
         str | None,
         Option(metavar="GIB", help="Recompute only what this much memory forces. By default, what is free on the GPU."),
@@ -115,6 +116,7 @@ def train(
         "ops": ops,
         "device": device,
         "compile": compile_blocks,
+        "precision": precision,
         "memory_budget": memory_budget,
         "activation_checkpointing": activation_checkpointing,
         "checkpoint.every": checkpoint_every,

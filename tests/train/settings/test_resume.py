@@ -13,7 +13,7 @@ from twinops.train.presets import PRESETS
 from twinops.train.settings import Mark, flatten, to_table
 
 LOOP = {"steps", "micro_batch_size", "ops", "device", "compile", "activation_checkpointing", "keep_attention"}
-LOOP |= {"memory_budget"}
+LOOP |= {"memory_budget", "precision"}
 LOOP |= {"recompute_ops", "max_skipped_in_a_row", "checkpoint", "validation", "guard", "logging", "parallel"}
 DATA = {"data.path", "data.format", "data.check_encoders"}
 TEXT = {"data.path", "data.sources", "data.validation_sets", "data.tokenizer", "data.format", "data.text_column"}

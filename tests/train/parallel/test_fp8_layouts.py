@@ -1,0 +1,21 @@
+"""FP8 under FSDP and sequence parallelism takes the steps that fp32 takes, within its rounding."""
+
+import pytest
+
+from tests.train.parallel.ranks import on_ranks, succeed
+from tests.train.test_fp8 import WAN
+from tests.train.video.test_recipes import trainer_for
+
+
+def stepping():
+    layout = *WAN, "data.width=32", "parallel.shard=2", "parallel.sequence=2"
+    plain, trainer = (trainer_for("wan-tiny", *layout, f"precision={one}") for one in ("bf16", "fp8"))
+    for _ in range(3):  # from the second on, weights that FSDP no longer filled would show
+        found, expected = trainer.step().scalars, plain.step().scalars
+        assert found == pytest.approx(expected, rel=0.02) and found != expected
+    assert trainer.compile_check.entries
+
+
+@pytest.mark.slow
+def test_sharded_blocks_train_in_fp8():
+    succeed(on_ranks(2, stepping))
