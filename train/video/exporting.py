@@ -15,7 +15,9 @@ from twinops.extras import import_extra
 from twinops.files import require_unused, staged_folder
 from twinops.models.hub import PIPELINE_INDEX, absolute
 from twinops.models.video.base import GATE, TransformerConfig
+from twinops.models.video.experts import LOW
 from twinops.models.video.folders import EXPERTS, assemble, build
+from twinops.models.video.single_file import SUFFIX
 from twinops.models.video.vae import load_vae
 from twinops.models.weights import (
     CONFIG,
@@ -28,6 +30,7 @@ from twinops.models.weights import (
 from twinops.ops import Ops
 from twinops.terminal import say
 from twinops.train.settings import override, to_table
+from twinops.train.video.adapters import KOHYA, Adapter, trained_experts, write_adapter
 from twinops.train.video.encoders import BASE_SCHEDULER, SCHEDULER_CONFIG, TINY, EncoderOptions, PipelineEncoders
 from twinops.train.video.families import family_of
 from twinops.train.video.noise import TIMESTEPS, sigmas_of
@@ -245,6 +248,47 @@ def _write_pipeline(
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def export_adapter(stored: StoredModel, out: Path, file_format: str, dtype: torch.dtype | None, *, ema: bool) -> None:
+    """Write a run's LoRA alone, as one file for each transformer. An `out` without the suffix is their folder."""
+    experts, config, attention = trained_experts(stored), stored.description.config, stored.description.attention
+    if ema and not tensor_files(stored.folder, EMA_WEIGHTS):
+        raise UsageError(f"{stored.place} has no EMA weights: train with ema.decay above 0")
+    if out.suffix.lower() != SUFFIX:
+        require_unused(out)
+        out /= f"pytorch_lora_weights{SUFFIX}"
+    paths = [out.with_stem(f"{out.stem}_{one.expert}_noise") if experts[1:] else out for one in experts]
+    for path in paths:
+        if path.exists() or path.is_symlink():
+            raise UsageError(f"{path} exists, and is never overwritten: choose another --out, or remove it")
+    for one, path in zip(experts, paths, strict=True):
+        trained = one.lora_factors(ema=ema)
+        if not (factors := {layer: pair for layer, pair in trained.items() if GATE not in layer}):
+            raise UsageError(f"{stored.place} trained only VSA's gates, which no other tool has")
+        write_adapter(Adapter(one.place, factors, expert=one.expert), config, path, file_format, dtype)
+        role = f" for the {one.expert}-noise expert" * (one.expert is not None)
+        say(f"wrote {path}{role}" + ": diffusers takes it with load_into_transformer_2=True" * (one.expert == LOW))
+    if attention.kind != "dense":
+        say(
+            f"warning: this LoRA was trained with {attention.kind} attention. diffusers and ComfyUI attend densely"
+            + f", and the factors of {len(trained) - len(factors)} gates are left out" * (len(trained) > len(factors))
+            + ", so their clips will differ: train with --attention dense, or a preset that ends in -lora"
+        )
+    if stored.description.notes[LORA]["base"] is None:
+        say("warning: its base is random or another run's, and it fits no other: without --adapter, both are exported")
+    if timesteps := stored.description.notes.get("sampling", {}).get("timesteps"):
+        say(f"it is a student's: sample it without guidance, with fresh noise between {_listed(timesteps)}")
+    if file_format == KOHYA and not _fills_the_blocks(config, factors):
+        say("diffusers reads kohya's names only if they cover just the blocks' linear layers, all of them")
+    if not ema and tensor_files(stored.folder, EMA_WEIGHTS):
+        say("these are the plain weights: --weights ema exports the run's EMA")
+
+
+def _fills_the_blocks(config: TransformerConfig, factors: Mapping[str, Any]) -> bool:
+    with torch.device("meta"):
+        layers = build(config, Ops()).named_modules()
+    return factors.keys() == {name for name, x in layers if isinstance(x, torch.nn.Linear) and "blocks." in name}
 
 
 def export_vae(folder: Path, out: Path, dtype: torch.dtype | None = None) -> None:

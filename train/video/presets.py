@@ -218,6 +218,21 @@ PRESETS: dict[str, VideoConfig] = {
         _HUNYUAN15, start_from="hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_i2v", model=Hunyuan15Config()
     ),
 }
+
+
+def _for_other_tools(config: VideoConfig) -> VideoConfig:
+    """Return a LoRA with the attention that diffusers and ComfyUI have, on the layers that musubi-tuner trains."""
+    targets = "to_q", "to_k", "to_v", "to_out.0", "ffn.net.0.proj", "ffn.net.2"
+    for_image = ("add_k_proj", "add_v_proj") if config.model.to_dict()["added_kv_proj_dim"] else ()
+    lora = LoraConfig(rank=32, targets=tuple(f"blocks.*.{name}" for name in (*targets, *for_image)))
+    return replace(config, attention=VideoAttention(), optimizer=_constant_lr(1e-4), lora=lora)
+
+
+PRESETS["wan-1.3b-lora"] = _for_other_tools(_WAN)
+PRESETS |= {
+    f"{name}-lora": _for_other_tools(PRESETS[name])
+    for name in ("wan-14b", "wan-i2v-14b", "wan22-5b", "wan22-a14b", "wan22-i2v-a14b")
+}
 VAE_PRESETS = {
     "vae-tiny": VaeConfig(
         steps=300,

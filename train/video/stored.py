@@ -1,4 +1,4 @@
-"""Open a video model: a diffusers folder, a pipeline, a hub name, or a run, checkpoint or snapshot."""
+"""Open a video model: a diffusers folder, a pipeline, a hub name, a single file, or a run, checkpoint or snapshot."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,6 +13,7 @@ from twinops.files import fingerprint_files
 from twinops.models.hub import PIPELINE_INDEX, absolute, commits_of, locate
 from twinops.models.video.experts import HIGH, LOW
 from twinops.models.video.folders import EXPERTS, Description, is_diffusers_folder, transformer_folder
+from twinops.models.video.single_file import describe_file, file_weights, is_single_file
 from twinops.models.weights import (
     CONFIG,
     StoredTensor,
@@ -39,7 +40,7 @@ class StoredModel:
     """One transformer. Where there are two experts, it is one of them, and `sources` finds the other."""
 
     place: str
-    folder: Path  # with config.json
+    folder: Path  # with config.json; or the single file
     description: Description
     encoders: str | None
     commits: Mapping[str, str] = field(default_factory=dict)  # of its own hub name, and of its encoders'
@@ -59,6 +60,8 @@ class StoredModel:
         root = located or model_folder(locate(place, commit=commit))
         if not root.exists():
             raise UsageError(f"{place} does not exist")
+        if is_single_file(root):
+            return cls(place, root, describe_file(root), None)
         if not is_diffusers_folder(root):
             raise UsageError(f"{place} is not a video model: give a folder that diffusers saved, or a video run")
         if (root / PIPELINE_INDEX).is_file():
@@ -124,6 +127,10 @@ class StoredModel:
         return [own, second] if wanted == LOW else [second, own]
 
     @property
+    def is_single_file(self) -> bool:
+        return is_single_file(self.folder)
+
+    @property
     def holds_one_expert(self) -> bool:
         return self.expert is not None and self.description.notes.get(EXPERTS, {}).get("holds") == self.expert
 
@@ -133,7 +140,7 @@ class StoredModel:
         notes, wanted = self.description.notes, other_of(self.expert)
         try:
             if (recorded := notes[EXPERTS]["other"]) is None:
-                raise UsageError("it began with random weights")
+                raise UsageError("it began with random weights, or with a single file")
             has_moved = (notes.get(LORA, {}).get("base") or {}).get("place") == recorded["place"]
             return replace(open_recorded(recorded, base if has_moved else None), expert=wanted, boundary=self.boundary)
         except UsageError as error:
@@ -154,6 +161,8 @@ class StoredModel:
 
     @property
     def fingerprint(self) -> str:
+        if self.is_single_file:
+            return fingerprint_files([self.folder])
         if LORA in self.description.notes:
             return fingerprint_files(tensor_files(self.folder, LORA + self.suffix))
         return fingerprint_files(
@@ -178,6 +187,9 @@ class StoredModel:
         if (lora := self.description.notes.get(LORA + self.suffix)) is None:
             if base is not None:
                 raise UsageError(f"--base is for a LoRA, and {self.place} holds whole weights")
+            if self.is_single_file:
+                yield from ((name, x.to(dtype or x.dtype)) for name, x in file_weights(self.folder))
+                return
             weights = self._tensors(EMA_WEIGHTS if ema else MODEL)
             yield from ((name, x.read().to(dtype or x.dtype)) for name, x in weights.items())
             return
