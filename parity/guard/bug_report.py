@@ -147,7 +147,8 @@ class BugReport:
             f"Tensors are named and laid out as in twinops' reference.\n\n{_fenced(lines, 'text')}\n"
             + "It went wrong in a training run, and not when it was run alone: the script may need many tries.\n\n"
             * (not repeats)
-            + "Save this beside the attached `call.safetensors`, which holds real activations, and run it.\n\n"
+            + "Save this beside the attached `call.safetensors`, which holds real activations, "
+            + "and run it from a folder in which the kernel can be imported.\n\n"
             + _fenced(script, "python")
         )
 

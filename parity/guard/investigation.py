@@ -20,6 +20,7 @@ from twinops.parity.judge.verdicts import OVERFLOW
 _GROWTH = 8.0
 _MAX_FINITE_SUSPECTS = 3
 _OUTLIER = 1000.0  # times the last sound batch's max abs
+_IGNORED = -100  # the label that torch and transformers leave out of a loss
 _CPU = torch.device("cpu")
 
 
@@ -164,6 +165,12 @@ def _check_batch(step: Step) -> Finding | None:
     return None
 
 
+def _has_no_target(step: Step) -> bool:
+    """Return whether the batch has labels, and all are ignored. A mean loss is then 0 / 0."""
+    labels = [x for batch in step.micro_batches() for name, x in batch.items() if name.split(".")[-1] == "labels"]
+    return bool(labels) and all(bool((x == _IGNORED).all()) for x in labels)
+
+
 def _trace(step: Step, usual: Usual) -> Finding:
     ranks = step.model.ranks
 
@@ -202,6 +209,11 @@ class _Evidence:
             return None
         if self.rerun.is_finite:
             return self._explain_spike()
+        began_here = self.step.began_on in (None, self.step.model.ranks.rank)
+        if math.isnan(self.rerun.loss) and began_here and _has_no_target(self.step):
+            return Finding(
+                "data", f"every label is {_IGNORED} in {self.step.samples}, so the loss is a mean of nothing"
+            )
         names, fault = self.rerun.not_finite, self.search.layers.fault
         if math.isfinite(self.rerun.loss):
             first = self.search.first_not_finite or (f"the gradient of {names[0]}" if names else "the loss")

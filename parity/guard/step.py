@@ -69,7 +69,7 @@ class SavedBuffers:
             (table, name, x, x.detach().clone())
             for table in tables
             for name, x in table.items()
-            if x is not None and x.numel() <= most
+            if x is not None and not nn.parameter.is_lazy(x) and x.numel() <= most
         ]
 
     def restore(self, where: Callable[[Tensor], bool] = lambda present: True, *, replaced: bool = False) -> None:

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -25,7 +25,6 @@ from twinops.ops import REFERENCE, Ops, describe_choice
 from twinops.parity.gate.first_use import tapped_by
 from twinops.parity.guard.capture import Capture
 from twinops.parity.guard.gradients import SpikeDetector, stored_values
-from twinops.parity.guard.layers import floating_tensors
 from twinops.parity.guard.step import Rerun, SavedBuffers, Step, TappedModel
 from twinops.parity.guard.tracing import Call, Observer
 from twinops.parity.judge.foreign import ForeignKernel
@@ -52,7 +51,9 @@ class UsersModel(TappedModel):
 
     @property
     def layers(self) -> dict[str, nn.Module]:
-        return {_WRAPPERS.sub("", name): layer for name, layer in super().layers.items()}
+        # TorchScript takes no hooks, so what happens in it counts as its caller's.
+        eager = {name: x for name, x in super().layers.items() if not isinstance(x, torch.jit.ScriptModule)}
+        return {_WRAPPERS.sub("", name): layer for name, layer in eager.items()}
 
     def backend(self, op: str) -> str:
         return self.kernels.get(op, REFERENCE)
@@ -155,9 +156,7 @@ class ClosureStep:
         """Return the step to audit or investigate. Each traced rerun is made inside `tracing()`."""
 
         def rerun(observer: Observer) -> Rerun:
-            self._inputs.clear()
-            noting = self._model.module.register_forward_pre_hook(self._note_inputs, with_kwargs=True)
-            with noting, tracing():
+            with self._noting_inputs(), tracing():
                 return self._model.trace(repeat, observer)
 
         repeat = partial(self._repeat, spikes)
@@ -176,10 +175,25 @@ class ClosureStep:
             not_finite = [name for name, x in gradients.items() if not stored_values(x).isfinite().all()]
         return Rerun(spikes.problem(loss, norm), math.isfinite(loss) and math.isfinite(norm), not_finite, loss)
 
-    def _note_inputs(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        names = list(inspect.signature(module.forward).parameters)
-        given = {names[min(place, len(names) - 1)]: x for place, x in enumerate(args)} | kwargs
-        self._inputs += [{name: x.detach()} for name, value in given.items() for x in floating_tensors(value)]
+    @contextmanager
+    def _noting_inputs(self) -> Iterator[None]:
+        """Keep the model's inputs, or those of the first part that is called, as of a `ModuleDict`."""
+        root, is_first = self._model.module, True
+
+        def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            nonlocal is_first
+            if is_first or module is root:
+                names = list(inspect.signature(module.forward).parameters)
+                given = {names[min(place, len(names) - 1)]: x for place, x in enumerate(args)} | kwargs
+                found = (one for name, value in given.items() for one in _named_tensors(name, value))
+                self._inputs += [{name: x.detach()} for name, x in found if module is root or not x.requires_grad]
+            is_first = False
+
+        self._inputs.clear()
+        with ExitStack() as hooks:
+            for module in (root, *self._model.layers.values()):
+                hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
+            yield
 
     @contextmanager
     def without_overflow(self) -> Iterator[None]:
@@ -195,3 +209,20 @@ class ClosureStep:
     def mend_buffers(self) -> None:
         """Put back the buffers that the closure has left not finite, such as a batch norm's statistics."""
         self._buffers.restore(lambda x: x.is_floating_point() and not stored_values(x).isfinite().all(), replaced=True)
+
+
+def _named_tensors(name: str, value: Any, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+    """Yield the tensors of a batch, also from the dataclasses and mappings that torch's pytrees take for leaves."""
+    if id(value) in within:
+        return
+    within += (id(value),)
+    if is_dataclass(value):
+        value = {one.name: getattr(value, one.name, None) for one in fields(value)}
+    if isinstance(value, Tensor):
+        yield name, value
+    elif isinstance(value, Mapping):
+        for key, member in value.items():
+            yield from _named_tensors(f"{name}.{key}", member, within)
+    elif isinstance(value, list | tuple):
+        for member in value:
+            yield from _named_tensors(name, member, within)

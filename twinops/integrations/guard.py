@@ -92,7 +92,7 @@ class Guard:
             if not isinstance(value, int) or value < 0:
                 raise UsageError(f"{name} must be a whole number, at least 0, not {value!r}")
         self._module: nn.Module = _unwrapped(model)
-        self._folder: Path = Path(folder).absolute()
+        self._folder: Path = Path(os.path.expanduser(folder)).absolute()
         self._watch: Mapping[str, str | Callable[..., Any]] | None = watch
         self._log: Callable[[str], None] | None = log
         self._watched: list[ForeignKernel] = users_kernels(watch)
@@ -102,6 +102,7 @@ class Guard:
             raise UsageError(f"cannot make the folder {folder}: {error.strerror}") from error
         self._spikes: SpikeDetector = SpikeDetector(spike_factor)
         self._auditor: Auditor = Auditor(self._say, every=audit_every)
+        self._expects_audits: bool = bool(audit_every)
         self._stragglers: Stragglers | None = None if audit_every == 0 else Stragglers()
         self._incidents: Incidents = Incidents(self._folder, self._say, max_captures=captures)
         self._scaler: GradScaler | None = None
@@ -193,6 +194,8 @@ class Guard:
                     self._say(f"watch: step {step.number} made no call of {kernel.source} that could be judged")
         for kernels in ranks.all_gather(dict(self._model.kernels)):
             self._model.kernels.update(kernels)
+        if self._expects_audits and not self._model.kernels:
+            self._say(f"no step will be audited, since step {step.number} made no call that could be judged")
 
     def _inspect_sound(self, step: Step) -> Finding | None:
         """Make the checks that are due, on the first sound micro-batch of those that share a step's number."""
