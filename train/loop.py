@@ -2,7 +2,7 @@
 
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -27,7 +27,7 @@ from twinops.train.checkpoint.rewinding import set_aside_after
 from twinops.train.checkpoint.run_folder import RunFolder, RunRecord, claim
 from twinops.train.config import LoopConfig
 from twinops.train.parallel.ranks import Ranks
-from twinops.train.recipe import Recipe
+from twinops.train.recipe import Preview, Recipe
 from twinops.train.reporting.display import Display
 from twinops.train.reporting.metrics import Metrics, NoMetrics, Row, import_wandb
 from twinops.train.settings import to_table
@@ -141,6 +141,7 @@ class _Loop:
             metrics = Metrics(*logs) if trainer.ranks.is_main else NoMetrics()
         with metrics, _StopRequest(trainer.ranks) as stop, self.display.progress(trainer.steps_done, steps):
             try:
+                self._preview_start(metrics, stop)
                 while trainer.steps_done < steps and not stop.received():
                     self._advance(metrics, stop)
                 self._save(metrics)
@@ -188,7 +189,7 @@ class _Loop:
         if self._is_due(self.config.checkpoint.every) or self._is_due(self.config.checkpoint.keep_every):
             self._save(metrics)
         if self._is_due(self.config.validation.every):
-            self._preview(metrics, stop)
+            self._preview(self.trainer.recipe.previews(self.trainer.checked), metrics, stop)
 
     def _begin(self) -> None:
         """Store the settings and clear the way, on rank 0. Until a first step is taken, they may yet be refused."""
@@ -212,9 +213,17 @@ class _Loop:
             self.display.say(text)
             self.display.raise_failure()
 
-    def _preview(self, metrics: NoMetrics, stop: _StopRequest) -> None:
+    def _preview_start(self, metrics: NoMetrics, stop: _StopRequest) -> None:
+        """Sample the starting weights. A run that takes its first steps again has those clips already."""
+        trainer = self.trainer
+        if trainer.steps_done or not self.config.validation.every or trainer.ranks.on_main(self.folder.has_steps):
+            return
+        trainer.ranks.on_main(self.folder.remove_first_clips)
+        self._preview(trainer.recipe._previews_at_start(trainer.checked), metrics, stop)
+
+    def _preview(self, previews: Iterable[Preview], metrics: NoMetrics, stop: _StopRequest) -> None:
         step = self.trainer.steps_done
-        for number, preview in enumerate(self.trainer.recipe.previews(self.trainer.checked)):
+        for number, preview in enumerate(previews):
             path = self.folder.clips / f"step-{step:08d}-{number}.mp4"
             with self.together():
                 metrics.write_clip(step, number, preview, path)

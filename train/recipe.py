@@ -175,6 +175,10 @@ class Recipe(ABC):
         """Return clips to write on each validation. The models run inside `checked()`."""
         return ()
 
+    def _previews_at_start(self, checked: Callable[[], AbstractContextManager[None]]) -> Iterable[Preview]:
+        """Return the clips to write before the first step, with which the later ones are compared."""
+        return ()
+
     def after_update(self, step: int) -> None:  # noqa: B027
         """Do what must follow each applied step, such as updating an EMA."""
 

@@ -16,6 +16,8 @@ from twinops.train.checkpoint.storage import FORMAT_VERSION, RUN_RECORD, read_re
 from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.settings import to_toml
 
+_FIRST_CLIPS = "step-00000000-*.mp4"  # from before the first step
+
 
 @dataclass(frozen=True)
 class RunRecord:
@@ -41,8 +43,15 @@ class RunFolder:
 
     def has_steps(self) -> bool:
         """Return whether there is work to lose. A start that failed before its first step leaves the folder free."""
-        has_files = any(any(folder.glob("step-*")) for folder in (self.checkpoints, self.snapshots, self.clips))
+        files = (path for folder in (self.checkpoints, self.snapshots, self.clips) for path in folder.glob("step-*"))
+        has_files = not all(path.match(_FIRST_CLIPS) for path in files)
         return has_files or (self.metrics.is_file() and self.metrics.stat().st_size > 0)
+
+    def remove_first_clips(self) -> None:
+        """Remove the clips of a start that failed before its first step, whose model or prompts may have differed."""
+        with writing(self.clips):
+            for path in self.clips.glob(_FIRST_CLIPS):
+                path.unlink()
 
     def require_no_foreign_files(self) -> None:
         if self.record.exists():
@@ -50,7 +59,7 @@ class RunFolder:
         for path in (self.config, self.certificate, self.metrics, self.checkpoints, self.tensorboard, self.incidents):
             if path.exists():
                 raise UsageError(f"{self.path} holds {path.name} but no {self.record.name}: {self.way_to_start_anew()}")
-        if self.has_steps():
+        if self.has_steps() or any(self.clips.glob(_FIRST_CLIPS)):
             raise UsageError(
                 f"{self.path} holds snapshots or clips but no {self.record.name}: {self.way_to_start_anew()}"
             )

@@ -65,7 +65,7 @@ class NoMetrics(ExitStack):
 
 
 class Metrics(NoMetrics):
-    """The open logs of a run that continues after `steps_done`. They do not change until the first row is written."""
+    """The open logs of a run that continues after `steps_done`. They do not change until a row or a clip is written."""
 
     def __init__(self, run: RunFolder, record: RunRecord, config: LoggingConfig, steps_done: int) -> None:
         super().__init__()
@@ -95,7 +95,7 @@ class Metrics(NoMetrics):
 
     def write_clip(self, step: int, number: int, preview: Preview, path: Path) -> None:
         write_mp4(path, preview.frames, preview.fps)
-        if self._tensorboard:
+        if self._config.tensorboard:
             from tensorboard.compat.proto.summary_pb2 import Summary
 
             # TensorBoard plays a GIF given as an image. `add_video` does the same, and would need moviepy.
@@ -103,6 +103,7 @@ class Metrics(NoMetrics):
             image = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=gif)
             summary = Summary(value=[Summary.Value(tag=f"clips/{number}", image=image)])
             with _writing(self._run.tensorboard):
+                self._tensorboard = self._tensorboard or self._start_tensorboard()
                 self._tensorboard.file_writer.add_summary(summary, step)
         if self._wandb:
             with _writing(_WANDB):

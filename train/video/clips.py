@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -58,6 +59,7 @@ class Clip:
     path: Path | None = None
     problem: BadClip | None = None
     uncaptioned: str | None = None  # a problem only where captions are needed
+    has_unreadable_caption: bool = False
 
 
 def files_under(folder: Path, suffixes: Sequence[str] = ("",), account: Account | None = None) -> list[Path]:
@@ -85,17 +87,37 @@ def _refuse(error: OSError) -> None:
 
 
 def find_clips(
-    data: Path, *, captions: bool = True, kind: str | None = None, account: Account | None = None
+    data: Path, *, captions: bool = True, kind: str | None = None, account: Account | None = None, trigger: str = ""
 ) -> list[Clip]:
     """Return the clips or prompts in `data`, and record every other file in `account`. `kind` is `--format`."""
     if not data.exists():
         raise UsageError(f"{data} does not exist")
     account = account or Account()
-    clips = _in_folder(data, kind, captions, account) if data.is_dir() else _in_file(data, kind, account)
+    clips = (
+        _in_folder(data, kind, captions and not trigger, account) if data.is_dir() else _in_file(data, kind, account)
+    )
     if not clips:
         problem = f"{data} holds no clips: give videos with a .txt beside each, or a {CATALOGUES[0]} or metadata.csv"
         raise UsageError("; ".join([problem, *account.lines()]))
-    return finished(clips, captions=captions)
+    return finished(with_trigger(clips, trigger, account), captions=captions)
+
+
+def with_trigger(clips: Sequence[Clip], trigger: str, account: Account) -> list[Clip]:
+    """Begin with `trigger` each caption that lacks it. It is the whole caption of a clip that has none."""
+    if not trigger:
+        return list(clips)
+    # Chinese and Japanese have no spaces around a word.
+    word = re.compile(rf"(?<!\w){re.escape(unicodedata.normalize('NFC', trigger))}(?!\w)", re.ASCII)
+    result = []
+    for clip in clips:
+        if not (clip.problem or clip.has_unreadable_caption):
+            account.noticed("file", "with the trigger word for a caption", clip.name, not clip.caption)
+            caption = clip.caption.replace("[trigger]", trigger)
+            if not word.search(unicodedata.normalize("NFC", caption)):
+                caption = f"{trigger}, {caption}" if caption else trigger
+            clip = replace(clip, caption=caption, uncaptioned=None)
+        result.append(clip)
+    return result
 
 
 def _in_folder(folder: Path, kind: str | None, captions: bool, account: Account) -> list[Clip]:
@@ -271,7 +293,7 @@ def captioned(path: Path, name: str) -> Clip:
     try:
         caption = "" if note is None else read_text(note).strip()
     except UsageError as error:
-        return _clip(path, name, "", str(error))
+        return replace(_clip(path, name, "", str(error)), has_unreadable_caption=True)
     return _clip(path, name, caption, f"{path.stem}.txt is missing" if note is None else f"{note.name} is blank")
 
 
@@ -284,12 +306,8 @@ def _clip(path: Path, name: str, caption: str, why_none: str) -> Clip:
 
 def _read(path: Path, sizes: Sequence[Size], fps: float) -> Tensor:
     frames = read_clip(path, sizes, fps)
-    if frames.shape[:3] in sizes:
-        return frames
-    if stills := [size for size in sizes if size.frames == 1]:
-        return read_clip(path, stills, fps)
-    bucket = [1, *frames.shape[1:3]]
-    raise BadClip(f"{path} is a still picture: add {bucket} to data.buckets", "a picture, and no size has one frame")
+    stills = [size for size in sizes if size.frames == 1]
+    return read_clip(path, stills, fps) if stills and frames.shape[:3] not in sizes else frames
 
 
 def finished(clips: Sequence[Clip], *, captions: bool) -> list[Clip]:

@@ -1,6 +1,7 @@
 """The settings of a video run."""
 
 import math
+import re
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
@@ -43,6 +44,12 @@ Fps = Annotated[Number, Field(ge=0.01, le=1000, description="from 0.01 to 1000")
 # A folder, a run or a hub name.
 Source = Annotated[str | None, Satisfies("a folder or a name", lambda name: name != ""), Mark.PATH_OR_NAME]
 _Buckets = Annotated[tuple[tuple[Count, Count, Count], ...], Field(description="a list of [T, H, W], each at least 1")]
+_Counts = Annotated[tuple[Count, ...], Field(description="a list of whole numbers, each at least 1")]
+_REPEATS = Satisfies(
+    "FOLDER=N for each folder, with N from 1 to 9999",
+    lambda entries: all(re.fullmatch(r".+=\s*[1-9][0-9]{0,3}\s*", entry) for entry in entries),
+)
+_WORDS = Satisfies("a word or a phrase", lambda text: text == "" or (text.isprintable() and not text.isspace()))
 _Sigma = Annotated[Number, Field(gt=0, le=1, description="above 0 and at most 1")]
 
 
@@ -67,6 +74,11 @@ class ClipConfig(Settings, section="data"):
     width: Count = 832
     fps: Fps = 16.0
     buckets: _Buckets = ()  # more sizes
+    lengths: _Counts = ()  # more values of `frames`, for clips that do not fill it
+    resolutions: _Counts = ()  # in place of heights and widths: a clip is taken once for each, at its square in pixels
+    windows: Annotated[Count, Field(le=1000, description="from 1 to 1000")] = 1  # the most that a clip is cut into
+    trigger: Annotated[str, _WORDS] = ""  # begins each caption that lacks it
+    repeats: Annotated[tuple[str, ...], _REPEATS] = ()  # how often an epoch takes the samples under a folder
     latent_frames: Count | None = None  # prepared latents are truncated to this length
     validation_share: BelowOne = 0.0
     check_encoders: Annotated[Switch, Mark.MAY_CHANGE] = True  # refuse data that other encoders prepared
@@ -75,11 +87,14 @@ class ClipConfig(Settings, section="data"):
         super().__post_init__()
         for size in self.sizes:
             size.require_within_limit()
+            for side in self.resolutions:
+                Size(size.frames, side, side).require_within_limit()
 
     @property
     def sizes(self) -> list[Size]:
-        """The main size and the buckets, without duplicates."""
-        return list(dict.fromkeys(map(Size._make, [(self.frames, self.height, self.width), *self.buckets])))
+        """The main size, its other lengths and the buckets, without duplicates."""
+        main = [(frames, self.height, self.width) for frames in (self.frames, *self.lengths)]
+        return list(dict.fromkeys(map(Size._make, [*main, *self.buckets])))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -168,6 +183,7 @@ class PreviewConfig(Settings, section="sample"):
     guidance_2: NonNegative | None = None  # the low-noise expert's; None is `guidance`
     shift: Positive | None = None  # None is flow.shift
     embedded_guidance: NonNegative | None = None  # None is flow.embedded_guidance
+    at_start: Switch = True  # also before the first step, to compare with
     ema: Switch = False
     tile_vae: Switch = False  # only for decoding, which shares the device with training
 

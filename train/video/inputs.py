@@ -23,7 +23,15 @@ from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.reporting.account import Account
 from twinops.train.reporting.display import Display
 from twinops.train.video import version1
-from twinops.train.video.clips import CATALOGUES, MEDIA_SUFFIXES, Clip, files_under, find_clips, moving_shapes
+from twinops.train.video.clips import (
+    CATALOGUES,
+    MEDIA_SUFFIXES,
+    Clip,
+    files_under,
+    find_clips,
+    moving_shapes,
+    with_trigger,
+)
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.encoders import TINY, EncoderOptions, Encoders, LatentSpace
 from twinops.train.video.families import FAMILIES, Family, family_of
@@ -36,6 +44,7 @@ from twinops.train.video.manifest import (
     Damaged,
     data_fingerprint,
     new_folder,
+    optional_settings,
     prepare_command,
     read_manifest,
     source_of,
@@ -192,16 +201,22 @@ class Inputs:
 
     @cached_property
     def _clips(self) -> list[Clip]:
-        if (data := self.config.data).path is None:
-            return moving_shapes()
-        return find_clips(data.path, captions=self._captions, kind=data.format, account=self._account)
+        data, trigger = self.config.data, self.config.data.trigger.strip()
+        if data.path is None:
+            return with_trigger(moving_shapes(), trigger, self._account)
+        return find_clips(data.path, captions=self._captions, kind=data.format, account=self._account, trigger=trigger)
+
+    @cached_property
+    def _run_fingerprint(self) -> str | None:
+        """The fingerprint of the data that a resumed run began on."""
+        record = RunFolder(self._checkpoint.parent.parent).read_record() if self._checkpoint else None
+        return record.data_fingerprint if record else None
 
     @cached_property
     def _version_1_run(self) -> tuple[str, list[Clip]] | None:
         """The fingerprint and the raw clips of a resumed run that prepared them in version 1, if they are the same."""
-        record = RunFolder(self._checkpoint.parent.parent).read_record() if self._checkpoint else None
-        clips = record and self._version_1_clips(record.data_fingerprint)
-        return (record.data_fingerprint, clips) if record and clips else None
+        began_on = self._run_fingerprint
+        return (began_on, clips) if began_on and (clips := self._version_1_clips(began_on)) else None
 
     def _version_1_clips(self, fingerprint: str) -> list[Clip]:
         """Return the raw clips that version 1 finds, if it gave a run on them this fingerprint."""
@@ -222,6 +237,7 @@ class Inputs:
         if self._prepared:
             assert self.config.data.path is not None
             stored = LatentSet(self.config.data.path)
+            self._require_prepared_as_asked(stored)
             for folder, manifest in stored.manifests.items() if launcher.rank() == 0 else ():
                 for line in differences(folder, manifest, [x for x in stored.rows if x.group.path.parent == folder]):
                     self.say(line)
@@ -237,7 +253,30 @@ class Inputs:
             stored = self._cached(self._version_1_run[1])
         if self.config.data.path or self._preparer.encoders.pretrained:  # nothing else can be spoiled
             self._say_what_is_unchecked(stored)
+        self._leave_out_new_stills(stored)
         return stored
+
+    def _require_prepared_as_asked(self, stored: LatentSet) -> None:
+        for key, value in optional_settings(self.config.data).items():
+            made = (stored.chunks[path].settings if path in stored.chunks else {} for path in stored.files)
+            if any(settings.get(key) != value for settings in made):
+                raise UsageError(
+                    f"{stored.path} is already encoded, and not with {key} {value!r}: leave out --{key}, or give it "
+                    "to `twinops prepare` with the clips themselves"
+                )
+
+    def _leave_out_new_stills(self, stored: LatentSet) -> None:
+        """Give a resumed run the samples that it began on, if that was when a still needed a size of one frame."""
+        manifest = stored.manifests.get(stored.path)
+        if not (self._run_fingerprint and manifest and manifest["format_version"] == VERSION):
+            return
+        videos = [row for row in stored.rows if not row.is_still]
+        if len(videos) < len(stored.rows) and all(size[0] > 1 for size in manifest["settings"]["sizes"]):
+            samples = {row.id: manifest["samples"][row.id] for row in videos}
+            without = data_fingerprint(manifest["settings"], manifest["made_by"], samples)
+            if self._version_1_run or without == self._run_fingerprint:
+                self.say("this run began without the still pictures, and goes on without them")
+                stored.rows, manifest["samples"] = videos, samples
 
     def _cached(self, clips: list[Clip]) -> LatentSet:
         """Prepare clips into a folder of the cache that is named for them, their encoders and the settings."""

@@ -1,11 +1,13 @@
 """Parquet files of latents: their index, reading and checking rows, and the seeded order of their samples."""
 
+import posixpath
+import unicodedata
 from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from hashlib import blake2b
-from itertools import cycle, groupby, islice
-from pathlib import Path
+from itertools import cycle, groupby, islice, pairwise
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from twinops.models.weights import prefix_errors
 from twinops.train.recipe import Batch
 from twinops.train.video import table
 from twinops.train.video.clips import files_under
+from twinops.train.video.cutting import clip_of
 from twinops.train.video.manifest import MANIFEST, VERSION, VERSION_1_KEY, Chunk, mendable, read_manifest
 from twinops.train.video.table import LAYOUTS, TEXT, Shape
 
@@ -47,6 +50,10 @@ class Row:
 
     def shape(self, column: str) -> Shape | None:
         return self.tensors[column][0] if column in self.tensors else None
+
+    @property
+    def is_still(self) -> bool:
+        return (shape := self.shape(table.LATENT)) is not None and shape[1] == 1
 
 
 class LatentSet:
@@ -249,9 +256,36 @@ class BatchOrder:
 
 
 def split_rows(rows: list[Row], share: float) -> tuple[list[Row], list[Row]]:
-    """Return the rows to train on, and the last `share` of the rows, which are held out."""
-    kept = len(rows) - int(share * len(rows))
+    """Return the rows to train on, and the last `share` of the rows, which are held out. No clip is in both."""
+    wanted = len(rows) - int(share * len(rows))
+    ends = [end for end, (a, b) in enumerate(pairwise(rows), 1) if not clip_of(a.id) == clip_of(b.id) != b.id]
+    ends.append(len(rows))
+    kept = max((end for end in ends if end <= wanted), default=ends[0])
     return rows[:kept], rows[kept:]
+
+
+def with_repeats(rows: list[Row], stored: LatentSet, repeats: Sequence[str]) -> list[Row]:
+    """Return each row as many times as `data.repeats` says for the deepest folder that holds it."""
+    if not repeats:
+        return rows
+
+    def cleaned(path: str) -> PurePosixPath:
+        return PurePosixPath(posixpath.normpath(unicodedata.normalize("NFC", path.replace("\\", "/"))))
+
+    def folders_of(row: Row) -> Sequence[PurePosixPath]:
+        above = row.group.path.parent.relative_to(stored.path) if stored.path.is_dir() else Path()
+        return cleaned((above / row.id).as_posix()).parents
+
+    known, times = {folder for row in stored.rows for folder in folders_of(row)}, dict[PurePosixPath, int]()
+    for name, _, count in (entry.rpartition("=") for entry in repeats):
+        if (folder := cleaned(name.strip())) in times:
+            raise UsageError(f"--repeats names {folder} twice")
+        if folder not in known:
+            names = sorted(map(str, known))
+            choices = ", ".join(names[:12]) + ", ..." * (len(names) > 12)
+            raise UsageError(f"--repeats names {folder}, which holds no sample. The folders in the data are: {choices}")
+        times[folder] = int(count)
+    return [row for row in rows for _ in range(next((times[x] for x in folders_of(row) if x in times), 1))]
 
 
 def held_out_batches(

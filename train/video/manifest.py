@@ -17,6 +17,7 @@ from twinops.errors import UsageError
 from twinops.models.weights import reading_safetensors
 from twinops.train.checkpoint.storage import read_record, write_record
 from twinops.train.video.clips import Clip
+from twinops.train.video.config import ClipConfig
 from twinops.train.video.encoders import TINY
 from twinops.train.video.fingerprints import digest
 from twinops.train.video.table import FIRST_FRAME
@@ -25,6 +26,9 @@ MANIFEST, NEGATIVE = "prepared.json", "negative_prompt.safetensors"
 VERSION = 2
 FINGERPRINT_PREFIX = f"v{VERSION}-"
 VERSION_1_KEY = b"twinops.sources"  # in a chunk's footer
+
+# The keys of `data` that are among the settings only where they are set, with their defaults.
+OPTIONAL_SETTINGS: dict[str, Any] = {"resolutions": [], "windows": 1, "trigger": ""}
 
 _KEY = b"twinops.chunk"
 _ENTRIES = {"format_version": int, "settings": dict, "encoders": str, "complete": bool, "skipped": list}
@@ -103,6 +107,11 @@ def write_manifest(folder: Path, manifest: Mapping[str, Any]) -> None:
     write_record(folder / MANIFEST, {**manifest, "format_version": VERSION})
 
 
+def optional_settings(data: ClipConfig) -> dict[str, Any]:
+    given = {"resolutions": sorted(set(data.resolutions)), "windows": data.windows, "trigger": data.trigger.strip()}
+    return {key: value for key, value in given.items() if value != OPTIONAL_SETTINGS[key]}
+
+
 def source_of(clip: Clip) -> str:
     return digest([clip.caption, clip.content])[:16]
 
@@ -124,6 +133,8 @@ def prepare_command(manifest: Mapping[str, Any], out: Path) -> str:
     words += ["--data", manifest["source"] or "CLIPS", "--out", str(out)]
     words += ["--frames", frames, "--height", height, "--width", width, "--fps", settings["fps"]]
     words += ["--set", f"data.buckets={buckets}"] * bool(buckets) + ["--tile-vae"] * bool(settings.get("tile_vae"))
+    words += ["--resolutions", ",".join(map(str, settings["resolutions"]))] if "resolutions" in settings else []
+    words += [f"--{key}={settings[key]}" for key in ("windows", "trigger") if key in settings]
     words += ["--format", manifest["source_format"]] * bool(manifest["source_format"])
     return f"`twinops prepare {shlex.join(map(str, words))}`"
 

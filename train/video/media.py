@@ -8,7 +8,7 @@ import io
 import math
 import re
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import chain, groupby, islice
 from pathlib import Path
@@ -64,6 +64,9 @@ class _Shown(NamedTuple):
     pixel_aspect: float = 1.0
 
 
+_PASSED_OVER = _Shown(torch.empty(0))
+
+
 def to_pixels(frames: Tensor) -> Tensor:
     return frames.permute(3, 0, 1, 2).float() / 127.5 - 1
 
@@ -89,19 +92,33 @@ def read_clip(path: Path, sizes: Sequence[Size], fps: float) -> Tensor:
 
     A still picture gives one frame, whatever the lengths of `sizes`.
     """
-    is_picture = path.suffix.lower() in IMAGE_SUFFIXES
-    with closing((_picture_frames if is_picture else _video_frames)(path, fps)) as stream:
+    with closing(read_frames(path, fps)) as stream:
         if (first := next(stream, None)) is None:
             raise BadClip(f"{path} has no frames")
-        height, width = _nearest(sizes, first.frame.shape[0], first.frame.shape[1] * first.pixel_aspect)
+        height, width = nearest_sides(sizes, first.frame.shape[0], first.frame.shape[1] * first.pixel_aspect)
         lengths = [size.frames for size in sizes if (size.height, size.width) == (height, width)]
         frames = [fit(x, height, width, aspect) for x, aspect in islice(chain([first], stream), max(lengths))]
-    if is_picture and len(frames) == 1:
+    if is_picture(path) and len(frames) == 1:
         return frames[0][None]
-    if len(frames) < min(lengths):
-        problem = f"{path} is too short: it has {len(frames)} frames at {fps:g} fps, and {min(lengths)} are needed"
-        raise BadClip(problem, "too short")
-    return torch.stack(frames[: max(length for length in lengths if length <= len(frames))])
+    return torch.stack(frames[: filled_length(path, len(frames), sizes, (height, width), fps)])
+
+
+def is_picture(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def read_frames(path: Path, fps: float, wanted: Container[int] | None = None) -> Generator[_Shown, None, None]:
+    """Yield a clip's frames at `fps`, or a still picture once. Those whose numbers are not `wanted` are empty."""
+    return (_picture_frames if is_picture(path) else _video_frames)(path, fps, wanted)
+
+
+def filled_length(path: Path, frames: int, sizes: Sequence[Size], sides: tuple[int, int], fps: float) -> int:
+    """Return the length of the longest size with these sides that a clip of so many frames fills."""
+    lengths = [size.frames for size in sizes if size[1:] == sides]
+    if frames < min(lengths):
+        problem = f"{path} is too short: it has {frames} frames at {fps:g} fps, and {min(lengths)} are needed"
+        raise BadClip(f"{problem}. --lengths adds shorter sizes", "too short")
+    return max(length for length in lengths if length <= frames)
 
 
 def read_image(path: Path, height: int, width: int) -> Tensor:
@@ -112,7 +129,7 @@ def read_image(path: Path, height: int, width: int) -> Tensor:
         return fit(next(stream).frame, height, width)
 
 
-def _nearest(sizes: Sequence[Size], rows: int, columns: float) -> tuple[int, int]:
+def nearest_sides(sizes: Sequence[Size], rows: int, columns: float) -> tuple[int, int]:
     def distance(size: Size) -> tuple[float, float]:
         proportions, area = size.width / size.height * rows / columns, size.width * size.height / rows / columns
         return round(abs(math.log(proportions)), 6), abs(math.log(area))
@@ -120,18 +137,20 @@ def _nearest(sizes: Sequence[Size], rows: int, columns: float) -> tuple[int, int
     return min(sizes, key=distance)[1:]
 
 
-def _resampled(timed: Iterable[tuple[Any, float]], fps: float, show: Callable[[Any], _Shown]) -> Iterator[_Shown]:
+def _resampled(
+    timed: Iterable[tuple[Any, float]], fps: float, show: Callable[[Any], _Shown], wanted: Container[int] | None
+) -> Iterator[_Shown]:
     """Yield what is on screen at each tick of `fps`, given each frame with the seconds for which it stays."""
     tick, end = 0, 0.0
     for frame, seconds in timed:
         end, shown = end + seconds, None
         slack = min(seconds, 1 / fps) / 10  # containers round their timestamps
         while tick / fps + slack < end:
-            yield (shown := shown or show(frame))
+            yield (shown := shown or show(frame)) if wanted is None or tick in wanted else _PASSED_OVER
             tick += 1
 
 
-def _picture_frames(path: Path, fps: float) -> Generator[_Shown, None, None]:
+def _picture_frames(path: Path, fps: float, wanted: Container[int] | None = None) -> Generator[_Shown, None, None]:
     """Yield a still picture once, or an animated one at `fps`."""
     pillow, operations = (import_extra(f"PIL.{name}", "reading an image", "video") for name in ("Image", "ImageOps"))
 
@@ -150,7 +169,7 @@ def _picture_frames(path: Path, fps: float) -> Generator[_Shown, None, None]:
         with pillow.open(path) as picture:
             # The further frames of other formats are pages, thumbnails or depth maps.
             if picture.format in ("PNG", "WEBP", "GIF", "AVIF") and picture.n_frames > 1:
-                yield from _resampled(timed(picture), fps, show)
+                yield from _resampled(timed(picture), fps, show, wanted)
             elif picture.format in ("PNG", "AVIF") and _is_hdr(path):
                 with closing(_video_frames(path, fps)) as frames:
                     yield from islice(frames, 1)
@@ -193,7 +212,7 @@ def _in_srgb(picture: Any, profile: bytes | None) -> Tensor:
     return torch.from_numpy(np.array(picture))
 
 
-def _video_frames(path: Path, fps: float) -> Generator[_Shown, None, None]:
+def _video_frames(path: Path, fps: float, wanted: Container[int] | None = None) -> Generator[_Shown, None, None]:
     av = import_extra("av", "reading video", "video")
     # Before version 19, a title in a legacy encoding would make a clip unreadable.
     lenient = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
@@ -209,7 +228,7 @@ def _video_frames(path: Path, fps: float) -> Generator[_Shown, None, None]:
             period = 1 / float(stream.guessed_rate or stream.average_rate or fps)
             may_jump = bool(file.format.flags & av.format.Flags.ts_discont.value)
             timed = _timed(_decoded(av, file, stream), float(stream.time_base), period, may_jump=may_jump)
-            yield from _resampled(_deinterlaced(av, timed), fps, _Screen(av, path, stream).show)
+            yield from _resampled(_deinterlaced(av, timed), fps, _Screen(av, path, stream).show, wanted)
     except (av.FFmpegError, OSError) as error:
         raise BadClip(f"{path} cannot be read as video: {error.strerror}") from error
 

@@ -1,12 +1,15 @@
 """Encode clips into parquet files, a few at a time, so that finished work survives any stop."""
 
 import json
+import math
 import secrets
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,7 @@ from twinops.train.reporting.display import Display
 from twinops.train.video import table, version1
 from twinops.train.video.clips import Clip
 from twinops.train.video.config import ClipConfig, Size
+from twinops.train.video.cutting import Cutter, clip_of
 from twinops.train.video.encoders import Encoders
 from twinops.train.video.families import family_of
 from twinops.train.video.fingerprints import checksums, digest, encoder_fingerprints, parts_for
@@ -31,11 +35,13 @@ from twinops.train.video.latents import LatentSet
 from twinops.train.video.manifest import (
     MANIFEST,
     NEGATIVE,
+    OPTIONAL_SETTINGS,
     VERSION,
     Chunk,
     Sample,
     lost_manifest,
     negative_checksum,
+    optional_settings,
     read_manifest,
     source_of,
     stored_negative,
@@ -86,7 +92,10 @@ class Preparer:
             "fps": data.fps,
             "columns": self.family.widths(model),
             "tile_vae": tiled or None,  # a manifest without the key is untiled too
-        }
+        } | optional_settings(data)
+        self._cutter = Cutter(data, encoders.space.space * math.lcm(*model.patch[1:]))
+        # An image-to-video model is given a still as its condition, and so has nothing to learn from it.
+        self._takes_stills = model.patch[0] == 1 and not self.family.takes_image(model)
 
     def record(self, clips: Sequence[Clip]) -> dict[str, Any]:
         """Return the manifest's entries on how `clips` are encoded."""
@@ -133,7 +142,7 @@ class Preparer:
             clips = with_content(clips, ranks)
             chunks = _sound_chunks(files, manifest, ranks, verify) if manifest else {}
             _require_same_clips(out, chunks, clips)
-            done = {name for chunk in chunks.values() for name in chunk.samples}
+            done = _by_clip(chunks)
             waiting = [clip for clip in clips if clip.name not in done]
             record["negative"] = manifest["negative"] if manifest and chunks else 0
 
@@ -150,7 +159,8 @@ class Preparer:
                 "left_out": [clip.name for clip in waiting if clip.name in skipped and not clip.problem],
             }
             ranks.on_main(lambda: self._finish(out, record, chunks | written, clips, account))
-        return Prepared(len(waiting) - len(skipped), len(done), list(skipped.values()))
+        added, found = (sum(len(chunk.samples) for chunk in some.values()) for some in (written, chunks))
+        return Prepared(added, found, list(skipped.values()))
 
     def _continue_version_1(
         self,
@@ -181,7 +191,7 @@ class Preparer:
             )
         waiting = [clip for clip in clips if clip.name in known and clip.name not in done]
         record = {"settings": manifest["settings"], "encoders": manifest["encoders"]}
-        numbered = _next_number(chunks)
+        numbered, self._takes_stills = _next_number(chunks), False
         written, skipped = self._add(
             out, waiting, numbered, record | {"made_by": {}}, account, ranks, version1.to_footer
         )
@@ -227,60 +237,72 @@ class Preparer:
         with display.counting(title, len(clips)) as advance:
             for clip in clips:
                 try:
-                    row, size = self._row(clip)
+                    rows = self._rows(clip)
                 except BadClip as error:
                     skipped.append((clip.name, error.reason, str(error)))
                     display.say(f"skipped: {error}")
                 else:
                     is_cut = any(
                         1 < most <= row[f"{column}_shape"][0]
+                        for row, _ in rows[:1]
                         for column, most in limits.items()
                         if f"{column}_shape" in row
                     )
-                    chunks.add(row, Sample(source_of(clip), table.row_checksum(row), size, is_cut))
+                    chunks.add([(x, Sample(source_of(clip), table.row_checksum(x), size, is_cut)) for x, size in rows])
                 advance()
         return skipped
 
     def _finish(
         self, out: Path, record: dict[str, Any], chunks: Mapping[str, Chunk], clips: Sequence[Clip], account: Account
     ) -> None:
-        if not (samples := {name: one for chunk in chunks.values() for name, one in chunk.samples.items()}):
+        if not (samples := _by_clip(chunks)):
             Display().say("\n".join(account.lines()))
             raise UsageError(f"none of the {len(clips)} clips could be used. The first: {record['skipped'][0]}")
         kept, seen = [clip for clip in clips if clip.name in samples], set()
         for clip in kept:
-            sample, content = samples[clip.name], clip.content if clip.path else source_of(clip)
-            unit, example = ("clip", clip.name) if sample.size else ("prompt", clip.caption[:40])
-            account.read("picture" if sample.size.startswith("1x") else unit, sample.size or "text alone", example)
-            account.noticed("caption", "at the text encoder's limit, where the rest is cut", example, sample.is_cut)
+            own, content = list(samples[clip.name].values()), clip.content if clip.path else source_of(clip)
+            unit, example = ("clip", clip.name) if own[0].size else ("prompt", clip.caption[:40])
+            for sample in own:
+                kind = "picture" if sample.size.startswith("1x") else "window" if self.data.windows > 1 else unit
+                account.read(kind, sample.size or "text alone", example)
+            account.noticed("caption", "at the text encoder's limit, where the rest is cut", example, own[0].is_cut)
             account.noticed(unit, "the same as an earlier one", example, content in seen)
             seen.add(content)
         with _writing(out):
             self._store_negative(out, is_sound=record["negative"] == negative_checksum(out))
-            listed = {"chunks": _checksums_of(chunks), "samples": {x.name: samples[x.name].source for x in kept}}
+            sources = {name: sample.source for clip in kept for name, sample in samples[clip.name].items()}
+            listed = {"chunks": _checksums_of(chunks), "samples": sources}
             write_manifest(out, record | listed | {"negative": negative_checksum(out), "complete": True})
 
     def _store_negative(self, out: Path, *, is_sound: bool) -> None:
         if not is_sound or stored_negative(out, self.negative_prompt) is None:
             tensors = {name: x.contiguous() for name, x in self.encoders.encode_text(self.negative_prompt).items()}
-            with replacing(out / NEGATIVE) as partial:
-                save_file(tensors, partial, {"prompt": json.dumps(self.negative_prompt)})
+            with replacing(out / NEGATIVE) as path:
+                save_file(tensors, path, {"prompt": json.dumps(self.negative_prompt)})
 
-    def _row(self, clip: Clip) -> tuple[dict[str, Any], str]:
-        """Return a clip's cells, and the size at which it was read."""
+    def _rows(self, clip: Clip) -> list[tuple[dict[str, Any], str]]:
+        """Return the cells and the size of each of a clip's samples."""
         if clip.problem is not None:
             raise clip.problem
         if clip.read is None:
             tensors = _finite(clip, self.encoders.encode_text(clip.caption))
-            return {"id": clip.name, **table.encode(tensors), "caption": clip.caption}, ""
-        frames = clip.read(self.data.sizes, self.data.fps)
+            return [({"id": clip.name, **table.encode(tensors), "caption": clip.caption}, "")]
+        text = cache(partial(self.encoders.encode_text, clip.caption))
+        return [self._row(clip, name, frames, text) for name, frames in self._cutter.samples(clip)]
+
+    def _row(
+        self, clip: Clip, name: str, frames: Tensor, text: Callable[[], dict[str, Tensor]]
+    ) -> tuple[dict[str, Any], str]:
+        if len(frames) == 1 and not self._takes_stills and all(size.frames > 1 for size in self.data.sizes):
+            problem = f"{clip.path} is a still picture: add {list(frames.shape[:3])} to data.buckets"
+            raise BadClip(problem, "a picture, and no size has one frame")
         latent = self.encoders.encode_video(to_pixels(frames))
-        tensors = {table.LATENT: latent} | self.encoders.encode_text(clip.caption)
+        tensors = {table.LATENT: latent} | text()
         tensors |= self.family.encode_image(self.model, self.encoders, frames[0], len(frames))
         facts = {"file_name": clip.name, "caption": clip.caption, "media_type": "video" if len(frames) > 1 else "image"}
         sizes = {"width": frames.shape[2], "height": frames.shape[1], "num_frames": latent.shape[1]}
         timing = {"duration_sec": len(frames) / self.data.fps, "fps": self.data.fps}
-        cells = {"id": clip.name, **table.encode(_finite(clip, tensors)), **facts, **sizes, **timing}
+        cells = {"id": name, **table.encode(_finite(clip, tensors)), **facts, **sizes, **timing}
         return cells, str(Size(*frames.shape[:3]))
 
 
@@ -291,14 +313,23 @@ def _finite(clip: Clip, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return tensors
 
 
+def _by_clip(chunks: Mapping[str, Chunk]) -> dict[str, dict[str, Sample]]:
+    found: defaultdict[str, dict[str, Sample]] = defaultdict(dict)
+    for chunk in chunks.values():
+        for name, sample in chunk.samples.items():
+            found[clip_of(name)][name] = sample
+    return dict(found)
+
+
 def _require_same_record(out: Path, manifest: Mapping[str, Any], record: Mapping[str, Any]) -> None:
-    before, wanted = manifest["settings"], record["settings"]
+    before, wanted = OPTIONAL_SETTINGS | manifest["settings"], OPTIONAL_SETTINGS | record["settings"]
     if manifest["format_version"] < VERSION:  # which knew encoders by their place alone
         before = before | {"encoders": manifest["encoders"], "decoding": wanted["decoding"]}
         wanted = wanted | {"encoders": record["encoders"]}
     for key, value in wanted.items():
         if before.get(key) != value:
-            raise UsageError(f"{out} was prepared with {key} {before.get(key)}, not {value}: choose another --out")
+            old, new = (repr(one) if key == "trigger" else one for one in (before.get(key), value))
+            raise UsageError(f"{out} was prepared with {key} {old}, not {new}: choose another --out")
     if other := [part for part, one in manifest["made_by"].items() if record["made_by"].get(part) != one]:
         raise UsageError(
             f"{out} was prepared with other encoders: its {', '.join(other)} came from {manifest['encoders']}, and "
@@ -338,10 +369,10 @@ def _record_if_whole(path: Path, verify: bool) -> Chunk | None:
 def _require_same_clips(out: Path, chunks: Mapping[str, Chunk], clips: Sequence[Clip]) -> None:
     sources = {clip.name: source_of(clip) for clip in clips}
     stale = {
-        name: file
+        clip_of(name): file
         for file, chunk in chunks.items()
         for name, sample in chunk.samples.items()
-        if sources.get(name) != sample.source
+        if sources.get(clip_of(name)) != sample.source
     }
     if stale:
         name, files = next(iter(stale)), list(dict.fromkeys(stale.values()))
@@ -415,8 +446,9 @@ class _Chunks:
     def __exit__(self, *_: object) -> None:
         self._flush()
 
-    def add(self, row: dict[str, Any], sample: Sample) -> None:
-        self._waiting.append((row, sample))
+    def add(self, rows: Sequence[tuple[dict[str, Any], Sample]]) -> None:
+        """Take all the rows of one clip. They go to one file, so that no stop leaves a clip half done."""
+        self._waiting.extend(rows)
         if len(self._waiting) >= _CHUNK_ROWS or time.monotonic() - self._flushed > _CHUNK_SECONDS:
             self._flush()
 
@@ -425,8 +457,8 @@ class _Chunks:
         if waiting:
             chunk = Chunk(self._record["settings"], self._record["made_by"], {row["id"]: x for row, x in waiting})
             name = f"data_chunk_{self._number:0{self._digits}}.parquet"
-            with replacing(self._folder / name) as partial:
-                table.write_rows(partial, [row for row, _ in waiting], self._footer(chunk))
+            with replacing(self._folder / name) as path:
+                table.write_rows(path, [row for row, _ in waiting], self._footer(chunk))
             self.written[name] = chunk
             self._number += 1
         self._flushed = time.monotonic()

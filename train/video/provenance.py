@@ -8,6 +8,7 @@ from typing import Any
 from twinops.errors import UsageError
 from twinops.train.reporting.account import Account
 from twinops.train.video.clips import find_clips
+from twinops.train.video.cutting import clip_of
 from twinops.train.video.fingerprints import checksums
 from twinops.train.video.latents import Row
 from twinops.train.video.manifest import MANIFEST, new_folder, prepare_command, source_of
@@ -19,9 +20,10 @@ def differences(folder: Path, manifest: Mapping[str, Any], rows: Sequence[Row]) 
     """Yield lines that say how the clips differ from what was prepared, if they are still where they were."""
     if not (manifest["source"] and (raw := Path(manifest["source"])).exists()):
         return
-    account, sources, captions = Account(), manifest["samples"], {row.id: row.caption for row in rows}
+    account, sources = Account(), {clip_of(name): source for name, source in manifest["samples"].items()}
+    captions, trigger = {clip_of(row.id): row.caption for row in rows}, manifest["settings"].get("trigger", "")
     try:
-        found = find_clips(raw, captions=manifest["captions"], kind=manifest["source_format"] or None)
+        found = find_clips(raw, captions=manifest["captions"], kind=manifest["source_format"] or None, trigger=trigger)
         usable = {clip.name: clip for clip in found if clip.problem is None}
         files = {clip.path: clip.path.stat() for name, clip in usable.items() if clip.path and name in sources}
         prepared_at, budget, compared = (folder / MANIFEST).stat().st_mtime, COMPARED_BYTES, []

@@ -24,6 +24,10 @@ def prepare(
     height: video.Height = None,
     width: video.Width = None,
     fps: video.Fps = None,
+    lengths: video.Lengths = None,
+    resolutions: video.Resolutions = None,
+    windows: video.Windows = None,
+    trigger: video.Trigger = None,
     offload_text_encoder: video.Offload = False,
     tile_vae: video.TileVae = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.", rich_help_panel=video.PANEL)] = None,
@@ -38,6 +42,7 @@ def prepare(
     from twinops.train.settings import to_table
 
     flags = video.data_flags(encoders, frames, height, width, fps) | {
+        **video.sample_flags(lengths, resolutions, windows, trigger),
         "start_from": model,
         "device": device,
         "tile_vae": tile_vae,

@@ -19,6 +19,16 @@ Frames = Annotated[int | None, option("Frames in a clip.")]
 Height = Annotated[int | None, option("In pixels.")]
 Width = Annotated[int | None, option("In pixels.")]
 Fps = Annotated[float | None, option("Frames a second.")]
+Lengths = Annotated[str | None, option("More values of --frames, for clips that do not fill it.", metavar="N,N")]
+Resolutions = Annotated[
+    str | None,
+    option("Take each clip once for each N, at NxN pixels in its own proportions. 632 is 480x832.", metavar="N,N"),
+]
+Windows = Annotated[int | None, option("Cut up to this many samples from a long clip.")]
+Trigger = Annotated[str | None, option("Begins each caption, and stands for a missing one.", metavar="WORD")]
+Repeats = Annotated[
+    list[str] | None, option("Take a folder of --data N times an epoch. It may be repeated.", metavar="FOLDER=N")
+]
 Sparsity = Annotated[float | None, option("VSA's share of tiles left out.")]
 Attention = Annotated[str | None, option("dense, vsa, sliding or causal.")]
 Offload = Annotated[bool, option("Run the text encoder on the CPU.")]
@@ -32,6 +42,14 @@ def data_flags(
     encoders: str | None, frames: int | None, height: int | None, width: int | None, fps: float | None
 ) -> dict[str, Any]:
     return {"encoders": encoders, "data.frames": frames, "data.height": height, "data.width": width, "data.fps": fps}
+
+
+def sample_flags(
+    lengths: str | None, resolutions: str | None, windows: int | None, trigger: str | None
+) -> dict[str, Any]:
+    """Return the settings that say which samples a clip gives."""
+    lists = given({"data.lengths": lengths, "data.resolutions": resolutions})
+    return {key: text.split(",") for key, text in lists.items()} | {"data.windows": windows, "data.trigger": trigger}
 
 
 def given(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,9 +17,10 @@ LOOP |= {"memory_budget", "precision"}
 LOOP |= {"recompute_ops", "max_skipped_in_a_row", "checkpoint", "validation", "guard", "logging", "parallel"}
 DATA = {"data.path", "data.format", "data.check_encoders"}
 TEXT = {"data.path", "data.sources", "data.validation_sets", "data.tokenizer", "data.format", "data.text_column"}
+DISTILL = {"distill.teacher", "distill.critic", "distill.trajectories"}
 MAY_CHANGE = {
     "lm-tiny": LOOP | TEXT | {"sample", "cuda_graphs", "keep_scans"},
-    "wan-tiny": LOOP | DATA | {"sample", "start_from", "encoders", "tile_vae", "distill.teacher", "distill.critic"},
+    "wan-tiny": LOOP | DATA | DISTILL | {"sample", "start_from", "encoders", "tile_vae"},
     "vae-tiny": LOOP | DATA,
 }
 

@@ -42,7 +42,7 @@ def test_prepare_accounts_for_every_file(stills, twinops, tmp_path):
         out = twinops("prepare", "wan-tiny", "--data", "raw", "--out", "data", *more).out
         for line in (
             "read 4 clips as 9x32x32: 0.mp4, 1.mp4, copy.ts, ...",
-            "read 1 picture as 1x16x32: still.png" if stills else "(a picture, and no size has one frame): still.png",
+            f"read 1 picture as 1x{16 if stills else 32}x32: still.png",
             "read 5 files as captions",
             "skipped 1 picture (no caption): thumbnail.jpg",
             "skipped 1 file (a caption with no clip): orphan.txt",
@@ -52,7 +52,7 @@ def test_prepare_accounts_for_every_file(stills, twinops, tmp_path):
             "2 clips the same as an earlier one: copy.ts, rare.nut",
         ):
             assert line in out and "\x1b" not in out
-    assert [row.shape("vae_latent")[1] for row in LatentSet(Path("data")).rows] == [5] * 4 + [1] * stills
+    assert [row.shape("vae_latent")[1] for row in LatentSet(Path("data")).rows] == [5] * 4 + [1]
 
 
 @pytest.mark.parametrize("given_as", ["file", "folder", "parent"])

@@ -152,8 +152,9 @@ def test_validation_clips_are_mp4_files_and_in_tensorboard(prompts, twinops, tmp
     lengths = [
         len(read_clip(path, [Size(n, 20, 8) for n in range(1, 9)], 8)) for path in sorted(tmp_path.glob("run/clips/*"))
     ]
-    assert lengths == [5, 3 if prompts == "prompts.json" else 5]
-    (event,) = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Images("clips/0")
+    assert lengths == [5, 3 if prompts == "prompts.json" else 5] * 2
+    first, event = EventAccumulator(str(tmp_path / "run/tensorboard")).Reload().Images("clips/0")
+    assert first.step == 0
     assert (event.step, Image.open(io.BytesIO(event.encoded_image_string)).n_frames) == (2, 5)
     certified = {call["op"] for call in json.loads((tmp_path / "run/certificate.json").read_text())["calls"]}
     assert certified == {"rms_norm", "rotary", "video_sparse_attention", "dense_attention"}

@@ -1,7 +1,7 @@
 """What the video recipes share: the data's order, the trained model, its EMA, previews and checkpoints."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -22,12 +22,12 @@ from twinops.train.randomness import sample_generator
 from twinops.train.recipe import Batch, Plan, Preparation, Preview, Recipe, RecipeEntry, Resumed, Weights
 from twinops.train.reporting.display import Display
 from twinops.train.settings import to_table
-from twinops.train.video.config import VideoConfig
+from twinops.train.video.config import Size, VideoConfig
 from twinops.train.video.encoders import padded
 from twinops.train.video.families import FAMILIES, GUIDANCE
 from twinops.train.video.families.base import starting_from
 from twinops.train.video.inputs import Inputs, with_absolute_places
-from twinops.train.video.latents import BatchOrder, Row, split_rows
+from twinops.train.video.latents import BatchOrder, Row, split_rows, with_repeats
 from twinops.train.video.networks import EMA, ORIGINS, Networks, Origin, ShardedNetworks, for_inference, trained_weights
 from twinops.train.video.rollout import require_streamable
 from twinops.train.video.sampling import Sampling, decode, preview_requests, sample_latent
@@ -77,7 +77,8 @@ class VideoRecipe(Recipe):
         inputs.require_readable(inputs.data, needs_latents=self.needs_latents)
         self.rows, self.held_out = split_rows(inputs.data.rows, config.data.validation_share)
         self._shapes = Counter(map(self.shape_of, inputs.data.rows))
-        self.order = BatchOrder(self.rows, self.bucket_of, config.batch_size, config.seed)
+        self._epoch = with_repeats(self.rows, inputs.data, config.data.repeats)
+        self.order = BatchOrder(self._epoch, self.bucket_of, config.batch_size, config.seed)
         self.sparsity = config.attention.sparsity if resumed is None else Description.read(resumed).attention.sparsity
         scale = config.flow.embedded_guidance
         self._guidance = self.family.rounded_guidance(inputs.start.config, scale)
@@ -182,7 +183,9 @@ class VideoRecipe(Recipe):
     def describe(self) -> str:
         sizes = [f"{count:,} of {self.inputs.space.size_of(shape)}" for shape, count in self._shapes.most_common()]
         shown = ", ".join(sizes[:4]) + f", and {len(sizes) - 4} more sizes" * (len(sizes) > 4)
-        return f"{self.config.data.path or 'built-in moving shapes'}, {shown} ({len(self.held_out):,} held out)"
+        held_out = f"{len(self.held_out):,} held out"
+        repeated = f"; {len(self._epoch):,} an epoch, with repeats" * bool(self.config.data.repeats)
+        return f"{self.config.data.path or 'built-in moving shapes'}, {shown} ({held_out}){repeated}"
 
     def shape_of(self, row: Row) -> Shape:
         """Return the shape of the row's latent. A row of text alone has the size in the settings."""
@@ -260,9 +263,15 @@ class VideoRecipe(Recipe):
         if self.average is not None:
             self.average.update(step)
 
+    def _usual_size(self) -> Size:
+        """Return the commonest size of the videos, or among stills alone, the size that they were prepared under."""
+        sizes = [self.inputs.space.size_of(shape) for shape, _ in self._shapes.most_common()]
+        made = [Size(*chunk.settings["sizes"][0]) for chunk in self.inputs.data.chunks.values()]
+        return next((size for size in (*sizes, *made) if size.frames > 1), sizes[0])
+
     def sampling(self) -> Sampling:
         """Return the default settings for sampling the trained model."""
-        config, size = self.config, self.inputs.space.size_of(self._shapes.most_common(1)[0][0])
+        config, size = self.config, self._usual_size()
         embedded = config.sample.embedded_guidance
         return Sampling(
             **size._asdict(),
@@ -277,9 +286,15 @@ class VideoRecipe(Recipe):
         )
 
     def previews(self, checked: Callable[[], AbstractContextManager[None]]) -> Iterator[Preview]:
+        return self._previews(checked, self.sparsity)
+
+    def _previews_at_start(self, checked: Callable[[], AbstractContextManager[None]]) -> Iterable[Preview]:
+        return self._previews(checked, self.sparsity_at(0)) if self.config.sample.at_start else ()
+
+    def _previews(self, checked: Callable[[], AbstractContextManager[None]], share: float) -> Iterator[Preview]:
         if (encoders := self.inputs.encoders) is None:
             return
-        sparsity, ranks = torch.tensor(self.sparsity, dtype=torch.float64), self._mesh.ranks
+        sparsity, ranks = torch.tensor(share, dtype=torch.float64), self._mesh.ranks
         try:
             with ranks.together(patient=True):
                 model = self._with_other_expert() if self._requests else None

@@ -24,7 +24,7 @@ from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Pr
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.encoders import TINY, LatentSpace, TinyEncoders
 from twinops.train.video.inputs import Inputs
-from twinops.train.video.latents import BatchOrder, Row, held_out_batches, split_rows
+from twinops.train.video.latents import BatchOrder, Row, held_out_batches, split_rows, with_repeats
 from twinops.train.video.manifest import read_manifest
 from twinops.train.video.media import to_frames
 from twinops.train.video.recipes.base import prepare_clips
@@ -66,7 +66,8 @@ class VaeRecipe(Recipe):
         for row in data.rows:
             self._latent_shape(row)
         self._rows, self._held_out = split_rows(data.rows, config.data.validation_share)
-        self._order = BatchOrder(self._rows, self._latent_shape, config.batch_size, config.seed)
+        epoch = with_repeats(self._rows, data, config.data.repeats)
+        self._order = BatchOrder(epoch, self._latent_shape, config.batch_size, config.seed)
 
     @property
     def fingerprint(self) -> str:
