@@ -12,13 +12,16 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from tests.test_docs import PAGES, ROOT
 from tests.train.language.test_new_models import FLAME
 from tests.train.video.helpers import write_clips
-from tests.train.video.pipelines import hunyuan_pipeline, wan_pipeline
+from tests.train.video.lora_files import in_style, random_factors, write_single_file
+from tests.train.video.pipelines import hunyuan_pipeline, wan22_pipeline, wan_pipeline, wan_transformer
 from tests.train.video.test_import_configs import PREPROCESSING, config_of
 from tests.train.video.test_import_flags import MODEL
+from tests.train.video.test_single_files import SMALL
 from twinops.train import TrainConfig, VaeConfig, train
 from twinops.train.language.data import open_tokenizer, prepare
 from twinops.train.parallel.layout import Layout
@@ -82,6 +85,11 @@ STAND_INS = {
     "t2v_lora.yaml": lambda path: write(path, json.dumps(config_of("FineTuneMethod"))),
     "preprocess.sh": lambda path: write(path, PREPROCESSING),
     "fastwan/": lambda path: wan_pipeline().save_pretrained(path),
+    "prompts.csv": lambda path: write(path, "prompt,seed,negative_prompt\na cat,7,blur\n"),
+    "Wan-AI/Wan2.1-T2V-14B-Diffusers": lambda path: wan_pipeline().save_pretrained(path),
+    "Wan-AI/Wan2.2-T2V-A14B-Diffusers": lambda path: wan22_pipeline("t2v").save_pretrained(path),
+    "wan2.1_t2v_14B_bf16.safetensors": lambda path: write_single_file(wan_transformer(SMALL).bfloat16(), path),
+    "detail.safetensors": lambda path: save_file(in_style(random_factors(wan_transformer()), "kohya", 1.0), path),
     "hunyuan-pipeline/": lambda path: hunyuan_pipeline().save_pretrained(path),
     "runs/first": lambda path: train(PRESETS["lm-tiny"], path),
     "runs/tuned": lambda path: train(PRESETS["wan-1.3b"], path),

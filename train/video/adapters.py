@@ -96,6 +96,16 @@ def adapters_for(
     return list(chosen.values())
 
 
+def say_which_lack_one(
+    experts: Sequence[str | None], adapters: Sequence[Sequence[Adapter]], say: Callable[[str], None]
+) -> None:
+    """Name an expert that has no adapter while the other has."""
+    for expert, own in zip(experts, adapters, strict=True):
+        if not own and any(adapters):
+            flag = "--lora-2" if expert == LOW else "--lora"
+            say(f"no LoRA file is given for the {expert}-noise expert: {flag} names one")
+
+
 def open_adapters(place: str, config: TransformerConfig, attention: VideoAttention) -> list[Adapter]:
     """Read a LoRA file, or the LoRA of each expert that a run trained. A tensor with no place in the model raises."""
     if not (path := find_path(place)).exists():
@@ -241,6 +251,8 @@ def _by_layer(
 def merge(weights: dict[str, Tensor], adapters: Sequence[Adapter], dtypes: Mapping[str, torch.dtype]) -> None:
     """Add the adapters to `weights`. Each sum is taken in fp32, and rounded once to its entry of `dtypes`."""
     for name in {name for one in adapters for name in (*one.offsets, *(f"{layer}.weight" for layer in one.factors))}:
+        if name not in weights:
+            raise UsageError(f"a LoRA changes {name}, which this expert lacks: add --attention vsa and its --sparsity")
         total, layer = weights[name].to(torch.float32, copy=True), name.removesuffix(".weight")
         for one in adapters:
             if layer in one.factors:

@@ -5,7 +5,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ CAPTION_KEYS, IMAGE_KEYS = ("caption", "prompt", "cap", "text"), ("image_path", 
 _HEADER = re.compile(rf"""(^|[,;\t])[ "]*({"|".join(CAPTION_KEYS)}|file_name)[ "]*($|[,;\t])""", re.IGNORECASE)
 _SETTINGS = {"height": "height", "width": "width", "num_frames": "frames", "num_inference_steps": "steps"}
 
+_SEED, _NEGATIVE = "seed", "negative_prompt"
+
 MAX_BYTES = 2**30
 _NEXT_VALUE = re.compile(r"[^\s\ufeff]")  # files that were joined keep their byte-order marks
 
@@ -34,16 +36,31 @@ class Prompt:
     caption: str
     image: Path | None = None
     settings: Mapping[str, int] = field(default_factory=dict)  # fields of `Sampling`
+    seed: int | None = None  # None is the command's, and so is no negative prompt
+    negative: str | None = None
 
 
 def read_prompts(path: Path) -> list[Prompt]:
     """Read prompts to sample from, and say what of the file goes unused."""
     account = Account()
     prompts = prompts_in(path, rows := read_rows(path, None, account))
-    note_unused(path, rows, account, CAPTION_KEYS, IMAGE_KEYS, *([key] for key in _SETTINGS))
+    note_unused(path, rows, account, CAPTION_KEYS, IMAGE_KEYS, *([key] for key in (*_SETTINGS, _SEED, _NEGATIVE)))
+    for number, row in enumerate(rows):
+        if isinstance(row, dict):
+            seed = _seed(row.get(_SEED), f"{path}, prompt {number + 1}")
+            prompts[number] = replace(prompts[number], seed=seed, negative=first_text(row, _NEGATIVE) or None)
     for line in account.lines():
         Display().say(line)
     return prompts
+
+
+def _seed(value: Any, where: str) -> int | None:
+    if value is None or not (text := str(value).strip()):
+        return None
+    # pandas writes 7.0 in a column with gaps. A float of more than 15 digits may have lost its last ones.
+    if not re.fullmatch(r"\d{1,20}|\d{1,15}\.0", text, re.ASCII) or (seed := int(text.partition(".")[0])) >= 2**64:
+        raise UsageError(f"{where}: seed must be a whole number from 0 to 2**64 - 1, not {value!r}")
+    return seed
 
 
 def prompts_in(path: Path, rows: Sequence[Any]) -> list[Prompt]:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from twinops.errors import RunError, UsageError
 from twinops.extras import import_extra
-from twinops.models._settings import Settings
+from twinops.models._settings import Settings, one_of
 from twinops.models.fp8 import require_fp8, use_fp8
 from twinops.models.groups import ALONE, Group
 from twinops.models.video.base import TextCache, TransformerConfig, VideoTransformer
@@ -32,18 +32,20 @@ from twinops.train.reporting.display import Display
 from twinops.train.settings import override
 from twinops.train.step.execution import autocast_on, should_compile
 from twinops.train.step.recomputing import keeping_all
+from twinops.train.video.adapters import adapters_for, merge, say_which_lack_one
 from twinops.train.video.config import ContextNoise, Fps, Size, Timesteps
-from twinops.train.video.encoders import EncoderOptions, Encoders, padded
+from twinops.train.video.encoders import EncoderOptions, Encoders, PipelineEncoders, padded
 from twinops.train.video.families import GUIDANCE, Conditions, family_of
 from twinops.train.video.families.base import CLEAN_FRAME, starting_from, with_clean_frame
 from twinops.train.video.fingerprints import encoder_fingerprints
 from twinops.train.video.inputs import Inputs, require_fit
 from twinops.train.video.latents import LatentSet, Row, holds_embeddings
 from twinops.train.video.media import read_image, to_frames, to_pixels
-from twinops.train.video.networks import for_inference
+from twinops.train.video.networks import for_inference, inference_dtypes
 from twinops.train.video.noise import TIMESTEPS, add_noise, shift_sigma, sigmas_of
 from twinops.train.video.prompts import Prompt, read_prompts
 from twinops.train.video.rollout import Rollout, require_streamable
+from twinops.train.video.schedulers import SCHEDULERS, started_scheduler
 from twinops.train.video.stored import StoredModel
 from twinops.train.video.table import FIRST_FRAME, LATENT
 
@@ -67,6 +69,7 @@ class Sampling(Settings):
     embedded_guidance: NonNegative = 6.0  # for a model that takes one
     negative_prompt: str = ""
     shift: Positive | None = None  # None is the scheduler's own
+    scheduler: Annotated[str, one_of(*SCHEDULERS)] | None = None  # None is the pipeline's
     timesteps: Timesteps | None = None  # a distilled model's, in place of `steps`
     context_noise: ContextNoise | None = None  # a causal model's; None is 0
 
@@ -94,6 +97,11 @@ class Request:
     caption: str
     tensors: Mapping[str, Tensor]
     sampling: Sampling
+    seed: int | None = None  # these two replace the ones that all prompts share
+    negative: Mapping[str, Tensor] | None = None
+
+    def generator(self, seed: int) -> torch.Generator:
+        return torch.Generator().manual_seed(seed if self.seed is None else self.seed)
 
 
 def encode_prompt(prompt: Prompt, sampling: Sampling, config: TransformerConfig, encoders: Encoders) -> Request:
@@ -108,7 +116,8 @@ def encode_prompt(prompt: Prompt, sampling: Sampling, config: TransformerConfig,
     elif family.takes_clean_frame(config) and prompt.image is not None:
         pixels = to_pixels(read_image(prompt.image, sampling.height, sampling.width)[None])
         tensors = starting_from(family.first_frame_latent(encoders, pixels, 1))
-    return Request(prompt.caption, tensors | encoders.encode_text(prompt.caption), sampling)
+    negative = encoders.encode_text(prompt.negative) if prompt.negative and sampling.guided else None
+    return Request(prompt.caption, tensors | encoders.encode_text(prompt.caption), sampling, prompt.seed, negative)
 
 
 def sample_latent(
@@ -129,7 +138,8 @@ def sample_latent(
     if model.attention.is_causal:
         return torch.cat([block.cpu() for block in sample_blocks(model, encoders, request, seed)], 1)
     family, settings, device = family_of(model.config), request.sampling, model.device
-    shape, generator = encoders.space.shape_of(settings.size, model.config.patch), torch.Generator().manual_seed(seed)
+    shape, generator = encoders.space.shape_of(settings.size, model.config.patch), request.generator(seed)
+    negative = request.negative or negative
 
     def noise() -> Tensor:
         return torch.randn(1, *shape, generator=generator).to(device)
@@ -152,9 +162,7 @@ def sample_latent(
 
     x = noise()
     if settings.timesteps is None:
-        scheduler = encoders.scheduler(settings.shift)
-        encoders.start(scheduler, settings.steps, device)
-        scheduler.set_begin_index(0)
+        scheduler = started_scheduler(encoders, settings.scheduler, settings.shift, settings.steps, device)
         seeded = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
         for timestep in scheduler.timesteps:
             v = velocity(x, float(timestep))
@@ -192,7 +200,7 @@ def sample_blocks(
     channels, frames, *sides = encoders.space.shape_of(settings.size, patch)
     conditions = {name: x[None].to(device) for name, x in padded(request.tensors, encoders.space.tokens).items()}
     timesteps, length = settings.timesteps or (), attention.block_frames * patch[0]
-    sigmas, generator = sigmas_of(timesteps, settings.shift), torch.Generator().manual_seed(seed)
+    sigmas, generator = sigmas_of(timesteps, settings.shift), request.generator(seed)
     rollout = Rollout(model, conditions, timesteps, sigmas, settings.context_noise or 0.0, text_cache)
     for left in range(frames, 0, -length):
         shape = len(timesteps) + 1, 1, channels, min(left, length), *sides
@@ -308,6 +316,21 @@ def encoders_for(stored: StoredModel, place: str | None, options: EncoderOptions
     return encoders
 
 
+def as_expert_of(stored: StoredModel, encoders: Encoders, other_expert: str | None) -> StoredModel:
+    """Return a single file as the high-noise expert, if the pipeline has two. The file itself does not say."""
+    boundary = encoders.index.get("boundary_ratio") if isinstance(encoders, PipelineEncoders) else None
+    if not stored.is_single_file or (boundary is None and other_expert is None):
+        return stored
+    if boundary is None:
+        raise UsageError(f"two single files need a boundary, and {encoders.place} has none: name an A14B as --encoders")
+    if other_expert is None:
+        Display().say(
+            f"{encoders.place} has two experts, and one file runs all steps here: --other-expert is the low-noise one"
+        )
+        return stored
+    return replace(stored, expert=HIGH, boundary=boundary)
+
+
 def sampling_for(stored: StoredModel, encoders: Encoders, changes: Mapping[str, Any]) -> Sampling:
     """Return the sampling settings that the model was stored with, under `changes`."""
     if not (recorded := stored.description.notes.get("sampling")):
@@ -328,7 +351,9 @@ def sampling_for(stored: StoredModel, encoders: Encoders, changes: Mapping[str, 
         raise UsageError(f"--guidance-2 is for a model with two experts, and {stored.place} has one transformer")
     if "timesteps" in changes or "guidance" in changes or stored.expert is None:
         own = replace(own, guidance_2=None)
-    return override(own, changes)
+    if (own := override(own, changes)).scheduler and own.timesteps:
+        raise UsageError("--scheduler is for --steps: a distilled model's timesteps need none")
+    return own
 
 
 def generate_clips(
@@ -347,6 +372,8 @@ def generate_clips(
     sequence: Group = ALONE,
     compile: bool | None = None,
     other_expert: str | None = None,
+    loras: Sequence[tuple[str, float]] = (),
+    loras_2: Sequence[tuple[str, float]] = (),
     offload_expert: bool = False,
     fp8: bool = False,
 ) -> Iterator[Tensor | Iterator[Tensor] | None]:
@@ -373,15 +400,22 @@ def generate_clips(
         require_fp8(device)
     sampler = Sampler(gate, device, compile, say)
     config, weights = stored.description.config, sources[0].weights()
+    experts = [None] if stored.expert is None else [HIGH, LOW]
+    adapters = adapters_for(experts, config, max(chosen, key=lambda one: one.gated), loras, loras_2)
+    say_which_lack_one(experts, adapters, say)
     requests = [encode_prompt(prompt, sampling, config, encoders) for prompt in prompts]
     for request in requests if is_causal else ():  # before the transformer is loaded
         _require_few_steps(request)
     negative = encoders.encode_text(sampling.negative_prompt) if sampling.guided else {}
     encoders.release()
     transformers = []
-    for source, own in zip(sources, chosen, strict=True):
-        # This empties `weights`, so a second expert is read only now.
-        placed = for_inference(config, weights or source.weights(), device, offload=offload_expert)
+    for source, own, added in zip(sources, chosen, adapters, strict=True):
+        weights = weights or source.weights()  # placing empties them, so a second expert is read only now
+        if added:
+            with prefix_errors(source.stored.folder):  # this checks the shapes, and adds any gates that are missing
+                weights = assemble(config, weights, sampler.ops, own).state_dict()
+            merge(weights, added, inference_dtypes(config, device))
+        placed = for_inference(config, weights, device, offload=offload_expert)
         with prefix_errors(source.stored.folder):
             transformers.append(model := assemble(config, placed, sampler.ops, own))
         model.sequence = sequence

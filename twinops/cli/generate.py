@@ -22,7 +22,9 @@ def _text(text: str, **settings: Any) -> Any:
 
 
 def generate(
-    model: Annotated[str, Option(help="A run, a checkpoint, a model folder or a Hugging Face name.")],
+    model: Annotated[
+        str, Option(help="A run, a checkpoint, a model folder, a single Wan file or a Hugging Face name.")
+    ],
     prompt: Annotated[str | None, Option(help="The text to continue, or to make a clip of.")] = None,
     prompts: Annotated[Path | None, Option(help="A file of prompts, in place of --prompt.")] = None,
     tokens: Annotated[int | None, _text("The most tokens to add; 200 by default.", min=0)] = None,
@@ -47,6 +49,7 @@ def generate(
     image: Annotated[Path | None, video.option("The first frame, for image-to-video: a picture or a clip.")] = None,
     negative_prompt: Annotated[str | None, video.option("What guidance steers away from.")] = None,
     steps: Annotated[int | None, video.option("Steps of the scheduler.")] = None,
+    scheduler: Annotated[str | None, video.option("euler, unipc or dpm++. By default, the pipeline's.")] = None,
     timesteps: Annotated[str | None, video.option("A distilled model's steps, such as 1000,757,522.")] = None,
     guidance: Annotated[float | None, video.option("Classifier-free guidance; 1 for none.")] = None,
     guidance_2: Annotated[float | None, video.option("The low-noise expert's guidance, where there are two.")] = None,
@@ -62,6 +65,12 @@ def generate(
     sink_frames: Annotated[int | None, video.option("How many of them are the clip's first.")] = None,
     weights: video.Weights = None,
     base: video.Base = None,
+    lora: Annotated[
+        list[str] | None, video.option("Add a LoRA file or run. Give it again for another.", metavar="FILE[:SCALE]")
+    ] = None,
+    lora_2: Annotated[
+        list[str] | None, video.option("The same, for a low-noise expert.", metavar="FILE[:SCALE]")
+    ] = None,
     other_expert: video.OtherExpert = None,
     offload_expert: Annotated[bool, video.option("Keep only one of two experts on the GPU at a time.")] = False,
     encoders: video.Encoders = None,
@@ -79,14 +88,16 @@ def generate(
     from twinops.devices import pick_device
     from twinops.models.hub import locate
     from twinops.models.video.folders import is_diffusers_folder
+    from twinops.models.video.single_file import is_single_file
     from twinops.parity import Gate
     from twinops.train.language.loading import model_folder
     from twinops.train.parallel.mesh import sampling_mesh
     from twinops.train.parallel.ranks import Ranks
     from twinops.train.reporting.clips import write_mp4
     from twinops.train.reporting.display import Display
+    from twinops.train.video.adapters import parse_scaled
     from twinops.train.video.encoders import EncoderOptions
-    from twinops.train.video.sampling import encoders_for, generate_clips, sampling_for
+    from twinops.train.video.sampling import as_expert_of, encoders_for, generate_clips, sampling_for
     from twinops.train.video.stored import StoredModel
 
     with Ranks.join().watched() as ranks:
@@ -105,14 +116,16 @@ def generate(
         sampling: dict[str, Any] = {"frames": frames, "height": height, "width": width, "fps": fps, "shift": shift}
         sampling |= {"steps": steps, "timesteps": _numbers(timesteps), "negative_prompt": negative_prompt}
         sampling |= {"guidance": guidance, "guidance_2": guidance_2, "embedded_guidance": embedded_guidance}
+        sampling["scheduler"] = scheduler
         window = {"window_frames": window_frames, "sink_frames": sink_frames}
 
-        if not is_diffusers_folder(folder):
+        if not (is_diffusers_folder(folder) or is_single_file(folder)):
             unused = sampling | window | {"out": out, "image": image, "weights": weights, "base": base}
             unused |= {"attention": attention, "sparsity": sparsity, "encoders": encoders, "tile_vae": tile_vae}
             unused |= {"offload_text_encoder": offload_text_encoder or None, "sequence_parallel": sequence_parallel}
             unused |= {"compile" if compile else "no_compile": compile, "precision": precision}
             unused |= {"other_expert": other_expert, "offload_expert": offload_expert or None}
+            unused |= {"lora": lora or None, "lora_2": lora_2 or None}
             if not ranks.is_main:
                 return None
             for_text = video.given(for_text) | {"seed": seed, "as_json": as_json}
@@ -124,6 +137,7 @@ def generate(
         opened_encoders = encoders_for(
             stored, encoders, EncoderOptions(where, choice, offload=offload_text_encoder, tiled=bool(tile_vae))
         )
+        stored = as_expert_of(stored, opened_encoders, other_expert)
         settings = sampling_for(stored, opened_encoders, video.given(sampling))
         if sparsity is not None and attention not in (None, "vsa"):
             raise UsageError(f"--sparsity is for VSA, and --attention is {attention}")
@@ -149,6 +163,8 @@ def generate(
             compile=compile,
             fp8=precision == "fp8",
             other_expert=other_expert,
+            loras=list(map(parse_scaled, lora or ())),
+            loras_2=list(map(parse_scaled, lora_2 or ())),
             offload_expert=offload_expert,
         )
         for first in range(0, len(paths), groups):

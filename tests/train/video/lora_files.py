@@ -81,3 +81,8 @@ def output(model):
     image = torch.randn(1, 3, config.image_dim, generator=generator) if config.image_dim else None
     text = text if image is None else text.repeat(1, 64, 1)  # diffusers tells the image by the text's 512 tokens
     return model(x, torch.tensor([500.0]), text, image).sample
+
+
+def write_lora(name, model, style, alpha=None, **options):
+    save_file(in_style(factors := random_factors(model, **options), style, alpha), f"{name}.safetensors")
+    return factors
