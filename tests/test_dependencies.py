@@ -8,7 +8,7 @@ from tests.test_layout import ROOT, imported_names
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 REQUIREMENTS = PROJECT["dependencies"] + [x for extra in PROJECT["optional-dependencies"].values() for x in extra]
-DISTRIBUTIONS = {"PIL": "pillow", "skimage": "scikit-image", "fla": "flash-linear-attention"}
+DISTRIBUTIONS = {"PIL": "pillow", "yaml": "pyyaml", "skimage": "scikit-image", "fla": "flash-linear-attention"}
 # These peers need a CUDA toolkit or pin torch. The benchmark leaves out a missing one, and names its install command.
 NOT_DECLARED = {"twinops", "tests", "benchmarks", "fastvideo_kernel", "flash_qla", "cudnn", *sys.stdlib_module_names}
 

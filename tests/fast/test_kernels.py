@@ -72,7 +72,7 @@ CHOSEN = {
 QUICK = dict.fromkeys(WITH_KERNELS, ("",)) | {
     "causal_conv1d": ("in no segment",),
     "gated_delta_rule": ("heads of 64: 65", "one token: no d", "packed and grouped"),
-    "kimi_delta_attention": ("one token",),
+    "kimi_delta_attention": ("one token", "packed and grouped"),
     "block_sparse_attention": ("64 and 16",),
     "video_sparse_attention": ("text of every",),
 }
