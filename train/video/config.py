@@ -135,6 +135,9 @@ class LoraConfig(Settings, section="lora"):
     rank: Annotated[Natural, Field(le=2**14, description="at least 0 and at most 16,384")] = 0  # 0 is no LoRA
     alpha: Positive | None = None  # None is the rank
     targets: tuple[str, ...] = ()  # suffixes of layer names; by default, attention's projections and gates
+    # A LoRA file or run to go on training. Its rank and layers replace `rank` and `targets`.
+    start_from: Source = None
+    start_from_2: Source = None  # a low-noise expert's
 
 
 @dataclass(frozen=True, kw_only=True)

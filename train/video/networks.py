@@ -1,9 +1,10 @@
 """Build a video run's networks, whole or sharded: initial weights, frozen and shared tensors, LoRA, and the EMA."""
 
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,7 @@ from twinops.train.parallel.mesh import Mesh
 from twinops.train.parallel.parallelize import Materializer, TensorSink, init_layer_by_layer, parallelize
 from twinops.train.parallel.shards import local
 from twinops.train.step import execution
+from twinops.train.video.adapters import Adapter, Factors
 from twinops.train.video.config import EmaConfig, LoraConfig
 from twinops.train.video.stored import StoredModel
 
@@ -100,6 +102,7 @@ class Networks:
 
     def __init__(self, ops: Ops, device: torch.device, lora: LoraConfig, mesh: Mesh) -> None:
         self._ops, self._device, self._lora, self._mesh = ops, device, lora, mesh
+        self.first_factors: Mapping[str, Factors] = {}  # what a network's LoRA starts from, by the network's name
         self._initial: dict[Origin, dict[str, Tensor]] = {}
         self._frozen: dict[Origin, dict[str, Tensor]] = {}
         self.frozen_to_save: dict[
@@ -108,7 +111,7 @@ class Networks:
 
     def trainable(self, name: str, origin: Origin, attention: VideoAttention) -> VideoTransformer:
         if self._lora.rank:
-            return self._with_lora(self.frozen(name, origin, attention))
+            return self._with_lora(self.frozen(name, origin, attention), name)
         weights = {
             key: x.to(self._device, torch.float32, copy=True) for key, x in self._initial_weights(origin).items()
         }
@@ -161,7 +164,7 @@ class Networks:
         model.sequence, model.tensor = self._mesh.sequence, self._mesh.tensor
         return model
 
-    def _with_lora(self, model: VideoTransformer) -> VideoTransformer:
+    def _with_lora(self, model: VideoTransformer, network: str) -> VideoTransformer:
         peft, settings = import_extra("peft", "LoRA", "video"), self._lora
         linear = _autocast_linears(model)
         for target in settings.targets:
@@ -175,7 +178,34 @@ class Networks:
         peft.inject_adapter_in_model(config, model)
         for parameter in trained_weights(model).values():
             parameter.data = parameter.data.float()
+        trained, scale = trained_weights(model), config.lora_alpha / config.r
+        for layer, (up, down) in self.first_factors.get(network, {}).items():
+            # Any further ranks stay as peft starts them: they add nothing, and can learn.
+            trained[f"{layer}.lora_A.weight"].data[: len(down)] = down
+            trained[f"{layer}.lora_B.weight"].data[:, : len(down)] = up / scale
         return model
+
+
+def lora_to_hold(
+    lora: LoraConfig, config: TransformerConfig, adapters: Sequence[Adapter], *, gated: bool
+) -> LoraConfig:
+    """Return `lora` with the rank and the layers of the adapters that a run goes on training."""
+    with torch.device("meta"):
+        linear = set(_autocast_linears(build(config, Ops(), VideoAttention(kind="vsa"))))
+    for one in adapters:
+        for name in sorted({*one.offsets, *(one.factors.keys() - linear)}):
+            raise UsageError(
+                f"{one.place} changes {name}, which is not a layer that a LoRA trains here: it is for `generate` only"
+            )
+    layers = {layer for one in adapters for layer in one.factors}
+    targets = {re.sub(r"\.\d+\.", ".*.", layer, count=1) for layer in layers}
+    for pattern in sorted(targets):  # spelled out where the adapters leave some blocks alone
+        if not (matched := {name for name in linear if fnmatchcase(name, pattern)}) <= layers:
+            targets = targets - {pattern} | matched & layers
+    if gated and (not lora.targets or GATE in lora.targets):
+        targets.add(GATE)
+    rank = max(len(down) for one in adapters for _, down in one.factors.values())
+    return replace(lora, rank=rank, targets=tuple(sorted(targets)))
 
 
 def _autocast_linears(model: nn.Module) -> list[str]:
@@ -272,7 +302,7 @@ class ShardedNetworks(Networks):
         }
         model = self._assemble(origin, placeholders, attention).requires_grad_(not frozen)
         if lora:
-            self._with_lora(model)
+            self._with_lora(model, name)
         factors = {key: x.detach() for key, x in model.named_parameters() if lora and x.requires_grad}
         parallelize(model.to("meta"), self._mesh, model.layers, tensor_plan=TENSOR_PLAN, fp32_layers=fp32_layers(model))
 

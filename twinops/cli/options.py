@@ -27,7 +27,7 @@ Optimizer = Annotated[str | None, Option(help="adamw, or muon for the blocks' ma
 Device = Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")]
 
 
-_INPUTS = "--data", "--prompt", "--prompts", "--image", "data.path", "sample.prompts"
+_INPUTS = "--data", "--prompt", "--prompts", "--image", "--lora", "--lora-2", "data.path", "sample.prompts"
 
 
 class Command(TyperCommand):
@@ -51,6 +51,7 @@ def report_repeats(names: Iterable[str]) -> None:
         if count > 1 and name in _INPUTS:
             several = "a folder that holds them all, or links to them" if "data" in name else "a file in --prompts"
             several += ". For a mixture of texts, use data.sources" * (name == "data.path")
+            several = "them to `generate`" if "lora" in name else several
             raise UsageError(f"{name} is given {count} times, and takes one value: for several, give {several}")
         if count > 1 and launcher.rank() == 0:
             say(f"note: {name} is given {count} times, and the last one holds", error=True)

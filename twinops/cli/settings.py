@@ -52,6 +52,9 @@ def settings_from(
         raise UsageError(f"--memory-budget and {min(by_hand)} both say what the blocks keep: give only one")
     if "attention.sparsity" in given and settings["attention.kind"] != "vsa":
         raise UsageError("--sparsity is for VSA: add --attention vsa")
+    if lora := settings.get("lora.start_from") or settings.get("lora.start_from_2"):
+        for key in sorted({"lora.rank", "lora.targets"} & (changes | given).keys()):
+            raise UsageError(f"{key} comes from {lora}, so a flag cannot change it")
     if settings.get("start_from") is not None and "model" in table:
         raise UsageError(f"the model's settings come from {config.start_from}, so --set cannot change them")
     return config

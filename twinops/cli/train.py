@@ -29,7 +29,7 @@ def train(
     tokenizer: options.Tokenizer = None,
     model: Annotated[
         str | None,
-        Option(help="Start from this model folder, run, checkpoint or config.json; for video, a hub name too."),
+        Option(help="Start from this model folder, run, checkpoint or config.json; for video, a hub name or Wan file."),
     ] = None,
     out: Annotated[Path | None, Option(help="The run's folder. By default, a new one under runs/.")] = None,
     resume: Annotated[bool, Option("--resume", help="Continue the run in --out.")] = False,
@@ -75,6 +75,10 @@ def train(
     attention: video.Attention = None,
     sparsity: video.Sparsity = None,
     lora_rank: Annotated[int | None, video.option("Train LoRA factors of this rank; 0 trains all weights.")] = None,
+    lora: Annotated[
+        str | None, video.option("Go on training this LoRA file or run, over --model.", metavar="FILE")
+    ] = None,
+    lora_2: Annotated[str | None, video.option("The same, for a low-noise expert.", metavar="FILE")] = None,
     prompts: Annotated[
         Path | None, video.option("For validation clips: a prompt file, or parquet of embeddings.")
     ] = None,
@@ -130,6 +134,8 @@ def train(
         "attention.sparsity": sparsity,
         "tile_vae": tile_vae,
         "lora.rank": lora_rank,
+        "lora.start_from": lora,
+        "lora.start_from_2": lora_2,
         "sample.prompts": prompts,
         **video.data_flags(encoders, frames, height, width, fps),
         **many.layout_flags(replicate, shard, sequence_parallel, tensor_parallel, offload=offload),

@@ -139,3 +139,11 @@ def test_a_seed_is_read_exactly_or_refused(tmp_path, given, seed):
             read_prompts(path)
     else:
         assert read_prompts(path)[0].seed == seed
+
+
+@pytest.mark.slow
+def test_validation_clips_take_a_prompts_seed(succeeds):
+    Path("p.csv").write_text("prompt,seed\na,1\na,2\na,1\n")
+    succeeds("train", "wan-tiny", *QUICK, "--validate-every", 1, "--steps", 1, "--prompts", "p.csv", "--out", "run")
+    first, other, again = (Path(f"run/clips/step-00000001-{n}.mp4").read_bytes() for n in range(3))
+    assert first == again != other

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from twinops.errors import UsageError
+from twinops.files import find_path
 from twinops.models.video.base import VideoTransformer
 from twinops.models.video.experts import HIGH, LOW, Experts
 from twinops.models.video.folders import EXPERTS, Description, assemble
@@ -22,13 +24,23 @@ from twinops.train.randomness import sample_generator
 from twinops.train.recipe import Batch, Plan, Preparation, Preview, Recipe, RecipeEntry, Resumed, Weights
 from twinops.train.reporting.display import Display
 from twinops.train.settings import to_table
+from twinops.train.video.adapters import Adapter, Factors, adapters_for, say_which_lack_one
 from twinops.train.video.config import Size, VideoConfig
 from twinops.train.video.encoders import padded
 from twinops.train.video.families import FAMILIES, GUIDANCE
 from twinops.train.video.families.base import starting_from
 from twinops.train.video.inputs import Inputs, with_absolute_places
 from twinops.train.video.latents import BatchOrder, Row, split_rows, with_repeats
-from twinops.train.video.networks import EMA, ORIGINS, Networks, Origin, ShardedNetworks, for_inference, trained_weights
+from twinops.train.video.networks import (
+    EMA,
+    ORIGINS,
+    Networks,
+    Origin,
+    ShardedNetworks,
+    for_inference,
+    lora_to_hold,
+    trained_weights,
+)
 from twinops.train.video.rollout import require_streamable
 from twinops.train.video.sampling import Sampling, decode, preview_requests, sample_latent
 from twinops.train.video.stored import (
@@ -107,7 +119,10 @@ class VideoRecipe(Recipe):
             raise UsageError(f"the recipe {config.recipe} trains one transformer, and the model has two experts")
         if inputs.start.boundary not in (None, self.boundary):
             inputs.say(f"experts.boundary is {self.boundary}, where the starting model's is {inputs.start.boundary}")
-        if trained == BOTH:
+        if self._resumed is None and inputs.start.stored is not None and inputs.start.stored.is_single_file:
+            if trained == BOTH:
+                raise UsageError(f"{config.start_from} is one expert: say which, with --set experts.train=high or low")
+        elif trained == BOTH:
             self.open_second(MODEL, config.start_from, frozen=config.lora.rank > 0)
         elif self._resumed is not None:
             other = self._other_expert = Description.read(self._resumed).notes[EXPERTS]["other"]
@@ -237,8 +252,18 @@ class VideoRecipe(Recipe):
             return ShardedNetworks(ops, device, self.config.lora, self._mesh, self._resumed)
         return Networks(ops, device, self.config.lora, self._mesh)
 
+    def _first_factors(self) -> dict[str, Factors]:
+        """Return the factors that the run goes on training, by the name of their network."""
+        found = _first_adapters(self.config, self.boundary)
+        for one in chain(*found.values()):
+            self.inputs.say(f"going on from {one.place}: {len(one.factors):,} layers, at rank {self.config.lora.rank}")
+        say_which_lack_one(list(found), list(found.values()), self.inputs.say)
+        return {name: own[0].factors for name, own in zip((BASE, BASE + SECOND), found.values(), strict=False) if own}
+
     def build_model(self, networks: Networks) -> dict[str, Weights]:
         """Make `model` and its EMA, and return what a checkpoint holds of them."""
+        if self._resumed is None:
+            networks.first_factors = self._first_factors()
         make = partial(networks.trainable, attention=self.config.attention)
         model = self.model = self.network(MODEL, make, BASE, self.boundary)
         if self.config.ema.decay:
@@ -372,11 +397,39 @@ def _defaults(settings: Mapping[str, Any]) -> VideoConfig:
     return VideoConfig(family=settings["family"], model=FAMILIES[settings["family"]].config_type())
 
 
+def _first_adapters(config: VideoConfig, boundary: float | None) -> dict[str | None, list[Adapter]]:
+    """Return the adapter, if any, that each trained transformer starts from, by its expert."""
+    first, second = ([(place, 1.0)] if place else [] for place in (config.lora.start_from, config.lora.start_from_2))
+    if not (first or second):
+        return {}
+    if config.start_from is None:
+        raise UsageError("--lora needs the model that it was trained on: give it as --model")
+    trained = config.experts.train
+    experts: Sequence[str | None] = [None] if boundary is None else [HIGH, LOW] if trained == BOTH else [trained]
+    found = dict(zip(experts, adapters_for(experts, config.model, config.attention, first, second), strict=True))
+    if any(own[1:] for own in found.values()):
+        raise UsageError("--lora and --lora-2 both have a LoRA for the low-noise expert, and it can go on from one")
+    return found
+
+
 def _plan(recipe: type[VideoRecipe], config: VideoConfig, resumed: Resumed | None) -> Plan:
-    """Take the model's sizes from the starting model, or from the resumed run."""
-    config = with_absolute_places(config)
+    """Take the model's sizes from the starting model and a LoRA's from its file, or both from the resumed run."""
+    config, boundary = with_absolute_places(config), config.experts.boundary
     if config.start_from is not None:
-        model = resumed.config.model if resumed else StoredModel.open(config.start_from).description.config
+        if resumed:
+            model = resumed.config.model
+        else:
+            stored = StoredModel.open(config.start_from)
+            model, boundary = stored.description.config, boundary or stored.boundary
         if model.family == config.family:  # the recipe refuses any other family, and names it
             config = replace(config, model=model)
+    first, second = (x and str(find_path(x).absolute()) for x in (config.lora.start_from, config.lora.start_from_2))
+    if first or second:
+        config = replace(config, lora=replace(config.lora, start_from=first, start_from_2=second))
+        if resumed:
+            lora = replace(config.lora, rank=resumed.config.lora.rank, targets=resumed.config.lora.targets)
+        else:
+            adapters = list(chain(*_first_adapters(config, boundary).values()))
+            lora = lora_to_hold(config.lora, config.model, adapters, gated=config.attention.gated)
+        config = replace(config, lora=lora)
     return Plan(config, partial(recipe, config, resumed.checkpoint if resumed else None))
