@@ -21,9 +21,9 @@ from twinops.train.language.loading import model_folder
 from twinops.train.video.clips import moving_shapes
 from twinops.train.video.config import Size
 from twinops.train.video.encoders import TinyEncoders
+from twinops.train.video.generating import generate_clips, sampling_for
 from twinops.train.video.media import read_clip, to_pixels
 from twinops.train.video.prompts import Prompt
-from twinops.train.video.sampling import generate_clips, sampling_for
 from twinops.train.video.stored import StoredModel
 
 app = typer.Typer(add_completion=False)

@@ -27,7 +27,7 @@ from twinops.train import ParallelConfig
 from twinops.train.step.budget import plans_for
 from twinops.train.step.execution import Execution, autocast_on
 from twinops.train.step.recomputing import keeping_all, keeping_matmuls
-from twinops.train.video import sampling
+from twinops.train.video import generating
 
 WAN = "model.num_layers=1", "model.num_attention_heads=5", "model.attention_head_dim=16", "model.ffn_dim=80"
 WAN += "data.frames=9", "data.width=16"
@@ -203,8 +203,8 @@ def test_what_cannot_run_in_fp8_is_refused(config, monkeypatch):
 
 @pytest.mark.slow
 def test_a_clip_in_fp8_is_near_the_plain_one(twinops, monkeypatch):
-    latents, decode = [], sampling.decode
-    monkeypatch.setattr(sampling, "decode", lambda encoders, x: latents.append(x) or decode(encoders, x))
+    latents, decode = [], generating.decode
+    monkeypatch.setattr(generating, "decode", lambda encoders, x: latents.append(x) or decode(encoders, x))
     trained = twinops("train", "wan-tiny", "--out", "run", "--steps", 1, "--ops", "reference", "--validate-every", 0)
     generate = partial(twinops, "generate", "--model", "run", "--prompt", "a red circle", "--steps", 2, "--precision")
     assert trained.status == 0 and "FP8" not in generate("bf16").out

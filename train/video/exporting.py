@@ -33,8 +33,9 @@ from twinops.train.settings import override, to_table
 from twinops.train.video.adapters import KOHYA, Adapter, trained_experts, write_adapter
 from twinops.train.video.encoders import BASE_SCHEDULER, SCHEDULER_CONFIG, TINY, EncoderOptions, PipelineEncoders
 from twinops.train.video.families import family_of
+from twinops.train.video.generating import encoders_for, sampling_for
 from twinops.train.video.noise import TIMESTEPS, sigmas_of
-from twinops.train.video.sampling import Sampling, encoders_for, sampling_for
+from twinops.train.video.sampling import Sampling
 from twinops.train.video.stored import EMA_WEIGHTS, LORA, SECOND, Source, StoredModel
 from twinops.train.video.table import IMAGE
 

@@ -1,13 +1,12 @@
 """Sample clips: many guided steps under diffusers' scheduler, or a student's few, for a clip or for each block."""
 
 import inspect
-from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from types import MethodType
-from typing import Annotated, Any
+from typing import Annotated
 
 import torch
 from pydantic import Field
@@ -16,45 +15,29 @@ from torch import Tensor
 from twinops.errors import RunError, UsageError
 from twinops.extras import import_extra
 from twinops.models._settings import Settings, one_of
-from twinops.models.fp8 import require_fp8, use_fp8
-from twinops.models.groups import ALONE, Group
+from twinops.models.fp8 import use_fp8
 from twinops.models.video.base import TextCache, TransformerConfig, VideoTransformer
-from twinops.models.video.experts import HIGH, LOW, Experts, expert_for
-from twinops.models.video.folders import assemble, require_causality_kept
-from twinops.models.weights import prefix_errors
+from twinops.models.video.experts import LOW, Experts, expert_for
 from twinops.ops import Ops
 from twinops.parity import Gate
 from twinops.parity.gate.compiled_blocks import CompileCheck
 from twinops.parity.gate.fp8_matmuls import FP8Check
 from twinops.parity.guard.tracing import Taps
 from twinops.train.config import Count, Integer, NonNegative, Positive
-from twinops.train.reporting.display import Display
-from twinops.train.settings import override
 from twinops.train.step.execution import autocast_on, should_compile
 from twinops.train.step.recomputing import keeping_all
-from twinops.train.video.adapters import adapters_for, merge, say_which_lack_one
 from twinops.train.video.config import ContextNoise, Fps, Size, Timesteps
-from twinops.train.video.encoders import EncoderOptions, Encoders, PipelineEncoders, padded
+from twinops.train.video.encoders import Encoders, padded
 from twinops.train.video.families import GUIDANCE, Conditions, family_of
 from twinops.train.video.families.base import CLEAN_FRAME, starting_from, with_clean_frame
-from twinops.train.video.fingerprints import encoder_fingerprints
-from twinops.train.video.inputs import Inputs, require_fit
+from twinops.train.video.inputs import Inputs
 from twinops.train.video.latents import LatentSet, Row, holds_embeddings
 from twinops.train.video.media import read_image, to_frames, to_pixels
-from twinops.train.video.networks import for_inference, inference_dtypes
-from twinops.train.video.noise import TIMESTEPS, add_noise, shift_sigma, sigmas_of
+from twinops.train.video.noise import add_noise, sigmas_of
 from twinops.train.video.prompts import Prompt, read_prompts
-from twinops.train.video.rollout import Rollout, require_streamable
+from twinops.train.video.rollout import Rollout
 from twinops.train.video.schedulers import SCHEDULERS, started_scheduler
-from twinops.train.video.stored import StoredModel
 from twinops.train.video.table import FIRST_FRAME, LATENT
-
-# How published causal models are sampled. FastVideo's class holds these, and no file.
-_SELF_FORCING = {
-    "timesteps": [TIMESTEPS * shift_sigma(n / 4, 5.0) for n in (4, 3, 2, 1)],
-    "shift": 5.0,
-    "guidance": 1.0,
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,7 +159,7 @@ def sample_latent(
     return with_clean_frame(x, halves[0])[0].cpu()
 
 
-def _require_few_steps(request: Request) -> None:
+def require_few_steps(request: Request) -> None:
     if request.sampling.timesteps is None or request.sampling.guided:
         raise UsageError("a causal model makes each block in a few --timesteps: leave out --steps and --guidance")
     if CLEAN_FRAME in request.tensors:
@@ -195,7 +178,7 @@ def sample_blocks(
 
     Each block is made within `around(is_steady)`: whether it has the shapes of the one before, as all later ones will.
     """
-    _require_few_steps(request)
+    require_few_steps(request)
     settings, attention, patch, device = request.sampling, model.attention, model.config.patch, model.device
     channels, frames, *sides = encoders.space.shape_of(settings.size, patch)
     conditions = {name: x[None].to(device) for name, x in padded(request.tensors, encoders.space.tokens).items()}
@@ -273,7 +256,7 @@ class Sampler:
                 yield
 
         for block in sample_blocks(self._model, encoders, request, seed, around, TextCache()):
-            yield _finite(self._checked(block), request)
+            yield require_finite(self._checked(block), request)
 
     def _checked(self, latent: Tensor) -> Tensor:
         if self.compile_check is not None and self.compile_check.is_unsure and latent.isfinite().all():
@@ -281,7 +264,7 @@ class Sampler:
         return latent
 
 
-def _finite(latent: Tensor, request: Request) -> Tensor:
+def require_finite(latent: Tensor, request: Request) -> Tensor:
     if not latent.isfinite().all():
         raise RunError(f"the sample for {request.caption[:40]!r} is not finite: the weights may be damaged")
     return latent
@@ -297,142 +280,6 @@ def decode_blocks(encoders: Encoders, blocks: Iterator[Tensor]) -> Iterator[Tens
 def decode(encoders: Encoders, latent: Tensor) -> Tensor:
     """Return the frames of a normalised latent."""
     return to_frames(encoders.decode_video(encoders.space.denormalise(latent)))
-
-
-def encoders_for(stored: StoredModel, place: str | None, options: EncoderOptions) -> Encoders:
-    """Open the encoders at `place`, or else the model's own."""
-    if (place := place or stored.encoders) is None:
-        raise UsageError(f"{stored.place} is a transformer alone: name its pipeline with --encoders")
-    encoders = family_of(stored.description.config).encoders(place, replace(options, commits=stored.commits))
-    require_fit(stored.description.config, encoders)
-    trained_with = stored.description.notes.get("made_by", {})
-    if trained_with and place == stored.encoders and not encoders.commits:  # a commit cannot change
-        now = encoder_fingerprints(encoders, list(trained_with))
-        if changed := [part for part, one in now.items() if one not in ("", trained_with[part])]:
-            Display().say(
-                f"{place} has changed since {stored.place} was trained with it, in its {', '.join(changed)}: "
-                "--encoders names a copy of it as it was"
-            )
-    return encoders
-
-
-def as_expert_of(stored: StoredModel, encoders: Encoders, other_expert: str | None) -> StoredModel:
-    """Return a single file as the high-noise expert, if the pipeline has two. The file itself does not say."""
-    boundary = encoders.index.get("boundary_ratio") if isinstance(encoders, PipelineEncoders) else None
-    if not stored.is_single_file or (boundary is None and other_expert is None):
-        return stored
-    if boundary is None:
-        raise UsageError(f"two single files need a boundary, and {encoders.place} has none: name an A14B as --encoders")
-    if other_expert is None:
-        Display().say(
-            f"{encoders.place} has two experts, and one file runs all steps here: --other-expert is the low-noise one"
-        )
-        return stored
-    return replace(stored, expert=HIGH, boundary=boundary)
-
-
-def sampling_for(stored: StoredModel, encoders: Encoders, changes: Mapping[str, Any]) -> Sampling:
-    """Return the sampling settings that the model was stored with, under `changes`."""
-    if not (recorded := stored.description.notes.get("sampling")):
-        recorded = encoders.sampling_defaults()
-        if "timesteps" in recorded and encoders.place != stored.encoders:  # they are another model's, a student's
-            recorded = {}
-        if stored.description.attention.is_causal:
-            recorded = recorded | _SELF_FORCING
-    with prefix_errors(stored.folder):
-        own = override(Sampling(), recorded)
-    if "steps" in changes and "timesteps" in changes:
-        raise UsageError("give --steps for a scheduler's steps, or --timesteps for a distilled model's, and not both")
-    if "steps" in changes:
-        own = replace(own, timesteps=None)
-    if "timesteps" in changes:
-        own = replace(own, guidance=1.0)
-    if "guidance_2" in changes and stored.expert is None:
-        raise UsageError(f"--guidance-2 is for a model with two experts, and {stored.place} has one transformer")
-    if "timesteps" in changes or "guidance" in changes or stored.expert is None:
-        own = replace(own, guidance_2=None)
-    if (own := override(own, changes)).scheduler and own.timesteps:
-        raise UsageError("--scheduler is for --steps: a distilled model's timesteps need none")
-    return own
-
-
-def generate_clips(
-    stored: StoredModel,
-    encoders: Encoders,
-    prompts: Sequence[Prompt],
-    sampling: Sampling,
-    gate: Gate,
-    device: torch.device,
-    *,
-    seed: int = 0,
-    attention: Mapping[str, Any] | None = None,
-    ema: bool = False,
-    base: str | None = None,
-    say: Callable[[str], None] = print,
-    sequence: Group = ALONE,
-    compile: bool | None = None,
-    other_expert: str | None = None,
-    loras: Sequence[tuple[str, float]] = (),
-    loras_2: Sequence[tuple[str, float]] = (),
-    offload_expert: bool = False,
-    fp8: bool = False,
-) -> Iterator[Tensor | Iterator[Tensor] | None]:
-    """Yield each prompt's frames on the first rank of `sequence`, and None on the others.
-
-    A causal model's frames come in parts, which are made as they are asked for. The text encoder is freed before the
-    transformer is loaded.
-    """
-    sources = stored.sources(ema=ema, base=base, other=other_expert)
-    chosen = [override(source.stored.description.attention, attention or {}) for source in sources]
-    require_causality_kept(sources[0].stored.description.attention, chosen[0])
-    if is_causal := any(one.is_causal for one in chosen):
-        require_streamable(stored.description.config)
-        if stored.expert is not None:
-            raise UsageError(f"{stored.place} has two experts, and twinops samples causal models of one transformer")
-    elif any(key.endswith("_frames") for key in attention or {}):
-        raise UsageError(f"--window-frames and --sink-frames are for a causal model, and {stored.place} is not one")
-    if offload_expert and stored.expert is None:
-        raise UsageError(f"--offload-expert is for a model with two experts, and {stored.place} has one transformer")
-    if stored.lacks_sparsity and not attention:
-        say("the model has VSA gates, and does not say its sparsity, so 0 is used: FastWan 1.3B takes --sparsity 0.8")
-
-    if fp8:
-        require_fp8(device)
-    sampler = Sampler(gate, device, compile, say)
-    config, weights = stored.description.config, sources[0].weights()
-    experts = [None] if stored.expert is None else [HIGH, LOW]
-    adapters = adapters_for(experts, config, max(chosen, key=lambda one: one.gated), loras, loras_2)
-    say_which_lack_one(experts, adapters, say)
-    requests = [encode_prompt(prompt, sampling, config, encoders) for prompt in prompts]
-    for request in requests if is_causal else ():  # before the transformer is loaded
-        _require_few_steps(request)
-    negative = encoders.encode_text(sampling.negative_prompt) if sampling.guided else {}
-    encoders.release()
-    transformers = []
-    for source, own, added in zip(sources, chosen, adapters, strict=True):
-        weights = weights or source.weights()  # placing empties them, so a second expert is read only now
-        if added:
-            with prefix_errors(source.stored.folder):  # this checks the shapes, and adds any gates that are missing
-                weights = assemble(config, weights, sampler.ops, own).state_dict()
-            merge(weights, added, inference_dtypes(config, device))
-        placed = for_inference(config, weights, device, offload=offload_expert)
-        with prefix_errors(source.stored.folder):
-            transformers.append(model := assemble(config, placed, sampler.ops, own))
-        model.sequence = sequence
-    if stored.boundary is not None:
-        model = Experts(dict(zip((HIGH, LOW), transformers, strict=True)), stored.boundary)
-        if offload_expert:
-            model.take_turns_on(device)
-    sampler.attach(model, fp8=fp8)
-    for request in requests:
-        if not is_causal:
-            latent = _finite(sampler(encoders, request, negative, seed), request)
-            yield None if sequence.rank else decode(encoders, latent)
-        elif sequence.rank:
-            deque(sampler.stream(encoders, request, seed), maxlen=0)
-            yield None
-        else:
-            yield decode_blocks(encoders, sampler.stream(encoders, request, seed))
 
 
 def preview_requests(inputs: Inputs, sampling: Sampling) -> list[Request]:

@@ -97,7 +97,7 @@ def generate(
     from twinops.train.reporting.display import Display
     from twinops.train.video.adapters import parse_scaled
     from twinops.train.video.encoders import EncoderOptions
-    from twinops.train.video.sampling import as_expert_of, encoders_for, generate_clips, sampling_for
+    from twinops.train.video.generating import as_expert_of, encoders_for, generate_clips, sampling_for
     from twinops.train.video.stored import StoredModel
 
     with Ranks.join().watched() as ranks:

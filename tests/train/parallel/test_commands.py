@@ -10,7 +10,7 @@ from tests.train.parallel import plants
 from tests.train.parallel.ranks import command, succeed
 from tests.train.video.helpers import write_clips
 from twinops.train.language.data import preparing
-from twinops.train.video import sampling
+from twinops.train.video import generating
 from twinops.train.video.latents import LatentSet
 
 
@@ -57,13 +57,13 @@ def test_clips_are_shared_out_and_a_killed_rank_loses_only_its_own(twinops, smal
 
 
 def keeping_latents(name):
-    decode = sampling.decode
+    decode = generating.decode
 
     def keeping(encoders, latent):
         torch.save(latent, f"{name}-{float(latent.sum()):.1f}.pt")
         return decode(encoders, latent)
 
-    sampling.decode = keeping
+    generating.decode = keeping
 
 
 def test_groups_of_ranks_share_the_prompts_and_each_clips_tokens(twinops, small):
@@ -80,13 +80,13 @@ def test_groups_of_ranks_share_the_prompts_and_each_clips_tokens(twinops, small)
 
 
 def keeping_streams(name):
-    decode_blocks = sampling.decode_blocks
+    decode_blocks = generating.decode_blocks
 
     def keeping(encoders, blocks):
         torch.save(kept := list(blocks), f"{name}.pt")
         return decode_blocks(encoders, kept)
 
-    sampling.decode_blocks = keeping
+    generating.decode_blocks = keeping
 
 
 @pytest.mark.slow

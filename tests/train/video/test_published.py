@@ -18,8 +18,8 @@ from twinops.errors import UsageError
 from twinops.models import HunyuanConfig
 from twinops.train.video.encoders import EncoderOptions
 from twinops.train.video.families import FAMILIES, GUIDANCE
+from twinops.train.video.generating import encoders_for, sampling_for
 from twinops.train.video.latents import LatentSet
-from twinops.train.video.sampling import encoders_for, sampling_for
 from twinops.train.video.stored import StoredModel
 
 CPU = EncoderOptions(torch.device("cpu"))

@@ -20,9 +20,10 @@ from twinops.errors import RunError, UsageError
 from twinops.parity import Gate
 from twinops.train.reporting.clips import write_mp4
 from twinops.train.video.encoders import EncoderOptions
+from twinops.train.video.generating import encoders_for, generate_clips, sampling_for
 from twinops.train.video.media import to_frames
 from twinops.train.video.prompts import Prompt
-from twinops.train.video.sampling import Sampling, decode, decode_blocks, encoders_for, generate_clips, sampling_for
+from twinops.train.video.sampling import Sampling, decode, decode_blocks
 from twinops.train.video.stored import StoredModel
 
 SAMPLING = Sampling(frames=21, height=8, width=8, timesteps=(1000.0, 500.0), guidance=1.0)

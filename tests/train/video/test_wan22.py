@@ -18,8 +18,8 @@ from twinops.models.video.folders import assemble
 from twinops.ops import Ops
 from twinops.train.video.encoders import EncoderOptions
 from twinops.train.video.families import FAMILIES
+from twinops.train.video.generating import encoders_for, sampling_for
 from twinops.train.video.presets import PRESETS
-from twinops.train.video.sampling import encoders_for, sampling_for
 from twinops.train.video.stored import StoredModel
 
 CPU = EncoderOptions(torch.device("cpu"))
