@@ -29,7 +29,7 @@ from twinops.train.presets import PRESETS
 from twinops.train.settings import override
 
 SMALLER = {"--frames": "5", "--height": "32", "--width": "32", "--tokens": "2"}
-SMALLER |= {"--sequence-length": "8"}
+SMALLER |= {"--sequence-length": "8", "--resolutions": "32,48"}
 KERNELS = "from twinops import reference\nscan, forward = reference.gated_delta_rule, reference.rms_norm\n"
 
 
@@ -78,6 +78,7 @@ STAND_INS = {
     "./tokenizer.json": lambda path: tokenizer(path.parent),
     "google-t5/t5-small": tokenizer,
     "clips/": lambda path: write_clips(path, 1, (17, 32, 32)),
+    "dataset/": lambda path: write_clips(path / "stills", 1, (17, 32, 32)),
     "prompts.txt": lambda path: write(path, "a cat\n"),
     "my_kernels:scan": lambda _: write(Path("my_kernels.py"), KERNELS),
     "kernels/norm.py:forward": lambda _: write(Path("kernels/norm.py"), KERNELS),

@@ -230,6 +230,21 @@ def test_a_model_is_sampled_at_the_videos_length(has_video):
 
 
 @pytest.mark.slow
+def test_train_takes_the_flags_and_resumes_on_the_same_batches(twinops):
+    add("stills/a.png", caption=None)
+    add("b.mov", 12, (16, 32))
+    add("c.mov", 4)
+    flags = "--resolutions", "12, 16", "--lengths", 3, "--windows", 2, "--trigger", "sks", "--repeats", "stills=3"
+    words = "--steps", 6, "--batch-size", 2, "--checkpoint-every", 3, "--validate-every", 0, "--out", "run"
+    assert "12 an epoch" in twinops("train", "wan-tiny", "--data", "raw", *flags, *words, *RUN).out
+    wanted = metrics(Path("run"))
+    shutil.rmtree("run/checkpoints/step-00000006")
+    assert "resuming after step 3" in twinops("train", "--resume", "--out", "run").out
+    assert metrics(Path("run")) == wanted
+    assert "cannot change data.repeats" in twinops("train", "--resume", "--out", "run", "--repeats", "stills=2").err
+
+
+@pytest.mark.slow
 def test_the_first_clip_shows_the_start_and_changes_no_step(twinops):
     add("a.mov", 6)
     for out, more in {"with": [], "without": settings("sample.at_start=false"), "still": ["--lr", 0]}.items():
