@@ -137,9 +137,9 @@ def test_a_table_that_could_be_misread_is_refused_with_its_line(text, message, t
 
 
 def test_sampling_says_which_columns_it_leaves_unused(tmp_path, capsys):
-    (tmp_path / "p.csv").write_text('caption,height,Negative Prompt,seed\n"a 12"" disc" ,,blur,\n')
+    (tmp_path / "p.csv").write_text('caption,height,Camera Angle,rating\n"a 12"" disc" ,,low,\n')
     assert read_prompts(tmp_path / "p.csv")[0].caption == 'a 12" disc'
-    assert capsys.readouterr().out == f"note: 1 column of {tmp_path / 'p.csv'} not used: negative_prompt\n"
+    assert capsys.readouterr().out == f"note: 1 column of {tmp_path / 'p.csv'} not used: camera_angle\n"
 
 
 @given(st.lists(st.text('a ,;"\n\t', min_size=1).filter(str.strip), min_size=1, max_size=4), st.sampled_from(",;\t"))
