@@ -58,6 +58,8 @@ def resolve_over(name_or_toml: str, inherited: Callable[[Path | None], Any], **d
     except UsageError as error:
         if path.suffix.lower() == ".toml":
             raise
+        if path.suffix.lower() in (".yaml", ".yml", ".sh", ".slurm"):
+            raise UsageError(f"{path} is not TOML: `twinops import-flags` converts FastVideo's files") from error
         # Likely the second file of `--data *.jsonl`.
         raise UsageError(f"{path} was taken for the config, since a flag takes one value only: {error}") from error
     if not table:

@@ -290,3 +290,11 @@ def test_imported_commands_prepare_and_then_train(twinops):
         imported(twinops, saved(method, "base", **settings), *flags.split())
         result = twinops("train", "imported.toml", "--out", method, "--ops", "reference")
         assert result.status == 0 and [row[norm] > 0 for row in metrics(Path(method))] == [True, True], result.err
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("t2v.yaml", "method:\n  chunk_size: 3\n"), ("t2v.sh", "torchrun train.py\n")]
+)
+def test_training_on_one_of_fastvideos_files_names_the_command_that_converts_it(twinops, tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    assert "`twinops import-flags` converts" in twinops("train", name).err
