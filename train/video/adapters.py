@@ -5,7 +5,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,10 +50,11 @@ class Adapter:
     factors: Factors
     offsets: Mapping[str, Tensor] = field(default_factory=dict)  # whole differences, by the tensor's name
     expert: str | None = None  # the one that it was trained for, if it says
+    is_causal: bool = False  # whether it says that it was trained with causal attention
 
     def scaled(self, scale: float) -> "Adapter":
         factors = {layer: (scale * up, down) for layer, (up, down) in self.factors.items()}
-        return Adapter(self.place, factors, {name: scale * x for name, x in self.offsets.items()}, self.expert)
+        return replace(self, factors=factors, offsets={name: scale * x for name, x in self.offsets.items()})
 
 
 def parse_scaled(text: str) -> tuple[str, float]:
@@ -86,6 +87,11 @@ def adapters_for(
     chosen: dict[str | None, list[Adapter]] = {expert: [] for expert in experts}
     for (place, scale), wanted in [*((one, None) for one in first), *((one, LOW) for one in second)]:
         found = open_adapters(place, config, attention)
+        if found[0].is_causal and not attention.is_causal:
+            raise UsageError(
+                f"{place} is a causal model's LoRA, and {attention.kind} attention would show each frame the later "
+                "ones: give its run as --model"
+            )
         if None in chosen and len(found) > 1:
             raise UsageError(f"{place} has a LoRA for each of two experts, and the model is one transformer")
         fitting = [one for one in found if None in chosen or one.expert in (None, *([wanted] if wanted else experts))]
@@ -125,7 +131,8 @@ def open_adapters(place: str, config: TransformerConfig, attention: VideoAttenti
     for stored, ema in runs:
         with prefix_errors(place):
             tensors = _named(stored.lora_factors(ema=ema), config, DIFFUSERS)
-            found.append(Adapter(place, *_placed(tensors, config, shapes, _scales({})), stored.expert))
+            placed = _placed(tensors, config, shapes, _scales({}))
+        found.append(Adapter(place, *placed, stored.expert, stored.description.attention.is_causal))
     return found
 
 
@@ -158,7 +165,8 @@ def _read_file(path: Path, config: TransformerConfig, shapes: Mapping[str, torch
         if not settings and path.stem == "adapter_model" and (beside := path.with_name("adapter_config.json")).exists():
             settings = read_json_object(beside)
         scale_of = _scales({key.removeprefix("transformer."): x for key, x in settings.items()})
-        return Adapter(str(path), *_placed(tensors, config, shapes, scale_of), notes.get("expert"))
+        placed = _placed(tensors, config, shapes, scale_of)
+    return Adapter(str(path), *placed, notes.get("expert"), bool(notes.get("causal")))
 
 
 def _json_in(header: Mapping[str, str], key: str) -> dict[str, Any]:
@@ -271,7 +279,7 @@ def write_adapter(
     for name, x in tensors.items():
         if not x.isfinite().all():
             raise UsageError(f"{name} is not finite in {x.dtype}")
-    notes = json.dumps({"format": FORMAT_VERSION, "expert": adapter.expert})
+    notes = json.dumps({"format": FORMAT_VERSION, "expert": adapter.expert, "causal": adapter.is_causal})
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as partial:
         save_file(tensors, partial, metadata={"format": "pt", _NOTES: notes})

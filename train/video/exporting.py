@@ -267,10 +267,13 @@ def export_adapter(stored: StoredModel, out: Path, file_format: str, dtype: torc
         trained = one.lora_factors(ema=ema)
         if not (factors := {layer: pair for layer, pair in trained.items() if GATE not in layer}):
             raise UsageError(f"{stored.place} trained only VSA's gates, which no other tool has")
-        write_adapter(Adapter(one.place, factors, expert=one.expert), config, path, file_format, dtype)
+        adapter = Adapter(one.place, factors, expert=one.expert, is_causal=attention.is_causal)
+        write_adapter(adapter, config, path, file_format, dtype)
         role = f" for the {one.expert}-noise expert" * (one.expert is not None)
         say(f"wrote {path}{role}" + ": diffusers takes it with load_into_transformer_2=True" * (one.expert == LOW))
-    if attention.kind != "dense":
+    if attention.is_causal:
+        say("warning: this LoRA is for a causal model. diffusers and ComfyUI would wrongly attend to whole clips")
+    elif attention.kind != "dense":
         say(
             f"warning: this LoRA was trained with {attention.kind} attention. diffusers and ComfyUI attend densely"
             + f", and the factors of {len(trained) - len(factors)} gates are left out" * (len(trained) > len(factors))

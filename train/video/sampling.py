@@ -161,7 +161,10 @@ def sample_latent(
 
 def require_few_steps(request: Request) -> None:
     if request.sampling.timesteps is None or request.sampling.guided:
-        raise UsageError("a causal model makes each block in a few --timesteps: leave out --steps and --guidance")
+        raise UsageError(
+            "a causal model makes each block in a few --timesteps: give them if it has none of its own, and leave out "
+            "--steps and --guidance"
+        )
     if CLEAN_FRAME in request.tensors:
         raise UsageError("a causal model starts from text alone: leave out the image")
 

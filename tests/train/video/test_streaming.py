@@ -170,3 +170,15 @@ def test_a_stream_that_goes_bad_leaves_the_earlier_file(tmp_path):
 def test_the_benchmark_streams_past_the_window(capsys):
     benchmark.main("wan-self-forcing-tiny", 53, 4, ["ops=reference", "device=cpu"])
     assert "a block of 8 frames" in (out := capsys.readouterr().out) and "at frame 37" in out
+
+
+@pytest.mark.slow
+def test_a_causal_models_lora_is_never_run_with_full_attention(twinops, published):
+    wan_pipeline().save_pretrained("plain")
+    quick = "--lora-rank", 2, "--steps", 1, "--ops", "reference", *SIZE[:6], "--validate-every", 0
+    assert twinops("train", "wan-ode-tiny", "--model", "plain", *quick, "--out", "run").status == 0
+    assert "is for a causal model" in twinops("export", "--model", "run", "--adapter", "--out", "own.safetensors").out
+    for lora in ("run", "run/checkpoints/step-00000001/lora.safetensors", "own.safetensors"):
+        for command in (("generate", *SIZE), ("train", "wan-1.3b-lora", "--out", "more")):
+            assert "is a causal model's LoRA" in twinops(*command, "--model", "plain", "--lora", lora).err
+    assert twinops("generate", "--model", published, *SIZE, "--lora", "own.safetensors").status == 0
