@@ -26,6 +26,7 @@ from twinops.models.weights import (
 )
 from twinops.train.checkpoint.checkpoints import MANIFEST
 from twinops.train.language.loading import model_folder
+from twinops.train.reporting.display import Display
 from twinops.train.video.families import family_of
 
 # What a checkpoint calls its files.
@@ -121,10 +122,22 @@ class StoredModel:
                 raise UsageError(f"{other} holds the expert for {self.expert} noise, and so does {self.place}")
             if stored.expert == self.expert:
                 stored = StoredModel.open(stored.place, expert=wanted)
+            self._say_if_untrained(stored)
             second = Source(stored, ema and bool(tensor_files(stored.folder, EMA_WEIGHTS)), None)
         if second.stored.description.config != self.description.config:
             raise UsageError(f"the two experts differ in their {CONFIG}: {self.folder} and {second.stored.folder}")
         return [own, second] if wanted == LOW else [second, own]
+
+    def _say_if_untrained(self, other: "StoredModel") -> None:
+        """Say if this model's boundary gives the other expert sigmas that its own boundary kept from it."""
+        if self.boundary is None or other.boundary is None:
+            return
+        low, high = (other.boundary, self.boundary) if self.expert == HIGH else (self.boundary, other.boundary)
+        if low < high:
+            Display().say(
+                f"neither expert was trained on the sigmas from {low:g} to {high:g}, since their boundaries differ: "
+                f"{other.place} takes them"
+            )
 
     @property
     def is_single_file(self) -> bool:

@@ -11,6 +11,7 @@ from tests.fast.test_block_causal import rolling_mask
 from tests.train.video.helpers import assert_near, metrics, settings
 from tests.train.video.pipelines import perturbed
 from tests.train.video.test_recipes import gradients, trainer_for
+from twinops import models
 from twinops.errors import UsageError
 
 MODEL = ["model.num_layers=2", "model.attention_head_dim=16", "model.ffn_dim=32"]
@@ -217,3 +218,17 @@ def test_from_a_teacher_to_a_student_that_streams_with_resumes(twinops, tmp_path
             == 0
         )
     assert (tmp_path / "student.mp4").read_bytes() == (tmp_path / "export.mp4").read_bytes()
+
+
+def test_a_start_that_was_trained_with_other_attention_is_named(tmp_path, capsys):
+    models.save(trainer_for("wan-tiny", *MODEL).recipe.model, plain := tmp_path / "plain")
+    models.save(trainer_for("wan-self-forcing-tiny", *MODEL).recipe.model, causal := tmp_path / "causal")
+
+    def said(start, *more):
+        capsys.readouterr()
+        trainer_for("wan-self-forcing-tiny", f"start_from={start}", f"distill.teacher={plain}", "encoders=tiny", *more)
+        return capsys.readouterr().out
+
+    assert "usually starts from a run of ode" in said(plain)
+    assert "block_frames is 3, where the starting model's is 2" in said(causal, "attention.block_frames=3")
+    assert "starting model's" not in (out := said(causal)) and "usually" not in out

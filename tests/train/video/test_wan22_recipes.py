@@ -9,11 +9,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.train.video.helpers import assert_near, metrics
+from tests.train.video.helpers import assert_near, metrics, settings
 from tests.train.video.pipelines import perturbed
 from tests.train.video.test_recipes import DMD, gradients, trainer_for
 from twinops import models
 from twinops.errors import UsageError
+from twinops.models.video.attention import attend
 from twinops.models.video.experts import Experts
 from twinops.ops import Ops
 from twinops.train.video.families.base import sample_mean
@@ -199,3 +200,31 @@ def test_a_stored_run_of_two_experts_resumes_into_the_same_steps(twinops, tmp_pa
     assert twinops("export", "--model", run, "--out", "pair").status == 0
     high, low = (models.load(tmp_path / "pair" / name).proj_out.weight for name in ("transformer", "transformer_2"))
     assert not high.equal(low)
+
+
+def train_expert(twinops, expert, *more):
+    flags = "--ops", "reference", "--frames", 3, "--height", 8, "--width", 8, "--steps", 1, "--validate-every", 0
+    changes = settings("model.num_layers=1", f"experts.train={expert}", *more)
+    assert twinops("train", "wan22-experts-tiny", *flags, *changes, "--out", expert).status == 0
+
+
+@pytest.mark.parametrize(("boundary", "has_gap"), [(0.5, True), (0.875, False), (0.9, False)])
+def test_sigmas_that_neither_expert_has_learned_are_named(twinops, boundary, has_gap):
+    train_expert(twinops, "high")
+    train_expert(twinops, "low", f"experts.boundary={boundary}")
+    for model, other in (("high", "low"), ("low", "high")):
+        result = twinops("export", "--model", model, "--other-expert", other, "--out", f"{model}-pair")
+        assert result.status == 0 and ("sigmas from 0.5 to 0.875" in result.out) == has_gap == ("neither" in result.out)
+
+
+def test_in_validation_clips_the_other_expert_keeps_its_own_sparsity(twinops, tmp_path, monkeypatch):
+    train_expert(twinops, "both", "ramp.rate=0", "attention.sparsity=0.75")
+    own = "experts.train=low", "ramp.rate=0", "attention.sparsity=0.25", "validation.every=1"
+    recipe, seen = trainer_for("wan22-experts-tiny", f"start_from={tmp_path}/both", *own).recipe, set()
+
+    def recording(ops, attention, layout, *tensors):
+        seen.add((attention.sparsity, float(layout.sparsity)))
+        return attend(ops, attention, layout, *tensors)
+
+    monkeypatch.setattr("twinops.models.video.wan.attend", recording)
+    assert list(recipe.previews(torch.no_grad)) and seen == {(0.75, 0.75), (0.25, 0.25)}

@@ -167,6 +167,10 @@ class VideoRecipe(Recipe):
             if not self.config.attention.is_causal:
                 raise UsageError(f"the recipe {self.config.recipe} needs attention.kind causal, not {kind}")
             require_streamable(start.config)
+            own, theirs = self.config.attention.to_dict(), start.attention.to_dict()
+            for key in own if start.attention.is_causal and self._resumed is None else ():
+                if key.endswith("_frames") and own[key] != theirs[key]:
+                    self.inputs.say(f"attention.{key} is {own[key]}, where the starting model's is {theirs[key]}")
         elif self.config.attention.is_causal or start.attention.is_causal:
             what = f"{start.place} is a causal model" if start.attention.is_causal else "attention.kind is causal"
             raise UsageError(f"{what}, which the recipes ode and self-forcing train, and {self.config.recipe} does not")
@@ -346,6 +350,8 @@ class VideoRecipe(Recipe):
         config, attention, trained = stored.description.config, stored.description.attention, self.config.experts.train
         other = assemble(config, for_inference(config, stored.weights(), self.model.device), self.model.ops, attention)
         other.sequence = self._mesh.sequence
+        # It keeps its own sparsity, as in `generate`, whatever this run's is by now.
+        other.register_forward_pre_hook(lambda _, args, named: (args, named | {"sparsity": None}), with_kwargs=True)
         return Experts({trained: self.model, other_of(trained): other}, self.boundary)
 
     def save_extras(self, folder: Path) -> None:

@@ -29,6 +29,8 @@ class SelfForcingRecipe(DistillationRecipe):
         if not self.config.distill.simulate:
             raise UsageError("distill.simulate must be on: Self-Forcing trains on the student's own clips")
         super().open_origins()
+        if (start := self.inputs.start).place and not start.attention.is_causal and self._resumed is None:
+            self.inputs.say(f"{start.place} does not say that it is causal: a student usually starts from a run of ode")
 
     def batch(self, step: int, samples: range) -> Batch:
         batch, first = super().batch(step, samples), self.config.distill.first_gradient_frame
