@@ -55,6 +55,10 @@ class Row:
     def is_still(self) -> bool:
         return (shape := self.shape(table.LATENT)) is not None and shape[1] == 1
 
+    def shares_clip_with(self, other: "Row") -> bool:
+        """Return whether both were cut from one clip. Rows that were not cut may have any ids."""
+        return clip_of(other.id) == clip_of(self.id) != self.id
+
 
 class LatentSet:
     """The rows of a parquet file, or of all those under a folder. What `prepare` wrote is held to its records."""
@@ -258,7 +262,7 @@ class BatchOrder:
 def split_rows(rows: list[Row], share: float) -> tuple[list[Row], list[Row]]:
     """Return the rows to train on, and the last `share` of the rows, which are held out. No clip is in both."""
     wanted = len(rows) - int(share * len(rows))
-    ends = [end for end, (a, b) in enumerate(pairwise(rows), 1) if not clip_of(a.id) == clip_of(b.id) != b.id]
+    ends = [end for end, (a, b) in enumerate(pairwise(rows), 1) if not b.shares_clip_with(a)]
     ends.append(len(rows))
     kept = max((end for end in ends if end <= wanted), default=ends[0])
     return rows[:kept], rows[kept:]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from types import MethodType
 from typing import Annotated
 
@@ -298,20 +299,29 @@ def preview_requests(inputs: Inputs, sampling: Sampling) -> list[Request]:
     import_extra("av", "writing validation clips", "video")
     inputs.encoders.scheduler(sampling.shift)  # what is missing should stop the run now, and not hours in
     if config.prompts is None:
-        return [_of_row(inputs, inputs.data, row, sampling) for row in inputs.data.rows[: config.clips or 1]]
+        rows = _one_for_each_clip(sorted(inputs.data.rows, key=lambda row: row.is_still))
+        return [_of_row(inputs, inputs.data, row, sampling) for row in rows[: config.clips or 1]]
     if not holds_embeddings(config.prompts):
         prompts = read_prompts(config.prompts)[: config.clips]
         return [encode_prompt(prompt, sampling, model, inputs.encoders) for prompt in prompts]
     stored = LatentSet(config.prompts)
     inputs.require_readable(stored, needs_latents=False)
-    return [_of_row(inputs, stored, row, sampling) for row in stored.rows[: config.clips]]
+    return [_of_row(inputs, stored, row, sampling) for row in _one_for_each_clip(stored.rows)[: config.clips]]
+
+
+def _one_for_each_clip(rows: list[Row]) -> list[Row]:
+    return [rows[0], *(row for before, row in pairwise(rows) if not row.shares_clip_with(before))]
 
 
 def _of_row(inputs: Inputs, stored: LatentSet, row: Row, sampling: Sampling) -> Request:
     tensors = inputs.read(stored, row)
+    is_given = inputs.config.flow.first_frame == 1 and LATENT in tensors  # the model never learns to do without
     if (like := tensors.get(FIRST_FRAME, tensors.get(LATENT))) is not None:
-        sampling = replace(sampling, **inputs.space.size_of(like.shape)._asdict())
+        size = inputs.space.size_of(like.shape)
+        if row.is_still and FIRST_FRAME not in tensors:  # its caption is for a video
+            size = size._replace(frames=sampling.frames) if is_given else sampling.size
+        sampling = replace(sampling, **size._asdict())
     inputs.space.shape_of(sampling.size, inputs.start.config.patch)
-    if inputs.config.flow.first_frame == 1 and LATENT in tensors:  # the model never learns to do without
+    if is_given:
         tensors |= starting_from(inputs.space.normalise(tensors[LATENT]))
     return Request(row.caption, {name: x for name, x in tensors.items() if name != LATENT}, sampling)

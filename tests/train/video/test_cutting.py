@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -16,6 +17,7 @@ from tests.train.video.helpers import metrics, settings
 from tests.train.video.prepared_sets import content, follow, fresh_cache, inputs, opened  # noqa: F401
 from tests.train.video.test_preparing import write_lossless
 from twinops.errors import UsageError
+from twinops.ops import Ops
 from twinops.train import resolve
 from twinops.train.reporting.account import Account
 from twinops.train.settings import override
@@ -226,7 +228,23 @@ def test_a_model_is_sampled_at_the_videos_length(has_video):
     add("b.png")
     if has_video:
         add("c.mov", 4)
-    assert recipe(clips={"lengths": [3]}).sampling().size == (3 if has_video else 5, 16, 16)
+    one, size = recipe(clips={"lengths": [3]}, sample={"clips": 2}), (3 if has_video else 5, 16, 16)
+    assert [one.sampling().size, *(request.sampling.size for request in one._requests)] == [size] * 3
+
+
+def test_validation_clips_take_each_clip_once_and_videos_first():
+    add("a.png", caption="still")
+    add("b.mov", 12, caption="long")
+    one = recipe(clips={"windows": 2, "resolutions": [12, 16]}, sample={"clips": 9})
+    assert [(x.caption, x.sampling.size) for x in one._requests] == [("long", (5, 16, 16)), ("still", (5, 16, 16))]
+
+
+def test_a_still_that_is_given_starts_a_video_of_its_own_sides():
+    add("a.png", sides=(32, 16))
+    given_always = {"model": {"expand_timesteps": True}, "flow": {"first_frame": 1.0}}
+    one = recipe(clips={"resolutions": [16]}, sample={"steps": 1}, **given_always)
+    one.build(Ops(), torch.device("cpu"), resuming=False)
+    assert [preview.frames.shape for preview in one.previews(torch.no_grad)] == [(5, 20, 12, 3)]
 
 
 @pytest.mark.slow
