@@ -119,7 +119,8 @@ def _kernel_refusal(device: torch.device) -> str:
 @torch.compiler.assume_constant_result
 def runs_gluon(device: torch.device) -> bool:
     """Return whether the device is a Hopper, on which an op takes its Gluon kernels."""
-    return why_no_kernels(device) is None and is_tuned(device)
+    is_there = device.type != "cuda" or torch.cuda.is_available()  # a run may be only planned or traced
+    return is_there and why_no_kernels(device) is None and is_tuned(device)
 
 
 class SizeLimit(NamedTuple):
