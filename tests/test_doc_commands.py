@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 from tests.test_docs import PAGES, ROOT
@@ -30,6 +31,7 @@ from twinops.train.settings import override
 
 SMALLER = {"--frames": "5", "--height": "32", "--width": "32", "--tokens": "2"}
 SMALLER |= {"--sequence-length": "8", "--resolutions": "32,48"}
+WAN22 = {"wan22-5b": "ti2v", "wan22-a14b": "t2v"}  # the kind of pipeline that each starts from
 KERNELS = "from twinops import reference\nscan, forward = reference.gated_delta_rule, reference.rms_norm\n"
 
 
@@ -47,7 +49,7 @@ def cut_down(name, config):
     changes |= {"data": {"frames": 5, "height": 32, "width": 32, "fps": 8}}
     if isinstance(config, VaeConfig):
         return override(config, changes | {"batch_size": 1})
-    start = None if name.endswith("tiny") else "pipeline"
+    start = None if name.endswith("tiny") else WAN22.get(name, "pipeline")
     return override(config, changes | {"start_from": start, "sample": {"steps": 2}, "ema": {"decay": 0.5}})
 
 
@@ -79,6 +81,8 @@ STAND_INS = {
     "google-t5/t5-small": tokenizer,
     "clips/": lambda path: write_clips(path, 1, (17, 32, 32)),
     "dataset/": lambda path: write_clips(path / "stills", 1, (17, 32, 32)),
+    "latents": lambda path: write_clips(path, 1, (17, 32, 32)),
+    "cat.png": lambda path: Image.new("RGB", (32, 32), "grey").save(path),
     "prompts.txt": lambda path: write(path, "a cat\n"),
     "my_kernels:scan": lambda _: write(Path("my_kernels.py"), KERNELS),
     "kernels/norm.py:forward": lambda _: write(Path("kernels/norm.py"), KERNELS),
@@ -123,6 +127,9 @@ def test_commands(page, twinops, monkeypatch):
         for name, config in {name: cut_down(name, config) for name, config in PRESETS.items()}.items():
             monkeypatch.setitem(PRESETS, name, config)
         wan_pipeline().save_pretrained("pipeline")
+    if page.stem == "wan22":
+        for kind in WAN22.values():
+            wan22_pipeline(kind).save_pretrained(kind)
     for words in commands(page):
         if words[0] != "twinops":
             result = check_the_layout(words, twinops, monkeypatch)

@@ -67,6 +67,8 @@ def test_training_validation_and_sampling_launch_only_what_a_verdict_saw(twinops
     changes += ["sample.steps=2", "ramp.every=2", "ramp.rate=0.25"] * (not is_language and preset != "vae-tiny")
     result = twinops("train", preset, "--device", device, "--steps", 4, "--out", "run", *settings(*changes))
     assert result.status == 0, result.err
-    assert "sample" in result.out and ("validation_loss" in result.out or "dmd" in preset)
+    assert "sample" in result.out and (
+        "validation_loss" in result.out or PRESETS[preset].recipe in ("dmd", "self-forcing")
+    )
     certificate = json.loads((tmp_path / "run/certificate.json").read_text())
     assert len(launched) >= 2 and launched <= proved(certificate) and bool(certificate["blocks"]) == compiled
