@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -22,6 +23,8 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 # Importing diffusers would otherwise start CUDA's driver, which a forked process then cannot use.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# These import torchao if it is installed, and that starts the driver anyway.
+_VIDEO_LIBRARIES = "diffusers.models.autoencoders", "diffusers.schedulers.scheduling_unipc_multistep", "peft"
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
@@ -30,10 +33,8 @@ _CONTEXT.set_forkserver_preload(
         "torch.distributed.tensor.parallel",
         "torch.distributed.fsdp",
         "torch._dynamo",
-        "diffusers.models.autoencoders",
-        "diffusers.schedulers.scheduling_unipc_multistep",
-        "peft",
         "pytest",
+        *([] if torch.cuda.is_available() and find_spec("torchao") else _VIDEO_LIBRARIES),
     ]
 )
 _SECONDS = {"cpu": 240, "cuda": 900}
