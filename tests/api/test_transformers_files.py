@@ -28,6 +28,7 @@ def load(folder, **options):
     return AutoModelForCausalLM.from_pretrained(folder, ops="reference", **options)
 
 
+@pytest.mark.slow
 def test_trust_remote_code_needs_no_import_and_saves_no_source(twinops, tmp_path):
     write_export("hybrid", tmp_path / "model")
     assert twinops("export", "--model", "model", "--out", "exported").status == 0

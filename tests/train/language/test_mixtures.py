@@ -127,6 +127,7 @@ def test_sources_have_their_own_columns_and_may_be_prepared(twinops, config_file
     assert rows(config, range(40), sources=given) == rows(config, range(40), sources=sources(web=3, code=1))
 
 
+@pytest.mark.slow
 def test_any_layout_reads_the_same_mixture_and_branches_from_another(twinops, config_file):
     start = "train", config_file, *MIXED, "--validation-data", "held.jsonl", "--batch-size", 6
     assert twinops(*start, "--out", "alone", "--micro-batch-size", 1).status == 0
