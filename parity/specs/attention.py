@@ -146,6 +146,11 @@ def flash_slack(trial: Trial) -> dict[str, Tensor]:
     return slack | {"dq": slack["dq"] + ds * k, "dk": slack["dk"] + ds * q}
 
 
+def causal_flash_slack(trial: Trial) -> dict[str, Tensor]:
+    """Return `flash_slack`, unless dq is zero because no query sees two keys: any slack would swamp it."""
+    return flash_slack(trial) if bool(trial.truth["dq"].any()) else {}
+
+
 def head_axes(arguments: Arguments, *by_head: str) -> dict[str, Axis]:
     """Return the batch and head axes. `by_head` names the integer arguments that are [B or 1, H or 1, ...]."""
 

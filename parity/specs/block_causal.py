@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from numpy import s_
-from torch import Tensor
 
 from twinops import reference
 from twinops.parity.judge import probes
@@ -20,10 +19,9 @@ from twinops.parity.judge.fault_kinds import (
     RAGGED,
     WRONG_PATH,
 )
-from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.attention import (
     attention_outputs,
-    flash_slack,
+    causal_flash_slack,
     head_axes,
     no_initializers,
     no_leak_between_samples,
@@ -99,11 +97,6 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     }
 
 
-def _slack(trial: Trial) -> dict[str, Tensor]:
-    """Return `flash_slack`, unless dq is zero because no query sees two keys: any slack would swamp it."""
-    return flash_slack(trial) if bool(trial.truth["dq"].any()) else {}
-
-
 def _axes(arguments: Arguments) -> dict[str, Axis]:
     return head_axes(arguments) | width_axis(arguments)
 
@@ -122,7 +115,7 @@ BLOCK_CAUSAL_ATTENTION = OpSpec(
     families=_families,
     axes=_axes,
     shaped=_shaped,
-    slack=_slack,
+    slack=causal_flash_slack,
     strict=False,
     work=scores_work,
 )

@@ -24,7 +24,7 @@ from twinops.parity.specs.attention import (
     PER_TOKEN,
     RESULTS,
     attention_outputs,
-    flash_slack,
+    causal_flash_slack,
     no_initializers,
     no_leak_between_samples,
     qkv,
@@ -66,11 +66,6 @@ def _settle(trial: Trial) -> None:
     bounds = trial.options.get("cu_seqlens")
     if bounds is not None and not trial.live and int(bounds.diff().max()) == 1:
         trial.options["cu_seqlens"] = torch.cat([bounds[:1], bounds[-1:].expand(len(bounds) - 1)])
-
-
-def _slack(trial: Trial) -> dict[str, torch.Tensor]:
-    """Return `flash_slack`, unless dq is zero because no query sees two keys: any slack would swamp it."""
-    return flash_slack(trial) if bool(trial.truth["dq"].any()) else {}
 
 
 def _unseen(condition: str, keys: Any, queries: Any) -> Any:
@@ -171,7 +166,7 @@ CAUSAL_ATTENTION = OpSpec(
     settle=_settle,
     axes=_axes,
     shaped=lambda dtype, shape: qkv(dtype, *sizes_of(shape, "B", "T", "H", "D")),
-    slack=_slack,
+    slack=causal_flash_slack,
     strict=False,
     free=lambda template: batch_and_tokens(template, *"qkv"),
     refit=_with_new_segments,
