@@ -119,7 +119,7 @@ class FastOps:
         Raise ValueError if that backend cannot take these tensors.
         """
         backend = self._own_backend(op, x.device)
-        if backend == GLUON and not runs_gluon(x.device):
+        if backend == GLUON and not self._prefer_gluon and not runs_gluon(x.device):  # pinned by name
             raise ValueError(f"the Gluon {op} needs a Hopper GPU (sm_90), and {x.device} is not: leave {op} to `fast`")
         if backend in KERNELS:
             check_triton_limits(op, x, *others, limit=limit)
