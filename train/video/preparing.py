@@ -2,9 +2,6 @@
 
 import json
 import math
-import secrets
-import shutil
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from twinops.errors import RunError, UsageError
-from twinops.files import LOCK, PARTIAL, holding, replacing
+from twinops.files import LOCK, holding, replacing
 from twinops.models.video.base import TransformerConfig
 from twinops.signals import exiting_cleanly
 from twinops.train.checkpoint.storage import write_record
@@ -25,13 +22,13 @@ from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.reporting.account import Account
 from twinops.train.reporting.display import Display
 from twinops.train.video import table, version1
+from twinops.train.video.chunk_files import ChunkWriter, next_number, record_if_whole, set_aside, sound_chunks
 from twinops.train.video.clips import Clip
 from twinops.train.video.config import ClipConfig, Size
 from twinops.train.video.cutting import Cutter, clip_of
 from twinops.train.video.encoders import Encoders
 from twinops.train.video.families import family_of
 from twinops.train.video.fingerprints import checksums, digest, encoder_fingerprints, parts_for
-from twinops.train.video.latents import LatentSet
 from twinops.train.video.manifest import (
     MANIFEST,
     NEGATIVE,
@@ -49,7 +46,6 @@ from twinops.train.video.manifest import (
 )
 from twinops.train.video.media import DECODING_VERSION, BadClip, to_pixels
 
-_CHUNK_ROWS, _CHUNK_SECONDS = 32, 60.0
 _MOST_NAMED = 8
 
 
@@ -122,7 +118,7 @@ class Preparer:
             with _writing(out):
                 held.enter_context(holding(out, MANIFEST))
                 manifest, files = read_manifest(out), sorted(out.glob("[!.]*.[pP][aA][rR][qQ][uU][eE][tT]"))
-                manifest = manifest or lost_manifest([_record_if_whole(path, verify=False) for path in files])
+                manifest = manifest or lost_manifest([record_if_whole(path, verify=False) for path in files])
                 if manifest is None and any(not entry.name.startswith(".") for entry in out.iterdir()):
                     raise UsageError(
                         f"{out} is not empty, and is never overwritten: choose another --out, or remove it"
@@ -140,7 +136,7 @@ class Preparer:
                         out, manifest | {"source": record["source"]}, files, clips, account, ranks
                     )
             clips = with_content(clips, ranks)
-            chunks = _sound_chunks(files, manifest, ranks, verify) if manifest else {}
+            chunks = sound_chunks(files, manifest, ranks, verify) if manifest else {}
             _require_same_clips(out, chunks, clips)
             done = _by_clip(chunks)
             waiting = [clip for clip in clips if clip.name not in done]
@@ -150,10 +146,10 @@ class Preparer:
                 with _writing(out):
                     if waiting:
                         write_manifest(out, record | {"complete": False, "chunks": _checksums_of(chunks)})
-                    _set_aside(out, files, manifest, chunks, account)
+                    set_aside(out, files, manifest, chunks, account)
 
             ranks.on_main(begin)
-            written, skipped = self._add(out, waiting, _next_number(chunks), record, account, ranks)
+            written, skipped = self._add(out, waiting, next_number(chunks), record, account, ranks)
             record |= {
                 "skipped": list(skipped.values()),
                 "left_out": [clip.name for clip in waiting if clip.name in skipped and not clip.problem],
@@ -191,7 +187,7 @@ class Preparer:
             )
         waiting = [clip for clip in clips if clip.name in known and clip.name not in done]
         record = {"settings": manifest["settings"], "encoders": manifest["encoders"]}
-        numbered, self._takes_stills = _next_number(chunks), False
+        numbered, self._takes_stills = next_number(chunks), False
         written, skipped = self._add(
             out, waiting, numbered, record | {"made_by": {}}, account, ranks, version1.to_footer
         )
@@ -220,7 +216,7 @@ class Preparer:
         """Encode each rank's share into chunks from `number` on. Return them, and each skipped clip's problem."""
         first, end = (len(clips) * rank // ranks.size for rank in (ranks.rank, ranks.rank + 1))
         # A rank writes no more files than it has clips, so each has numbers of its own, in the clips' order.
-        writer = _Chunks(out, number + first, record, ranks, footer)
+        writer = ChunkWriter(out, number + first, record, ranks, footer)
         with ranks.together(patient=True), _writing(out), exiting_cleanly(), writer:
             own = self._encode(clips[first:end], writer, "preparing" + " rank 0's share" * (ranks.size > 1))
         skipped = [one for share in ranks.all_gather(own) for one in share]
@@ -231,7 +227,7 @@ class Preparer:
         written = {name: chunk for share in ranks.all_gather(writer.written) for name, chunk in share.items()}
         return written, {name: problem for name, _, problem in skipped}
 
-    def _encode(self, clips: Sequence[Clip], chunks: "_Chunks", title: str) -> list[tuple[str, str, str]]:
+    def _encode(self, clips: Sequence[Clip], chunks: "ChunkWriter", title: str) -> list[tuple[str, str, str]]:
         """Encode `clips` into `chunks`. Return the name, the reason and the message of each that was skipped."""
         display, skipped, limits = Display(), [], self.encoders.space.tokens
         with display.counting(title, len(clips)) as advance:
@@ -337,35 +333,6 @@ def _require_same_record(out: Path, manifest: Mapping[str, Any], record: Mapping
         )
 
 
-def _sound_chunks(files: Sequence[Path], manifest: Mapping[str, Any], ranks: Ranks, verify: bool) -> dict[str, Chunk]:
-    """Return the records of the files that are whole and belong to the manifest. Each rank reads a share."""
-    with ranks.together(patient=True):
-        own = {path.name: _record_if_whole(path, verify) for path in files[ranks.rank :: ranks.size]}
-    found = {name: chunk for share in ranks.all_gather(own) for name, chunk in share.items() if chunk}
-    sound, taken = {}, set[str]()
-    for name in sorted(found, key=lambda name: (name not in manifest["chunks"], name)):
-        chunk = found[name]
-        # A call that was stopped has written chunks that it did not list.
-        expected = manifest["chunks"].get(name, None if manifest["complete"] else chunk.checksum)
-        is_alike = (chunk.settings, chunk.made_by) == (manifest["settings"], manifest["made_by"])
-        if chunk.checksum == expected and is_alike and taken.isdisjoint(chunk.samples):
-            sound[name] = chunk
-            taken.update(chunk.samples)
-    return sound
-
-
-def _record_if_whole(path: Path, verify: bool) -> Chunk | None:
-    table.parquet()  # a missing library is no damage
-    try:
-        if not verify:
-            return Chunk.from_footer(path, table.read_footer(path))
-        stored = LatentSet(path)
-        stored.verify()
-        return stored.chunks.get(path)
-    except UsageError:
-        return None
-
-
 def _require_same_clips(out: Path, chunks: Mapping[str, Chunk], clips: Sequence[Clip]) -> None:
     sources = {clip.name: source_of(clip) for clip in clips}
     stale = {
@@ -386,20 +353,6 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
 
 
-def _set_aside(
-    out: Path, files: Sequence[Path], manifest: Mapping[str, Any] | None, sound: Mapping[str, Chunk], account: Account
-) -> None:
-    """Rename the files that are not sound, so that nothing reads them. One may be somebody's only copy."""
-    for name in sorted((manifest or {}).get("chunks", {}).keys() - {path.name for path in files}):
-        account.noticed("chunk", "missing, whose clips are encoded again", out / name)
-    for path in out.glob(f".*{PARTIAL}"):  # what a kill left, under a number that may not come again
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
-    for path in files:
-        if path.name not in sound:
-            aside = path.rename(path.with_name(f"{path.name}.{secrets.token_hex(2)}.unused"))
-            account.noticed("file", "damaged or from elsewhere, and set aside", aside)
-
-
 def _checksums_of(chunks: Mapping[str, Chunk]) -> dict[str, str]:
     return {name: chunk.checksum for name, chunk in chunks.items()}
 
@@ -416,49 +369,3 @@ def _writing(folder: Path) -> Iterator[None]:
         raise RunError(
             f"cannot write {folder}: {error.strerror or error}. The same command goes on from here"
         ) from error
-
-
-def _next_number(chunks: Mapping[str, Chunk]) -> int:
-    numbers = (Path(name).stem.rpartition("_")[2] for name in chunks)
-    return 1 + max((int(text) for text in numbers if text.isdecimal()), default=-1)
-
-
-class _Chunks:
-    """Buffers rows, and writes them to numbered files. It also flushes on exit, whatever the reason."""
-
-    def __init__(
-        self,
-        folder: Path,
-        number: int,
-        record: Mapping[str, Any],
-        ranks: Ranks,
-        footer: Callable[[Chunk], dict[str, str]],
-    ) -> None:
-        self.written: dict[str, Chunk] = {}
-        self._record, self._footer = record, footer
-        self._folder, self._number, self._flushed = folder, number, time.monotonic()
-        self._digits = 1 if ranks.size == 1 else 9  # files are read in name order
-        self._waiting: list[tuple[dict[str, Any], Sample]] = []
-
-    def __enter__(self) -> "_Chunks":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._flush()
-
-    def add(self, rows: Sequence[tuple[dict[str, Any], Sample]]) -> None:
-        """Take all the rows of one clip. They go to one file, so that no stop leaves a clip half done."""
-        self._waiting.extend(rows)
-        if len(self._waiting) >= _CHUNK_ROWS or time.monotonic() - self._flushed > _CHUNK_SECONDS:
-            self._flush()
-
-    def _flush(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        if waiting:
-            chunk = Chunk(self._record["settings"], self._record["made_by"], {row["id"]: x for row, x in waiting})
-            name = f"data_chunk_{self._number:0{self._digits}}.parquet"
-            with replacing(self._folder / name) as path:
-                table.write_rows(path, [row for row, _ in waiting], self._footer(chunk))
-            self.written[name] = chunk
-            self._number += 1
-        self._flushed = time.monotonic()
