@@ -6,7 +6,8 @@
 
 Both start from the same weights, and get the same packed batches, learning rates, AdamW and clipping. The rate is
 constant after the warm-up, so it does not depend on how many steps fit. The clock starts with the process: imports,
-compiling, twinops' checks and fla's autotuning all count. Each side has empty caches.
+twinops' checks and fla's autotuning count. So does compiling, unless a short run of each side has filled the
+compilers' caches.
 """
 
 import argparse
@@ -83,10 +84,9 @@ def fla_loop(config: TrainConfig) -> Iterator[dict[str, float]]:
 
 def timed(words: list[str], run: Path, seconds: float) -> list[dict[str, Any]]:
     """Run a process for `seconds`. Return the rows of its metrics.jsonl, each with the time at which it appeared."""
-    names = "TWINOPS_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"
-    caches = {name: str(run.absolute().parent / f"{run.name}-caches" / name.lower()) for name in names}
+    no_certificates = {"TWINOPS_CACHE": str(run.absolute().parent / "certificates")}
     metrics, rows, began = run / "metrics.jsonl", list[dict[str, Any]](), time.monotonic()
-    with subprocess.Popen([sys.executable, "-u", "-m", *words], env=os.environ | caches) as process:
+    with subprocess.Popen([sys.executable, "-u", "-m", *words], env=os.environ | no_certificates) as process:
         try:
             while (now := time.monotonic() - began) < seconds:
                 if process.poll() is not None:
@@ -114,9 +114,11 @@ def plot(folder: Path) -> None:
         mean = losses[side].unfold(0, window, 1).mean(1)
         for axes, key in ((by_step, "step"), (by_time, "at")):
             axes.plot([row[key] for row in rows[window - 1 :]], mean, style, label=side)
+        half = rows[(len(rows) - 1) // 2 :]
+        pace = 1000 * (half[-1]["at"] - half[0]["at"]) / max(1, len(half) - 1)
         print(
-            f"{side}: {len(rows):,} steps, the first after {rows[0]['at']:.0f} s; mean loss of {window} steps "
-            f"{mean[shared - window]:.4f} at step {shared:,}, and {mean[-1]:.4f} at the end"
+            f"{side}: {len(rows):,} steps, the first after {rows[0]['at']:.0f} s, the later half at {pace:.0f} ms; "
+            f"mean loss of {window} steps {mean[shared - window]:.4f} at step {shared:,}, and {mean[-1]:.4f} at the end"
         )
     by_step.set(xlabel="Steps", ylabel=f"Loss, mean of {window} steps")
     by_time.set(xlabel="Seconds from the start of the process", xlim=0)
