@@ -15,6 +15,7 @@ from twinops.fast.delta_rule import GATED_DELTA_RULE
 from twinops.fast.dense_attention import DENSE_ATTENTION
 from twinops.fast.frame_causal import FRAME_CAUSAL_ATTENTION
 from twinops.fast.kda import KIMI_DELTA_ATTENTION
+from twinops.fast.mlp import SWIGLU_MLP
 from twinops.fast.norm import ADD_RMS_NORM, GATED_RMS_NORM, RMS_NORM
 from twinops.fast.op import FastOps
 from twinops.fast.projections import SHARED_PROJECTIONS
@@ -52,6 +53,7 @@ decode_linear = default.add(DECODE_LINEAR)
 decode_delta_rule = default.add(DECODE_DELTA_RULE)
 decode_attention = default.add(DECODE_ATTENTION)
 block_causal_attention = default.add(BLOCK_CAUSAL_ATTENTION)
+swiglu_mlp = default.add(SWIGLU_MLP)
 
 __all__ = [
     "add_rms_norm",
@@ -76,6 +78,7 @@ __all__ = [
     "select_tiles",
     "shared_projections",
     "sliding_tile_attention",
+    "swiglu_mlp",
     "uncompiled",
     "video_sparse_attention",
 ]

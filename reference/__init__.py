@@ -1,7 +1,7 @@
 """The definition of each op, in eager PyTorch, with gradients from autograd.
 
-References ignore autocast and keep fp64. They compute in at least fp32, except that `shared_projections` leaves the
-accumulation to PyTorch's matmul.
+References ignore autocast and keep fp64. They compute in at least fp32, except that `shared_projections` and
+`swiglu_mlp` leave the accumulation to PyTorch's matmul.
 """
 
 from twinops.reference.add_rms_norm import add_rms_norm
@@ -20,6 +20,7 @@ from twinops.reference.rms_norm import rms_norm
 from twinops.reference.rotary import rotary, rotary_tables, video_rotary_tables
 from twinops.reference.shared_projections import shared_projections
 from twinops.reference.sliding_tile_attention import sliding_tile_attention
+from twinops.reference.swiglu_mlp import swiglu_mlp
 from twinops.reference.video_sparse_attention import select_tiles, video_sparse_attention
 
 __all__ = [
@@ -45,6 +46,7 @@ __all__ = [
     "select_tiles",
     "shared_projections",
     "sliding_tile_attention",
+    "swiglu_mlp",
     "video_rotary_tables",
     "video_sparse_attention",
 ]

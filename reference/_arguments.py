@@ -155,6 +155,15 @@ def check_projections(x: Tensor, *weights: Tensor | None) -> list[Tensor]:
     return given
 
 
+def check_mlp(x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor) -> None:
+    check_floats(x=x, gate_weight=gate_weight, up_weight=up_weight, down_weight=down_weight)
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise ValueError(f"x must have shape [..., D] with D >= 1, got {list(x.shape)}")
+    check_shape("gate_weight", gate_weight, "[H, D]", None, x.shape[-1])
+    check_shape("up_weight", up_weight, "[H, D]", *gate_weight.shape)
+    check_shape("down_weight", down_weight, "[N, H]", None, gate_weight.shape[0])
+
+
 def check_delta_rule(
     q: Tensor,
     k: Tensor,

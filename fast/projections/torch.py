@@ -51,6 +51,19 @@ def _allocate(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
     return lefts[0].new_empty(lefts[0].shape[0], rights[0].shape[1])
 
 
+def projection_gradients(
+    dys: Sequence[Tensor], x: Tensor, weights: Sequence[Tensor], wanted: Sequence[bool]
+) -> tuple[Tensor | None, ...]:
+    """Return the gradients of x and of each weight that are `wanted`, from those of each x @ weight.T."""
+    with without_autocast(x):
+        dx = _summed_matmuls(list(dys), [weight.to(x.dtype) for weight in weights]) if wanted[0] else None
+        dweights = [
+            (dy.T @ x).to(weight.dtype) if is_wanted else None
+            for dy, weight, is_wanted in zip(dys, weights, wanted[1:], strict=True)
+        ]
+    return dx, *dweights
+
+
 class _Matmuls(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, *weights: Tensor) -> tuple[Tensor, ...]:
@@ -59,11 +72,5 @@ class _Matmuls(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
-        (x, *weights), (wants_dx, *wanted) = ctx.saved_tensors, ctx.needs_input_grad
-        with without_autocast(x):
-            dx = _summed_matmuls(list(dys), [weight.to(x.dtype) for weight in weights]) if wants_dx else None
-            dweights = [
-                (dy.T @ x).to(weight.dtype) if is_wanted else None
-                for dy, weight, is_wanted in zip(dys, weights, wanted, strict=True)
-            ]
-        return dx, *dweights
+        x, *weights = ctx.saved_tensors
+        return projection_gradients(dys, x, weights, ctx.needs_input_grad)

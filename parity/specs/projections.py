@@ -61,7 +61,7 @@ def _initializers(template: Template) -> dict[str, Initializer]:
     return dict.fromkeys(_WEIGHTS, times(template["x"].shape[-1] ** -0.5))
 
 
-def _frozen(trial: Trial) -> None:
+def frozen_inputs(trial: Trial) -> None:
     """Check with some inputs frozen: the backward pass skips their work, and no signature says which they are."""
 
     def call(frozen: list[str], **arguments: Any) -> Any:
@@ -80,7 +80,7 @@ def _hostile(template: Template) -> list[Case]:
     small = resized(template, 67)
     return [
         *(Case(f"scale {scale:g}", MAGNITUDE | RAGGED, small, fills={"x": times(scale)}) for scale in (1e-3, 32)),
-        Case("frozen inputs", WRONG_PATH, small, probes=(_frozen,)),
+        Case("frozen inputs", WRONG_PATH, small, probes=(frozen_inputs,)),
         memory_case(small),
     ]
 

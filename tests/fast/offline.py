@@ -152,6 +152,8 @@ def launch_every_entry():
     rotary.forward(x.view(1, 64, 8, 128), torch.empty(64, 64), torch.empty(64, 64), interleaved=True, sign=1.0)
     conv.forward(x, torch.empty(1024, 4), bias=None, positions=None, silu=True)
     conv.backward(x, x, torch.empty(1024, 4), bias=None, positions=None, silu=True)
+    weight = torch.empty(1024, 1024, requires_grad=True)
+    KERNELS.swiglu_mlp(x, weight, weight, weight).backward(x)
     launch_decoding(torch.bfloat16)
     launch_decoding(torch.float32)
     logits, labels = torch.empty(8, 32000), torch.zeros(8, dtype=torch.int64)

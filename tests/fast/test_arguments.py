@@ -26,6 +26,8 @@ BAD_CALLS = [
     ("causal_conv1d", (x3, torch.ones(4, 3)), {"cu_seqlens": torch.tensor([0, 7])}, "cu_seqlens must not"),
     ("causal_conv1d_step", (x3, torch.ones(1, 4, 1), torch.ones(4, 3)), {}, "state must hold"),
     ("linear_cross_entropy", (x3, torch.ones(3, 4), torch.full((1, 6), 3)), {}, "labels must be"),
+    ("swiglu_mlp", (x3, x3[0], x3[0, :2], x3[0].T), {}, "up_weight must have shape"),
+    ("swiglu_mlp", (x3, x3[0], x3[0], x3[0]), {}, "down_weight must have shape"),
     ("shared_projections", (x3, x3[0], gate[0]), {}, "weight1 must have shape"),
     ("shared_projections", (x3, x3[0], x3[0].long()), {}, "weight1 must be a floating-point"),
     ("shared_projections", (x3, x3[0], None), {}, "weight1 must be a tensor, got None"),

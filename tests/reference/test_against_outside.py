@@ -151,3 +151,15 @@ def test_shared_projections_round_as_autocast_does():
     x, weights = torch.randn(2, 5, 9).bfloat16(), torch.randn(2, 7, 9)
     layers = torch.autocast("cpu", torch.bfloat16)(lambda x, *weights: tuple(F.linear(x, one) for one in weights))
     assert_same_function(reference.shared_projections, layers, x, *weights, rtol=0, atol=0)
+
+
+def test_the_mlp_matches_llamas():
+    from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP
+
+    mlp = LlamaMLP(LlamaConfig(hidden_size=8, intermediate_size=13, num_attention_heads=1))
+
+    def theirs(x, *weights):
+        names = "gate_proj.weight", "up_proj.weight", "down_proj.weight"
+        return torch.func.functional_call(mlp, dict(zip(names, weights, strict=True)), x)
+
+    assert_same_function(reference.swiglu_mlp, theirs, *doubles((2, 5, 8), (13, 8), (13, 8), (8, 13)))

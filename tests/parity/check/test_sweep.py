@@ -41,6 +41,7 @@ NO_SUCH_FAULT = {
     "causal_attention": {EMPTY},
     "block_causal_attention": {EMPTY},
     "shared_projections": {EMPTY},
+    "swiglu_mlp": {EMPTY},
     "decode_linear": {EMPTY},
     "decode_delta_rule": {EMPTY},
 }
