@@ -50,16 +50,32 @@ class Replay:
         failed = self.verdict.status == "fail" and not self.verdict.reason.startswith(IN_THE_RUN)
         return failed or self.verdict.symptom == OVERFLOW
 
+    @property
+    def why_unjudged(self) -> str | None:
+        """Return why this replay cannot tell whether the call still goes wrong, or None if it can."""
+        if self._lacks_the_kernel and self._subject.form == "fast":  # another form asks for twinops' own op
+            return "its kernel was not run: name it with --impl"
+        if self.verdict.status in ("skipped", "inconclusive"):
+            return self.verdict.reason
+        return next((note for note in self.verdict.notes if note.startswith(CANNOT_RUN)), None)
+
+    @property
+    def _environment(self) -> dict[str, Any]:
+        return found if isinstance(found := self.capture.facts.get("environment"), dict) else {}
+
+    @property
+    def _lacks_the_kernel(self) -> bool:
+        return is_outside(str(self._environment.get("backend"))) and self._subject.adapter is None
+
     def account(self, here: dict[str, str]) -> Iterator[str]:
-        facts, verdict = self.capture.facts, self.verdict
-        then = environment if isinstance(environment := facts.get("environment"), dict) else {}
+        facts, verdict, then = self.capture.facts, self.verdict, self._environment
         place = [f"{key} {facts[key]}" for key in ("step", "layer", "pass") if key in facts]
         yield ", ".join([self.capture.op, *place])
         yield f"call: {verdict.call}"
         for label, machine in (("captured on", then), ("replayed on", here)):
             yield f"{label}: {', '.join(f'{key} {machine[key]}' for key in _FACTS if key in machine)}"
-        if is_outside(backend := str(then.get("backend"))) and self._subject.adapter is None:
-            yield f"the captured kernel ({backend}) is not the one that runs here: name it with --impl"
+        if self._lacks_the_kernel:
+            yield f"the captured kernel ({then['backend']}) is not the one that runs here: name it with --impl"
         if then.get("source") != here["source"]:
             yield "the source of twinops is not the one that it was captured with"
         if verdict.symptom == OVERFLOW:

@@ -239,7 +239,9 @@ def test_compare_prints_a_command_that_runs_the_kernel_at_fault(twinops):
     printed = twinops(*words, "--ops", "reference,gated_rms_norm=my_kernels:doubled").out
     assert printed.endswith("twinops replay call.safetensors --impl my_kernels:doubled\n")
     assert twinops("replay", "call.safetensors", "--impl", "my_kernels:doubled", "--no-shrink").status == 1
-    assert "(my_kernels:doubled) is not the one that runs here" in twinops("replay", "call.safetensors").out
+    unnamed = twinops("replay", "call.safetensors")
+    assert unnamed.status == 2 and "(my_kernels:doubled) is not the one that runs here" in unnamed.out
+    assert twinops("replay", "call.safetensors", "--form", "uncompiled").status == 0
 
 
 class Swiglu(torch.autograd.Function):

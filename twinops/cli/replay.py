@@ -73,3 +73,5 @@ def replay(
         Report((verdict,), here).write_html(html_path)
     if run.goes_wrong:
         raise typer.Exit(1)
+    if (why := run.why_unjudged) is not None:
+        raise UsageError(f"the call was not judged here: {why}")

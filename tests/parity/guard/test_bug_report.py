@@ -129,7 +129,7 @@ def test_our_own_kernel_gets_a_report_too(twinops, tmp_path, monkeypatch):
 
 def test_replay_runs_a_users_kernel_only_when_it_is_named(twinops, users_capture, tmp_path, monkeypatch):
     unnamed = twinops("replay", path := tmp_path / "capture.safetensors")
-    assert unnamed.status == 0 and "name it with --impl; but in the run itself, " in unnamed.out
+    assert unnamed.status == 2 and "name it with --impl; but in the run itself, " in unnamed.out
     assert how_to_replay(path, "my_norms:norm").endswith("--impl my_norms:norm")
     named = twinops("replay", path, "--impl", "my_norms:norm")
     assert named.status == 1 and "reproduced, the kernel: y" in named.out and "x=fp32[1, 1, 8]" in named.out
@@ -150,4 +150,13 @@ def test_a_stored_capture_of_a_library_shows_its_fault_without_the_library(twino
     monkeypatch.setitem(sys.modules, "fla", None)
     monkeypatch.delitem(sys.modules, "fla.ops.gated_delta_rule")
     result = twinops("replay", Path(__file__).parents[2] / "stored" / "v2" / "capture.safetensors", "--device", "cpu")
-    assert result.status == 0 and "cannot be imported" in result.out and "in the run itself, dv" in result.out
+    assert result.status == 2 and "cannot be imported" in result.out and "in the run itself, dv" in result.out
+
+
+def test_a_replay_that_cannot_run_a_sound_call_is_no_success(twinops, tmp_path, monkeypatch):
+    saved(scan_as_flas_layer_calls_it(), path := tmp_path / "scan.safetensors")
+    assert twinops("replay", path).status == 0
+    monkeypatch.setitem(sys.modules, "fla", None)
+    monkeypatch.delitem(sys.modules, "fla.ops.gated_delta_rule")
+    result = twinops("replay", path)
+    assert result.status == 2 and "the call was not judged here" in result.err and "cannot be imported" in result.err
