@@ -75,6 +75,24 @@ def test_the_trainer_leaves_out_a_bad_step(tmp_path, settings):
     assert trainer.model.lm_head.weight.isfinite().all()
 
 
+@pytest.mark.parametrize("bad", [4, 6])  # in the first micro-batch of step 2, and in its last
+@pytest.mark.parametrize("every", [1, 3])
+def test_a_skipped_step_is_no_part_of_the_logged_loss(tmp_path, bad, every):
+    def logged(rows, every):
+        trainer = trainer_on(rows, tmp_path, logging_steps=every, learning_rate=0.0)
+        trainer._get_train_sampler = lambda *_: range(len(rows))
+        guard_trainer(trainer, log=lambda line: None)
+        result = trainer.train()
+        losses = [row["loss"] for row in trainer.state.log_history if "loss" in row]
+        return torch.tensor([*losses, result.training_loss, trainer.state.log_history[-1]["train_loss"]])
+
+    first, _, third, *_ = logged(ROWS[:12], 1).tolist()
+    (rows := ROWS[:12].clone())[bad, 3] = RARE
+    mean = (first + third) / 2
+    wanted = [first, torch.nan, third, mean, mean] if every == 1 else [mean] * 3
+    assert_close(logged(rows, every), torch.tensor(wanted), equal_nan=True)
+
+
 def test_a_trainer_whose_every_step_is_bad_stops(tmp_path):
     guard_trainer(trainer := trainer_on(torch.full((24, 2), RARE), tmp_path, gradient_accumulation_steps=1))
     with pytest.raises(RunError, match="its loss is not finite on 11 steps in a row"):

@@ -1,9 +1,11 @@
 """`twinops.Guard` in transformers' `Trainer`, and in a loop that Accelerate runs."""
 
+import math
 from copy import copy
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -35,6 +37,17 @@ def guard_accelerator(
     return guard
 
 
+class _Steps:
+    """Counts steps since a mean loss began, and how many of them were applied."""
+
+    def __init__(self) -> None:
+        self.taken = self.applied = 0
+
+    def mean_of_applied(self, mean: float) -> float:
+        """Correct a mean over all steps, to which the skipped ones added 0."""
+        return mean * (self.taken / self.applied) if self.applied else math.nan if self.taken else mean
+
+
 def guard_trainer(trainer: Any, folder: str | Path | None = None, **options: Any) -> Guard:
     """Guard each micro-batch of a `Trainer`, and leave out each step that has a bad one.
 
@@ -51,14 +64,21 @@ def guard_trainer(trainer: Any, folder: str | Path | None = None, **options: Any
         raise UsageError(f"the guard cannot rerun a step: {trainer.args.optim.value} updates in the backward pass")
     _require_plain_backward(trainer.accelerator)
     guard = Guard(trainer.model, trainer.args.output_dir if folder is None else folder, **options)
-    unguarded = trainer.training_step
+    unguarded, own_log, own_train = trainer.training_step, trainer.log, trainer.train
+    means: dict[str, _Steps] = {}  # by their names in the logs
 
     class SkipBadSteps(transformers.TrainerCallback):  # type: ignore[name-defined]
         problem: str | None = None
         in_a_row = 0
+        counted: Tensor | float = 0.0  # what the trainer has summed of this step's losses
+
+        def on_train_begin(self, *_: Any, **__: Any) -> None:
+            means.update(loss=_Steps(), train_loss=_Steps())
 
         def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
-            problem, self.problem = self.problem, None
+            problem, self.problem, self.counted = self.problem, None, 0.0
+            for steps in means.values():
+                steps.taken, steps.applied = steps.taken + 1, steps.applied + (not problem)
             self.in_a_row = self.in_a_row + 1 if problem else 0
             if problem:
                 trainer.model.zero_grad(set_to_none=True)  # an optimizer passes over a weight with no gradient
@@ -80,10 +100,25 @@ def guard_trainer(trainer: Any, folder: str | Path | None = None, **options: Any
 
         outcome = guard.run(closure, step=trainer.state.global_step + 1)
         skipping.problem = skipping.problem or outcome.problem
-        return losses[0]
+        # A skipped step adds 0 in all. The trainer would put its running sum, often 0, in place of a NaN.
+        loss = torch.zeros_like(losses[0]) - skipping.counted if skipping.problem else losses[0]
+        skipping.counted = skipping.counted + loss
+        return loss
+
+    def log(logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        logs.update({name: steps.mean_of_applied(logs[name]) for name, steps in means.items() if name in logs})
+        if "loss" in logs:
+            means["loss"] = _Steps()
+        own_log(logs, *args, **kwargs)
+
+    def train(*args: Any, **kwargs: Any) -> Any:
+        result = own_train(*args, **kwargs)
+        if not isinstance(result, transformers.trainer_utils.TrainOutput):  # a subclass's own
+            return result
+        return result._replace(training_loss=means["train_loss"].mean_of_applied(result.training_loss))
 
     trainer.add_callback(skipping := SkipBadSteps())
-    trainer.training_step = training_step
+    trainer.training_step, trainer.log, trainer.train = training_step, log, train
     return guard
 
 
