@@ -26,7 +26,8 @@ def test_logits_gradients_and_cached_generation_match(name):
     done = twinops.patch(patched, ops="fast" if name in ("qwen3_next", "llama") else "reference")
     hybrid = {"gated_delta_rule", "causal_conv1d", "causal_conv1d_step", "gated_rms_norm"} if MODELS[name] else set()
     loss, left = (set(), {"Gemma2ForCausalLM"}) if name == "gemma2" else ({"linear_cross_entropy"}, set())
-    assert done.replaced.keys() == {"rms_norm", "rotary"} | hybrid | loss and done.left.keys() == left
+    mlp, left = (set(), left | {"model.layers.0.mlp", "model.layers.1.mlp"}) if left else ({"swiglu_mlp"}, left)
+    assert done.replaced.keys() == {"rms_norm", "rotary"} | hybrid | loss | mlp and done.left.keys() == left
     assert list(patched.state_dict()) == list(own.state_dict())
     patched.gradient_checkpointing_enable()
     assert_same_gradients(patched.train(), own.train(), lambda model: model(IDS, use_cache=False).logits)
@@ -51,7 +52,7 @@ def test_it_reports_certifies_once_leaves_others_alone_and_is_undone(monkeypatch
     model, other = language_model("llama"), language_model("llama")
     before, attributes = model(IDS).logits, [set(vars(module)) for module in model.modules()]
     state = torch.get_rng_state()
-    with twinops.patch(model, leave=["rotary", "linear_cross_entropy"]) as done:
+    with twinops.patch(model, leave=["rotary", "linear_cross_entropy", "swiglu_mlp"]) as done:
         assert capsys.readouterr().out == "twinops patched LlamaForCausalLM, by modules: rms_norm in 5\n"
         assert other(IDS).logits.equal(before) and not calls
         model(IDS)

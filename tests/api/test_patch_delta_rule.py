@@ -3,6 +3,7 @@
 import copy
 import sys
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -21,6 +22,7 @@ from twinops import reference
 from twinops.errors import UsageError
 from twinops.parity.gate.first_use import tapped_by
 from twinops.patching.changes import receivers
+from twinops.patching.copies import sliced_for_free
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -152,6 +154,51 @@ def test_a_scan_that_computes_something_else_is_left(monkeypatch, variant):
     monkeypatch.setattr(sys.modules[__name__], "recur", clamped)
     done = twinops.patch(Memory(), ops="reference", log=None)
     assert "gated_delta_rule" not in done.replaced and "recur does not compute" in done.left["Memory"]
+
+
+class Repeats(nn.Module):
+    """It repeats q and k for each value head, as Qwen's layers do in transformers 5.17."""
+
+    num_k_heads, num_v_heads = 2, 4
+
+    def forward(self, query, key, value):
+        if self.num_v_heads // self.num_k_heads > 1:
+            query = query.repeat_interleave(self.num_v_heads // self.num_k_heads, dim=2)
+            key = key.repeat_interleave(self.num_v_heads // self.num_k_heads, dim=2)
+        return recur(query, key, value, -value[..., 0].abs(), value[..., 1].sigmoid())[0]
+
+
+class ReadsTheRepeats(Repeats):
+    def forward(self, query, key, value):
+        if self.num_v_heads // self.num_k_heads > 1:
+            query = query.repeat_interleave(self.num_v_heads // self.num_k_heads, dim=2)
+            key = key.repeat_interleave(self.num_v_heads // self.num_k_heads, dim=2)
+        return recur(query, key, value, -value[..., 0].abs(), value[..., 1].sigmoid())[0] + key
+
+
+class CountsTheHeads(Repeats):
+    def forward(self, query, key, value):
+        if self.num_v_heads // self.num_k_heads > 1:
+            query = query.repeat_interleave(self.num_v_heads // self.num_k_heads, dim=2)
+            key = key.repeat_interleave(self.num_v_heads // self.num_k_heads, dim=2)
+        return recur(query, key, value, -value[..., 0].abs(), value[..., 1].sigmoid())[0] / self.num_k_heads
+
+
+@pytest.mark.parametrize(("kind", "heads"), [(Repeats, 2), (ReadsTheRepeats, 4), (CountsTheHeads, 4)])
+def test_key_heads_are_not_repeated_for_the_scan_alone(kind, heads):
+    twinops.patch(patched := kind(), ops="reference", log=None)
+    inputs, seen = (*torch.randn(2, 1, 9, 2, 8), torch.randn(1, 9, 4, 8)), []
+    with tapped_by(lambda op, _, ops, args, more: seen.append(args[0]) or getattr(ops, op)(*args, **more)):
+        assert_close(patched(*inputs), kind()(*inputs))
+    assert [q.shape[2] for q in seen] == [heads]
+
+
+def test_only_the_slice_of_all_tokens_is_skipped():
+    plain = torch.randn(2, 5, 3, requires_grad=True).mT
+    y = sliced_for_free(plain)
+    assert y[:, :, -5:] is y and type(y.mT) is torch.Tensor and y.requires_grad
+    for index in (np.s_[:, :, -4:], np.s_[:, -5:], np.s_[:, :, torch.tensor([0, 2])], torch.tensor([1, 0]), 1):
+        assert y[index].equal(plain[index])
 
 
 def test_a_scan_that_cannot_be_reached_is_left_and_named():

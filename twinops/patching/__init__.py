@@ -13,7 +13,7 @@ from twinops.errors import UsageError, require_known
 from twinops.models.video.attention import VideoAttention
 from twinops.ops import OP_NAMES
 from twinops.parity.gate.first_use import FirstUse
-from twinops.patching import delta_rule, fla, loss, norms, packing, rotary, video
+from twinops.patching import delta_rule, fla, loss, mlp, norms, packing, rotary, video
 from twinops.patching.changes import Change, Declined
 
 __all__ = ["Patch", "patch"]
@@ -109,8 +109,9 @@ def patch(
     attention = VideoAttention() if sparsity is None else VideoAttention(kind="vsa", sparsity=sparsity, tile=tile)
     serving, changes, left = FirstUse(ops, log), list[Change](), {}
     losses = partial(loss.changes, skip_logits=skip_logits)
+    mlps = partial(mlp.changes, experts=mlp.listed_modules(model))
     for name, module in model.named_modules():
-        for find in (norms.changes, rotary.changes, delta_rule.changes, fla.changes, video.changes, losses):
+        for find in (norms.changes, rotary.changes, delta_rule.changes, fla.changes, video.changes, mlps, losses):
             try:
                 changes += find(module, serving.ops, attention, set(OP_NAMES) - set(leave))
             except Declined as why:
@@ -122,7 +123,7 @@ def patch(
         if is_asked and not any(op in change.ops for change in changes):
             raise UsageError("\n".join([f"{purpose}, and {type(model).__name__} has none to patch", *_reasons(left)]))
     if not changes:
-        known = "delta rules, Llama-style RMSNorm and rotary, causal-LM losses, and diffusers' Wan and Hunyuan VAEs"
+        known = "delta rules, Llama's RMSNorm, rotary and MLP, causal-LM losses, and diffusers' Wan and Hunyuan VAEs"
         raise UsageError(
             "\n".join([f"patch finds nothing to replace in {type(model).__name__}; it knows {known}", *_reasons(left)])
         )

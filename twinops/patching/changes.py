@@ -53,15 +53,24 @@ class WithMembers:
 
 
 @cache
+def syntax_of(method: Any) -> ast.FunctionDef | None:
+    """Return a method's syntax tree, or None if it has no source."""
+    try:
+        tree = ast.parse(f"if 1:\n{getsource(method)}")
+    except (OSError, TypeError, SyntaxError):
+        return None
+    return next((node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)), None)
+
+
+@cache
 def receivers(forward: Any, member: str, *, in_slices: bool = False) -> list[ast.Call] | None:
     """Return the calls that a method passes the result of `self.<member>(x)` to, or None if it has any other use.
 
     With `in_slices`, the result may be indexed or split on the way.
     """
-    try:
-        nodes = list(ast.walk(ast.parse(f"if 1:\n{getsource(forward)}")))
-    except (OSError, TypeError, SyntaxError):
+    if (function := syntax_of(forward)) is None:
         return None
+    nodes = list(ast.walk(function))
     parents = {child: node for node in nodes for child in ast.iter_child_nodes(node)}
     reads = [node for node in nodes if isinstance(node, ast.Attribute) and node.attr == member]
     named = [node for node in nodes if isinstance(node, ast.Name)]
