@@ -46,23 +46,17 @@ def step(model: nn.Module, ids: Tensor) -> Tensor:
     return hidden.detach()
 
 
-def with_ligers_swiglu(model: nn.Module) -> None:
-    from liger_kernel.transformers import LigerSwiGLUMLP
-
-    for layer in model.model.layers:
-        layer.mlp.forward = MethodType(LigerSwiGLUMLP.forward, layer.mlp)
-
-
 def with_liger(model: nn.Module) -> Callable[[Tensor], Tensor]:
     """Return the loss of the model under Liger. It has no patch for Kimi Linear, which gets the same parts by hand."""
-    from liger_kernel.transformers import apply_liger_kernel_to_qwen3_5
+    from liger_kernel.transformers import LigerSwiGLUMLP, apply_liger_kernel_to_qwen3_5
     from liger_kernel.transformers.functional import liger_rms_norm
     from liger_kernel.transformers.model.loss_utils import LigerForCausalLMLoss
 
     if model.config.model_type != "kimi_linear":
         apply_liger_kernel_to_qwen3_5(model=model)
         return lambda ids: model(ids, labels=ids).loss
-    with_ligers_swiglu(model)
+    for layer in model.model.layers:
+        layer.mlp.forward = MethodType(LigerSwiGLUMLP.forward, layer.mlp)
     for norm in (one for one in model.modules() if type(one).__name__.endswith("RMSNorm")):
         norm.forward = MethodType(lambda self, x: liger_rms_norm(x, self.weight, self.variance_epsilon), norm)
     return lambda ids: LigerForCausalLMLoss(model.model(ids)[0], model.lm_head.weight, ids, model.config.hidden_size)
@@ -79,17 +73,14 @@ def contenders(name: str, given: argparse.Namespace, ids: Tensor) -> Iterator[tu
     def loss(ids: Tensor) -> Tensor:
         return model(ids, labels=ids).loss
 
-    with twinops.patch(model, ops=given.ops, log=None):
-        with torch.no_grad():  # so that the checks have the activations' memory
-            loss(ids)
-        yield "patched, with logits", model, loss
-    with twinops.patch(model, ops=given.ops, log=None, skip_logits=True):
-        yield "patched", model, loss
-        if given.alone:
-            return
-        with_ligers_swiglu(model)
-        yield "patched, with Liger's SwiGLU", model, loss
-    yield "fla and Liger", model, with_liger(model)
+    for skip_logits in (True, False) if given.logits else (True,):
+        with twinops.patch(model, ops=given.ops, log=None, skip_logits=skip_logits):
+            if not given.unchecked:
+                with torch.no_grad():  # so that the checks have the activations' memory
+                    loss(ids)
+            yield "patched" if skip_logits else "patched, with logits", model, loss
+    if not given.alone:
+        yield "fla and Liger", model, with_liger(model)
 
 
 def train_step(model: nn.Module, loss: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
@@ -111,7 +102,7 @@ def compare(name: str, given: argparse.Namespace, device: str) -> None:
         line = f"{label:30} loss {value:.4f}, layer 0's gradients {(gradients - first).norm() / first.norm():.2%} apart"
         if device == "cuda":
             release_memory()
-            found = measure(run, 8, beyond=0, profiled=True)
+            found = measure(run, 5, beyond=0, profiled=True)
             times[label] = found.wall_ms
             line += f", wall {found.wall_ms:.1f} ms, kernels {found.kernel_ms:.1f} ms, {found.peak_mib / 1024:.2f} GiB"
             for kernel, ms in list(kernel_times(run, 1).items())[: given.kernels]:
@@ -130,6 +121,7 @@ def main() -> None:
     parser.add_argument("--kernels", type=int, default=0, help="list this many of the slowest kernels")
     parser.add_argument("--unchecked", action="store_true", help="go around the gate, which saves its time and memory")
     parser.add_argument("--tiny", action="store_true", help="small, and in fp32")
+    parser.add_argument("--logits", action="store_true", help="also time the patch without skip_logits")
     parser.add_argument("--alone", action="store_true", help="without fla and Liger")
     given, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu" and not given.tiny:

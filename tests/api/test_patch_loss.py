@@ -202,6 +202,6 @@ def test_the_benchmark_runs_at_tiny_sizes(monkeypatch, capsys):
     from benchmarks import patched
 
     require_model_type("kimi_linear")
-    monkeypatch.setattr("sys.argv", ["patched", "--tiny", "--alone", "--unchecked"])
+    monkeypatch.setattr("sys.argv", ["patched", "--tiny", "--alone", "--logits", "--unchecked"])
     patched.main()
     assert capsys.readouterr().out.count("gradients 0.00% apart") == 4
