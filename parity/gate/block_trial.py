@@ -17,7 +17,15 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from twinops.fast.builds import recording_selections
 from twinops.ops import Ops, op_names
-from twinops.parity.gate.module_state import floats_in, in_fp64, map_floats, state_kept, weights_changed
+from twinops.parity.gate.module_state import (
+    children_checkpointed,
+    floats_in,
+    in_fp64,
+    map_floats,
+    state_kept,
+    weights_changed,
+)
+from twinops.parity.judge.paging import with_paging
 from twinops.parity.judge.tolerance import DRAWS_IN_DOUBT, Score, block_energy, roundoff, score
 from twinops.parity.judge.trial import Tensors
 from twinops.parity.registry import find_spec
@@ -88,22 +96,31 @@ class BlockTrial:
             trial = self._mapped(partial(_awake_input, generator))
             with recording_selections() as masks:
                 found, draws = trial._run(compiled)
-            why = DRAWS
+            why, paged = DRAWS, partial(with_paging, device=self.device, at_once=self.exchanges)
             if not draws:
                 try:
-                    with in_fp64(self.block), torch.autocast(self.device.type, enabled=False), _spilling(self.device):
-                        truth = trial._with_inputs(Tensor.double)._run_eager(_exact_ops(), masks)
+                    exact = partial(trial._run_in_fp64, masks)
+                    # Several selections are handed out in turn, and recomputing would change their order.
+                    truth = paged(exact, leaner=partial(exact, recomputes=len(masks) <= 1))
                 except Exception as error:
                     if self.exchanges:
                         raise
                     why = f"it cannot run in fp64 ({type(error).__name__}: {str(error).partition(chr(10))[0][:120]})"
                 else:
-                    verdict = trial._compare(found, truth, masks, generator)
+                    verdict = paged(partial(trial._compare, found, truth, masks, generator))
                     if self.exchanges or not verdict.swamped_outputs:
                         return verdict
                     why = "it computes something else in fp64"  # as where a large mask absorbs what is added to it
-            truth = {name: x.double() for name, x in trial._run_eager(self.ops, masks).items()}
-            return replace(trial._compare(found, truth, masks, generator), stand_in=why)
+            truth = {name: x.double() for name, x in paged(partial(trial._run_eager, self.ops, masks)).items()}
+            return replace(paged(partial(trial._compare, found, truth, masks, generator)), stand_in=why)
+
+    def _run_in_fp64(self, masks: Sequence[Tensor], *, recomputes: bool = False) -> Tensors:
+        with (
+            in_fp64(self.block),
+            torch.autocast(self.device.type, enabled=False),
+            children_checkpointed(self.block) if recomputes else nullcontext(),
+        ):
+            return self._with_inputs(Tensor.double)._run_eager(_exact_ops(), masks)
 
     def _compare(
         self, found: Tensors, truth: Tensors, masks: Sequence[Tensor], generator: torch.Generator
@@ -228,20 +245,6 @@ def _jittered(generator: torch.Generator, x: Tensor, at_least: float = 0.0) -> T
 
 def _random_state(device: torch.device) -> Tensor:
     return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
-
-
-def _spilling(device: torch.device) -> AbstractContextManager[Any]:
-    """Keep what autograd saves on the host once it fills half of the free GPU memory, as fp64 soon does."""
-    limit = float("inf")
-    if device.type == "cuda":
-        spare = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        limit = (spare + torch.cuda.memory_allocated(device)) / 2
-
-    def pack(x: Tensor) -> tuple[torch.device, Tensor]:
-        spills = x.is_cuda and type(x) is Tensor and not x.is_leaf and torch.cuda.memory_allocated(device) > limit
-        return x.device, x.detach().cpu() if spills else x.detach()
-
-    return saved_tensors_hooks(pack, lambda packed: packed[1].to(packed[0]))
 
 
 def _with_selections(ops: Ops, masks: Sequence[Tensor]) -> Ops:

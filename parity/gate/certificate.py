@@ -27,6 +27,7 @@ from twinops.parity.judge import probes
 from twinops.parity.judge.cases import Case, OpSpec, Template, describe
 from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.judge.outside import judge_with_retries, skip_declined
+from twinops.parity.judge.paging import with_paging
 from twinops.parity.judge.trial import Trial, TrialOptions, default_autograd, judge
 
 CERTIFICATE_FORMAT, CERTIFICATE_VERSION = "twinops-certificate", 1
@@ -232,7 +233,8 @@ class Certifier:
                 function, lenient = skip_declined()(self.function), TrialOptions(strict=False)
                 verdict = judge_with_retries(self.spec, whole, function, self._device, lenient)
             else:
-                verdict = judge(self.spec, whole, self.function, self._device, TrialOptions(draw=draw))
+                work = partial(judge, self.spec, whole, self.function, self._device, TrialOptions(draw=draw))
+                verdict = with_paging(work, self._device)
         if verdict.status == "fail":
             raise self._refusal(case, verdict.reason, "failed its parity check")
         return as_json(verdict) | {"builds": sorted(builds)}

@@ -5,11 +5,13 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
+from functools import partial
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from twinops._compat import TorchDispatchMode, tensor_tables, tree_leaves, tree_map
 from twinops.parity.judge.trial import Tensors
@@ -150,6 +152,19 @@ def in_fp64(module: nn.Module) -> Iterator[None]:
     finally:
         for table, kept in zip(tables, before, strict=True):
             table.update(kept)
+
+
+@contextmanager
+def children_checkpointed(module: nn.Module) -> Iterator[None]:
+    """Have a module's children that are made of several layers keep only their inputs, for a while."""
+    children = [one for one in module.children() if any(one.children()) and "forward" not in vars(one)]
+    for one in children:
+        one.forward = partial(checkpoint, one.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for one in children:
+            del one.forward
 
 
 class DrawsInOrder(TorchDispatchMode):

@@ -5,6 +5,7 @@ import json
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,12 @@ from twinops.errors import UsageError
 from twinops.files import replacing
 from twinops.ops import op_names
 from twinops.outside import OUTSIDE, OutsideKernel
+from twinops.parity.environment import is_our_own
 from twinops.parity.judge.axes import Arguments, Cuts, apply_cuts
 from twinops.parity.judge.cases import Case, OpSpec, describe, template_of, tensor_specs, tupled
 from twinops.parity.judge.dialects import LIBRARIES
 from twinops.parity.judge.foreign import ForeignKernel
+from twinops.parity.judge.paging import with_paging
 from twinops.parity.judge.probes import span_of, strided
 from twinops.parity.judge.trial import Tensors, Trial, TrialOptions, judge, upstream_specs
 from twinops.parity.judge.verdicts import Verdict
@@ -101,7 +104,8 @@ class Capture:
     def judge(self, function: Callable[..., Any], device: torch.device, *, strict: bool = True) -> Verdict:
         """Judge `function` on these inputs, and then the results that the run got."""
         if self.kernel is None:
-            return self._judge(function, device, strict)
+            work = partial(self._judge, function, device, strict)
+            return with_paging(work, device) if is_our_own(function) else work()
         try:
             verdict = self._judge(function, device, strict)
         except (ValueError, TypeError) as error:

@@ -52,6 +52,11 @@ def same_bits(a: Tensor, b: Tensor) -> bool:
     return torch.equal(*(x.reshape(-1).contiguous().view(torch.uint8) for x in (a, b)))
 
 
+def _address(x: Tensor) -> int:
+    """Return where a tensor's storage is. One that is paged out has no address."""
+    return x.untyped_storage().data_ptr() or id(x.untyped_storage())
+
+
 def upstream_specs(spec: OpSpec, case: Case) -> dict[str, TensorSpec]:
     """Return the spec of each output's upstream gradient, by "d" and the output's name."""
     return {
@@ -249,11 +254,11 @@ class Trial:
         for name, x in given.items():
             if not same_bits(x, before[name]):
                 raise Fault(f"{name} {list(x.shape)} was overwritten", f"{name} overwritten")
-        storages = {x.untyped_storage().data_ptr(): name for name, x in given.items() if x.numel()}
+        storages = {_address(x): name for name, x in given.items() if x.numel()}
         for name, x in self.results.items():
             if (x.shape, x.dtype) != (tensor := self.expected[name]):
                 raise BrokenContract(f"expected {describe({name: tensor})}, got {describe({name: x})}", name)
-            if name in self.outputs and (source := storages.get(x.untyped_storage().data_ptr())):
+            if name in self.outputs and (source := storages.get(_address(x))):
                 raise Fault(f"{name} {list(x.shape)} shares memory with {source}", f"{name} shared")
 
     @property
