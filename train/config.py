@@ -82,7 +82,7 @@ def require(holds: bool, key: str, wanted: str, value: object) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerConfig(Settings, section="optimizer"):
-    name: Annotated[str, one_of("adamw", "muon"), Mark.FIXED] = "adamw"
+    name: Annotated[str, one_of("adamw", "adamw8bit", "muon"), Mark.FIXED] = "adamw"
     lr: NonNegative = 1e-3
     betas: Annotated[tuple[BelowOne, BelowOne], Field(description="two numbers, at least 0 and below 1")] = (0.9, 0.95)
     eps: Positive = 1e-8

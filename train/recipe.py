@@ -1,5 +1,6 @@
 """What the loop asks of a recipe: build the models, assemble a batch, compute a loss."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -114,6 +115,7 @@ class Recipe(ABC):
 
     capabilities: ClassVar[Capabilities] = Capabilities()
     _mesh = Mesh()  # set by the trainer
+    _budget = math.inf  # also set by it: the device's bytes, if frozen matrices in blocks may be left on the host
 
     @property
     def _data_as_read(self) -> str:
@@ -141,6 +143,10 @@ class Recipe(ABC):
     def _submodule_at(self, objective: str, step: int) -> str:
         """Return the one child of the objective's module that this step trains, such as an expert, or "" for all."""
         return ""
+
+    def _stored_in_fp8(self, parts: Parts) -> Collection[Tensor]:
+        """Return the frozen matrices of the blocks that the user has asked to store in FP8."""
+        return ()
 
     @property
     def _reads_weights_after_update(self) -> bool:

@@ -1,7 +1,7 @@
 """Run the optimizer steps of any recipe. Folders, logging and signals are left to the loop."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import product
@@ -29,6 +29,8 @@ from twinops.train.step.budget import MemoryPlanner, budget_in_bytes
 from twinops.train.step.checked_ops import CheckedOps
 from twinops.train.step.execution import Execution
 from twinops.train.step.graphs import GraphedPasses
+from twinops.train.step.offloading import Offloader, room_for_weights
+from twinops.train.step.streaming import FrozenWeights
 from twinops.train.step.update import Updater
 
 __all__ = ["StepResult", "Trainer"]
@@ -80,6 +82,8 @@ class Trainer:
 
         wanted = self.execution.memory_budget
         budget = None if wanted is None else budget_in_bytes(wanted, self.device)  # before the models take any
+        if budget is not None and self.execution.can_offload:
+            vars(recipe)["_budget"] = -ranks.all_reduce_max([-budget])[0]
         self._ops = CheckedOps(config.ops, self.execution, ranks, log)
         self.taps, self.compile_check = self._ops.taps, self._ops.compile_check
         seed_default_generators(self.device, config.seed, "build")
@@ -87,7 +91,9 @@ class Trainer:
             self.parts = recipe.build(self.taps.ops, self.device, resuming=resuming)
         if self.execution.fp8:
             use_fp8(self.parts.blocks, FP8Check(self.compile_check.entries, gradients=True, log=log))
-        self._updater = Updater(config, self.parts, self.mesh, self.device, recipe._submodule_at)
+        self._updater = Updater(
+            config, self.parts, self.mesh, self.device, recipe._submodule_at, self.execution.compile
+        )
         self.optimizers, self.spikes = self._updater.optimizers, self._updater.spikes
         self._history_of = self._updater.history_of
         self._planner: MemoryPlanner | None = None
@@ -99,6 +105,7 @@ class Trainer:
             self.execution.wrap(self.parts.blocks, self.compile_check)
         else:
             raise UsageError(f"{type(recipe).__name__} has no blocks to recompute: leave out --memory-budget")
+        self._offloader = self._offload_blocks()
         self.graphs: GraphedPasses | None = None
         if self.execution.cuda_graphs:
             if len(self.optimizers) > 1:
@@ -111,6 +118,22 @@ class Trainer:
         self._compiled: set[Hashable] = set()  # objectives and shapes that have been trained on
         self._fitted: set[Hashable] = set()  # shapes that the memory plan has been fitted to
         self._batches = Batches(recipe, config.batch_size, self.execution, self.mesh)
+
+    def _offload_blocks(self) -> Offloader | None:
+        """Wrap the blocks, if their frozen weights are stored in FP8 or a budget may move anything to the host."""
+        parts, in_fp8 = self.parts, self.recipe._stored_in_fp8(self.parts)
+        planner = self._planner if self.execution.can_offload else None
+        if planner is None and not in_fp8:
+            return None
+        saved = (x for one in parts.saved.values() if not isinstance(one, nn.Module) for x in one.values())
+        room = room_for_weights(sum({x.data_ptr(): x.numel() for x in in_fp8}.values()), self.recipe._budget)
+        offloader = Offloader(parts.blocks, self.device, FrozenWeights(parts.blocks, self.device, saved, in_fp8, room))
+        if planner is not None:
+            planner.offloader = offloader
+        return offloader
+
+    def _resting_afterwards(self) -> AbstractContextManager[object]:
+        return nullcontext() if self._offloader is None else self._offloader.resting_afterwards()
 
     @property
     def last_applied(self) -> int:
@@ -168,7 +191,8 @@ class Trainer:
         totals = self._batches.totals(step)
         if not known and capabilities_of(self.recipe).compile_ahead and self._ops.can_compile_ahead:
             self.settle()
-            with self.ranks.compiling(), self._tapped.restoring_buffers():
+            self._make_room()
+            with self.ranks.compiling(), self._tapped.restoring_buffers(), self._resting_afterwards():
                 self._ops.compile_ahead(partial(self._loss, self.parts.objectives[0].name, self.batches(step)[0]))
         for shapes, batch in zip(totals.shapes, self.batches(step), strict=True):
             for objective in self.parts.objectives:
@@ -185,8 +209,9 @@ class Trainer:
         With `ranges`, as for decoding, a certificate also covers a range of sizes around its call.
         """
         self.settle()
-        self._release_graph()
+        self._make_room()
         with (
+            self._resting_afterwards(),
             self.ranks.compiling(),
             self._tapped.restoring_buffers(),
             self._ops.admitting(ranges=ranges),
@@ -241,7 +266,7 @@ class Trainer:
 
     def rerun(self, step: int, observer: Observer, *, micro_batches: int | None = None) -> Rerun:
         """Run a step's passes on the present weights, showing each op call to `observer`. Change nothing."""
-        self._release_graph()
+        self._make_room()
         self.admit(step)
         try:
             with self.ranks.compiling(), self._planner.leanest() if self._planner else nullcontext():
@@ -259,6 +284,7 @@ class Trainer:
             rerun=partial(self.rerun, step, micro_batches=micro_batches),
             micro_batches=lambda: [batch.tensors for batch in self.batches(step)],
             samples=f"samples {first} to {first + self.config.batch_size - 1}",
+            captures_on_host=self._planner is not None and self._planner.is_tight,
         )
 
     def validate(self) -> float | None:
@@ -303,6 +329,8 @@ class Trainer:
         shapes = [one for at_once in self._batches.totals(step).shapes for one in enumerate(at_once)]
         if self._planner is not None and not self._fitted.issuperset(shapes):
             self._fit_memory(self._planner, step)
+        if self._planner is not None:
+            self._planner.arrange()
         passes = {(optimizer.objective.name, *one) for optimizer in self._updater.due(step) for one in shapes}
         with nullcontext() if passes <= self._compiled else self.ranks.compiling(), self._ops.training():
             losses = self._accumulate(step)
@@ -376,7 +404,7 @@ class Trainer:
         self, optimizer: Optimizer, is_last: bool, tensors: Mapping[str, Tensor], weight: float | Tensor
     ) -> Tensor:
         """Run the forward and backward pass of one micro-batch, and return its share of the step's loss."""
-        with self._ops.hosting():
+        with self._ops.hosting(), self._resting_afterwards():
             with self.execution.autocast():
                 loss = self.recipe.loss(optimizer.objective.name, tensors) / weight
             with optimizer.reducer.backward(last=is_last):
@@ -386,6 +414,9 @@ class Trainer:
     def _loss(self, objective: str, batch: Batch) -> Tensor:
         return self.recipe.loss(objective, self._batches.on_device(batch))
 
-    def _release_graph(self) -> None:
+    def _make_room(self) -> None:
+        """Free what can be freed on the device, for work that is no training step."""
+        if self._planner is not None:
+            self._planner.make_room()
         if self.graphs is not None:
             self.graphs.release()

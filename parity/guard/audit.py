@@ -93,7 +93,7 @@ class Auditor:
     def judge(self, step: Step, ops: Sequence[str], seed: int) -> Finding | None:
         """Run `step` again, and compare one random call of each op with its reference. Return the first fault."""
         model = step.model
-        sampler = _Sampler(ops, random.Random(f"{self._seed} {seed}"), model.device)
+        sampler = _Sampler(ops, random.Random(f"{self._seed} {seed}"), _CPU if step.captures_on_host else model.device)
         step.rerun(sampler)
         with model.ranks.together(patient=True):
             finding = self._judge_captures(step, sampler.captures)

@@ -105,6 +105,7 @@ class Step:
     samples: str = "the batch's samples"  # how a finding names them
     repeat: Callable[[], Rerun] | None = None  # runs it again as it first ran: untraced, and compiled if it was
     began_on: int | None = None  # the one rank on which it went wrong, if the loop knows
+    captures_on_host: bool = False  # the device has no room for an audit's copies beside the passes
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ v2/capture.safetensors is of fla 0.6.2's own layer under Triton's interpreter, w
 v1/guarded has the calls of that layer.
 v2/corpus is v1/text.jsonl with checksums and a record of its source.
 v2/branch/run is a branch of v1/run onto a mixture, with smaller batches and a cool-down, less its last checkpoint.
+v1/adamw8bit is that optimizer's state after two steps of a linear layer, for tests/train/test_adamw8bit.py.
 v1/eval.json is v1/model's score on v1/text.jsonl.
 v1/unfinished is a `prepare` of v1/text.jsonl in batches of five, killed before it entered the fourth in its journal.
 v2/model is v1/model exported again, with the remote code that transformers runs.

@@ -187,8 +187,9 @@ def test_saying_what_to_keep_takes_the_place_of_the_default_budget(tmp_path, key
         settings("gdn-370m", {"memory_budget": "40"}, [key])
 
 
-@pytest.mark.parametrize(("free", "expected"), [(77.5, 68), (20, 11), (3, 0)])
-def test_free_memory_includes_the_allocators_cache_and_leaves_a_margin(monkeypatch, free, expected):
+@pytest.mark.parametrize(("free", "cap", "expected"), [(77.5, 80, 68), (20, 80, 11), (3, 80, 0), (77.5, 24, 17)])
+def test_free_memory_includes_the_allocators_cache_and_leaves_a_margin(monkeypatch, free, cap, expected):
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: cap / 80)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (int(free * GIB), 80 * GIB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 3 * GIB)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 2 * GIB)

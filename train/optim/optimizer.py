@@ -12,6 +12,7 @@ from torch.optim.adamw import adamw
 from twinops._compat import foreach_mul_, foreach_norm
 from twinops.errors import UsageError
 from twinops.models.weights import StoredTensor
+from twinops.train.optim import adamw8bit
 from twinops.train.optim.muon import Muon
 from twinops.train.parallel.mesh import Mesh
 from twinops.train.parallel.reducing import Reducer
@@ -22,10 +23,16 @@ _MOMENTS, _COUNT = ("exp_avg", "exp_avg_sq"), "step"
 
 
 class Optimizer:
-    """AdamW, or Muon for the matrices in `blocks` and AdamW for the rest, on this rank's shards."""
+    """AdamW on this rank's shards. Muon may take the matrices in `blocks` from it, or 8-bit AdamW all large tensors."""
 
     def __init__(
-        self, objective: Objective, blocks: Sequence[nn.Module], mesh: Mesh, device: torch.device, overlap: bool
+        self,
+        objective: Objective,
+        blocks: Sequence[nn.Module],
+        mesh: Mesh,
+        device: torch.device,
+        overlap: bool,
+        compile: bool = False,
     ) -> None:
         self.objective, self._mesh, self._device = objective, mesh, device
         self._trained = trained = {name: p for name, p in objective.module.named_parameters() if p.requires_grad}
@@ -47,6 +54,16 @@ class Optimizer:
             if not (matrices := {name: p for name, p in trained.items() if p.ndim == 2 and p in hidden}):
                 raise UsageError(f"the {objective.name}'s blocks have no matrix for Muon: use --optimizer adamw")
             self.muon = Muon(matrices, self._decayed, objective.optimizer, mesh, device, blocks * overlap)
+        self._8bit: adamw8bit.AdamW8bit | None = None
+        if objective.optimizer.name == adamw8bit.NAME:
+            if mesh.layout.shards_weights:
+                raise UsageError(
+                    f"--optimizer {adamw8bit.NAME} needs whole weights: leave out --shard, --offload and "
+                    "--tensor-parallel, or use adamw"
+                )
+            if large := {name: p for name, p in trained.items() if adamw8bit.can_quantise(p)}:
+                self._8bit = adamw8bit.AdamW8bit(large, self._decayed, objective.optimizer, compile=compile)
+        self._in_8bit = {} if self._8bit is None else self._8bit.parameters
 
     def _gradients(self) -> dict[str, Tensor]:
         return {name: local(p.grad) for name, p in zip(self.names, self.parameters, strict=True) if p.grad is not None}
@@ -82,11 +99,14 @@ class Optimizer:
             if config.clip_norm:
                 foreach_mul_([gradients[name] for name in names], factor.to(device))
             names = [name for name in names if self.muon is None or name not in self.muon.matrices]
+            names = [name for name in names if name not in self._in_8bit]
             for decay, is_decayed in ((config.weight_decay, True), (0.0, False)):
                 chosen = {name: gradients[name] for name in names if (name in self._decayed) == is_decayed}
                 self._step_adamw(chosen, lr, decay, skip.to(device))
         if self.muon is not None:
             self.muon.step(lr, skip.cpu() if self._mesh.layout.offload else skip)
+        if self._8bit is not None:
+            self._8bit.step(lr, skip)
 
     def _step_adamw(self, gradients: Mapping[str, Tensor], lr: float, decay: float, skip: Tensor) -> None:
         config, states = self.objective.optimizer, [self._state_of(name) for name in gradients]
@@ -112,6 +132,8 @@ class Optimizer:
     def _state_of(self, name: str) -> dict[str, Tensor]:
         if self.muon is not None and name in self.muon.matrices:
             return self.muon.state_of(name) if name in self.muon.owned else {}
+        if self._8bit is not None and name in self._in_8bit:
+            return self._8bit.state_of(name)
         if name not in self._adamw:
             x = self._trained[name].detach()
             count = torch.zeros((), dtype=torch.float32, device=local(x).device)
@@ -130,6 +152,7 @@ class Optimizer:
     def state(self) -> dict[str, Tensor]:
         """Return this rank's optimizer state. A parameter that has had no gradient has none."""
         states = self._adamw | ({} if self.muon is None else self.muon.state)
+        states |= {} if self._8bit is None else self._8bit.state
         return {f"{name}.{key}": value for name, state in states.items() for key, value in state.items()}
 
     def state_bytes(self) -> int:
@@ -137,7 +160,8 @@ class Optimizer:
         muon = self.muon
         copies = {name: int(name in muon.owned) for name in muon.matrices} if muon else {}
         shards = {name: local(x) for name, x in self._trained.items() if local(x).device.type == self._device.type}
-        return sum(copies.get(name, len(_MOMENTS)) * x.nbytes for name, x in shards.items())
+        sizes = {name: copies.get(name, len(_MOMENTS)) * x.nbytes for name, x in shards.items()}
+        return sum((sizes | ({} if self._8bit is None else self._8bit.state_bytes())).values())
 
     def load_state(self, stored: Mapping[str, StoredTensor]) -> None:
         for name in dict.fromkeys(key.rpartition(".")[0] for key in stored):

@@ -1,13 +1,14 @@
-"""Choose what each block keeps for its backward pass, so that a step recomputes only what its memory budget forces."""
+"""Choose what each block keeps for its backward pass, and where, so that a step does only what its budget forces."""
 
+import gc
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from fractions import Fraction
 from functools import cache, partial
 from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -20,13 +21,22 @@ from twinops.train.parallel.ranks import Ranks
 from twinops.train.recipe import Parts
 from twinops.train.step.execution import Execution
 from twinops.train.step.footprint import Footprint, bytes_of
+from twinops.train.step.offloading import GIB, Offloader, room_for_weights
 from twinops.train.step.recomputing import LEVELS, Forward, keeping_inputs, spread
 
-GIB = 2**30
 # What `FREE` leaves for the allocator's gaps, the kernels' scratch memory and NCCL's buffers.
 _MARGIN_SHARE, _MARGIN_GIB = 0.1, 2
+# The share of the budget that a plan which offloads may fill. Offloading a little more costs next to no time.
+_FILL = 0.95
 
 Plan = tuple[int, ...]  # each block's index of `LEVELS`
+
+
+class Offload(NamedTuple):
+    """How many blocks have their frozen weights on the host, and how many their inputs."""
+
+    weights: int = 0
+    inputs: int = 0
 
 
 def budget_in_bytes(budget: float | str, device: torch.device) -> int:
@@ -35,6 +45,9 @@ def budget_in_bytes(budget: float | str, device: torch.device) -> int:
         return math.ceil(min(budget * GIB, 2**62))
     free, total = torch.cuda.mem_get_info(device)
     free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    if (share := torch.cuda.get_per_process_memory_fraction(device)) < 1:
+        total = round(share * total)
+        free = min(free, total - torch.cuda.memory_allocated(device))
     return max(0, math.floor((free - _MARGIN_SHARE * total) / GIB) - _MARGIN_GIB) * GIB
 
 
@@ -48,8 +61,17 @@ def plans_for(blocks: int) -> list[Plan]:
     return [*plans, (len(LEVELS) - 1,) * blocks]
 
 
+def offloads_for(weights: int, inputs: int) -> list[Offload]:
+    """Return what to offload, from the most to the least. Weights go first, since they are copied one way only."""
+    more = [Offload(weights, count) for count in range(inputs, 0, -1)]
+    return more + [Offload(count) for count in range(weights, 0, -1)]
+
+
 class MemoryPlanner:
-    """Runs the blocks of `parts`, each keeping what the plan says. Until `fit` is called, they keep their inputs."""
+    """Runs the blocks of `parts`, each keeping what the plan says. Until `fit` is called, they keep their inputs.
+
+    With an `offloader`, which is set from outside, it can go below that by moving weights and inputs to the host.
+    """
 
     def __init__(
         self,
@@ -63,9 +85,14 @@ class MemoryPlanner:
         self._execution, self._parts, self._optimizers, self._ranks = execution, parts, optimizers, ranks
         self.budget = -ranks.all_reduce_max([-budget])[0]
         self._plans = plans_for(len(parts.blocks))
-        self._peaks = [0] * len(self._plans)  # of each plan, on any rank and for any batch so far
+        self._choices: list[tuple[Plan, Offload]] = []  # from the leanest to the fastest
+        self._peaks: list[int] = []  # of each choice, on any rank and for any batch so far
         self._adding = [False] * len(LEVELS)
         self.plan, self.peak = self._plans[0], 0
+        self.offloader: Offloader | None = None
+        self.offload = Offload()
+        self._is_arranged = False  # the weights and the offloader are as `offload` says
+        self._has_run_out = False  # of memory, in a pass that was measured
         self._wrapped: Callable[[Forward], Forward] = cache(check.compile) if execution.compile else lambda level: level
         self._run: Callable[..., Any] = self._as_planned
         for number, block in enumerate(parts.blocks):
@@ -95,37 +122,108 @@ class MemoryPlanner:
         finally:
             self._run = before
 
-    def leanest(self) -> AbstractContextManager[None]:
-        """Return a context in which blocks keep only their inputs, which leaves room for an audit."""
-        return self._running(self._leanest)
+    @property
+    def _room(self) -> float:
+        """The bytes of frozen weights that may stay on the device during work that no plan has counted."""
+        if self.offloader is None:
+            return math.inf
+        return 0 if self._has_run_out else room_for_weights(self.offloader.weights.stored_bytes(), self.budget)
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether the run needs the host, so that checks and clips get as much of the device as can be freed."""
+        return self._room < math.inf or any(self.offload)
+
+    def make_room(self) -> None:
+        """Clear the device for a check, a validation or a clip, as far as the budget calls for. `arrange` undoes it."""
+        if self.offloader is not None:
+            self.offloader.weights.keep_at_most(self._room)
+            self.offloader.offloaded = range(len(self._parts.blocks) * self.is_tight)
+            self.offloader.is_idle = self._is_arranged = False
+
+    def arrange(self) -> None:
+        """Store the weights where the plan has them."""
+        if self.offloader is not None and not self._is_arranged:
+            self.offloader.weights.stream(self.offload.weights)
+            self.offloader.offloaded = self._offloaded(self.offload.inputs)
+            self.offloader.is_idle = not (self.offload.inputs or self.offloader.weights.take_turns)
+            self._is_arranged = True
+
+    def _offloaded(self, count: int) -> set[int]:
+        blocks = len(self._parts.blocks)
+        return {
+            number for number, is_kept in enumerate(spread(blocks, Fraction(blocks - count, blocks))) if not is_kept
+        }
+
+    @contextmanager
+    def leanest(self) -> Iterator[None]:
+        """Have the blocks keep only their inputs, on the host if the run needs it. That leaves room for an audit."""
+        self.make_room()
+        try:
+            with self._running(self._leanest):
+                yield
+        finally:
+            if self.offloader is not None:
+                self.offloader.unpin()  # a check may need the host's memory next
 
     def fit(self, passes: Callable[[int], None], micro_batches: int) -> None:
         """Take the fastest plan that fits this step and those measured before. All ranks must call this.
 
         `passes` runs one micro-batch that many times for every objective, from no gradients.
         """
-        footprint = Footprint(self._execution.device)
-        with self._running(footprint.run), footprint.live:
-            passes(min(micro_batches, 2))  # from the second on, the gradients are there from the start
-        fixed, blocks = self._fixed_bytes(micro_batches), self._parts.blocks
+        # From the second on, the gradients are there from the start.
+        footprint, blocks = self._measure(partial(passes, min(micro_batches, 2))), self._parts.blocks
+        fixed, weights = self._fixed_bytes(micro_batches), self.offloader.weights if self.offloader else None
+        choices = [(self._plans[0], one) for one in offloads_for(weights.blocks, len(blocks))] if weights else []
+        choices += [(plan, Offload()) for plan in self._plans]
         # Blocks that this step has left out, such as another expert's, may have the larger half of a plan.
         is_partial = any(_is_trained(block) and number not in footprint.blocks for number, block in enumerate(blocks))
-        peaks = [fixed + max(map(footprint.peak, [plan, *[plan[::-1]] * is_partial])) for plan in self._plans]
+        frozen = cache(weights.peak_bytes) if weights else lambda streamed: 0
+
+        def peak_of(plan: Plan, offload: Offload) -> int:
+            offloaded = self._offloaded(offload.inputs)
+            mirrored = plan[::-1], {len(blocks) - 1 - number for number in offloaded}
+            activations = max(footprint.peak(*one) for one in [(plan, offloaded), *[mirrored] * is_partial])
+            return fixed + frozen(offload.weights) + activations
+
+        peaks = [peak_of(*choice) for choice in choices]
         adding = [level == 0 or footprint.adds_bytes(level) for level in range(len(LEVELS))]
-        self._peaks = self._ranks.all_reduce_max(list(map(max, self._peaks, peaks)))
+        self._peaks = self._ranks.all_reduce_max(list(map(max, self._peaks or peaks, peaks)))
         self._adding = list(map(bool, self._ranks.all_reduce_max(list(map(max, self._adding, adding)))))
-        fitting = [number for number, peak in enumerate(self._peaks) if peak <= self.budget]
-        self.plan, self.peak = self._plans[chosen := max(fitting, default=0)], self._peaks[chosen]
+        self._choices = choices
+        self.choose()
         with self._ranks.together():
-            if not fitting and self._execution.memory_budget != FREE:
+            if self.peak > self.budget and self._execution.memory_budget != FREE:
                 raise UsageError(
                     f"--memory-budget is {_gib(self.budget)}, but a step takes about {_gib(self.peak)} even if every "
-                    f"block is recomputed: raise it, or {self._execution.ways_to_shrink()}"
+                    f"block is recomputed{' and offloaded' * bool(weights)}: raise it, or {self._ways_to_shrink()}"
                 )
         if self._execution.compile:
             # A graph is checked in fp64 at its first call, for which a step under the plan may have no room left.
+            self.make_room()
             with self._running(self._compiling):
                 passes(1)
+
+    def choose(self) -> None:
+        """Take the fastest of the measured choices that fits `budget`, or else the leanest."""
+        limits = [self.budget * (_FILL if any(offload) else 1) for _, offload in self._choices]
+        chosen = max((number for number, peak in enumerate(self._peaks) if peak <= limits[number]), default=0)
+        (self.plan, self.offload), self.peak = self._choices[chosen], self._peaks[chosen]
+        self._is_arranged = False
+
+    def _measure(self, passes: Callable[[], None]) -> Footprint:
+        while True:
+            with self.leanest():
+                footprint = Footprint(self._execution.device, self.offloader)
+                try:
+                    with self._running(footprint.run), footprint.live:
+                        passes()
+                    return footprint
+                except torch.OutOfMemoryError:
+                    if self.offloader is None or self._has_run_out or self._ranks.size > 1:  # the others wait
+                        raise
+            self._has_run_out = True
+            gc.collect()
 
     def _fixed_bytes(self, micro_batches: int) -> int:
         """Return the bytes that a step holds and that its passes have not shown. The gradients must be there."""
@@ -136,7 +234,9 @@ class MemoryPlanner:
             for one in owners
             for x in ((*one.parameters(), *one.buffers()) if isinstance(one, nn.Module) else one.values())
         ]
-        total = bytes_of(tensors, execution.device) + sum(one.state_bytes() for one in self._optimizers)
+        movable = self.offloader.weights.tensors if self.offloader else ()
+        total = bytes_of((x for x in tensors if x not in movable), execution.device)
+        total += sum(one.state_bytes() for one in self._optimizers)
         if micro_batches > 1:  # a later one may reach other parameters, and a CUDA graph copies all gradients
             trained = (x for one in self._optimizers for x in one.parameters)
             total += bytes_of((x for x in trained if x.grad is None or execution.cuda_graphs), execution.device)
@@ -150,12 +250,24 @@ class MemoryPlanner:
         counts = Counter(map(self._kept_at, sorted(levels or self.plan, reverse=True)))
         kept = "; ".join(f"{what} in {count}" for what, count in counts.items())
         taken = f"about {_gib(self.peak)} a step, {'within' if self.peak <= self.budget else 'above'} the budget"
-        return f"{taken} of {_gib(self.budget)}. Of {counts.total()} blocks, kept for the backward pass: {kept}"
+        said = f"{taken} of {_gib(self.budget)}. Of {counts.total()} blocks, kept for the backward pass: {kept}"
+        if self.offloader is None or not any(self.offload):
+            return said
+        weights, (streamed, inputs) = self.offloader.weights, self.offload
+        size = _gib(weights.stored_bytes() - weights.stored_bytes(streamed))
+        moved = [f"the frozen weights of {streamed} of {weights.blocks} blocks ({size})"] * bool(streamed)
+        moved += [f"the inputs of {inputs} of {len(self._parts.blocks)} blocks"] * bool(inputs)
+        return f"{said}. On the host, and copied behind the compute: {', and '.join(moved)}"
 
     def advice(self) -> str:
         """Return what to change after running out of memory."""
-        lower = f"give a --memory-budget below {_gib(self.peak)}, or " * (self.peak > self._peaks[0])
-        return lower + self._execution.ways_to_shrink()
+        lower = f"give a --memory-budget below {_gib(self.peak)}, or " * (self.peak > min(self._peaks, default=0))
+        return lower + self._ways_to_shrink()
+
+    def _ways_to_shrink(self) -> str:
+        state = sum(one.state_bytes() for one in self._optimizers if one.objective.optimizer.name == "adamw")
+        is_large = state > self.budget / 4 and not self._execution.layout.shards_weights
+        return self._execution.ways_to_shrink() + ", or start anew with --optimizer adamw8bit" * is_large
 
     def _kept_at(self, level: int) -> str:
         if level == len(LEVELS) - 1:

@@ -16,7 +16,7 @@ from twinops.parity.gate.compiled_blocks import CompileCheck
 from twinops.train.config import FREE, LoopConfig
 from twinops.train.parallel.layout import Layout
 from twinops.train.recipe import Recipe, capabilities_of
-from twinops.train.step import recomputing
+from twinops.train.step import recomputing, transfers
 from twinops.train.step.recomputing import Forward
 
 
@@ -85,6 +85,12 @@ class Execution:
         if splits_sequences and not can.sequence_parallel:
             raise UsageError(f"{name} has no sequence parallelism: leave out --sequence-parallel")
         return replace(self, cuda_graphs=self.cuda_graphs and can.cuda_graphs)
+
+    @property
+    def can_offload(self) -> bool:
+        """Whether a budget may move weights and inputs to the host. FSDP and CUDA graphs own theirs."""
+        is_free = not (self.layout.shards_weights or self.cuda_graphs)
+        return self.memory_budget is not None and is_free and transfers.has_host(self.device)
 
     def autocast(self) -> torch.autocast:
         return autocast_on(self.device)

@@ -1,7 +1,7 @@
 """Measure a step's memory under full checkpointing, and predict its peak when blocks keep more."""
 
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from twinops._compat import TorchDispatchMode, tree_leaves
 from twinops.parity.gate.module_state import floats_in
 from twinops.train.parallel.shards import local
+from twinops.train.step.offloading import Offloader
 from twinops.train.step.recomputing import LEVELS
 
 
@@ -59,13 +60,18 @@ class _Stage(NamedTuple):
     peak: int
     block: int
     change: Sequence[int]  # in the bytes that the block holds beyond its inputs, at each of `LEVELS`
+    inputs: int  # the change in the bytes of its inputs that it holds, of those that can be offloaded
 
 
 class Footprint:
-    """The memory of the passes that run under `live`, with `run` as each block's forward."""
+    """The memory of the passes that run under `live`, with `run` as each block's forward.
 
-    def __init__(self, device: torch.device) -> None:
-        self.live = LiveBytes(device)
+    `offloader` runs the blocks, if they can be offloaded. In these passes it offloads the inputs of all or of none.
+    """
+
+    def __init__(self, device: torch.device, offloader: Offloader | None = None) -> None:
+        self.live, self._offloader = LiveBytes(device), offloader
+        self._was_offloaded = bool(offloader and offloader.offloaded)
         self._stages: list[_Stage] = []
         self._extras: dict[Hashable, list[int]] = {}
 
@@ -82,15 +88,15 @@ class Footprint:
         if kind not in self._extras:
             held = [self._held_by(partial(level, block, *args, **kwargs)) for level in LEVELS.values()]
             self._extras[kind] = [size - held[0] for size in held]
-        has_run = False
+        has_run, inputs = False, self._offloader.input_bytes if self._offloader else 0
 
         def forward(*args: Any, **kwargs: Any) -> Any:
             if has_run:  # from here on, the block holds everything whatever it has kept
-                self._end_stage(number, [-size for size in self._extras[kind]])
+                self._end_stage(number, [-size for size in self._extras[kind]], -inputs)
             return type(block).forward(block, *args, **kwargs)
 
         result, has_run = checkpoint(forward, *args, use_reentrant=False, **kwargs), True
-        self._end_stage(number, self._extras[kind])
+        self._end_stage(number, self._extras[kind], inputs)
         return result
 
     def _held_by(self, forward: partial[Any]) -> int:
@@ -99,17 +105,22 @@ class Footprint:
         self.live.peak = peak
         return self.live.now - before
 
-    def _end_stage(self, block: int, change: Sequence[int]) -> None:
-        self._stages.append(_Stage(self.live.peak, block, change))
+    def _end_stage(self, block: int, change: Sequence[int], inputs: int) -> None:
+        self._stages.append(_Stage(self.live.peak, block, change, inputs))
         self.live.peak = self.live.now
 
-    def peak(self, levels: Sequence[int]) -> int:
-        """Return the peak that the passes would have with each block at its index of `LEVELS`."""
+    def peak(self, levels: Sequence[int], offloaded: Collection[int] = ()) -> int:
+        """Return the peak that the passes would have with each block at its index of `LEVELS`.
+
+        The `offloaded` blocks keep their inputs on the host.
+        """
         extra = peak = 0
         for stage in self._stages:
             peak = max(peak, stage.peak + extra)
             extra += stage.change[levels[stage.block]]
-        return max(peak, self.live.peak + extra)
+            extra += stage.inputs * (self._was_offloaded - (stage.block in offloaded))
+        arriving = max((stage.inputs for stage in self._stages if stage.block in offloaded), default=0)
+        return max(peak, self.live.peak + extra) + arriving * (not self._was_offloaded)
 
     def adds_bytes(self, level: int) -> bool:
         """Return whether any block keeps more at this index of `LEVELS` than at the one before."""

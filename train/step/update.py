@@ -33,10 +33,12 @@ class Updater:
         mesh: Mesh,
         device: torch.device,
         submodule_at: Callable[[str, int], str],
+        compile: bool,
     ) -> None:
         self._submodule_at = submodule_at
         self.optimizers = [
-            Optimizer(objective, parts.blocks, mesh, device, config.parallel.overlap) for objective in parts.objectives
+            Optimizer(objective, parts.blocks, mesh, device, config.parallel.overlap, compile)
+            for objective in parts.objectives
         ]
         self.is_updating = False  # from the first change to a weight, until the caller has finished the step
         if all(objective.every != 1 for objective in parts.objectives):

@@ -198,6 +198,8 @@ class VideoConfig(LoopConfig):
     start_from: Annotated[Source, Mark.MAY_CHANGE] = None  # the initial weights, whose config replaces `model`
     encoders: Annotated[Source, Mark.MAY_CHANGE] = None  # "tiny" or a pipeline; None is the model's, else the data's
     tile_vae: Annotated[Switch, Mark.MAY_CHANGE] = False
+    # How the frozen matrices of the blocks are stored. fp8 rounds them, and so changes what is learned.
+    frozen_weights: Annotated[str, one_of("bf16", "fp8"), Mark.MAY_CHANGE] = "bf16"
     negative_prompt: str = ""
     model: TransformerConfig = field(default_factory=WanConfig)
     attention: VideoAttention = field(default_factory=VideoAttention)

@@ -1,5 +1,6 @@
 """Make clips from a stored model: open its encoders, settings and weights, and sample each prompt."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -17,13 +18,17 @@ from twinops.models.weights import prefix_errors
 from twinops.parity import Gate
 from twinops.train.reporting.display import Display
 from twinops.train.settings import override
+from twinops.train.step import transfers
+from twinops.train.step.budget import budget_in_bytes
+from twinops.train.step.offloading import GIB, room_for_weights
 from twinops.train.video.adapters import adapters_for, merge, say_which_lack_one
 from twinops.train.video.encoders import EncoderOptions, Encoders, PipelineEncoders
 from twinops.train.video.families import family_of
 from twinops.train.video.fingerprints import encoder_fingerprints
 from twinops.train.video.inputs import require_fit
-from twinops.train.video.networks import for_inference, inference_dtypes
+from twinops.train.video.networks import for_inference
 from twinops.train.video.noise import TIMESTEPS, shift_sigma
+from twinops.train.video.placing import Placement, block_bytes, inference_dtypes
 from twinops.train.video.prompts import Prompt
 from twinops.train.video.rollout import require_streamable
 from twinops.train.video.sampling import (
@@ -37,6 +42,8 @@ from twinops.train.video.sampling import (
 )
 from twinops.train.video.stored import StoredModel
 
+# What sampling and decoding may need beside the weights, for the largest models at 480p.
+_ROOM = 15 * GIB
 # How published causal models are sampled. FastVideo's class holds these, and no file.
 _SELF_FORCING = {
     "timesteps": [TIMESTEPS * shift_sigma(n / 4, 5.0) for n in (4, 3, 2, 1)],
@@ -122,6 +129,8 @@ def generate_clips(
     loras_2: Sequence[tuple[str, float]] = (),
     offload_expert: bool = False,
     fp8: bool = False,
+    memory_budget: float | str | None = None,
+    fp8_weights: bool = False,
 ) -> Iterator[Tensor | Iterator[Tensor] | None]:
     """Yield each prompt's frames on the first rank of `sequence`, and None on the others.
 
@@ -139,6 +148,10 @@ def generate_clips(
         raise UsageError(f"--window-frames and --sink-frames are for a causal model, and {stored.place} is not one")
     if offload_expert and stored.expert is None:
         raise UsageError(f"--offload-expert is for a model with two experts, and {stored.place} has one transformer")
+    if not (memory_budget is None or isinstance(memory_budget, str) or memory_budget > 0):
+        raise UsageError(f"--memory-budget must be a number of GiB above 0, not {memory_budget}")
+    if offload_expert and fp8_weights:
+        raise UsageError("--offload-expert moves bf16 weights: leave it out, and what does not fit is streamed")
     if stored.lacks_sparsity and not attention:
         say("the model has VSA gates, and does not say its sparsity, so 0 is used: FastWan 1.3B takes --sparsity 0.8")
 
@@ -154,14 +167,21 @@ def generate_clips(
         require_few_steps(request)
     negative = encoders.encode_text(sampling.negative_prompt) if sampling.guided else {}
     encoders.release()
-    transformers = []
+    can_stream = memory_budget is not None and transfers.has_host(device) and not offload_expert
+    budget = budget_in_bytes(memory_budget, device) if can_stream and memory_budget is not None else math.inf
+    size = sum(block_bytes(config, own, device, fp8=fp8_weights) for own in chosen)
+    placement, transformers = Placement(device, size, room_for_weights(size, budget, _ROOM), fp8=fp8_weights), []
     for source, own, added in zip(sources, chosen, adapters, strict=True):
         weights = weights or source.weights()  # placing empties them, so a second expert is read only now
         if added:
             with prefix_errors(source.stored.folder):  # this checks the shapes, and adds any gates that are missing
                 weights = assemble(config, weights, sampler.ops, own).state_dict()
             merge(weights, added, inference_dtypes(config, device))
-        placed = for_inference(config, weights, device, offload=offload_expert)
+        placed = (
+            for_inference(config, weights, device, offload=True)
+            if offload_expert
+            else placement.place_all(config, weights)
+        )
         with prefix_errors(source.stored.folder):
             transformers.append(model := assemble(config, placed, sampler.ops, own))
         model.sequence = sequence
@@ -170,6 +190,10 @@ def generate_clips(
         if offload_expert:
             model.take_turns_on(device)
     sampler.attach(model, fp8=fp8)
+    if placement.streams:
+        sampler.caches_text = False  # that reads the weights of all blocks at once
+        if on_host := placement.stream_for_sampling(model.layers).host_bytes:
+            say(f"memory: {on_host / GIB:.3g} GiB of weights are on the host, and copied behind the compute")
     for request in requests:
         if not is_causal:
             latent = require_finite(sampler(encoders, request, negative, seed), request)

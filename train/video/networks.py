@@ -1,7 +1,6 @@
 """Build a video run's networks, whole or sharded: initial weights, frozen and shared tensors, LoRA, and the EMA."""
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -27,9 +26,10 @@ from twinops.train.host_memory import require_host_memory
 from twinops.train.parallel.mesh import Mesh
 from twinops.train.parallel.parallelize import Materializer, TensorSink, init_layer_by_layer, parallelize
 from twinops.train.parallel.shards import local
-from twinops.train.step import execution
+from twinops.train.step.transfers import is_on_host
 from twinops.train.video.adapters import Adapter, Factors
 from twinops.train.video.config import EmaConfig, LoraConfig
+from twinops.train.video.placing import Placement, autocast_linears, inference_dtypes
 from twinops.train.video.stored import StoredModel
 
 ORIGINS = "origins.json"
@@ -100,7 +100,10 @@ class Networks:
     Switching one tree between LoRA adapters would recompute a checkpointed block with the wrong one, and say nothing.
     """
 
-    def __init__(self, ops: Ops, device: torch.device, lora: LoraConfig, mesh: Mesh) -> None:
+    def __init__(
+        self, ops: Ops, device: torch.device, lora: LoraConfig, mesh: Mesh, placement: Placement | None = None
+    ) -> None:
+        self._placement = placement or Placement(device)
         self._ops, self._device, self._lora, self._mesh = ops, device, lora, mesh
         self.first_factors: Mapping[str, Factors] = {}  # what a network's LoRA starts from, by the network's name
         self._initial: dict[Origin, dict[str, Tensor]] = {}
@@ -121,15 +124,13 @@ class Networks:
         """Return a frozen network. On a GPU its matrices are in bf16, to which autocast would round them anyway."""
         if origin not in self._frozen:
             initial = self._initial_weights(origin)  # under LoRA, nothing else needs them
-            self._frozen[origin] = for_inference(
-                origin.config, initial if self._lora.rank else dict(initial), self._device
-            )
+            if origin.stored or not self._lora.rank:  # a LoRA's random ones were placed as they were drawn
+                initial = self._placement.place_all(origin.config, initial if self._lora.rank else dict(initial))
+            self._frozen[origin] = initial
             if not origin.is_persistent:
-                if (
-                    self._device.type == "cpu"
-                ):  # mapped from a file they are unaligned, and round unlike a resumed run's
-                    for key, x in self._frozen[origin].items():
-                        self._frozen[origin][key] = x.clone()
+                # Mapped from a file they are unaligned, and round unlike a resumed run's.
+                for key, x in self._frozen[origin].items() if self._device.type == "cpu" else ():
+                    self._frozen[origin][key] = x if is_on_host(x, self._device) else x.clone()
                 self.frozen_to_save[name] = self._frozen[origin]
         return self._assemble(origin, self._frozen[origin], attention).requires_grad_(False)
 
@@ -148,12 +149,12 @@ class Networks:
         return self._initial[origin]
 
     def _drawn(self, origin: Origin) -> dict[str, Tensor]:
-        """Draw random weights on the device. A LoRA's are rounded as they come: in fp32, two experts fill a GPU."""
+        """Draw random weights on the device. A LoRA's are placed as they come: in fp32, two experts fill a GPU."""
         weights: dict[str, Tensor] = {}
-        dtypes = inference_dtypes(origin.config, self._device)
+        place = self._placement.of(origin.config)
 
         def take(name: str, x: Tensor) -> None:
-            weights[name] = x.detach().to(dtypes[name] if self._lora.rank else x.dtype)
+            weights[name] = place(name, x.detach()) if self._lora.rank else x.detach()
 
         init_layer_by_layer(partial(build, origin.config, self._ops, origin.attention), self._device, take)
         return weights
@@ -166,7 +167,7 @@ class Networks:
 
     def _with_lora(self, model: VideoTransformer, network: str) -> VideoTransformer:
         peft, settings = import_extra("peft", "LoRA", "video"), self._lora
-        linear = _autocast_linears(model)
+        linear = autocast_linears(model)
         for target in settings.targets:
             if not any(fnmatchcase(f".{name}", f"*.{target}") for name in linear) and target != GATE:
                 raise UsageError(f"lora.targets has {target!r}, but no linear layer's name ends so")
@@ -176,8 +177,10 @@ class Networks:
             raise UsageError(f"lora.targets has only {GATE}, and a model without VSA has no gates")
         config = peft.LoraConfig(r=settings.rank, lora_alpha=settings.alpha or settings.rank, target_modules=chosen)
         peft.inject_adapter_in_model(config, model)
+        for name in chosen:  # peft would copy each input to fp32, only for autocast to round it back
+            vars(model.get_submodule(name))["cast_input_dtype_enabled"] = False
         for parameter in trained_weights(model).values():
-            parameter.data = parameter.data.float()
+            parameter.data = parameter.data.to(model.device, torch.float32)  # peft put it beside the layer's matrix
         trained, scale = trained_weights(model), config.lora_alpha / config.r
         for layer, (up, down) in self.first_factors.get(network, {}).items():
             # Any further ranks stay as peft starts them: they add nothing, and can learn.
@@ -191,7 +194,7 @@ def lora_to_hold(
 ) -> LoraConfig:
     """Return `lora` with the rank and the layers of the adapters that a run goes on training."""
     with torch.device("meta"):
-        linear = set(_autocast_linears(build(config, Ops(), VideoAttention(kind="vsa"))))
+        linear = set(autocast_linears(build(config, Ops(), VideoAttention(kind="vsa"))))
     for one in adapters:
         for name in sorted({*one.offsets, *(one.factors.keys() - linear)}):
             raise UsageError(
@@ -208,12 +211,6 @@ def lora_to_hold(
     return replace(lora, rank=rank, targets=tuple(sorted(targets)))
 
 
-def _autocast_linears(model: nn.Module) -> list[str]:
-    """Return the names of the linear layers that autocast runs in the compute dtype."""
-    in_fp32 = fp32_layers(model)
-    return [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear) and layer not in in_fp32]
-
-
 def for_inference(
     config: TransformerConfig, weights: dict[str, Tensor], device: torch.device, *, offload: bool = False
 ) -> dict[str, Tensor]:
@@ -223,13 +220,6 @@ def for_inference(
     """
     dtypes = inference_dtypes(config, device)
     return {name: weights.pop(name).to("cpu" if offload else device, dtypes[name]) for name in list(weights)}
-
-
-def inference_dtypes(config: TransformerConfig, device: torch.device) -> Mapping[str, torch.dtype]:
-    with torch.device("meta"):
-        model = build(config, Ops(), VideoAttention(kind="vsa"))
-    matrices = [f"{name}.weight" for name in _autocast_linears(model)]
-    return defaultdict(lambda: torch.float32, dict.fromkeys(matrices, execution.compute_dtype(device.type)))
 
 
 def trained_weights(model: nn.Module) -> dict[str, Tensor]:

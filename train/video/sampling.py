@@ -113,11 +113,12 @@ def sample_latent(
     sparsity: Tensor | None = None,
     *,
     fast: bool = False,
+    caches_text: bool = True,
 ) -> Tensor:
     """Return a normalised latent. Noise is drawn on the CPU as in diffusers, so a seed gives one clip on any device.
 
-    `fast` runs both halves of guidance in one batch, and computes the text's keys and values once. It takes more
-    memory, and weights that are not sharded.
+    `fast` runs both halves of guidance in one batch, and with `caches_text` computes the text's keys and values once.
+    It takes more memory, and weights that are not sharded.
     """
     if model.attention.is_causal:
         return torch.cat([block.cpu() for block in sample_blocks(model, encoders, request, seed)], 1)
@@ -134,7 +135,7 @@ def sample_latent(
 
     halves = [batched(request.tensors), *([batched({**request.tensors, **negative})] if settings.guided else [])]
     both = {name: torch.cat([half[name] for half in halves]) for name in halves[0]} if fast else {}
-    text_cache = TextCache()
+    text_cache = TextCache() if caches_text else None
 
     def velocity(x: Tensor, timestep: float) -> Tensor:
         time, expert = torch.full((len(halves),), timestep, device=device), model.at(timestep)
@@ -207,7 +208,7 @@ class Sampler:
         self.ops, self._compiles = self._taps.ops, should_compile(compile, gate.choice, device)
         self.compile_check: CompileCheck | None = None
         self._admitted: set[Hashable] = set()
-        self._is_short_of_memory = False
+        self._is_short_of_memory, self.caches_text = False, True
 
     def attach(self, model: VideoTransformer, *, fp8: bool = False) -> None:
         """Take the model, and compile its blocks. With `fp8`, their large matmuls run in FP8."""
@@ -235,7 +236,9 @@ class Sampler:
                 return sample_latent(self._model, encoders, request, negative, seed)
 
     def _sample_fast(self, encoders: Encoders, request: Request, negative: Mapping[str, Tensor], seed: int) -> Tensor:
-        sample = partial(sample_latent, self._model, encoders, negative=negative, seed=seed, fast=True)
+        sample = partial(
+            sample_latent, self._model, encoders, negative=negative, seed=seed, fast=True, caches_text=self.caches_text
+        )
         if self.compile_check is None:
             with self._gate.admitting():
                 return sample(request)
@@ -259,7 +262,9 @@ class Sampler:
             with autocast_on(self._device), torch.no_grad() if is_steady and self._compiles else self._gate.admitting():
                 yield
 
-        for block in sample_blocks(self._model, encoders, request, seed, around, TextCache()):
+        for block in sample_blocks(
+            self._model, encoders, request, seed, around, TextCache() if self.caches_text else None
+        ):
             yield require_finite(self._checked(block), request)
 
     def _checked(self, latent: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """A teacher's guided trajectories from noise to a clip. Each is made once, and kept in a file named for its causes."""
 
+import gc
 import hashlib
 import json
 from collections.abc import Sequence
@@ -76,6 +77,8 @@ class Trajectories:
                 partial.write_bytes(save({"states": states}))
             if done % 50 == 0:
                 say(f"made {done:,} of {len(missing):,} trajectories")
+        del teacher
+        gc.collect()  # streamed blocks refer to themselves
 
     def _load_teacher(self, ops: Ops, device: torch.device) -> VideoTransformer:
         origin = self._teacher
@@ -85,7 +88,11 @@ class Trajectories:
                 raise UsageError(f"{origin.place} no longer holds the teacher that this run began with")
         # A random teacher must leave the student the draws that it gets when all trajectories are stored.
         with torch.random.fork_rng([device] * (device.type == "cuda")):
-            return Networks(ops, device, LoraConfig(), Mesh()).frozen(TEACHER, origin, origin.attention)
+            placement = self._recipe.placement_beside(origin.config, origin.attention, device, 0)
+            teacher = Networks(ops, device, LoraConfig(), Mesh(), placement).frozen(TEACHER, origin, origin.attention)
+        if placement.streams:
+            placement.stream_for_sampling(teacher.layers)
+        return teacher
 
     def _solve(self, teacher: VideoTransformer, row: Row, number: int) -> Tensor:
         """Take Euler steps, which also stop at each of the student's sigmas."""

@@ -73,6 +73,13 @@ def generate(
     ] = None,
     other_expert: video.OtherExpert = None,
     offload_expert: Annotated[bool, video.option("Keep only one of two experts on the GPU at a time.")] = False,
+    memory_budget: Annotated[
+        float | None,
+        video.option("Stream weights from the host to stay within this. By default, what is free.", metavar="GIB"),
+    ] = None,
+    frozen_weights: Annotated[
+        Literal["bf16", "fp8"] | None, video.option("fp8 halves the blocks' weights, and rounds them.")
+    ] = None,
     encoders: video.Encoders = None,
     offload_text_encoder: video.Offload = False,
     tile_vae: video.TileVae = None,
@@ -90,6 +97,7 @@ def generate(
     from twinops.models.video.folders import is_diffusers_folder
     from twinops.models.video.single_file import is_single_file
     from twinops.parity import Gate
+    from twinops.train.config import FREE
     from twinops.train.language.loading import model_folder
     from twinops.train.parallel.mesh import sampling_mesh
     from twinops.train.parallel.ranks import Ranks
@@ -126,6 +134,7 @@ def generate(
             unused |= {"compile" if compile else "no_compile": compile, "precision": precision}
             unused |= {"other_expert": other_expert, "offload_expert": offload_expert or None}
             unused |= {"lora": lora or None, "lora_2": lora_2 or None}
+            unused |= {"memory_budget": memory_budget, "frozen_weights": frozen_weights}
             if not ranks.is_main:
                 return None
             for_text = video.given(for_text) | {"seed": seed, "as_json": as_json}
@@ -166,6 +175,8 @@ def generate(
             loras=list(map(parse_scaled, lora or ())),
             loras_2=list(map(parse_scaled, lora_2 or ())),
             offload_expert=offload_expert,
+            memory_budget=FREE if memory_budget is None else memory_budget,
+            fp8_weights=frozen_weights == "fp8",
         )
         for first in range(0, len(paths), groups):
             if first + own < len(paths) and (clip := next(clips)) is not None:

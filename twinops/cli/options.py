@@ -23,7 +23,9 @@ BatchSize = Annotated[int | None, Option(help="Samples in one step.")]
 MicroBatchSize = Annotated[int | None, Option(help="The most samples in one forward pass.")]
 SequenceLength = Annotated[int | None, Option(help="Tokens in one sample.")]
 Seed = Annotated[int | None, Option(help="Decides the initial weights and the order of the data.")]
-Optimizer = Annotated[str | None, Option(help="adamw, or muon for the blocks' matrices.")]
+Optimizer = Annotated[
+    str | None, Option(help="adamw, adamw8bit for moments in 8 bits, or muon for the blocks' matrices.")
+]
 Device = Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.")]
 
 

@@ -52,7 +52,7 @@ def train(
     precision: Annotated[str | None, Option(help="bf16, or fp8 for the blocks' large matmuls.")] = None,
     memory_budget: Annotated[
         str | None,
-        Option(metavar="GIB", help="Recompute only what this much memory forces. By default, what is free on the GPU."),
+        Option(metavar="GIB", help="Recompute and offload only what this much forces. By default, what is free."),
     ] = None,
     activation_checkpointing: Annotated[bool | None, Option(help="Recompute each block, to save memory.")] = None,
     checkpoint_every: Annotated[int | None, Option(help="Steps between checkpoints; 0 saves at the end.")] = None,
@@ -80,6 +80,7 @@ def train(
     attention: video.Attention = None,
     sparsity: video.Sparsity = None,
     lora_rank: Annotated[int | None, video.option("Train LoRA factors of this rank; 0 trains all weights.")] = None,
+    frozen_weights: video.FrozenWeights = None,
     lora: Annotated[
         str | None, video.option("Go on training this LoRA file or run, over --model.", metavar="FILE")
     ] = None,
@@ -138,6 +139,7 @@ def train(
         "attention.kind": attention,
         "attention.sparsity": sparsity,
         "tile_vae": tile_vae,
+        "frozen_weights": frozen_weights,
         "lora.rank": lora_rank,
         "lora.start_from": lora,
         "lora.start_from_2": lora_2,

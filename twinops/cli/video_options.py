@@ -32,6 +32,7 @@ Repeats = Annotated[
 Sparsity = Annotated[float | None, option("VSA's share of tiles left out.")]
 Attention = Annotated[str | None, option("dense, vsa, sliding or causal.")]
 Offload = Annotated[bool, option("Run the text encoder on the CPU.")]
+FrozenWeights = Annotated[str | None, option("bf16, or fp8, which halves the frozen blocks and rounds them.")]
 TileVae = Annotated[bool | None, option("Run the VAE on overlapping tiles, in less memory.")]
 Weights = Annotated[str | None, option("plain (the default) or ema. A LoRA is merged.")]
 Base = Annotated[str | None, option("Where a LoRA's base model is, if it has moved.")]

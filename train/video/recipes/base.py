@@ -1,5 +1,6 @@
 """What the video recipes share: the data's order, the trained model, its EMA, previews and checkpoints."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -15,15 +16,17 @@ from torch import Tensor
 
 from twinops.errors import UsageError
 from twinops.files import find_path
-from twinops.models.video.base import VideoTransformer
+from twinops.models import VideoAttention
+from twinops.models.video.base import TransformerConfig, VideoTransformer
 from twinops.models.video.experts import HIGH, LOW, Experts
 from twinops.models.video.folders import EXPERTS, Description, assemble
 from twinops.ops import Ops
 from twinops.train.checkpoint.storage import read_record, write_record
 from twinops.train.randomness import sample_generator
-from twinops.train.recipe import Batch, Plan, Preparation, Preview, Recipe, RecipeEntry, Resumed, Weights
+from twinops.train.recipe import Batch, Parts, Plan, Preparation, Preview, Recipe, RecipeEntry, Resumed, Weights
 from twinops.train.reporting.display import Display
 from twinops.train.settings import to_table
+from twinops.train.step.offloading import room_for_weights
 from twinops.train.video.adapters import Adapter, Factors, adapters_for, say_which_lack_one
 from twinops.train.video.config import Size, VideoConfig
 from twinops.train.video.encoders import padded
@@ -37,10 +40,10 @@ from twinops.train.video.networks import (
     Networks,
     Origin,
     ShardedNetworks,
-    for_inference,
     lora_to_hold,
     trained_weights,
 )
+from twinops.train.video.placing import Placement, block_bytes, fp8_matrices
 from twinops.train.video.rollout import require_streamable
 from twinops.train.video.sampling import Sampling, decode, preview_requests, sample_latent
 from twinops.train.video.stored import (
@@ -253,8 +256,33 @@ class VideoRecipe(Recipe):
 
     def networks(self, ops: Ops, device: torch.device) -> Networks:
         if self._mesh.layout.shards_weights:
+            if self._is_fp8:
+                raise UsageError(
+                    "--frozen-weights fp8 needs whole weights: leave out --shard, --offload and --tensor-parallel"
+                )
             return ShardedNetworks(ops, device, self.config.lora, self._mesh, self._resumed)
-        return Networks(ops, device, self.config.lora, self._mesh)
+        origins = set(self.origins.values())
+        size = sum(block_bytes(one.config, one.attention, device, fp8=self._is_fp8) for one in origins)
+        placement = Placement(device, size, room_for_weights(size, self._budget), fp8=self._is_fp8)
+        return Networks(ops, device, self.config.lora, self._mesh, placement)
+
+    @property
+    def _is_fp8(self) -> bool:
+        return self.config.frozen_weights == "fp8"
+
+    def _stored_in_fp8(self, parts: Parts) -> list[Tensor]:
+        if not self._is_fp8:
+            return []
+        if not (matrices := fp8_matrices(parts.blocks)):
+            raise UsageError("--frozen-weights fp8 is for a LoRA's base or a teacher, and this run trains all weights")
+        return matrices
+
+    def placement_beside(
+        self, config: TransformerConfig, attention: VideoAttention, device: torch.device, others: int
+    ) -> Placement:
+        """Return where a model goes that is loaded only to sample from, beside `others` of its size."""
+        size = block_bytes(config, attention, device, fp8=False)
+        return Placement(device, size, max(0, room_for_weights((1 + others) * size, self._budget) - others * size))
 
     def _first_factors(self) -> dict[str, Factors]:
         """Return the factors that the run goes on training, by the name of their network."""
@@ -336,6 +364,9 @@ class VideoRecipe(Recipe):
                     frames = decode(encoders, latent) if ranks.is_main else torch.empty(0)
                 yield Preview(request.caption, frames, request.sampling.fps)
         finally:
+            model = None
+            if self._other_expert is not None:
+                gc.collect()  # streamed blocks refer to themselves
             encoders.release()
 
     def _with_other_expert(self) -> VideoTransformer | None:
@@ -348,7 +379,10 @@ class VideoRecipe(Recipe):
             self.inputs.say(f"no validation clips are made, for want of the other expert: {error}")
             return None
         config, attention, trained = stored.description.config, stored.description.attention, self.config.experts.train
-        other = assemble(config, for_inference(config, stored.weights(), self.model.device), self.model.ops, attention)
+        placement = self.placement_beside(config, attention, self.model.device, 1)
+        other = assemble(config, placement.place_all(config, stored.weights()), self.model.ops, attention)
+        if placement.streams:
+            placement.stream_for_sampling(other.layers)
         other.sequence = self._mesh.sequence
         # It keeps its own sparsity, as in `generate`, whatever this run's is by now.
         other.register_forward_pre_hook(lambda _, args, named: (args, named | {"sparsity": None}), with_kwargs=True)
