@@ -15,8 +15,10 @@ from twinops.fast.delta_rule import GATED_DELTA_RULE
 from twinops.fast.dense_attention import DENSE_ATTENTION
 from twinops.fast.frame_causal import FRAME_CAUSAL_ATTENTION
 from twinops.fast.kda import KIMI_DELTA_ATTENTION
+from twinops.fast.layer_norm import MODULATED_LAYER_NORM
 from twinops.fast.mlp import SWIGLU_MLP
 from twinops.fast.norm import ADD_RMS_NORM, GATED_RMS_NORM, RMS_NORM
+from twinops.fast.norm_rotary import RMS_NORM_ROTARY
 from twinops.fast.op import FastOps
 from twinops.fast.projections import SHARED_PROJECTIONS
 from twinops.fast.rotary import ROTARY
@@ -54,6 +56,8 @@ decode_delta_rule = default.add(DECODE_DELTA_RULE)
 decode_attention = default.add(DECODE_ATTENTION)
 block_causal_attention = default.add(BLOCK_CAUSAL_ATTENTION)
 swiglu_mlp = default.add(SWIGLU_MLP)
+modulated_layer_norm = default.add(MODULATED_LAYER_NORM)
+rms_norm_rotary = default.add(RMS_NORM_ROTARY)
 
 __all__ = [
     "add_rms_norm",
@@ -73,7 +77,9 @@ __all__ = [
     "gated_rms_norm",
     "kimi_delta_attention",
     "linear_cross_entropy",
+    "modulated_layer_norm",
     "rms_norm",
+    "rms_norm_rotary",
     "rotary",
     "select_tiles",
     "shared_projections",

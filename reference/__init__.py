@@ -16,7 +16,9 @@ from twinops.reference.gated_delta_rule import gated_delta_rule
 from twinops.reference.gated_rms_norm import gated_rms_norm
 from twinops.reference.kimi_delta_attention import kimi_delta_attention
 from twinops.reference.linear_cross_entropy import linear_cross_entropy
+from twinops.reference.modulated_layer_norm import modulated_layer_norm
 from twinops.reference.rms_norm import rms_norm
+from twinops.reference.rms_norm_rotary import rms_norm_rotary
 from twinops.reference.rotary import rotary, rotary_tables, video_rotary_tables
 from twinops.reference.shared_projections import shared_projections
 from twinops.reference.sliding_tile_attention import sliding_tile_attention
@@ -40,7 +42,9 @@ __all__ = [
     "gated_rms_norm",
     "kimi_delta_attention",
     "linear_cross_entropy",
+    "modulated_layer_norm",
     "rms_norm",
+    "rms_norm_rotary",
     "rotary",
     "rotary_tables",
     "select_tiles",

@@ -106,6 +106,31 @@ def check_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> None:
         )
 
 
+def check_modulated_norm(
+    x: Tensor, scale: Tensor, shift: Tensor, update: Tensor | None, gate: Tensor | None, eps: float
+) -> None:
+    check_floats(x=x, scale=scale, shift=shift, update=update, gate=gate)
+    check_shape("x", x, "[B, T, D]", None, None, None)
+    check_norm(x, None, eps)
+    check_shape("update", update, "of x", *x.shape)
+    for name, vectors in (("scale", scale), ("shift", shift), ("gate", gate)):
+        check_shape(name, vectors, "[B, D]", x.shape[0], x.shape[2])
+    if gate is not None and update is None:
+        raise ValueError("gate scales update, which is not given")
+
+
+def check_norm_rotary(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float) -> None:
+    check_floats(x=x, weight=weight, cos=cos, sin=sin)
+    check_shape("x", x, "[B, T, H, D]", None, None, None, None)
+    _, tokens, heads, size = x.shape
+    if heads * size == 0 or size % 2:
+        raise ValueError(f"x needs at least one head, of an even size, got shape {list(x.shape)}")
+    check_shape("weight", weight, "[H * D]", heads * size)
+    check_shape("cos", cos, "[T, D/2]", tokens, size // 2)
+    check_shape("sin", sin, "of cos", *cos.shape)
+    check_norm(x, None, eps)
+
+
 def check_conv(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: str | None, cu_seqlens: Tensor | None = None
 ) -> None:

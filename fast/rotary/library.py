@@ -28,14 +28,18 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.save_for_backward(x if cos.requires_grad or sin.requires_grad else None, cos, sin)
 
 
+def table_gradients(
+    dy: Tensor, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, sign: float
+) -> tuple[Tensor, Tensor]:
+    """Return (dcos, dsin). Learned tables are rare, so these have no kernel."""
+    (a, b), (da, db) = (pairs_of(tensor, cos.shape[-1], interleaved) for tensor in (x, dy))
+    dcos = (da * a + db * b).sum(2).sum_to_size(cos.shape).to(cos.dtype)
+    return dcos, (sign * (db * a - da * b).sum(2).sum_to_size(sin.shape)).to(sin.dtype)
+
+
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, cos, sin = ctx.saved_tensors
-    dcos = dsin = None
-    if x is not None:
-        # Learned tables are rare, so their gradients have no kernel.
-        (a, b), (da, db) = (pairs_of(tensor, cos.shape[-1], ctx.interleaved) for tensor in (x, dy))
-        dcos = (da * a + db * b).sum(2).sum_to_size(cos.shape).to(cos.dtype)
-        dsin = (ctx.sign * (db * a - da * b).sum(2).sum_to_size(sin.shape)).to(sin.dtype)
+    dcos, dsin = (None, None) if x is None else table_gradients(dy, x, cos, sin, ctx.interleaved, ctx.sign)
     return for_every_input(ctx, rotary(dy, cos, sin, ctx.interleaved, -ctx.sign, ctx.backend), dcos, dsin)
 
 

@@ -148,6 +148,12 @@ def launch_every_entry():
         options = {"gate": None, "weight": x[0], "eps": 1e-6, "offset": 0.0, "round_first": False}
         norm.forward(x, residual=x, **options)
         norm.backward(x, dtotal=x, total=x, dresidual_dtype=None, **options)
+    for width in tables["layer_norm"]:
+        x = torch.empty(1, 64, width, requires_grad=True)
+        KERNELS.modulated_layer_norm(x, x[:, 0], x[:, 0], x, x[:, 0])[0].backward(x.detach())
+    for width in tables["norm_rotary"]:
+        x, table = torch.empty(1, 64, width // 128, 128, requires_grad=True), torch.empty(64, 64)
+        KERNELS.rms_norm_rotary(x, torch.empty(width), table, table).backward(x.detach())
     x = torch.empty(1, 64, 1024, dtype=torch.bfloat16)
     rotary.forward(x.view(1, 64, 8, 128), torch.empty(64, 64), torch.empty(64, 64), interleaved=True, sign=1.0)
     conv.forward(x, torch.empty(1024, 4), bias=None, positions=None, silu=True)

@@ -12,7 +12,9 @@ from twinops.parity.check.plan import families
 from twinops.parity.judge.trial import Trial
 
 RAGGED = "(tokens in no segment|text of every length|64 and 16 keys|blocks of 100|short tiles|in two slices"
-RAGGED += "|packed heads of 128: long|ragged grids: several|one token: no decay|(96|halves|decoding|words): memory"
+RAGGED += (
+    "|packed heads of 128: long|ragged grids: several|one token: no decay|(96|update|halves|decoding|words): memory"
+)
 RAGGED += "|grouped heads of 128: (long|tokens in no)|with no norm: cut along"
 RAGGED += "|usual widths: 129 rows|other widths: 208"
 RAGGED += "|(options|convolution|grouped heads): a row alone)"

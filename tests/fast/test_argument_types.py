@@ -25,6 +25,8 @@ CALLS = {
     "add_rms_norm": {"x": X3, "residual": X3, "weight": WEIGHT},
     "gated_rms_norm": {"x": X3, "gate": X3, "weight": WEIGHT},
     "rotary": {"x": X4, "cos": GATE, "sin": GATE},
+    "modulated_layer_norm": {"x": X3, "update": X3} | dict.fromkeys(("scale", "shift", "gate"), X3[:, 0]),
+    "rms_norm_rotary": {"x": X4, "weight": torch.ones(8), "cos": GATE[0], "sin": GATE[0]},
     "causal_conv1d": {"x": X3, "weight": torch.ones(4, 3), "bias": WEIGHT, "cu_seqlens": OFFSETS},
     "causal_conv1d_step": {"x": X3, "state": torch.ones(1, 4, 2), "weight": torch.ones(4, 3), "bias": WEIGHT},
     "linear_cross_entropy": {"x": X3, "weight": X3[0], "labels": torch.zeros(1, 8, dtype=torch.int64)},

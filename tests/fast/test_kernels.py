@@ -48,6 +48,9 @@ CHOSEN = {
     "rms_norm": NORMS,
     "add_rms_norm": NORMS,
     "gated_rms_norm": NORMS,
+    "modulated_layer_norm": r"fp32, ((alone|an update): scale 32|a gated update: (one token|x with))"
+    r"|fp32, (options: no eps|widths: 513)",
+    "rms_norm_rotary": r"fp32, (width 96: (heads of|rows of|cos with)|options: no eps|widths: 3 )|fp16.*squares",
     "rotary": r"fp32.*: (?!compiled)|fp16.*rounded",
     "causal_conv1d": r"fp32.*(two tokens|dy with|one token|in no segment|empty segments|options)|fp16.*rounded",
     "causal_conv1d_step": r"fp32.*(least state|several tokens)",
@@ -167,6 +170,16 @@ def test_convolutions_across_programs(bounds, packed, taps):
 
 
 @on_kernels
+@settings(max_examples=5 if INTERPRETING else 40)
+@given(st.integers(1, 6), st.integers(1, 13), st.integers(1, 5), st.integers(2, 9))
+def test_wans_norms_at_any_size(batch, tokens, heads, pairs):
+    for op, shape in (("modulated_layer_norm", (2 * heads * pairs,)), ("rms_norm_rotary", (heads, 2 * pairs))):
+        call = SPECS[op].shaped(torch.float32, (batch, tokens, *shape))
+        gated = {"update": call["x"], "gate": call["scale"]} if "scale" in call else {}
+        assert_passes(op, Case(str(shape), FaultKind.RAGGED, call | gated))
+
+
+@on_kernels
 @given(st.lists(st.integers(0, 600), min_size=2, max_size=40).map(sorted))
 @example([n * n // 200 for n in range(300)])
 def test_order_and_positions(bounds):
@@ -211,6 +224,7 @@ def test_every_kernel_in_the_interpreter():
         "any_grid",
         "split_sequences",
         "convolutions_across_programs",
+        "wans_norms_at_any_size",
         "order_and_positions",
         "best_scores",
     ],

@@ -46,6 +46,25 @@ def test_norms_match_torch():
     assert_same_function(sigmoid_gated, lambda x, z, w: norm(x, w) * z.sigmoid(), x, other, weight)
 
 
+def test_the_modulated_layer_norm_matches_torch():
+    def theirs(x, scale, shift, update, gate):
+        total = x + gate[:, None] * update
+        return torch.stack(
+            [F.layer_norm(one, (24,), *rest, 1e-6) for one, *rest in zip(total, scale, shift, strict=True)]
+        ), total
+
+    inputs = doubles((3, 5, 24), (3, 24), (3, 24), (3, 5, 24), (3, 24))
+    assert_same_function(reference.modulated_layer_norm, theirs, *inputs)
+
+
+def test_the_norm_with_rotary_matches_a_complex_product():
+    def theirs(x, weight, cos, sin):
+        pairs = F.rms_norm(x.flatten(2), (24,), weight, 1e-6).view(2, 5, 3, 4, 2)
+        return torch.view_as_real(torch.view_as_complex(pairs) * torch.complex(cos, sin)[:, None]).flatten(3)
+
+    assert_same_function(reference.rms_norm_rotary, theirs, *doubles((2, 5, 3, 8), (24,), (5, 4), (5, 4)))
+
+
 @pytest.mark.parametrize(
     ("module", "options"),
     [(LlamaRMSNorm, {"round_before_weight": True}), (qwen.Qwen3NextRMSNorm, {"weight_offset": 1})],

@@ -23,6 +23,7 @@ SCANS = ("gated_delta_rule", "kimi_delta_attention")
 GPU_ONLY = {
     "causal_conv1d": {"large"},
     "linear_cross_entropy": {"large"},
+    "modulated_layer_norm": {"large"},
     **{op: {"keys of 256", "heads of 16", "wide values", "wide keys", "many heads of 128"} for op in SCANS},
     "dense_attention": {"large"},
     "causal_attention": {"large"},
@@ -30,7 +31,7 @@ GPU_ONLY = {
 }
 # With no optional keyword, these ops have nothing that can be empty, a single compiled kernel, or no boundary.
 NO_SUCH_FAULT = {
-    **dict.fromkeys(("rms_norm", "add_rms_norm", "gated_rms_norm"), frozenset({LEAK})),
+    **dict.fromkeys(("rms_norm", "add_rms_norm", "gated_rms_norm", "rms_norm_rotary"), frozenset({LEAK})),
     "rotary": {EMPTY, LEAK},
     "causal_conv1d": {EMPTY},
     "causal_conv1d_step": {EMPTY, MISCOMPILE},
