@@ -46,6 +46,11 @@ def contents(x):
 
 @pytest.fixture
 def host(monkeypatch):
+    yield (seen := with_a_host(monkeypatch))
+    assert seen.in_flight == 0
+
+
+def with_a_host(monkeypatch):
     """Give the CPU a host. `log` has each copy's start and end, by the address of its first source."""
     seen = SimpleNamespace(log=[], in_flight=0)
 
@@ -71,8 +76,7 @@ def host(monkeypatch):
     monkeypatch.setattr(transfers, "has_host", lambda device: True)
     monkeypatch.setattr(transfers.Lane, "start", start)
     monkeypatch.setattr(offloading, "_CHUNK", 4096)
-    yield seen
-    assert seen.in_flight == 0
+    return seen
 
 
 def with_plan(trainer, offload, level=0):
@@ -308,6 +312,38 @@ def test_a_streamed_run_validates_saves_resumes_and_exports_as_any_other(host, t
     assert all(twinops("export", "--model", run, "--out", f"{run}-out").status == 0 for run in ("run", "plain"))
     ours, theirs = (load_file(next((tmp_path / f"{run}-out").rglob("*.safetensors"))) for run in ("run", "plain"))
     assert all(ours[name].equal(x) for name, x in theirs.items())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("base", "preset", "assignments"),
+    [
+        ("wan22-experts-tiny", "wan22-experts-tiny", ("experts.train=high", "validation.every=1", "sample.steps=4")),
+        ("wan-tiny", "wan-ode-tiny", ("attention.kind=causal", "distill.teacher_steps=2")),
+    ],
+    ids=["the other expert", "a teacher of trajectories"],
+)
+def test_a_stored_model_that_is_only_sampled_from_is_streamed_too(
+    host, twinops, tmp_path, monkeypatch, base, preset, assignments
+):
+    def train(out, *flags):
+        monkeypatch.setenv("TWINOPS_CACHE", str(tmp_path / f"{out}-cache"))
+        own = [one for one in (*sizes, *assignments) if not one.startswith("model.")]
+        result = twinops("train", preset, "--model", "base", *settings(*own), "--out", out, *flags)
+        assert result.status == 0, result.err
+        return metrics(tmp_path / out), (tmp_path / out / "clips").exists() and frames_of(tmp_path / out)
+
+    def stream(placement, blocks):
+        streamed.append((weights := original(placement, blocks)).host_bytes == weights.stored_bytes())
+        return weights
+
+    sizes, streamed, original = (*SMALL, *LORA, "model.num_layers=2", "steps=1"), [], Placement.stream_for_sampling
+    assert twinops("train", base, *settings(*sizes), "--out", "first").status == 0
+    assert twinops("export", "--model", "first", "--out", "base").status == 0
+    expected = train("plain", "--memory-budget", "none")
+    monkeypatch.setattr(Placement, "stream_for_sampling", stream)
+    monkeypatch.setattr("twinops.train.video.recipes.base.room_for_weights", lambda size, budget: 0)
+    assert train("run", "--memory-budget", 1) == expected and streamed and all(streamed)
 
 
 @pytest.mark.slow
