@@ -11,7 +11,7 @@ TABLE = {
     },
     HOPPER: {
         512: NormConfig(Tile(4, 512, 4), Tile(2, 512, 4, 3), 4),
-        2048: NormConfig(Tile(1, 2048, 4), Tile(1, 2048, 4, 3), 4),
+        2048: NormConfig(Tile(1, 2048, 2), Tile(1, 2048, 4, 3), 4),
         8192: NormConfig(Tile(1, 8192, 8), Tile(1, 8192, 16, 2), 1),
     },
 }

@@ -8,11 +8,11 @@ from typing import Annotated, Any, ClassVar
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import pad, silu
+from torch.nn.functional import linear, pad, silu
 
 from twinops.models._settings import MAX_SIZE, Depth, Dim, Flag, Scale, require, unsupported
 from twinops.models.groups import Group
-from twinops.models.layers import NormWeight, upcast
+from twinops.models.layers import NormWeight, is_plain_linear, is_unwrapped, upcast
 from twinops.models.video.attention import Grid, Span, VideoAttention, VideoLayout, attend, attend_causally
 from twinops.models.video.base import (
     FeedForward,
@@ -33,6 +33,8 @@ from twinops.ops import Ops, video_rotary_tables
 _HeadDim = Annotated[Dim, Field(ge=6, multiple_of=2, description=f"an even number from 6 to {MAX_SIZE}")]
 _Patch = Annotated[tuple[Dim, Dim, Dim], Field(strict=True, description="three whole numbers above 0")]
 _EvenDim = Annotated[Dim, Field(multiple_of=2, description=f"an even number from 2 to {MAX_SIZE}")]
+
+_MOST_PARTS, _LEAST_QUERIES = 8, 2048  # of a sample in cross-attention, and in each part
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,6 +104,12 @@ class _Attention(nn.Module):
 
 
 class _SelfAttention(_Attention):
+    def _rotated(self, x: Tensor, norm: NormWeight, layout: VideoLayout) -> Tensor:
+        if layout.tensor.size == 1:
+            return self.ops.rms_norm_rotary(self.split_heads(x), norm.weight, layout.cos, layout.sin, self.eps)
+        normed = self.qk_norm(upcast(x), norm, layout.tensor)  # so that it rounds once, as on one rank
+        return self.ops.rotary(normed, layout.cos, layout.sin, interleaved=True).to(x.dtype)
+
     def forward(
         self,
         x: Tensor,
@@ -110,9 +118,7 @@ class _SelfAttention(_Attention):
         layout: VideoLayout,
         cached: Sequence[Span] | None,
     ) -> tuple[Tensor, Span | None]:
-        cos, sin, tensor = layout.cos, layout.sin, layout.tensor
-        q = self.ops.rotary(self.qk_norm(self.to_q(x), self.norm_q, tensor), cos, sin, interleaved=True)
-        k = self.ops.rotary(self.qk_norm(self.to_k(x), self.norm_k, tensor), cos, sin, interleaved=True)
+        q, k = self._rotated(self.to_q(x), self.norm_q, layout), self._rotated(self.to_k(x), self.norm_k, layout)
         gate, v = None if gate is None else self.split_heads(gate), self.split_heads(self.to_v(x))
         if cached is None:
             return self.to_out[0](attend(self.ops, attention, layout, q, k, v, gate).flatten(2)), None
@@ -136,39 +142,83 @@ class _CrossAttention(_Attention):
 
     def forward(self, x: Tensor, text: Tensor | KeysValues, image: Tensor | None, tensor: Group) -> Tensor:
         q = self.qk_norm(self.to_q(x), self.norm_q, tensor)
-        of_text, *of_image = self.keys_values(text, image, tensor) if isinstance(text, Tensor) else text
-        o = self.ops.dense_attention(q, *of_text)
-        for k, v in of_image:
-            o = o + self.ops.dense_attention(q, k, v)
-        return self.to_out[0](o.flatten(2))
+        if isinstance(text, Tensor):
+            o, *of_image = (self._attend_in_parts(q, k, v) for k, v in self.keys_values(text, image, tensor))
+        else:  # cached, for sampling
+            o, *of_image = (self.ops.dense_attention(q, k, v) for k, v in text)
+        return self.to_out[0](sum(of_image, o).flatten(2))
+
+    def _attend_in_parts(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Attend with a long sample's queries split into a batch.
+
+        SDPA's backward has one program for each head and block of keys, which for 512 keys leaves most of a GPU idle.
+        """
+        tokens, most = q.shape[1], min(_MOST_PARTS, q.shape[1] // _LEAST_QUERIES)
+        parts = max([1, *(count for count in range(2, most + 1) if tokens % count == 0)])
+        if parts == 1:
+            return self.ops.dense_attention(q, k, v)
+        k, v = (x[:, None].expand(-1, parts, -1, -1, -1).flatten(0, 1) for x in (k, v))
+        return self.ops.dense_attention(q.reshape(-1, tokens // parts, *q.shape[2:]), k, v).reshape(q.shape)
 
 
-def _affine(x: Tensor, scale: Tensor, shift: Tensor | None, layout: VideoLayout) -> Tensor:
-    """Scale and shift this rank's tokens by [B, 1, width], or by [B, T, width], which is never expanded to tokens."""
-    if scale.shape[1] == 1:
-        return x * scale if shift is None else x * scale + shift
-    # A rank's shard may begin and end within a frame, or past the last one, so it is padded to whole frames.
-    tokens, frame = x.shape[1], layout.grid[1] * layout.grid[2]
-    first, before = divmod(layout.sequence.rank * tokens, frame)
-    after = -(before + tokens) % frame
-    frames = (pad(x, (0, 0, before, after)) if before or after else x).unflatten(1, (-1, frame))
-    end = first + frames.shape[1]
+class _Frames:
+    """Regroups this rank's tokens [B, tokens, width] into runs that share a modulation: samples, or else frames.
 
-    def own(values: Tensor) -> Tensor:
-        return pad(values, (0, 0, 0, max(0, end - values.shape[1])))[:, first:end, None]
+    A rank's shard may begin and end within a frame, or past the last one, so it is padded to whole frames.
+    """
 
-    frames = frames * own(scale) if shift is None else frames * own(scale) + own(shift)
-    return frames.flatten(1, 2)[:, before : before + tokens]
+    def __init__(self, x: Tensor, modulations: int, layout: VideoLayout) -> None:
+        self.batch, self.tokens, self.width = x.shape
+        self.length = self.tokens if modulations == 1 else layout.grid[1] * layout.grid[2]
+        self.first, self.before = (
+            (0, 0) if modulations == 1 else divmod(layout.sequence.rank * self.tokens, self.length)
+        )
+        self.count = -(-(self.before + self.tokens) // self.length)
+        self.after = self.count * self.length - self.before - self.tokens
+
+    def split(self, x: Tensor) -> Tensor:
+        """Return [runs, their tokens, width]."""
+        whole = pad(x, (0, 0, self.before, self.after)) if self.before or self.after else x
+        return whole.reshape(-1, self.length, self.width)
+
+    def join(self, x: Tensor) -> Tensor:
+        x = x.reshape(self.batch, -1, self.width)
+        return x[:, self.before : self.before + self.tokens] if self.before or self.after else x
+
+    def own(self, values: Tensor) -> Tensor:
+        """Return [runs, width], for values [width] or [B, 1 or T, width], which are never expanded to tokens."""
+        if values.ndim == 3 and values.shape[1] > 1:
+            end = self.first + self.count
+            values = pad(values, (0, 0, 0, max(0, end - values.shape[1])))[:, self.first : end]
+        return values.expand(self.batch, self.count, self.width).flatten(0, 1)
+
+    def add(self, x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
+        """Return x + gate * update."""
+        return (x + self.join(self.split(update) * self.own(gate)[:, None])).to(x.dtype)
+
+    def norm(
+        self,
+        ops: Ops,
+        eps: float,
+        x: Tensor,
+        scale: Tensor,
+        shift: Tensor,
+        update: Tensor | None = None,
+        gate: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """Add any gated update to x. Return its modulated layer norm, and the new x."""
+        added = None if update is None else self.split(update), None if gate is None else self.own(gate)
+        y, total = ops.modulated_layer_norm(self.split(x), self.own(scale), self.own(shift), *added, eps)
+        return self.join(y), x if total is None else self.join(total)
 
 
 class _Block(nn.Module):
     def __init__(self, config: WanConfig, ops: Ops, attention: VideoAttention) -> None:
         super().__init__()
-        self.attention, width = attention, config.width
-        self.norm = FP32LayerNorm(width, config.eps, elementwise_affine=False)
+        self.ops, self.attention, self.eps, width = ops, attention, config.eps, config.width
         self.attn1 = _SelfAttention(config, ops)
         self.to_gate_compress = ZeroInitLinear(width, width) if attention.gated else None
-        self.norm2 = FP32LayerNorm(width, config.eps) if config.cross_attn_norm else nn.Identity()
+        self.norm2 = FP32LayerNorm(width, config.eps) if config.cross_attn_norm else None
         self.attn2 = _CrossAttention(config, ops)
         self.ffn = FeedForward(width, config.ffn_dim, width, nn.GELU("tanh"))
         self.scale_shift_table = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
@@ -187,14 +237,29 @@ class _Block(nn.Module):
         `modulation` is [B, 1, 6, width], or [B, T, 6, width] where the frames of `layout.grid` differ in noise.
         """
         shift, scale, attn_gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + modulation).unbind(2)
-        h = _affine(self.norm(x), 1 + scale, shift, layout).to(x.dtype)
+        frames = _Frames(x, modulation.shape[1], layout)
+        h, _ = frames.norm(self.ops, self.eps, x, 1 + scale, shift)
         vsa_gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
         h, span = self.attn1(h, vsa_gate, self.attention, layout, cached)
-        x = (x + _affine(h, attn_gate, None, layout)).to(x.dtype)
-        x = x + self.attn2(self.norm2(x).to(x.dtype), text, image, layout.tensor)
-        h = _affine(self.norm(x), 1 + ffn_scale, ffn_shift, layout).to(x.dtype)
-        x = (x + _affine(self.ffn(h), ffn_gate, None, layout)).to(x.dtype)
+        if self.norm2 is None:
+            h = x = frames.add(x, h, attn_gate)
+        else:
+            h, x = frames.norm(self.ops, self.eps, x, self.norm2.weight, self.norm2.bias, h, attn_gate)
+        h, x = frames.norm(self.ops, self.eps, x, 1 + ffn_scale, ffn_shift, self.attn2(h, text, image, layout.tensor))
+        x = self._add_feed_forward(x, h, ffn_gate, frames)
         return x if span is None else (x, span)
+
+    def _add_feed_forward(self, x: Tensor, h: Tensor, gate: Tensor, frames: _Frames) -> Tensor:
+        """Return x + gate * ffn(h).
+
+        A gate that all tokens share scales the last weight instead. Its gradient then comes from that weight's, and
+        not from the layer's output, which would have to be kept or computed again.
+        """
+        first, activation, last = self.ffn.net
+        if gate.requires_grad and gate.shape[:2] == (1, 1) and is_unwrapped(self.ffn) and is_plain_linear(last):
+            weight, bias = (gate.view(-1, 1) * last.weight).to(h.dtype), (gate.view(-1) * last.bias).to(h.dtype)
+            return x + linear(activation(first.proj(h)), weight, bias)
+        return frames.add(x, self.ffn(h), gate)
 
 
 class _ImageEmbedder(nn.Module):
@@ -228,7 +293,6 @@ class WanTransformer(VideoTransformer):
         self.patch_embedding = PatchEmbedding(config.in_channels, width, config.patch)
         self.condition_embedder = _ConditionEmbedder(config)
         self.blocks = nn.ModuleList(_Block(config, ops, self.attention) for _ in range(config.num_layers))
-        self.norm_out = FP32LayerNorm(width, config.eps, elementwise_affine=False)
         self.proj_out = nn.Linear(width, config.out_channels * prod(config.patch))
         self.scale_shift_table = nn.Parameter(torch.randn(1, 2, width) / width**0.5)
 
@@ -290,8 +354,8 @@ class WanTransformer(VideoTransformer):
         """Turn the last block's tokens into the velocity."""
         grid, patch = layout.grid, self.config.patch
         shift, scale = (upcast(self.scale_shift_table) + time[:, :, None]).unbind(2)
-        patches = self.proj_out(_affine(self.norm_out(x), 1 + scale, shift, layout).to(x.dtype))
-        patches = self.sequence.all_gather(patches, 1, prod(grid))
+        h, _ = _Frames(x, time.shape[1], layout).norm(self.ops, self.config.eps, x, 1 + scale, shift)
+        patches = self.sequence.all_gather(self.proj_out(h), 1, prod(grid))
         unpatched = patches.reshape(len(x), *grid, *patch, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
         return unpatched.reshape(len(x), -1, *(length * size for length, size in zip(grid, patch, strict=True)))
 

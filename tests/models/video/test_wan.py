@@ -1,4 +1,5 @@
 import json
+from types import MethodType
 
 import diffusers
 import pytest
@@ -6,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.train.video.helpers import assert_near, assert_same_model
 from tests.train.video.pipelines import WAN, WAN_I2V, perturbed, wan_transformer
@@ -14,8 +16,9 @@ from twinops.errors import UsageError
 from twinops.models import VideoAttention
 from twinops.models.groups import Group
 from twinops.models.video.attention import VideoLayout
-from twinops.models.video.wan import _affine
+from twinops.models.video.wan import _Frames
 from twinops.ops import Ops
+from twinops.train.step.recomputing import keeping_inputs
 
 FILE = "diffusion_pytorch_model.safetensors"
 
@@ -59,6 +62,42 @@ def test_outputs_and_gradients_match_diffusers(settings, ops, tmp_path):
     assert_same_model(ours, got, theirs, wanted)
 
 
+def test_one_samples_gate_scales_the_last_weight_so_that_layer_is_not_recomputed(folder):
+    inputs, matmuls = {name: x[:1] for name, x in inputs_for(WAN).items()}, []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            matmuls[-1] += op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+            return op(*args, **kwargs or {})
+
+    ours, theirs = models.load(folder), wan_transformer()
+    assert_same_model(ours, ours(**inputs), theirs, theirs(**inputs).sample)
+    for block in ours.blocks:
+        block.forward = MethodType(keeping_inputs, block)
+    for _ in range(2):
+        loss = ours(**inputs).sum()
+        matmuls.append(0)
+        with Counting():
+            loss.backward()
+        ours.blocks[0].ffn.net[2].register_forward_hook(lambda *_: None)  # so it must be called as a module
+    assert matmuls[1] == matmuls[0] + 1
+
+
+@pytest.mark.parametrize(("least", "parts"), [(5, 5), (15, 3), (16, 1)])
+def test_cross_attention_splits_long_samples_into_a_batch(least, parts, tmp_path, monkeypatch):
+    monkeypatch.setattr("twinops.models.video.wan._LEAST_QUERIES", least)
+    theirs, inputs, seen = wan_transformer(WAN_I2V), inputs_for(WAN_I2V), set()
+    theirs.save_pretrained(tmp_path)
+
+    def recording(q, k, v):
+        seen.add((*q.shape[:2], k.shape[1]))
+        return reference.dense_attention(q, k, v)
+
+    ours = models.load(tmp_path, Ops(dense_attention=recording))
+    assert_same_model(ours, ours(**inputs), theirs, theirs(**inputs).sample)
+    assert seen == {(2, 45, 45), (2 * parts, 45 // parts, 512), (2 * parts, 45 // parts, 5)}
+
+
 def test_timesteps_by_frame_are_diffusers_timesteps_by_token(folder):
     ours, theirs, inputs = models.load(folder), wan_transformer(), inputs_for(WAN)
     by_frame = torch.tensor([[0.0, 522.0, 522.0], [999.0, 31.0, 757.0]])
@@ -71,13 +110,15 @@ def test_timesteps_by_frame_are_diffusers_timesteps_by_token(folder):
 
 @given(st.integers(1, 5), st.integers(1, 7), st.integers(1, 9))
 def test_any_shard_of_the_tokens_gets_its_own_frames_modulation(frames, frame, ranks):
-    x, (scale, shift) = torch.randn(2, frames * frame, 3), torch.randn(2, 2, frames, 3)
+    x, (scale, shift, gate) = torch.randn(2, frames * frame, 3).double(), torch.randn(3, 2, frames, 3).double()
     shards = []
     for group in (Group(size=ranks, rank=rank) for rank in range(ranks)):
         layout = VideoLayout(grid=(frames, 1, frame), cos=x, sin=x, sparsity=0, sequence=group)
-        shards.append(_affine(group.shard(x, 1), scale, shift, layout))
-    wanted = x * scale.repeat_interleave(frame, 1) + shift.repeat_interleave(frame, 1)
-    assert torch.equal(torch.cat(shards, 1)[:, : frames * frame], wanted)
+        runs = _Frames(own := group.shard(x, 1), frames, layout)
+        shards.append(torch.stack([runs.add(own, own, gate), *runs.norm(Ops(), 1e-6, own, scale, shift, own, gate)]))
+    scale, shift, gate = (one.repeat_interleave(frame, 1) for one in (scale, shift, gate))
+    wanted = x + gate * x, torch.nn.functional.layer_norm(x + gate * x, (3,), eps=1e-6) * scale + shift, x + gate * x
+    torch.testing.assert_close(torch.cat(shards, 2)[:, :, : frames * frame], torch.stack(wanted))
 
 
 @given(st.tuples(st.integers(1, 6), st.integers(1, 6), st.integers(1, 9)))
@@ -133,11 +174,12 @@ def test_timesteps_and_tables_stay_in_fp32(folder, tmp_path):
     diffusers.WanTransformer3DModel.from_pretrained(folder, torch_dtype=torch.bfloat16).save_pretrained(tmp_path)
     seen = []
 
-    def recording(x, cos, sin, **settings):
+    def recording(x, weight, cos, sin, eps):
         seen.append((x.dtype, cos.dtype, sin.dtype))
-        return reference.rotary(x, cos, sin, **settings)
+        return reference.rms_norm_rotary(x, weight, cos, sin, eps)
 
-    for model in (models.load(tmp_path, Ops(rotary=recording)), models.load(folder, Ops(rotary=recording)).bfloat16()):
+    ops = Ops(rms_norm_rotary=recording)
+    for model in (models.load(tmp_path, ops), models.load(folder, ops).bfloat16()):
         times = []
         model.condition_embedder.time_proj.register_forward_hook(lambda *call, times=times: times.append(call[2]))
         for autocast in (False, True):

@@ -157,7 +157,13 @@ def test_validation_clips_are_mp4_files_and_in_tensorboard(prompts, twinops, tmp
     assert first.step == 0
     assert (event.step, Image.open(io.BytesIO(event.encoded_image_string)).n_frames) == (2, 5)
     certified = {call["op"] for call in json.loads((tmp_path / "run/certificate.json").read_text())["calls"]}
-    assert certified == {"rms_norm", "rotary", "video_sparse_attention", "dense_attention"}
+    assert certified == {
+        "rms_norm",
+        "rms_norm_rotary",
+        "modulated_layer_norm",
+        "video_sparse_attention",
+        "dense_attention",
+    }
 
 
 @pytest.mark.usefixtures("uncompiled")
