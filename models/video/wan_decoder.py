@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import conv3d, interpolate, pad
+from torch.nn.functional import conv3d, pad
 
 from twinops.extras import import_extra
 from twinops.ops import Ops
@@ -64,4 +64,6 @@ def _normalise(ops: Ops, weight: Tensor, x: Tensor) -> Tensor:
 
 
 def _upsample(x: Tensor) -> Tensor:
-    return interpolate(x.contiguous(memory_format=torch.channels_last), scale_factor=2.0, mode="nearest-exact")
+    """Double both sides of [N, C, H, W] in one copy, which is quicker than `interpolate` with the channels last."""
+    pixels = x.movedim(1, -1)[:, :, None, :, None].expand(-1, -1, 2, -1, 2, -1)
+    return pixels.reshape(len(x), 2 * x.shape[2], 2 * x.shape[3], -1).movedim(-1, 1)

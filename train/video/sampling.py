@@ -197,6 +197,8 @@ def sample_blocks(
             block = rollout.denoise(noises)
             if left > length:
                 rollout.keep(block, context)
+            else:
+                del rollout  # its cache would stay while the last block is decoded
         yield block[0]
 
 

@@ -91,7 +91,7 @@ def test_memory_is_flat_once_the_window_is_full():
         sizes = [held() for _ in decode_blocks(clip.arguments[0], stream(clip))]
     finally:
         gc.unfreeze()
-    assert len(sizes) == 21 and sizes[0] < sizes[1] and len(set(sizes[2:-1])) == 1
+    assert len(sizes) == 21 and sizes[0] < sizes[1] and len(set(sizes[2:-1])) == 1 and sizes[-1] < sizes[0]
 
 
 @pytest.mark.slow
