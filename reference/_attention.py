@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from twinops.reference._attention_arguments import Sizes, check_range, tiles_by_axis
-from twinops.reference._common import map_over_rows, upcast, without_autocast
+from twinops.reference._common import gpu_capacity, map_over_rows, upcast, without_autocast
 
 _SCORES_AT_ONCE = 2**24
 _SCORES_AT_ONCE_ON_A_GPU = 2**27
+_SMALL_GPU = 2**35  # bytes. It takes half as many, so that a large model's check in fp64 need not page its inner loop
 
 
 def masked_attention(
@@ -31,7 +32,8 @@ def masked_attention(
             scores = (q.permute(1, 2, 0, 3) @ k.mT * scale).masked_fill(~(mask | no_keys), -torch.inf)
             return (scores.softmax(-1) @ v).masked_fill(no_keys, 0).permute(2, 0, 1, 3)
 
-    rows = max(1, (_SCORES_AT_ONCE_ON_A_GPU if q.is_cuda else _SCORES_AT_ONCE) // max(1, k.shape[:3].numel()))
+    at_once = _SCORES_AT_ONCE_ON_A_GPU >> (gpu_capacity(q.device) <= _SMALL_GPU) if q.is_cuda else _SCORES_AT_ONCE
+    rows = max(1, at_once // max(1, k.shape[:3].numel()))
     queries = torch.arange(q.shape[1], device=q.device)
     return map_over_rows(attend, rows, upcast(q).transpose(0, 1), queries).transpose(0, 1).contiguous()
 

@@ -24,6 +24,12 @@ def without_autocast(x: Tensor) -> torch.autocast:
     return torch.autocast(x.device.type, enabled=False)
 
 
+def gpu_capacity(device: torch.device) -> int:
+    """Return the bytes of a card that torch may allocate."""
+    share = torch.cuda.get_per_process_memory_fraction(device.index)
+    return round(share * torch.cuda.get_device_properties(device).total_memory)
+
+
 def segment_positions(cu_seqlens: Tensor, tokens: int) -> Tensor:
     """Return each token's position in its segment, or -1 for a token in none."""
     check_offsets(cu_seqlens, tokens)

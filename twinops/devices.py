@@ -6,6 +6,7 @@ import torch
 
 from twinops import launcher
 from twinops.errors import UsageError
+from twinops.reference._common import gpu_capacity as gpu_capacity
 
 
 def pick_device(name: str) -> torch.device:

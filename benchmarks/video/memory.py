@@ -107,7 +107,8 @@ def main(
     uncapped: Annotated[str, typer.Option(help="The budget without the cap: GiB, free or none to skip it.")] = "free",
     assignments: Annotated[list[str] | None, typer.Option("--set")] = None,
 ):
-    roomy = 0 if uncapped == "none" else budget_in_bytes(uncapped if uncapped == "free" else float(uncapped), 0)
+    lifted = uncapped if uncapped in ("free", "none") else float(uncapped)
+    roomy = 0 if lifted == "none" else budget_in_bytes(lifted, torch.device("cuda", 0))
     set_cap(cap)
     if encoders:  # as in a run, it is freed before the transformer is loaded
         with stage("text encoder"):

@@ -3,6 +3,7 @@
 import gc
 import traceback
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
@@ -59,6 +60,8 @@ class _Pager(TorchDispatchMode):
         self._device = device
         self._present = weakref.WeakKeyDictionary[UntypedStorage, None]()  # the least recently used first
         self._away = weakref.WeakKeyDictionary[UntypedStorage, UntypedStorage]()
+        # Host memory to use again, by size. The first write to new pages takes longer than the copy itself.
+        self._spare = defaultdict[int, list[UntypedStorage]](list)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = self._storages((args, kwargs))
@@ -91,7 +94,10 @@ class _Pager(TorchDispatchMode):
 
     def _move_out(self, storages: Iterable[UntypedStorage], wanted: float) -> None:
         for storage in storages:
-            self._away[storage] = UntypedStorage(storage.nbytes(), device="cpu").copy_(storage)
+            spare = self._spare[storage.nbytes()]
+            self._away[storage] = (spare.pop() if spare else UntypedStorage(storage.nbytes(), device="cpu")).copy_(
+                storage
+            )
             del self._present[storage]
             wanted -= storage.nbytes()
             storage.resize_(0)
@@ -100,7 +106,8 @@ class _Pager(TorchDispatchMode):
 
     def _bring_back(self, storage: UntypedStorage) -> None:
         storage.resize_(self._away[storage].nbytes())
-        storage.copy_(self._away.pop(storage))
+        storage.copy_(copy := self._away.pop(storage))
+        self._spare[copy.nbytes()].append(copy)
         self._present[storage] = None
 
     def restore(self) -> None:

@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -190,10 +191,20 @@ def test_saying_what_to_keep_takes_the_place_of_the_default_budget(tmp_path, key
 @pytest.mark.parametrize(("free", "cap", "expected"), [(77.5, 80, 68), (20, 80, 11), (3, 80, 0), (77.5, 24, 17)])
 def test_free_memory_includes_the_allocators_cache_and_leaves_a_margin(monkeypatch, free, cap, expected):
     monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda device: cap / 80)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=80 * GIB))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (int(free * GIB), 80 * GIB))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 3 * GIB)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 2 * GIB)
     assert budget.budget_in_bytes("free", torch.device("cuda")) == expected * GIB
+
+
+def test_a_budget_of_the_whole_card_leaves_a_tenth_for_the_allocator(config, monkeypatch):
+    (trainer := language_trainer(config, memory_budget=100)).accumulate_gradients()
+    planner, card = trainer._planner, trainer._planner.peak
+    monkeypatch.setattr(budget, "gpu_capacity", lambda device: card)
+    planner._execution = replace(planner._execution, device=torch.device("cuda"))
+    planner.choose()
+    assert planner.peak == max(peak for peak in planner._peaks if peak <= 0.9 * card)
 
 
 @pytest.mark.gpu

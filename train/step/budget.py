@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from twinops.devices import gpu_capacity
 from twinops.errors import UsageError
 from twinops.parity.gate.compiled_blocks import CompileCheck
 from twinops.train.config import FREE
@@ -43,11 +44,9 @@ def budget_in_bytes(budget: float | str, device: torch.device) -> int:
     """Resolve the setting `memory_budget`. What is free is counted in whole GiB, so that runs on one card agree."""
     if not isinstance(budget, str):
         return math.ceil(min(budget * GIB, 2**62))
-    free, total = torch.cuda.mem_get_info(device)
+    free, total = torch.cuda.mem_get_info(device)[0], gpu_capacity(device)
     free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    if (share := torch.cuda.get_per_process_memory_fraction(device)) < 1:
-        total = round(share * total)
-        free = min(free, total - torch.cuda.memory_allocated(device))
+    free = min(free, total - torch.cuda.memory_allocated(device))
     return max(0, math.floor((free - _MARGIN_SHARE * total) / GIB) - _MARGIN_GIB) * GIB
 
 
@@ -140,14 +139,21 @@ class MemoryPlanner:
             self.offloader.weights.keep_at_most(self._room)
             self.offloader.offloaded = range(len(self._parts.blocks) * self.is_tight)
             self.offloader.is_idle = self._is_arranged = False
+            self._forget_free_blocks()
 
     def arrange(self) -> None:
         """Store the weights where the plan has them."""
         if self.offloader is not None and not self._is_arranged:
+            self._forget_free_blocks()
             self.offloader.weights.stream(self.offload.weights)
             self.offloader.offloaded = self._offloaded(self.offload.inputs)
             self.offloader.is_idle = not (self.offload.inputs or self.offloader.weights.take_turns)
             self._is_arranged = True
+
+    def _forget_free_blocks(self) -> None:
+        """Empty the allocator's cache, where a matrix would split a check's large block and keep all of it reserved."""
+        if self.is_tight:
+            torch.cuda.empty_cache()
 
     def _offloaded(self, count: int) -> set[int]:
         blocks = len(self._parts.blocks)
@@ -205,8 +211,11 @@ class MemoryPlanner:
                 passes(1)
 
     def choose(self) -> None:
-        """Take the fastest of the measured choices that fits `budget`, or else the leanest."""
-        limits = [self.budget * (_FILL if any(offload) else 1) for _, offload in self._choices]
+        """Take the fastest measured choice that fits `budget`, or else the leanest. All ranks must call this."""
+        most, device = self.budget, self._execution.device
+        if device.type == "cuda":  # a budget of the whole card would leave nothing for the allocator's gaps
+            most = -self._ranks.all_reduce_max([-min(most, round((1 - _MARGIN_SHARE) * gpu_capacity(device)))])[0]
+        limits = [most * (_FILL if any(offload) else 1) for _, offload in self._choices]
         chosen = max((number for number, peak in enumerate(self._peaks) if peak <= limits[number]), default=0)
         (self.plan, self.offload), self.peak = self._choices[chosen], self._peaks[chosen]
         self._is_arranged = False
