@@ -86,6 +86,16 @@ def test_a_norm_rounds_as_its_class_does(name):
     assert patched(x).equal(own(x)) and patched.float()(x).dtype == own.float()(x).dtype
 
 
+def test_a_norm_keeps_only_what_it_reads():
+    twinops.patch(norm := language_model("qwen3_5_text").model.norm)
+    q, _ = torch.randn(5, 2 * 32, requires_grad=True).chunk(2, -1)
+    norm(q)  # which is checked
+    sizes = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: sizes.append(x.untyped_storage().nbytes()), lambda _: None):
+        norm(q)
+    assert max(sizes) == q.nbytes
+
+
 @pytest.mark.parametrize("heads", [0, 1, -2])
 def test_rotary_takes_tensors_with_no_batch_axis(heads):
     class Indexer(torch.nn.Module):

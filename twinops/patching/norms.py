@@ -88,6 +88,8 @@ def _ungated(module: nn.Module, ops: Ops, eps_key: str, x: Tensor, weight: Tenso
     def forward(self: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
         (x,) = (*args, *kwargs.values())  # each class has its own name for it
         x = x.to(torch.promote_types(x.dtype, self.weight.dtype)) if upcasts else x
+        # Saved as it is, Qwen's q would keep the attention's gate alive, which shares its projection.
+        x = x.contiguous() if x.requires_grad else x
         return ops.rms_norm(x, self.weight, getattr(self, eps_key), **variant)
 
     return with_forward(module, ["rms_norm"], forward)
