@@ -161,13 +161,17 @@ def conv_candidates(entry: Any) -> Iterator[Candidate]:
 
 
 def loss_work() -> Work:
-    logits, labels = draw(4096, 32000, dtype=torch.float32), torch.arange(4096, device=GPU)
-    return lambda: [*cross_entropy.losses(logits, labels, torch.bfloat16)]
+    x, weight, labels = draw(4096, 4096), draw(32000, 4096) / 64, torch.arange(4096, device=GPU)
+    logits, dlogits, dx = draw(4096, 32000, dtype=torch.float32), draw(4096, 32000), x.float()
+    return lambda: [*cross_entropy.softmax(logits, labels, dlogits), cross_entropy.forward(x, weight, labels, dx, None)]
 
 
 def loss_candidates(entry: Any) -> Iterator[Candidate]:
     for columns, warps in product((4096, 8192, 16384, 32768), (8, 16, 32)):
-        yield Candidate("", str(tile := Tile(1, columns, warps)), tile)
+        yield Candidate("_row_losses", str(tile := Tile(1, columns, warps)), entry._replace(softmax=tile))
+    for sizes, stages, group in product(((128, 256), (256, 128)), (3, 4), (8, 16, 32)) if entry.matmul else ():
+        tile = Tile(*sizes, 8, stages)
+        yield Candidate("_exponentials", f"{tile} in groups of {group}", entry._replace(matmul=tile, group=group))
 
 
 def sparse_work(grid: tuple[int, int, int]) -> Work:

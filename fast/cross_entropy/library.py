@@ -1,4 +1,4 @@
-"""The library op behind linear_cross_entropy: the loss of x @ weight.T, a slice of rows at a time.
+"""The library ops behind linear_cross_entropy: the loss of x @ weight.T, a slice of rows at a time.
 
 The loss is a scalar, so its gradients are known up to a factor. They are made while a slice's logits are at hand, and
 the backward only scales them. Matmuls take operands in the dtype of x, as a linear layer under autocast does.
@@ -11,11 +11,8 @@ from torch import Tensor
 
 from twinops.fast.backends import running
 from twinops.fast.common.dispatch import custom_op
-from twinops.fast.common.library import add_matmul, for_every_input, matmul
+from twinops.fast.common.library import empty_upcast, for_every_input
 from twinops.reference._arguments import check_labels
-from twinops.reference._common import upcast
-
-_LOGITS_AT_ONCE = 2**27
 
 
 @custom_op("cross_entropy")
@@ -25,36 +22,38 @@ def cross_entropy(
     """Return (the summed loss, dx, dweight), each in at least fp32."""
     check_labels(labels, weight.shape[0], ignore_index)
     loss, dx, dweight = _allocate(x, weight, labels, ignore_index, want_dx, want_dweight)
+    if len(x) == 0:
+        return loss.zero_(), dx, dweight.zero_()
     with running(backend, "cross_entropy", x) as module:
-        # Ignored rows become zeros with the label -1, so that whatever they held reaches nothing.
-        counted = labels != ignore_index
-        x, labels = torch.where(counted[:, None], x, 0), torch.where(counted, labels.long(), -1)
-        operand = weight.to(x.dtype)
-        # A row of dlogits sums to zero until it is rounded, so the weight's mean row would add only error to dx.
-        centred = (upcast(weight) - upcast(weight).mean(0)).to(x.dtype) if want_dx else operand
-        dlogits_dtype = x.dtype if want_dx or want_dweight else None
-        size = max(128, _LOGITS_AT_ONCE // weight.shape[0] // 128 * 128)
-        for rows in (slice(start, start + size) for start in range(0, x.shape[0], size)):
-            losses, dlogits = module.losses(matmul(x[rows], operand.T), labels[rows], dlogits_dtype)
-            loss += losses.sum()
-            if want_dx:
-                dx[rows] = matmul(dlogits, centred)
-            if want_dweight:
-                add_matmul(dweight, dlogits.T, x[rows])
-            del dlogits
-    return loss, dx, dweight
+        labels = torch.where(labels != ignore_index, labels.long(), -1)
+        gradients = dx if want_dx else None, dweight if want_dweight else None
+        return module.forward(x, weight.to(x.dtype), labels, *gradients).sum(), dx, dweight
 
 
 @cross_entropy.register_fake
 def _allocate(
     x: Tensor, weight: Tensor, labels: Tensor, ignore_index: int, want_dx: bool, want_dweight: bool, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
-    loss = x.new_zeros((), dtype=torch.promote_types(x.dtype, torch.float32))
-    return loss, loss.new_empty(x.shape if want_dx else 0), loss.new_zeros(weight.shape if want_dweight else 0)
+    loss = empty_upcast(x)
+    return loss, loss.new_empty(x.shape if want_dx else 0), loss.new_empty(weight.shape if want_dweight else 0)
+
+
+@custom_op("cross_entropy_backward")
+def cross_entropy_backward(gradient: Tensor, dloss: Tensor, dtype: torch.dtype, backend: str) -> Tensor:
+    """Return gradient * dloss in `dtype`. A mean's 1 / tokens must not meet fp16's range any earlier."""
+    if gradient.numel() == 0:
+        return _allocate_gradient(gradient, dloss, dtype)
+    with running(backend, "cross_entropy", gradient) as module:
+        return module.scaled(gradient, dloss, dtype)
+
+
+@cross_entropy_backward.register_fake
+def _allocate_gradient(gradient: Tensor, dloss: Tensor, dtype: torch.dtype, *_: Any) -> Tensor:
+    return gradient.new_empty(gradient.shape, dtype=dtype)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
-    (x, weight, *_), (_, dx, dweight) = inputs, output
+    (x, weight, *_, ctx.backend), (_, dx, dweight) = inputs, output
     ctx.dtypes = x.dtype, weight.dtype
     ctx.save_for_backward(dx, dweight)
     ctx.mark_non_differentiable(dx, dweight)
@@ -62,9 +61,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tenso
 
 
 def _differentiate(ctx: Any, dloss: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-    # Scaled before they are rounded: a mean's 1 / tokens must not meet fp16's range any earlier.
     dx, dweight = (
-        (gradient * dloss).to(dtype) if wanted and dloss is not None else None
+        cross_entropy_backward(gradient, dloss, dtype, ctx.backend) if wanted and dloss is not None else None
         for gradient, dtype, wanted in zip(ctx.saved_tensors, ctx.dtypes, ctx.needs_input_grad, strict=False)
     )
     return for_every_input(ctx, dx, dweight)

@@ -25,6 +25,7 @@ from twinops.parity.judge.fault_kinds import (
     MAGNITUDE,
     MISCOMPILE,
     PRECISION,
+    RACE,
     RAGGED,
     WRONG_PATH,
 )
@@ -102,10 +103,16 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
                 call(4096, 40, 19),
                 fills={"dloss": lambda noise: noise * 0 + 2.0**-8},
             ),
+            *(Case(f"width {width}", RAGGED | WRONG_PATH, call(259, width, 19)) for width in (35, 1048)),
+            Case("two labels for all rows", RAGGED | RACE, {**call(259, 40, 60), "labels": torch.arange(60) // 37}),
             Case("one row", BROADCAST, call(259, 40, 1)),
             Case("no rows", EMPTY, call(259, 40, 0)),
         ],
-        "large": [race_case(call(50257, 256, 6000)), *huge_tensor_cases(call(64, 1024, 64), 6, "x", "labels")],
+        "large": [
+            race_case(call(50257, 256, 6000)),
+            Case("slices at scale 16", MAGNITUDE, call(50257, 256, 6000), fills={"x": times(16)}, needs_gpu=True),
+            *huge_tensor_cases(call(64, 1024, 64), 6, "x", "labels"),
+        ],
     }
 
 

@@ -27,12 +27,17 @@ def require_triton(oldest=(3, 6)):
     pytest.fail(f"{reason}. Run `pip install 'triton>={wanted}'`.", pytrace=False)
 
 
+def _kernels_in(files, language):
+    sources = (path.read_text() for path in (Path(__file__).parents[2] / "fast").rglob(files))
+    return {name for one in sources for name in re.findall(rf"(?ms)^@Kernel\n@{language}\.jit.*?^def (\w+)", one)}
+
+
+FUSED_LOSS = _kernels_in("cross_entropy/_fused.py", "triton")  # these run only in bf16, with Hopper's table
+
+
 def kernel_names(language="triton"):
-    """Return the name of every kernel in triton or gluon that the host can launch."""
-    sources = (path.read_text() for path in (Path(__file__).parents[2] / "fast").rglob("*.py"))
-    names = {
-        name for source in sources for name in re.findall(rf"(?ms)^@Kernel\n@{language}\.jit.*?^def (\w+)", source)
-    }
+    """Return the name of every kernel in triton or gluon that the host can launch, except those of FUSED_LOSS."""
+    names = _kernels_in("*.py", language) - FUSED_LOSS
     assert len(names) >= {"triton": 25, "gluon": 7}[language], names
     return names
 

@@ -163,7 +163,10 @@ def launch_every_entry():
     launch_decoding(torch.bfloat16)
     launch_decoding(torch.float32)
     logits, labels = torch.empty(8, 32000), torch.zeros(8, dtype=torch.int64)
-    cross_entropy.losses(logits, labels, torch.bfloat16)
+    cross_entropy.softmax(logits, labels, logits.bfloat16())
+    for words in (256, 259):
+        weight = torch.zeros(words, 1024, dtype=torch.bfloat16, requires_grad=True)
+        KERNELS.linear_cross_entropy(weight[:8], weight, labels).backward()
 
 
 if __name__ == "__main__":

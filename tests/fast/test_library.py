@@ -5,10 +5,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from twinops import fast, reference
-from twinops.fast.cross_entropy import library as cross_entropy
-from twinops.parity import SPECS, judge
+from twinops.parity import SPECS
 from twinops.parity.check.plan import families
-from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.parity.judge.trial import Trial
 
 BACKENDS = [
@@ -42,15 +40,6 @@ def test_schemas_and_fakes_match_the_real_ops(op, ops, device):
     for called, args in recorder.calls:
         args = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, args)
         torch.library.opcheck(called, args, test_utils=("test_schema", "test_faketensor"))
-
-
-def test_the_loss_is_right_across_slices(monkeypatch):
-    monkeypatch.setattr(cross_entropy, "_LOGITS_AT_ONCE", 1)
-    spec = SPECS["linear_cross_entropy"]
-    case = families([spec.name], [torch.float32])[0].cases[0]
-    rows = {"x": case.template["x"].leading(300), "labels": torch.arange(300) % 259}
-    longer = type(case)("three slices", FaultKind.RAGGED, {**case.template, **rows})
-    assert judge(spec, longer, fast.uncompiled.linear_cross_entropy, torch.device("cpu")).status == "pass"
 
 
 @pytest.mark.parametrize(("ops", "device"), BACKENDS)

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.fast.interpreter import kernel_names, require_triton
+from tests.fast.interpreter import FUSED_LOSS, kernel_names, require_triton
 from twinops.fast.common import configs
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -34,7 +34,7 @@ def test_every_kernel_is_launched_with_its_own_arguments(offline, tuned, monkeyp
     monkeypatch.setattr(offline.JITFunction, "run", bind)
     monkeypatch.setattr("twinops.fast.common.launching.has_launch_hooks", lambda: True)  # so every launch calls it
     offline.launch_every_entry()
-    assert launched == kernel_names()
+    assert launched == kernel_names() | (FUSED_LOSS if tuned else set())
 
 
 @pytest.mark.slow
