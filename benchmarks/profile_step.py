@@ -24,18 +24,16 @@ LANGUAGE_KINDS = {
     "softmax of the loss": "_row_losses",
     "the rest": "",
 }
-# Inductor names a kernel after all that it fuses, and after the ops beside those.
 VIDEO_KINDS = {
-    "compiled layer norms": "^triton_.*layer_norm",
-    "compiled GELU": "^triton_.*gelu",
-    "other compiled kernels": "^triton_",
+    "compiled kernels": "^triton_",
     "cross-attention": "sdpa|flash|fmha|cudnn",
     "matmuls": "nvjet|gemm|splitK",
     "sparse attention, forward": "^attend",
     "sparse attention, backward": "^(query|key)_gradients",
     "choosing and pooling tiles": "^(sum_blocks|mark_best|measure_runs|list_work)",
-    "q and k norms": "_norm_(forward|backward)$",
-    "rotary": "^_rotate",
+    "layer norms": "^_modulate_",
+    "GELU": "^_gelu_",
+    "q and k norms, and rotary": "^_(norm|rotate)",
     "clipping and AdamW": "multi_tensor",
     "the rest": "",
 }

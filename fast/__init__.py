@@ -14,6 +14,7 @@ from twinops.fast.decoding import DECODE_ATTENTION, DECODE_DELTA_RULE, DECODE_LI
 from twinops.fast.delta_rule import GATED_DELTA_RULE
 from twinops.fast.dense_attention import DENSE_ATTENTION
 from twinops.fast.frame_causal import FRAME_CAUSAL_ATTENTION
+from twinops.fast.gelu_mlp import GELU_MLP
 from twinops.fast.kda import KIMI_DELTA_ATTENTION
 from twinops.fast.layer_norm import MODULATED_LAYER_NORM
 from twinops.fast.mlp import SWIGLU_MLP
@@ -58,6 +59,7 @@ block_causal_attention = default.add(BLOCK_CAUSAL_ATTENTION)
 swiglu_mlp = default.add(SWIGLU_MLP)
 modulated_layer_norm = default.add(MODULATED_LAYER_NORM)
 rms_norm_rotary = default.add(RMS_NORM_ROTARY)
+gelu_mlp = default.add(GELU_MLP)
 
 __all__ = [
     "add_rms_norm",
@@ -75,6 +77,7 @@ __all__ = [
     "frame_causal_attention",
     "gated_delta_rule",
     "gated_rms_norm",
+    "gelu_mlp",
     "kimi_delta_attention",
     "linear_cross_entropy",
     "modulated_layer_norm",

@@ -14,6 +14,7 @@ from twinops.reference.dense_attention import dense_attention
 from twinops.reference.frame_causal_attention import frame_causal_attention, frame_causal_mask
 from twinops.reference.gated_delta_rule import gated_delta_rule
 from twinops.reference.gated_rms_norm import gated_rms_norm
+from twinops.reference.gelu_mlp import gelu_mlp
 from twinops.reference.kimi_delta_attention import kimi_delta_attention
 from twinops.reference.linear_cross_entropy import linear_cross_entropy
 from twinops.reference.modulated_layer_norm import modulated_layer_norm
@@ -40,6 +41,7 @@ __all__ = [
     "frame_causal_mask",
     "gated_delta_rule",
     "gated_rms_norm",
+    "gelu_mlp",
     "kimi_delta_attention",
     "linear_cross_entropy",
     "modulated_layer_norm",

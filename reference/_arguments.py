@@ -189,6 +189,16 @@ def check_mlp(x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Te
     check_shape("down_weight", down_weight, "[N, H]", None, gate_weight.shape[0])
 
 
+def check_gelu_mlp(x: Tensor, up_weight: Tensor, up_bias: Tensor, down_weight: Tensor, down_bias: Tensor) -> None:
+    check_floats(x=x, up_weight=up_weight, up_bias=up_bias, down_weight=down_weight, down_bias=down_bias)
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise ValueError(f"x must have shape [..., D] with D >= 1, got {list(x.shape)}")
+    check_shape("up_weight", up_weight, "[H, D]", None, x.shape[-1])
+    check_shape("up_bias", up_bias, "[H]", up_weight.shape[0])
+    check_shape("down_weight", down_weight, "[N, H]", None, up_weight.shape[0])
+    check_shape("down_bias", down_bias, "[N]", down_weight.shape[0])
+
+
 def check_delta_rule(
     q: Tensor,
     k: Tensor,

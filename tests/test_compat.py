@@ -80,6 +80,7 @@ STILL_HOLDS = {
     "tree_leaves": lambda x: x({"a": [1, (2,)]}) == [1, 2],
     "tree_map": lambda x: x(str, {"a": [1]}) == {"a": ["1"]},
     "has_any_global_hook": sees_a_global_hook,
+    "addmm_activation": lambda x: -0.2 < x(-HALVES[:1], HALVES[None], 0 * HALVES[:, None], use_gelu=True) < -0.1,
     "assert_async": refuses_a_false_condition,
     "foreach_add_": lambda x: in_place(x, THREE) == 4,
     "foreach_copy_": lambda x: in_place(x, THREE) == 3,

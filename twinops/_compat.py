@@ -43,6 +43,7 @@ PRIVATE = {
     "tree_map": "torch.utils._pytree:tree_map",
     "has_any_global_hook": "torch.nn.modules.module:_has_any_global_hook",
     # Ops
+    "addmm_activation": "torch:_addmm_activation",
     "assert_async": "torch:_assert_async",
     "foreach_add_": "torch:_foreach_add_",
     "foreach_copy_": "torch:_foreach_copy_",

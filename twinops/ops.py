@@ -22,6 +22,7 @@ __all__ = ["OP_NAMES", "Ops", "rotary_tables", "video_rotary_tables"]
 OP_NAMES = tuple(OPS)
 FAST, REFERENCE = "fast", "reference"
 _FOR_ALL_OPS = (FAST, COMPILED, REFERENCE)
+UNHOOKED = "_twinops_unhooked"  # marks a layer that an op stands in for, which the guard's hooks would prevent
 
 
 class RegisteredOp(NamedTuple):

@@ -8,11 +8,11 @@ from typing import Annotated, Any, ClassVar
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from torch.nn.functional import linear, pad, silu
+from torch.nn.functional import pad, silu
 
 from twinops.models._settings import MAX_SIZE, Depth, Dim, Flag, Scale, require, unsupported
 from twinops.models.groups import Group
-from twinops.models.layers import NormWeight, is_plain_linear, is_unwrapped, upcast
+from twinops.models.layers import NormWeight, compute_dtype, is_plain_linear, is_unwrapped, upcast
 from twinops.models.video.attention import Grid, Span, VideoAttention, VideoLayout, attend, attend_causally
 from twinops.models.video.base import (
     FeedForward,
@@ -28,7 +28,7 @@ from twinops.models.video.base import (
     timestep_features,
 )
 from twinops.models.video.cache import FrameCache
-from twinops.ops import Ops, video_rotary_tables
+from twinops.ops import UNHOOKED, Ops, video_rotary_tables
 
 _HeadDim = Annotated[Dim, Field(ge=6, multiple_of=2, description=f"an even number from 6 to {MAX_SIZE}")]
 _Patch = Annotated[tuple[Dim, Dim, Dim], Field(strict=True, description="three whole numbers above 0")]
@@ -221,6 +221,8 @@ class _Block(nn.Module):
         self.norm2 = FP32LayerNorm(width, config.eps) if config.cross_attn_norm else None
         self.attn2 = _CrossAttention(config, ops)
         self.ffn = FeedForward(width, config.ffn_dim, width, nn.GELU("tanh"))
+        for layer in self.ffn.modules():
+            setattr(layer, UNHOOKED, True)
         self.scale_shift_table = nn.Parameter(torch.randn(1, 6, width) / width**0.5)
 
     def forward(
@@ -255,11 +257,14 @@ class _Block(nn.Module):
         A gate that all tokens share scales the last weight instead. Its gradient then comes from that weight's, and
         not from the layer's output, which would have to be kept or computed again.
         """
-        first, activation, last = self.ffn.net
-        if gate.requires_grad and gate.shape[:2] == (1, 1) and is_unwrapped(self.ffn) and is_plain_linear(last):
-            weight, bias = (gate.view(-1, 1) * last.weight).to(h.dtype), (gate.view(-1) * last.bias).to(h.dtype)
-            return x + linear(activation(first.proj(h)), weight, bias)
-        return frames.add(x, self.ffn(h), gate)
+        up, down, dtype = self.ffn.net[0].proj, self.ffn.net[2], compute_dtype(h)
+        if not (is_unwrapped(self.ffn) and is_plain_linear(up) and is_plain_linear(down)):
+            return frames.add(x, self.ffn(h), gate)
+        folds = gate.requires_grad and gate.shape[:2] == (1, 1)
+        last = (gate.view(-1, 1) * down.weight, gate.view(-1) * down.bias) if folds else (down.weight, down.bias)
+        # Cast here, so that the call has one signature whether or not the pass has gradients.
+        h = self.ops.gelu_mlp(*(one.to(dtype) for one in (h, up.weight, up.bias, *last)))
+        return (x + h).to(x.dtype) if folds else frames.add(x, h, gate)
 
 
 class _ImageEmbedder(nn.Module):

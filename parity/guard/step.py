@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from twinops._compat import tensor_tables
+from twinops.ops import UNHOOKED as UNHOOKED
 from twinops.ops import Ops, describe_choice
 from twinops.parity.guard.capture import Capture
 from twinops.parity.guard.gradients import stored_values
@@ -17,7 +18,6 @@ from twinops.parity.guard.tracing import HoldingBack, Observer, Taps
 
 Value = TypeVar("Value")
 MicroBatches = Callable[[], Iterable[Mapping[str, Tensor]]]
-UNHOOKED = "_twinops_unhooked"  # marks a layer that an op stands in for, which a hook would prevent
 
 
 class Ranks(Protocol):

@@ -160,6 +160,7 @@ def launch_every_entry():
     conv.backward(x, x, torch.empty(1024, 4), bias=None, positions=None, silu=True)
     weight = torch.empty(1024, 1024, requires_grad=True)
     KERNELS.swiglu_mlp(x, weight, weight, weight).backward(x)
+    KERNELS.gelu_mlp(x, weight, weight[0], weight, weight[0]).backward(x)
     launch_decoding(torch.bfloat16)
     launch_decoding(torch.float32)
     logits, labels = torch.empty(8, 32000), torch.zeros(8, dtype=torch.int64)

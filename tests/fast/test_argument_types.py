@@ -44,6 +44,7 @@ CALLS = {
     "dense_attention": QKV | {"mask": torch.ones(1, 1, 8, 8, dtype=torch.bool)},
     "shared_projections": {"x": X3} | {f"weight{number}": X3[0] for number in range(6)},
     "swiglu_mlp": {"x": X3, "gate_weight": X3[0], "up_weight": X3[0], "down_weight": X3[0].T},
+    "gelu_mlp": {"x": X3, "up_weight": X3[0], "up_bias": torch.ones(8), "down_weight": X3[0].T, "down_bias": WEIGHT},
     "decode_linear": {"x": X3, "weight": X3[0], "bias": torch.ones(8)},
     "decode_delta_rule": dict.fromkeys("qkv", X4[:, 0])
     | {"a": GATE[:, 0], "b": GATE[:, 0], "A_log": GATE[0, 0], "dt_bias": GATE[0, 0], "state": torch.ones(1, 2, 4, 4)}

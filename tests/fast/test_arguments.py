@@ -32,6 +32,8 @@ BAD_CALLS = [
     ("linear_cross_entropy", (x3, torch.ones(3, 4), torch.full((1, 6), 3)), {}, "labels must be"),
     ("swiglu_mlp", (x3, x3[0], x3[0, :2], x3[0].T), {}, "up_weight must have shape"),
     ("swiglu_mlp", (x3, x3[0], x3[0], x3[0]), {}, "down_weight must have shape"),
+    ("gelu_mlp", (x3, x3[0], x3[0, 0], x3[0].T, x3[0, 0]), {}, "up_bias must have shape"),
+    ("gelu_mlp", (x3, x3[0], x3[0, :, 0], x3[0], x3[0, 0]), {}, "down_weight must have shape"),
     ("shared_projections", (x3, x3[0], gate[0]), {}, "weight1 must have shape"),
     ("shared_projections", (x3, x3[0], x3[0].long()), {}, "weight1 must be a floating-point"),
     ("shared_projections", (x3, x3[0], None), {}, "weight1 must be a tensor, got None"),

@@ -68,6 +68,7 @@ CHOSEN = {
     "sliding_tile_attention": r"fp32.*(window of 3|small tiles: logits|one frame)",
     "frame_causal_attention": r"fp32, heads of 32: (causal|logits|several|one token|.* scale of 0)|fp16.*one frame",
     "swiglu_mlp": r"fp32, (usual widths: (scale|saturated|frozen|mem)|other widths)|fp16, usual widths: s",
+    "gelu_mlp": r"fp32, (usual widths: (scale 32|frozen)|other widths)|fp16, usual widths: scale 32",
     "decode_linear": r"fp32, (no options|options|sizes|calls: (layouts|x with))|fp16, options",
     "decode_delta_rule": r"fp32, (a conv|decay by|sizes|calls: (q|a|state) with)|fp16, a conv",
     "decode_attention": r"fp32, (grouped|sizes|calls: layouts)|fp16, grouped",

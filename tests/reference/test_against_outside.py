@@ -182,3 +182,15 @@ def test_the_mlp_matches_llamas():
         return torch.func.functional_call(mlp, dict(zip(names, weights, strict=True)), x)
 
     assert_same_function(reference.swiglu_mlp, theirs, *doubles((2, 5, 8), (13, 8), (13, 8), (8, 13)))
+
+
+def test_the_gelu_mlp_matches_diffusers_in_slices_of_rows(monkeypatch):
+    from diffusers.models.attention import FeedForward
+
+    monkeypatch.setattr(inspect.getmodule(reference.gelu_mlp), "_ROWS", 4)
+    mlp = FeedForward(8, inner_dim=13, activation_fn="gelu-approximate")
+
+    def theirs(x, *parameters):
+        return torch.func.functional_call(mlp, dict(zip(mlp.state_dict(), parameters, strict=True)), x)
+
+    assert_same_function(reference.gelu_mlp, theirs, *doubles((2, 5, 8), (13, 8), (13,), (8, 13), (8,)))

@@ -43,6 +43,7 @@ NO_SUCH_FAULT = {
     "block_causal_attention": {EMPTY},
     "shared_projections": {EMPTY},
     "swiglu_mlp": {EMPTY},
+    "gelu_mlp": {EMPTY},
     "decode_linear": {EMPTY},
     "decode_delta_rule": {EMPTY},
 }

@@ -145,10 +145,7 @@ def test_validation_clips_are_mp4_files_and_in_tensorboard(prompts, twinops, tmp
     size = ["--frames", 5, "--height", 20, "--width", 8]
     succeeds(twinops("prepare", "wan-i2v-tiny", "--data", "raw", "--out", "data", *size))
     flags = ["--prompts", prompts, "--audit-every", 2, *settings("sample.steps=2", "sample.guidance=2", "ramp.rate=0")]
-    assert (
-        "step 2 audited"
-        in succeeds(twinops("train", "wan-i2v-tiny", "--data", "data", "--out", "run", "--steps", 2, *flags)).out
-    )
+    out = succeeds(twinops("train", "wan-i2v-tiny", "--data", "data", "--out", "run", "--steps", 2, *flags)).out
     lengths = [
         len(read_clip(path, [Size(n, 20, 8) for n in range(1, 9)], 8)) for path in sorted(tmp_path.glob("run/clips/*"))
     ]
@@ -161,9 +158,11 @@ def test_validation_clips_are_mp4_files_and_in_tensorboard(prompts, twinops, tmp
         "rms_norm",
         "rms_norm_rotary",
         "modulated_layer_norm",
+        "gelu_mlp",
         "video_sparse_attention",
         "dense_attention",
     }
+    assert [op for op in certified if f" {op} " not in out.partition("step 2 audited")[2]] == []
 
 
 @pytest.mark.usefixtures("uncompiled")

@@ -81,7 +81,7 @@ def test_compiled_blocks_are_checked_once_and_give_the_same_clip(preset, graphs)
 @pytest.mark.slow
 def test_a_wrongly_compiled_block_is_refused(monkeypatch):
     clip = Clip("wan-tiny", "fast", compile=True)
-    forward = (ffn := type(clip.model.blocks[0].ffn)).forward
-    monkeypatch.setattr(ffn, "forward", lambda self, x: forward(self, x) * (1 + 0.01 * torch.compiler.is_compiling()))
+    forward = (layer := type(clip.model.blocks[0].attn2)).forward
+    monkeypatch.setattr(layer, "forward", lambda *args: forward(*args) * (1 + 0.01 * torch.compiler.is_compiling()))
     with pytest.raises(ParityFailure, match="made a wrong Block"):
         clip.fast()
