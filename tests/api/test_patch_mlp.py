@@ -10,7 +10,10 @@ from torch.testing import assert_close
 
 import twinops
 from tests.api.language_models import IDS, assert_same_gradients, language_model, shaken
+from twinops import fast
+from twinops.parity import ParityFailure
 from twinops.parity.gate.first_use import tapped_by
+from twinops.parity.judge.trial import Trial
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 
@@ -68,6 +71,24 @@ def test_it_follows_autocast():
     x = torch.randn(5, 32, generator=torch.Generator().manual_seed(0))
     with torch.autocast("cpu", torch.bfloat16):
         assert_close(patched(x=x), own(x), atol=0.02, rtol=0.02)
+
+
+def test_a_check_that_does_not_fit_leaves_the_mlp_and_a_wrong_kernel_stops_it(monkeypatch, tmp_path):
+    def too_large(_):
+        raise torch.OutOfMemoryError
+
+    def patched():
+        twinops.patch(model := language_model("llama"), ops="reference,swiglu_mlp=fast", log=None)
+        return model
+
+    monkeypatch.setenv("TWINOPS_CACHE", str(tmp_path))
+    with monkeypatch.context() as small, pytest.warns(UserWarning, match="does not fit in memory"):
+        small.setattr(Trial, "compute_truth", too_large)
+        assert_same_gradients(patched(), language_model("llama"), lambda model: model(IDS).logits)
+    sound = fast.swiglu_mlp
+    monkeypatch.setattr(fast, "swiglu_mlp", lambda *args: 1.01 * sound(*args))
+    with pytest.raises(ParityFailure, match="swiglu_mlp"):
+        patched()(IDS)
 
 
 def test_the_guard_audits_it(tmp_path):

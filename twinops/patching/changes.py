@@ -38,6 +38,11 @@ def in_place_of(own: Any, forward: Any) -> Any:
     return forward
 
 
+def ran_out_of_memory(error: Exception) -> bool:
+    """Return whether an op or its check did. A check in fp64 can take more memory than training does."""
+    return any(isinstance(one, torch.OutOfMemoryError) for one in (error, error.__context__))
+
+
 class WithMembers:
     """A module as one call of its forward sees it: with these members in place of its own."""
 

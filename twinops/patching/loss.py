@@ -16,7 +16,15 @@ from twinops.models.video.attention import VideoAttention
 from twinops.ops import Ops
 from twinops.parity.gate.certificate import ParityFailure
 from twinops.parity.guard.step import UNHOOKED
-from twinops.patching.changes import Change, Declined, WithMembers, in_place_of, receivers, with_forward
+from twinops.patching.changes import (
+    Change,
+    Declined,
+    WithMembers,
+    in_place_of,
+    ran_out_of_memory,
+    receivers,
+    with_forward,
+)
 from twinops.patching.fla import is_from_fla
 
 _OP = "linear_cross_entropy"
@@ -68,8 +76,7 @@ class _Loss:
         try:
             total = self._ops.linear_cross_entropy(hidden, weight, targets, ignore_index=ignore_index)
         except (torch.OutOfMemoryError, ParityFailure) as error:
-            # Checking a large head in fp64 can take more memory than training it does.
-            if not any(isinstance(one, torch.OutOfMemoryError) for one in (error, error.__context__)):
+            if not ran_out_of_memory(error):
                 raise
             self._fits = _warn(f"{_OP} or its check does not fit in memory")
             return None

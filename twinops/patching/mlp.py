@@ -2,17 +2,20 @@
 
 import ast
 import inspect
+import warnings
 from collections.abc import Collection, Iterator
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from twinops.models.layers import compute_dtype, is_plain_matmul, is_unwrapped
 from twinops.models.video.attention import VideoAttention
 from twinops.ops import Ops
+from twinops.parity.gate.certificate import ParityFailure
 from twinops.parity.guard.step import UNHOOKED
-from twinops.patching.changes import Change, Declined, in_place_of, syntax_of, with_forward
+from twinops.patching.changes import Change, Declined, in_place_of, ran_out_of_memory, syntax_of, with_forward
 
 _OP = "swiglu_mlp"
 _LAYERS = "gate_proj", "up_proj", "down_proj"
@@ -39,11 +42,20 @@ def changes(
     if reason := _why_not(module):
         raise Declined(reason)
 
+    fits = True  # for each module by itself, so that a recomputed layer runs what its forward pass did
+
     def forward(self: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
-        if _why_not(self):  # adapters and hooks may come after the patch
-            return own(self, *args, **kwargs)
-        (x,) = (*args, *kwargs.values())
-        return ops.swiglu_mlp(x.to(compute_dtype(x)), *(getattr(self, name).weight for name in _LAYERS))
+        nonlocal fits
+        if fits and not _why_not(self):  # adapters and hooks may come after the patch
+            (x,) = (*args, *kwargs.values())
+            try:
+                return ops.swiglu_mlp(x.to(compute_dtype(x)), *(getattr(self, name).weight for name in _LAYERS))
+            except (torch.OutOfMemoryError, ParityFailure) as error:
+                if not ran_out_of_memory(error):
+                    raise
+            fits, why = False, f"{_OP} or its check does not fit in memory"
+            warnings.warn(f'a patched MLP runs its own code, since {why}: leave=["{_OP}"] asks for that', stacklevel=1)
+        return own(self, *args, **kwargs)
 
     yield with_forward(module, [_OP], in_place_of(own, forward))
     yield from (Change(parts[name], [], {UNHOOKED: True}) for name in (*_LAYERS, "act_fn"))
