@@ -74,7 +74,7 @@ def project(ops: Ops, x: Tensor, *layers: nn.Module) -> list[Tensor]:
     if merged := [layer for layer in layers if isinstance(layer, DecodeLinear)]:
         results = iter(merged[0](x, *merged[1:]).split([len(layer.weight) for layer in merged], -1))
         return [next(results) if isinstance(layer, DecodeLinear) else layer(x) for layer in layers]
-    weights = _plain_weights(layers)
+    weights = plain_weights(layers)
     if not 2 <= len(weights) <= 6:
         return [layer(x) for layer in layers]
     return list(ops.shared_projections(x.to(compute_dtype(x)), *weights))
@@ -87,7 +87,7 @@ def compute_dtype(x: Tensor) -> torch.dtype:
     return x.dtype
 
 
-def _plain_weights(layers: Sequence[nn.Module]) -> list[Tensor]:
+def plain_weights(layers: Sequence[nn.Module]) -> list[Tensor]:
     """Return the layers' weights, or none if any layer has an adapter, a hook, or a quantised or shared weight."""
     weights: list[Tensor] = []
     for layer in layers:

@@ -15,7 +15,16 @@ from twinops.errors import UsageError
 from twinops.models.groups import ALONE, Group
 from twinops.models.language.config import LanguageConfig
 from twinops.models.language.mixers import Cache, LayerCache, SoftmaxMixer, TokenLayout, layer_layouts
-from twinops.models.layers import DecodeLinear, Embedding, Linear, NormWeight, compute_dtype, project, upcast
+from twinops.models.layers import (
+    DecodeLinear,
+    Embedding,
+    Linear,
+    NormWeight,
+    compute_dtype,
+    plain_weights,
+    project,
+    upcast,
+)
 from twinops.ops import Ops
 
 MixerType = Callable[[Any, Ops], nn.Module]
@@ -34,6 +43,8 @@ class SwiGLU(nn.Module):
         self.down_proj = Linear(config.mlp_size, config.hidden_size, config.initializer_range)
 
     def forward(self, x: Tensor) -> Tensor:
+        if weights := plain_weights((self.gate_proj, self.up_proj, self.down_proj)):
+            return self.ops.swiglu_mlp(x.to(compute_dtype(x)), *weights)
         # silu(gate) * up is the block's largest activation, and backward reads both of its factors anyway.
         return checkpoint(self._project, *project(self.ops, x, self.gate_proj, self.up_proj), use_reentrant=False)
 

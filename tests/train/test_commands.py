@@ -26,7 +26,7 @@ def test_from_text_to_an_exported_model(twinops, config_file, tmp_path):
     assert [event.value for event in logged] == pytest.approx([row["loss"] for row in rows])
     certified = {call["op"] for call in json.loads((tmp_path / "run/certificate.json").read_text())["calls"]}
     kernels = {"add_rms_norm", "gated_rms_norm", "causal_conv1d", "gated_delta_rule", "linear_cross_entropy"}
-    assert certified == kernels | {"shared_projections", "causal_attention"}
+    assert certified == kernels | {"shared_projections", "swiglu_mlp", "causal_attention"}
     assert resolve("run/config.toml").optimizer.lr == 0.02
 
     assert twinops("export", "--model", "run", "--out", "model", "--dtype", "bf16").status == 0
