@@ -15,11 +15,12 @@ from twinops.bench.workloads import VARIANTS, WORKLOADS, StepWorkload
 
 # A kernel belongs to the first kind that its name matches.
 LANGUAGE_KINDS = {
-    "matmuls": "nvjet|gemm|splitK",
+    "matmuls": "nvjet|gemm|splitK|hopper_summed",
+    "matmuls with SwiGLU": "hopper_swiglu",
     "scan": "scan_|hopper_|chunk|gate_gradients|join_",
     "norms": "_norm_(forward|backward)$",
     "convolutions": "_conv_",
-    "SwiGLU": "silu",
+    "SwiGLU": "silu|_swiglu_",
     "clipping and AdamW": "multi_tensor",
     "softmax of the loss": "_row_losses",
     "the rest": "",

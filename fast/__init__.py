@@ -2,7 +2,8 @@
 
 `compiled.<op>` is the PyTorch backend under torch.compile on any device, and `uncompiled.<op>` is the same
 without the compiler. `block_causal_attention`, `causal_attention`, `dense_attention` and `shared_projections` run
-PyTorch's own kernels in all three. `default.backend_of(op, device)` tells what a function here runs.
+PyTorch's own kernels in all three, but for one kernel of the last on Hopper. `default.backend_of(op, device)` tells
+what a function here runs.
 """
 
 from twinops.fast.backends import UNCOMPILED, compiled_backend, default_backend

@@ -41,11 +41,11 @@ def library_op(name: str) -> Any:
 class Keep(NamedTuple):
     """Which dispatched calls hold an op's result, and which checkpointing setting keeps them for the backward."""
 
-    group: Literal["attention", "scan", "residual"]
+    group: Literal["attention", "matmul", "scan", "residual"]
     matches: Callable[[Any, tuple[Any, ...]], bool]  # given the dispatched op and its arguments
 
     @classmethod
-    def calls_of(cls, group: Literal["attention", "scan"], *names: str) -> "Keep":
+    def calls_of(cls, group: Literal["attention", "matmul", "scan"], *names: str) -> "Keep":
         ops = tuple(map(library_op, names))
         return cls(group, lambda op, args: op in ops)
 
@@ -58,7 +58,7 @@ class Op(Generic[Arguments, Result]):
     entry: Callable[Concatenate["FastOps", Arguments], Result]  # checks the arguments, and calls the library op
     spec_module: str  # in parity/specs, which has the spec under the op's name in capitals
     keep: Keep | None = field(default=None, kw_only=True)
-    native: bool = field(default=False, kw_only=True)  # it runs PyTorch's own kernels, whatever the backend
+    native: bool = field(default=False, kw_only=True)  # it runs PyTorch's own kernels, on any backend but gluon
 
     @property
     def name(self) -> str:
@@ -102,7 +102,10 @@ class FastOps:
 
     def backend_of(self, op: str, device: torch.device) -> str:
         """Return what runs `op` on `device`: as `backend`, or gluon, or torch for an op on PyTorch's own kernels."""
-        return TORCH if OPS[op].native else self._own_backend(op, device)
+        if OPS[op].native and op not in _WITH_GLUON:
+            return TORCH
+        backend = self._own_backend(op, device)
+        return TORCH if OPS[op].native and backend != GLUON else backend
 
     def _own_backend(self, op: str, device: torch.device) -> str:
         backend = self.backend(device)
@@ -112,6 +115,12 @@ class FastOps:
 
     def begin_native(self) -> None:
         """Mark the end of the argument checks in an op that needs no `dispatch`."""
+
+    def dispatch_native(self, op: str, x: Tensor) -> str:
+        """Return the `backend` argument of an op on PyTorch's kernels that also has some in Gluon, for bf16."""
+        self.begin_native()
+        is_gluon = x.dtype == torch.bfloat16 and self._own_backend(op, x.device) == GLUON
+        return self.dispatch(op, x) if is_gluon else TORCH
 
     def dispatch(self, op: str, x: Tensor, *others: Tensor | None, limit: SizeLimit | None = None) -> str:
         """Return a library op's `backend` argument: the name, and after an @ the ticket of any gate.

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from twinops import reference
 from twinops.fast.mlp import library
-from twinops.fast.op import FastOps, Op
+from twinops.fast.op import FastOps, Keep, Op
 from twinops.reference._arguments import check_mlp
 
 
@@ -15,4 +15,4 @@ def swiglu_mlp(ops: FastOps, x: Tensor, gate_weight: Tensor, up_weight: Tensor, 
     return y.view(*x.shape[:-1], y.shape[-1])
 
 
-SWIGLU_MLP = Op(reference.swiglu_mlp, swiglu_mlp, "mlp")
+SWIGLU_MLP = Op(reference.swiglu_mlp, swiglu_mlp, "mlp", keep=Keep.calls_of("matmul", "mlp_projections"))

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from twinops.fast.backends import running
+from twinops.fast.backends import GLUON, backend_name, running
 from twinops.fast.common.dispatch import custom_op
 from twinops.fast.common.library import as_outputs
+from twinops.fast.mlp.configs import can_fuse
 from twinops.fast.projections.torch import projection_gradients
 from twinops.reference._common import without_autocast
 
@@ -26,6 +27,19 @@ def _activate(gate: Tensor, up: Tensor, backend: str) -> Tensor:
 @_activate.register_fake
 def _allocate_hidden(gate: Tensor, *_: Any) -> Tensor:
     return gate.new_empty(gate.shape)
+
+
+@custom_op("mlp_projections")
+def _project_fused(x: Tensor, gate_weight: Tensor, up_weight: Tensor, backend: str) -> list[Tensor]:
+    if x.numel() == 0 or gate_weight.numel() == 0:
+        return _allocate_projections(x, gate_weight)
+    with running(backend, "mlp", x) as module:
+        return list(module.project(x, gate_weight, up_weight))
+
+
+@_project_fused.register_fake
+def _allocate_projections(x: Tensor, gate_weight: Tensor, *_: Any) -> list[Tensor]:
+    return [x.new_empty(x.shape[0], gate_weight.shape[0]) for _ in range(3)]
 
 
 @custom_op("mlp_backward")
@@ -44,7 +58,10 @@ def _allocate_gradients(dy: Tensor, down_weight: Tensor, gate: Tensor, *_: Any) 
 
 def _project(x: Tensor, gate_weight: Tensor, up_weight: Tensor, backend: str) -> list[Tensor]:
     """Return [gate, up, hidden]."""
-    gate, up = x @ gate_weight.to(x.dtype).T, x @ up_weight.to(x.dtype).T
+    gate_weight, up_weight = gate_weight.to(x.dtype), up_weight.to(x.dtype)
+    if backend_name(backend) == GLUON and can_fuse(x, len(gate_weight)):
+        return _project_fused(x, gate_weight, up_weight, backend)
+    gate, up = x @ gate_weight.T, x @ up_weight.T
     return [gate, up, _activate(gate, up, backend)]
 
 
@@ -73,7 +90,8 @@ class _UpToHidden(torch.autograd.Function):
             *gradients, hidden = _hidden_gradients(dy, down_weight.to(x.dtype), gate, up, ctx.backend)
             ddown = (dy.T @ hidden).to(down_weight.dtype) if ctx.needs_input_grad[3] else None
         del hidden
-        return *projection_gradients(gradients, x, (gate_weight, up_weight), ctx.needs_input_grad[:3]), ddown, None
+        others = projection_gradients(gradients, x, (gate_weight, up_weight), ctx.needs_input_grad[:3], ctx.backend)
+        return *others, ddown, None
 
 
 class _Down(torch.autograd.Function):

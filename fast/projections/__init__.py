@@ -20,8 +20,7 @@ def shared_projections(
 ) -> tuple[Tensor, ...]:
     """Return x @ weight.T for each weight given, in the dtype of x, for x [..., D] and weights [any, D]."""
     weights = check_projections(x, weight0, weight1, weight2, weight3, weight4, weight5)
-    ops.begin_native()
-    return backend.shared_projections(x, weights)
+    return backend.shared_projections(x, weights, ops.dispatch_native("shared_projections", x))
 
 
 SHARED_PROJECTIONS = Op(reference.shared_projections, shared_projections, "projections", native=True)

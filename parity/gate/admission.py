@@ -61,7 +61,8 @@ def _fallbacks(op: str, backend: str) -> list[str]:
     """Return the backends that a refusal offers in place of this one."""
     if op not in OPS or backend in (COMPILED, UNCOMPILED, TORCH):
         return [REFERENCE]
-    return [FAST if ":" in backend else TRITON if backend == GLUON else COMPILED, REFERENCE]
+    has_triton = backend == GLUON and TRITON in OPS[op].kernel_backends
+    return [FAST if ":" in backend else TRITON if has_triton else COMPILED, REFERENCE]
 
 
 class _Admitted:

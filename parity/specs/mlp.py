@@ -92,7 +92,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         ],
         "other widths": [
             guarded(f"{width}, {hidden} and {outputs}", RAGGED | MISCOMPILE, call((19, width), hidden, outputs))
-            for width, hidden, outputs in ((40, 72, 24), (7, 3, 5), (208, 400, 80))
+            for width, hidden, outputs in ((40, 72, 24), (7, 3, 5), (208, 448, 328))
         ],
         "fp32 weights": [] if dtype == torch.float32 else optional(*_hostile(autocast)),
         "large": [

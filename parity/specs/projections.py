@@ -93,6 +93,7 @@ def _call(dtype: torch.dtype, shape: tuple[int, ...], *widths: int, stored: torc
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     call = partial(_call, dtype)
     usual, mixer = call((2, 7, 40), 72, 5), (72, 72, 136, 3, 3, 136)
+    whole = call((2, 7, 40), 72, 136, 8)
     autocast = call((19, 40), *mixer, stored=torch.float32)
     others = dict.fromkeys(("x", *_UPSTREAM), s_[1:])
     apart = isolated("when other samples changed", others, dict.fromkeys((*_OUTPUTS, "dx"), s_[:1]))
@@ -112,6 +113,11 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             ),
         ],
         "six weights": _hostile(call((19, 40), *mixer)),
+        "widths that TMA reads": [
+            *_hostile(whole),
+            *calling_cases(whole, resized(whole, 2, 11), {}, "x", "dy0"),
+            *(guarded(f"{n} rows", RAGGED, call((n, 264), 72, 200, 128, 72, 80, 88)) for n in (1, 129)),
+        ],
         "fp32 weights": [] if dtype == torch.float32 else optional(*_hostile(autocast)),
         "large": [
             many_rows_case(call((3, 16), 72, 5), "x", *_OUTPUTS),

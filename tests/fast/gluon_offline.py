@@ -16,6 +16,8 @@ from twinops.fast.delta_rule import gluon
 from twinops.fast.delta_rule._chunks import ScanCall
 from twinops.fast.kda import gluon as kda
 from twinops.fast.kda._call import DecayGate
+from twinops.fast.mlp import gluon as mlp
+from twinops.fast.projections import gluon as projections
 
 
 def launch_scan(*, group, packed, l2norm):
@@ -34,6 +36,14 @@ def launch_kda():
     kda.backward(call, gate, kda.forward(call, gate, want_final=False)[2], do=q, dfinal=None)
 
 
+def launch_mlp():
+    for hidden in (2816, 12288):  # within L2, and beyond it
+        x, weight = (torch.empty(rows, 1024, dtype=torch.bfloat16) for rows in (128, hidden))
+        gate, up, _ = mlp.project(x, weight, weight)
+        mlp.backward(x, weight.T, gate, up)
+    projections.summed_matmuls([x] * 5, [weight[:1024]] * 5)
+
+
 def assembler_report(ptx):
     with tempfile.TemporaryDirectory() as folder:
         (source := Path(folder, "kernel.ptx")).write_text(ptx)
@@ -49,6 +59,7 @@ if __name__ == "__main__":
 
     with compiling_for(90) as compiled, patch.object(Kernel, "_launch", launch_if_gluon):
         launch_kda()
+        launch_mlp()
         launch_scan(group=1, packed=True, l2norm=True)
         launch_scan(group=2, packed=False, l2norm=False)
     for kernel in dict.fromkeys(compiled):

@@ -8,6 +8,7 @@ import torch
 
 from twinops import fast, reference
 from twinops.errors import UsageError
+from twinops.fast.backends import runs_gluon
 from twinops.fast.op import FastOps
 from twinops.ops import OP_NAMES, Ops, describe_choice, parse_choice
 from twinops.parity import SPECS
@@ -102,6 +103,8 @@ def test_a_choice_pins_single_ops():
 @pytest.mark.parametrize(("choice", "backend"), [("fast", "torch"), ("compiled", "torch"), ("reference", "reference")])
 def test_ops_on_pytorchs_kernels_say_so(choice, backend, device):
     backends = describe_choice(choice, torch.device(device))
-    native = "block_causal_attention", "causal_attention", "dense_attention", "shared_projections"
-    assert [backends.pop(op) for op in native] == [backend] * 4
+    native = "block_causal_attention", "causal_attention", "dense_attention"
+    assert [backends.pop(op) for op in native] == [backend] * 3
+    on_hopper = choice == "fast" and runs_gluon(torch.device(device))
+    assert backends.pop("shared_projections") == ("gluon" if on_hopper else backend)
     assert "torch" not in backends.values()

@@ -9,6 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tests.fast.interpreter import INTERPRETER, kernel_names, require_triton
 from twinops import fast
@@ -17,6 +19,7 @@ from twinops.ops import Ops, describe_choice
 
 CPU = torch.device("cpu")
 OLDEST_TRITON = Path(sys.prefix, "oldest-triton")
+MATMULS = {"hopper_swiglu", "hopper_swiglu_gradients", "hopper_summed_matmuls"}
 
 
 def emulated(pattern, op="gated_delta_rule"):
@@ -33,7 +36,7 @@ def emulated(pattern, op="gated_delta_rule"):
 def test_split_sequences_launch_every_kernel_and_pass():
     verdicts, launched = emulated("^bf16, (packed heads of 128: long segments|heads of 128: cut along time)")
     assert len(verdicts) == 2 and all(line.startswith("pass") for line in verdicts), verdicts
-    assert kernel_names("gluon") - launched == {"hopper_decayed_gradients"}
+    assert kernel_names("gluon") - launched == {"hopper_decayed_gradients", *MATMULS}
 
 
 @pytest.mark.slow
@@ -50,6 +53,24 @@ def test_hostile_values_and_lengths_pass():
     verdicts, launched = emulated(f"{plain}|grouped heads of 128: (tokens in no|empty|scale 0.001|g = -5)")
     assert len(verdicts) == 12 and all(line.startswith("pass") for line in verdicts), verdicts
     assert "hopper_reverse" in launched and "chunk_gradients" not in launched
+
+
+@settings(max_examples=20)
+@given(st.integers(1, 5000), st.integers(1, 4), st.sampled_from([1, 16]), st.integers(1, 7))
+def test_a_matmuls_programs_take_each_block_once(rows, across, band, programs):
+    require_triton()
+    from tests.fast import gluon_emulator
+    from twinops.fast.common import pipeline
+
+    locate, own_blocks = (gluon_emulator.emulated(one.fn) for one in (pipeline.locate, pipeline.own_blocks))
+    taken = []
+    for program in range(programs):
+        gluon_emulator.me.begin(gluon_emulator.Program(program, programs), 0)
+        turns = range(own_blocks(rows, across) + 1)
+        *own, after = (tuple(map(int, locate(turn, rows, across, band))) for turn in turns)
+        assert after[0] >= rows or after[1] >= across  # the backward's loads run ahead
+        taken += own
+    assert sorted(taken) == [(row, n) for row in range(0, rows, 128) for n in range(across)]
 
 
 @pytest.mark.slow
@@ -75,6 +96,8 @@ def test_hopper_gets_gluon_for_the_ops_that_have_it(monkeypatch):
     monkeypatch.setitem(configs.TUNED, (0, 0), configs.HOPPER)
     backends = describe_choice("fast", CPU)
     assert (backends["gated_delta_rule"], backends["rms_norm"]) == ("gluon", "triton")
+    assert (backends["shared_projections"], backends["dense_attention"]) == ("gluon", "torch")
+    assert describe_choice("fast,shared_projections=compiled", CPU)["shared_projections"] == "torch"
     assert describe_choice("fast,gated_delta_rule=triton", CPU)["gated_delta_rule"] == "triton"
 
 

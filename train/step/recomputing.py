@@ -37,7 +37,7 @@ class _MatmulPolicy:
     """
 
     def __init__(self, keeps_scans: bool, keeps_opening: bool) -> None:
-        self._groups = ("attention", "scan") if keeps_scans else ("attention",)
+        self._groups = ("attention", "matmul", "scan") if keeps_scans else ("attention", "matmul")
         self._before_opening = {False, True} if keeps_opening else set()  # by whether the pass is the recomputation
 
     def __call__(self, context: Any, op: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
