@@ -127,7 +127,8 @@ def sample_latent(
     negative = request.negative or negative
 
     def noise() -> Tensor:
-        return torch.randn(1, *shape, generator=generator).to(device)
+        pinned = device.type == "cuda"  # or the copy would wait for the step before, and the GPU then for the host
+        return torch.randn(1, *shape, generator=generator, pin_memory=pinned).to(device, non_blocking=pinned)
 
     def batched(tensors: Mapping[str, Tensor]) -> Conditions:
         tensors = {**tensors, GUIDANCE: torch.tensor(settings.embedded_guidance)}
