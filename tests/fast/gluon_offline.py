@@ -11,6 +11,7 @@ import torch
 import triton
 
 from tests.fast.offline import compiling_for, disassemble, has_broken_descriptor
+from tests.fast.sass import has_unset_descriptor
 from twinops.fast.common.launching import Kernel
 from twinops.fast.delta_rule import gluon
 from twinops.fast.delta_rule._chunks import ScanCall
@@ -63,13 +64,13 @@ if __name__ == "__main__":
         launch_scan(group=1, packed=True, l2norm=True)
         launch_scan(group=2, packed=False, l2norm=False)
     for kernel in dict.fromkeys(compiled):
-        report = assembler_report(kernel.asm["ptx"])
+        report, sass = assembler_report(kernel.asm["ptx"]), disassemble(kernel)
         row = {
             "name": kernel.name,
             "triton": triton.__version__,
             "shared": kernel.metadata.shared,
             "spilled": int(re.search(r"(\d+) bytes spill stores", report)[1]),
             "serialised": "serialized" in report,
-            "broken": has_broken_descriptor(disassemble(kernel)),
+            "broken": has_broken_descriptor(sass) or has_unset_descriptor(sass),
         }
         print(json.dumps(row))
