@@ -25,6 +25,15 @@ def _newest(module: Any, *names: str) -> Any:
     return next(getattr(module, name) for name in names if hasattr(module, name))
 
 
+class _RaggedLayout(gl.NVMMASharedLayout):
+    """Every launch prints each descriptor's layout to find its build, so this one has its text ready."""
+
+    _text = repr(gl.NVMMASharedLayout(128, 16, rank=4))
+
+    def __repr__(self) -> str:
+        return self._text
+
+
 sync_threads = _newest(gl, "barrier", "thread_barrier")
 async_load = _newest(async_copy, "async_load", "async_copy_global_to_shared")
 tma_load = _newest(tma, "async_load", "async_copy_global_to_shared")
@@ -36,6 +45,7 @@ Descriptor: TypeAlias = tma.tensor_descriptor
 TILE = gl.constexpr(64)
 TILE_BYTES = gl.constexpr(64 * 64 * 2)
 THREADS = gl.constexpr(128)
+HAND_OVER = gl.constexpr(1 + THREADS.value)  # the arrivals of one `hand_over`
 MMA = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 LEFT = gl.constexpr(gl.DotOperandLayout(0, MMA.value, 2))
 ROWS = gl.constexpr(gl.SliceLayout(1, MMA.value))  # a number for each row of a tile
@@ -43,7 +53,7 @@ COLUMNS = gl.constexpr(gl.SliceLayout(0, MMA.value))
 COPY = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))  # 16 bytes a thread
 _SWIZZLED = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 _SWIZZLED_FP32 = gl.constexpr(gl.NVMMASharedLayout(128, 32))
-_RAGGED = gl.NVMMASharedLayout(128, 16, rank=4)
+_RAGGED = _RaggedLayout(128, 16, rank=4)
 _FAR = gl.constexpr(2**30)
 
 
@@ -131,6 +141,16 @@ def arrive(barrier: Shared) -> None:
     """Arrive once, when all of this warpgroup has come this far."""
     sync_threads()
     mbarrier.arrive(barrier)
+
+
+@gluon.jit
+def hand_over(barrier: Shared) -> None:
+    """Arrive at a barrier, once this warpgroup's threads are in sync.
+
+    The first thread's arrival orders the accesses of them all. racecheck can miss that, so here each also arrives.
+    """
+    mbarrier.arrive(barrier)
+    async_copy.mbarrier_arrive(barrier, increment_count=False)
 
 
 @gluon.jit

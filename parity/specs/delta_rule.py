@@ -104,6 +104,13 @@ def _burst_then_slow(noise: Tensor) -> Tensor:
     return torch.where(token % 64 < 24, -100.0, -0.01) * noise.sigmoid()
 
 
+def _long_run(noise: Tensor) -> Tensor:
+    """Return unit keys, but for a run in the second chunk that takes its inverse beyond fp16's range."""
+    keys = normalize(noise, dim=-1)
+    keys[:, _CHUNK + 8 : _CHUNK + 24] = noise[:, _CHUNK + 8 : _CHUNK + 24]
+    return keys
+
+
 def _resets(noise: Tensor) -> Tensor:
     return torch.where(noise > 2, -torch.inf, -0.01)
 
@@ -256,6 +263,7 @@ def _hopper_families(adapt: Callable[[Template], Template]) -> dict[str, list[Ca
             *(guarded(f"{n} tokens", RAGGED | WRONG_PATH, resized(plain, 2, n)) for n in (2, 63, 64, 65, 257)),
             Case("beta up to 2", GATE_VALUES, plain, fills={"beta": lambda x: 2 * x.sigmoid()}),
             Case("long keys", MAGNITUDE, resized(plain, 2, 6), fills={"k": times(1)}),
+            Case("long keys in one chunk", MAGNITUDE | WRONG_PATH, plain, fills={"k": _long_run}),
             *strict_only(Case("g = -inf", GATE_VALUES, plain, fills={"g": _resets})),
             *stride_cases(resized(plain, 2, 70), {}, *"qv", "do"),
             race_case(heads(32, 700, (8, 8), normalise=False)),

@@ -51,7 +51,7 @@ def test_a_decay_by_channel_passes():
 def test_hostile_values_and_lengths_pass():
     plain = "with no norm: (bursts|g near|g = -inf|long keys|beta up|(2|64|65) tokens)"
     verdicts, launched = emulated(f"{plain}|grouped heads of 128: (tokens in no|empty|scale 0.001|g = -5)")
-    assert len(verdicts) == 12 and all(line.startswith("pass") for line in verdicts), verdicts
+    assert len(verdicts) == 13 and all(line.startswith("pass") for line in verdicts), verdicts
     assert "hopper_reverse" in launched and "chunk_gradients" not in launched
 
 

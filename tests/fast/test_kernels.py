@@ -256,6 +256,7 @@ def test_an_old_triton_fails_where_nothing_else_tests_the_kernels(monkeypatch, v
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer, from the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_sanitizer_finds_nothing(tool):
+    """On Hopper, racecheck 2025.3 fails this falsely: it loses a block's barrier that follows a warpgroup's."""
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1", sys.executable, "-m", "tests.fast.ragged"]
     # In the caching allocator's large blocks, a stray access would look valid.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

@@ -14,14 +14,15 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup
 
 from twinops.fast.common.hopper import (
     COPY,
+    HAND_OVER,
     TILE,
     TILE_BYTES,
     Descriptor,
     allocate_barriers,
     allocate_tiles,
-    arrive,
     fetch,
     finish_sending,
+    hand_over,
     matmul,
     operand,
     pair,
@@ -29,6 +30,7 @@ from twinops.fast.common.hopper import (
     publish,
     rounded,
     send,
+    sync_threads,
     transposed,
 )
 from twinops.fast.common.launching import Kernel
@@ -50,7 +52,7 @@ from twinops.fast.delta_rule.gluon.chunks import (
     triangles_at,
     zero_state,
 )
-from twinops.fast.delta_rule.gluon.prepare import allocate_scratch, load_gates, prepare_chunk, store_gates
+from twinops.fast.delta_rule.gluon.prepare import load_gates, prepare_chunk, store_gates
 from twinops.fast.delta_rule.gluon.scans import LOWER, STAGES, UPPER, Ring, start_errors, start_update, wait_for
 from twinops.fast.delta_rule.triton.chunks import A_RESIDUAL, Q_IN, A, P
 
@@ -70,20 +72,20 @@ def _fetch_half(ring: Ring, piece: Piece, chunk: gl.tensor, sources: gl.tuple, H
         fetch(v_in, row, rows, piece.head * WIDTH + HALF * TILE, ring.v.index(tile), loaded)
         if HALF == LOWER:
             store_gates(load_gates(gates_in, piece, chunk), ring.factors.index(chunk % STAGES))
-            arrive(loaded)
+            sync_threads()
+            hand_over(loaded)
 
 
 @gluon.jit
 def _prepare_chunks(ring: Ring, piece: Piece, scale: gl.tensor, L2NORM: gl.constexpr) -> None:
-    scratch = allocate_scratch(L2NORM)
     for chunk in range(gl.cdiv(piece.length, TILE)):
         if chunk >= _PREPARED:
             wait_for(ring.done, chunk - _PREPARED)
         stage = chunk % STAGES
         factors, triangles = ring.factors.index(stage), triangles_at(ring.triangles, chunk % _PREPARED)
         wait_for(ring.loaded, chunk)
-        prepare_chunk(pair(ring.q, stage), pair(ring.k, stage), scale, factors, triangles, scratch, chunk, L2NORM)
-        mbarrier.arrive(ring.prepared.index(stage))
+        prepare_chunk(pair(ring.q, stage), pair(ring.k, stage), scale, factors, triangles, chunk, L2NORM)
+        hand_over(ring.prepared.index(stage))
 
 
 @gluon.jit
@@ -137,7 +139,7 @@ def _scan(
             save_triangle(triangles_out, block, A_RESIDUAL, triangles[A_RESIDUAL])
         left, right = warpgroup_mma_wait(0, updating)
         finish_sending()
-        mbarrier.arrive(ring.done.index(stage))
+        hand_over(ring.done.index(stage))
     if final is not None:
         store_state((left, right), final, gl.where(piece.after < 0, piece.sequence, -1), piece, HALF)
 
@@ -194,8 +196,8 @@ def hopper_forward(
         return
     ring = Ring(
         allocate_tiles(2 * STAGES), allocate_tiles(2 * STAGES), allocate_tiles(2 * STAGES),
-        allocate_tiles(PARTS * _PREPARED), allocate_factors(STAGES), allocate_barriers(STAGES, 3),
-        allocate_barriers(STAGES, 1), allocate_barriers(STAGES, 2),
+        allocate_tiles(PARTS * _PREPARED), allocate_factors(STAGES), allocate_barriers(STAGES, 2 + HAND_OVER),
+        allocate_barriers(STAGES, HAND_OVER), allocate_barriers(STAGES, 2 * HAND_OVER),
     )  # fmt: skip
     sources = q_in, k_in, v_in, (g_in, beta_in)
     publish()

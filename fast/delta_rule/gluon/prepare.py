@@ -4,8 +4,9 @@ A = (I + lower)^-1 comes from doubling diagonal blocks: with X the inverse of th
 them join, X + X J X is the inverse of blocks twice as large. Up to 16, each warp does that for its own block, in
 registers. The last two doublings are matmuls of whole tiles.
 
-Unit keys keep A near 1, so fp16 has the range for it. Other keys need bf16's range, and a matrix is then the sum of two
-parts in bf16, which takes three matmuls for one.
+Unit keys keep A near 1, so fp16 has the range for it. Without the L2 norm, each chunk decides for itself: the norm of A
+is at most exp((1 + sum(lower^2)) / 2), by Carleman's inequality. Where that sum is large, as for long or repeated keys,
+a matrix is the sum of two parts in bf16, which takes three matmuls for one.
 """
 
 import triton.experimental.gluon.language as gl
@@ -53,16 +54,16 @@ from twinops.fast.delta_rule.gluon.chunks import (
     save_triangle,
     triangles_at,
 )
-from twinops.fast.delta_rule.triton.chunks import BETA, HIGH, K_IN, K_OUT, L2_EPS, LOW, Q_IN, RK, RQ, A
+from twinops.fast.delta_rule.triton.chunks import BETA, HIGH, L2_EPS, LOW, Q_IN, RK, A
 
 _GATES = gl.constexpr(gl.BlockedLayout([2], [32], [4], [0]))  # each warp has them all
 _BLOCKS = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))  # [warp, 16, 16]
 _ROUNDING = gl.constexpr(1.5 * 2**15)  # adding it leaves multiples of 2^-8, whose sum over a chunk is exact
-
-
-@gluon.jit
-def allocate_scratch(L2NORM: gl.constexpr) -> Shared:
-    return allocate_tiles(2, gl.float16 if L2NORM else gl.bfloat16)
+_MOST_SQUARES = gl.constexpr(16.0)  # then A is below 4,915
+# Four vectors, of which each of the four threads that share a row has one.
+_FOUR = gl.constexpr(
+    gl.DistributedLinearLayout([[0, 8]], [[1, 0], [2, 0], [0, 1], [0, 2], [0, 4]], [[0, 16], [0, 32]], [], [4, 64])
+)
 
 
 @gluon.jit
@@ -94,8 +95,8 @@ def store_gates(gates: gl.tuple, factors: Shared) -> None:
 
 
 @gluon.jit
-def _parts(x: gl.tensor, UNIT: gl.constexpr) -> gl.tuple:
-    if UNIT:
+def _parts(x: gl.tensor, FP16: gl.constexpr) -> gl.tuple:
+    if FP16:
         parts: gl.tuple = (rounded(x, gl.float16),)
     else:
         high = rounded(x)
@@ -149,17 +150,17 @@ def _apart() -> gl.tensor:
 
 
 @gluon.jit
-def _invert_blocks(blocks: gl.tensor, UNIT: gl.constexpr) -> gl.tensor:
+def _invert_blocks(blocks: gl.tensor, FP16: gl.constexpr) -> gl.tensor:
     """Return a tile with the inverses of I - blocks on its diagonal."""
     row, column = positions()
     apart = _apart()
     zeros = gl.zeros([4, 16, 16], gl.float32, _BLOCKS)
     identity = gl.where(apart == 0, 1.0, zeros)
     inverse = gl.where(apart == 1, blocks, identity)
-    transpose = _block_products(_parts(identity, UNIT)[:1], _parts(inverse, UNIT), zeros)
+    transpose = _block_products(_parts(identity, FP16)[:1], _parts(inverse, FP16), zeros)
     for level in gl.static_range(1, 4):
-        joins = _parts(gl.where(apart >> level == 1, blocks, 0.0), UNIT)
-        held, half_done = _parts(inverse, UNIT), _parts(_block_products(_parts(transpose, UNIT), joins, zeros), UNIT)
+        joins = _parts(gl.where(apart >> level == 1, blocks, 0.0), FP16)
+        held, half_done = _parts(inverse, FP16), _parts(_block_products(_parts(transpose, FP16), joins, zeros), FP16)
         inverse = _block_products(held, half_done, inverse)
         if level < 3:
             transpose = _block_products(half_done, held, transpose)
@@ -169,19 +170,38 @@ def _invert_blocks(blocks: gl.tensor, UNIT: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _join_blocks(inverse: gl.tensor, joining_tiles: gl.tuple, inverse_tiles: gl.tuple, UNIT: gl.constexpr) -> gl.tensor:
+def _join_blocks(inverse: gl.tensor, joining_tiles: gl.tuple, inverse_tiles: gl.tuple, FP16: gl.constexpr) -> gl.tensor:
     """Return (I - joining)^-1, given the inverse of its diagonal blocks of 16."""
     row, column = positions()
     for level in gl.static_range(4, 6):
-        held = _parts(inverse, UNIT)
+        held = _parts(inverse, FP16)
         _store_parts(inverse_tiles, held)
         publish()
         left = warpgroup_mma_wait(0, [_tile_product(held, joining_tiles, None)])
         joins = (column >> level & 1 == 0) & (row >> level == (column >> level) + 1)
-        left = _parts(gl.where(joins, left, 0.0), UNIT)
+        left = _parts(gl.where(joins, left, 0.0), FP16)
         inverse = warpgroup_mma_wait(0, [_tile_product(left, inverse_tiles, inverse)])
         sync_threads()
     return inverse
+
+
+@gluon.jit
+def _invert(joining: gl.tensor, triangles: gl.tuple, zero: gl.tensor, FP16: gl.constexpr) -> gl.tensor:
+    """Return (I - joining)^-1, computed in fp16 or in two parts, which use the tiles of A."""
+    spare = pair(allocate_tiles(2, gl.float16 if FP16 else gl.bfloat16), zero)
+    joining_tiles, inverse_tiles = (spare[:1], spare[1:]) if FP16 else (spare, triangles[1:])
+    _store_parts(joining_tiles, _parts(joining, FP16))
+    return _join_blocks(_invert_blocks(_diagonal_blocks(joining), FP16), joining_tiles, inverse_tiles, FP16)
+
+
+@gluon.jit
+def _store_first_factors(vectors: gl.tuple, factors: Shared) -> None:
+    """Store Q_IN, K_IN, K_OUT and RQ at once, with one thread for each number."""
+    which, four = gl.arange(0, 4, gl.SliceLayout(1, _FOUR))[:, None], gl.zeros([4, TILE], gl.float32, _FOUR)
+    for index in gl.static_range(4):
+        vector = gl.convert_layout(vectors[index], gl.SliceLayout(0, _FOUR), assert_trivial=True)
+        four = gl.where(which == index, vector[None, :], four)
+    factors.slice(Q_IN * TILE, 4 * TILE).store(four.reshape([4 * TILE]))
 
 
 @gluon.jit
@@ -197,7 +217,6 @@ def prepare_chunk(
     scale: gl.tensor,
     factors: Shared,
     triangles: gl.tuple,
-    scratch: Shared,
     chunk: gl.tensor,
     L2NORM: gl.constexpr,
 ) -> None:
@@ -212,27 +231,22 @@ def prepare_chunk(
         kk = warpgroup_mma_wait(0, [kk])
         rq = gl.full([TILE], 1.0, gl.float32, ROWS)
         rk = rq
-    factor(factors, RQ).store(rq)
     factor(factors, RK).store(rk)
     sync_threads()
 
+    gamma, rho_beta = gl.exp2(for_rows(factors, HIGH)), decay_to_end(factors) * for_rows(factors, BETA)
+    _store_first_factors((scale * gamma * rq, gamma * rk, rho_beta * rk, rq), factors)
     i, j = diagonal_sides(hidden_zero(chunk, 0))
     decay_beta = decay_mask(factors, i >= j) * (for_columns(factors, BETA) * for_columns(factors, RK))
-    if L2NORM:
-        qk = inner_products(q, k)
-    gamma, rho_beta = gl.exp2(for_rows(factors, HIGH)), decay_to_end(factors) * for_rows(factors, BETA)
-    factor(factors, Q_IN).store(scale * gamma * rq)
-    factor(factors, K_IN).store(gamma * rk)
-    factor(factors, K_OUT).store(rho_beta * rk)
+    qk = inner_products(q, k)
     joining = gl.where(i > j, kk * decay_beta * -rk[:, None], 0.0)
-    spare = pair(scratch, hidden_zero(chunk, 0))
-    joining_tiles, inverse_tiles = (spare[:1], spare[1:]) if L2NORM else (spare, triangles[1:])
-    _store_parts(joining_tiles, _parts(joining, L2NORM))
-    blocks = _diagonal_blocks(joining)
-    if not L2NORM:  # two parts left no registers for it
-        qk = inner_products(q, k)
+    fits_fp16 = L2NORM or gl.sum(gl.sum(joining * joining, 1), 0) <= _MOST_SQUARES
     triangles[0].store(rounded(warpgroup_mma_wait(0, [qk]) * decay_beta * (scale * rq)[:, None]))
-    inverse = _join_blocks(_invert_blocks(blocks, L2NORM), joining_tiles, inverse_tiles, L2NORM)
+    # The zeros differ, since ptxas 12.8 can make a descriptor that both sides share on one side only.
+    if L2NORM or fits_fp16:
+        inverse = _invert(joining, triangles, hidden_zero(chunk, 0), True)
+    else:
+        inverse = _invert(joining, triangles, hidden_zero(chunk, 1), False)
     _store_parts(triangles[1:], _parts(inverse, False))
     publish()
 
@@ -260,7 +274,7 @@ def hopper_prepare(
     """Write what `hopper_maps` reads of each piece that ends at a boundary. `SHARING` programs take turns on one."""
     split = sequences, tokens, piece_len, boundaries
     piece = own_piece(gl.program_id(0) // SHARING, cu_seqlens, None, split, heads, group, True)
-    inputs, tiles, scratch = allocate_tiles(4), allocate_tiles(PARTS), allocate_scratch(L2NORM)
+    inputs, tiles = allocate_tiles(4), allocate_tiles(PARTS)
     factors, loaded = allocate_factors(1).index(0), allocate_barriers(1, 1).index(0)
     publish()
     for chunk in range(gl.program_id(0) % SHARING, gl.cdiv(piece.length, TILE), SHARING):
@@ -272,7 +286,7 @@ def hopper_prepare(
         fetch_pair(q_in, row, rows, piece.key_column, q, loaded)
         store_gates(load_gates((g_in, beta_in), piece, chunk), factors)
         mbarrier.wait(loaded, chunk // SHARING & 1)
-        prepare_chunk(q, k, scale, factors, triangles, scratch, chunk, L2NORM)
+        prepare_chunk(q, k, scale, factors, triangles, chunk, L2NORM)
         for part in gl.static_range(A, PARTS):
             save_triangle(triangles_out, block_of(piece, chunk), part, triangles[part])
         save_factors(factors_out, block_of(piece, chunk), factors)
