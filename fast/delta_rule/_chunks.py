@@ -46,6 +46,12 @@ class Chunks(NamedTuple):
     maps: Tensor  # [boundaries, HV, K, K]: the M of the piece that ends there
 
 
+class Split(NamedTuple):
+    chunk: int
+    piece_len: int  # the tokens of one program's share of the work, in whole chunks
+    boundaries: int  # an upper bound on the number of places where sequences are split
+
+
 def is_one_token(call: ScanCall) -> bool:
     return call.cu_seqlens is None and call.q.shape[1] == 1
 
@@ -58,25 +64,20 @@ def count_slots(call: ScanCall, chunk: int) -> int:
     return tokens // chunk + call.cu_seqlens.shape[0] - 1
 
 
-def piece_length(call: ScanCall) -> int:
-    """Return the tokens of one program's share of the work, in whole chunks. A sequence of over two is split."""
+def split_along_time(call: ScanCall) -> Split:
+    """Return how sequences are split, without reading `cu_seqlens`. A sequence of over two pieces is."""
     config, (batch, tokens, heads, values) = config_for(call.q), call.v.shape
     work, share = batch * tokens * heads * ((values + 127) // 128), config.concurrent_scans * config.chunk
     larger: Any = max if isinstance(work, int) else torch.sym_max  # which is slow, but adds no guard to a trace
-    return larger((work + share - 1) // share * config.chunk, _SHORTEST_PIECE)
-
-
-def count_boundaries(call: ScanCall) -> int:
-    """Return an upper bound on the number of places where sequences are split."""
-    (batch, tokens), piece_len = call.q.shape[:2], piece_length(call)
-    smaller: Any = min if isinstance(piece_len, int) else torch.sym_min
+    smaller: Any = min if isinstance(work, int) else torch.sym_min
+    piece_len = larger((work + share - 1) // share * config.chunk, _SHORTEST_PIECE)
     is_split = smaller((tokens - 1) // (2 * piece_len), 1)
-    return (batch * tokens - 1) // piece_len * is_split if batch * tokens else 0
+    return Split(config.chunk, piece_len, (batch * tokens - 1) // piece_len * is_split if batch * tokens else 0)
 
 
-def allocate_chunks(call: ScanCall) -> Chunks:
-    q, chunk, (_, heads, keys, values) = call.q, config_for(call.q).chunk, call.state_shape
-    slots, boundaries = count_slots(call, chunk), count_boundaries(call)
+def allocate_chunks(call: ScanCall, split: Split | None = None) -> Chunks:
+    q, (chunk, _, boundaries), (_, heads, keys, values) = call.q, split or split_along_time(call), call.state_shape
+    slots = count_slots(call, chunk)
     dtype, parts = (torch.bfloat16, 3) if q.dtype == torch.bfloat16 else (torch.float32, 2)
     return Chunks(
         triangles=q.new_empty(slots, heads, parts, chunk * (chunk + 8) // 2, dtype=dtype),

@@ -26,6 +26,7 @@ from twinops.fast.delta_rule.triton.gradients import TERMS
 # Three warpgroups fill a multiprocessor's registers. A kernel then moves them to the warpgroups that need them.
 _WARPGROUPS = 3
 _LAUNCH = {"num_warps": 4, "maxnreg": 168}
+_JOIN_STAGES = 3
 
 
 def _serves(call: ScanCall) -> bool:
@@ -33,25 +34,25 @@ def _serves(call: ScanCall) -> bool:
     return is_wide and call.q.dtype == torch.bfloat16 and not is_one_token(call)
 
 
-class _Launcher(triton.Launcher):
+def _tiles(x: Tensor) -> object:
+    return ragged_tiles(as_rows(x, 2))
+
+
+class _Launcher(triton.BaseLauncher):
     def __init__(self, call: ScanCall) -> None:
         super().__init__(call)
-        self.q_tiles, self.k_tiles, self.v_tiles = map(ragged_tiles, (self.q, self.k, self.v))
+        self.q_tiles, self.k_tiles, self.v_tiles = _tiles(call.q), _tiles(call.k), _tiles(call.v)
         self.sizes = self.sequences, self.tokens, self.piece_len, self.boundaries, self.heads, self.group
-        self.all_pieces, self.split_pieces = (
-            (self.boundaries + self.sequences) * self.heads,
-            self.boundaries * self.heads,
-        )
-
-    def tiles(self, x: Tensor) -> object:
-        return ragged_tiles(x.view(self.rows, -1))
+        self.all_pieces = (self.boundaries + self.sequences) * self.heads
+        self.split_pieces = self.boundaries * self.heads
 
 
 def forward(call: ScanCall, want_final: bool) -> tuple[Tensor, Tensor | None, list[Tensor]]:
     """Return (o, the final state, what the backward needs)."""
     if not _serves(call):
         return triton.forward(call, want_final)
-    scan, chunks, o = _Launcher(call), allocate_chunks(call), call.v.new_empty(call.v.shape)
+    scan, o = _Launcher(call), call.v.new_empty(*call.v.shape)
+    chunks = allocate_chunks(call, scan.split)
     final = o.new_empty(call.state_shape, dtype=torch.float32) if want_final else None
     if scan.boundaries:
         hopper_prepare[(scan.split_pieces * _WARPGROUPS,)](
@@ -62,10 +63,10 @@ def forward(call: ScanCall, want_final: bool) -> tuple[Tensor, Tensor | None, li
             scan.k_tiles, scan.v_tiles, chunks.triangles, chunks.factors, scan.cu_seqlens, scan.initial,
             chunks.boundary_states, chunks.maps, *scan.sizes, **_LAUNCH,
         )  # fmt: skip
-        scan.join(chunks.boundary_states, chunks.maps, reverse=False)
+        scan.join(chunks.boundary_states, chunks.maps, reverse=False, stages=_JOIN_STAGES)
     hopper_forward[(scan.all_pieces,)](
         scan.q_tiles, scan.k_tiles, scan.v_tiles, scan.g, scan.beta, scan.cu_seqlens, scan.order, scan.initial,
-        chunks.boundary_states, scan.tiles(o), o, final, chunks.triangles, chunks.factors, call.scale, *scan.sizes,
+        chunks.boundary_states, _tiles(o), o, final, chunks.triangles, chunks.factors, call.scale, *scan.sizes,
         L2NORM=call.l2norm, **_LAUNCH,
     )  # fmt: skip
     return o, final, list(chunks)
@@ -79,16 +80,17 @@ def backward(
     if not _serves(call) or call.initial is not None or dfinal is not None:
         return triton.backward(call, saved, do, dfinal)
     scan, chunks = _Launcher(call), Chunks(*saved)
-    do_tiles, boundary_dstates = ragged_tiles(as_rows(do, 2)), torch.empty_like(chunks.boundary_states)
+    dq = call.v.new_empty(*call.v.shape)
+    dk, dv = torch.empty_like(dq), torch.empty_like(dq)
+    do_tiles, dq_tiles, dk_tiles, dv_tiles = _tiles(do), _tiles(dq), _tiles(dk), _tiles(dv)
+    boundary_dstates = torch.empty_like(chunks.boundary_states)
+    first_states = ragged_tiles(dv.new_empty(max(scan.boundaries, 1) * WIDTH.value, scan.heads * WIDTH.value))
     if scan.boundaries:
         hopper_reverse_maps[(scan.split_pieces,)](
             scan.q_tiles, scan.k_tiles, do_tiles, chunks.triangles, chunks.factors, scan.cu_seqlens, boundary_dstates,
             *scan.sizes, **_LAUNCH,
         )  # fmt: skip
         scan.join(boundary_dstates, chunks.maps, reverse=True)
-    dq, dk, dv = (call.v.new_empty(call.v.shape) for _ in range(3))
-    dq_tiles, dk_tiles, dv_tiles = map(scan.tiles, (dq, dk, dv))
-    first_states = ragged_tiles(dv.new_empty(max(scan.boundaries, 1) * WIDTH.value, scan.heads * WIDTH.value))
     hopper_states[(scan.all_pieces,)](
         scan.k_tiles, scan.v_tiles, chunks.triangles, chunks.factors, scan.cu_seqlens, scan.order,
         chunks.boundary_states, dv_tiles, dq_tiles, dk_tiles, first_states, *scan.sizes, **_LAUNCH,
@@ -103,7 +105,7 @@ def backward(
     )  # fmt: skip
     dg, dbeta = scan.gates(chunks, terms, dq, dk, dv)
     if scan.group > 1:
-        dq = scan.finish(dq.view(torch.float16), scan.q, False, dq_scales)
+        dq = scan.finish(dq.view(torch.float16), None, False, dq_scales)
         del dq_tiles  # frees the value heads' shares
-        dk = scan.finish(dk.view(torch.float16), scan.k, False, dk_scales)
+        dk = scan.finish(dk.view(torch.float16), None, False, dk_scales)
     return dq, dk, dv, dg, dbeta, None

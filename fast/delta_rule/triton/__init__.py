@@ -33,20 +33,14 @@ from torch import Tensor
 from twinops.fast.common.configs import Tile
 from twinops.fast.common.kernels import longest_first
 from twinops.fast.common.launching import aligned, aligned_or_none, as_rows, ceil_div, next_power_of_2
-from twinops.fast.delta_rule._chunks import (
-    Chunks,
-    ScanCall,
-    allocate_chunks,
-    count_boundaries,
-    is_one_token,
-    piece_length,
-)
+from twinops.fast.delta_rule._chunks import Chunks, ScanCall, allocate_chunks, is_one_token, split_along_time
 from twinops.fast.delta_rule.configs import ScanConfig, config_for
 from twinops.fast.delta_rule.triton.chunks import prepare_chunks, tile_source
 from twinops.fast.delta_rule.triton.gradients import TERMS, chunk_gradients, gate_gradients, join_gradients
 from twinops.fast.delta_rule.triton.scans import join_pieces, one_token, scan_forward, scan_reverse
 
 _FINISH_ROWS = 16
+_GATE_HEADS = 8  # a token's gates of this many fill a sector of memory
 DECODE_BLOCK_V = 32
 _JOIN_BLOCK_V, _JOIN_MAP_ELEMENTS = 16, 128 * 64
 
@@ -65,20 +59,54 @@ class _Backward(NamedTuple):
     dinitial: Tensor | None
 
 
-class Launcher:
-    """One call's tensors as the kernels take them, with a method that launches each kernel."""
+class BaseLauncher:
+    """One call's sizes and gates, and the launches that the Gluon backend shares."""
 
-    def __init__(self, call: ScanCall, config: ScanConfig | None = None) -> None:
-        self.call, self.config = call, config or config_for(call.q)
-        self.q, self.k, self.v = as_rows(call.q, 2), as_rows(call.k, 2), as_rows(call.v, 2)
+    def __init__(self, call: ScanCall) -> None:
+        self.call, self.split = call, split_along_time(call)
         self.g, self.beta = aligned(call.g), aligned(call.beta)
         self.initial, self.cu_seqlens = aligned_or_none(call.initial), aligned_or_none(call.cu_seqlens)
         batch, self.tokens, self.key_heads, self.key_size = call.q.shape
         self.order = None if self.cu_seqlens is None else longest_first(self.cu_seqlens, self.tokens)
         self.sequences, self.heads, _, self.value_size = call.state_shape
         self.rows, self.group = batch * self.tokens, self.heads // self.key_heads
-        self.piece_len, self.boundaries = piece_length(call), count_boundaries(call)
+        _, self.piece_len, self.boundaries = self.split
         self.block_k = next_power_of_2(self.key_size, at_least=16)
+
+    def join(self, boundary_states: Tensor, maps: Tensor, *, reverse: bool, stages: int = 1) -> None:
+        join_pieces[(self.boundaries * self.heads * ceil_div(self.value_size, _JOIN_BLOCK_V),)](
+            boundary_states, maps, self.cu_seqlens, self.sequences, self.tokens, self.piece_len, self.boundaries,
+            self.heads, REVERSE=reverse, K=self.key_size, V=self.value_size, BLOCK_K=self.block_k,
+            BLOCK_INNER=min(self.block_k, _JOIN_MAP_ELEMENTS // self.block_k), BLOCK_V=_JOIN_BLOCK_V,
+            STAGES=stages, num_warps=8, num_stages=1,
+        )  # fmt: skip
+
+    def gates(self, chunks: Chunks, terms: Tensor, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor, Tensor]:
+        dg, dbeta = torch.empty_like(self.g), torch.empty_like(self.beta)
+        gate_gradients[(terms.shape[0] * ceil_div(self.heads, _GATE_HEADS),)](
+            terms, chunks.factors, self.beta, self.cu_seqlens, dg, dbeta, dq, dk, dv,
+            self.sequences, self.tokens, self.heads, K=self.key_size, V=self.value_size, CHUNK=self.split.chunk,
+            HEADS=_GATE_HEADS, num_warps=4,
+        )  # fmt: skip
+        return dg, dbeta
+
+    def finish(self, partial: Tensor, x: Tensor | None, l2norm: bool, row_scales: Tensor | None = None) -> Tensor:
+        """Return the gradient of q or k from that of each value head. Only the L2 norm reads x, which is their rows."""
+        dx = self.call.q.new_empty(*self.call.q.shape)
+        join_gradients[(ceil_div(self.rows, _FINISH_ROWS) * self.key_heads,)](
+            partial, x, dx, 0 if x is None else x.stride(0), self.rows, self.key_heads, self.group, L2NORM=l2norm,
+            K=self.key_size, ROWS=_FINISH_ROWS, BLOCK_K=self.block_k, row_scales=row_scales,
+        )  # fmt: skip
+        return dx
+
+
+class Launcher(BaseLauncher):
+    """One call's tensors as the kernels take them, with a method that launches each kernel."""
+
+    def __init__(self, call: ScanCall, config: ScanConfig | None = None) -> None:
+        super().__init__(call)
+        self.config = config or config_for(call.q)
+        self.q, self.k, self.v = as_rows(call.q, 2), as_rows(call.k, 2), as_rows(call.v, 2)
         self.tma = self.config.tma and all(
             size == next_power_of_2(size, at_least=64) for size in (self.key_size, self.value_size)
         )
@@ -94,7 +122,7 @@ class Launcher:
 
     def prepare(self, o: Tensor) -> Chunks:
         """Return A, P and the factors of every chunk, and the state at every boundary."""
-        chunks, config = allocate_chunks(self.call), self.config
+        chunks, config = allocate_chunks(self.call, self.split), self.config
         prepare_chunks[(chunks.factors.shape[0] * self.heads,)](
             self.q, self.k, self.g, self.beta, self.cu_seqlens, chunks.triangles, chunks.factors, o, self.q.stride(0),
             self.k.stride(0), self.call.scale, self.sequences, self.tokens, self.heads, self.group,
@@ -160,14 +188,6 @@ class Launcher:
             BLOCK_V=block_v, STAGES=tile.stages, num_warps=tile.warps, **self._by_channel(),
         )  # fmt: skip
 
-    def join(self, boundary_states: Tensor, maps: Tensor, *, reverse: bool) -> None:
-        join_pieces[(self.boundaries * self.heads * ceil_div(self.value_size, _JOIN_BLOCK_V),)](
-            boundary_states, maps, self.cu_seqlens, self.sequences, self.tokens, self.piece_len, self.boundaries,
-            self.heads, REVERSE=reverse, K=self.key_size, V=self.value_size, BLOCK_K=self.block_k,
-            BLOCK_INNER=min(self.block_k, _JOIN_MAP_ELEMENTS // self.block_k), BLOCK_V=_JOIN_BLOCK_V,
-            num_warps=8, num_stages=1,
-        )  # fmt: skip
-
     def gradients(self, chunks: Chunks, heads: range, back: _Backward) -> None:
         tile = self._fit(self.config.gradients)
         # On Hopper, the assembler of Triton 3.6 can make a wrong address for a narrower tile of keys.
@@ -182,24 +202,6 @@ class Launcher:
             DTYPE=tl.bfloat16 if back.e.dtype == torch.bfloat16 else tl.float32, K=self.key_size, V=self.value_size,
             CHUNK=self.config.chunk, BLOCK_K=block_k, BLOCK_V=block_v, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
-
-    def gates(self, chunks: Chunks, terms: Tensor, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor, Tensor]:
-        dg, dbeta = torch.empty_like(self.g), torch.empty_like(self.beta)
-        gate_gradients[(terms.shape[0] * self.heads,)](
-            terms, chunks.factors, self.beta, self.cu_seqlens, dg, dbeta, dq, dk, dv,
-            self.sequences, self.tokens, self.heads, K=self.key_size, V=self.value_size, CHUNK=self.config.chunk,
-            num_warps=1,
-        )  # fmt: skip
-        return dg, dbeta
-
-    def finish(self, partial: Tensor, x: Tensor, l2norm: bool, row_scales: Tensor | None = None) -> Tensor:
-        """Return the gradient of x, which is q or k, from that of each value head."""
-        dx = x.new_empty(self.call.q.shape)
-        join_gradients[(ceil_div(self.rows, _FINISH_ROWS) * self.key_heads,)](
-            partial, x, dx, x.stride(0), self.rows, self.key_heads, self.group, L2NORM=l2norm,
-            K=self.key_size, ROWS=_FINISH_ROWS, BLOCK_K=self.block_k, row_scales=row_scales,
-        )  # fmt: skip
-        return dx
 
     def _by_channel(self) -> dict[str, Any]:
         """Return the scans' arguments for a decay by channel, which this rule does not have."""

@@ -250,32 +250,35 @@ def gate_gradients(
     K: tl.constexpr,
     V: tl.constexpr,
     CHUNK: tl.constexpr,
+    HEADS: tl.constexpr,
 ) -> None:
-    """Write dg and dbeta. Tokens in no segment get their zeros here, in every gradient."""
-    slot, head = tl.program_id(0) // heads, tl.program_id(0) % heads
+    """Write a chunk's dg and dbeta for `HEADS` heads. Tokens in no segment get their zeros here, in every gradient."""
+    slot, first = tl.program_id(0) // tl.cdiv(heads, HEADS), tl.program_id(0) % tl.cdiv(heads, HEADS) * HEADS
     start, length = chunk_span(cu_seqlens, slot, sequences, tokens, CHUNK)
+    count = tl.minimum(heads - first, HEADS)
     if cu_seqlens is not None:
-        zero_padding(dq, cu_seqlens, slot, head, heads, sequences, tokens, K, CHUNK)
-        zero_padding(dk, cu_seqlens, slot, head, heads, sequences, tokens, K, CHUNK)
-        zero_padding(dv, cu_seqlens, slot, head, heads, sequences, tokens, V, CHUNK)
-        zero_padding(dg_out, cu_seqlens, slot, head, heads, sequences, tokens, 1, CHUNK)
-        zero_padding(dbeta_out, cu_seqlens, slot, head, heads, sequences, tokens, 1, CHUNK)
+        for head in range(first, first + count):
+            zero_padding(dq, cu_seqlens, slot, head, heads, sequences, tokens, K, CHUNK)
+            zero_padding(dk, cu_seqlens, slot, head, heads, sequences, tokens, K, CHUNK)
+            zero_padding(dv, cu_seqlens, slot, head, heads, sequences, tokens, V, CHUNK)
+            zero_padding(dg_out, cu_seqlens, slot, head, heads, sequences, tokens, 1, CHUNK)
+            zero_padding(dbeta_out, cu_seqlens, slot, head, heads, sequences, tokens, 1, CHUNK)
     if length <= 0:
         return
 
-    block = tl.program_id(0).to(tl.int64)
+    block = slot.to(tl.int64) * heads + first + tl.minimum(tl.arange(0, HEADS), count - 1)[:, None]
     terms += block * (TERMS * CHUNK)
-    at, token = start * heads + head, tl.arange(0, CHUNK)
-    beta = load_gate(beta_in + at, heads, length, CHUNK)
+    at = start * heads + first
+    beta = tl.trans(load_tile(beta_in + at, heads, length, count, CHUNK, HEADS)).to(tl.float32)
     column_sum, to_state = load_factor(terms, COLUMN_SUM, CHUNK), load_factor(terms, TO_STATE, CHUNK)
-    _, to_state_before = tl.associative_scan((beta * to_state, tl.zeros_like(to_state)), 0, _exclusive_add)
+    _, to_state_before = tl.associative_scan((beta * to_state, tl.zeros_like(to_state)), 1, _exclusive_add)
     row_sum = load_factor(terms, ROW_SUM, CHUNK) - load_factor(terms, FROM_STATE, CHUNK)
-    dg = tl.cumsum(row_sum - beta * column_sum, 0, reverse=True)
+    dg = tl.cumsum(row_sum - beta * column_sum, 1, reverse=True)
     gamma_last = tl.exp2(load_last(factors + block * (FACTORS * CHUNK), HIGH, CHUNK))
     dg += to_state_before + gamma_last * tl.load(terms + STATE_DOT * CHUNK)
     dbeta = load_factor(terms, DIAGONAL, CHUNK) + column_sum + to_state
-    tl.store(dg_out + at + token * heads, dg.to(dg_out.dtype.element_ty), mask=token < length)
-    tl.store(dbeta_out + at + token * heads, dbeta.to(dbeta_out.dtype.element_ty), mask=token < length)
+    store_tile(dg_out + at, heads, length, count, tl.trans(dg))
+    store_tile(dbeta_out + at, heads, length, count, tl.trans(dbeta))
 
 
 @Kernel

@@ -314,10 +314,12 @@ def join_pieces(
     BLOCK_K: tl.constexpr,
     BLOCK_INNER: tl.constexpr,
     BLOCK_V: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     """In `boundary_states`, turn each N into S, or each N' into dS.
 
     The program of a sequence's first boundary does them all. `maps` holds the M of the piece that ends at each.
+    With several stages, whole maps are loaded ahead and the state stays on the chip. With one, it goes through memory.
     """
     value_blocks: tl.constexpr = (V + BLOCK_V - 1) // BLOCK_V
     pair, channel = tl.program_id(0) // value_blocks, tl.program_id(0) % value_blocks * BLOCK_V
@@ -329,19 +331,31 @@ def join_pieces(
         return
     _, length, _ = sequence_span(cu_seqlens, sequence, tokens, 1)
     links = (length - 1) // piece_len - 1
-    for link in range(links):
-        later = (first + (links - link if REVERSE else link + 1)).to(tl.int64) * heads + head
-        source = boundary_states + (later if REVERSE else later - heads) * (K * V) + channel
-        target = boundary_states + (later - heads if REVERSE else later) * (K * V) + channel
-        acc = load_tile(target, V, K, V - channel, BLOCK_K, BLOCK_V)
-        for key in range(0, K, BLOCK_INNER):
-            if REVERSE:
-                m = tl.trans(load_tile(maps + (later * K + key) * K, K, K - key, K, BLOCK_INNER, BLOCK_K))
-            else:
-                m = load_tile(maps + later * (K * K) + key, K, K, K - key, BLOCK_K, BLOCK_INNER)
-            acc = matmul(m, load_tile(source + key * V, V, K - key, V - channel, BLOCK_INNER, BLOCK_V), acc, tl.float32)
-        store_tile(target, V, K, V - channel, acc)
-        tl.debug_barrier()  # other threads read it next
+    if STAGES > 1:
+        tl.static_assert(not REVERSE, "transposing the maps takes longer than loading them ahead saves")
+        start = first.to(tl.int64) * heads + head
+        state = load_tile(boundary_states + start * (K * V) + channel, V, K, V - channel, BLOCK_K, BLOCK_V)
+        for link in tl.range(links.to(tl.int32), num_stages=STAGES):
+            later = start + (link + 1) * heads.to(tl.int64)
+            m = load_tile(maps + later * (K * K), K, K, K, BLOCK_K, BLOCK_K)
+            target = boundary_states + later * (K * V) + channel
+            state = matmul(m, state, load_tile(target, V, K, V - channel, BLOCK_K, BLOCK_V), tl.float32)
+            store_tile(target, V, K, V - channel, state)
+    else:
+        for link in range(links):
+            later = (first + (links - link if REVERSE else link + 1)).to(tl.int64) * heads + head
+            source = boundary_states + (later if REVERSE else later - heads) * (K * V) + channel
+            target = boundary_states + (later - heads if REVERSE else later) * (K * V) + channel
+            acc = load_tile(target, V, K, V - channel, BLOCK_K, BLOCK_V)
+            for key in range(0, K, BLOCK_INNER):
+                if REVERSE:
+                    m = tl.trans(load_tile(maps + (later * K + key) * K, K, K - key, K, BLOCK_INNER, BLOCK_K))
+                else:
+                    m = load_tile(maps + later * (K * K) + key, K, K, K - key, BLOCK_K, BLOCK_INNER)
+                state = load_tile(source + key * V, V, K - key, V - channel, BLOCK_INNER, BLOCK_V)
+                acc = matmul(m, state, acc, tl.float32)
+            store_tile(target, V, K, V - channel, acc)
+            tl.debug_barrier()  # other threads read it next
 
 
 @triton.jit
