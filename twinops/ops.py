@@ -3,10 +3,11 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import InitVar, dataclass, field, make_dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from twinops import fast, reference
 from twinops.errors import UsageError, require_known
@@ -23,6 +24,8 @@ OP_NAMES = tuple(OPS)
 FAST, REFERENCE = "fast", "reference"
 _FOR_ALL_OPS = (FAST, COMPILED, REFERENCE)
 UNHOOKED = "_twinops_unhooked"  # marks a layer that an op stands in for, which the guard's hooks would prevent
+# Wan calls these two as one op, which follows what a user has chosen for them.
+_FUSED, _PARTS = "rms_norm_rotary", ("rms_norm", "rotary")
 
 
 class RegisteredOp(NamedTuple):
@@ -51,14 +54,18 @@ _Fields: Any = make_dataclass(
 class Ops(_Fields):
     """One function for each op, twinops' own and those registered so far.
 
-    `Ops()` holds the references, and `Ops.parse` mixes backends as `--ops` does.
+    `Ops()` holds the references, and `Ops.parse` mixes backends as `--ops` does. Unless it is given,
+    `rms_norm_rotary` runs on any `rms_norm` and `rotary` that are.
     """
 
     def __init__(self, *args: Any, **functions: Any) -> None:
         registered = {name: op.reference for name, op in REGISTERED.items()} | (functions.pop("registered", None) or {})
         registered |= {name: functions.pop(name) for name in registered.keys() & functions.keys()}
         super().__init__(*args, **functions)
-        for name, value in {**registered, "registered": registered}.items():
+        given = {*OP_NAMES[: len(args)], *functions}
+        is_composed = _FUSED not in given and not given.isdisjoint(_PARTS)
+        composed = {_FUSED: partial(_norm_then_rotate, self.rms_norm, self.rotary)} if is_composed else {}
+        for name, value in {**registered, **composed, "registered": registered}.items():
             object.__setattr__(self, name, value)
 
     __signature__ = inspect.signature(_Fields)
@@ -75,6 +82,18 @@ class Ops(_Fields):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ops":
         # A copied model (an EMA, a teacher) keeps the same functions, and so the same gate.
         return self
+
+
+def _norm_then_rotate(
+    rms_norm: Callable[..., Tensor],
+    rotary: Callable[..., Tensor],
+    x: Tensor,
+    weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    eps: float = 1e-6,
+) -> Tensor:
+    return rotary(rms_norm(x.flatten(2), weight, eps).view(x.shape), cos, sin, interleaved=True)
 
 
 def op_names() -> list[str]:
@@ -123,6 +142,9 @@ def parse_choice(choice: str) -> dict[str, str]:
             if default is not None:
                 raise UsageError(f"--ops names both {default} and {backend} for all ops: pin single ops as OP=BACKEND")
             default = backend
+    for backend in (REFERENCE, COMPILED) if default != REFERENCE else ():
+        if backend in map(pins.get, _PARTS):
+            pins.setdefault(_FUSED, backend)
     with_kernels = [*OPS, *(name for name, op in REGISTERED.items() if op.kernel is not None)]
     chosen = dict.fromkeys(with_kernels, default or FAST) | pins
     # A registered op has no backend between its kernel and its reference.
