@@ -35,8 +35,8 @@ class Hazard(AssertionError):
 
 
 class Warpgroup(threading.local):
-    def begin(self, program, known):
-        self.program, self.known = program, known  # a bit for each event
+    def begin(self, program, known, warps=4):
+        self.program, self.known, self.threads = program, known, 32 * warps  # `known` has a bit for each event
         self.matmuls, self.stores, self.copies, self.unfenced = [], [], 0, []
 
 
@@ -70,27 +70,35 @@ def access(cells, writes, *, asynchronous=False):
 
 
 class Shared:
-    def __init__(self, data):
-        self.data, self.shape = data, data.shape
+    def __init__(self, data, cell_size):
+        self.data, self.shape, self.cell_size = data, data.shape, cell_size
 
     @property
     def cells(self):
-        size, first = 4096 if self.data.itemsize == 2 else 64, self.data.storage_offset()
+        size, first = self.cell_size, self.data.storage_offset()
         owner = self.data.untyped_storage().data_ptr()
         return [(owner, cell) for cell in range(first // size, (first + self.data.numel() - 1) // size + 1)]
 
     def index(self, index):
         assert index >= 0
-        return Shared(self.data[int(index)])
+        return Shared(self.data[int(index)], self.cell_size)
 
     def slice(self, start, length):
-        return Shared(self.data.narrow(0, start, length))
+        return Shared(self.data.narrow(0, start, length), self.cell_size)
 
     def permute(self, order):
-        return Shared(self.data.permute(order))
+        return Shared(self.data.permute(order), self.cell_size)
 
     def reshape(self, shape):
-        return Shared(self.data.view(shape))
+        return Shared(self.data.view(shape), self.cell_size)
+
+    def _reinterpret(self, dtype, shape, layout):
+        """Return the same bytes in another shape. A swizzled matrix lies in memory as its strips of 64 columns."""
+        if shape[-1] == self.shape[-1]:
+            return self.reshape(shape)
+        parts = [part for strip in self.data.split(shape[2], 1) for part in strip.split(shape[1])]
+        assert len(parts) == shape[0] == len(self.cells)
+        return SimpleNamespace(index=lambda index: SimpleNamespace(data=parts[index], cells=[self.cells[index]]))
 
     def load(self, layout):
         me.known |= access(self.cells, False)
@@ -108,6 +116,7 @@ class Barrier:
     def __init__(self, count):
         self.count = self.missing = count
         self.phase = self.bytes = self.gathered = self.known = self.waits = 0
+        self.ends = [0, 0]  # an event for each of the last two phases
 
     def arrive(self, known, count=1, expected=0):
         self.missing, self.bytes, self.gathered = self.missing - count, self.bytes + expected, self.gathered | known
@@ -116,6 +125,8 @@ class Barrier:
         if self.missing == self.bytes == 0:
             if self.waits & ~self.gathered:
                 raise Hazard("a barrier can pass two phases before a wait sees the first")
+            self.ends = [self.ends[1], me.program.event()]
+            self.gathered |= self.ends[1]
             self.phase, self.missing, self.known, self.waits = self.phase + 1, self.count, self.gathered, 0
             with me.program.turn:
                 me.program.turn.notify_all()
@@ -130,6 +141,8 @@ class Barrier:
                 raise Hazard("every warpgroup waits")
             program.turn.wait()
         del program.waiting[threading.get_ident()]
+        if self.ends[0] & ~me.known:
+            raise Hazard("a wait can come two phases early, and take the last lap's for its own")
         self.waits |= (event := program.event())
         me.known |= self.known | event
 
@@ -166,7 +179,9 @@ def store(pointer, value, mask=True):
 def allocate(dtype, shape, layout):
     if dtype == torch.int64:
         return Barriers(lambda: Barrier(None))
-    return Shared(torch.full(shape, torch.nan, dtype=dtype))
+    # Accesses are told apart by cell: a row of numbers, a tile, or a piece of 16 by 64 that TMA loads on its own.
+    cell_size = min(shape[-1], 64) if dtype.itemsize == 4 else 1024 if shape[1:] == [64, 128] else 4096
+    return Shared(torch.full(shape, torch.nan if dtype.is_floating_point else -1, dtype=dtype), cell_size)
 
 
 def rows_of(descriptor, place):
@@ -180,9 +195,24 @@ def rows_of(descriptor, place):
     return descriptor.base[first : first + count, column : column + width], (descriptor.base.data_ptr(), first, column)
 
 
+def box_of(descriptor, place):
+    """Return a box that lies within its tensor, and its cell."""
+    place, base = list(map(int, place)), descriptor.base.detach()
+    assert all(
+        0 <= at <= size - box for at, size, box in zip(place, descriptor.shape, descriptor.block_shape, strict=True)
+    )
+    offset = sum(at * stride for at, stride in zip(place, descriptor.strides, strict=True))
+    box = base.as_strided(descriptor.block_shape, descriptor.strides, base.storage_offset() + offset)
+    return box, (base.data_ptr(), offset)
+
+
 def tma_load(descriptor, place, barrier, tile):
-    rows, cell = rows_of(descriptor, place)
-    tile.data.zero_()[0, 0, : len(rows)] = rows
+    if len(place) == 4:
+        rows, cell = rows_of(descriptor, place)
+        tile.data.zero_()[0, 0, : len(rows)] = rows
+    else:
+        box, cell = box_of(descriptor, place)
+        tile.data.copy_(box)
     done = access(tile.cells, True) | access([cell], False)
     barrier.arrive(me.known | done, count=0, expected=-tile.data.nbytes)
 
@@ -218,15 +248,16 @@ def warpgroup_mma(a, b, acc, use_acc=True, is_async=False):
 
 def warpgroup_mma_wait(outstanding, deps):
     finish(me.matmuls, outstanding)
-    if any(one.event & ~me.known for one in deps):
+    if any(getattr(one, "event", 0) & ~me.known for one in deps):
         raise Hazard("a matmul's result is read while it runs")
-    return deps[0].result if len(deps) == 1 else tuple(one.result for one in deps)
+    results = tuple(getattr(one, "result", one) for one in deps)
+    return results[0] if len(deps) == 1 else results
 
 
 def warp_specialize(partitions, warps, registers):
-    def run(program, known, function, arguments):
+    def run(program, known, function, arguments, count):
         with program.turn:
-            me.begin(program, known)
+            me.begin(program, known, count)
             try:
                 function(*arguments)
                 if me.matmuls or me.stores:
@@ -237,7 +268,10 @@ def warp_specialize(partitions, warps, registers):
             program.turn.notify_all()
 
     me.program.running = len(partitions)
-    threads = [threading.Thread(target=run, args=(me.program, me.known, *one)) for one in partitions]
+    threads = [
+        threading.Thread(target=run, args=(me.program, me.known, *one, count))
+        for one, count in zip(partitions, [4, *warps], strict=True)
+    ]
     for step in ("start", "join"):
         for thread in threads:
             getattr(thread, step)()
@@ -260,7 +294,7 @@ def nothing(*args, **options):
 
 
 LANGUAGE = SimpleNamespace(
-    **{name: getattr(torch, name) for name in (*DTYPES, "abs", "exp", "exp2", "rsqrt", "sum")},
+    **{name: getattr(torch, name) for name in (*DTYPES, "abs", "exp", "exp2", "log2", "rsqrt", "sum")},
     **dict.fromkeys(("SliceLayout", "DotOperandLayout", "SwizzledSharedLayout", "constexpr"), nothing),
     allocate_shared_memory=allocate,
     arange=lambda start, end, layout: torch.arange(start, end, dtype=torch.int32),
@@ -287,7 +321,7 @@ LANGUAGE = SimpleNamespace(
 # By the names that the kernels' modules give them.
 HOPPER = {
     "async_copy": SimpleNamespace(
-        mbarrier_arrive=lambda barrier, increment_count: barrier.arrive(me.known | me.copies, count=128),
+        mbarrier_arrive=lambda barrier, increment_count: barrier.arrive(me.known | me.copies, count=me.threads),
         commit_group=nothing,
         wait_group=nothing,
     ),
@@ -331,7 +365,10 @@ def emulated(function):
 
 def as_argument(value):
     if isinstance(value, torch.Tensor):
-        return Pointer(value.view(-1))
+        span = 1 + sum((size - 1) * stride for size, stride in zip(value.shape, value.stride(), strict=True))
+        return Pointer(value.as_strided([span if value.numel() else 0], [1]))
+    if isinstance(value, tuple):
+        return tuple(map(as_argument, value))
     return value if value is None or isinstance(value, TensorDescriptor) else torch.tensor(value)
 
 
@@ -339,10 +376,11 @@ def emulate_gluon():
     """From now on, run each launch of a Gluon kernel here."""
     launch = Kernel.__getitem__
 
-    def run(kernel, grid, *arguments, num_warps, maxnreg=None, **constants):
+    def run(kernel, grid, *arguments, num_warps, maxnreg=None, **named):
         for index in range(grid[0]):
             me.begin(Program(index, grid[0]), 0)
-            emulated(kernel.function.fn)(*map(as_argument, arguments), **constants)
+            others = {name: value if name.isupper() else as_argument(value) for name, value in named.items()}
+            emulated(kernel.function.fn)(*map(as_argument, arguments), **others)
         report_build(build_name(kernel.name, "emulated"))
 
     def choose(kernel, grid):
