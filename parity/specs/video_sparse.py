@@ -232,6 +232,14 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
                 )
             ),
         ]
+    if not selecting and dtype == torch.bfloat16:  # what only the Gluon kernels tell apart
+        with_text = call(1, 1, (5, 6, 7), 128, **text)
+        first, *others = (
+            guarded("short tiles of each length", RAGGED | WRONG_PATH, call(1, 1, (7, 9, 10), 128, **text)),
+            *text_cases(_small(with_text, 3, 1)),
+            race_case(call(2, 8, (9, 22, 22), 128, **text)),
+        )
+        families["text and heads of 128"] = [first, *(replace(case, needs_gpu=True) for case in others)]
     return families
 
 

@@ -4,12 +4,14 @@ import json
 import re
 import subprocess
 import tempfile
+from math import prod
 from pathlib import Path
 from unittest.mock import patch
 
 import torch
 import triton
 
+from tests.fast.interpreter import SPARSE_PLANNING
 from tests.fast.offline import compiling_for, disassemble, has_broken_descriptor
 from tests.fast.sass import has_unset_descriptor
 from twinops.fast.common.launching import Kernel
@@ -19,6 +21,8 @@ from twinops.fast.kda import gluon as kda
 from twinops.fast.kda._call import DecayGate
 from twinops.fast.mlp import gluon as mlp
 from twinops.fast.projections import gluon as projections
+from twinops.fast.sparse_attention import gluon as sparse
+from twinops.fast.sparse_attention._blocks import Blocks, SparseCall, tile_slots
 
 
 def launch_scan(*, group, packed, l2norm):
@@ -45,6 +49,26 @@ def launch_mlp():
     projections.summed_matmuls([x] * 5, [weight[:1024]] * 5)
 
 
+def launch_sparse(grid, tile, *, coarse):
+    q = torch.empty(1, prod(grid), 1, 128, dtype=torch.bfloat16)
+    slots = tile_slots(prod(grid), grid, tile, None, q.device)
+    mask, means = torch.ones(1, 1, *[slots.shape[1]] * 2, dtype=torch.bool), torch.empty(3, 1, 1, slots.shape[1], 128)
+    call = SparseCall(q, q, q, Blocks(mask, slots, slots, False, tile, grid), 1.0, *(q, means[0]) * coarse)
+    sparse.backward(call, q, sparse.forward(call), means if coarse else None)
+
+
+def has_abandoned_barriers(ttgir):
+    """Return whether barriers are initialised that no warpgroup uses.
+
+    The compiler gives their memory to other data, such as the warpgroups' arguments, which the GPU can then corrupt.
+    """
+    before, _, after = ttgir.partition("ttg.warp_specialize")
+    barriers = re.findall(r"(%[\w.]+) = ttg.local_alloc .*x1xi64", before)
+    used = set(re.findall(r"%[\w.]+", after))
+    used |= {whole for view, whole in re.findall(r"(%[\w.]+) = ttg.memdesc_index (%[\w.]+)", before) if view in used}
+    return bool(after) and not set(barriers) <= used
+
+
 def assembler_report(ptx):
     with tempfile.TemporaryDirectory() as folder:
         (source := Path(folder, "kernel.ptx")).write_text(ptx)
@@ -56,13 +80,17 @@ if __name__ == "__main__":
     launch = Kernel._launch
 
     def launch_if_gluon(kernel, *arguments, **options):
-        return kernel.name.startswith("hopper") and launch(kernel, *arguments, **options)
+        is_wanted = kernel.name.startswith("hopper") or kernel.name in SPARSE_PLANNING
+        return is_wanted and launch(kernel, *arguments, **options)
 
     with compiling_for(90) as compiled, patch.object(Kernel, "_launch", launch_if_gluon):
         launch_kda()
         launch_mlp()
         launch_scan(group=1, packed=True, l2norm=True)
         launch_scan(group=2, packed=False, l2norm=False)
+        launch_sparse((4, 8, 8), (4, 4, 4), coarse=True)
+        launch_sparse((5, 6, 8), (4, 4, 4), coarse=True)
+        launch_sparse((1, 1, 139), (1, 1, 64), coarse=False)
     for kernel in dict.fromkeys(compiled):
         report, sass = assembler_report(kernel.asm["ptx"]), disassemble(kernel)
         row = {
@@ -71,6 +99,8 @@ if __name__ == "__main__":
             "shared": kernel.metadata.shared,
             "spilled": int(re.search(r"(\d+) bytes spill stores", report)[1]),
             "serialised": "serialized" in report,
-            "broken": has_broken_descriptor(sass) or has_unset_descriptor(sass),
+            "broken": has_broken_descriptor(sass)
+            or has_unset_descriptor(sass)
+            or has_abandoned_barriers(kernel.asm["ttgir"]),
         }
         print(json.dumps(row))

@@ -33,11 +33,13 @@ def _kernels_in(files, language):
 
 
 FUSED_LOSS = _kernels_in("cross_entropy/_fused.py", "triton")  # these run only in bf16, with Hopper's table
+# Sparse attention's Gluon backend has tests of its own.
+SPARSE, SPARSE_PLANNING = (_kernels_in("sparse_attention/gluon/*.py", language) for language in ("gluon", "triton"))
 
 
 def kernel_names(language="triton"):
-    """Return the name of every kernel in triton or gluon that the host can launch, except those of FUSED_LOSS."""
-    names = _kernels_in("*.py", language) - FUSED_LOSS
+    """Return the name of every kernel in triton or gluon that the host can launch, except those above."""
+    names = _kernels_in("*.py", language) - FUSED_LOSS - SPARSE - SPARSE_PLANNING
     assert len(names) >= {"triton": 25, "gluon": 7}[language], names
     return names
 

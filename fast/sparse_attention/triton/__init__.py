@@ -10,7 +10,7 @@ Rows are gathered through slot tables (`_blocks.py`) or loaded by TMA, so a vide
 The forward saves each row's softmax stats: its max, and the base-2 log of its sum. The backward recomputes P twice, for
 dQ along the mask's rows and for dK and dV along its columns, so it needs no atomics and repeats bit for bit.
 One pass with atomics takes twice as long, and storing dS between the passes saves almost nothing. Neighbouring query
-tiles share too few of their choices for one program to serve two, and small tiles gain nothing from their own launch.
+tiles share too few of their choices for one matmul to serve two, and small tiles gain nothing from their own launch.
 
 Where one key takes nearly all of a row's weight, dS is a small difference of large numbers. So that key's P must be
 the same in both passes: the LSE is in the scores' own unit, and scale, which must be positive, comes after it.
@@ -32,10 +32,10 @@ from twinops.fast.sparse_attention._blocks import RESIDUAL_DTYPE, Attended, Bloc
 from twinops.fast.sparse_attention.configs import config_for
 from twinops.fast.sparse_attention.triton.attention import attend, key_gradients, mark_best, query_gradients, sum_blocks
 from twinops.fast.sparse_attention.triton.indexing import (
+    as_boxes,
     by_token,
     list_work,
     measure_runs,
-    tma_descriptor,
     with_strides,
 )
 
@@ -46,7 +46,7 @@ def _slot_table(slots: Tensor) -> tuple:
     return with_strides(aligned(slots))
 
 
-def _tma_box(tile: Sequence[int], slots: int) -> tuple[int, int, int] | None:
+def tma_box(tile: Sequence[int], slots: int) -> tuple[int, int, int] | None:
     """Return the (frames, rows, columns) that each run of so many slots in a full tile covers, if it is a box."""
     columns = min(tile[2], slots)
     rows = min(tile[1], slots // columns)
@@ -54,7 +54,17 @@ def _tma_box(tile: Sequence[int], slots: int) -> tuple[int, int, int] | None:
     return box if prod(box) == slots and all(whole % part == 0 for whole, part in zip(tile, box, strict=True)) else None
 
 
-class _Inputs:
+def tokens_in_full_tiles(blocks: Blocks) -> int:
+    return prod(whole // part * part for whole, part in zip(blocks.grid, blocks.tile, strict=True))
+
+
+def is_ragged(call: SparseCall) -> bool:
+    """Return whether some slot may be empty."""
+    sides = ((call.blocks.queries, call.q), (call.blocks.keys, call.k))
+    return call.blocks.gaps or any(prod(slots.shape[1:]) != x.shape[1] for slots, x in sides)
+
+
+class Inputs:
     """One call's tensors as the kernels take them, and its sizes."""
 
     def __init__(self, call: SparseCall) -> None:
@@ -63,9 +73,7 @@ class _Inputs:
         self.q, self.k, self.v = by_token(call.q), by_token(call.k), by_token(call.v)
         self.gate, self.coarse = None if call.gate is None else by_token(call.gate), aligned_or_none(call.coarse)
         self.batch, self.tokens, self.heads, self.size = call.q.shape
-        sides = ((blocks.queries, call.q), (blocks.keys, call.k))
-        self.ragged = blocks.gaps or any(prod(slots.shape[1:]) != x.shape[1] for slots, x in sides)
-        self.slots = blocks.keys.shape[2]
+        self.ragged, self.slots = is_ragged(call), blocks.keys.shape[2]
         _, rows, columns = blocks.grid
         self.frame_stride, self.line_stride = rows * columns, columns
 
@@ -73,30 +81,34 @@ class _Inputs:
         """Return an output, zeroed if some tokens lie in no slot and will not be written."""
         return (like.new_zeros if self.gaps else like.new_empty)(like.shape, dtype=dtype)
 
+    def longest_early(self, steps: Tensor) -> Tensor:
+        """Order programs head by head, for the cache's sake, but each early enough to end with its head.
+
+        `steps` is [B or 1, H or 1, programs]. On video some key tiles are chosen by all, and one of those that started
+        last would keep the GPU waiting.
+        """
+        steps = steps.expand(self.batch, self.heads, -1).flatten(0, 1)
+        waves = steps.shape[1] / (_PROGRAMS_PER_SM * sm_count(steps.device))
+        return torch.add(-steps, steps.mean(1, keepdim=True).cumsum(0), alpha=waves).flatten().argsort()
+
 
 class _Pass:
     """One kernel's pass: a program for each BLOCK_M slots on the query side of `blocks`, which loops over the other."""
 
-    def __init__(self, inputs: _Inputs, tile: Tile, blocks: Blocks) -> None:
+    def __init__(self, inputs: Inputs, tile: Tile, blocks: Blocks) -> None:
         self._inputs, self._tile, self._blocks = inputs, tile, blocks
         self._block_n = min(tile.columns, inputs.slots)
         tma = inputs.config.tma and inputs.size == next_power_of_2(inputs.size, at_least=64)
-        self._box = _tma_box(blocks.tile, tile.columns) if tma else None
+        self._box = tma_box(blocks.tile, tile.columns) if tma else None
         # Where every run is gathered, short pieces would make long lists.
         self._piece = min(self._block_n, 16 if self._box else 32) if inputs.ragged else self._block_n
         self._padded_slots = blocks.keys.new_empty(blocks.keys.shape)
         self._lists = self._make_lists()
 
-    def longest_early(self) -> Tensor:
-        """Order the blocks head by head, for the cache's sake, but each early enough to end with its head.
-
-        On video some key tiles are chosen by all, and one of those that started last would keep the GPU waiting.
-        """
+    def order(self) -> Tensor:
+        """Return the order in which the blocks start."""
         tma_runs, pieces = self._lists[..., :2].float().unbind(-1)
-        steps = torch.add(tma_runs, pieces, alpha=self._piece / self._block_n)
-        steps = steps.expand(self._inputs.batch, self._inputs.heads, -1).flatten(0, 1)
-        waves = steps.shape[1] / (_PROGRAMS_PER_SM * sm_count(steps.device))
-        return torch.add(-steps, steps.mean(1, keepdim=True).cumsum(0), alpha=waves).flatten().argsort()
+        return self._inputs.longest_early(torch.add(tma_runs, pieces, alpha=self._piece / self._block_n))
 
     def gather_steps(self, beside_tma: Tile | None) -> tuple[int, int]:
         """Return the BLOCK_N and the stages of the steps that gather."""
@@ -106,9 +118,8 @@ class _Pass:
 
     def tma(self, x: tuple) -> TensorDescriptor | None:
         """Return the TMA descriptor of a tensor that the loop loads, if this pass uses TMA."""
-        return (
-            tma_descriptor(x, self._box, (self._inputs.frame_stride, self._inputs.line_stride)) if self._box else None
-        )
+        strides = self._inputs.frame_stride, self._inputs.line_stride
+        return TensorDescriptor(*as_boxes(x, self._box, strides)) if self._box else None
 
     def launch(self, kernel: Kernel, **arguments: Any) -> None:
         """Launch an attention kernel with what all three take, and with its own `arguments`."""
@@ -133,8 +144,7 @@ class _Pass:
             column_slots, run_sizes, self._padded_slots, inputs.frame_stride, inputs.line_stride, BOX=self._box,
             BLOCK_N=block_n, num_warps=1,
         )  # fmt: skip
-        full_tiles = prod(whole // part for whole, part in zip(blocks.grid, blocks.tile, strict=True))
-        tma_runs = full_tiles * prod(blocks.tile) // block_n if self._box else 0
+        tma_runs = tokens_in_full_tiles(blocks) // block_n if self._box else 0
         length = ceil_div(2 + tma_runs + (runs - tma_runs) * (block_n // self._piece), 16) * 16
         lists = run_sizes.new_empty(batch, heads, rows, length)
         mask, sample_stride, head_stride, row_stride = with_strides(blocks.mask)
@@ -170,7 +180,7 @@ def top_k_mask(scores: Tensor, kept: int) -> Tensor:
 
 
 def forward(call: SparseCall) -> Attended:
-    inputs, blocks = _Inputs(call), call.blocks
+    inputs, blocks = Inputs(call), call.blocks
     o, o_residual = inputs.allocate(call.q), inputs.allocate(call.q, RESIDUAL_DTYPE)
     stats = call.q.new_empty(2, inputs.batch, inputs.heads, *blocks.queries.shape[1:], dtype=torch.float32)
     row_maxes, log_sums = stats.unbind()
@@ -185,7 +195,7 @@ def forward(call: SparseCall) -> Attended:
 
 def backward(call: SparseCall, do: Tensor, attended: Attended, dmeans: Tensor | None = None) -> list[Tensor]:
     """Return [dq, dk, dv]. `dmeans` [3, B, H, blocks, D] is added to every token of each block."""
-    inputs, blocks = _Inputs(call), call.blocks
+    inputs, blocks = Inputs(call), call.blocks
     dq, dk, dv = (inputs.allocate(x) for x in (call.q, call.k, call.v))
     dq_means, dk_means, dv_means = (None, None, None) if dmeans is None else map(aligned, dmeans.unbind())
     # Each query's LSE and delta, side by side, and its LSE's rounding error. Empty slots read the last row.
@@ -208,7 +218,7 @@ def backward(call: SparseCall, do: Tensor, attended: Attended, dmeans: Tensor | 
     gather_block_n, gather_stages = by_key.gather_steps(inputs.config.dkdv_gathered)
     by_key.launch(
         key_gradients, q_tma=by_key.tma(inputs.q), do_tma=by_key.tma(strided_do), do=strided_do, lse_delta=lse_delta,
-        lse_residuals=lse_residuals, tokens=inputs.tokens, scale=call.scale, order=by_key.longest_early(),
+        lse_residuals=lse_residuals, tokens=inputs.tokens, scale=call.scale, order=by_key.order(),
         frame_stride=inputs.frame_stride, line_stride=inputs.line_stride, dk_means=dk_means, dv_means=dv_means,
         dk_out=by_token(dk), dv_out=by_token(dv), GATHER_BLOCK_N=gather_block_n, GATHER_STAGES=gather_stages,
         query_blocks=query_blocks, key_blocks=key_blocks,

@@ -36,7 +36,7 @@ from twinops.fast.sparse_attention.triton.indexing import (
 )
 
 # Finite, so that a step whose slots are all empty gives exp2(-inf), and not exp2(inf - inf).
-_LOWEST = tl.constexpr(-3.0e38)
+LOWEST = tl.constexpr(-3.0e38)
 
 
 @Kernel
@@ -78,7 +78,7 @@ def attend(
     listed, table = list_of(lists, sample, head, block), key_slots[0] + sample * key_slots[1]
 
     scale *= LOG2_E
-    row_max, row_sum = tl.full((BLOCK_M,), _LOWEST, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
+    row_max, row_sum = tl.full((BLOCK_M,), LOWEST, tl.float32), tl.zeros((BLOCK_M,), tl.float32)
     acc = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     for GATHER in tl.static_range(BOX is None, 1 + (BOX is None or RAGGED)):
         steps, loop, prefetched = start_loop(listed, table, GATHER, PIECE, BLOCK_N)
@@ -106,7 +106,7 @@ def attend(
 
 
 # In place of the delta of a row whose softmax is one-hot in fp32, and whose dS is thus zero.
-_ONE_HOT = tl.constexpr(float("inf"))
+ONE_HOT = tl.constexpr(float("inf"))
 
 
 @Kernel
@@ -162,7 +162,7 @@ def query_gradients(
     delta = has_gradient * tl.sum(do_tile.to(tl.float32) * fine, 1)
     row = (sample * heads + head) * (tokens + 1) + query
     tl.store(lse_delta + 2 * row, lse, mask=query >= 0)
-    tl.store(lse_delta + 2 * row + 1, tl.where(log_sum != 0, delta, _ONE_HOT), mask=query >= 0)
+    tl.store(lse_delta + 2 * row + 1, tl.where(log_sum != 0, delta, ONE_HOT), mask=query >= 0)
     if tl.float32 == DTYPE:  # only fp32 can tell that the lse is rounded
         lse_residual = tl.where(query < 0, 0.0, log_sum - (lse - row_max) * (scale * LOG2_E))
         tl.store(lse_residuals + row, lse_residual, mask=query >= 0)
@@ -258,7 +258,7 @@ def key_gradients(
             else:
                 p = tl.exp2((matmul(keys, tl.trans(queries), None, DTYPE) - lse[None, :]) * (scale * LOG2_E))
             dp = matmul(values, tl.trans(do_tile), None, DTYPE)
-            ds = tl.where(delta[None, :] == _ONE_HOT, 0.0, p * (dp - delta[None, :]))
+            ds = tl.where(delta[None, :] == ONE_HOT, 0.0, p * (dp - delta[None, :]))
             dv = matmul(p, do_tile, dv, DS_DTYPE)
             dk = matmul(ds, queries, dk, DS_DTYPE)
 

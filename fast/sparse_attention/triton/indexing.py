@@ -18,7 +18,6 @@ from collections.abc import Sequence
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from twinops.fast.common.launching import Kernel, aligned
 
@@ -36,11 +35,11 @@ def by_token(x: Tensor) -> tuple:
     return with_strides(x if is_aligned and near and x.stride(3) == 1 else aligned(x))
 
 
-def tma_descriptor(strided: tuple, box: Sequence[int], strides: Sequence[int]) -> TensorDescriptor:
+def as_boxes(strided: tuple, box: Sequence[int], strides: Sequence[int]) -> tuple[Tensor, list, list, list]:
     """Describe x to TMA as [sample, a box's frame, its row, token, channel]. `strides` are the grid's, in tokens."""
     x, sample, token, head = strided
     shape = [x.shape[0], *box[:2], x.shape[1], (x.shape[2] - 1) * head + x.shape[3]]
-    return TensorDescriptor(x, shape, [sample, *(n * token for n in strides), token, 1], [1, *box, x.shape[3]])
+    return x, shape, [sample, *(n * token for n in strides), token, 1], [1, *box, x.shape[3]]
 
 
 @triton.jit
@@ -118,7 +117,7 @@ def gated_coarse(
     return added
 
 
-_TMA_RUN = tl.constexpr(-1)
+TMA_RUN = tl.constexpr(-1)
 _SIZES = ["sample_stride", "head_stride", "row_stride", "column_stride", "heads", "rows", "runs", "length"]
 
 
@@ -140,13 +139,13 @@ def measure_runs(
     BOX: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Write each run's count of tokens, or _TMA_RUN; and the slot table with a run's first token in its empty slots."""
+    """Write each run's count of tokens, or TMA_RUN; and the slot table with a run's first token in its empty slots."""
     run = slots + tl.program_id(0).to(tl.int64) * BLOCK_N
     token = tl.load(run + tl.arange(0, BLOCK_N))
     size = tl.sum((token >= 0).to(tl.int32))
     if BOX is not None:
         in_place = (token >= 0) & (token == tl.load(run) + box_pattern((frame_stride, line_stride), BOX))
-        size = tl.where(tl.sum(in_place.to(tl.int32)) == BLOCK_N, _TMA_RUN, size)
+        size = tl.where(tl.sum(in_place.to(tl.int32)) == BLOCK_N, TMA_RUN, size)
     tl.store(run_sizes + tl.program_id(0), size)
     at = padded_slots + tl.program_id(0).to(tl.int64) * BLOCK_N + tl.arange(0, BLOCK_N)
     tl.store(at, tl.where(token >= 0, token, tl.load(run)))
@@ -196,7 +195,7 @@ def list_work(
     if TMA:
         for first in range(0, runs, BLOCK):
             run = first + tl.arange(0, BLOCK)
-            kept = _chosen_sizes(mask, column_stride, run_sizes, run, runs, SLOTS // BLOCK_N) == _TMA_RUN
+            kept = _chosen_sizes(mask, column_stride, run_sizes, run, runs, SLOTS // BLOCK_N) == TMA_RUN
             token = tl.load(column_slots[0] + sample * column_slots[1] + run * BLOCK_N, mask=kept)
             tl.store(lists + 1 + tma_runs + tl.cumsum(kept.to(tl.int32), 0), token, mask=kept)
             tma_runs += tl.sum(kept.to(tl.int32))
