@@ -206,10 +206,20 @@ def box_of(descriptor, place):
     return box, (base.data_ptr(), offset)
 
 
+def part_of(descriptor, place):
+    """Return the part of a matrix's tile that lies within the matrix, and its cell."""
+    (first, column), (height, width), base = map(int, place), descriptor.block_shape, descriptor.base.detach()
+    assert first >= 0 and column >= 0 and list(descriptor.shape) == list(base.shape) and base.is_contiguous()
+    return base[first : first + height, column : column + width], (base.data_ptr(), first, column)
+
+
 def tma_load(descriptor, place, barrier, tile):
     if len(place) == 4:
         rows, cell = rows_of(descriptor, place)
         tile.data.zero_()[0, 0, : len(rows)] = rows
+    elif len(place) == 2:
+        part, cell = part_of(descriptor, place)
+        tile.data.zero_()[: len(part), : part.shape[1]] = part
     else:
         box, cell = box_of(descriptor, place)
         tile.data.copy_(box)
@@ -218,8 +228,8 @@ def tma_load(descriptor, place, barrier, tile):
 
 
 def tma_store(descriptor, place, tile):
-    rows, cell = rows_of(descriptor, place)
-    rows.copy_(tile.data[0, 0, : len(rows)])
+    rows, cell = (part_of if len(place) == 2 else rows_of)(descriptor, place)
+    rows[:] = tile.data[..., : len(rows), : rows.shape[1]]
     access([cell], True)
     me.stores.append(access(tile.cells, False, asynchronous=True))
 
@@ -239,18 +249,25 @@ def multiply(a, b, acc):
     return acc + a.float() @ b.float()
 
 
+class Running:
+    """A matmul that no wait has ended. It can only be waited for, or be the accumulator of the next."""
+
+    def __init__(self, result, event):
+        self.result, self.event = result, event
+
+    def __getattr__(self, name):
+        raise Hazard("a matmul's result is read while it runs")
+
+
 def warpgroup_mma(a, b, acc, use_acc=True, is_async=False):
     assert is_async
     me.matmuls.append(event := access(b.cells + getattr(a, "cells", []), False, asynchronous=True))
-    result = multiply(a.data, b.data, getattr(acc, "result", acc) if use_acc else 0)
-    return SimpleNamespace(result=result, event=event)
+    return Running(multiply(a.data, b.data, getattr(acc, "result", acc) if use_acc else 0), event)
 
 
 def warpgroup_mma_wait(outstanding, deps):
     finish(me.matmuls, outstanding)
-    if any(getattr(one, "event", 0) & ~me.known for one in deps):
-        raise Hazard("a matmul's result is read while it runs")
-    results = tuple(getattr(one, "result", one) for one in deps)
+    results = tuple(one.result if isinstance(one, Running) and one.event & me.known else one for one in deps)
     return results[0] if len(deps) == 1 else results
 
 
@@ -280,6 +297,10 @@ def warp_specialize(partitions, warps, registers):
 
 
 def inline_asm(code, constraints, arguments, dtype, is_pure, pack):
+    if code.startswith("prefetch"):
+        return load(arguments[0])  # which checks the addresses
+    if code.startswith("rcp"):
+        return 1 / arguments[0]
     if code.startswith(("mul", "fma")):
         return (arguments[0].float() * arguments[1] + sum(arguments[2:])).to(dtype)
     return torch.as_tensor(arguments[0] >> arguments[1] if code.startswith("shr") else arguments[0]).to(dtype)
@@ -331,7 +352,7 @@ HOPPER = {
         MBarrierLayout=nothing,
         init=Barrier.__init__,
         expect=lambda barrier, expected: barrier.arrive(me.known, expected=expected),
-        arrive=lambda barrier: barrier.arrive(me.known),
+        arrive=lambda barrier, pred=True: pred and barrier.arrive(me.known),
         wait=Barrier.wait,
     ),
     "mma_v2": multiply,

@@ -55,6 +55,20 @@ def test_hostile_values_and_lengths_pass():
     assert "hopper_reverse" in launched and "chunk_gradients" not in launched
 
 
+@pytest.mark.slow
+def test_the_mlp_passes_on_ragged_blocks():
+    verdicts, launched = emulated("usual widths: (129 rows|saturated)|other widths: 208", "swiglu_mlp")
+    assert len(verdicts) == 3 and all(line.startswith("pass") for line in verdicts), verdicts
+    assert launched == MATMULS
+
+
+@pytest.mark.slow
+def test_the_projections_sum_passes_with_and_without_terms_left_over():
+    verdicts, launched = emulated("TMA reads: 129 rows|six weights: scale 32", "shared_projections")
+    assert len(verdicts) == 2 and all(line.startswith("pass") for line in verdicts), verdicts
+    assert launched == {"hopper_summed_matmuls"}
+
+
 @settings(max_examples=20)
 @given(st.integers(1, 5000), st.integers(1, 4), st.sampled_from([1, 16]), st.integers(1, 7))
 def test_a_matmuls_programs_take_each_block_once(rows, across, band, programs):
