@@ -189,10 +189,9 @@ def rows_of(descriptor, place):
     far, end, start, column = map(int, place)
     rows, (height, width) = far - start, descriptor.block_shape[2:]
     first, count = end - rows, min(rows, height)
-    assert (
-        far == descriptor.shape[2] and first >= 0 and rows >= 0 and (not count or first + count <= len(descriptor.base))
-    )
-    return descriptor.base[first : first + count, column : column + width], (descriptor.base.data_ptr(), first, column)
+    matrix = descriptor.base.detach().view(-1, descriptor.shape[3])
+    assert far == descriptor.shape[2] and first >= 0 and rows >= 0 and (not count or first + count <= len(matrix))
+    return matrix[first : first + count, column : column + width], (matrix.data_ptr(), first, column, count > 0)
 
 
 def box_of(descriptor, place):

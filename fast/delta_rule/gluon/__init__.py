@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from twinops.fast.common.hopper import ragged_tiles
-from twinops.fast.common.launching import as_rows
+from twinops.fast.common.launching import as_rows, by_geometry
 from twinops.fast.delta_rule import triton
 from twinops.fast.delta_rule._chunks import Chunks, ScanCall, allocate_chunks, is_one_token
 from twinops.fast.delta_rule.gluon.chunks import WIDTH
@@ -34,8 +34,14 @@ def _serves(call: ScanCall) -> bool:
     return is_wide and call.q.dtype == torch.bfloat16 and not is_one_token(call)
 
 
-def _tiles(x: Tensor) -> object:
+@by_geometry
+def _dense_tiles(x: Tensor) -> object:
     return ragged_tiles(as_rows(x, 2))
+
+
+def _tiles(x: Tensor) -> object:
+    """Return the descriptor of [B, T, heads, 128] as a row for each token. The usual tensor needs no view for that."""
+    return _dense_tiles(x) if x.is_contiguous() and x.data_ptr() % 16 == 0 else ragged_tiles(as_rows(x, 2))
 
 
 class _Launcher(triton.BaseLauncher):
@@ -66,7 +72,7 @@ def forward(call: ScanCall, want_final: bool) -> tuple[Tensor, Tensor | None, li
         scan.join(chunks.boundary_states, chunks.maps, reverse=False, stages=_JOIN_STAGES)
     hopper_forward[(scan.all_pieces,)](
         scan.q_tiles, scan.k_tiles, scan.v_tiles, scan.g, scan.beta, scan.cu_seqlens, scan.order, scan.initial,
-        chunks.boundary_states, _tiles(o), o, final, chunks.triangles, chunks.factors, call.scale, *scan.sizes,
+        chunks.boundary_states, _dense_tiles(o), o, final, chunks.triangles, chunks.factors, call.scale, *scan.sizes,
         L2NORM=call.l2norm, **_LAUNCH,
     )  # fmt: skip
     return o, final, list(chunks)
@@ -82,10 +88,11 @@ def backward(
     scan, chunks = _Launcher(call), Chunks(*saved)
     dq = call.v.new_empty(*call.v.shape)
     dk, dv = torch.empty_like(dq), torch.empty_like(dq)
-    do_tiles, dq_tiles, dk_tiles, dv_tiles = _tiles(do), _tiles(dq), _tiles(dk), _tiles(dv)
-    boundary_dstates = torch.empty_like(chunks.boundary_states)
-    first_states = ragged_tiles(dv.new_empty(max(scan.boundaries, 1) * WIDTH.value, scan.heads * WIDTH.value))
+    do_tiles, dq_tiles, dk_tiles, dv_tiles = _tiles(do), _dense_tiles(dq), _dense_tiles(dk), _dense_tiles(dv)
+    boundary_dstates, first_states = chunks.boundary_states, dv_tiles  # with no boundary, no row of them is touched
     if scan.boundaries:
+        boundary_dstates = torch.empty_like(chunks.boundary_states)
+        first_states = ragged_tiles(dv.new_empty(scan.boundaries * WIDTH.value, scan.heads * WIDTH.value))
         hopper_reverse_maps[(scan.split_pieces,)](
             scan.q_tiles, scan.k_tiles, do_tiles, chunks.triangles, chunks.factors, scan.cu_seqlens, boundary_dstates,
             *scan.sizes, **_LAUNCH,
