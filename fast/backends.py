@@ -85,6 +85,15 @@ def why_no_kernels(device: torch.device) -> str | None:
     )
 
 
+def why_no_pin(backend: str, device: torch.device) -> str | None:
+    """Return why an op that is pinned to this backend cannot run on the device, or None if it can."""
+    if backend not in KERNELS:
+        return None
+    if backend == GLUON and not runs_gluon(device):
+        return "Gluon's kernels need a Hopper GPU (sm_90)"
+    return why_no_kernels(device) if device.type == "cuda" or INTERPRETING else "Triton's kernels need a GPU"
+
+
 def explain_backend(backend: str, device: torch.device) -> str | None:
     """Return why the device gets this backend and not a faster one, if that is so."""
     return why_no_compiler(device) if backend == UNCOMPILED else why_no_kernels(device) if backend == COMPILED else None

@@ -5,6 +5,7 @@ to rounding. Data and video models may move, since their fingerprints are compar
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Annotated
@@ -67,11 +68,18 @@ _Budget = Annotated[
     AfterValidator(lambda x: x if x in (None, FREE) else _as_gib(x)),
 ]
 _BY_HAND = Clears("memory_budget")
+_KEPT_BY_HAND = {"activation_checkpointing", "keep_attention", "recompute_ops", "keep_scans"}
 
 
 def _as_gib(value: float | str) -> float:
     """Return a budget's number. It is text when it comes from the command line."""
     return float(value.lower().removesuffix("gib")) if isinstance(value, str) else float(value)
+
+
+def require_one_way_to_keep(config: "LoopConfig", given: Iterable[str], budget_as: str = "memory_budget") -> None:
+    """Refuse a config whose budget would overrule one of the `given` keys."""
+    if config.memory_budget is not None and (by_hand := _KEPT_BY_HAND & {key.lower() for key in given}):
+        raise UsageError(f"{budget_as} and {min(by_hand)} both say what the blocks keep: give only one")
 
 
 def require(holds: bool, key: str, wanted: str, value: object) -> None:

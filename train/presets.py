@@ -10,7 +10,7 @@ from twinops.errors import UsageError
 from twinops.files import find_path
 from twinops.train.checkpoint.branching import open_branch_point
 from twinops.train.checkpoint.storage import FORMAT_VERSION, require_known_format
-from twinops.train.config import LoopConfig
+from twinops.train.config import LoopConfig, require_one_way_to_keep
 from twinops.train.registry import RECIPES, find_recipe
 from twinops.train.settings import override, read_toml
 
@@ -65,19 +65,24 @@ def resolve_over(name_or_toml: str, inherited: Callable[[Path | None], Any], **d
     if not table:
         raise UsageError(f"{path} holds no settings")
     is_of_a_run = {"format_version", "model"} <= table.keys()  # it has every key, and needs no checkpoint under it
+    # What a run has stored has these keys beside its budget, which then decided.
+    is_stored = {"format_version", "activation_checkpointing", "keep_attention", "recompute_ops"} <= table.keys()
     require_known_format(path, table.pop("format_version", FORMAT_VERSION))
     try:
         branch_from = override(LoopConfig(), {"branch_from": table.get("branch_from")}).branch_from
         if not is_of_a_run and (base := inherited(branch_from)):
             if "preset" in table:
                 raise _preset_in_a_branch(table["preset"])
-            return override(base, table)
-        if "preset" not in table and ("family" in table or "recipe" in table):
-            return override(replace(find_recipe(table).defaults(table), **defaults), table)
-        preset = table.pop("preset", DEFAULT_PRESET)
-        if not isinstance(preset, str) or preset not in PRESETS:
-            raise _unknown_preset(str(preset))
-        return override(replace(PRESETS[preset], **defaults), table)
+        elif "preset" not in table and ("family" in table or "recipe" in table):
+            base = replace(find_recipe(table).defaults(table), **defaults)
+        else:
+            preset = table.pop("preset", DEFAULT_PRESET)
+            if not isinstance(preset, str) or preset not in PRESETS:
+                raise _unknown_preset(str(preset))
+            base = replace(PRESETS[preset], **defaults)
+        config = override(base, table)
+        require_one_way_to_keep(config, () if is_stored else table)
+        return config
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from error
 

@@ -92,16 +92,23 @@ def _remove_abandoned(parent: Path, name: str) -> None:
 
 
 @contextmanager
+def usual_mode(path: Path) -> Iterator[None]:
+    """Give the file that is written in here a new file's mode. safetensors leaves its own to the owner alone."""
+    path.touch()
+    mode = path.stat().st_mode
+    yield
+    path.chmod(mode)
+
+
+@contextmanager
 def replacing(path: Path, partial: Path | None = None) -> Iterator[Path]:
     """Yield a hidden file to write, which atomically replaces `path` on success."""
     with exiting_cleanly(), ExitStack() as held:
         # In a folder, since safetensors writes a temporary file of its own beside the one that it is given.
         partial = partial or held.enter_context(_staging(path.parent, path.name)) / PARTIAL
         held.callback(partial.unlink, missing_ok=True)
-        partial.touch()
-        usual_mode = partial.stat().st_mode  # safetensors leaves its file readable by the owner alone
-        yield partial
-        partial.chmod(usual_mode)
+        with usual_mode(partial):
+            yield partial
         flush_to_disk(partial)
         partial.replace(path)
 

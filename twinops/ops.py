@@ -1,7 +1,7 @@
 """The `Ops` bundle, and the `--ops` choice that says which backend serves each op in it."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import InitVar, dataclass, field, make_dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -149,6 +149,18 @@ def parse_choice(choice: str) -> dict[str, str]:
     chosen = dict.fromkeys(with_kernels, default or FAST) | pins
     # A registered op has no backend between its kernel and its reference.
     return {op: REFERENCE if op in REGISTERED and backend == COMPILED else backend for op, backend in chosen.items()}
+
+
+def idle_pins(choice: str, called: Collection[str]) -> dict[str, str]:
+    """Return the pins of `choice` that have reached none of the `called` ops."""
+    chosen, named = parse_choice(choice), [part.rpartition("=")[0].strip() for part in choice.split(",")]
+    followed = chosen[_FUSED] if _FUSED in called and chosen[_FUSED] in (REFERENCE, COMPILED) else None
+    return {op: chosen[op] for op in named if op and op not in called and not (op in _PARTS and chosen[op] == followed)}
+
+
+def stand_in_for(op: str, called: Collection[str]) -> str | None:
+    """Return the called op that `op` is fused into, if there is one."""
+    return _FUSED if op in _PARTS and _FUSED in called else None
 
 
 def _require_backend(op: str, backend: str) -> None:

@@ -18,10 +18,10 @@ from torch import Tensor
 
 from twinops._compat import guard_scalar
 from twinops.errors import UsageError
-from twinops.fast.backends import COMPILED, GLUON, TORCH, TRITON, UNCOMPILED, compiling_ahead
+from twinops.fast.backends import COMPILED, GLUON, TORCH, TRITON, UNCOMPILED, compiling_ahead, why_no_pin
 from twinops.fast.builds import LISTENERS, swap_ticket
 from twinops.fast.op import OPS, check_call
-from twinops.ops import FAST, REFERENCE, Ops, describe_choice, with_pin
+from twinops.ops import FAST, REFERENCE, Ops, describe_choice, parse_choice, with_pin
 from twinops.parity.gate.certificate import (
     Certifier,
     Entry,
@@ -248,6 +248,9 @@ class Gate:
         spec = certifier.spec
         if spec.name in OPS:
             check_call(spec.name, args, kwargs)
+        pin = parse_choice(self.choice).get(spec.name, FAST)
+        if reason := why_no_pin(pin, self._device):
+            raise UsageError(f"{spec.name}={pin} cannot run on {self._device}, since {reason}: leave that pin out")
         if self._device.type == "mps":
             raise UsageError('a fast op is checked in fp64, which mps lacks: pass ops="reference", or use the CPU')
         start, template = time.perf_counter(), template_of(arguments, spec.ragged)

@@ -78,6 +78,7 @@ class Taps:
         self.serving = serving
         self.tracer: Tracer | None = None
         self.listeners: list[Callable[[Call], None]] = []  # see each traced forward call, whatever the observer
+        self.called: set[str] = set()  # outside compiled graphs, which a model's first pass always is
         self.ops = Ops(**{op: self._tap(op) for op in op_names()})
 
     @property
@@ -94,6 +95,8 @@ class Taps:
 
     def _tap(self, op: str) -> Callable[..., Any]:
         def tapped(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_dynamo_compiling():
+                self.called.add(op)
             function = getattr(self.serving, op)
             return function(*args, **kwargs) if self.tracer is None else self.tracer.call(op, function, args, kwargs)
 

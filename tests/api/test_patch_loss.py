@@ -117,6 +117,14 @@ def test_a_model_that_changes_its_logits_keeps_its_loss(name):
     assert "forward" not in vars(patched)
 
 
+def test_a_wrapper_around_a_patched_loss_is_not_said_to_keep_its_own():
+    import peft
+
+    settings = peft.LoraConfig(r=2, target_modules=["up_proj"], task_type="CAUSAL_LM")
+    done = twinops.patch(peft.get_peft_model(language_model("llama"), settings), log=None)
+    assert set(done.replaced["linear_cross_entropy"]) == {"base_model.model"} and "Peft" not in str(done.left)
+
+
 def with_an_adapter(model):
     import peft
 

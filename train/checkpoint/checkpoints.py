@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from twinops.errors import RunError, UsageError
-from twinops.files import flush_to_disk, writing
+from twinops.files import flush_to_disk, usual_mode, writing
 from twinops.models.weights import StoredTensor, open_tensors, prefix_errors
 from twinops.train.checkpoint.progress import PROGRESS, progress_from_run, read_progress, write_progress
 from twinops.train.checkpoint.storage import FORMAT_VERSION, RUN_RECORD, read_record, write_record
@@ -215,7 +215,8 @@ def _write_tensors(
                 expected[name] = shapes
             elif ranks.is_main:
                 path = partial / f"{name}.safetensors"
-                save_file({key: on_host(x) for key, x in tensors.items()}, path, metadata={"format": "pt"})
+                with usual_mode(path):
+                    save_file({key: on_host(x) for key, x in tensors.items()}, path, metadata={"format": "pt"})
     return expected
 
 

@@ -49,7 +49,7 @@ def allowed_changes(stored: Mapping[str, Any], config: Any, *, branching: bool =
 def _shown(value: Any) -> str:
     if isinstance(value, list):  # a table in a list is shown without the keys that it leaves unset
         value = [{k: v for k, v in one.items() if v is not None} if isinstance(one, dict) else one for one in value]
-    return json.dumps(value, ensure_ascii=False)
+    return "none" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def _marks(config: Any, key: str) -> list[Any]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
-from twinops.files import flush_to_disk
+from twinops.files import flush_to_disk, usual_mode
 from twinops.models.weights import Box
 from twinops.train.parallel.ranks import Ranks
 from twinops.train.parallel.shards import box_of, on_host
@@ -40,5 +40,6 @@ def save_shards(tensors: Mapping[str, Tensor], folder: Path, ranks: Ranks) -> No
         path = folder / f"shard-{ranks.rank + 1:05d}-model-00001-of-00001.safetensors"
         offsets = json.dumps({name: {"saved_offsets": boxes[name].offsets} for name in names})
         header = {"DCP_SHARDING_INFO": offsets, "DCP_VERSION": "1.0", "format": "pt"}
-        save_file({name: on_host(tensors[name]) for name in names}, path, header)
+        with usual_mode(path):
+            save_file({name: on_host(tensors[name]) for name in names}, path, header)
         flush_to_disk(path)

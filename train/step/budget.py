@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context
 from fractions import Fraction
 from functools import cache, partial
 from types import MethodType
@@ -201,7 +202,7 @@ class MemoryPlanner:
         with self._ranks.together():
             if self.peak > self.budget and self._execution.memory_budget != FREE:
                 raise UsageError(
-                    f"--memory-budget is {_gib(self.budget)}, but a step takes about {_gib(self.peak)} even if every "
+                    f"--memory-budget is {self._budget_shown}, but a step takes about {_gib(self.peak)} even if every "
                     f"block is recomputed{' and offloaded' * bool(weights)}: raise it, or {self._ways_to_shrink()}"
                 )
         if self._execution.compile:
@@ -253,13 +254,17 @@ class MemoryPlanner:
             total += 4 * max(sum(x.numel() for x in block.parameters()) for block in parts.blocks)
         return total
 
+    @property
+    def _budget_shown(self) -> str:
+        return f"{self.budget / GIB:.4g} GiB"
+
     def describe(self) -> str:
         """Return what the plan takes, and what the blocks that are trained keep."""
         levels = [level for level, block in zip(self.plan, self._parts.blocks, strict=True) if _is_trained(block)]
         counts = Counter(map(self._kept_at, sorted(levels or self.plan, reverse=True)))
         kept = "; ".join(f"{what} in {count}" for what, count in counts.items())
         taken = f"about {_gib(self.peak)} a step, {'within' if self.peak <= self.budget else 'above'} the budget"
-        said = f"{taken} of {_gib(self.budget)}. Of {counts.total()} blocks, kept for the backward pass: {kept}"
+        said = f"{taken} of {self._budget_shown}. Of {counts.total()} blocks, kept for the backward pass: {kept}"
         if self.offloader is None or not any(self.offload):
             return said
         weights, (streamed, inputs) = self.offloader.weights, self.offload
@@ -270,8 +275,8 @@ class MemoryPlanner:
 
     def advice(self) -> str:
         """Return what to change after running out of memory."""
-        lower = f"give a --memory-budget below {_gib(self.peak)}, or " * (self.peak > min(self._peaks, default=0))
-        return lower + self._ways_to_shrink()
+        lower = f"give a --memory-budget below {_gib(self.peak, ROUND_FLOOR)}, or "
+        return lower * (self.peak > min(self._peaks, default=0)) + self._ways_to_shrink()
 
     def _ways_to_shrink(self) -> str:
         state = sum(one.state_bytes() for one in self._optimizers if one.objective.optimizer.name == "adamw")
@@ -288,5 +293,6 @@ def _is_trained(block: nn.Module) -> bool:
     return any(x.requires_grad for x in block.parameters())
 
 
-def _gib(size: int) -> str:
-    return f"{size / GIB:.3g} GiB"
+def _gib(size: int, rounding: str = ROUND_CEILING) -> str:
+    """Return a size to three digits. Rounded up, it is a budget that holds that size."""
+    return f"{float(Context(prec=3, rounding=rounding).divide(size, GIB)):g} GiB"

@@ -14,8 +14,10 @@ from twinops.models.fp8 import require_fp8
 from twinops.ops import describe_backend, describe_choice, parse_choice
 from twinops.parity.gate.compiled_blocks import CompileCheck
 from twinops.train.config import FREE, LoopConfig
+from twinops.train.optim import adamw8bit
 from twinops.train.parallel.layout import Layout
 from twinops.train.recipe import Recipe, capabilities_of
+from twinops.train.settings import flatten, to_table
 from twinops.train.step import recomputing, transfers
 from twinops.train.step.recomputing import Forward
 
@@ -41,6 +43,7 @@ class Execution:
     keep_scans: float = 0.0
     fp8: bool = False
     memory_budget: float | str | None = None  # if set, `MemoryPlanner` chooses what blocks keep, and `wrap` does not
+    can_shard: bool = True  # neither the recipe nor another setting would refuse --shard and --offload
 
     @classmethod
     def plan(cls, config: LoopConfig, world: int = 1) -> "Execution":
@@ -60,6 +63,8 @@ class Execution:
         # Only some configs have these two settings.
         wants_graphs, keep_scans = getattr(config, "cuda_graphs", False), getattr(config, "keep_scans", 0.0)
         can_graph = compiled and device.type == "cuda" and "triton" in describe_choice("fast", device).values()
+        settings = flatten(to_table(config))
+        is_8bit = any(key.endswith("optimizer.name") and name == adamw8bit.NAME for key, name in settings.items())
         return cls(
             device=device,
             micro_batch_size=size,
@@ -72,6 +77,7 @@ class Execution:
             keep_scans=keep_scans,
             fp8=fp8,
             memory_budget=None if config.memory_budget == FREE and device.type != "cuda" else config.memory_budget,
+            can_shard=not is_8bit and settings.get("frozen_weights") != "fp8",
         )
 
     def fitted_to(self, recipe: Recipe) -> "Execution":
@@ -84,7 +90,9 @@ class Execution:
             raise UsageError(f"{name} cannot shard its weights: leave out --shard, --offload and --tensor-parallel")
         if splits_sequences and not can.sequence_parallel:
             raise UsageError(f"{name} has no sequence parallelism: leave out --sequence-parallel")
-        return replace(self, cuda_graphs=self.cuda_graphs and can.cuda_graphs)
+        return replace(
+            self, cuda_graphs=self.cuda_graphs and can.cuda_graphs, can_shard=self.can_shard and can.sharding
+        )
 
     @property
     def can_offload(self) -> bool:
@@ -116,7 +124,9 @@ class Execution:
         """Return the changes that make a step smaller, other than recomputing more."""
         layout = self.layout
         ways = ["lower --micro-batch-size"] * (self.micro_batch_size > 1) + ["shorten the samples"]
-        ways += ["add --shard"] * (layout.world > 1 and not layout.fsdp) + ["add --offload"] * (not layout.offload)
+        if self.can_shard:
+            ways += ["add --shard"] * (layout.world > 1 and not layout.fsdp)
+            ways += ["add --offload"] * (self.device.type == "cuda" and not layout.offload)
         return ", or ".join(ways)
 
     def describe(self) -> str:
@@ -137,7 +147,7 @@ def should_compile(wanted: bool | None, ops: str, device: torch.device) -> bool:
     if wanted is None:
         return device.type == "cuda" and not references and _can_compile(ops, device)
     if wanted and references:
-        raise UsageError(f"compile is on, but {references[0]} runs as its reference: add --no-compile")
+        raise UsageError(f"compile is on, but {references[0]} runs as its reference: give --ops fast, or --no-compile")
     if wanted and not _can_compile(ops, device):
         raise UsageError(f"compile is on, but the ops run {describe_backend('uncompiled', device)}: add --no-compile")
     return wanted

@@ -17,7 +17,7 @@ def doctor(
     import torch
 
     from twinops.devices import pick_device
-    from twinops.fast.backends import KERNELS, why_no_kernels
+    from twinops.fast.backends import why_no_kernels, why_no_pin
     from twinops.fast.common.configs import is_tuned
     from twinops.ops import Ops, describe_backend, describe_choice
     from twinops.parity.check.report import safe_text
@@ -44,7 +44,7 @@ def doctor(
     say(f"  torch {facts['torch']}, triton {_version('triton')}")
     say(f"ops, under --ops {ops}:")
     for op, backend in backends.items():
-        refusal = f", which cannot run, since {obstacle}" if backend in KERNELS and obstacle else ""
+        refusal = f", which cannot run, since {reason}" if (reason := why_no_pin(backend, where)) else ""
         say(f"  {op:<24}{describe_backend(backend, where)}{refusal}")
 
     groups: dict[str, list[Entry | None]] = defaultdict(list)

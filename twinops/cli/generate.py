@@ -74,8 +74,8 @@ def generate(
     other_expert: video.OtherExpert = None,
     offload_expert: Annotated[bool, video.option("Keep only one of two experts on the GPU at a time.")] = False,
     memory_budget: Annotated[
-        float | None,
-        video.option("Stream weights from the host to stay within this. By default, what is free.", metavar="GIB"),
+        str | None,
+        video.option("Stream weights from the host to stay within this: GiB, free (default) or none.", metavar="GIB"),
     ] = None,
     frozen_weights: Annotated[
         Literal["bf16", "fp8"] | None, video.option("fp8 halves the blocks' weights, and rounds them.")
@@ -103,6 +103,7 @@ def generate(
     from twinops.train.parallel.ranks import Ranks
     from twinops.train.reporting.clips import write_mp4
     from twinops.train.reporting.display import Display
+    from twinops.train.step import transfers
     from twinops.train.video.adapters import parse_scaled
     from twinops.train.video.encoders import EncoderOptions
     from twinops.train.video.generating import as_expert_of, encoders_for, generate_clips, sampling_for
@@ -141,8 +142,13 @@ def generate(
             return continue_text(folder, prompt, prompts, gate, where, video_flags=_as_flags(unused), **for_text)
 
         video.refuse(_as_flags(for_text | {"json": as_json or None}), "a language model")
+        budget = FREE if memory_budget is None else _budget(memory_budget)
+        if compile and ops is None and choice == "reference":
+            raise UsageError("--compile needs the fast ops, and a CPU takes the references by default: add --ops fast")
         mesh = sampling_mesh(ranks, sequence_parallel, where)
         stored, say = StoredModel.open(model, folder), Display().say
+        if memory_budget is not None and budget is not None and (offload_expert or not transfers.has_host(where)):
+            say(f"--memory-budget has no effect {'with --offload-expert' if offload_expert else 'on a CPU'}")
         opened_encoders = encoders_for(
             stored, encoders, EncoderOptions(where, choice, offload=offload_text_encoder, tiled=bool(tile_vae))
         )
@@ -175,7 +181,7 @@ def generate(
             loras=list(map(parse_scaled, lora or ())),
             loras_2=list(map(parse_scaled, lora_2 or ())),
             offload_expert=offload_expert,
-            memory_budget=FREE if memory_budget is None else memory_budget,
+            memory_budget=budget,
             fp8_weights=frozen_weights == "fp8",
         )
         for first in range(0, len(paths), groups):
@@ -188,6 +194,17 @@ def generate(
 
 def _as_flags(options: dict[str, Any]) -> dict[str, Any]:
     return {f"--{name.replace('_', '-')}": value for name, value in options.items()}
+
+
+def _budget(text: str) -> float | str | None:
+    """Read --memory-budget as `twinops train` does."""
+    from twinops.train.config import LoopConfig
+    from twinops.train.settings import override
+
+    try:
+        return override(LoopConfig(), {"memory_budget": text}).memory_budget
+    except UsageError as error:
+        raise UsageError(str(error).replace("memory_budget", "--memory-budget", 1)) from None
 
 
 def _numbers(text: str | None) -> list[float] | None:

@@ -9,8 +9,6 @@ from twinops.cli import options
 from twinops.cli.parallel_options import SIZES
 from twinops.errors import UsageError
 
-_KEPT_BY_HAND = {"activation_checkpointing", "keep_attention", "recompute_ops", "keep_scans"}
-
 
 def settings_from(
     name: str | None, flags: dict[str, Any], assignments: list[str], resumed: Path | None, **defaults: Any
@@ -20,7 +18,7 @@ def settings_from(
     `flags` are by their keys. "data.path" may be a list, and "data.weights" then has a number for each.
     `defaults` replace a preset's settings, but not a file's or an earlier run's.
     """
-    from twinops.train.config import TrainConfig
+    from twinops.train.config import TrainConfig, require_one_way_to_keep
     from twinops.train.language.loading import with_new_model
     from twinops.train.parallel.layout import fit_layout
     from twinops.train.presets import DEFAULT_PRESET
@@ -48,8 +46,7 @@ def settings_from(
     if is_inherited and not is_laid_out:
         config = replace(config, parallel=fit_layout(config, launcher.world_size()))
     settings = flatten(to_table(config))
-    if config.memory_budget is not None and (by_hand := _KEPT_BY_HAND & table.keys()):
-        raise UsageError(f"--memory-budget and {min(by_hand)} both say what the blocks keep: give only one")
+    require_one_way_to_keep(config, table, "--memory-budget")
     if "attention.sparsity" in given and settings["attention.kind"] != "vsa":
         raise UsageError("--sparsity is for VSA: add --attention vsa")
     if lora := settings.get("lora.start_from") or settings.get("lora.start_from_2"):

@@ -38,6 +38,8 @@ def changes(
     own, head = type(model).forward, getattr(model, "lm_head", None)
     if _OP not in wanted or not isinstance(head, nn.Module) or own.__module__.startswith("twinops."):
         return
+    if "lm_head" not in dir(model):  # a wrapper, such as peft's, shows the head of the model that computes the loss
+        return
     if "labels" not in (names := list(inspect.signature(own).parameters)[1:]):
         return
     if type(head) is not nn.Linear or head.bias is not None or "forward" in vars(head):

@@ -20,7 +20,7 @@ TEXT = {"data.path", "data.sources", "data.validation_sets", "data.tokenizer", "
 DISTILL = {"distill.teacher", "distill.critic", "distill.trajectories"}
 MAY_CHANGE = {
     "lm-tiny": LOOP | TEXT | {"sample", "cuda_graphs", "keep_scans"},
-    "wan-tiny": LOOP | DATA | DISTILL | {"sample", "start_from", "encoders", "tile_vae"},
+    "wan-tiny": LOOP | DATA | DISTILL | {"sample", "start_from", "encoders", "tile_vae", "frozen_weights"},
     "vae-tiny": LOOP | DATA,
 }
 
