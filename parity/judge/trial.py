@@ -335,7 +335,13 @@ def max_difference(a: Tensor, b: Tensor) -> float:
 @contextmanager
 def default_autograd(device: torch.device) -> Iterator[None]:
     """Turn off any inference mode and autocast that the caller is in."""
-    with torch.inference_mode(False), torch.autocast(device.type, enabled=False):
+    # Leaving inference mode also turns autograd's threads on, and the caller may be holding up the GPU's.
+    threads = torch.autograd.is_multithreading_enabled()
+    with (
+        torch.inference_mode(False),
+        torch.autograd.set_multithreading_enabled(threads),
+        torch.autocast(device.type, enabled=False),
+    ):
         yield
 
 

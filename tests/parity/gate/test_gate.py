@@ -309,3 +309,16 @@ def test_attention_calls_as_models_make_them_are_certified(dtype):
     torch.testing.assert_close(results, calls(fast, (1, 3, 1), 1), atol=0, rtol=0)
     if dtype == torch.float32:  # in bf16 the gate has judged them, and a bound on each element is not its rule
         torch.testing.assert_close(results, calls(reference, (1, 3, 1), 1))
+
+
+def test_a_check_never_waits_for_autograds_threads(monkeypatch):
+    """A new build can first be launched in a backward pass, whose thread then waits for the check."""
+    threads, grad = [], torch.autograd.grad
+
+    def noting(*args, **options):
+        threads.append(torch.autograd.is_multithreading_enabled())
+        return grad(*args, **options)
+
+    monkeypatch.setattr(torch.autograd, "grad", noting)
+    admitted(X, WEIGHT)
+    assert threads and not any(threads)
