@@ -8,11 +8,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from twinops import fast
 from twinops.errors import UsageError
 from twinops.fast.delta_rule import torch as delta_rule
 from twinops.fast.norm import torch as norm
 from twinops.train import LanguageModelRecipe, Trainer
 from twinops.train.step import execution
+from twinops.train.step.recomputing import keeping_inputs
 
 BLOCKS = 2
 
@@ -69,3 +71,24 @@ def test_a_compiled_block_keeps_its_first_norms_results_and_not_its_inputs(confi
 def test_a_share_out_of_range_is_refused(config, share):
     with pytest.raises(UsageError, match="keep_scans"):
         replace(config, keep_scans=share)
+
+
+class _Mlp(torch.nn.Module):
+    def __init__(self, op, shapes):
+        super().__init__()
+        self.op, self.weights = op, torch.nn.ParameterList(torch.randn(shape) for shape in shapes)
+
+    def forward(self, x):
+        return self.op(x.sin(), *self.weights)
+
+
+@pytest.mark.usefixtures("uncompiled", "partitioned")
+@pytest.mark.parametrize(
+    ("op", "shapes"), [("gelu_mlp", [(24, 8), (24,), (8, 24), (8,)]), ("swiglu_mlp", [(24, 8), (24, 8), (8, 24)])]
+)
+def test_a_compiled_block_that_keeps_its_inputs_keeps_nothing_that_an_op_saves(op, shapes):
+    block, x, saved = _Mlp(getattr(fast, op), shapes), torch.randn(50, 8, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda one: saved.append(one) or one, lambda one: one):
+        y = torch.compile(keeping_inputs, fullgraph=True)(block, x)
+    assert {one.data_ptr() for one in saved if len(one) == len(x)} == {x.data_ptr()}
+    assert_close(*(torch.autograd.grad(one.sum(), x) for one in (y, block(x))))

@@ -47,6 +47,10 @@ class _MatmulPolicy:
         return _policy(op in _MATMULS or any(is_kept(group, op, args) for group in self._groups))
 
 
+def _input_contexts() -> Any:
+    return create_selective_checkpoint_contexts([])
+
+
 def _attention_contexts() -> Any:
     return create_selective_checkpoint_contexts(_attention_policy)
 
@@ -79,7 +83,8 @@ def keeping_attention(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def keeping_inputs(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return _checkpointed(block, args, kwargs)
+    # Without a policy, torch 2.11 keeps what an autograd.Function saves.
+    return _checkpointed(block, args, kwargs, **{"context_fn": _input_contexts} if is_compiling() else {})
 
 
 # By what each keeps beyond the one before. A byte saves the most time at the start.
