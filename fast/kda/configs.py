@@ -16,7 +16,8 @@ def _changed(architecture: str, dtype: torch.dtype, changes: dict[int, dict[str,
 
 # A scan's stage holds one more tile of keys here, so most have fewer stages.
 _FP32 = _changed(CONSERVATIVE, torch.float32, {128: {}, 256: {"gradients": Tile(32, 32, 4)}})
-_BF16 = _changed(CONSERVATIVE, torch.bfloat16, {128: {}, 256: {}})
+# With 64 of the 256 keys at a time, Triton 3.6's build for sm_90 gives a wrong dk.
+_BF16 = _changed(CONSERVATIVE, torch.bfloat16, {128: {}, 256: {"gradients": Tile(32, 32, 4)}})
 _HOPPER_BF16 = _changed(HOPPER, torch.bfloat16, {
     64: {"gradients": Tile(32, 64, 4, 3)},
     128: {"forward": Tile(128, 128, 8, 2), "reverse": Tile(64, 128, 4, 2), "gradients": Tile(32, 128, 8, 3)},
