@@ -73,7 +73,7 @@ def tokenizer(folder):
 
 
 STAND_INS = {
-    "fineweb-edu/": lambda path: write(path / "a.txt", "Some text. " * 40),
+    **dict.fromkeys(["fineweb-edu/", "sources/"], lambda path: write(path / "a.txt", "Some text. " * 40)),
     "corpus": lambda path: write(Path("a.txt"), "Some text. " * 40) or prepare(Path("a.txt"), path, open_tokenizer()),
     **dict.fromkeys(["web.jsonl", "code.jsonl", "held-out.jsonl"], records),
     "gated_deltanet_340M.json": lambda path: write(path, json.dumps(FLAME)),

@@ -55,7 +55,7 @@ def test_40_new_lengths_cost_a_patched_model_no_more_than_8_certificates_an_op(t
         assert bool(judged) != is_warm
     patch.write_certificate(tmp_path / "certificate.json")
     counts = Counter(line.split()[1].partition("(")[0] for line in said if line.startswith("certified"))
-    assert counts.keys() == {"rms_norm", "gated_rms_norm", "rotary", "causal_conv1d", "gated_delta_rule"}
+    assert counts.keys() == {"rms_norm", "gated_rms_norm", "rotary", "causal_conv1d", "gated_delta_rule", "swiglu_mlp"}
     assert max(counts.values()) <= 8, counts
     assert all(call["range"] for call in json.loads((tmp_path / "certificate.json").read_text())["calls"])
 
