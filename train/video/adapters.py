@@ -25,7 +25,8 @@ from twinops.models.video.single_file import SUFFIX, is_single_file, original_la
 from twinops.models.weights import CONFIG, prefix_errors, read_json_object, reading_safetensors
 from twinops.ops import Ops
 from twinops.train.checkpoint.checkpoints import MANIFEST
-from twinops.train.video.stored import EMA_WEIGHTS, LORA, SECOND, StoredModel
+from twinops.train.video.config import VideoConfig
+from twinops.train.video.stored import BOTH, EMA_WEIGHTS, LORA, SECOND, StoredModel
 
 DIFFUSERS, COMFYUI, KOHYA = FORMATS = "diffusers", "comfyui", "kohya"
 FORMAT_VERSION = 1
@@ -100,6 +101,21 @@ def adapters_for(
         for one in fitting:
             chosen[None if None in chosen else wanted or one.expert or experts[0]].append(one.scaled(scale))
     return list(chosen.values())
+
+
+def first_adapters(config: VideoConfig, boundary: float | None) -> dict[str | None, list[Adapter]]:
+    """Return the adapter, if any, that each trained transformer starts from, by its expert."""
+    first, second = ([(place, 1.0)] if place else [] for place in (config.lora.start_from, config.lora.start_from_2))
+    if not (first or second):
+        return {}
+    if config.start_from is None:
+        raise UsageError("--lora needs the model that it was trained on: give it as --model")
+    trained = config.experts.train
+    experts: Sequence[str | None] = [None] if boundary is None else [HIGH, LOW] if trained == BOTH else [trained]
+    found = dict(zip(experts, adapters_for(experts, config.model, config.attention, first, second), strict=True))
+    if any(own[1:] for own in found.values()):
+        raise UsageError("--lora and --lora-2 both have a LoRA for the low-noise expert, and it can go on from one")
+    return found
 
 
 def say_which_lack_one(

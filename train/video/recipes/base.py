@@ -9,13 +9,11 @@ from functools import partial
 from itertools import chain
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from twinops.errors import UsageError
-from twinops.files import find_path
 from twinops.models import VideoAttention
 from twinops.models.video.base import TransformerConfig, VideoTransformer
 from twinops.models.video.experts import HIGH, LOW, Experts
@@ -23,16 +21,15 @@ from twinops.models.video.folders import EXPERTS, Description, assemble
 from twinops.ops import Ops
 from twinops.train.checkpoint.storage import read_record, write_record
 from twinops.train.randomness import sample_generator
-from twinops.train.recipe import Batch, Parts, Plan, Preparation, Preview, Recipe, RecipeEntry, Resumed, Weights
-from twinops.train.reporting.display import Display
+from twinops.train.recipe import Batch, Parts, Preview, Recipe, Weights
 from twinops.train.settings import to_table
 from twinops.train.step.offloading import room_for_weights
-from twinops.train.video.adapters import Adapter, Factors, adapters_for, say_which_lack_one
+from twinops.train.video.adapters import Factors, first_adapters, say_which_lack_one
 from twinops.train.video.config import Size, VideoConfig
 from twinops.train.video.encoders import padded
-from twinops.train.video.families import FAMILIES, GUIDANCE
+from twinops.train.video.families import GUIDANCE
 from twinops.train.video.families.base import starting_from
-from twinops.train.video.inputs import Inputs, with_absolute_places
+from twinops.train.video.inputs import Inputs
 from twinops.train.video.latents import BatchOrder, Row, split_rows, with_repeats
 from twinops.train.video.networks import (
     EMA,
@@ -40,7 +37,6 @@ from twinops.train.video.networks import (
     Networks,
     Origin,
     ShardedNetworks,
-    lora_to_hold,
     trained_weights,
 )
 from twinops.train.video.placing import Placement, block_bytes, fp8_matrices
@@ -53,7 +49,6 @@ from twinops.train.video.stored import (
     LORA,
     MODEL,
     SECOND,
-    StoredModel,
     open_recorded,
     other_of,
 )
@@ -286,7 +281,7 @@ class VideoRecipe(Recipe):
 
     def _first_factors(self) -> dict[str, Factors]:
         """Return the factors that the run goes on training, by the name of their network."""
-        found = _first_adapters(self.config, self.boundary)
+        found = first_adapters(self.config, self.boundary)
         for one in chain(*found.values()):
             self.inputs.say(f"going on from {one.place}: {len(one.factors):,} layers, at rank {self.config.lora.rank}")
         say_which_lack_one(list(found), list(found.values()), self.inputs.say)
@@ -412,64 +407,3 @@ def on_host(batch: Batch, numbers: Mapping[str, float]) -> Batch:
     """Add numbers that the loss can read without waiting for the device."""
     scalars = {name: torch.tensor(number, dtype=torch.float64) for name, number in numbers.items()}
     return replace(batch, tensors={**batch.tensors, **scalars}, on_host=(*batch.on_host, *scalars))
-
-
-def video_entry(recipe: type[VideoRecipe], presets: Mapping[str, VideoConfig] | None = None) -> RecipeEntry:
-    """Return the registry's row for a recipe that trains any family of video transformers."""
-    return RecipeEntry(
-        plan=partial(_plan, recipe), defaults=_defaults, families=FAMILIES, presets=presets or {}, prepare=_prepare
-    )
-
-
-def prepare_clips(inputs: Inputs, asked: Preparation) -> None:
-    """Encode clips or prompts into a folder, on all ranks, and say what it holds."""
-    done = inputs.prepare(asked.out.expanduser(), asked.ranks)
-    earlier = f", {done.found:,} of them earlier" * bool(done.found)
-    skipped = f"; skipped {len(done.skipped):,}" * bool(done.skipped)
-    Display().say(f"prepared {done.added + done.found:,} samples{earlier}, in {asked.out}{skipped}")
-
-
-def _prepare(config: VideoConfig, asked: Preparation) -> None:
-    prepare_clips(Inputs(config, offload=asked.offload_text_encoder), asked)
-
-
-def _defaults(settings: Mapping[str, Any]) -> VideoConfig:
-    return VideoConfig(family=settings["family"], model=FAMILIES[settings["family"]].config_type())
-
-
-def _first_adapters(config: VideoConfig, boundary: float | None) -> dict[str | None, list[Adapter]]:
-    """Return the adapter, if any, that each trained transformer starts from, by its expert."""
-    first, second = ([(place, 1.0)] if place else [] for place in (config.lora.start_from, config.lora.start_from_2))
-    if not (first or second):
-        return {}
-    if config.start_from is None:
-        raise UsageError("--lora needs the model that it was trained on: give it as --model")
-    trained = config.experts.train
-    experts: Sequence[str | None] = [None] if boundary is None else [HIGH, LOW] if trained == BOTH else [trained]
-    found = dict(zip(experts, adapters_for(experts, config.model, config.attention, first, second), strict=True))
-    if any(own[1:] for own in found.values()):
-        raise UsageError("--lora and --lora-2 both have a LoRA for the low-noise expert, and it can go on from one")
-    return found
-
-
-def _plan(recipe: type[VideoRecipe], config: VideoConfig, resumed: Resumed | None) -> Plan:
-    """Take the model's sizes from the starting model and a LoRA's from its file, or both from the resumed run."""
-    config, boundary = with_absolute_places(config), config.experts.boundary
-    if config.start_from is not None:
-        if resumed:
-            model = resumed.config.model
-        else:
-            stored = StoredModel.open(config.start_from)
-            model, boundary = stored.description.config, boundary or stored.boundary
-        if model.family == config.family:  # the recipe refuses any other family, and names it
-            config = replace(config, model=model)
-    first, second = (x and str(find_path(x).absolute()) for x in (config.lora.start_from, config.lora.start_from_2))
-    if first or second:
-        config = replace(config, lora=replace(config.lora, start_from=first, start_from_2=second))
-        if resumed:
-            lora = replace(config.lora, rank=resumed.config.lora.rank, targets=resumed.config.lora.targets)
-        else:
-            adapters = list(chain(*_first_adapters(config, boundary).values()))
-            lora = lora_to_hold(config.lora, config.model, adapters, gated=config.attention.gated)
-        config = replace(config, lora=lora)
-    return Plan(config, partial(recipe, config, resumed.checkpoint if resumed else None))
