@@ -64,6 +64,16 @@ def add_matmul(acc: Tensor, a: Tensor, b: Tensor, scale: float = 1.0) -> None:
         add(acc, upcast(a), upcast(b), alpha=scale, out=acc)
 
 
+def write_matmul(out: Tensor, a: Tensor, b: Tensor, *, add: bool = False) -> None:
+    """Write a @ b to `out`, or add it, in the precision of `matmul`."""
+    if add:
+        add_matmul(out, a, b)
+    elif _on_tensor_cores(a):
+        torch.addmm(out, a, b, out_dtype=torch.float32, beta=0, out=out)
+    else:
+        torch.mm(a.to(out.dtype), b.to(out.dtype), out=out)
+
+
 def with_positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
     """Return a q and a positive scale with the same logits: the backends find the row max before they scale."""
     if scale is None:

@@ -25,7 +25,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from twinops.fast.common.configs import Tile
 from twinops.fast.common.kernels import LOG2_E
 from twinops.fast.common.launching import Kernel, by_geometry, ceil_div, sm_count
-from twinops.fast.cross_entropy._slices import row_slices, write_matmul
+from twinops.fast.common.library import write_matmul
+from twinops.fast.cross_entropy._slices import row_slices
 
 # exp(50) leaves 2^55 of fp32's range for the sums of e @ weight, and as much below for scale x.
 _HEADROOM = tl.constexpr(50.0)

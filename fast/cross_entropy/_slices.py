@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from twinops.fast.common.library import _on_tensor_cores, add_matmul, empty_upcast, matmul
+from twinops.fast.common.library import empty_upcast, matmul, write_matmul
 
 _BYTES_AT_ONCE = 2**29
 # Each slice reads and writes all of dweight. With this many rows, its matmul takes much longer than that.
@@ -28,16 +28,6 @@ def row_slices(rows: int, weight: Tensor, *, bytes_a_logit: int = 4, for_gradien
     count = -(-rows // max(128, most // 128 * 128))
     size = -(-rows // (count * 128)) * 128
     return [slice(start, min(start + size, rows)) for start in range(0, rows, size)]
-
-
-def write_matmul(out: Tensor, a: Tensor, b: Tensor, *, add: bool = False) -> None:
-    """Write a @ b to `out`, or add it, in the precision of `matmul`."""
-    if add:
-        add_matmul(out, a, b)
-    elif _on_tensor_cores(a):
-        torch.addmm(out, a, b, out_dtype=torch.float32, beta=0, out=out)
-    else:
-        torch.mm(a.to(out.dtype), b.to(out.dtype), out=out)
 
 
 def from_logits(
