@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from numpy import s_
 
 from twinops import reference
 from twinops.parity.judge.axes import Arguments, Axis, along, leading
@@ -12,14 +11,11 @@ from twinops.parity.judge.cases import Case, Initializer, Template, TensorSpec, 
 from twinops.parity.judge.fault_kinds import (
     BROADCAST,
     EMPTY,
-    LEAK,
     MAGNITUDE,
-    MISCOMPILE,
     PRECISION,
     RAGGED,
     WRONG_PATH,
 )
-from twinops.parity.judge.probes import isolated
 from twinops.parity.specs.common import (
     calling_cases,
     full_size_case,
@@ -29,7 +25,7 @@ from twinops.parity.specs.common import (
     memory_case,
     race_case,
 )
-from twinops.parity.specs.mlp import SWIGLU_MLP
+from twinops.parity.specs.mlp import SWIGLU_MLP, across_rows, other_widths
 from twinops.parity.specs.projections import frozen_inputs, resized
 
 _PARAMETERS = "up_weight", "up_bias", "down_weight", "down_bias"
@@ -60,25 +56,19 @@ def _call(
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     call = partial(_call, dtype)
-    usual, others = call((2, 7, 64), 256, 64), dict.fromkeys(("x", "dy"), s_[1:])
-    apart = isolated("when other samples changed", others, dict.fromkeys(("y", "dx"), s_[:1]))
-    shifted: Initializer = lambda noise: noise / 4 + 0.5  # noqa: E731
+    usual = call((2, 7, 64), 256, 64)
     wan = full_size_case("a layer of Wan 1.3B", call((9001, 1536), 8960, 1536))
     return {
         "usual widths": [
             *_hostile(usual),
             *calling_cases(usual, resized(usual, 2, 11), {}, "x", "dy", "up_bias"),
-            Case("a batch of 2", BROADCAST | LEAK, usual, probes=(apart,)),
-            Case("a long sum", PRECISION, resized(usual, 3001), fills=dict.fromkeys(("x", "dy"), shifted)),
+            *across_rows(usual),
             *(guarded(f"{n} rows", RAGGED | BROADCAST, resized(usual, n)) for n in (1, 128)),
             Case("no rows", EMPTY, resized(usual, 2, 0)),
             *optional(Case("one vector", BROADCAST, resized(usual))),
             *optional(Case("fp32 weights", PRECISION, call((19, 64), 256, 64, stored=torch.float32))),
         ],
-        "other widths": [
-            guarded(f"{width}, {hidden} and {outputs}", RAGGED | MISCOMPILE, call((19, width), hidden, outputs))
-            for width, hidden, outputs in ((40, 72, 24), (7, 3, 5), (208, 448, 328))
-        ],
+        "other widths": other_widths(call),
         "large": [
             many_rows_case(call((3, 64), 256, 64), "x", "y"),
             race_case(call((8192, 1024), 2816, 1024)),

@@ -1,5 +1,6 @@
 """The spec of `swiglu_mlp`."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -73,27 +74,39 @@ def _call(
     return {"x": TensorSpec(shape, dtype), **dict(zip(_WEIGHTS, weights, strict=True))}
 
 
-def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
-    call = partial(_call, dtype)
-    usual, autocast = call((2, 7, 64), 256, 64), call((19, 64), 256, 64, stored=torch.float32)
+def across_rows(usual: Template) -> list[Case]:
+    """Return an MLP's cases in which samples must stay apart, and in which many rows are summed."""
     apart = isolated(
         "when other samples changed", dict.fromkeys(("x", "dy"), s_[1:]), dict.fromkeys(("y", "dx"), s_[:1])
     )
     shifted: Initializer = lambda noise: noise / 4 + 0.5  # noqa: E731
+    return [
+        Case("a batch of 2", BROADCAST | LEAK, usual, probes=(apart,)),
+        Case("a long sum", PRECISION, resized(usual, 3001), fills=dict.fromkeys(("x", "dy"), shifted)),
+    ]
+
+
+def other_widths(call: Callable[[tuple[int, ...], int, int], Template]) -> list[Case]:
+    """Return an MLP's cases whose widths fill no whole tile."""
+    return [
+        guarded(f"{width}, {hidden} and {outputs}", RAGGED | MISCOMPILE, call((19, width), hidden, outputs))
+        for width, hidden, outputs in ((40, 72, 24), (7, 3, 5), (208, 448, 328))
+    ]
+
+
+def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
+    call = partial(_call, dtype)
+    usual, autocast = call((2, 7, 64), 256, 64), call((19, 64), 256, 64, stored=torch.float32)
     return {
         "usual widths": [
             *_hostile(usual),
             *calling_cases(usual, resized(usual, 2, 11), {}, "x", "dy"),
-            Case("a batch of 2", BROADCAST | LEAK, usual, probes=(apart,)),
-            Case("a long sum", PRECISION, resized(usual, 3001), fills=dict.fromkeys(("x", "dy"), shifted)),
+            *across_rows(usual),
             *(guarded(f"{n} rows", RAGGED | BROADCAST, resized(usual, n)) for n in (1, 128, 129)),
             *optional(Case("one vector", BROADCAST, resized(usual))),
             Case("no rows", EMPTY, resized(usual, 2, 0)),
         ],
-        "other widths": [
-            guarded(f"{width}, {hidden} and {outputs}", RAGGED | MISCOMPILE, call((19, width), hidden, outputs))
-            for width, hidden, outputs in ((40, 72, 24), (7, 3, 5), (208, 448, 328))
-        ],
+        "other widths": other_widths(call),
         "fp32 weights": [] if dtype == torch.float32 else optional(*_hostile(autocast)),
         "large": [
             many_rows_case(call((3, 64), 256, 64), "x", "y"),
