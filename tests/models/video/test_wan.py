@@ -118,7 +118,9 @@ def test_any_shard_of_the_tokens_gets_its_own_frames_modulation(frames, frame, r
         shards.append(torch.stack([runs.add(own, own, gate), *runs.norm(Ops(), 1e-6, own, scale, shift, own, gate)]))
     scale, shift, gate = (one.repeat_interleave(frame, 1) for one in (scale, shift, gate))
     wanted = x + gate * x, torch.nn.functional.layer_norm(x + gate * x, (3,), eps=1e-6) * scale + shift, x + gate * x
-    torch.testing.assert_close(torch.cat(shards, 2)[:, :, : frames * frame], torch.stack(wanted))
+    added, normed, total = torch.cat(shards, 2)[:, :, : frames * frame]
+    assert torch.equal(added, wanted[0]) and torch.equal(total, wanted[2])
+    torch.testing.assert_close(normed, wanted[1])
 
 
 @given(st.tuples(st.integers(1, 6), st.integers(1, 6), st.integers(1, 9)))
@@ -174,11 +176,11 @@ def test_timesteps_and_tables_stay_in_fp32(folder, tmp_path):
     diffusers.WanTransformer3DModel.from_pretrained(folder, torch_dtype=torch.bfloat16).save_pretrained(tmp_path)
     seen = []
 
-    def recording(x, weight, cos, sin, eps):
+    def recording(x, cos, sin, **settings):
         seen.append((x.dtype, cos.dtype, sin.dtype))
-        return reference.rms_norm_rotary(x, weight, cos, sin, eps)
+        return reference.rotary(x, cos, sin, **settings)
 
-    ops = Ops(rms_norm_rotary=recording)
+    ops = Ops(rotary=recording)
     for model in (models.load(tmp_path, ops), models.load(folder, ops).bfloat16()):
         times = []
         model.condition_embedder.time_proj.register_forward_hook(lambda *call, times=times: times.append(call[2]))
