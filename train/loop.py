@@ -14,8 +14,7 @@ import torch
 
 from twinops.errors import RunError, UsageError
 from twinops.files import writing
-from twinops.ops import idle_pins, stand_in_for
-from twinops.outside import is_outside
+from twinops.ops import describe_idle
 from twinops.signals import fatal_signals, handling
 from twinops.train.checkpoint.checkpoints import (
     list_checkpoints,
@@ -195,24 +194,11 @@ class _Loop:
     def _begin(self) -> None:
         """Store the settings and clear the way, on rank 0. Until a first step is taken, they may yet be refused."""
         self.display.say(f"first step done after {time.monotonic() - self.started:.1f} s")
-        self._name_idle_choices()
+        gate = self.trainer.gate
+        for line in describe_idle(gate.choice, self.trainer.device, gate.called_ops, " on this step"):
+            self.display.say(line)
         self._rewind()
         self.folder.write_record(replace(self.record, config=to_table(self.trainer.config)))
-
-    def _name_idle_choices(self) -> None:
-        """Say which pins, and which of the user's kernels, the first step has not reached."""
-        gate = self.trainer.gate
-        called = {*self.trainer.taps.called, *gate.certified_ops}
-        pins = idle_pins(gate.choice, called)
-        for op, backend in gate.backends.items():
-            if is_outside(backend) and op not in gate.certified_ops:
-                result = f"{backend} has neither run nor been checked"
-            elif op in pins:
-                result = f"{op}={pins[op]} had no effect on this step"
-            else:
-                continue
-            hint = f": it calls {fused}" if (fused := stand_in_for(op, called)) else ""
-            self.display.say(f"the model has not called {op}, so {result}{hint}")
 
     def _rewind(self) -> None:
         with writing(self.folder.path):

@@ -3,18 +3,17 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import InitVar, dataclass, field, make_dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from twinops import fast, reference
 from twinops.errors import UsageError, require_known
 from twinops.fast.backends import COMPILED, UNCOMPILED, explain_backend
 from twinops.fast.decoding.library import states_written_to as states_written_to
 from twinops.fast.op import OPS, FastOps
-from twinops.outside import OUTSIDE, OutsideKernel, load_function, source_of
+from twinops.outside import OUTSIDE, OutsideKernel, is_outside, load_function, source_of
 from twinops.reference import rotary_tables, video_rotary_tables
 from twinops.reference.kimi_delta_attention import log_decay as log_decay
 
@@ -24,8 +23,12 @@ OP_NAMES = tuple(OPS)
 FAST, REFERENCE = "fast", "reference"
 _FOR_ALL_OPS = (FAST, COMPILED, REFERENCE)
 UNHOOKED = "_twinops_unhooked"  # marks a layer that an op stands in for, which the guard's hooks would prevent
-# Wan calls these two as one op, which follows what a user has chosen for them.
-_FUSED, _PARTS = "rms_norm_rotary", ("rms_norm", "rotary")
+# Ops that a model calls in place of others. Where a user has chosen one of those parts, it calls the parts instead.
+_PARTS = {
+    "rms_norm_rotary": ("rms_norm", "rotary"),
+    "decode_delta_rule": ("causal_conv1d_step", "gated_delta_rule", "kimi_delta_attention"),
+    "gated_rms_norm": ("rms_norm",),  # only for Gated DeltaNet's sigmoid gate
+}
 
 
 class RegisteredOp(NamedTuple):
@@ -38,12 +41,13 @@ class RegisteredOp(NamedTuple):
 
 REGISTERED: dict[str, RegisteredOp] = {}
 
-# `registered` is no field, so `fields(Ops)` lists only ops. `dataclasses.replace` still passes it on.
+# The last two are no fields, so `fields(Ops)` lists only ops. `dataclasses.replace` still passes them on.
 _Fields: Any = make_dataclass(
     "_Fields",
     [
         *((name, Callable[..., Any], field(default=op.reference)) for name, op in OPS.items()),
-        ("registered", InitVar[Mapping[str, Any] | None], field(default=None, kw_only=True)),
+        ("by_name", InitVar[Mapping[str, Any] | None], field(default=None, kw_only=True)),
+        ("unfused", InitVar[tuple[str, ...] | None], field(default=None, kw_only=True)),
     ],
     frozen=True,
     eq=False,
@@ -54,18 +58,23 @@ _Fields: Any = make_dataclass(
 class Ops(_Fields):
     """One function for each op, twinops' own and those registered so far.
 
-    `Ops()` holds the references, and `Ops.parse` mixes backends as `--ops` does. Unless it is given,
-    `rms_norm_rotary` runs on any `rms_norm` and `rotary` that are.
+    `Ops()` holds the references, and `Ops.parse` mixes backends as `--ops` does. `unfused` names the fused ops whose
+    parts a model must call instead, because a part was given here or to `dataclasses.replace`, or was pinned.
     """
 
     def __init__(self, *args: Any, **functions: Any) -> None:
-        registered = {name: op.reference for name, op in REGISTERED.items()} | (functions.pop("registered", None) or {})
+        source, unfused = functions.pop("by_name", None) or {}, functions.pop("unfused", None)
+        if source or unfused is None:
+            given = dict(zip(OP_NAMES, args, strict=False)) | functions
+            changed = {op for op, function in given.items() if op not in source or function is not source[op]}
+            # A function for gated_rms_norm that was written against the first release takes no `activation`.
+            unfused = ({*(unfused or ())} - changed) | _fused_around(changed) | (changed & {"gated_rms_norm"})
+        registered = {name: op.reference for name, op in REGISTERED.items()}
+        registered |= {name: function for name, function in source.items() if name not in OPS}
         registered |= {name: functions.pop(name) for name in registered.keys() & functions.keys()}
         super().__init__(*args, **functions)
-        given = {*OP_NAMES[: len(args)], *functions}
-        is_composed = _FUSED not in given and not given.isdisjoint(_PARTS)
-        composed = {_FUSED: partial(_norm_then_rotate, self.rms_norm, self.rotary)} if is_composed else {}
-        for name, value in {**registered, **composed, "registered": registered}.items():
+        by_name = {op: getattr(self, op) for op in OPS} | registered
+        for name, value in {**registered, "by_name": by_name, "unfused": tuple(sorted(unfused))}.items():
             object.__setattr__(self, name, value)
 
     __signature__ = inspect.signature(_Fields)
@@ -73,7 +82,11 @@ class Ops(_Fields):
     @classmethod
     def parse(cls, choice: str) -> "Ops":
         """Build a bundle from text such as "fast", "fast,rotary=reference" or "fast,rotary=my_kernels:rope"."""
-        return cls(**{op: _function_for(op, backend) for op, backend in parse_choice(choice).items()})
+        functions = {op: _function_for(op, backend) for op, backend in parse_choice(choice).items()}
+        default, pins = _default_and_pins(choice)
+        # A pin to kernels, ours or a user's, serves only calls that the model makes anyway.
+        differing = {op for op, backend in pins.items() if backend != default and backend in _FOR_ALL_OPS}
+        return cls(**functions, unfused=tuple(_fused_around(differing) - pins.keys()))
 
     def __getattr__(self, name: str) -> Any:
         late = ": it was registered after this bundle was made, so register it sooner" * (name in REGISTERED)
@@ -84,16 +97,9 @@ class Ops(_Fields):
         return self
 
 
-def _norm_then_rotate(
-    rms_norm: Callable[..., Tensor],
-    rotary: Callable[..., Tensor],
-    x: Tensor,
-    weight: Tensor,
-    cos: Tensor,
-    sin: Tensor,
-    eps: float = 1e-6,
-) -> Tensor:
-    return rotary(rms_norm(x.flatten(2), weight, eps).view(x.shape), cos, sin, interleaved=True)
+def _fused_around(chosen: set[str]) -> set[str]:
+    """Return the fused ops that would bypass a chosen op, and are not chosen themselves."""
+    return {fused for fused, parts in _PARTS.items() if not chosen.isdisjoint(parts)} - chosen
 
 
 def op_names() -> list[str]:
@@ -126,6 +132,14 @@ def _function_for(op: str, backend: str) -> Callable[..., Any] | None:
 
 def parse_choice(choice: str) -> dict[str, str]:
     """Return the backend that `choice` asks for, for each op that has more than a reference. It imports nothing."""
+    default, pins = _default_and_pins(choice)
+    with_kernels = [*OPS, *(name for name, op in REGISTERED.items() if op.kernel is not None)]
+    chosen = dict.fromkeys(with_kernels, default) | pins
+    # A registered op has no backend between its kernel and its reference.
+    return {op: REFERENCE if op in REGISTERED and backend == COMPILED else backend for op, backend in chosen.items()}
+
+
+def _default_and_pins(choice: str) -> tuple[str, dict[str, str]]:
     if not isinstance(choice, str):
         raise UsageError(f'ops must be text such as "fast,rotary=reference", not {choice!r}')
     default, pins = None, {}
@@ -142,25 +156,19 @@ def parse_choice(choice: str) -> dict[str, str]:
             if default is not None:
                 raise UsageError(f"--ops names both {default} and {backend} for all ops: pin single ops as OP=BACKEND")
             default = backend
-    for backend in (REFERENCE, COMPILED) if default != REFERENCE else ():
-        if backend in map(pins.get, _PARTS):
-            pins.setdefault(_FUSED, backend)
-    with_kernels = [*OPS, *(name for name, op in REGISTERED.items() if op.kernel is not None)]
-    chosen = dict.fromkeys(with_kernels, default or FAST) | pins
-    # A registered op has no backend between its kernel and its reference.
-    return {op: REFERENCE if op in REGISTERED and backend == COMPILED else backend for op, backend in chosen.items()}
+    return default or FAST, pins
 
 
-def idle_pins(choice: str, called: Collection[str]) -> dict[str, str]:
-    """Return the pins of `choice` that have reached none of the `called` ops."""
-    chosen, named = parse_choice(choice), [part.rpartition("=")[0].strip() for part in choice.split(",")]
-    followed = chosen[_FUSED] if _FUSED in called and chosen[_FUSED] in (REFERENCE, COMPILED) else None
-    return {op: chosen[op] for op in named if op and op not in called and not (op in _PARTS and chosen[op] == followed)}
-
-
-def stand_in_for(op: str, called: Collection[str]) -> str | None:
-    """Return the called op that `op` is fused into, if there is one."""
-    return _FUSED if op in _PARTS and _FUSED in called else None
+def describe_idle(choice: str, device: torch.device, called: Collection[str], when: str = "") -> list[str]:
+    """Return a line for each pin, and each kernel of the user's, whose op is not among the `called`."""
+    pins, lines = _default_and_pins(choice)[1], []
+    for op, backend in describe_choice(choice, device).items():
+        if op not in called and (op in pins or is_outside(backend)):
+            unchecked = f"{backend} has neither run nor been checked"
+            result = unchecked if is_outside(backend) else f"{op}={pins[op]} had no effect{when}"
+            fused = " and ".join(name for name, parts in _PARTS.items() if op in parts and name in called)
+            lines.append(f"the model has not called {op}, so {result}" + f": it calls {fused}" * bool(fused))
+    return lines
 
 
 def _require_backend(op: str, backend: str) -> None:

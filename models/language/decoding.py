@@ -93,7 +93,8 @@ class Decoder:
         )
         self._model, self._twin = model, for_decoding(model, dtype)
         self._dtype, self._batch_size, self._on_gpu = dtype, batch_size, weight.is_cuda
-        self._graphed = cuda_graph and weight.is_cuda
+        # A scan that the user chose may wait for the GPU.
+        self._graphed = cuda_graph and weight.is_cuda and "decode_delta_rule" not in model.ops.unfused
         self._graphed &= not (has_any_global_hook() or any(map(has_hooks, model.modules())))
         self._idle: list[Stepper] = []  # the last call's, with its graphs
 

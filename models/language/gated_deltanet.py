@@ -95,7 +95,7 @@ class GatedDeltaNetMixer(DeltaRuleMixer):
         layers = [self.q_proj, self.k_proj, self.v_proj, self.a_proj, self.b_proj]
         q, k, v, a, b, *gate = project(self.ops, x, *layers, *([self.g_proj] if self.config.use_gate else []))
         max_beta = 2.0 if self.config.allow_neg_eigval else 1.0
-        if isinstance(cache, StaticLayerCache):
+        if isinstance(cache, StaticLayerCache) and "decode_delta_rule" not in self.ops.unfused:
             o = self.step((q, k, v), a, b, self.A_log, self.dt_bias, cache, max_beta)
         else:
             qkv = self.convolve(q, k, v, layout, cache)
@@ -110,9 +110,12 @@ class GatedDeltaNetMixer(DeltaRuleMixer):
         weight, eps = self.o_norm.weight, self.config.norm_eps
         if gate is None:
             return self.ops.rms_norm(o, weight, eps)
-        if self.config.output_gate_activation == "sigmoid":
-            return self.ops.gated_rms_norm(o, gate.reshape(o.shape), weight, eps, activation="sigmoid")
-        return self.ops.gated_rms_norm(o, gate.reshape(o.shape), weight, eps)
+        gate = gate.reshape(o.shape)
+        if self.config.output_gate_activation != "sigmoid":
+            return self.ops.gated_rms_norm(o, gate, weight, eps)
+        if "gated_rms_norm" in self.ops.unfused:
+            return (self.ops.rms_norm(upcast(o), weight, eps) * upcast(gate).sigmoid()).to(o.dtype)
+        return self.ops.gated_rms_norm(o, gate, weight, eps, activation="sigmoid")
 
 
 class GatedDeltaNet(LanguageModel):

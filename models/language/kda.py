@@ -97,7 +97,8 @@ class KDAMixer(DeltaRuleMixer):
         layers = self.q_proj, self.k_proj, self.v_proj, self.f_proj[0], self.b_proj, self.g_proj[0]
         q, k, v, f, b, gate = project(self.ops, x, *layers)
         f, max_beta = self.f_proj[1](f).unflatten(-1, (-1, self.key_size)), 2.0 if self.config.allow_neg_eigval else 1.0
-        if isinstance(cache, StaticLayerCache) and self.config.lower_bound is None:
+        is_fused = self.config.lower_bound is None and "decode_delta_rule" not in self.ops.unfused
+        if isinstance(cache, StaticLayerCache) and is_fused:
             o = self.step((q, k, v), f, b, self.A_log, self.dt_bias, cache, max_beta)
         else:
             o = self._scan(self.convolve(q, k, v, layout, cache), f, max_beta * upcast(b).sigmoid(), layout, cache)

@@ -105,9 +105,10 @@ class _Attention(nn.Module):
 
 class _SelfAttention(_Attention):
     def _rotated(self, x: Tensor, norm: NormWeight, layout: VideoLayout) -> Tensor:
-        if layout.tensor.size == 1:
+        is_sharded = layout.tensor.size > 1
+        if not (is_sharded or "rms_norm_rotary" in self.ops.unfused):
             return self.ops.rms_norm_rotary(self.split_heads(x), norm.weight, layout.cos, layout.sin, self.eps)
-        normed = self.qk_norm(upcast(x), norm, layout.tensor)  # so that it rounds once, as on one rank
+        normed = self.qk_norm(upcast(x) if is_sharded else x, norm, layout.tensor)  # shards round once, as fused
         return self.ops.rotary(normed, layout.cos, layout.sin, interleaved=True).to(x.dtype)
 
     def forward(

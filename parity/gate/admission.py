@@ -133,7 +133,10 @@ class Gate:
                 pins = " or ".join(pin_as.format(with_pin(choice, op, other)) for other in _fallbacks(op, backend))
                 way_out = f"To go on without it, pass {pins}"
                 self._certifiers[op] = Certifier(find_spec(op), getattr(unguarded, op), self._device, backend, way_out)
-        self.ops = Ops(**{op: self._guard(certifier) for op, certifier in self._certifiers.items()})
+        self._called_references: set[str] = set()
+        references = {op: self._noting(op) for op in parse_choice(choice) if op not in self._certifiers}
+        guarded = {op: self._guard(certifier) for op, certifier in self._certifiers.items()}
+        self.ops = Ops(**references, **guarded, unfused=unguarded.unfused)
 
     @contextmanager
     def admitting(self, *, ranges: bool = False) -> Iterator[None]:
@@ -165,7 +168,8 @@ class Gate:
 
         start = time.perf_counter()
         with compiling_ahead(self._device), torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            yield Ops(**{op: partial(rehearsal, certifier) for op, certifier in self._certifiers.items()})
+            rehearsed = {op: partial(rehearsal, certifier) for op, certifier in self._certifiers.items()}
+            yield Ops(**rehearsed, unfused=self.ops.unfused)
         self.seconds += time.perf_counter() - start
 
     @contextmanager
@@ -185,9 +189,24 @@ class Gate:
     def certified_ops(self) -> list[str]:
         return list(dict.fromkeys(entry["op"] for entry in self._entries.values()))
 
+    @property
+    def called_ops(self) -> set[str]:
+        return {*self.certified_ops, *self._called_references}
+
     def write(self, path: Path, others: Iterable[Entry] = (), blocks: Iterable[Entry] = ()) -> None:
         """Write certificate.json, with the entries of `others` ranks and of compiled `blocks`. Each stands once."""
         write_certificate(path, self.backends, (*self.entries, *others), blocks)
+
+    def _noting(self, op: str) -> Callable[..., Any]:
+        """Return the op's reference, which also records that it was called."""
+        reference = find_spec(op).reference
+
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_dynamo_compiling():  # a model's first pass is never compiled
+                self._called_references.add(op)
+            return reference(*args, **kwargs)
+
+        return noted
 
     def _guard(self, certifier: Certifier) -> Callable[..., Any]:
         spec, function = certifier.spec, certifier.function

@@ -61,9 +61,9 @@ class FirstUse:
 
     def __init__(self, choice: str, log: Callable[[str], None] | None = None) -> None:
         backends = parse_choice(choice)
-        Ops.parse(choice)  # so that a misnamed kernel is refused now, and not in the first forward pass
+        unfused = Ops.parse(choice).unfused  # which also refuses a misnamed kernel before the first forward pass
         self._choice, self._log, self._gates = choice, log, dict[str, Gate]()
-        self.ops = Ops(**{op: self._by_device(op, backend) for op, backend in backends.items()})
+        self.ops = Ops(**{op: self._by_device(op, backend) for op, backend in backends.items()}, unfused=unfused)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FirstUse":
         return self  # as its `ops` are

@@ -75,11 +75,19 @@ class Taps:
     """Pass each call of `ops` on to `serving`, which can be replaced between steps, and trace it on request."""
 
     def __init__(self, serving: Ops) -> None:
-        self.serving = serving
         self.tracer: Tracer | None = None
         self.listeners: list[Callable[[Call], None]] = []  # see each traced forward call, whatever the observer
-        self.called: set[str] = set()  # outside compiled graphs, which a model's first pass always is
         self.ops = Ops(**{op: self._tap(op) for op in op_names()})
+        self.serving = serving
+
+    @property
+    def serving(self) -> Ops:
+        return self._serving
+
+    @serving.setter
+    def serving(self, ops: Ops) -> None:
+        self._serving = ops
+        object.__setattr__(self.ops, "unfused", ops.unfused)  # the models keep `self.ops`
 
     @property
     def is_tracing(self) -> bool:
@@ -95,9 +103,7 @@ class Taps:
 
     def _tap(self, op: str) -> Callable[..., Any]:
         def tapped(*args: Any, **kwargs: Any) -> Any:
-            if not torch.compiler.is_dynamo_compiling():
-                self.called.add(op)
-            function = getattr(self.serving, op)
+            function = getattr(self._serving, op)
             return function(*args, **kwargs) if self.tracer is None else self.tracer.call(op, function, args, kwargs)
 
         return tapped

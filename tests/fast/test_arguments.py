@@ -108,24 +108,3 @@ def test_ops_on_pytorchs_kernels_say_so(choice, backend, device):
     on_hopper = choice == "fast" and runs_gluon(torch.device(device))
     assert backends.pop("shared_projections") == ("gluon" if on_hopper else backend)
     assert "torch" not in backends.values()
-
-
-@pytest.mark.parametrize(
-    ("choice", "serving"),
-    [
-        ("fast,rotary=reference", reference),
-        ("fast,rms_norm=compiled", fast.compiled),
-        ("fast,rms_norm=compiled,rotary=reference", reference),
-        ("reference,rotary=compiled", reference),
-        ("fast,rotary=reference,rms_norm_rotary=fast", fast),
-    ],
-)
-def test_the_fused_op_follows_a_pin_of_its_parts(choice, serving):
-    assert Ops.parse(choice).rms_norm_rotary == serving.rms_norm_rotary
-
-
-def test_the_fused_op_runs_on_the_parts_that_are_given():
-    x, weight, tables = torch.randn(1, 5, 2, 4), torch.randn(8), torch.randn(2, 5, 2)
-    doubled = Ops(rotary=lambda *args, **options: 2 * reference.rotary(*args, **options))
-    wanted = 2 * reference.rms_norm_rotary(x, weight, *tables)
-    torch.testing.assert_close(doubled.rms_norm_rotary(x, weight, *tables), wanted)

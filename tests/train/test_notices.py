@@ -15,7 +15,7 @@ from tests.train.test_memory_budget import language_trainer
 from twinops.cli.generate import _budget
 from twinops.cli.settings import settings_from
 from twinops.errors import UsageError
-from twinops.ops import idle_pins
+from twinops.ops import describe_idle
 from twinops.train import Recipe, resolve
 from twinops.train.checkpoint.resume import allowed_changes
 from twinops.train.parallel.ranks import ALONE
@@ -27,25 +27,51 @@ from twinops.train.step.execution import Execution
 WAN = "train", "wan-tiny", "--steps", 1, "--validate-every", 0, "--set", "sample.clips=0"
 
 
+def idle_in(text):
+    return set(re.findall(r"so (\S+) had no effect", " ".join(text.split())))
+
+
 @pytest.mark.parametrize(
     ("choice", "idle"),
     [
-        ("fast", {}),
-        ("fast, rotary = triton", {"rotary": "triton"}),
-        ("fast,rotary=reference", {}),
-        ("fast,rotary=compiled", {}),
-        ("fast,rotary=reference,rms_norm_rotary=triton", {"rotary": "reference"}),
-        ("fast,swiglu_mlp=reference,gelu_mlp=reference", {"swiglu_mlp": "reference"}),
+        ("fast,gelu_mlp=reference", []),
+        ("fast, rotary = triton", ["rotary, so rotary=triton had no effect: it calls rms_norm_rotary"]),
+        ("fast,swiglu_mlp=reference,gelu_mlp=reference", ["swiglu_mlp, so swiglu_mlp=reference had no effect"]),
+        ("fast,swiglu_mlp=mine:mlp", ["swiglu_mlp, so mine:mlp has neither run nor been checked"]),
     ],
 )
-def test_a_pin_is_idle_unless_it_reaches_a_called_op(choice, idle):
-    assert idle_pins(choice, {"rms_norm_rotary", "gelu_mlp"}) == idle
+def test_a_pin_is_idle_unless_its_op_was_called(choice, idle):
+    lines = describe_idle(choice, torch.device("cpu"), {"rms_norm_rotary", "gelu_mlp"})
+    assert lines == [f"the model has not called {rest}" for rest in idle]
 
 
-def test_a_run_names_its_idle_pins(twinops, config_file, tmp_path):
-    choice = "reference,gated_delta_rule=reference,gelu_mlp=reference,dense_attention=compiled"
-    said = " ".join(twinops("train", config_file, "--steps", 1, "--ops", choice, "--out", tmp_path / "run").out.split())
-    assert set(re.findall(r"so (\S+) had no effect", said)) == {"gelu_mlp=reference", "dense_attention=compiled"}
+@pytest.mark.usefixtures("uncompiled")
+def test_each_command_names_its_idle_pins(twinops, config_file, tmp_path):
+    choice = "--ops", "reference,add_rms_norm=reference,gelu_mlp=reference,frame_causal_attention=compiled"
+    (text := tmp_path / "text.txt").write_text("Some words to score.")
+    for words in (
+        ("train", config_file, "--steps", 1, "--out", tmp_path / "run"),
+        ("generate", "--model", tmp_path / "run", "--prompt", "a", "--tokens", 2),
+        ("eval", "--model", tmp_path / "run", "--data", text),
+        ("compare", config_file, "--steps", 1, "--ops", "reference,rms_norm=reference,causal_conv1d=fast"),
+    ):
+        result = twinops(*words, *choice)
+        also = {"rms_norm=reference"} if words[0] == "compare" else set()
+        assert result.status == 0
+        assert idle_in(result.out + result.err) == {"gelu_mlp=reference", "frame_causal_attention=compiled", *also}
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("uncompiled")
+def test_a_pin_of_a_fused_ops_part_reaches_wan_in_each_command(twinops, tmp_path):
+    choice = "--ops", "reference,rotary=fast,swiglu_mlp=fast"
+    for words in (
+        (*WAN, "--out", tmp_path / "run"),
+        ("generate", "--model", tmp_path / "run", "--prompt", "a circle", "--steps", 1),
+        ("compare", "wan-tiny", "--steps", 1, "--ops", "reference"),
+    ):
+        result = twinops(*words, *choice)
+        assert result.status == 0 and idle_in(result.out) == {"swiglu_mlp=fast"}
 
 
 @pytest.mark.parametrize(

@@ -54,10 +54,12 @@ class _Judge:
             if first[op] != second[op]
         }
         self._device, self.calls, self.unsure = device, 0, 0
+        self.called: set[str] = set()
         self._forward_only: list[tuple[int, Capture]] = []
         self._first: _Failure | None = None
 
     def forward(self, call: Call) -> None:
+        self.called.add(call.op)
         if call.op in self._sides and not call.has_backward:
             self._forward_only.append((call.number, call.capture(_CPU)))
 
@@ -90,9 +92,10 @@ class Comparison:
 
     def __init__(self, config: LoopConfig, open_recipe: Callable[[], Recipe], choices: tuple[str, str]) -> None:
         self._trainers = []
+        unfused = tuple({op for choice in choices for op in Ops.parse(choice).unfused})  # so both make the same calls
         for choice in choices:
             trainer = Trainer(replace(config, ops=choice, compile=False), open_recipe())
-            trainer.taps.serving = Ops.parse(choice)
+            trainer.taps.serving = Ops(**Ops.parse(choice).by_name, unfused=unfused)
             self._trainers.append(trainer)
         self.judge = _Judge(choices, self._trainers[0].device)
 

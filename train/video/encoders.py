@@ -102,6 +102,10 @@ class Encoders(ABC):
     space: LatentSpace
 
     @property
+    def called_ops(self) -> set[str]:
+        return set()
+
+    @property
     @abstractmethod
     def widths(self) -> dict[str, int]:
         """The width of each column that they can make."""
@@ -169,6 +173,10 @@ class PipelineEncoders(Encoders):
         self.index = read_json_object(self.folder / PIPELINE_INDEX)
         self._loaded: dict[str, Any] = {}
         self._has_truncated = False
+
+    @property
+    def called_ops(self) -> set[str]:
+        return self.gate.called_ops
 
     def has(self, name: str) -> bool:
         return isinstance(entry := self.index.get(name), list) and len(entry) == 2 and entry[0] is not None

@@ -164,7 +164,7 @@ def _compare_ops(
     settings: "LoopConfig", open_recipe: Callable[[], "Recipe"], ops: list[str] | None, steps: int, capture: Path | None
 ) -> None:
     from twinops.devices import pick_device
-    from twinops.ops import describe_choice
+    from twinops.ops import describe_choice, describe_idle
     from twinops.parity.environment import describe_environment
     from twinops.parity.guard.capture import how_to_replay
     from twinops.train.compare.ops import Comparison
@@ -194,6 +194,8 @@ def _compare_ops(
                 )
                 say(f"  to reproduce it: {how_to_replay(capture, backend)}")
             raise typer.Exit(1)
+    for line in dict.fromkeys(x for one in (first, second) for x in describe_idle(one, where, comparison.judge.called)):
+        say(line)
     calls, unsure = comparison.judge.calls, comparison.judge.unsure
     if calls == unsure:
         raise UsageError(

@@ -41,6 +41,7 @@ def continue_text(
 
     from twinops import models
     from twinops.devices import compute_dtype
+    from twinops.ops import describe_idle
     from twinops.parity.check.plan import DTYPES
     from twinops.train.language.data import load_tokenizer, open_tokenizer
     from twinops.train.reporting.display import Display
@@ -78,6 +79,8 @@ def continue_text(
             else:
                 start = "\n" * bool(part.prompt) + words.decode(prompt_ids[part.prompt]) if is_first else ""
                 display.write(start + part.text + "\n" * (is_first := part.finish is not None))
+    for line in describe_idle(gate.choice, device, gate.called_ops):
+        say(line, error=True)
 
 
 def _in_order(parts: Iterable["Completion"]) -> Iterator["Completion"]:

@@ -41,6 +41,7 @@ def evaluate(
     from twinops.files import write_atomically, writing
     from twinops.models.folders import load_language_model, read_config
     from twinops.models.hub import locate
+    from twinops.ops import describe_idle
     from twinops.parity import Gate
     from twinops.train.language.evaluation import score
     from twinops.train.language.loading import model_folder
@@ -75,6 +76,8 @@ def evaluate(
             raise RunError(f"the loss on {path} is not finite")
         results.append({"data": str(path), "fingerprint": corpus.fingerprint, **_figures(total)})
         display.say(_table(results[-1], f", the first of {corpus.documents:,}" * (tokens < corpus.tokens)))
+    for line in describe_idle(choice, where, gate.called_ops):
+        display.say(line)
     if json_path is not None:
         record = {"format": FORMAT, "version": FORMAT_VERSION, "model": str(folder), "ops": choice, "dtype": dtype}
         with writing(json_path):

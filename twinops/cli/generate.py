@@ -96,6 +96,7 @@ def generate(
     from twinops.models.hub import locate
     from twinops.models.video.folders import is_diffusers_folder
     from twinops.models.video.single_file import is_single_file
+    from twinops.ops import describe_idle
     from twinops.parity import Gate
     from twinops.train.config import FREE
     from twinops.train.language.loading import model_folder
@@ -190,6 +191,8 @@ def generate(
             ranks.all_gather(None, patient=True)
             for path in paths[first : first + groups]:
                 say(f"wrote {path}")
+        for line in describe_idle(choice, where, gate.called_ops | opened_encoders.called_ops):
+            say(line)
 
 
 def _as_flags(options: dict[str, Any]) -> dict[str, Any]:
