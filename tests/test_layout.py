@@ -6,6 +6,12 @@ from pathlib import Path
 
 import pytest
 
+from twinops.models.language import LanguageModel
+from twinops.models.language.config import LanguageConfig
+from twinops.models.video.base import TransformerConfig, VideoTransformer
+from twinops.train import LoopConfig, Recipe
+from twinops.train.video.families import Family
+
 ROOT = Path(__file__).parent.parent
 SHARED = {"errors", "extras", "files", "devices", "launcher", "signals", "terminal", "__version__"}
 MAY_IMPORT = {
@@ -31,7 +37,9 @@ def imported_parts(path):
 
 @pytest.mark.parametrize("package", MAY_IMPORT)
 def test_imports_run_one_way(package):
-    for path in (ROOT / package).rglob("*.py"):
+    paths = list((ROOT / package).rglob("*.py"))
+    assert paths
+    for path in paths:
         assert set(imported_parts(path)) <= MAY_IMPORT[package] | {package, "_compat"}, path
 
 
@@ -45,6 +53,31 @@ def test_what_any_recipe_uses_imports_nothing_of_language_or_video(pattern):
     for path in paths:
         specific = [name for name in imported_names(path) if re.match(r"twinops\.train\.(language|video)\b", name)]
         assert specific == [], path
+
+
+def nodes_in(*folders):
+    for path in (path for folder in folders for path in (ROOT / folder).rglob("*.py")):
+        yield from ((path.relative_to(ROOT).as_posix(), node) for node in ast.walk(ast.parse(path.read_text())))
+
+
+def names_below(*kinds):
+    return {name for kind in kinds for name in (kind.__name__, *names_below(*kind.__subclasses__()))}
+
+
+def test_the_trainer_asks_no_model_or_recipe_for_its_class():
+    kinds = names_below(LanguageModel, LanguageConfig, VideoTransformer, TransformerConfig, Family, Recipe, LoopConfig)
+    asking = {
+        path
+        for path, node in nodes_in("train", "twinops/cli")
+        if isinstance(node, ast.Call) and ast.unparse(node.func) in ("isinstance", "issubclass")
+        if kinds.intersection(re.findall(r"\w+", ast.unparse(node.args[1])))
+    }
+    assert asking == {"train/video/fastvideo/catalogue.py"}  # which lists what FastVideo assumes of each model
+
+
+def test_the_guard_knows_no_trainer():
+    names = {node.id for _, node in nodes_in("parity") if isinstance(node, ast.Name)}
+    assert "Step" in names and not {"Trainer", "trainer"} & names
 
 
 def test_the_fast_ops_need_only_torch():

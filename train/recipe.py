@@ -16,6 +16,7 @@ from twinops.ops import Ops
 from twinops.train.config import LoopConfig, OptimizerConfig
 from twinops.train.parallel.mesh import Mesh
 from twinops.train.parallel.ranks import Ranks
+from twinops.train.settings import override
 
 __all__ = ["Batch", "Objective", "Parts", "Preview", "Recipe", "ValidationSet"]
 
@@ -238,6 +239,7 @@ class RecipeEntry:
     plan: Callable[[Any, Resumed | None], Plan]  # from a config
     # The config on which a table of settings is laid. Recipes that share a config class share this function.
     defaults: Callable[[Mapping[str, Any]], LoopConfig]
+    with_flags: Callable[[Any, Mapping[str, Any]], Any] = override  # lays a command's settings over a config
     families: Collection[str] = ()  # the values of the `family` setting, if the config has one
     presets: Mapping[str, LoopConfig] = field(default_factory=dict)
     prepare: Callable[[Any, Preparation], None] | None = None  # does `twinops prepare` for a config, on all ranks

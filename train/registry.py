@@ -22,6 +22,7 @@ RECIPES: dict[str, RecipeEntry] = {
     "language": RecipeEntry(
         plan=language.plan,
         defaults=language.defaults,
+        with_flags=language.with_flags,
         presets=language_presets.PRESETS,
         prepare=prepare_command.prepare,
     ),

@@ -96,6 +96,15 @@ class VideoTransformer(nn.Module):
         """The compute device, read from a 1-D parameter, since matrices may be offloaded."""
         return next(x for x in self.parameters() if x.ndim == 1).device
 
+    @property
+    def experts(self) -> dict[str, "VideoTransformer"]:
+        """The transformers of a mixture of experts, by name. A single transformer has none."""
+        return {}
+
+    def expert_at(self, timestep: float) -> str | None:
+        """Return the name of the expert for a timestep, if there are experts."""
+        return None
+
     def at(self, timestep: float) -> "VideoTransformer":
         """Return the transformer for a timestep: this one, unless it is a mixture of experts."""
         return self

@@ -32,11 +32,18 @@ class Experts(VideoTransformer):
 
     @property
     def idle(self) -> tuple[str, ...]:
-        return tuple(f"{name}.{prefix}" for name in (HIGH, LOW) for prefix in getattr(self, name).idle)
+        return tuple(f"{name}.{prefix}" for name, expert in self.experts.items() for prefix in expert.idle)
 
     @property
     def device(self) -> torch.device:
         return self._device
+
+    @property
+    def experts(self) -> dict[str, VideoTransformer]:
+        return {HIGH: self.high, LOW: self.low}
+
+    def expert_at(self, timestep: float) -> str:
+        return expert_for(timestep, self.boundary)
 
     def take_turns_on(self, device: torch.device) -> None:
         """Leave the weights where they are, on the host, and have `at` copy one expert at a time to `device`."""
@@ -44,7 +51,7 @@ class Experts(VideoTransformer):
         self._on_host = {one: [x.data for x in one.parameters()] for one in (self.high, self.low)}
 
     def at(self, timestep: float) -> VideoTransformer:
-        expert: VideoTransformer = getattr(self, name := expert_for(timestep, self.boundary))
+        expert = self.experts[name := self.expert_at(timestep)]
         if self._on_host and name != self._resident:
             self._resident = ""
             for x, kept in zip(self.parameters(), chain(*self._on_host.values()), strict=True):

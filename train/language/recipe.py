@@ -32,7 +32,7 @@ from twinops.train.parallel.layout import Layout
 from twinops.train.parallel.parallelize import Materializer, init_layer_by_layer, parallelize
 from twinops.train.parallel.shards import gather_tensors
 from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Progress, Recipe, Resumed, ValidationSet
-from twinops.train.settings import to_plain
+from twinops.train.settings import override, to_plain
 
 __all__ = ["LanguageModelRecipe"]
 
@@ -215,6 +215,14 @@ def _as_batch(text: TextBatch) -> Batch:
 
 def defaults(settings: Mapping[str, Any]) -> TrainConfig:
     return TrainConfig()
+
+
+def with_flags(config: TrainConfig, flags: Mapping[str, Any]) -> TrainConfig:
+    """Return `config` under a command's settings, which may change the model that a config.json describes."""
+    flags = dict(flags)
+    if "model" in flags:
+        config = with_new_model(override(config, {"start_from": flags.pop("start_from", config.start_from)}))
+    return override(config, flags)
 
 
 def plan(config: TrainConfig, resumed: Resumed | None) -> Plan:

@@ -17,15 +17,16 @@ from torch import Tensor
 from twinops.errors import UsageError
 from twinops.extras import import_extra
 from twinops.files import find_path, replacing
-from twinops.models import VideoAttention, WanConfig
+from twinops.models import VideoAttention
 from twinops.models.video.base import GATE, TransformerConfig
 from twinops.models.video.experts import HIGH, LOW
 from twinops.models.video.folders import build
-from twinops.models.video.single_file import SUFFIX, is_single_file, original_layers
+from twinops.models.video.single_file import SUFFIX, is_single_file
 from twinops.models.weights import CONFIG, prefix_errors, read_json_object, reading_safetensors
 from twinops.ops import Ops
 from twinops.train.checkpoint.checkpoints import MANIFEST
 from twinops.train.video.config import VideoConfig
+from twinops.train.video.families import family_of
 from twinops.train.video.stored import BOTH, EMA_WEIGHTS, LORA, SECOND, StoredModel
 
 DIFFUSERS, COMFYUI, KOHYA = FORMATS = "diffusers", "comfyui", "kohya"
@@ -248,7 +249,7 @@ def _by_layer(
 ) -> dict[str, dict[str, Tensor]]:
     """Group a file's tensors by diffusers' name of their layer, in fp32."""
     own = {name.removesuffix(".weight") for name in shapes if not name.endswith(".bias")}
-    original = original_layers(config) if isinstance(config, WanConfig) else {}
+    original = family_of(config).original_layers(config)
     # kohya's names have underscores for dots, which cannot be undone, so all names are compared in that form.
     layers = {name.replace(".", "_"): layer for layer in own for name in (layer, original.get(layer, layer))}
     grouped, homeless = defaultdict[str, dict[str, Tensor]](dict), []
@@ -302,11 +303,9 @@ def write_adapter(
 
 
 def _named(factors: Factors, config: TransformerConfig, file_format: str) -> dict[str, Tensor]:
-    original = {}
-    if file_format != DIFFUSERS:
-        if not isinstance(config, WanConfig):
-            raise UsageError(f"--format {file_format} is for Wan: a {config.family} LoRA has only diffusers' names")
-        original = original_layers(config)
+    original = {} if file_format == DIFFUSERS else family_of(config).original_layers(config)
+    if file_format != DIFFUSERS and not original:
+        raise UsageError(f"--format {file_format} is for Wan: a {config.family} LoRA has only diffusers' names")
     tensors: dict[str, Tensor] = {}
     for layer, (up, down) in factors.items():
         if file_format == KOHYA:

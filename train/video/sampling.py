@@ -18,7 +18,7 @@ from twinops.extras import import_extra
 from twinops.models._settings import Settings, one_of
 from twinops.models.fp8 import use_fp8
 from twinops.models.video.base import TextCache, TransformerConfig, VideoTransformer
-from twinops.models.video.experts import LOW, Experts, expert_for
+from twinops.models.video.experts import LOW
 from twinops.ops import Ops
 from twinops.parity import Gate
 from twinops.parity.gate.compiled_blocks import CompileCheck
@@ -70,7 +70,7 @@ class Sampling(Settings):
         return self.guidance != 1 or self.guidance_2 not in (None, 1)
 
     def guidance_at(self, model: VideoTransformer, timestep: float) -> float:
-        is_low = isinstance(model, Experts) and expert_for(timestep, model.boundary) == LOW
+        is_low = model.expert_at(timestep) == LOW
         return self.guidance_2 if is_low and self.guidance_2 is not None else self.guidance
 
 
@@ -249,7 +249,7 @@ class Sampler:
         shapes = request.sampling.size, request.sampling.guided, *(x.shape for x in columns)
         if shapes not in self._admitted:
             # A compiled block cannot stop to certify a call. This step is thrown away, so that all clips round alike.
-            timesteps = (1000.0, 0.01) if isinstance(self._model, Experts) else (1000.0,)  # their attention may differ
+            timesteps = (1000.0, 0.01) if self._model.experts else (1000.0,)  # their attention may differ
             with self._gate.admitting():
                 sample(replace(request, sampling=replace(request.sampling, timesteps=timesteps)))
             self._admitted.add(shapes)

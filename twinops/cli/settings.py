@@ -18,11 +18,11 @@ def settings_from(
     `flags` are by their keys. "data.path" may be a list, and "data.weights" then has a number for each.
     `defaults` replace a preset's settings, but not a file's or an earlier run's.
     """
-    from twinops.train.config import TrainConfig, require_one_way_to_keep
-    from twinops.train.language.loading import with_new_model
+    from twinops.train.config import require_one_way_to_keep
     from twinops.train.parallel.layout import fit_layout
     from twinops.train.presets import DEFAULT_PRESET
-    from twinops.train.settings import flatten, nest, override, parse_assignment, to_table
+    from twinops.train.registry import find_recipe
+    from twinops.train.settings import flatten, nest, parse_assignment, to_table
 
     pairs = [parse_assignment(text) for text in assignments]
     options.report_repeats(key for key, _ in pairs)
@@ -40,9 +40,7 @@ def settings_from(
     if is_laid_out := not (changes | given).keys().isdisjoint(SIZES):  # the sizes only make sense together
         base = replace(base, parallel=replace(base.parallel, replicate=None, shard=None, sequence=1, tensor=1))
     table = nest(changes | given)
-    if isinstance(base, TrainConfig) and "model" in table:  # so that --set can change the model of a config.json
-        base = with_new_model(override(base, {"start_from": table.pop("start_from", base.start_from)}))
-    config = override(base, table)
+    config = find_recipe(to_table(base)).with_flags(base, table)
     if is_inherited and not is_laid_out:
         config = replace(config, parallel=fit_layout(config, launcher.world_size()))
     settings = flatten(to_table(config))

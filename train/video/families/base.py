@@ -92,6 +92,10 @@ class Family(ABC):
         """Return the name of the diffusers pipeline that samples this model, or None for that of its encoders."""
         return None
 
+    def original_layers(self, config: Any) -> dict[str, str]:
+        """Return the authors' name of each layer by diffusers' name, if ComfyUI's and kohya's LoRA files use those."""
+        return {}
+
     def guidance_arguments(self, guidance: float, embedded: float) -> dict[str, float]:
         """Return the arguments that make that pipeline guide so."""
         return {}

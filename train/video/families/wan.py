@@ -15,6 +15,7 @@ from twinops.errors import UsageError
 from twinops.extras import import_extra
 from twinops.models import WanConfig
 from twinops.models.video import VIDEO_MODELS
+from twinops.models.video.single_file import original_layers
 from twinops.models.video.wan_decoder import StreamingDecoder
 from twinops.train.video.encoders import EncoderOptions, Encoders, LatentSpace, PipelineEncoders
 from twinops.train.video.families.base import Conditions, Family
@@ -123,6 +124,9 @@ class Wan(Family):
 
     def pipeline_class(self, config: WanConfig) -> str:
         return "WanImageToVideoPipeline" if self.takes_image(config) else "WanPipeline"
+
+    def original_layers(self, config: WanConfig) -> dict[str, str]:
+        return original_layers(config)
 
     def guidance_arguments(self, guidance: float, embedded: float) -> dict[str, float]:
         return {"guidance_scale": guidance}

@@ -297,11 +297,8 @@ class VideoRecipe(Recipe):
             self.average = EMA(model, self.config.ema)
         saved: dict[str, Weights] = {}
         # Each expert has files of its own, under the tensor names of a single transformer.
-        for suffix, prefix, one in (
-            [("", f"{HIGH}.", model.high), (SECOND, f"{LOW}.", model.low)]
-            if isinstance(model, Experts)
-            else [("", "", model)]
-        ):
+        for expert, one in (model.experts or {"": model}).items():
+            suffix, prefix = SECOND if expert == LOW else "", f"{expert}." if expert else ""
             trained = trained_weights(one)
             saved |= {LORA + suffix: trained} if self.config.lora.rank else {MODEL + suffix: one}
             if self.average is not None:

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from twinops.models.video.experts import HIGH, LOW, Experts, expert_for
+from twinops.models.video.experts import HIGH, expert_for
 from twinops.ops import Ops
 from twinops.train.recipe import Batch, Capabilities, Objective, Parts, ValidationSet
 from twinops.train.video.families.base import sample_mean
@@ -50,7 +50,7 @@ class FlowRecipe(VideoRecipe):
         return expert_for(TIMESTEPS * draw_sigma(self.config.flow, self.generator(step, 0, "expert")), self.boundary)
 
     def _submodule_at(self, objective: str, step: int) -> str:
-        return (self._expert_at(step) or "") if isinstance(self.model, Experts) else ""
+        return (self._expert_at(step) or "") if self.model.experts else ""
 
     def _sigma(self, step: int, sample: int, expert: str | None) -> float:
         draw, boundary = partial(draw_sigma, self.config.flow, self.generator(step, sample, "level")), self.boundary
@@ -82,12 +82,11 @@ class FlowRecipe(VideoRecipe):
         return (sample_mean((velocity - (noise - clean)).square(), tensors) * share).sum()
 
     def validation_batches(self, samples: int, batch_size: int) -> Iterator[Batch]:
-        return iter(()) if isinstance(self.model, Experts) else self._held_out(self._expert_at(0), samples, batch_size)
+        return iter(()) if self.model.experts else self._held_out(self._expert_at(0), samples, batch_size)
 
     def validation_sets(self) -> dict[str, ValidationSet]:
         """Return the held-out data once for each of two experts, at its own sigmas."""
-        experts = (HIGH, LOW) if isinstance(self.model, Experts) else ()
-        return {expert: ValidationSet(partial(self._held_out, expert), share=1.0) for expert in experts}
+        return {expert: ValidationSet(partial(self._held_out, expert), share=1.0) for expert in self.model.experts}
 
     def _held_out(self, expert: str | None, samples: int, batch_size: int) -> Iterator[Batch]:
         assemble = partial(self._batch, 0, sparsity=self.sparsity, expert=expert)
