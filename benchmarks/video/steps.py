@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 from statistics import mean, median
 from typing import Annotated
+from unittest.mock import patch
 
 import torch
 import typer
@@ -20,10 +21,13 @@ import typer
 from benchmarks.video.work import CountedWork
 from twinops.bench.measure import ceilings
 from twinops.bench.video import random_recipe
+from twinops.models import VideoAttention
 from twinops.train import Trainer
 from twinops.train.video import table
 from twinops.train.video.families import FAMILIES
-from twinops.train.video.networks import trained_weights
+from twinops.train.video.inputs import Inputs
+from twinops.train.video.networks import Origin, trained_weights
+from twinops.train.video.presets import PRESETS
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -31,8 +35,14 @@ Assignments = Annotated[list[str] | None, typer.Option("--set")]
 WARM_UP = 2
 
 
+def random_origin(inputs, role, place, **_):
+    """Return random weights at the size of the published teacher or critic that a preset names."""
+    return Origin(next(one.model for one in PRESETS.values() if one.start_from == place), VideoAttention(), place)
+
+
 def trainer_for(preset, assignments):
-    recipe = random_recipe(preset, assignments or [])
+    with patch.object(Inputs, "origin", random_origin):
+        recipe = random_recipe(preset, assignments or [])
     return Trainer(recipe.config, recipe, log=print)
 
 
@@ -60,7 +70,7 @@ def checked_step(trainer):
 
 @app.command()
 def ours(preset: str, steps: int = 5, assignments: Assignments = None):
-    trainer = trainer_for(preset, assignments)
+    trainer = trainer_for(preset, [f"steps={steps}", *(assignments or [])])  # ode first makes each step's trajectory
     work = CountedWork(trainer.parts.blocks)
     seconds, peak = measured(lambda: work.timed(lambda: checked_step(trainer)), steps)
     print(f"{preset} {assignments or ''}: {steps} sound steps, {seconds:.3f} s, {peak:.2f} GiB")

@@ -146,10 +146,14 @@ class _PeerStep:
 
 @dataclass(frozen=True)
 class StudentClip:
-    """A DMD student's denoising steps, from noise on the host to a latent there. No encoder or VAE runs."""
+    """A DMD student's denoising steps, from noise on the host to a latent there. No encoder or VAE runs.
+
+    With `guidance`, the peer runs the two halves in turn, as diffusers' pipeline does.
+    """
 
     preset: str
     assignments: tuple[str, ...] = ()
+    guidance: float = 1.0
     peers = (PEER,)
     calls = 5
     in_a_row = 1
@@ -160,8 +164,8 @@ class StudentClip:
         device, size, timesteps = pick_device(config.device), config.data.sizes[0], config.distill.timesteps
         weights = for_inference(config.model, _random_weights(config, device), device)
         encoders: Any = SimpleNamespace(space=FAMILIES[config.family].space_for(config.model))
-        sampling = Sampling(**size._asdict(), timesteps=timesteps, shift=config.flow.shift, guidance=1.0)
-        request = Request("", {table.TEXT: torch.randn(_TEXT_TOKENS, config.model.text_dim)}, sampling)
+        sampling = Sampling(**size._asdict(), timesteps=timesteps, shift=config.flow.shift, guidance=self.guidance)
+        text, negative = ({table.TEXT: x} for x in torch.randn(2, _TEXT_TOKENS, config.model.text_dim))
         if contender != OURS:
             sample: Any = partial(torch.no_grad()(autocast_on(device)(sample_latent)), _peer(config, weights))
         else:
@@ -169,4 +173,4 @@ class StudentClip:
             sampler.attach(
                 assemble(config.model, weights, sampler.ops, config.attention), fp8=config.precision == "fp8"
             )
-        return Built(partial(sample, encoders, request, {}, 0), in_use, {})
+        return Built(partial(sample, encoders, Request("", text, sampling), negative, 0), in_use, {})

@@ -250,6 +250,7 @@ VARIANTS |= {
     "step-wan-1.3b-fp8": VideoStep("wan-1.3b", ("memory_budget=free", "precision=fp8")),
     "sample-wan-1.3b-dmd": StudentClip("wan-1.3b-dmd"),
     "sample-wan-1.3b-dmd-fp8": StudentClip("wan-1.3b-dmd", ("precision=fp8",)),
+    "sample-wan-1.3b-guided": StudentClip("wan-1.3b-dmd", guidance=5.0),
     "kda-16x2048": _kda(16, 2048),
     "kda-1x32768": _kda(1, 32768),
     "kda-16x2048-bounded": _kda(16, 2048, lower_bound=-5.0),
