@@ -73,6 +73,11 @@ def _reporting(label: str, keys: list[str], graph: Graph) -> Graph:
     return run
 
 
+def sum_rows(x: Tensor, axis: int = 0) -> Tensor:
+    """Sum over tokens. Compiled for a CPU, a sum adds term by term, so padding's equal rows would add equal errors."""
+    return x.sum(axis, dtype=torch.float64 if x.is_cpu else None).to(x.dtype)
+
+
 def step(varying: int, axes: int = 1) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """Return a decorator that makes a function a step.
 

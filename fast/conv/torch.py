@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from twinops.fast.common.steps import step
+from twinops.fast.common.steps import step, sum_rows
 from twinops.fast.norm.torch import silu_slope
 from twinops.reference._common import segment_positions, upcast
 
@@ -48,8 +48,8 @@ def _backward(
     if silu:
         dz = dz * silu_slope(_filter(earlier, weight, bias))
     later = [pad(torch.where(position >= s, dz, 0), (0, 0, 0, s))[s : s + rows] for s in reversed(range(taps))]
-    dweight = torch.stack([(dz * seen).sum(0) for seen in earlier], dim=1)
-    dbias = None if bias is None else dz.sum(0).to(bias.dtype)
+    dweight = torch.stack([sum_rows(dz * seen) for seen in earlier], dim=1)
+    dbias = None if bias is None else sum_rows(dz).to(bias.dtype)
     return _filter(later, weight, None).to(x.dtype), dweight.to(weight.dtype), dbias
 
 

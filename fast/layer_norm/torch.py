@@ -1,11 +1,9 @@
 """The modulated layer norm on [B, T, D]. triton.py gives the equations."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from twinops.fast.common.steps import step
+from twinops.fast.common.steps import step, sum_rows
 from twinops.reference._common import upcast
 
 
@@ -27,7 +25,7 @@ def forward(
 
 
 @step(varying=6, axes=2)
-def _gradients(
+def backward(
     dy: Tensor,
     dtotal: Tensor | None,
     total: Tensor,
@@ -35,20 +33,14 @@ def _gradients(
     scale: Tensor,
     gate: Tensor | None,
     eps: float,
-) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+) -> tuple[Tensor, Tensor | None, Tensor]:
     normed, rstd = _normalise(upcast(total), eps)
     dnormed = upcast(dy) * scale[:, None]
     dx = rstd * (dnormed - dnormed.mean(-1, keepdim=True) - normed * (dnormed * normed).mean(-1, keepdim=True))
     if dtotal is not None:
         dx = dx + dtotal
-    dscale = (dy * normed).sum(1)
-    if update is None or gate is None:
-        return dx.to(dy.dtype), None, [dscale]
-    return dx.to(dy.dtype), (dx * gate[:, None]).to(update.dtype), [dscale, (dx * update).sum(1)]
-
-
-def backward(dy: Tensor, *others: Any) -> tuple[Tensor, Tensor | None, Tensor]:
-    dx, dupdate, (dscale, *dgate) = _gradients(dy, *others)
-    # Compiled for a CPU, this sum adds term by term, and loses precision where all have one sign.
-    dshift = dy.sum(1, dtype=dscale.dtype)
-    return dx, dupdate, torch.stack([dscale, dshift, *dgate]).to(torch.promote_types(dy.dtype, torch.float32))
+    dupdate, terms = None, [dy * normed, dy.to(normed.dtype)]
+    if update is not None and gate is not None:
+        dupdate, terms = (dx * gate[:, None]).to(update.dtype), [*terms, dx * update]
+    sums = torch.stack([sum_rows(one, 1) for one in terms])
+    return dx.to(dy.dtype), dupdate, sums.to(torch.promote_types(dy.dtype, torch.float32))

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from twinops.fast.common.steps import step
+from twinops.fast.common.steps import step, sum_rows
 from twinops.reference._common import upcast
 
 
@@ -61,7 +61,7 @@ def backward(
         dgate = (dnormed * normed * gain * slope).to(gate.dtype)
         dnormed = dnormed * opened
     if weight is not None:
-        dweight = (dnormed * (upcast(normed.to(dy.dtype)) if round_first else normed)).sum(0).to(weight.dtype)
+        dweight = sum_rows(dnormed * (upcast(normed.to(dy.dtype)) if round_first else normed)).to(weight.dtype)
     dnormed = dnormed * gain
     dx = rstd * (dnormed - normed * (dnormed * normed).mean(-1, keepdim=True))
     if dtotal is not None:
