@@ -2,6 +2,7 @@ import ast
 import re
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -77,7 +78,17 @@ def test_the_trainer_asks_no_model_or_recipe_for_its_class():
 
 def test_the_guard_knows_no_trainer():
     names = {node.id for _, node in nodes_in("parity") if isinstance(node, ast.Name)}
-    assert "Step" in names and not {"Trainer", "trainer"} & names
+    assert "TrainingStep" in names and not {"Trainer", "trainer"} & names
+
+
+def test_no_two_classes_share_a_name():
+    """Private ones may, and so may those of fast/, which are known by their op's folder."""
+    places = defaultdict(list)
+    for path, node in nodes_in("reference", "parity", "models", "train", "twinops"):
+        if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+            places[node.name].append(path)
+    assert places["Trainer"] == ["train/trainer.py"]
+    assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
 
 
 def test_the_fast_ops_need_only_torch():

@@ -15,7 +15,7 @@ from twinops.models.fp8 import use_fp8
 from twinops.models.layers import Linear
 from twinops.parity import Gate
 from twinops.parity.gate.fp8_matmuls import FP8Check
-from twinops.parity.guard.step import Rerun, Step, TappedModel
+from twinops.parity.guard.step import Rerun, TappedModel, TrainingStep
 from twinops.parity.guard.tracing import Observer
 from twinops.train.config import FREE, LoopConfig
 from twinops.train.optim.optimizer import Optimizer
@@ -275,10 +275,10 @@ class Trainer:
         finally:
             self._updater.clear_gradients()
 
-    def for_guard(self, step: int, *, micro_batches: int | None = None) -> Step:
+    def for_guard(self, step: int, *, micro_batches: int | None = None) -> TrainingStep:
         """Return `step` as the guard audits or investigates it: whole, or only its first `micro_batches`."""
         first = self._batches.first_sample(step)
-        return Step(
+        return TrainingStep(
             self._tapped,
             step,
             rerun=partial(self.rerun, step, micro_batches=micro_batches),

@@ -13,7 +13,7 @@ from twinops.errors import RunError
 from twinops.models._settings import require, require_integer
 from twinops.models.language.base import LanguageModel
 from twinops.models.language.detokenizing import TextStream
-from twinops.models.language.sampling import NOT_FINITE, Sampler
+from twinops.models.language.sampling import NOT_FINITE, TokenSampler
 from twinops.models.language.stepping import SAMPLED, Stepper, for_decoding
 from twinops.models.layers import compute_dtype
 
@@ -128,7 +128,10 @@ class Decoder:
         `vocab_size` keeps samples to the ids that a tokenizer knows, where the model has spare rows.
         With `decode`, a tokenizer's function from ids to text, parts have text. That ends before the first `stop`.
         """
-        sampler, stop = Sampler(temperature, top_k, top_p, vocab_size), [stop] if isinstance(stop, str) else list(stop)
+        sampler, stop = (
+            TokenSampler(temperature, top_k, top_p, vocab_size),
+            [stop] if isinstance(stop, str) else list(stop),
+        )
         require_integer("max_new_tokens", max_new_tokens, least=0)
         require_integer("seed", seed, least=0, most=2**64 - 1)
         require(all(isinstance(text, str) and text for text in stop), f"a stop string must be some text, got {stop}")
@@ -151,7 +154,7 @@ class Decoder:
             require(0 <= token < rows, f"{name} has token id {token}, outside the model's vocabulary of {rows}")
         return list(map(int, ids))
 
-    def _parts(self, waiting: deque[_Request], sampler: Sampler) -> Iterator[Completion]:
+    def _parts(self, waiting: deque[_Request], sampler: TokenSampler) -> Iterator[Completion]:
         count = min(len(waiting), self._batch_size)
         # It is taken, and not shared, since two streams may be read in turn.
         stepper, self._idle = next((one for one in self._idle if one.rows == count), None), []

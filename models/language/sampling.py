@@ -12,7 +12,7 @@ NOT_FINITE = -1  # in place of a token
 
 
 @dataclass(frozen=True)
-class Sampler:
+class TokenSampler:
     temperature: float
     top_k: int | None
     top_p: float

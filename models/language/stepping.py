@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from twinops._compat import children_of, replace_children
 from twinops.models.language.base import LanguageModel, SwiGLU
 from twinops.models.language.mixers import Cache, StaticLayerCache
-from twinops.models.language.sampling import Sampler
+from twinops.models.language.sampling import TokenSampler
 from twinops.models.layers import DecodeLinear, is_plain_linear, is_unwrapped
 from twinops.ops import Ops
 
@@ -51,7 +51,13 @@ class Stepper:
     """The rows' states and the step that advances them. A row takes a new prompt whenever its last one is done."""
 
     def __init__(
-        self, model: LanguageModel, twin: LanguageModel, dtype: torch.dtype, rows: int, sampler: Sampler, graphed: bool
+        self,
+        model: LanguageModel,
+        twin: LanguageModel,
+        dtype: torch.dtype,
+        rows: int,
+        sampler: TokenSampler,
+        graphed: bool,
     ) -> None:
         self._model, self._twin, self._dtype, self._sampler, self._graphed = model, twin, dtype, sampler, graphed
         self.rows, self._device, self._capacity = rows, next(model.parameters()).device, 0
@@ -64,7 +70,7 @@ class Stepper:
             self._positions = torch.zeros(rows, 1, dtype=torch.int64, device=self._device)
             self._step()  # allocates the states
 
-    def use(self, sampler: Sampler) -> None:
+    def use(self, sampler: TokenSampler) -> None:
         if sampler != self._sampler:
             self._sampler, self._graphs, self._is_warm = sampler, [], False
 

@@ -21,7 +21,7 @@ _QUICK_CASES_PER_KIND = 3
 _NUMERIC_KINDS = {MAGNITUDE, EMPTY, PRECISION}
 
 
-class Family(NamedTuple):
+class CaseFamily(NamedTuple):
     """Cases that share their compiled kernels, and so run in one process."""
 
     op: str
@@ -34,18 +34,18 @@ class Family(NamedTuple):
         return f"{dtype_name(self.dtype)}, {self.name}"
 
 
-def families_of(spec: OpSpec, dtype: torch.dtype, shape: tuple[int, ...] | None = None) -> Iterator[Family]:
+def families_of(spec: OpSpec, dtype: torch.dtype, shape: tuple[int, ...] | None = None) -> Iterator[CaseFamily]:
     """Yield an op's families in one dtype, or the one family at `shape`. Case names start with the dtype and family."""
     groups = spec.families(dtype) if shape is None else {"x".join(map(str, shape)): _at_shape(spec, dtype, shape)}
     return (_family(spec, dtype, name, cases) for name, cases in groups.items() if cases)
 
 
-def _family(spec: OpSpec, dtype: torch.dtype, name: str, cases: Sequence[Case]) -> Family:
+def _family(spec: OpSpec, dtype: torch.dtype, name: str, cases: Sequence[Case]) -> CaseFamily:
     label = f"{dtype_name(dtype)}, {name}"
-    return Family(spec.name, dtype, name, tuple(case.renamed(label) for case in _named_apart(cases)))
+    return CaseFamily(spec.name, dtype, name, tuple(case.renamed(label) for case in _named_apart(cases)))
 
 
-def recorded_family(spec: OpSpec, name: str, call: RecordedCall) -> Family:
+def recorded_family(spec: OpSpec, name: str, call: RecordedCall) -> CaseFamily:
     """Return the cases for `--from`: those of `--shape` on a run's call, and the call with the run's strides."""
     template, strides = call.template(), call.strides
     fills: dict[str, Initializer] = {}
@@ -77,7 +77,7 @@ def _named_apart(cases: Sequence[Case]) -> Iterator[Case]:
         yield case if seen[case.name] == 1 else replace(case, name=f"{case.name} ({seen[case.name]})")
 
 
-def families(ops: Sequence[str], dtypes: Sequence[torch.dtype]) -> list[Family]:
+def families(ops: Sequence[str], dtypes: Sequence[torch.dtype]) -> list[CaseFamily]:
     """Return the families of some of twinops' own ops."""
     return [family for op in ops for dtype in dtypes for family in families_of(SPECS[op], dtype)]
 
@@ -123,7 +123,7 @@ def is_compiled(case: Case) -> bool:
 class Step:
     """One case of a check. It is run unless there is a reason to skip it."""
 
-    family: Family
+    family: CaseFamily
     case: Case
     skip: str | None = None
 
@@ -131,7 +131,7 @@ class Step:
 def no_cases(op: str, dtype: torch.dtype) -> Step:
     """Return a skipped step for a dtype in which a spec has no cases, so that the report lists that dtype."""
     case = Case(f"{dtype_name(dtype)}, no cases", "", {})
-    return Step(Family(op, dtype, "no cases", (case,)), case, skip="the op's spec has no cases in this dtype")
+    return Step(CaseFamily(op, dtype, "no cases", (case,)), case, skip="the op's spec has no cases in this dtype")
 
 
 def quick(steps: Sequence[Step]) -> list[Step]:

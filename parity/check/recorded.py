@@ -25,7 +25,7 @@ _DTYPES = {dtype_name(one): one for one in vars(torch).values() if isinstance(on
 _MAX_BYTES = 2**30  # a certificate has every score of every case
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...] | None  # a certificate has none
@@ -40,7 +40,7 @@ class Layout(NamedTuple):
 class RecordedCall:
     op: str
     kernel: str | None  # the function that the model called by itself, whose keywords are then among the arguments
-    tensors: Mapping[str, Layout]
+    tensors: Mapping[str, TensorLayout]
     options: Mapping[str, Any]
 
     @classmethod
@@ -51,7 +51,7 @@ class RecordedCall:
             name: x.item() for name, x in given.items() if name in ragged and isinstance(x, Tensor) and not x.ndim
         }
         tensors = {
-            name: Layout(dtype_name(x.dtype), tuple(x.shape), x.stride())
+            name: TensorLayout(dtype_name(x.dtype), tuple(x.shape), x.stride())
             for name, x in given.items()
             if isinstance(x, Tensor) and name not in scalars
         }
@@ -78,7 +78,7 @@ class RecordedCall:
 
     @property
     def dtype(self) -> torch.dtype:
-        return next(x.dtype for x in map(Layout.empty, self.tensors.values()) if x.is_floating_point())
+        return next(x.dtype for x in map(TensorLayout.empty, self.tensors.values()) if x.is_floating_point())
 
     def in_the_ops_terms(self) -> "RecordedCall":
         """Return the call without the keywords of the kernel that made it, for another kernel to take."""
@@ -141,7 +141,10 @@ def read_calls(path: Path) -> list[RecordedCall]:
     with _reading(path) as text:
         for row in map(json.loads, filter(str.strip, text.split("\n"))):
             _require_version(path, row["format_version"], CALLS_VERSION)
-            tensors = {name: Layout(*(tupled(x[key]) for key in Layout._fields)) for name, x in row["tensors"].items()}
+            tensors = {
+                name: TensorLayout(*(tupled(x[key]) for key in TensorLayout._fields))
+                for name, x in row["tensors"].items()
+            }
             options = {name: tupled(x) for name, x in row["options"].items()}
             calls.append(_valid(RecordedCall(str(row["op"]), row["kernel"] and str(row["kernel"]), tensors, options)))
     return calls
@@ -154,7 +157,9 @@ def _parse_call(op: str, text: str) -> RecordedCall:
     for one in call.keywords:
         if isinstance(one.value, ast.Subscript):
             sizes = ast.literal_eval(one.value.slice)
-            tensors[one.arg] = Layout(ast.unparse(one.value.value), sizes if type(sizes) is tuple else (sizes,), None)
+            tensors[one.arg] = TensorLayout(
+                ast.unparse(one.value.value), sizes if type(sizes) is tuple else (sizes,), None
+            )
         else:
             options[one.arg] = ast.literal_eval(one.value)
     return _valid(RecordedCall(op, None, tensors, options))

@@ -13,7 +13,7 @@ from twinops.fast.op import FastOps
 from twinops.ops import fast_ops_on
 from twinops.outside import OUTSIDE
 from twinops.parity.check.plan import (
-    Family,
+    CaseFamily,
     Step,
     families_of,
     is_compiled,
@@ -74,7 +74,7 @@ class Subject:
         reason = f"only {_TRACED_OUTSIDE_CASES} cases are compiled; --case runs any other"
         return [replace(step, skip=reason) if step.case.name in spared else step for step in steps]
 
-    def _reason_to_skip(self, family: Family, case: Case) -> str | None:
+    def _reason_to_skip(self, family: CaseFamily, case: Case) -> str | None:
         if self.adapter is not None:
             if reason := self.adapter.cannot_take(case.template):
                 return reason
@@ -89,7 +89,7 @@ class Subject:
     def skipped(self, step: Step, reason: str) -> Verdict:
         return Verdict(self.spec.name, step.case.name, step.case.kinds, describe(step.case.template), "skipped", reason)
 
-    def judge(self, step: Step, terms: TrialOptions) -> Verdict:
+    def judge(self, step: Step, options: TrialOptions) -> Verdict:
         needed = step.case.gpu_bytes * (self.device.type == "cuda")
         if needed and torch.cuda.mem_get_info(self.device)[0] < needed:
             return self.skipped(step, f"needs {needed / 2**30:.0f} GiB of free GPU memory")
@@ -97,7 +97,7 @@ class Subject:
         function = self.adapter or getattr(ops, self.spec.name)
         try:
             verdict = judge_with_retries(
-                self.spec, step.case, function, self.device, replace(terms, strict=self.strict)
+                self.spec, step.case, function, self.device, replace(options, strict=self.strict)
             )
         except Unjudged as why:  # a case's made-up offsets or mask, on which a library promises nothing
             return self.skipped(step, str(why))
@@ -113,5 +113,5 @@ class Subject:
         return fast.compiled if any(case.name == step.case.name for case in first) else fast.uncompiled
 
     @cached_property
-    def _first_family(self) -> Family:
+    def _first_family(self) -> CaseFamily:
         return next(families_of(self.spec, torch.float32))

@@ -1,6 +1,6 @@
 """Guard a training loop: audit live op calls, find the cause of a bad step, and save the evidence.
 
-It needs a `TappedModel`, and a `Step` that can run its forward and backward passes again:
+It needs a `TappedModel`, and a `TrainingStep` that can run its forward and backward passes again:
 
     finding = auditor.audit(step, ops) or investigate(step, last_sound_step)
 

@@ -11,7 +11,7 @@ import torch
 from twinops.parity.guard.capture import Capture
 from twinops.parity.guard.finding import Finding, agree_on_finding
 from twinops.parity.guard.repeatability import cross_examine
-from twinops.parity.guard.step import Step
+from twinops.parity.guard.step import TrainingStep
 from twinops.parity.guard.tracing import Call
 
 # Without a fixed interval, audits take about this share of the steps' time.
@@ -65,7 +65,7 @@ class Auditor:
         self._step_seconds += seconds
         self._steps += 1
 
-    def audit(self, step: Step, ops: Sequence[str]) -> Finding | None:
+    def audit(self, step: TrainingStep, ops: Sequence[str]) -> Finding | None:
         """Run the audit that is due before `step`, if any. `ops` are those that the model calls.
 
         After a failure, the same call is audited on each step until it passes.
@@ -90,7 +90,7 @@ class Auditor:
         self._failed = _Audit(ops, due.seed) if finding else None
         return finding
 
-    def judge(self, step: Step, ops: Sequence[str], seed: int) -> Finding | None:
+    def judge(self, step: TrainingStep, ops: Sequence[str], seed: int) -> Finding | None:
         """Run `step` again, and compare one random call of each op with its reference. Return the first fault."""
         model = step.model
         sampler = _Sampler(ops, random.Random(f"{self._seed} {seed}"), _CPU if step.captures_on_host else model.device)
@@ -109,7 +109,7 @@ class Auditor:
         expected = self._costs.get(op, _FIRST_AUDIT_STEPS * self._step_seconds / max(1, self._steps))
         return [op] if self.seconds + expected < _TIME_SHARE * self._step_seconds else []
 
-    def _judge_captures(self, step: Step, captures: Mapping[str, Capture]) -> Finding | None:
+    def _judge_captures(self, step: TrainingStep, captures: Mapping[str, Capture]) -> Finding | None:
         shares = []
         for op, capture in captures.items():
             function, how = step.model.function_of(capture), ""
@@ -138,7 +138,7 @@ class Auditor:
             self._say(f"step {step.number} audited, share of the bound used: {', '.join(shares)}")
         return None
 
-    def _say_unfinished(self, step: Step, ops: str, error: Exception) -> None:
+    def _say_unfinished(self, step: TrainingStep, ops: str, error: Exception) -> None:
         self.unfinished += 1
         why = f"raised {type(error).__name__}: {error}"
         if isinstance(error, torch.OutOfMemoryError):

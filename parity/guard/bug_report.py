@@ -96,9 +96,9 @@ class BugReport:
     def _expectations(self) -> dict[str, Tensor]:
         """Return each result's fp64 truth in fp32, and the error that it may have in all and in each block."""
         here = self.small.to(self.device)
-        terms = here.terms(strict=not is_outside(self.backend))
+        options = here.trial_options(strict=not is_outside(self.backend))
         with default_autograd(self.device):
-            trial = Trial(here.spec, here.case, self.function, self.device, terms)
+            trial = Trial(here.spec, here.case, self.function, self.device, options)
             trial.compute_truth()
         expected = {f"expected.{name}": x.float() for name, x in trial.truth.items()}
         return expected | {f"allowed.{name}": limits for name, limits in trial.limits().items()}

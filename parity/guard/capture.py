@@ -72,7 +72,9 @@ class Capture:
         if not (absent := upstream_specs(self.spec, self.case).keys() - self.upstream.keys()):
             return self
         given, cpu = self.to(torch.device("cpu")), torch.device("cpu")
-        drawn = Trial(replace(self.spec, settle=None), self.case, self.spec.reference, cpu, given.terms()).tensors
+        drawn = Trial(
+            replace(self.spec, settle=None), self.case, self.spec.reference, cpu, given.trial_options()
+        ).tensors
         upstream = self.upstream | {name: drawn[name] for name in absent}
         return replace(self, upstream=upstream, facts=self.facts | {"upstream": "drawn"})
 
@@ -94,7 +96,7 @@ class Capture:
         arguments, upstream = ({name: cut[name] for name in names} for names in (self.arguments, self.upstream))
         return replace(self, arguments=arguments, upstream=upstream, results={})
 
-    def terms(self, *, strict: bool = True) -> TrialOptions:
+    def trial_options(self, *, strict: bool = True) -> TrialOptions:
         return TrialOptions(
             strict=strict and self.spec.strict,
             live=True,
@@ -127,13 +129,13 @@ class Capture:
 
     def _judge(self, function: Callable[..., Any], device: torch.device, strict: bool) -> Verdict:
         here, is_served = self.to(device), type(function) is OutsideKernel  # judged as the gate judged it
-        terms = here.terms(strict=strict and not is_served)
+        options = here.trial_options(strict=strict and not is_served)
 
         def as_in_the_run(trial: Trial) -> None:
-            if all(trial.tensors[name] is x for name, x in terms.given.items()):  # no near-tie was drawn again
+            if all(trial.tensors[name] is x for name, x in options.given.items()):  # no near-tie was drawn again
                 trial.require_right(here.results, IN_THE_RUN)
 
-        return judge(self.spec, replace(self.case, probes=(as_in_the_run,)), function, device, terms)
+        return judge(self.spec, replace(self.case, probes=(as_in_the_run,)), function, device, options)
 
     def save(self, path: Path) -> None:
         whole = self.with_upstream()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar, cast, get_args
 
 from twinops.parity.guard.capture import Capture
-from twinops.parity.guard.step import Ranks
+from twinops.parity.guard.step import Collectives
 
 Cause = Literal["hardware", "kernel", "data", "maths", "compiler", "transient", "unknown"]  # the most specific first
 Value = TypeVar("Value")
@@ -39,17 +39,17 @@ class Finding:
     def __str__(self) -> str:
         return f"{_TITLES.get(self.cause, f'the {self.cause}')}: {self.place}{': ' * bool(self.place)}{self.detail}"
 
-    def on_its_rank(self, ranks: Ranks, work: Callable[[], Value]) -> Value:
+    def on_its_rank(self, ranks: Collectives, work: Callable[[], Value]) -> Value:
         """Run `work` on the rank that has the capture's tensors, and return its result on all ranks."""
         return cast(Value, ranks.broadcast(self.rank, work() if ranks.rank == self.rank else None))
 
 
-def identify(rank: int, ranks: Ranks) -> dict[str, Any]:
+def identify(rank: int, ranks: Collectives) -> dict[str, Any]:
     """Return a rank's number and host, on all ranks."""
     return {"rank": rank, "host": ranks.broadcast(rank, socket.gethostname())}
 
 
-def agree_on_finding(own: Finding | None, ranks: Ranks) -> Finding | None:
+def agree_on_finding(own: Finding | None, ranks: Collectives) -> Finding | None:
     """Return the most specific of all ranks' findings.
 
     A fault that began on one rank reaches the others as a value that no op made, so they find a vaguer cause.

@@ -13,7 +13,7 @@ from twinops.parity.environment import describe_environment
 from twinops.parity.guard.bug_report import write_bug_report
 from twinops.parity.guard.capture import Capture, how_to_replay
 from twinops.parity.guard.finding import Finding
-from twinops.parity.guard.step import Step
+from twinops.parity.guard.step import TrainingStep
 
 _FORMAT_VERSION = 1
 _NAMES_SHOWN = 8
@@ -28,7 +28,7 @@ class Incidents:
         self._log, self._captures = folder / "incidents.jsonl", folder / "captures"
         self.failure: str | None = None  # why the log could not be written
 
-    def save_capture(self, step: Step, finding: Finding) -> Path | None:
+    def save_capture(self, step: TrainingStep, finding: Finding) -> Path | None:
         """Save the finding's capture, if it has one, and say how to replay it. Return its path on all ranks."""
         path, note = finding.on_its_rank(step.model.ranks, lambda: self._save(step, finding))
         if note:
@@ -36,18 +36,24 @@ class Incidents:
         return path
 
     def log_bad_step(
-        self, step: Step, problem: str | None, finding: Finding, *, capture: Path | None = None, pin: str | None = None
+        self,
+        step: TrainingStep,
+        problem: str | None,
+        finding: Finding,
+        *,
+        capture: Path | None = None,
+        pin: str | None = None,
     ) -> None:
         """Add the row of a step that was not applied. `pin` is the choice of ops with which the run goes on."""
         file = capture and capture.relative_to(self._folder).as_posix()
         self._append(step, problem=problem, **finding.row, capture=file, pin=pin)
 
-    def log_slow_rank(self, step: Step, finding: Finding) -> None:
+    def log_slow_rank(self, step: TrainingStep, finding: Finding) -> None:
         """Print and log what `Stragglers.check` has found."""
         self._say(f"step {step.number}: {finding.detail}")
         self._append(step, problem="a rank is slow", **finding.facts, detail=finding.detail)
 
-    def log_zero_gradients(self, step: Step, found: Mapping[str, str]) -> None:
+    def log_zero_gradients(self, step: TrainingStep, found: Mapping[str, str]) -> None:
         """Print and log what `ZeroGradients.check` has found."""
         for how in dict.fromkeys(found.values()):
             names = [name for name, its in found.items() if its == how]
@@ -55,7 +61,7 @@ class Incidents:
             self._say(f"step {step.number}: the gradient is {how} for {', '.join(names[:_NAMES_SHOWN])}{more}")
             self._append(step, problem=f"the gradient is {how}", parameters=names)
 
-    def _save(self, step: Step, finding: Finding) -> tuple[Path | None, str]:
+    def _save(self, step: TrainingStep, finding: Finding) -> tuple[Path | None, str]:
         """Return the capture's path, and what to print."""
         if (capture := finding.capture) is None:
             return None, ""
@@ -79,7 +85,7 @@ class Incidents:
         report = [_report_bug(path, capture, step)] if finding.cause == "kernel" else []
         return path, "\n  ".join([*report, f"to reproduce it: {how_to_replay(path, backend)}"])
 
-    def _append(self, step: Step, /, **facts: Any) -> None:
+    def _append(self, step: TrainingStep, /, **facts: Any) -> None:
         if step.model.ranks.rank != 0:
             return
         known = {key: value for key, value in facts.items() if value is not None}
@@ -104,7 +110,7 @@ def _save_beside_others(capture: Capture, folder: Path, stem: str) -> Path:
     return same or path
 
 
-def _report_bug(path: Path, capture: Capture, step: Step) -> str:
+def _report_bug(path: Path, capture: Capture, step: TrainingStep) -> str:
     """Write the report beside a saved capture, and return a line to print."""
     try:
         folder = write_bug_report(path, capture, step.model.function_of(capture), step.model.device)

@@ -12,7 +12,7 @@ from twinops.parity.guard.capture import IN_THE_RUN, Capture
 from twinops.parity.guard.finding import Finding, agree_on_finding
 from twinops.parity.guard.layers import LayerSearch, is_mask, max_abs
 from twinops.parity.guard.repeatability import BEYOND_ROUNDING, REPEATS, cross_examine, explain_sound_reruns
-from twinops.parity.guard.step import Rerun, Step
+from twinops.parity.guard.step import Rerun, TrainingStep
 from twinops.parity.guard.tracing import Call
 from twinops.parity.judge.verdicts import OVERFLOW
 
@@ -41,7 +41,7 @@ class Usual:
     is_present: bool = True  # it was measured on the present weights
 
 
-def measure_usual(step: Step) -> Usual:
+def measure_usual(step: TrainingStep) -> Usual:
     """Trace a step that was sound, and return its sizes."""
     search = _Search(usual=None)
     if search.run(step).problem:
@@ -49,7 +49,7 @@ def measure_usual(step: Step) -> Usual:
     return Usual(search.max_abs, search.layers.gains, _batch_sizes(step), is_sound=True)
 
 
-def investigate(step: Step, last_sound: Step | Usual | None = None) -> Finding:
+def investigate(step: TrainingStep, last_sound: TrainingStep | Usual | None = None) -> Finding:
     """Return the cause of a bad step. It must not have been applied, so that the weights are those that it had.
 
     `last_sound` is the latest applied step, or sizes measured earlier by a loop that cannot run an old step again.
@@ -58,7 +58,9 @@ def investigate(step: Step, last_sound: Step | Usual | None = None) -> Finding:
     if finding := agree_on_finding(_check_batch(step), ranks):
         return finding
     try:
-        finding = _trace(step, measure_usual(last_sound) if isinstance(last_sound, Step) else last_sound or Usual())
+        finding = _trace(
+            step, measure_usual(last_sound) if isinstance(last_sound, TrainingStep) else last_sound or Usual()
+        )
     except Exception as error:  # the weights are sound, and the run must live to save them
         if not ranks.all_raised(error):
             raise
@@ -91,7 +93,7 @@ class _Search:
         self._earlier = earlier.sums if earlier else {}
         self.unrepeatable: Finding | None = None
 
-    def run(self, step: Step) -> Rerun:
+    def run(self, step: TrainingStep) -> Rerun:
         with self.layers.watching(step.model.layers, step.model.modules.values()):
             return step.rerun(self)
 
@@ -148,7 +150,7 @@ def _captured(call: Call, direction: str) -> Capture:
     return replace(capture, facts=capture.facts | {"pass": direction})
 
 
-def _batch_sizes(step: Step) -> dict[str, float]:
+def _batch_sizes(step: TrainingStep) -> dict[str, float]:
     """Return the max abs of each floating-point tensor of the batch."""
     sizes: dict[str, float] = {}
     for batch in step.micro_batches():
@@ -158,20 +160,20 @@ def _batch_sizes(step: Step) -> dict[str, float]:
     return sizes
 
 
-def _check_batch(step: Step) -> Finding | None:
+def _check_batch(step: TrainingStep) -> Finding | None:
     for name, size in _batch_sizes(step).items():
         if size == math.inf:
             return Finding("data", f"{name} is not finite in {step.samples}")
     return None
 
 
-def _has_no_target(step: Step) -> bool:
+def _has_no_target(step: TrainingStep) -> bool:
     """Return whether the batch has labels, and all are ignored. A mean loss is then 0 / 0."""
     labels = [x for batch in step.micro_batches() for name, x in batch.items() if name.split(".")[-1] == "labels"]
     return bool(labels) and all(bool((x == _IGNORED).all()) for x in labels)
 
 
-def _trace(step: Step, usual: Usual) -> Finding:
+def _trace(step: TrainingStep, usual: Usual) -> Finding:
     ranks = step.model.ranks
 
     def look(search: _Search) -> Finding | None:
@@ -195,7 +197,7 @@ def _trace(step: Step, usual: Usual) -> Finding:
 
 @dataclass(frozen=True)
 class _Evidence:
-    step: Step
+    step: TrainingStep
     usual: Usual
     search: _Search
     rerun: Rerun

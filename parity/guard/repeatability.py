@@ -7,7 +7,7 @@ from dataclasses import replace
 from twinops.parity.environment import describe_environment
 from twinops.parity.guard.capture import Capture
 from twinops.parity.guard.finding import Finding, identify
-from twinops.parity.guard.step import Rerun, Step, TappedModel
+from twinops.parity.guard.step import Rerun, TappedModel, TrainingStep
 
 REPEATS = 4
 BEYOND_ROUNDING = 0.01  # atomic adds change a sum by far less than this share
@@ -48,7 +48,7 @@ def _repeat(call: Capture, backend: str, model: TappedModel) -> tuple[dict[str, 
     return (environment, statuses.count("fail")) if {*statuses} <= {"pass", "fail"} else None
 
 
-def explain_sound_reruns(step: Step, repeats: Sequence[Rerun]) -> Finding:
+def explain_sound_reruns(step: TrainingStep, repeats: Sequence[Rerun]) -> Finding:
     """Return the cause of a bad step that is sound whenever it is traced. `repeats` ran untraced, as the step did."""
     bad, losses = sum(bool(one.problem) for one in repeats), [one.loss for one in repeats]
     if bad == len(repeats):

@@ -20,8 +20,8 @@ Value = TypeVar("Value")
 MicroBatches = Callable[[], Iterable[Mapping[str, Tensor]]]
 
 
-class Ranks(Protocol):
-    """The processes of a job. All of them make the same calls in the same order. `patient` lifts the timeout."""
+class Collectives(Protocol):
+    """The collectives of a job. All ranks make the same calls in the same order. `patient` lifts the timeout."""
 
     rank: int
     size: int
@@ -40,7 +40,7 @@ class Ranks(Protocol):
 
 
 class SingleProcess:
-    """The `Ranks` of a job without a launcher."""
+    """The `Collectives` of a job without a launcher."""
 
     rank, size = 0, 1
 
@@ -95,7 +95,7 @@ class Rerun:
 
 
 @dataclass(frozen=True)
-class Step:
+class TrainingStep:
     """A training step that can be run again on the present weights. It must repeat its data and its random draws."""
 
     model: "TappedModel"
@@ -116,7 +116,7 @@ class TappedModel:
     taps: Taps
     choice: str  # the backends that serve `taps`, in the syntax of --ops
     device: torch.device
-    ranks: Ranks = SINGLE_PROCESS
+    ranks: Collectives = SINGLE_PROCESS
     stateful: Collection[nn.Module] | None = None  # the modules whose buffers a pass may change; None is all
     unhooked: Collection[type[nn.Module]] = ()  # the types of layer that must get no hook
 

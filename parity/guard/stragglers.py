@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from twinops._compat import TorchDispatchMode, tree_leaves
 from twinops.parity.guard.finding import Finding, identify
-from twinops.parity.guard.step import Step
+from twinops.parity.guard.step import TrainingStep
 from twinops.parity.guard.tracing import Call
 
 _FIRST_STEP, _EVERY = 20, 1000
@@ -23,7 +23,7 @@ class Stragglers:
     def __init__(self) -> None:
         self._steps, self._in_a_row, self._named = 0, dict[int, int](), set[int]()
 
-    def check(self, step: Step) -> Finding | None:
+    def check(self, step: TrainingStep) -> Finding | None:
         """Count a sound step, and time it if that is due."""
         ranks = step.model.ranks
         self._steps += 1

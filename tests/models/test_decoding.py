@@ -18,7 +18,7 @@ from twinops.models.language import decoding
 from twinops.models.language.detokenizing import TextStream
 from twinops.models.language.gated_deltanet import GatedDeltaNetMixer
 from twinops.models.language.mixers import LayerCache
-from twinops.models.language.sampling import Sampler
+from twinops.models.language.sampling import TokenSampler
 from twinops.models.language.stepping import Stepper
 from twinops.ops import Ops, states_written_to
 from twinops.parity import SPECS, Gate, ParityFailure, judge
@@ -214,7 +214,7 @@ def test_the_judge_finds_a_kernel_whose_last_bit_follows_the_batch():
     ],
 )
 def test_even_draws_give_the_distribution(options, shares):
-    sampler = Sampler(**{"temperature": 1.0, "top_k": None, "top_p": 1.0, "vocab_size": None} | options)
+    sampler = TokenSampler(**{"temperature": 1.0, "top_k": None, "top_p": 1.0, "vocab_size": None} | options)
     draws = torch.linspace(0, 1 - 2**-53, 1000, dtype=torch.float64)
     tokens = sampler.pick(torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(1000, 4), draws)
     counts, shares = tokens.bincount(minlength=4), torch.tensor(shares) / sum(shares)

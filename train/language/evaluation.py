@@ -23,7 +23,7 @@ _LOGITS_AT_ONCE = 2**26
 _NARROWEST = 16  # of a batch, and of the first range of positions
 
 
-class Row(NamedTuple):
+class DocumentPart(NamedTuple):
     """Part of one document. Each id but the first is predicted from those before it."""
 
     ids: np.ndarray
@@ -32,7 +32,7 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Score:
+class TextScore:
     """Sums over a text. Index i of the arrays is for the tokens that were predicted from i + 1 others."""
 
     nats: np.ndarray
@@ -76,13 +76,13 @@ def score(
     batch_size: int,
     tokens: int,
     advance: Callable[[int], None] = lambda tokens: None,
-) -> Score:
+) -> TextScore:
     """Score the first `tokens` of a corpus. `advance` is told how many of them each batch has dealt with.
 
     Each document starts a row, so a token's position is the length of its context, and no score depends on the
     order of the documents.
     """
-    total = Score(np.zeros(sequence_length), np.zeros(sequence_length, np.int64))
+    total = TextScore(np.zeros(sequence_length), np.zeros(sequence_length, np.int64))
     bytes_of = cache(partial(_bytes_of, corpus.tokenizer))
     for width, rows in _batches(_rows(corpus, sequence_length, tokens), sequence_length, batch_size):
         for row, losses in zip(rows, _losses(model, rows, width), strict=True):
@@ -98,7 +98,7 @@ def score(
     return total
 
 
-def _rows(corpus: Corpus, length: int, tokens: int) -> Iterator[Row]:
+def _rows(corpus: Corpus, length: int, tokens: int) -> Iterator[DocumentPart]:
     """Cut each document into rows that predict up to `length` tokens. A row's last token is the next one's first."""
     at, is_start = 0, True
     while at < tokens - 1:
@@ -110,15 +110,15 @@ def _rows(corpus: Corpus, length: int, tokens: int) -> Iterator[Row]:
             if last >= len(ids):
                 break
             if last > first:
-                yield Row(ids[first : last + 1], is_start, bool(is_last[last]))
+                yield DocumentPart(ids[first : last + 1], is_start, bool(is_last[last]))
             is_start = bool(is_last[last])
             first = last + is_start
         at += first
 
 
-def _batches(rows: Iterable[Row], length: int, batch_size: int) -> Iterator[tuple[int, list[Row]]]:
+def _batches(rows: Iterable[DocumentPart], length: int, batch_size: int) -> Iterator[tuple[int, list[DocumentPart]]]:
     """Group rows of like lengths, with the width to pad them to."""
-    waiting: dict[int, list[Row]] = defaultdict(list)
+    waiting: dict[int, list[DocumentPart]] = defaultdict(list)
     for row in rows:
         width = min(length, max(_NARROWEST, 1 << (len(row.ids) - 2).bit_length()))
         waiting[width].append(row)
@@ -128,7 +128,7 @@ def _batches(rows: Iterable[Row], length: int, batch_size: int) -> Iterator[tupl
 
 
 @torch.no_grad()
-def _losses(model: LanguageModel, rows: list[Row], width: int) -> np.ndarray:
+def _losses(model: LanguageModel, rows: list[DocumentPart], width: int) -> np.ndarray:
     """Return each token's loss [rows, width]. The padding comes last, so no token sees it."""
     padded = np.zeros((len(rows), width + 1), np.int64)
     for place, row in enumerate(rows):

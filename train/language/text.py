@@ -19,7 +19,7 @@ from twinops.train.recipe import Progress
 
 
 @dataclass(frozen=True)
-class Source:
+class TextSource:
     name: str
     path: Path | None
     text: PackedText
@@ -42,7 +42,7 @@ class RunText:
         # Raw text takes the tokenizer of the prepared text that it is mixed with.
         prepared = [str(path) for path in data._paths if is_prepared(path)]
 
-        def opened(name: str, source: SourceConfig, share: float, trained_on: str | None = None) -> Source:
+        def opened(name: str, source: SourceConfig, share: float, trained_on: str | None = None) -> TextSource:
             is_raw = not (source.path and is_prepared(source.path))
             corpus = open_corpus(
                 source.path,
@@ -53,7 +53,7 @@ class RunText:
             )
             corpus.require_vocabulary(config.model.vocab_size)
             rows = PackedText(corpus, sequence_length=data.sequence_length, seed=config.seed, validation_share=share)
-            return Source(name, source.path and Path(source.path).absolute(), rows)
+            return TextSource(name, source.path and Path(source.path).absolute(), rows)
 
         only = trained_on if len(wanted) == 1 else None
         self.sources = [opened(*one, data.validation_share, only) for one in zip(names, wanted, strict=False)]
@@ -69,7 +69,7 @@ class RunText:
         self._start = 0, 0  # the steps and the samples that were done when the run was opened
 
     def _require_alike(self) -> None:
-        first, seen = self.sources[0], dict[str, Source]()
+        first, seen = self.sources[0], dict[str, TextSource]()
         for one in (*self.sources, *self.validation_sets):
             if one.text.corpus.tokenizer.fingerprint != self.tokenizer.fingerprint:
                 raise UsageError(
@@ -93,7 +93,7 @@ class RunText:
         texts = {str(one.path): one.fingerprint for one in (*self.sources, *self.validation_sets) if one.path}
         return self.mixture.to_record() | {"texts": texts}
 
-    def share_of(self, source: Source) -> float:
+    def share_of(self, source: TextSource) -> float:
         return float(self.mixture.shares.get(source.fingerprint, 0))
 
     def batch(self, samples: Sequence[int]) -> TextBatch:
@@ -154,7 +154,7 @@ class RunText:
             ]
         return "\n  ".join([*lines, *self._describe_validation_sets(), *self._describe_overlaps()])
 
-    def _reading_of(self, source: Source) -> str:
+    def _reading_of(self, source: TextSource) -> str:
         config, (steps, samples) = self._config, self._start
         end = samples + max(0, config.steps - steps) * config.batch_size
         done, rows = (self.mixture.rows_read(at).get(source.fingerprint, 0) for at in (samples, end))

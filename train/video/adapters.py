@@ -45,7 +45,7 @@ _KEY = re.compile(rf"{_PREFIX}(.+)\.({'|'.join(map(re.escape, _PARTS))})")
 
 
 @dataclass(frozen=True)
-class Adapter:
+class LoraAdapter:
     """What a LoRA adds to one transformer, under diffusers' names and with alpha applied."""
 
     place: str
@@ -54,7 +54,7 @@ class Adapter:
     expert: str | None = None  # the one that it was trained for, if it says
     is_causal: bool = False  # whether it says that it was trained with causal attention
 
-    def scaled(self, scale: float) -> "Adapter":
+    def scaled(self, scale: float) -> "LoraAdapter":
         factors = {layer: (scale * up, down) for layer, (up, down) in self.factors.items()}
         return replace(self, factors=factors, offsets={name: scale * x for name, x in self.offsets.items()})
 
@@ -79,14 +79,14 @@ def adapters_for(
     attention: VideoAttention,
     first: Sequence[tuple[str, float]],
     second: Sequence[tuple[str, float]] = (),
-) -> list[list[Adapter]]:
+) -> list[list[LoraAdapter]]:
     """Return the adapters of each of `experts`, which is [None] for one transformer.
 
     Those of `second` are the low-noise expert's. One of `first` goes where it says, or else to the first of `experts`.
     """
     if second and LOW not in experts:
         raise UsageError("--lora-2 is for the low-noise one of two experts, and there is none here: use --lora")
-    chosen: dict[str | None, list[Adapter]] = {expert: [] for expert in experts}
+    chosen: dict[str | None, list[LoraAdapter]] = {expert: [] for expert in experts}
     for (place, scale), wanted in [*((one, None) for one in first), *((one, LOW) for one in second)]:
         found = open_adapters(place, config, attention)
         if found[0].is_causal and not attention.is_causal:
@@ -104,7 +104,7 @@ def adapters_for(
     return list(chosen.values())
 
 
-def first_adapters(config: VideoConfig, boundary: float | None) -> dict[str | None, list[Adapter]]:
+def first_adapters(config: VideoConfig, boundary: float | None) -> dict[str | None, list[LoraAdapter]]:
     """Return the adapter, if any, that each trained transformer starts from, by its expert."""
     first, second = ([(place, 1.0)] if place else [] for place in (config.lora.start_from, config.lora.start_from_2))
     if not (first or second):
@@ -120,7 +120,7 @@ def first_adapters(config: VideoConfig, boundary: float | None) -> dict[str | No
 
 
 def say_which_lack_one(
-    experts: Sequence[str | None], adapters: Sequence[Sequence[Adapter]], say: Callable[[str], None]
+    experts: Sequence[str | None], adapters: Sequence[Sequence[LoraAdapter]], say: Callable[[str], None]
 ) -> None:
     """Name an expert that has no adapter while the other has."""
     for expert, own in zip(experts, adapters, strict=True):
@@ -129,7 +129,7 @@ def say_which_lack_one(
             say(f"no LoRA file is given for the {expert}-noise expert: {flag} names one")
 
 
-def open_adapters(place: str, config: TransformerConfig, attention: VideoAttention) -> list[Adapter]:
+def open_adapters(place: str, config: TransformerConfig, attention: VideoAttention) -> list[LoraAdapter]:
     """Read a LoRA file, or the LoRA of each expert that a run trained. A tensor with no place in the model raises."""
     if not (path := find_path(place)).exists():
         raise UsageError(f"{place} does not exist")
@@ -149,7 +149,7 @@ def open_adapters(place: str, config: TransformerConfig, attention: VideoAttenti
         with prefix_errors(place):
             tensors = _named(stored.lora_factors(ema=ema), config, DIFFUSERS)
             placed = _placed(tensors, config, shapes, _scales({}))
-        found.append(Adapter(place, *placed, stored.expert, stored.description.attention.is_causal))
+        found.append(LoraAdapter(place, *placed, stored.expert, stored.description.attention.is_causal))
     return found
 
 
@@ -170,7 +170,7 @@ def _with_lora(stored: StoredModel) -> StoredModel:
     return stored
 
 
-def _read_file(path: Path, config: TransformerConfig, shapes: Mapping[str, torch.Size]) -> Adapter:
+def _read_file(path: Path, config: TransformerConfig, shapes: Mapping[str, torch.Size]) -> LoraAdapter:
     with reading_safetensors(path), safe_open(path, "pt") as file:
         header, tensors = file.metadata() or {}, load_file(path)
     with prefix_errors(path):
@@ -183,7 +183,7 @@ def _read_file(path: Path, config: TransformerConfig, shapes: Mapping[str, torch
             settings = read_json_object(beside)
         scale_of = _scales({key.removeprefix("transformer."): x for key, x in settings.items()})
         placed = _placed(tensors, config, shapes, scale_of)
-    return Adapter(str(path), *placed, notes.get("expert"), bool(notes.get("causal")))
+    return LoraAdapter(str(path), *placed, notes.get("expert"), bool(notes.get("causal")))
 
 
 def _json_in(header: Mapping[str, str], key: str) -> dict[str, Any]:
@@ -273,7 +273,7 @@ def _by_layer(
     return grouped
 
 
-def merge(weights: dict[str, Tensor], adapters: Sequence[Adapter], dtypes: Mapping[str, torch.dtype]) -> None:
+def merge(weights: dict[str, Tensor], adapters: Sequence[LoraAdapter], dtypes: Mapping[str, torch.dtype]) -> None:
     """Add the adapters to `weights`. Each sum is taken in fp32, and rounded once to its entry of `dtypes`."""
     for name in {name for one in adapters for name in (*one.offsets, *(f"{layer}.weight" for layer in one.factors))}:
         if name not in weights:
@@ -288,7 +288,7 @@ def merge(weights: dict[str, Tensor], adapters: Sequence[Adapter], dtypes: Mappi
 
 
 def write_adapter(
-    adapter: Adapter, config: TransformerConfig, path: Path, file_format: str, dtype: torch.dtype | None
+    adapter: LoraAdapter, config: TransformerConfig, path: Path, file_format: str, dtype: torch.dtype | None
 ) -> None:
     """Write the factors with a scale of 1, so that a reader that knows no alpha gets them right."""
     tensors = _named(adapter.factors, config, file_format)

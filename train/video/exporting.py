@@ -30,13 +30,13 @@ from twinops.models.weights import (
 from twinops.ops import Ops
 from twinops.terminal import say
 from twinops.train.settings import override, to_table
-from twinops.train.video.adapters import KOHYA, Adapter, trained_experts, write_adapter
+from twinops.train.video.adapters import KOHYA, LoraAdapter, trained_experts, write_adapter
 from twinops.train.video.encoders import BASE_SCHEDULER, SCHEDULER_CONFIG, TINY, EncoderOptions, PipelineEncoders
 from twinops.train.video.families import family_of
 from twinops.train.video.generating import encoders_for, sampling_for
 from twinops.train.video.noise import TIMESTEPS, sigmas_of
 from twinops.train.video.sampling import Sampling
-from twinops.train.video.stored import EMA_WEIGHTS, LORA, SECOND, Source, StoredModel
+from twinops.train.video.stored import EMA_WEIGHTS, LORA, SECOND, StoredModel, WeightSource
 from twinops.train.video.table import IMAGE
 
 _CAUSAL_PIPELINE = "WanCausalDMDPipeline"  # FastVideo's
@@ -62,7 +62,7 @@ def export_model(
     require_unused(out)
     config = stored.description.config
     is_alone = stored.holds_one_expert and not pipeline and other_expert is None
-    sources = [Source(stored, ema, base)] if is_alone else stored.sources(ema=ema, base=base, other=other_expert)
+    sources = [WeightSource(stored, ema, base)] if is_alone else stored.sources(ema=ema, base=base, other=other_expert)
     place = stored.encoders if not encoders else TINY if encoders == TINY else absolute(encoders)
     left_out = LORA, LORA + SECOND, "encoders", "commits", *(() if is_alone else (EXPERTS,))
     notes = {key: x for key, x in stored.description.notes.items() if key not in left_out}
@@ -117,7 +117,7 @@ def export_model(
         say(f"to sample as the run did, call diffusers' pipeline with {', '.join(shown)}")
 
 
-def _write_transformer(source: Source, folder: Path, dtype: torch.dtype | None, notes: Mapping[str, Any]) -> None:
+def _write_transformer(source: WeightSource, folder: Path, dtype: torch.dtype | None, notes: Mapping[str, Any]) -> None:
     description, rounded = source.stored.description, _rounded_weights(*source, dtype)
     with prefix_errors(source.stored.folder):
         weights = assemble(description.config, rounded, Ops(), description.attention).state_dict()
@@ -267,7 +267,7 @@ def export_adapter(stored: StoredModel, out: Path, file_format: str, dtype: torc
         trained = one.lora_factors(ema=ema)
         if not (factors := {layer: pair for layer, pair in trained.items() if GATE not in layer}):
             raise UsageError(f"{stored.place} trained only VSA's gates, which no other tool has")
-        adapter = Adapter(one.place, factors, expert=one.expert, is_causal=attention.is_causal)
+        adapter = LoraAdapter(one.place, factors, expert=one.expert, is_causal=attention.is_causal)
         write_adapter(adapter, config, path, file_format, dtype)
         role = f" for the {one.expert}-noise expert" * (one.expert is not None)
         say(f"wrote {path}{role}" + ": diffusers takes it with load_into_transformer_2=True" * (one.expert == LOW))

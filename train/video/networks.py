@@ -27,7 +27,7 @@ from twinops.train.parallel.mesh import Mesh
 from twinops.train.parallel.parallelize import Materializer, TensorSink, init_layer_by_layer, parallelize
 from twinops.train.parallel.shards import local
 from twinops.train.step.transfers import is_on_host
-from twinops.train.video.adapters import Adapter, Factors
+from twinops.train.video.adapters import Factors, LoraAdapter
 from twinops.train.video.config import EmaConfig, LoraConfig
 from twinops.train.video.placing import Placement, autocast_linears, inference_dtypes
 from twinops.train.video.stored import StoredModel
@@ -190,7 +190,7 @@ class Networks:
 
 
 def lora_to_hold(
-    lora: LoraConfig, config: TransformerConfig, adapters: Sequence[Adapter], *, gated: bool
+    lora: LoraConfig, config: TransformerConfig, adapters: Sequence[LoraAdapter], *, gated: bool
 ) -> LoraConfig:
     """Return `lora` with the rank and the layers of the adapters that a run goes on training."""
     with torch.device("meta"):

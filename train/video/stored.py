@@ -99,12 +99,12 @@ class StoredModel:
             place, folder, replace(description, notes=notes), encoders, description.commits | commits, role, boundary
         )
 
-    def sources(self, *, ema: bool = False, base: str | None = None, other: str | None = None) -> list["Source"]:
+    def sources(self, *, ema: bool = False, base: str | None = None, other: str | None = None) -> list["WeightSource"]:
         """Return this model, or its two experts with the high-noise one first.
 
         `other` is where to take the other expert from. One from elsewhere gives its EMA only if it has one.
         """
-        own = Source(self, ema, base)
+        own = WeightSource(self, ema, base)
         if self.expert is None:
             if other is not None:
                 raise UsageError(
@@ -115,7 +115,7 @@ class StoredModel:
         if other is None and not self.holds_one_expert:
             located = self.folder if EXPERTS in self.description.notes else None  # a run may have gone on since
             stored = StoredModel.open(self.place, located, commit=self.commits.get(self.place), expert=wanted)
-            second = Source(stored, ema, base)
+            second = WeightSource(stored, ema, base)
         else:
             stored = self._other_expert(base) if other is None else StoredModel.open(other)
             if stored.expert == self.expert and stored.holds_one_expert:
@@ -123,7 +123,7 @@ class StoredModel:
             if stored.expert == self.expert:
                 stored = StoredModel.open(stored.place, expert=wanted)
             self._say_if_untrained(stored)
-            second = Source(stored, ema and bool(tensor_files(stored.folder, EMA_WEIGHTS)), None)
+            second = WeightSource(stored, ema and bool(tensor_files(stored.folder, EMA_WEIGHTS)), None)
         if second.stored.description.config != self.description.config:
             raise UsageError(f"the two experts differ in their {CONFIG}: {self.folder} and {second.stored.folder}")
         return [own, second] if wanted == LOW else [second, own]
@@ -239,7 +239,7 @@ class StoredModel:
         return base.each_weight()
 
 
-class Source(NamedTuple):
+class WeightSource(NamedTuple):
     """A transformer, and the arguments with which its weights are read."""
 
     stored: StoredModel

@@ -12,7 +12,7 @@ from twinops.errors import RunError, UsageError
 
 if TYPE_CHECKING:
     from twinops.train.language.data import Corpus
-    from twinops.train.language.evaluation import Score
+    from twinops.train.language.evaluation import TextScore
 
 FORMAT, FORMAT_VERSION = "twinops-eval", 1
 
@@ -111,7 +111,7 @@ def _open_texts(
     return [open_corpus(find_path(path), tokenizer, format=format, text_column=column or "text") for path in paths]
 
 
-def _figures(total: "Score") -> dict[str, Any]:
+def _figures(total: "TextScore") -> dict[str, Any]:
     from twinops.train.language.evaluation import perplexity
 
     reached = total.counts > 0

@@ -1,4 +1,4 @@
-"""Turn a user's model and closure into the `TappedModel` and the `Step` that the guard works on."""
+"""Turn a user's model and closure into the `TappedModel` and the `TrainingStep` that the guard works on."""
 
 import inspect
 import math
@@ -25,7 +25,7 @@ from twinops.ops import REFERENCE, Ops, describe_choice
 from twinops.parity.gate.first_use import tapped_by
 from twinops.parity.guard.capture import Capture
 from twinops.parity.guard.gradients import SpikeDetector, stored_values
-from twinops.parity.guard.step import Rerun, SavedBuffers, Step, TappedModel
+from twinops.parity.guard.step import Rerun, SavedBuffers, TappedModel, TrainingStep
 from twinops.parity.guard.tracing import Call, Observer
 from twinops.parity.judge.foreign import ForeignKernel
 
@@ -105,7 +105,7 @@ class _Routing:
         self._observer.backward(call)
 
 
-class Measurement(NamedTuple):
+class LossAndNorm(NamedTuple):
     loss: float  # the mean over the ranks
     norm: float  # of the gradients so far, without a loss scale
     began_on: int | None  # the rank whose loss, or else whose gradient, alone is not finite
@@ -120,9 +120,9 @@ class ClosureStep:
         self._devices = {model.device, *(x.device for x in parameters_of(self._layers))}
         self._random, self._buffers = RandomState(self._devices), SavedBuffers(self._layers, _LARGEST_BUFFER)
         self._inputs: list[Mapping[str, Tensor]] = []
-        self.rerun: Measurement | None = None  # the latest
+        self.rerun: LossAndNorm | None = None  # the latest
 
-    def run(self) -> Measurement:
+    def run(self) -> LossAndNorm:
         """Call the closure, and measure its loss and the gradients over all ranks."""
         loss = self._closure()
         if not (isinstance(loss, int | float) or (isinstance(loss, Tensor) and loss.numel() == 1)):
@@ -137,22 +137,24 @@ class ClosureStep:
                 "it must call backward() on a loss of that model, and leave zero_grad() to the loop"
             )
 
-    def measure_alone(self) -> Measurement:
+    def measure_alone(self) -> LossAndNorm:
         """Run the closure again as it first ran, without the gradients of earlier calls."""
         self._repeat(SpikeDetector(0))
         assert self.rerun is not None
         return self.rerun
 
-    def measure(self, loss: Tensor | float = 0.0) -> Measurement:
+    def measure(self, loss: Tensor | float = 0.0) -> LossAndNorm:
         ranks = self._model.ranks
         share = squared_norm(self._layers, ranks.size) / (self.scaler.get_scale() if self.scaler else 1.0) ** 2
         own = float(stored_values(loss.detach()) if isinstance(loss, Tensor) else loss)
         losses, shares = zip(*ranks.all_gather((own, share)), strict=True)
         by_loss, by_norm = ([rank for rank, x in enumerate(xs) if not math.isfinite(x)] for xs in (losses, shares))
         spoilt = by_loss or by_norm
-        return Measurement(sum(losses) / ranks.size, math.sqrt(sum(shares)), spoilt[0] if len(spoilt) == 1 else None)
+        return LossAndNorm(sum(losses) / ranks.size, math.sqrt(sum(shares)), spoilt[0] if len(spoilt) == 1 else None)
 
-    def for_guard(self, number: int, spikes: SpikeDetector, tracing: Callable[[], Any], began_on: int | None) -> Step:
+    def for_guard(
+        self, number: int, spikes: SpikeDetector, tracing: Callable[[], Any], began_on: int | None
+    ) -> TrainingStep:
         """Return the step to audit or investigate. Each traced rerun is made inside `tracing()`."""
 
         def rerun(observer: Observer) -> Rerun:
@@ -160,7 +162,7 @@ class ClosureStep:
                 return self._model.trace(repeat, observer)
 
         repeat = partial(self._repeat, spikes)
-        return Step(self._model, number, rerun, lambda: self._inputs, "the model's inputs", repeat, began_on)
+        return TrainingStep(self._model, number, rerun, lambda: self._inputs, "the model's inputs", repeat, began_on)
 
     def _repeat(self, spikes: SpikeDetector) -> Rerun:
         with ExitStack() as undo:

@@ -28,7 +28,7 @@ from twinops.parity.guard.foreign import users_kernels, watching
 from twinops.parity.guard.gradients import SpikeDetector
 from twinops.parity.guard.incidents import Incidents
 from twinops.parity.guard.investigation import Usual, investigate, measure_usual
-from twinops.parity.guard.step import SINGLE_PROCESS, Ranks, Step
+from twinops.parity.guard.step import SINGLE_PROCESS, Collectives, TrainingStep
 from twinops.parity.guard.stragglers import Stragglers
 from twinops.parity.guard.tracing import Taps
 from twinops.parity.judge.foreign import ForeignKernel
@@ -47,7 +47,7 @@ _STILL_THERE = (
 
 
 @dataclass(frozen=True)
-class Outcome:
+class GuardOutcome:
     """What `Guard.run` found. It is the same on all ranks, and true only if it is `ok`."""
 
     ok: bool  # the gradients may be applied
@@ -111,9 +111,9 @@ class Guard:
         self._number: int = 0
         self._inspected: int | None = None  # the latest step that was inspected
         self._closure_repeats: bool = True
-        self.outcome: Outcome | None = None  # the latest
+        self.outcome: GuardOutcome | None = None  # the latest
 
-    def run(self, closure: Closure, *, step: int | None = None) -> Outcome:
+    def run(self, closure: Closure, *, step: int | None = None) -> GuardOutcome:
         """Call `closure`, which runs the forward and backward pass and returns the loss, and judge what it leaves.
 
         The guard may call it again, so it must use the same batch each time. By default `step` counts the calls.
@@ -146,7 +146,9 @@ class Guard:
             if self._usual is None:
                 self._learn_model(again, passes, loss)
             finding = self._inspect_sound(again)
-            self.outcome = self._report(again, loss, "an audit failed", finding) if finding else Outcome(True, loss)
+            self.outcome = (
+                self._report(again, loss, "an audit failed", finding) if finding else GuardOutcome(True, loss)
+            )
             return self.outcome
 
         assert again.repeat is not None
@@ -156,20 +158,20 @@ class Guard:
             if alone is not None and spoilt is not None and not alone.problem:
                 self.outcome = self._still_spoilt(spoilt, loss, is_new_step)
             elif alone is not None and may_overflow and alone.is_finite:
-                self.outcome = Outcome(True, loss)  # the scaler must see it, to skip the step and lower its scale
+                self.outcome = GuardOutcome(True, loss)  # the scaler must see it, to skip the step and lower its scale
             else:
                 usual = replace(self._usual or Usual(), is_sound=last is not None and last.ok, is_present=False)
                 self.outcome = self._report(again, loss, problem, investigate(again, usual))
         passes.mend_buffers()
         return self.outcome
 
-    def _still_spoilt(self, spoilt: Outcome, loss: float, is_new_step: bool) -> Outcome:
+    def _still_spoilt(self, spoilt: GuardOutcome, loss: float, is_new_step: bool) -> GuardOutcome:
         """Repeat a bad outcome. A loop that never clears its gradients would otherwise stop learning without a word."""
         if is_new_step:
             self._say_once(_STILL_THERE)
         return replace(spoilt, loss=loss)
 
-    def _learn_model(self, step: Step, passes: ClosureStep, loss: float) -> None:
+    def _learn_model(self, step: TrainingStep, passes: ClosureStep, loss: float) -> None:
         """Trace the first sound step, to learn the model's ops and sizes, and say what would blind the guard."""
         ranks = step.model.ranks
         try:
@@ -197,7 +199,7 @@ class Guard:
         if self._expects_audits and not self._model.kernels:
             self._say(f"no step will be audited, since step {step.number} made no call that could be judged")
 
-    def _inspect_sound(self, step: Step) -> Finding | None:
+    def _inspect_sound(self, step: TrainingStep) -> Finding | None:
         """Make the checks that are due, on the first sound micro-batch of those that share a step's number."""
         if step.number == self._inspected:
             return None
@@ -211,13 +213,13 @@ class Guard:
         """The ops of the first sound step, on which all ranks have agreed."""
         return sorted(self._model.kernels)
 
-    def _report(self, step: Step, loss: float, problem: str, finding: Finding) -> Outcome:
+    def _report(self, step: TrainingStep, loss: float, problem: str, finding: Finding) -> GuardOutcome:
         self._say(f"step {step.number} must not be applied: {problem}")
         self._say(f"  {finding}")
         capture, row = self._incidents.save_capture(step, finding), finding.row
         with step.model.ranks.together(patient=True):
             self._incidents.log_bad_step(step, problem, finding, capture=capture)
-        return Outcome(False, loss, problem, finding.cause, row.get("op"), row.get("layer"), capture)
+        return GuardOutcome(False, loss, problem, finding.cause, row.get("op"), row.get("layer"), capture)
 
     @contextmanager
     def _first_call(self, passes: ClosureStep) -> Iterator[None]:
@@ -255,11 +257,11 @@ class Guard:
         """Made on the first call, by when the model has its device and the process group is up."""
         if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
             return self._tapped(SINGLE_PROCESS)
-        from twinops.train.parallel.ranks import Ranks as ProcessGroupRanks
+        from twinops.train.parallel.ranks import Ranks
 
-        return self._tapped(ProcessGroupRanks(_TIMEOUT))
+        return self._tapped(Ranks(_TIMEOUT))
 
-    def _tapped(self, ranks: Ranks) -> UsersModel:
+    def _tapped(self, ranks: Collectives) -> UsersModel:
         # FSDP2 may keep the weights on the CPU, and compute on its mesh's device.
         kinds = (
             x.device_mesh.device_type if hasattr(x, "device_mesh") else x.device for x in self._module.parameters()

@@ -14,7 +14,7 @@ from twinops.models.video.attention import VideoAttention
 from twinops.ops import OP_NAMES
 from twinops.parity.gate.first_use import FirstUse
 from twinops.patching import delta_rule, fla, loss, mlp, norms, packing, rotary, video
-from twinops.patching.changes import Change, Declined
+from twinops.patching.changes import Change, Unpatchable
 
 __all__ = ["Patch", "patch"]
 
@@ -114,7 +114,7 @@ def patch(
         for find in (norms.changes, rotary.changes, delta_rule.changes, fla.changes, video.changes, mlps, losses):
             try:
                 changes += find(module, serving.ops, attention, set(OP_NAMES) - set(leave))
-            except Declined as why:
+            except Unpatchable as why:
                 left[name or type(model).__name__] = str(why)
     for is_asked, op, purpose in (
         (attention.gated, "video_sparse_attention", "sparsity is for diffusers' Wan transformer"),
@@ -131,7 +131,7 @@ def patch(
     for name, stack, mixers in packing.find_stacks(model):
         try:
             changes.append(packing.keep_documents_apart(stack, mixers, served))
-        except Declined as why:
+        except Unpatchable as why:
             left[name or type(model).__name__] = f"{why}, so packed documents are not looked for"
     done = Patch(model, serving, changes, left)
     if log is not None:

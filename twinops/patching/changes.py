@@ -14,7 +14,7 @@ from torch import nn
 _NEED_CLASS = "super", "capture_outputs"  # they read the class of `self`, which `WithMembers` does not have
 
 
-class Declined(Exception):
+class Unpatchable(Exception):
     """A module looks patchable but is skipped. The message says why."""
 
 
@@ -28,7 +28,7 @@ def with_forward(module: nn.Module, ops: Sequence[str], forward: Callable[..., A
     """Return a change of `forward`, bound as a method so that deep copies work, and behind any accelerate hook."""
     key = "_old_forward" if "_old_forward" in vars(module) else "forward"
     if (own := vars(module).get(key)) is not None and getattr(own, "__func__", None) is not type(module).forward:
-        raise Declined("something else has replaced its forward")
+        raise Unpatchable("something else has replaced its forward")
     return Change(module, ops, {key: MethodType(forward, module)})
 
 
@@ -164,7 +164,7 @@ def _copied(function: Any, names: dict[str, Any]) -> FunctionType:
     if not isinstance(function, FunctionType) or (
         inner is not None and not any(cell.cell_contents is inner for cell in cells)
     ):
-        raise Declined("its forward has a decorator of an unknown kind")
+        raise Unpatchable("its forward has a decorator of an unknown kind")
     if inner is not None:
         names, copied = function.__globals__, _copied(inner, names)
         cells = tuple(CellType(copied) if cell.cell_contents is inner else cell for cell in cells)

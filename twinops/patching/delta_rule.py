@@ -17,7 +17,7 @@ from twinops.integrations import fla as drop_in
 from twinops.models.video.attention import VideoAttention
 from twinops.ops import Ops
 from twinops.patching import copies, fla, forget_gate
-from twinops.patching.changes import Change, Declined, computes_the_same, globals_read, rebound
+from twinops.patching.changes import Change, Unpatchable, computes_the_same, globals_read, rebound
 
 _DELTA_RULE = re.compile(r"delta_?(rule|net|attention|product)|(\b|_)kda(\b|_)", re.IGNORECASE)
 _SCANS = _BY_HEAD, _BY_CHANNEL = "gated_delta_rule", "kimi_delta_attention"
@@ -102,7 +102,7 @@ def changes(module: nn.Module, ops: Ops, _attention: VideoAttention, wanted: Col
             if name != "forward" and replacements.keys() & globals_read(method):
                 yield Change(module, [], {name: MethodType(rebound(method, replacements), module)})
     if reasons:
-        raise Declined("; ".join(reasons))
+        raise Unpatchable("; ".join(reasons))
 
 
 def _dilated_convolution(module: nn.Module, ops: Ops, wanted: Collection[str]) -> Iterator[Change]:
@@ -111,7 +111,7 @@ def _dilated_convolution(module: nn.Module, ops: Ops, wanted: Collection[str]) -
     for name, method in _methods(type(module)).items() if is_dilated and "causal_conv1d" in wanted else ():
         if name != "forward" and (own := globals_read(method).get("causal_conv1d_fn")) is not None:
             if not _computes("causal_conv1d", inspect.unwrap(own), dilation=3):
-                raise Declined("causal_conv1d_fn does not compute causal_conv1d on a CPU")
+                raise Unpatchable("causal_conv1d_fn does not compute causal_conv1d on a CPU")
             served = rebound(method, {"causal_conv1d_fn": partial(_convolve, ops)})
             yield Change(module, ["causal_conv1d"], {name: MethodType(served, module)})
 

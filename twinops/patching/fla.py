@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from twinops.errors import UsageError
 from twinops.models.video.attention import VideoAttention
 from twinops.ops import Ops
-from twinops.patching.changes import Change, Declined, with_forward
+from twinops.patching.changes import Change, Unpatchable, with_forward
 
 _OPS = {"RMSNorm": "rms_norm", "FusedRMSNormGated": "gated_rms_norm", "ShortConvolution": "causal_conv1d"}
 
@@ -35,7 +35,7 @@ def changes(module: Any, ops: Ops, _attention: VideoAttention, wanted: Collectio
     served, forward = table[op]
     if all(one in wanted for one in served):
         if op != "causal_conv1d" and module.bias is not None:
-            raise Declined("it has a bias")
+            raise Unpatchable("it has a bias")
         yield with_forward(module, served, lambda self, *args, **kwargs: forward(ops, self, *args, **kwargs))
 
 

@@ -18,7 +18,7 @@ from twinops.parity.gate.certificate import ParityFailure
 from twinops.parity.guard.step import UNHOOKED
 from twinops.patching.changes import (
     Change,
-    Declined,
+    Unpatchable,
     WithMembers,
     in_place_of,
     ran_out_of_memory,
@@ -43,7 +43,7 @@ def changes(
     if "labels" not in (names := list(inspect.signature(own).parameters)[1:]):
         return
     if type(head) is not nn.Linear or head.bias is not None or "forward" in vars(head):
-        raise Declined("its lm_head is more than a matmul, so it keeps its loss")
+        raise Unpatchable("its lm_head is more than a matmul, so it keeps its loss")
     loss = (_FlaLoss if is_from_fla(getattr(model, _FLA_LOSS, None)) else _TransformersLoss)(model, ops, skip_logits)
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -93,10 +93,10 @@ class _TransformersLoss(_Loss):
         self._usual: Any = getattr(model, "loss_function", None)
         is_causal = getattr(self._usual, "__name__", "") == "ForCausalLMLoss"
         if not (is_causal and self._usual.__module__.startswith("transformers.")):
-            raise Declined("its loss is not transformers' ForCausalLMLoss")
+            raise Unpatchable("its loss is not transformers' ForCausalLMLoss")
         called = [ast.unparse(call.func) for call in receivers(type(model).forward, "lm_head") or ()]
         if [name for name in called if "Output" not in name] != ["self.loss_function"]:
-            raise Declined("its logits do not go straight from lm_head to loss_function, so it keeps its loss")
+            raise Unpatchable("its logits do not go straight from lm_head to loss_function, so it keeps its loss")
 
     def members(self, model: Any, call: dict[str, Any]) -> dict[str, Any] | None:
         if call.get("labels") is None or not self._serves(model, is_usual=model.loss_function is self._usual):
@@ -133,7 +133,7 @@ class _FlaLoss(_Loss):
         super().__init__(ops, skip_logits)
         code = inspect.unwrap(type(model).forward).__code__
         if _FLA_LOSS not in code.co_names or "super" in code.co_names or not self._is_usual(model):
-            raise Declined("it has a loss, a criterion or an L2 penalty of its own")
+            raise Unpatchable("it has a loss, a criterion or an L2 penalty of its own")
 
     @staticmethod
     def _is_usual(model: Any) -> bool:

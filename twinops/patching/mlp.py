@@ -15,7 +15,7 @@ from twinops.models.video.attention import VideoAttention
 from twinops.ops import Ops
 from twinops.parity.gate.certificate import ParityFailure
 from twinops.parity.guard.step import UNHOOKED
-from twinops.patching.changes import Change, Declined, in_place_of, ran_out_of_memory, syntax_of, with_forward
+from twinops.patching.changes import Change, Unpatchable, in_place_of, ran_out_of_memory, syntax_of, with_forward
 
 _OP = "swiglu_mlp"
 _LAYERS = "gate_proj", "up_proj", "down_proj"
@@ -36,11 +36,11 @@ def changes(
     if _OP not in wanted or not parts.keys() >= {*_LAYERS, "act_fn"} or own.__module__.startswith("twinops."):
         return
     if module in experts:
-        raise Declined("it is a routed expert, whose every new length would need a check")
+        raise Unpatchable("it is a routed expert, whose every new length would need a check")
     if not _is_the_formula(own):
-        raise Declined("its forward is not just down_proj(act_fn(gate_proj(x)) * up_proj(x))")
+        raise Unpatchable("its forward is not just down_proj(act_fn(gate_proj(x)) * up_proj(x))")
     if reason := _why_not(module):
-        raise Declined(reason)
+        raise Unpatchable(reason)
 
     fits = True  # for each module by itself, so that a recomputed layer runs what its forward pass did
 

@@ -14,7 +14,7 @@ from twinops.errors import UsageError
 from twinops.models.video.attention import VideoAttention
 from twinops.ops import Ops
 from twinops.patching import fla
-from twinops.patching.changes import Change, Declined, with_forward
+from twinops.patching.changes import Change, Unpatchable, with_forward
 
 _REFERENCES = Ops()
 
@@ -29,9 +29,9 @@ def changes(module: nn.Module, ops: Ops, _attention: VideoAttention, wanted: Col
         return
     weight, key = getattr(module, "weight", None), "variance_epsilon" if hasattr(module, "variance_epsilon") else "eps"
     if not isinstance(weight, Tensor) or weight.ndim != 1 or len(module.state_dict()) != 1:
-        raise Declined("it does not have one vector of weights and nothing else")
+        raise Unpatchable("it does not have one vector of weights and nothing else")
     if not isinstance(eps := getattr(module, key, None), float):
-        raise Declined("it states no epsilon")
+        raise Unpatchable("it states no epsilon")
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         generator = torch.Generator().manual_seed(0)
         x, gate, weight = (
@@ -53,7 +53,7 @@ def _probe(module: nn.Module, weight: Tensor, *inputs: Tensor) -> Tensor:
     try:
         return type(module).forward(twin, *inputs)
     except Exception as error:
-        raise Declined(f"it cannot be tried on a CPU ({type(error).__name__})") from error
+        raise Unpatchable(f"it cannot be tried on a CPU ({type(error).__name__})") from error
 
 
 def _is_same(got: Any, wanted: Tensor) -> bool:
@@ -62,7 +62,7 @@ def _is_same(got: Any, wanted: Tensor) -> bool:
 
 def _ungated(module: nn.Module, ops: Ops, eps_key: str, x: Tensor, weight: Tensor) -> Change:
     if len(inspect.signature(type(module).forward).parameters) != 2:
-        raise Declined("its forward takes more than one tensor")
+        raise Unpatchable("its forward takes more than one tensor")
     eps, in_fp32, in_bf16 = (
         getattr(module, eps_key),
         _probe(module, weight, x),
@@ -76,7 +76,7 @@ def _ungated(module: nn.Module, ops: Ops, eps_key: str, x: Tensor, weight: Tenso
             variant for variant in variants if _is_same(in_fp32, _REFERENCES.rms_norm(x, weight, eps, **variant))
         ]
     ):
-        raise Declined("it does not compute x / sqrt(mean(x^2) + eps) times its weight, or 1 + its weight")
+        raise Unpatchable("it does not compute x / sqrt(mean(x^2) + eps) times its weight, or 1 + its weight")
     variant = max(
         variants,
         key=lambda variant: int(
@@ -101,11 +101,11 @@ def _gated(module: nn.Module, ops: Ops, eps_key: str, x: Tensor, gate: Tensor, w
         if _is_same(own, _REFERENCES.gated_rms_norm(x, gate, weight, eps, activation=activation)):
             break
     else:
-        raise Declined("it does not compute norm(x) * weight * silu(gate), nor the same with a sigmoid")
+        raise Unpatchable("it does not compute norm(x) * weight * silu(gate), nor the same with a sigmoid")
 
     _, *names = inspect.signature(type(module).forward).parameters
     if len(names) != 2:
-        raise Declined("its forward takes more than a tensor and its gate")
+        raise Unpatchable("its forward takes more than a tensor and its gate")
 
     def forward(self: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
         given = dict(zip(names, args, strict=False)) | kwargs

@@ -11,7 +11,7 @@ from twinops.errors import UsageError
 from twinops.models.video.attention import VideoAttention
 from twinops.ops import Ops, rotary_tables
 from twinops.patching import delta_rule
-from twinops.patching.changes import Change, Declined, computes_the_same, globals_read, rebound, with_forward
+from twinops.patching.changes import Change, Unpatchable, computes_the_same, globals_read, rebound, with_forward
 
 _ROTATE = "apply_rotary_pos_emb"
 
@@ -19,7 +19,7 @@ _ROTATE = "apply_rotary_pos_emb"
 def changes(module: nn.Module, ops: Ops, _attention: VideoAttention, wanted: Collection[str]) -> Iterator[Change]:
     if "rotary" in wanted and (own := globals_read(type(module).forward).get(_ROTATE)) is not None:
         if delta_rule.is_mixer(module):
-            raise Declined("it keeps its own rotary embedding beside its scan")
+            raise Unpatchable("it keeps its own rotary embedding beside its scan")
         _require_llama_rotary(own)
         rotate = _rotation(ops, list(inspect.signature(own).parameters))
         yield with_forward(module, ["rotary"], rebound(type(module).forward, {_ROTATE: rotate}))
@@ -60,4 +60,4 @@ def _require_llama_rotary(own: Callable[..., Any]) -> None:
         cos, sin = (table.repeat(1, 1, 2) for table in rotary_tables(torch.arange(5), 8))
         same = computes_the_same(own, _rotation(Ops(), names), q, k, cos, sin)
     if [name for name in names if name != "position_ids"] != ["q", "k", "cos", "sin", "unsqueeze_dim"] or not same:
-        raise Declined("its rotary embedding is not Llama's")
+        raise Unpatchable("its rotary embedding is not Llama's")

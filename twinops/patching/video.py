@@ -10,7 +10,7 @@ from twinops.errors import UsageError
 from twinops.models.video.attention import VideoAttention
 from twinops.models.video.vae import HUNYUAN, HUNYUAN15, attend_by_frame, mid_block_forward
 from twinops.ops import Ops
-from twinops.patching.changes import Change, Declined, with_forward
+from twinops.patching.changes import Change, Unpatchable, with_forward
 
 
 def changes(module: Any, ops: Ops, attention: VideoAttention, wanted: Collection[str]) -> Iterator[Change]:
@@ -38,7 +38,7 @@ def _wan(model: Any, ops: Ops, attention: VideoAttention, served: list[str]) -> 
     layers = [block.attn1 for block in model.blocks]
     for layer in layers:
         if type(layer.processor).__name__ != "WanAttnProcessor":
-            raise Declined(f"its self-attention has a {type(layer.processor).__name__}")
+            raise Unpatchable(f"its self-attention has a {type(layer.processor).__name__}")
     processors = [
         Change(layer, served, {"processor": _SelfAttention(layer.processor, ops, attention)}) for layer in layers
     ]

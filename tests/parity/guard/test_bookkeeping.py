@@ -11,7 +11,7 @@ from twinops.parity.guard.audit import Auditor
 from twinops.parity.guard.capture import Capture
 from twinops.parity.guard.finding import Finding
 from twinops.parity.guard.incidents import Incidents
-from twinops.parity.guard.step import SINGLE_PROCESS, Step
+from twinops.parity.guard.step import SINGLE_PROCESS, TrainingStep
 from twinops.parity.guard.stragglers import Stragglers
 
 
@@ -33,7 +33,7 @@ def test_any_backend_gives_a_plain_file_name(tmp_path_factory, backend):
         tmp_path_factory.mktemp("run"),
     )
     finding = Finding("maths", "", Capture("rms_norm", {"x": torch.ones(2, 4)}, {}))
-    path = Incidents(folder, print, max_captures=1).save_capture(Step(model, 3, rerun=None), finding)
+    path = Incidents(folder, print, max_captures=1).save_capture(TrainingStep(model, 3, rerun=None), finding)
     assert path.parent == folder / "captures" and not {*path.name} & {*":/\\ "}
     assert Capture.load(path).facts["environment"]["backend"] == backend
 
@@ -50,7 +50,7 @@ def test_by_default_audits_never_take_a_hundredth_of_the_time(monkeypatch):
     monkeypatch.setattr("twinops.parity.guard.audit.time", SimpleNamespace(monotonic=lambda: clock[0]))
     monkeypatch.setattr(auditor, "judge", judge)
     for step in range(1, 20_001):
-        auditor.audit(Step(model, step, rerun=None), list(costs))
+        auditor.audit(TrainingStep(model, step, rerun=None), list(costs))
         auditor.count_step(1.0)
         assert auditor.seconds < 0.01 * step
     assert audited[:10] == 2 * list(costs) and auditor.seconds < 0.005 * 20_000

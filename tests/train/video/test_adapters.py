@@ -28,7 +28,7 @@ from twinops.models import VideoAttention, WanConfig
 from twinops.models.video.single_file import original_layers
 from twinops.train.video.adapters import (
     FORMATS,
-    Adapter,
+    LoraAdapter,
     adapters_for,
     merge,
     open_adapters,
@@ -258,7 +258,7 @@ def test_an_adapter_goes_to_its_expert(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model = wan_transformer()
     for expert in ("high", "low", None):
-        adapter = Adapter("", random_factors(model, block_layers(model)[:1]), expert=expert)
+        adapter = LoraAdapter("", random_factors(model, block_layers(model)[:1]), expert=expert)
         write_adapter(adapter, CONFIG, Path(f"{expert}.safetensors"), "comfyui", None)
 
     def placed(experts, *names):

@@ -23,7 +23,7 @@ from twinops.train.language.data.oddities import Oddities
 from twinops.train.language.data.provenance import SOURCES, write_sources
 from twinops.train.language.data.readers import Document, DocumentReader, Piece, split_document
 from twinops.train.language.data.shards import Extent, ShardWriter
-from twinops.train.language.data.sources import Source, find_sources
+from twinops.train.language.data.sources import SourceFile, find_sources
 from twinops.train.language.data.tokenizer import StoredTokenizer, Tokenizer, load_tokenizer
 from twinops.train.reporting.account import Account
 
@@ -37,7 +37,7 @@ EncodeEach = Callable[[Iterable[list[str]]], Iterable[list[list[int]] | Encoded]
 class RawText:
     """The text to prepare, and the account of its files."""
 
-    sources: list[Source]
+    sources: list[SourceFile]
     made_from: dict[str, Any]  # `data`, and what else `prepare` would need to be told
     split: Callable[[Document, Tokenizer], Iterator[Piece]] = split_document
     built_in: Iterable[Document] = ()
@@ -165,7 +165,7 @@ class _Reading:
                 self._notes.skipped("document", "blank", document.where)
 
 
-def _identity(source: Source) -> list[str]:
+def _identity(source: SourceFile) -> list[str]:
     return [source.name, source.format, source.sha256]
 
 

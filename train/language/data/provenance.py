@@ -7,14 +7,14 @@ from pathlib import Path
 
 from twinops.errors import UsageError
 from twinops.train.language.data.corpus import Corpus
-from twinops.train.language.data.sources import Source, find_sources
+from twinops.train.language.data.sources import SourceFile, find_sources
 from twinops.train.reporting.account import Account
 
 SOURCES = "sources.jsonl"
 COMPARED_BYTES = 2**28  # the most raw text that is read to compare it; past that, sizes and dates must do
 
 
-def write_sources(folder: Path, sources: list[Source]) -> int:
+def write_sources(folder: Path, sources: list[SourceFile]) -> int:
     """Write a line for each source, and return the file's CRC-32."""
     keys = ("name", "format", "size", "modified", "sha256")
     content = "".join(json.dumps({key: getattr(source, key) for key in keys}) + "\n" for source in sources).encode()

@@ -17,7 +17,7 @@ from typing import Any, BinaryIO, NamedTuple, TextIO
 from twinops.errors import UsageError
 from twinops.extras import import_extra
 from twinops.train.language.data.corpus import TEXT_COLUMN
-from twinops.train.language.data.sources import ZSTD_SUFFIXES, Source
+from twinops.train.language.data.sources import ZSTD_SUFFIXES, SourceFile
 from twinops.train.language.data.tables import read_column
 from twinops.train.language.data.tokenizer import Tokenizer
 from twinops.train.reporting.account import Account
@@ -99,7 +99,7 @@ class DocumentReader:
         self._account, self._column = account, column
         self.other_fields: dict[str, None] = {}  # in the order met
 
-    def read(self, source: Source, file: BinaryIO) -> Iterator[Document]:
+    def read(self, source: SourceFile, file: BinaryIO) -> Iterator[Document]:
         """Yield one document for a text file, and one for each record or row that has a text."""
         if _first_bytes(file, len(_LFS_POINTER)) == _LFS_POINTER:
             raise UsageError(f"{source.path} is a Git LFS pointer, not the data: run git lfs pull")

@@ -50,7 +50,7 @@ _SNIFFED_BYTES = 8192
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceFile:
     path: Path
     name: str  # within the raw folder
     format: str
@@ -58,7 +58,7 @@ class Source:
     modified: int  # in nanoseconds
 
     @classmethod
-    def at(cls, path: Path, raw: Path, format: str) -> "Source":
+    def at(cls, path: Path, raw: Path, format: str) -> "SourceFile":
         status = path.stat()
         return cls(path, _name(path, raw), format, status.st_size, status.st_mtime_ns)
 
@@ -96,7 +96,7 @@ class _WatchedFile(io.FileIO):
         return count
 
 
-def find_sources(raw: Path, format: str | None, account: Account, out: Path | None = None) -> list[Source]:
+def find_sources(raw: Path, format: str | None, account: Account, out: Path | None = None) -> list[SourceFile]:
     """Return the file itself, or a folder's files in name order. `format` is for those whose names do not say.
 
     `out` is where they are being prepared, and goes unmentioned if it is in the folder and unfinished.
@@ -115,7 +115,7 @@ def find_sources(raw: Path, format: str | None, account: Account, out: Path | No
             raise UsageError(f"{raw} is already prepared: give it to train as --data")
         else:
             formats = _choose(raw, list_files(raw, account, out), format, account)
-        sources = [Source.at(path, raw, its_format) for path, its_format in formats.items()]
+        sources = [SourceFile.at(path, raw, its_format) for path, its_format in formats.items()]
     except OSError as error:
         raise UsageError(f"cannot read {error.filename}: {error.strerror}") from error
     if not sources:

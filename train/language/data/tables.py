@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 from twinops.errors import UsageError
 from twinops.extras import import_extra
-from twinops.train.language.data.sources import FORMATS, Source
+from twinops.train.language.data.sources import FORMATS, SourceFile
 
 Choose = Callable[[list[str]], str]  # a column, from the names of all
 
@@ -16,7 +16,7 @@ _ARROW_FILE = b"ARROW1"  # the IPC file form starts with this, and the stream fo
 _END_MARKERS = b"\xff\xff\xff\xff\0\0\0\0", b"\0\0\0\0"  # of a stream, since and before Arrow 0.15
 
 
-def read_column(source: Source, file: BinaryIO, choose: Choose) -> Iterator[tuple[int, str | None]]:
+def read_column(source: SourceFile, file: BinaryIO, choose: Choose) -> Iterator[tuple[int, str | None]]:
     """Yield each row's number, from 1, and its text."""
     path, row = source.path, 0
     arrow = import_extra("pyarrow", f"reading {path}")
