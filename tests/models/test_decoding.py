@@ -15,7 +15,7 @@ from twinops.fast.builds import report_build
 from twinops.fast.decoding import torch as torch_backend
 from twinops.models import KDA, Completion, Decoder, GatedDeltaNet, GatedDeltaNetConfig, KDAConfig, generate
 from twinops.models.language import decoding
-from twinops.models.language.detokenizing import TextStream
+from twinops.models.language.decoding import TextStream
 from twinops.models.language.gated_deltanet import GatedDeltaNetMixer
 from twinops.models.language.mixers import LayerCache
 from twinops.models.language.sampling import TokenSampler

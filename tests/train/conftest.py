@@ -26,5 +26,17 @@ def config_file(tmp_path):
 
 
 @pytest.fixture
+def succeeds(twinops):
+    """Runs a command that must succeed, and returns its output on one line."""
+
+    def run(*words):
+        result = twinops(*words)
+        assert result.status == 0, result.out + result.err
+        return " ".join(result.out.split())
+
+    return run
+
+
+@pytest.fixture
 def config(config_file):
     return resolve(str(config_file))

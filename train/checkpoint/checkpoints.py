@@ -18,15 +18,16 @@ from torch import Tensor, nn
 from twinops.errors import RunError, UsageError
 from twinops.files import flush_to_disk, usual_mode, writing
 from twinops.models.weights import StoredTensor, open_tensors, prefix_errors
-from twinops.train.checkpoint.progress import PROGRESS, progress_from_run, read_progress, write_progress
 from twinops.train.checkpoint.storage import FORMAT_VERSION, RUN_RECORD, read_record, write_record
 from twinops.train.config import CheckpointConfig
 from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.parallel.saving import save_shards
 from twinops.train.parallel.shards import box_of, count_shards, local, on_host
 from twinops.train.recipe import Progress, Weights
+from twinops.train.settings import to_table
 from twinops.train.trainer import Trainer
 
+PROGRESS = "progress.json"  # the settings that it was trained under, and its place in the data
 MANIFEST = "checkpoint.json"
 SHARDED_VERSION = 2  # of a checkpoint with any folder of shards
 
@@ -72,9 +73,9 @@ class Checkpoint:
     @property
     def progress(self) -> Progress:
         if PROGRESS not in self.files:
-            return progress_from_run(self.folder, self.step, self.folder.absolute().parent.parent / RUN_RECORD)
+            return _progress_from_run(self.folder, self.step, self.folder.absolute().parent.parent / RUN_RECORD)
         self._check(PROGRESS)
-        return read_progress(self.folder, self.step)
+        return _read_progress(self.folder, self.step)
 
     def load_weights(self, name: str, module: Weights) -> None:
         stored, wanted = self._tensors(name), _weights(module)
@@ -136,7 +137,7 @@ def _save(trainer: Trainer, parent: Path, ranks: Ranks, *, weights_only: bool) -
             if ranks.is_main:
                 trainer.recipe.save_extras(partial)
                 if not weights_only:
-                    write_progress(trainer, partial)
+                    _write_progress(trainer, partial)
         # Each rank reads back and flushes a share, since a large model's files take minutes.
         paths = ranks.broadcast(0, sorted(partial.rglob("*")) if ranks.is_main else [])
         with _writing(folder, ranks):
@@ -239,6 +240,34 @@ def _write_manifest(trainer: Trainer, folder: Path, files: dict[str, int], shard
     rest = {"skipped_in_a_row": trainer.skipped_in_a_row, "files": files, "recent_norms": trainer.spikes.recent}
     write_record(folder / MANIFEST, state | rest)
     flush_to_disk(folder)
+
+
+def _write_progress(trainer: Trainer, folder: Path) -> None:
+    record = {
+        "samples": trainer._batches.first_sample(trainer.steps_done + 1),
+        "data_fingerprint": trainer.recipe.fingerprint,
+        "place": trainer.recipe._place,
+        "config": to_table(trainer.config),
+    }
+    write_record(folder / PROGRESS, record)
+
+
+def _read_progress(folder: Path, step: int) -> Progress:
+    kinds = {"samples": int, "data_fingerprint": str, "place": dict, "config": dict}
+    return Progress(folder, step, **read_record(folder / PROGRESS, kinds))
+
+
+def _progress_from_run(folder: Path, step: int, record: Path) -> Progress:
+    """Return the progress of a checkpoint that has no such file, from its run's `record`."""
+    if not record.is_file():
+        raise UsageError(
+            f"{folder} is from an earlier release, which kept the settings in the run's {record.name} alone: "
+            "put the checkpoint back into the checkpoints/ of its run"
+        )
+    stored = read_record(record, {"data_fingerprint": str, "config": dict})
+    if type(batch_size := stored["config"].get("batch_size")) is not int:
+        raise UsageError(f"{record} is damaged: it has no valid 'batch_size'")
+    return Progress(folder, step, samples=step * batch_size, place={}, **stored)
 
 
 def _weights(module: Weights) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from types import MethodType
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
@@ -37,8 +37,10 @@ from twinops.train.video.media import read_image, to_frames, to_pixels
 from twinops.train.video.noise import add_noise, sigmas_of
 from twinops.train.video.prompts import Prompt, read_prompts
 from twinops.train.video.rollout import Rollout
-from twinops.train.video.schedulers import SCHEDULERS, started_scheduler
 from twinops.train.video.table import FIRST_FRAME, LATENT
+
+_MULTISTEP = {"unipc": "UniPCMultistepScheduler", "dpm++": "DPMSolverMultistepScheduler"}
+SCHEDULERS = ("euler", *_MULTISTEP)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,7 +150,7 @@ def sample_latent(
 
     x = noise()
     if settings.timesteps is None:
-        scheduler = started_scheduler(encoders, settings.scheduler, settings.shift, settings.steps, device)
+        scheduler = _started_scheduler(encoders, settings.scheduler, settings.shift, settings.steps, device)
         seeded = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
         for timestep in scheduler.timesteps:
             v = velocity(x, float(timestep))
@@ -160,6 +162,23 @@ def sample_latent(
         x = add_noise(x, noise(), sigma) if number else x
         x = x - sigma * velocity(x, float(timestep))
     return with_clean_frame(x, halves[0])[0].cpu()
+
+
+def _started_scheduler(
+    encoders: Encoders, name: str | None, shift: float | None, steps: int, device: torch.device
+) -> Any:
+    """Return a scheduler that is ready for its first step. Without a `name` or a `shift`, the pipeline's holds."""
+    scheduler, diffusers = encoders.scheduler(shift), import_extra("diffusers", "sampling", "video")
+    shift = scheduler.config.get("flow_shift") or scheduler.config.get("shift", 1.0)
+    if name in _MULTISTEP:
+        kind = getattr(diffusers, _MULTISTEP[name])
+        scheduler = kind(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=shift)
+        scheduler.set_timesteps(steps, device=device)
+    else:
+        scheduler = scheduler if name is None else diffusers.FlowMatchEulerDiscreteScheduler(shift=shift)
+        encoders.start(scheduler, steps, device)
+    scheduler.set_begin_index(0)
+    return scheduler
 
 
 def require_few_steps(request: Request) -> None:

@@ -42,16 +42,6 @@ STORED = Path(__file__).parents[2] / "stored"
 TRAIN = [*QUICK, "--steps", 2, "--lr", 0.02, "--lora-rank", 4, *settings("lora.alpha=6")]
 
 
-@pytest.fixture
-def succeeds(twinops):
-    def run(*words):
-        result = twinops(*words)
-        assert result.status == 0, result.out + result.err
-        return result.out
-
-    return run
-
-
 def merged(model, *paths, config=CONFIG):
     weights = model.state_dict()
     adapters = [one for path in paths for one in open_adapters(str(path), config, DENSE)]

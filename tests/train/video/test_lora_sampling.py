@@ -22,16 +22,6 @@ PROMPT = ["--prompt", "a red circle", "--negative-prompt", "blur", "--seed", 7]
 
 
 @pytest.fixture
-def succeeds(twinops):
-    def run(*words):
-        result = twinops(*words)
-        assert result.status == 0, result.out + result.err
-        return " ".join(result.out.split())
-
-    return run
-
-
-@pytest.fixture
 def ours(succeeds, monkeypatch):
     def clips(model, *more):
         written = []

@@ -17,16 +17,6 @@ from twinops.train.video.stored import StoredModel
 PROMPT = ["--prompt", "a red circle"]
 
 
-@pytest.fixture
-def succeeds(twinops):
-    def run(*words):
-        result = twinops(*words)
-        assert result.status == 0, result.out + result.err
-        return " ".join(result.out.split())
-
-    return run
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "more", [[], settings("parallel.shard=1"), settings("recipe=dmd")], ids=["whole", "sharded", "dmd"]

@@ -46,16 +46,6 @@ def published(tmp_path_factory):
 
 
 @pytest.fixture
-def succeeds(twinops):
-    def run(*words):
-        result = twinops(*words)
-        assert result.status == 0, result.out + result.err
-        return result.out
-
-    return run
-
-
-@pytest.fixture
 def picture(tmp_path):
     pixels = torch.randint(256, (32, 64, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
     (picture := Image.fromarray(pixels.numpy())).save(tmp_path / "first.png")
