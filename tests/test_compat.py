@@ -4,10 +4,12 @@ import ast
 import inspect
 import logging
 import re
+import sys
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.attention import SDPBackend
 
@@ -143,6 +145,38 @@ def test_a_modules_tensors_can_be_swapped():
     assert layer.bias is other and "weight" in parameters
 
 
+def test_a_modules_children_can_be_swapped():
+    stack, other = nn.Sequential(*[nn.ReLU()] * 2), nn.Tanh()
+    assert list(_compat.children_of(stack)) == ["0", "1"]
+    _compat.replace_children(stack, {"0": other})
+    assert list(stack) == [other]
+
+
+def test_fsdp_keeps_unreduced_gradients_where_it_did(monkeypatch):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+    dist.init_process_group("gloo", store=_compat.HashStore(), rank=0, world_size=1)
+    try:
+        layer = fully_shard(nn.Linear(2, 1, bias=False), mesh=init_device_mesh("cpu", (1,)))
+        layer.set_requires_gradient_sync(False)
+        layer(torch.ones(2)).sum().backward()
+        held = [getattr(owner, name) for owner, name in _compat.fsdp_gradient_slots(layer)]
+        assert [x.tolist() for x in held if x is not None] == [[[1, 1]]]
+        layer.reshard()
+        assert _compat.local_tensor(layer.weight).equal(layer.weight.to_local())
+    finally:
+        dist.destroy_process_group()
+
+
+def test_each_helper_has_a_test():
+    """Those of Triton's launch are tested through `Kernel`, against Triton's own `run`, in fast/test_eager_calls.py."""
+    helpers = {name for name, x in vars(_compat).items() if getattr(x, "__module__", "") == _compat.__name__}
+    untested = helpers - set(re.findall(r"_compat\.(\w+)", Path(__file__).read_text()))
+    assert untested == {"__getattr__", "specialize", "has_launch_hooks", "launch_compiled"}
+
+
 def test_a_dtensor_keeps_its_shard_where_it_did():
     from torch.distributed.tensor import DTensor
 
@@ -161,5 +195,11 @@ def private_uses(path):
                 yield text
 
 
+def test_a_private_use_is_found(tmp_path):
+    (path := tmp_path / "uses.py").write_text("from torch._dynamo import config\ntorch._C\nlayer._modules")
+    assert set(private_uses(path)) == {"torch._dynamo.config", "torch._C", "layer._modules"}
+
+
 def test_no_other_module_uses_a_private_name():
+    assert ROOT / "fast/op.py" in SOURCE
     assert {str(path): uses for path in SOURCE if (uses := list(private_uses(path)))} == {}

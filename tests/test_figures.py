@@ -26,5 +26,6 @@ def test_names_stay_whole_in_80_columns():
     rows, console = [row for row in REPORT["rows"] if row["kernel_ms"]], Console(width=80, record=True)
     console.print(_table([row | {"wall_ms": row["wall_ms"] or row["kernel_ms"]} for row in rows]))
     printed = [" ".join(line.split()) for line in console.export_text().splitlines()]
+    assert rows
     for row in rows:
         assert any(line.startswith(f"{row['workload']} {row['contender']} ") for line in printed), row

@@ -127,6 +127,7 @@ def test_a_function_for_a_released_op_gets_the_calls_that_it_did(use):
 @pytest.mark.usefixtures("uncompiled")
 @pytest.mark.parametrize("use", ["gated_deltanet, sigmoid gate", "generate", "wan, dense"])
 def test_a_pin_of_a_released_op_is_reached(use):
+    assert RELEASED_CALLS[use]
     for op in RELEASED_CALLS[use]:
         gate = Gate(f"reference,{op}=fast", "cpu", on_first_use=True)
         torch.testing.assert_close(run(use, gate.ops), run(use, Ops()), atol=1e-4, rtol=1e-4)
