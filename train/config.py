@@ -253,7 +253,7 @@ class TextConfig(Settings, section="data"):
 
     @property
     def _paths(self) -> list[Path]:
-        """Where the text to train on is."""
+        """The paths of the training text."""
         return [path for path in (self.path, *(one.path for one in self.sources)) if path is not None]
 
 

@@ -42,7 +42,7 @@ def resolve(name_or_toml: str) -> Any:
 
 
 def resolve_over(name_or_toml: str, inherited: Callable[[Path | None], Any], **defaults: Any) -> Any:
-    """As `resolve`. `inherited` takes the file's `branch_from`, and gives a branch's config, or else None.
+    """Resolve a preset or a file. `inherited` maps the file's `branch_from` to a branch's config, or to None.
 
     `defaults` replace a preset's settings, but not a file's or a branch's.
     """

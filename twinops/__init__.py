@@ -13,7 +13,7 @@ __version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, so that `twinops --help` need not import torch."""
+    """Import a public name on first use, so that `twinops --help` need not import torch."""
     if name not in __all__:
         raise AttributeError(f"module 'twinops' has no attribute {name!r}")
     if name == "nn":

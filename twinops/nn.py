@@ -114,7 +114,7 @@ class Rotary(_Op):
 
     @type_checked
     def forward(self, x: Tensor, positions: Tensor | None = None) -> Tensor:
-        """x is [B, T, H, D], and positions [T] or [B, T], by default from 0."""
+        """Rotate x [B, T, H, D] by positions [T] or [B, T], which by default count from 0."""
         check_shape("x", x, "[B, T, H, D]", None, None, None, None)
         if positions is not None and positions.device != x.device:
             raise ValueError(f"positions is on {positions.device} and x on {x.device}: move it with .to()")
@@ -175,7 +175,7 @@ class GatedDeltaRule(_Op):
     def forward(
         self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, **rest: Any
     ) -> tuple[Tensor, Tensor | None]:
-        """`rest` is `initial_state`, `output_final_state` and `cu_seqlens`."""
+        """Run the scan. `rest` is `initial_state`, `output_final_state` and `cu_seqlens`."""
         return self.ops.gated_delta_rule(q, k, v, g, beta, **self.options | rest)
 
 

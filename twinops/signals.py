@@ -11,7 +11,7 @@ _NAMES = "SIGTERM", "SIGHUP", "SIGBREAK", "SIGUSR1", "SIGUSR2", "SIGXCPU"
 
 
 def fatal_signals() -> list[signal.Signals]:
-    """Return those that would now kill this process: not one that it handles, or ignores as under nohup."""
+    """Return the signals that would now kill this process: not one that it handles, or ignores as under nohup."""
     known = (getattr(signal, name) for name in _NAMES if hasattr(signal, name))
     return [number for number in known if signal.getsignal(number) is signal.SIG_DFL]
 

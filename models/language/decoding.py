@@ -99,6 +99,14 @@ class _Request:
         return Completion(self.number, ids, text, None) if ids else None
 
 
+class _Reader(NamedTuple):
+    """A request that waits for the samples of some queued steps."""
+
+    row: int
+    request: _Request
+    first: int  # its position at the first of the steps
+
+
 class Decoder:
     """Continues up to `batch_size` prompts at a time. On a GPU, each step is a CUDA graph unless a module has a hook.
 
@@ -195,8 +203,8 @@ class Decoder:
 
     def _queue(
         self, stepper: Stepper, rows: list[_Request | None], waiting: deque[_Request]
-    ) -> tuple[torch.Tensor, list[tuple[int, _Request, int]]] | None:
-        """Fill the free rows and start some steps. Return their samples, and each row's request and first position."""
+    ) -> tuple[torch.Tensor, list[_Reader]] | None:
+        """Fill the free rows and start some steps. Return their samples, and who reads them."""
         prefixes: dict[int, Sequence[int]] = {}
         for row, request in enumerate(rows):
             if request is None or not request.needs_steps:
@@ -204,7 +212,7 @@ class Decoder:
                 if request is not None:
                     request.position = 0 if self._on_gpu and len(request.ids) <= _LONGEST_FED else len(request.ids) - 1
                     prefixes[row] = request.ids[: request.position]
-        if not (readers := [(row, one, one.position) for row, one in enumerate(rows) if one is not None]):
+        if not (readers := [_Reader(row, one, one.position) for row, one in enumerate(rows) if one is not None]):
             return None
         steps = min(_STEPS_AT_ONCE if self._on_gpu else 1, max(one.end - first for _, one, first in readers))
         needed = max(min(first + steps, one.end) for _, one, first in readers)

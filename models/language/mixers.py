@@ -77,7 +77,7 @@ class StaticLayerCache(LayerCache):
         return ring.scatter_(1, (positions % ring.shape[1])[..., None, None].expand_as(new), new)
 
     def reserve(self, tokens: int) -> bool:
-        """Let the rings hold what rows of this length can see. Return whether that moved them."""
+        """Grow the key and value rings for rows of this length. Return whether any was reallocated."""
         size = min(tokens, self._window or tokens)
         short = {name: ring for name, ring in self.rings.items() if ring.shape[1] < size}
         self.rings |= {name: pad(ring, (0, 0, 0, 0, 0, size - ring.shape[1])) for name, ring in short.items()}

@@ -132,7 +132,7 @@ def attend_causally(
 
 
 def _to_heads(layout: VideoLayout, inputs: list[Tensor]) -> Sequence[Tensor]:
-    """Ulysses: one all-to-all gives each rank all tokens of some heads."""
+    """Give each rank all tokens of some heads, in one all-to-all, as Ulysses does."""
     if layout.sequence.size == 1:
         return inputs
     return layout.sequence.to_heads(torch.cat(inputs), layout.streams).chunk(len(inputs))

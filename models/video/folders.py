@@ -40,7 +40,7 @@ def is_diffusers_folder(folder: Path) -> bool:
 
 
 def _is_in_causal_pipeline(folder: Path) -> bool:
-    """A causal model has the usual tensors, and may have the usual config. Then only its pipeline's class tells."""
+    """Return whether the pipeline's class is a causal one. The model's tensors and config may not show that."""
     index = folder.absolute().parent / PIPELINE_INDEX
     is_part = folder.absolute().name.startswith("transformer") and index.is_file()
     return is_part and "Causal" in str(read_json_object(index).get("_class_name"))

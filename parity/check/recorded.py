@@ -65,14 +65,14 @@ class RecordedCall:
 
     @property
     def key(self) -> str:
-        """Return what makes it distinct. The arguments that change with the data do not."""
+        """Return the key that tells calls apart. It leaves out the arguments that change with the data."""
         ragged = find_spec(self.op).ragged
         strides = [layout.strides for name, layout in self.tensors.items() if name not in ragged]
         return repr((self.op, self.kernel, describe(self.arguments, ragged), strides))
 
     @property
     def strides(self) -> dict[str, tuple[int, ...]]:
-        """Return those of the floating-point tensors that were not contiguous."""
+        """Return the strides of the floating-point tensors that were not contiguous."""
         tensors = {name: layout.empty() for name, layout in self.tensors.items()}
         return {name: x.stride() for name, x in tensors.items() if x.is_floating_point() and not x.is_contiguous()}
 

@@ -156,7 +156,7 @@ def in_fp64(module: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def children_checkpointed(module: nn.Module) -> Iterator[None]:
-    """Have a module's children that are made of several layers keep only their inputs, for a while."""
+    """Checkpoint, in here, each child of a module that is made of several layers."""
     children = [one for one in module.children() if any(one.children()) and "forward" not in vars(one)]
     for one in children:
         one.forward = partial(checkpoint, one.forward, use_reentrant=False)

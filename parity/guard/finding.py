@@ -26,7 +26,7 @@ class Finding:
 
     @property
     def row(self) -> dict[str, Any]:
-        """Return what incidents.jsonl says of it."""
+        """Return the finding's fields for a row of incidents.jsonl."""
         call = {} if self.capture is None else {"op": self.capture.op, **self.capture.facts}
         return {"cause": self.cause, **self.facts, **call, "detail": self.detail}
 

@@ -35,7 +35,7 @@ class Watched:
 
 @contextmanager
 def watching(model: TappedModel, watch: Mapping[str, str | Callable[..., Any]] | None = None) -> Iterator[Watched]:
-    """While `model` is traced in here, trace the library calls that have a reference, and those of `watch`.
+    """Trace the library calls that have a reference, and those of `watch`, whenever `model` is traced in here.
 
     `watch` gives a function, or its "module:function", by the op that it computes. The functions themselves are
     diverted, so it does not matter how the model imported or stored them. On leaving, all are as they were.

@@ -143,7 +143,7 @@ class TappedModel:
         return capture.kernel.source if capture.kernel else self.backend(capture.op)
 
     def function_of(self, capture: Capture) -> Callable[..., Any]:
-        """Return what served a call, without the gate or the taps."""
+        """Return the function that served a call, without the gate or the taps."""
         return capture.kernel or getattr(Ops.parse(self.choice), capture.op)
 
     def received(self, capture: Capture) -> Capture:

@@ -148,7 +148,7 @@ _USERS_KDA = replace(_KDA, admit=lambda call: _admit_kda(call) if "use_gate_in_k
 
 
 def _admit_packing(call: Arguments) -> Arguments:
-    """fla never writes the results of tokens that are in no segment, where the references give zeros."""
+    """Refuse tokens that are in no segment. fla never writes their results, where the references give zeros."""
     if (offsets := call.get("cu_seqlens")) is not None:
         tokens = call["v" if "v" in call else "x"].shape[1]
         _require(offsets[0] == 0 and offsets[-1] == tokens, "some tokens are in no segment")

@@ -97,7 +97,7 @@ class ForeignKernel:
 
     @cached_property
     def _described(self) -> Callable[..., Any]:
-        """Return what shows the function's signature."""
+        """Return the callable whose signature describes the function."""
         if self.source == SDPA:
             return _sdpa
         if (owner := _autograd_class(self.function)) is None:
@@ -247,7 +247,7 @@ def autocast_dtype(call: Arguments) -> torch.dtype | None:
 
 
 def _matmul_roundoff(trial: Trial) -> float:
-    """Triton and cuDNN multiply fp32 in TF32 by default, which is their makers' choice and no fault."""
+    """Return the matmul roundoff to allow: autocast's, and on a GPU TF32's, the default of Triton and cuDNN."""
     dtype = autocast_dtype(trial.options)
     return max(0.0 if dtype is None else roundoff(dtype), _TF32_ROUNDOFF * (trial.device.type == "cuda"))
 

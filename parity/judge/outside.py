@@ -42,7 +42,7 @@ class Adapter(OutsideKernel):
 def judge_with_retries(
     spec: OpSpec, case: Case, function: Callable[..., Any], device: torch.device, options: TrialOptions
 ) -> Verdict:
-    """As `judge`, but unless it is strict a narrow failure must recur: rounding errors have long tails."""
+    """Judge a case. Unless that is strict, a narrow failure must recur, since rounding errors have long tails."""
     verdict = judge(spec, case, function, device, options)
     if options.strict or not 1 < verdict.used < _NARROW:
         return verdict

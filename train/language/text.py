@@ -82,7 +82,7 @@ class RunText:
 
     @property
     def fingerprint(self) -> str:
-        """That of the only source, or else of all the sources and their shares."""
+        """The only source's fingerprint, or else one of all the sources and their shares."""
         if len(shares := self.mixture.to_record()["shares"]) == 1:
             return next(iter(shares))
         return hashlib.sha256(json.dumps(shares).encode()).hexdigest()

@@ -117,7 +117,7 @@ class BadStepPolicy:
         return finding.on_its_rank(self._trainer.ranks, lambda: self._choose_pin(finding))
 
     def _choose_pin(self, finding: Finding) -> str | None:
-        """Prefer the compiled backend, if it is other code and is right on the capture, to the reference."""
+        """Return --ops with the faulty op pinned: to `compiled` if that is other code and passes, or to `reference`."""
         trainer, capture = self._trainer, finding.capture
         if finding.cause != "kernel" or capture is None:
             return None

@@ -86,7 +86,7 @@ class CheckedOps:
 
     @contextmanager
     def _deferring_failures(self) -> Iterator[list[ParityFailure]]:
-        """With several ranks, collect failed checks in a list: the other ranks wait for this one's collectives."""
+        """Collect failed checks in a list if there are other ranks, which wait for this one's collectives."""
         if self._ranks.size == 1:
             yield []
             return

@@ -64,7 +64,7 @@ def checksums(paths: Sequence[Path], reader: int = 0) -> list[str]:
 
 
 def _stamp(path: Path) -> str:
-    """Return what changes with a file's content, or "" for a file that is too small or too new to remember."""
+    """Return a stamp that changes with a file's content, or "" for a file too small or too new to remember."""
     with suppress(OSError):
         stat = path.stat()
         if stat.st_size >= _REMEMBERED_BYTES and time.time_ns() - stat.st_ctime_ns > _CLOCK_NS:

@@ -94,7 +94,7 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
 
 
 def lost_manifest(chunks: Sequence[Chunk | None]) -> dict[str, Any] | None:
-    """Return what a stopped `prepare` would have written beside `chunks`, if one call can have made them all."""
+    """Return the manifest that a stopped `prepare` would have written, if one call can have made all `chunks`."""
     if not (chunks and (first := chunks[0])):
         return None
     if not all(one and (one.settings, one.made_by) == (first.settings, first.made_by) for one in chunks):

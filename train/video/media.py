@@ -282,7 +282,7 @@ def _with_sorted_stamps(frames: Iterator[Any], window: int) -> Iterator[tuple[An
 
 
 def _layout(frame: Any) -> tuple[Any, ...]:
-    """Return what a filter graph is built for. A stream may change any of it."""
+    """Return the frame properties that a filter graph is built for. A stream may change any of them."""
     colour = frame.colorspace, frame.color_range, frame.color_trc, frame.color_primaries
     return frame.width, frame.height, frame.format.name, *colour
 

@@ -89,7 +89,7 @@ class Origin:
         return model | self.reference() | {"lasts": self.is_persistent, "boundary": self.boundary}
 
     def reference(self) -> dict[str, Any]:
-        """Return what finds these weights again, and tells them from others."""
+        """Return a record that locates these weights and identifies them."""
         found = {"commit": self.commit, "expert": self.expert}
         return {"place": self.place, "fingerprint": self.fingerprint} | {key: x for key, x in found.items() if x}
 

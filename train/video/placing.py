@@ -94,7 +94,7 @@ class Placement:
         return {name: place(name, weights.pop(name)) for name in list(weights)}
 
     def stream_for_sampling(self, blocks: Sequence[nn.Module]) -> FrozenWeights:
-        """Have blocks that are not trained fetch what was placed on the host. Call this after compiling them."""
+        """Make untrained blocks fetch their weights from the host. Call this after compiling them."""
         for block in blocks:
             block.requires_grad_(False)
         weights = FrozenWeights(blocks, self._device, (), fp8_matrices(blocks) if self._fp8 else (), self._room)

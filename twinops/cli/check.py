@@ -65,7 +65,17 @@ def check(
     words = dtype and [word.strip() for one in dtype for word in one.split(",")]
     dtypes = [DTYPES[name] for name in chosen("dtype", words, DTYPES)] if words else []
     cuts = parse_cuts(cut) if cut else {}
-    options = Options(dtypes, quick, _sizes(shape), seed, case, cuts, timeout, 0 if in_process else jobs, folder)
+    options = Options(
+        dtypes=dtypes,
+        quick=quick,
+        shape=_sizes(shape),
+        seed=seed,
+        case=case,
+        cuts=cuts,
+        timeout=timeout,
+        jobs=0 if in_process else jobs,
+        folder=folder,
+    )
     require_writable("--json", json_path)
     require_writable("--html", html_path)
     function = None if impl is None else load_function(impl)  # its module may register the op

@@ -85,7 +85,7 @@ def evaluate(
 
 
 def _require_no_other_file(path: Path | None) -> None:
-    """Only earlier scores are replaced. `--json held-out.jsonl` is an easy slip, and would destroy that text."""
+    """Refuse to replace a file that holds no scores. `--json held-out.jsonl` is an easy slip."""
     if path is not None and path.is_file():
         with path.open("rb") as file:
             start = file.read(64)

@@ -60,14 +60,14 @@ def report_repeats(names: Iterable[str]) -> None:
 
 
 def chosen(kind: str, words: Sequence[str] | None, known: Collection[str]) -> list[str]:
-    """`words` without repeats, or all of `known` if there are none."""
+    """Return `words` without repeats, or all of `known` if there are none. Refuse an unknown one."""
     for word in words or ():
         require_known(kind, word, known)
     return list(dict.fromkeys(words or known))
 
 
 def require_writable(flag: str, path: Path | None) -> None:
-    """Before the work, so that its result is not lost."""
+    """Refuse a path that cannot be written. Call it before the work, so that no result is lost."""
     if path is None:
         return
     if path.is_dir():

@@ -67,7 +67,7 @@ class UsersModel(TappedModel):
         return capture.kernel or getattr(Ops.parse(self._choice_of(capture)), capture.op)
 
     def received(self, capture: Capture) -> Capture:
-        """A user's function does not travel, so put in this rank's."""
+        """Return another rank's capture with this rank's kernel in it, since a user's function is not sent."""
         if capture.kernel is None:
             return capture
         return replace(capture, kernel=self.foreign.get((capture.op, capture.kernel.source), capture.kernel))

@@ -58,7 +58,8 @@ def chunk_gated_delta_rule(
     )
     o, state = _scan(
         "gated_delta_rule", q, k, v, g, _beta(v, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
-        scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens, kwargs,
+        scale=scale, initial_state=initial_state, output_final_state=output_final_state, cu_seqlens=cu_seqlens,
+        l2norm=use_qk_l2norm_in_kernel, state_v_first=state_v_first, others=kwargs,
     )  # fmt: skip
     return o.to(q.dtype), None if state is None else state.contiguous()
 
@@ -93,7 +94,8 @@ def fused_recurrent_gated_delta_rule(
         op, g = "kimi_delta_attention", upcast(gk) + g[..., None]
     o, state = _scan(
         op, q, k, v, g, _beta(v, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
-        scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens, kwargs,
+        scale=scale, initial_state=initial_state, output_final_state=output_final_state, cu_seqlens=cu_seqlens,
+        l2norm=use_qk_l2norm_in_kernel, state_v_first=state_v_first, others=kwargs,
     )  # fmt: skip
     return o.to(v.dtype), state
 
@@ -137,7 +139,8 @@ def chunk_kda(
     )
     o, state = _scan(
         op, q, k, v, g, _beta(v, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
-        scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens, kwargs, **gate,
+        scale=scale, initial_state=initial_state, output_final_state=output_final_state, cu_seqlens=cu_seqlens,
+        l2norm=use_qk_l2norm_in_kernel, state_v_first=state_v_first, others=kwargs, **gate,
     )  # fmt: skip
     return o.to(q.dtype), None if state is None else state.contiguous()
 
@@ -167,7 +170,8 @@ def fused_recurrent_kda(
     op, g, gate = _channel_gate(k, v, g, use_gate_in_kernel, A_log, dt_bias, lower_bound)
     o, state = _scan(
         op, q, k, v, g, _beta(v, beta, use_beta_sigmoid_in_kernel, allow_neg_eigval),
-        scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, state_v_first, cu_seqlens, kwargs, **gate,
+        scale=scale, initial_state=initial_state, output_final_state=output_final_state, cu_seqlens=cu_seqlens,
+        l2norm=use_qk_l2norm_in_kernel, state_v_first=state_v_first, others=kwargs, **gate,
     )  # fmt: skip
     return o.to(v.dtype), state
 
@@ -228,7 +232,7 @@ def _channel_gate(
 
 
 def _flat(name: str, x: Tensor, layout: str, size: int) -> Tensor:
-    """fla reads a gate's parameters as flat memory, and some models keep A_log as [1, 1, HV, 1]."""
+    """Return a gate's parameter flattened, as fla reads it. Some models keep A_log as [1, 1, HV, 1]."""
     check_shape(name, x := x.flatten(), layout, size)
     return x
 
@@ -251,10 +255,11 @@ def _scan(
     v: Tensor,
     g: Tensor,
     beta: Tensor,
+    *,
     scale: float | None,
     initial_state: Tensor | None,
     output_final_state: Flag,
-    normalises: Flag,
+    l2norm: Flag,
     state_v_first: Flag,
     cu_seqlens: Tensor | None,
     others: dict[str, Any],
@@ -280,7 +285,7 @@ def _scan(
         q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
     o, state = getattr(ops, op)(
         q, k, v, g, beta, scale=scale, initial_state=initial_state, output_final_state=bool(output_final_state),
-        use_qk_l2norm_in_kernel=bool(normalises), cu_seqlens=cu_seqlens, **gate,
+        use_qk_l2norm_in_kernel=bool(l2norm), cu_seqlens=cu_seqlens, **gate,
     )  # fmt: skip
     # A view, which the next decoding step turns back, so that no step copies the state.
     return o, state.mT if state_v_first and state is not None else state

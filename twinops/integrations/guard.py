@@ -254,7 +254,7 @@ class Guard:
 
     @cached_property
     def _model(self) -> UsersModel:
-        """Made on the first call, by when the model has its device and the process group is up."""
+        """The tapped model. It is made on the first call, once it has its device and the process group is up."""
         if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
             return self._tapped(SINGLE_PROCESS)
         from twinops.train.parallel.ranks import Ranks

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -23,6 +23,16 @@ _MARK = "_twinops_patched"
 _FORWARDS = "forward", "_old_forward"
 
 
+class _Replaced(NamedTuple):
+    """One attribute that a patch has set on a module."""
+
+    module_name: str
+    module: nn.Module
+    key: str
+    before: Any
+    ours: Any
+
+
 class Patch:
     """What `patch` did. `replaced` lists the modules that now use each op, and `left` says why others were skipped.
 
@@ -32,14 +42,14 @@ class Patch:
     def __init__(self, model: nn.Module, serving: FirstUse, changes: list[Change], left: dict[str, str]) -> None:
         self._kind, self._serving, self.left = type(model).__name__, serving, left
         self.replaced: dict[str, list[str]] = {}
-        self._before: list[tuple[str, nn.Module, str, Any, Any]] = []
+        self._before: list[_Replaced] = []
         names = {module: name for name, module in model.named_modules()}
         for change in changes:
             for op in change.ops:
                 self.replaced.setdefault(op, []).append(names[change.module])
             for key, value in {**change.attributes, _MARK: True}.items():
                 before = vars(change.module).get(key, _ABSENT)
-                self._before.append((names[change.module] or self._kind, change.module, key, before, value))
+                self._before.append(_Replaced(names[change.module] or self._kind, change.module, key, before, value))
                 vars(change.module)[key] = value
 
     def undo(self) -> None:

@@ -175,7 +175,7 @@ class Corpus:
 
     @property
     def _mend(self) -> str:
-        """What makes the corpus again. The same text gives the same fingerprint, so its runs resume."""
+        """Advice on how to prepare the corpus again. The same text gives the same fingerprint, so its runs resume."""
         made_from = self.manifest.get("made_from") or {"data": "TEXT", "tokenizer": "TOKENIZER"}
         if made_from.get("cached"):
             return "it is in the cache, and the same command prepares it again"

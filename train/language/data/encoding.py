@@ -62,7 +62,7 @@ def usable_cores() -> int:
 def _map_on_threads(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Generator[Result, None, None]:
-    """Like `Executor.map`, which would take all the items at once."""
+    """Map a function over items on threads, in order. `Executor.map` would take all the items at once."""
     pool, pending, items = ThreadPoolExecutor(threads), deque[Future[Result]](), iter(items)
     try:
         while True:

@@ -71,7 +71,7 @@ class Model:
 
     @classmethod
     def at(cls, place: str, hint: str) -> "Model":
-        """Know a model by its config if it is here, and otherwise by its name and by the program's, in `hint`."""
+        """Identify a model by its config if it is here, and otherwise by its name and the program's, in `hint`."""
         name = Path(place.partition("@")[0] if is_hub_name(place) else place).name.lower()
         if is_diffusers_folder(folder := Path(place).expanduser()):
             config = Description.read(transformer_folder(folder)).config

@@ -45,7 +45,7 @@ class DecoderLayer(GradientCheckpointingLayer, Block):
 
 @contextmanager
 def _uncalled_weights_loaded(block: nn.Module) -> Iterator[None]:
-    """accelerate fetches an offloaded weight when its module is called, and those of norms and taps never are."""
+    """Load the offloaded weights of modules that are never called, which accelerate would not fetch."""
     accelerate = import_extra("accelerate.utils", "device_map", "transformers")
     with ExitStack() as loaded:
         for module in block.modules():
@@ -103,7 +103,7 @@ class TwinopsModel(TwinopsPreTrainedModel, Stack):
         cache: RecurrentCache | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """`cache` and `past_key_values` are one argument. `kwargs` may hold more marks of packed documents."""
+        """Run the blocks. `cache` and `past_key_values` are one argument, and `kwargs` may mark packed documents."""
         check_keywords(kwargs)
         tokens = given_tokens(input_ids, inputs_embeds, self.config.hidden_size)
         embedded = self.embeddings(tokens) if inputs_embeds is None else tokens
