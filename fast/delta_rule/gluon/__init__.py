@@ -48,7 +48,7 @@ class _Launcher(triton.BaseLauncher):
     def __init__(self, call: ScanCall) -> None:
         super().__init__(call)
         self.q_tiles, self.k_tiles, self.v_tiles = _tiles(call.q), _tiles(call.k), _tiles(call.v)
-        self.sizes = self.sequences, self.tokens, self.piece_len, self.boundaries, self.heads, self.group
+        self.sizes = {**self.counts, "piece_len": self.piece_len, "boundaries": self.boundaries}
         self.all_pieces = (self.boundaries + self.sequences) * self.heads
         self.split_pieces = self.boundaries * self.heads
 
@@ -62,18 +62,21 @@ def forward(call: ScanCall, want_final: bool) -> tuple[Tensor, Tensor | None, li
     final = o.new_empty(call.state_shape, dtype=torch.float32) if want_final else None
     if scan.boundaries:
         hopper_prepare[(scan.split_pieces * _WARPGROUPS,)](
-            scan.q_tiles, scan.k_tiles, scan.g, scan.beta, scan.cu_seqlens, chunks.triangles, chunks.factors,
-            call.scale, *scan.sizes, L2NORM=call.l2norm, SHARING=_WARPGROUPS, **_LAUNCH,
+            q_in=scan.q_tiles, k_in=scan.k_tiles, g_in=scan.g, beta_in=scan.beta, cu_seqlens=scan.cu_seqlens,
+            triangles_out=chunks.triangles, factors_out=chunks.factors, scale=call.scale, **scan.sizes,
+            L2NORM=call.l2norm, SHARING=_WARPGROUPS, **_LAUNCH,
         )  # fmt: skip
         hopper_maps[(scan.split_pieces,)](
-            scan.k_tiles, scan.v_tiles, chunks.triangles, chunks.factors, scan.cu_seqlens, scan.initial,
-            chunks.boundary_states, chunks.maps, *scan.sizes, **_LAUNCH,
+            k_in=scan.k_tiles, v_in=scan.v_tiles, triangles=chunks.triangles, factors=chunks.factors,
+            cu_seqlens=scan.cu_seqlens, initial=scan.initial, boundary_states=chunks.boundary_states, maps=chunks.maps,
+            **scan.sizes, **_LAUNCH,
         )  # fmt: skip
         scan.join(chunks.boundary_states, chunks.maps, reverse=False, stages=_JOIN_STAGES)
     hopper_forward[(scan.all_pieces,)](
-        scan.q_tiles, scan.k_tiles, scan.v_tiles, scan.g, scan.beta, scan.cu_seqlens, scan.order, scan.initial,
-        chunks.boundary_states, _dense_tiles(o), o, final, chunks.triangles, chunks.factors, call.scale, *scan.sizes,
-        L2NORM=call.l2norm, **_LAUNCH,
+        q_in=scan.q_tiles, k_in=scan.k_tiles, v_in=scan.v_tiles, g_in=scan.g, beta_in=scan.beta,
+        cu_seqlens=scan.cu_seqlens, order=scan.order, initial=scan.initial, boundary_states=chunks.boundary_states,
+        o_out=_dense_tiles(o), o=o, final=final, triangles=chunks.triangles, factors=chunks.factors, scale=call.scale,
+        **scan.sizes, L2NORM=call.l2norm, **_LAUNCH,
     )  # fmt: skip
     return o, final, list(chunks)
 
@@ -94,21 +97,23 @@ def backward(
         boundary_dstates = torch.empty_like(chunks.boundary_states)
         first_states = ragged_tiles(dv.new_empty(scan.boundaries * WIDTH.value, scan.heads * WIDTH.value))
         hopper_reverse_maps[(scan.split_pieces,)](
-            scan.q_tiles, scan.k_tiles, do_tiles, chunks.triangles, chunks.factors, scan.cu_seqlens, boundary_dstates,
-            *scan.sizes, **_LAUNCH,
+            q_in=scan.q_tiles, k_in=scan.k_tiles, do_in=do_tiles, triangles=chunks.triangles, factors=chunks.factors,
+            cu_seqlens=scan.cu_seqlens, boundary_dstates=boundary_dstates, **scan.sizes, **_LAUNCH,
         )  # fmt: skip
         scan.join(boundary_dstates, chunks.maps, reverse=True)
     hopper_states[(scan.all_pieces,)](
-        scan.k_tiles, scan.v_tiles, chunks.triangles, chunks.factors, scan.cu_seqlens, scan.order,
-        chunks.boundary_states, dv_tiles, dq_tiles, dk_tiles, first_states, *scan.sizes, **_LAUNCH,
+        k_in=scan.k_tiles, v_in=scan.v_tiles, triangles=chunks.triangles, factors=chunks.factors,
+        cu_seqlens=scan.cu_seqlens, order=scan.order, boundary_states=chunks.boundary_states, e_out=dv_tiles,
+        upper_out=dq_tiles, lower_out=dk_tiles, first_states_out=first_states, **scan.sizes, **_LAUNCH,
     )  # fmt: skip
     slots, heads, _, chunk = chunks.factors.shape
     terms = chunks.factors.new_empty(slots, heads, TERMS.value, chunk)
     dq_scales, dk_scales = (terms.new_zeros(scan.rows, heads) if scan.group > 1 else None for _ in range(2))
     hopper_reverse[(scan.all_pieces,)](
-        scan.q_tiles, scan.k_tiles, do_tiles, chunks.triangles, chunks.factors, scan.cu_seqlens, scan.order,
-        first_states, boundary_dstates, dq_tiles, dk_tiles, dv_tiles, dq_scales, dk_scales, terms, call.scale,
-        *scan.sizes, L2NORM=call.l2norm, **_LAUNCH,
+        q_in=scan.q_tiles, k_in=scan.k_tiles, do_in=do_tiles, triangles=chunks.triangles, factors=chunks.factors,
+        cu_seqlens=scan.cu_seqlens, order=scan.order, first_states=first_states, boundary_dstates=boundary_dstates,
+        dq=dq_tiles, dk=dk_tiles, dv=dv_tiles, dq_scales=dq_scales, dk_scales=dk_scales, terms=terms, scale=call.scale,
+        **scan.sizes, L2NORM=call.l2norm, **_LAUNCH,
     )  # fmt: skip
     dg, dbeta = scan.gates(chunks, terms, dq, dk, dv)
     if scan.group > 1:

@@ -73,20 +73,26 @@ class BaseLauncher:
         _, self.piece_len, self.boundaries = self.split
         self.block_k = next_power_of_2(self.key_size, at_least=16)
 
+    @property
+    def counts(self) -> dict[str, int]:
+        """The arguments that most kernels take."""
+        return {"sequences": self.sequences, "tokens": self.tokens, "heads": self.heads, "group": self.group}
+
     def join(self, boundary_states: Tensor, maps: Tensor, *, reverse: bool, stages: int = 1) -> None:
         join_pieces[(self.boundaries * self.heads * ceil_div(self.value_size, _JOIN_BLOCK_V),)](
-            boundary_states, maps, self.cu_seqlens, self.sequences, self.tokens, self.piece_len, self.boundaries,
-            self.heads, REVERSE=reverse, K=self.key_size, V=self.value_size, BLOCK_K=self.block_k,
-            BLOCK_INNER=min(self.block_k, _JOIN_MAP_ELEMENTS // self.block_k), BLOCK_V=_JOIN_BLOCK_V,
-            STAGES=stages, num_warps=8, num_stages=1,
+            boundary_states=boundary_states, maps=maps, cu_seqlens=self.cu_seqlens, sequences=self.sequences,
+            tokens=self.tokens, piece_len=self.piece_len, boundaries=self.boundaries, heads=self.heads, REVERSE=reverse,
+            K=self.key_size, V=self.value_size, BLOCK_K=self.block_k,
+            BLOCK_INNER=min(self.block_k, _JOIN_MAP_ELEMENTS // self.block_k), BLOCK_V=_JOIN_BLOCK_V, STAGES=stages,
+            num_warps=8, num_stages=1,
         )  # fmt: skip
 
     def gates(self, chunks: Chunks, terms: Tensor, dq: Tensor, dk: Tensor, dv: Tensor) -> tuple[Tensor, Tensor]:
         dg, dbeta = torch.empty_like(self.g), torch.empty_like(self.beta)
         gate_gradients[(terms.shape[0] * ceil_div(self.heads, _GATE_HEADS),)](
-            terms, chunks.factors, self.beta, self.cu_seqlens, dg, dbeta, dq, dk, dv,
-            self.sequences, self.tokens, self.heads, K=self.key_size, V=self.value_size, CHUNK=self.split.chunk,
-            HEADS=_GATE_HEADS, num_warps=4,
+            terms=terms, factors=chunks.factors, beta_in=self.beta, cu_seqlens=self.cu_seqlens, dg_out=dg,
+            dbeta_out=dbeta, dq=dq, dk=dk, dv=dv, sequences=self.sequences, tokens=self.tokens, heads=self.heads,
+            K=self.key_size, V=self.value_size, CHUNK=self.split.chunk, HEADS=_GATE_HEADS, num_warps=4,
         )  # fmt: skip
         return dg, dbeta
 
@@ -94,8 +100,9 @@ class BaseLauncher:
         """Return the gradient of q or k from that of each value head. Only the L2 norm reads x, which is their rows."""
         dx = self.call.q.new_empty(*self.call.q.shape)
         join_gradients[(ceil_div(self.rows, _FINISH_ROWS) * self.key_heads,)](
-            partial, x, dx, 0 if x is None else x.stride(0), self.rows, self.key_heads, self.group, L2NORM=l2norm,
-            K=self.key_size, ROWS=_FINISH_ROWS, BLOCK_K=self.block_k, row_scales=row_scales,
+            partial=partial, x_in=x, dx_out=dx, x_stride=0 if x is None else x.stride(0), rows=self.rows,
+            key_heads=self.key_heads, group=self.group, L2NORM=l2norm, K=self.key_size, ROWS=_FINISH_ROWS,
+            BLOCK_K=self.block_k, row_scales=row_scales,
         )  # fmt: skip
         return dx
 
@@ -115,19 +122,21 @@ class Launcher(BaseLauncher):
 
     def decode(self, o: Tensor, final: Tensor | None) -> None:
         one_token[(self.sequences * self.heads, ceil_div(self.value_size, DECODE_BLOCK_V))](
-            self.q, self.k, self.v, self.g, self.beta, self.initial, final, o, self.q.stride(0), self.k.stride(0),
-            self.v.stride(0), self.call.scale, self.heads, self.group, L2NORM=self.call.l2norm, K=self.key_size,
-            V=self.value_size, BLOCK_K=self.block_k, BLOCK_V=DECODE_BLOCK_V,
+            q_in=self.q, k_in=self.k, v_in=self.v, g_in=self.g, beta_in=self.beta, initial=self.initial, final=final,
+            o=o, q_stride=self.q.stride(0), k_stride=self.k.stride(0), v_stride=self.v.stride(0), scale=self.call.scale,
+            heads=self.heads, group=self.group, L2NORM=self.call.l2norm, K=self.key_size, V=self.value_size,
+            BLOCK_K=self.block_k, BLOCK_V=DECODE_BLOCK_V,
         )  # fmt: skip
 
     def prepare(self, o: Tensor) -> Chunks:
         """Return A, P and the factors of every chunk, and the state at every boundary."""
         chunks, config = allocate_chunks(self.call, self.split), self.config
         prepare_chunks[(chunks.factors.shape[0] * self.heads,)](
-            self.q, self.k, self.g, self.beta, self.cu_seqlens, chunks.triangles, chunks.factors, o, self.q.stride(0),
-            self.k.stride(0), self.call.scale, self.sequences, self.tokens, self.heads, self.group,
-            L2NORM=self.call.l2norm, K=self.key_size, V=self.value_size, CHUNK=config.chunk, BLOCK_K=self.block_k,
-            num_warps=config.prepare_warps, maxnreg=config.prepare_registers,
+            q_in=self.q, k_in=self.k, g_in=self.g, beta_in=self.beta, cu_seqlens=self.cu_seqlens,
+            triangles=chunks.triangles, factors=chunks.factors, o=o, q_stride=self.q.stride(0),
+            k_stride=self.k.stride(0), scale=self.call.scale, **self.counts, L2NORM=self.call.l2norm, K=self.key_size,
+            V=self.value_size, CHUNK=config.chunk, BLOCK_K=self.block_k, num_warps=config.prepare_warps,
+            maxnreg=config.prepare_registers,
         )  # fmt: skip
         if self.boundaries:
             self.scan(chunks, range(self.heads))
@@ -150,12 +159,13 @@ class Launcher(BaseLauncher):
         block_k, block_v = self.block_k, tile.rows
         blocks = ceil_div(self.value_size, block_v) + (ceil_div(self.key_size, block_v) if map_only else 0)
         scan_forward[(self._pieces(map_only) * len(heads) * blocks,)](
-            self._tokens(self.q, block_k), self._tokens(self.k, block_k), self._tokens(self.v, block_v),
-            chunks.triangles, chunks.factors, self.cu_seqlens, self.order, self.initial, chunks.boundary_states,
-            chunks.maps, final, self._tokens(result, block_v), self._states(states, block_v, block_k), self.sequences,
-            self.tokens, self.piece_len, self.boundaries, self.heads, self.group, first_head=heads.start,
-            round_heads=len(heads), K=self.key_size, V=self.value_size, CHUNK=self.config.chunk, BLOCK_K=block_k,
-            BLOCK_V=block_v, STAGES=tile.stages, num_warps=tile.warps, **self._by_channel(),
+            q_in=self._tokens(self.q, block_k), k_in=self._tokens(self.k, block_k), v_in=self._tokens(self.v, block_v),
+            triangles=chunks.triangles, factors=chunks.factors, cu_seqlens=self.cu_seqlens, order=self.order,
+            initial=self.initial, boundary_states=chunks.boundary_states, maps=chunks.maps, final=final,
+            result=self._tokens(result, block_v), states=self._states(states, block_v, block_k), **self.counts,
+            piece_len=self.piece_len, boundaries=self.boundaries, first_head=heads.start, round_heads=len(heads),
+            K=self.key_size, V=self.value_size, CHUNK=self.config.chunk, BLOCK_K=block_k, BLOCK_V=block_v,
+            STAGES=tile.stages, num_warps=tile.warps, **self._by_channel(),
         )  # fmt: skip
 
     def boundary_dstates(self, chunks: Chunks, do: Tensor, dfinal: Tensor | None) -> Tensor:
@@ -180,12 +190,13 @@ class Launcher(BaseLauncher):
         tile = self._fit(self.config.forward if map_only else self.config.reverse, dstates)
         block_k, block_v = self.block_k, tile.rows
         scan_reverse[(self._pieces(map_only) * len(heads) * ceil_div(self.value_size, block_v),)](
-            self._tokens(self.q, block_k), self._tokens(self.k, block_k), self._tokens(do, block_v),
-            chunks.triangles, chunks.factors, self.cu_seqlens, self.order, dfinal, boundary_dstates,
-            dinitial, self._tokens(dv, block_v), self._states(dstates, block_v, block_k), self.sequences,
-            self.tokens, self.piece_len, self.boundaries, self.heads, self.group, first_head=heads.start,
-            round_heads=len(heads), K=self.key_size, V=self.value_size, CHUNK=self.config.chunk, BLOCK_K=block_k,
-            BLOCK_V=block_v, STAGES=tile.stages, num_warps=tile.warps, **self._by_channel(),
+            q_in=self._tokens(self.q, block_k), k_in=self._tokens(self.k, block_k), do_in=self._tokens(do, block_v),
+            triangles=chunks.triangles, factors=chunks.factors, cu_seqlens=self.cu_seqlens, order=self.order,
+            dfinal=dfinal, boundary_dstates=boundary_dstates, dinitial=dinitial, dv_out=self._tokens(dv, block_v),
+            dstates=self._states(dstates, block_v, block_k), **self.counts, piece_len=self.piece_len,
+            boundaries=self.boundaries, first_head=heads.start, round_heads=len(heads), K=self.key_size,
+            V=self.value_size, CHUNK=self.config.chunk, BLOCK_K=block_k, BLOCK_V=block_v, STAGES=tile.stages,
+            num_warps=tile.warps, **self._by_channel(),
         )  # fmt: skip
 
     def gradients(self, chunks: Chunks, heads: range, back: _Backward) -> None:
@@ -193,12 +204,13 @@ class Launcher(BaseLauncher):
         # On Hopper, the assembler of Triton 3.6 can make a wrong address for a narrower tile of keys.
         block_k, block_v = min(tile.columns, max(self.block_k, 64)), tile.rows
         chunk_gradients[(chunks.factors.shape[0] * len(heads),)](
-            self._tokens(self.q, block_k), self._tokens(self.k, block_k), self.beta, self._tokens(back.do, block_v),
-            self._tokens(back.e, block_v), self._tokens(back.dv, block_v), self._states(back.states, block_v, block_k),
-            self._states(back.dstates, block_v, block_k), back.states, back.dstates, chunks.factors, self.cu_seqlens,
-            self._tokens(back.dq, block_k), self._tokens(back.dk, block_k), back.terms, self.call.scale, self.sequences,
-            self.tokens, self.heads, self.group, first_head=heads.start, round_heads=len(heads),
-            L2NORM=self.finishes_keys and self.call.l2norm,
+            q_in=self._tokens(self.q, block_k), k_in=self._tokens(self.k, block_k), beta_in=self.beta,
+            do_in=self._tokens(back.do, block_v), e_in=self._tokens(back.e, block_v),
+            dv_in=self._tokens(back.dv, block_v), states=self._states(back.states, block_v, block_k),
+            dstates=self._states(back.dstates, block_v, block_k), flat_states=back.states, flat_dstates=back.dstates,
+            factors=chunks.factors, cu_seqlens=self.cu_seqlens, dq_out=self._tokens(back.dq, block_k),
+            dk_out=self._tokens(back.dk, block_k), terms=back.terms, scale=self.call.scale, **self.counts,
+            first_head=heads.start, round_heads=len(heads), L2NORM=self.finishes_keys and self.call.l2norm,
             DTYPE=tl.bfloat16 if back.e.dtype == torch.bfloat16 else tl.float32, K=self.key_size, V=self.value_size,
             CHUNK=self.config.chunk, BLOCK_K=block_k, BLOCK_V=block_v, num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip

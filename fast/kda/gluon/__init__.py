@@ -22,13 +22,16 @@ class _Launcher(triton.DecayLauncher):
         # A state that the caller gives makes the states fp32, for which shared memory has no room.
         if back.states.dtype != torch.bfloat16 or not self.key_size == self.value_size == width:
             return super().all_gradients(chunks, products, heads, back, gates)
-        by_token = (x.view(self.rows, -1) for x in (back.do, back.e, back.dv))
+        do, e, dv = (ragged_tiles(x.view(self.rows, -1), chunk, width) for x in (back.do, back.e, back.dv))
+        states, dstates = (ragged_tiles(x.view(-1, width), width, width) for x in (back.states, back.dstates))
+        dg, dbeta, da_log, dbias = gates
         hopper_decayed_gradients[(len(products) * len(heads),)](
-            *(ragged_tiles(x, chunk, width) for x in (self.q, self.k, *by_token)),
-            *(ragged_tiles(x.view(-1, width), width, width) for x in (back.states, back.dstates)),
-            ragged_tiles(self.spans.view(-1, chunk)), self.g, *self.gate, chunks.factors, products, self.cu_seqlens,
-            back.dq, back.dk, *gates, self.lower_bound, self.sequences, self.tokens, self.heads, self.group,
-            heads.start, len(heads), L2NORM=self.finishes_keys and self.call.l2norm, num_warps=8,
+            q_in=ragged_tiles(self.q, chunk, width), k_in=ragged_tiles(self.k, chunk, width), do_in=do, e_in=e,
+            dv_in=dv, states=states, dstates=dstates, spans_in=ragged_tiles(self.spans.view(-1, chunk)), g_in=self.g,
+            **self.gate, factors_in=chunks.factors, products_in=products, cu_seqlens=self.cu_seqlens, dq_out=back.dq,
+            dk_out=back.dk, dg_out=dg, dbeta_out=dbeta, da_log_partial=da_log, dbias_partial=dbias,
+            lower_bound=self.lower_bound, **self.counts, first_head=heads.start, round_heads=len(heads),
+            L2NORM=self.finishes_keys and self.call.l2norm, num_warps=8,
         )  # fmt: skip
         return None
 

@@ -46,7 +46,8 @@ class DecayLauncher(Launcher):
 
     def __init__(self, call: ScanCall, gate: DecayGate) -> None:
         super().__init__(call, config_for(call.q))
-        self.gate, self.lower_bound = (aligned_or_none(gate.a_log), aligned_or_none(gate.dt_bias)), gate.lower_bound
+        self.gate = {"a_log": aligned_or_none(gate.a_log), "dt_bias": aligned_or_none(gate.dt_bias)}
+        self.lower_bound = gate.lower_bound
         self.sizes = {
             "K": self.key_size, "V": self.value_size, "CHUNK": self.config.chunk,
             "LEVELS": self.config.chunk.bit_length() - 1,
@@ -63,8 +64,9 @@ class DecayLauncher(Launcher):
 
     def decode(self, o: Tensor, final: Tensor | None) -> None:
         one_decayed_token[(self.sequences * self.heads, ceil_div(self.value_size, DECODE_BLOCK_V))](
-            self.q, self.k, self.v, self.g, self.beta, *self.gate, self.initial, final, o, self.q.stride(0),
-            self.k.stride(0), self.v.stride(0), self.call.scale, self.lower_bound, self.heads, self.group,
+            q_in=self.q, k_in=self.k, v_in=self.v, g_in=self.g, beta_in=self.beta, **self.gate, initial=self.initial,
+            final=final, o=o, q_stride=self.q.stride(0), k_stride=self.k.stride(0), v_stride=self.v.stride(0),
+            scale=self.call.scale, lower_bound=self.lower_bound, heads=self.heads, group=self.group,
             L2NORM=self.call.l2norm, K=self.key_size, V=self.value_size, BLOCK_K=self.block_k, BLOCK_V=DECODE_BLOCK_V,
         )  # fmt: skip
 
@@ -89,10 +91,11 @@ class DecayLauncher(Launcher):
         widest = self.config.gradients.columns
         block_k = self._key_block(min(widest, 64) if products is None else widest)
         prepare_decayed_chunks[(slots * self.heads,)](
-            self.q, self.k, self.g, self.beta, *self.gate, self.cu_seqlens, self.spans, q_gamma, k_gamma, k_rho,
-            decays, chunks.triangles, chunks.factors, products, o, self.q.stride(0), self.k.stride(0), self.call.scale,
-            self.lower_bound, self.sequences, self.tokens, self.heads, self.group, L2NORM=self.call.l2norm,
-            **self.sizes, BLOCK_K=block_k, num_warps=self.config.prepare_warps, num_stages=1,
+            q_in=self.q, k_in=self.k, g_in=self.g, beta_in=self.beta, **self.gate, cu_seqlens=self.cu_seqlens,
+            spans=self.spans, q_gamma=q_gamma, k_gamma=k_gamma, k_rho=k_rho, decays=decays, triangles=chunks.triangles,
+            factors=chunks.factors, products_out=products, o=o, q_stride=self.q.stride(0), k_stride=self.k.stride(0),
+            scale=self.call.scale, lower_bound=self.lower_bound, **self.counts, L2NORM=self.call.l2norm, **self.sizes,
+            BLOCK_K=block_k, num_warps=self.config.prepare_warps, num_stages=1,
         )  # fmt: skip
         return _Scans(self, q_gamma, k_gamma, k_rho, decays)
 
@@ -101,15 +104,17 @@ class DecayLauncher(Launcher):
     ) -> None:
         tile = self._fit(self.config.gradients)
         block_k, block_v = self._key_block(tile.columns), tile.rows
+        dg, dbeta, da_log, dbias = gates
         decayed_chunk_gradients[(chunks.factors.shape[0] * len(heads),)](
-            self.q, self.k, self.g, self.beta, *self.gate,
-            *(self._tokens(x, block_v) for x in (back.do, back.e, back.dv)),
-            *(self._states(x, block_v, block_k) for x in (back.states, back.dstates)), back.states, back.dstates,
-            chunks.factors, products, self.cu_seqlens, self.spans, back.dq, back.dk, *gates,
-            self.q.stride(0), self.k.stride(0), self.lower_bound, self.sequences, self.tokens, self.heads, self.group,
-            first_head=heads.start, round_heads=len(heads), L2NORM=self.finishes_keys and self.call.l2norm,
-            **self.sizes, BLOCK_K=block_k, BLOCK_V=block_v, num_warps=min(tile.warps, max(4, block_k // 16)),
-            num_stages=tile.stages,
+            q_in=self.q, k_in=self.k, g_in=self.g, beta_in=self.beta, **self.gate, do_in=self._tokens(back.do, block_v),
+            e_in=self._tokens(back.e, block_v), dv_in=self._tokens(back.dv, block_v),
+            states=self._states(back.states, block_v, block_k), dstates=self._states(back.dstates, block_v, block_k),
+            flat_states=back.states, flat_dstates=back.dstates, factors=chunks.factors, products=products,
+            cu_seqlens=self.cu_seqlens, spans=self.spans, dq_out=back.dq, dk_out=back.dk, dg_out=dg, dbeta_out=dbeta,
+            da_log_partial=da_log, dbias_partial=dbias, q_stride=self.q.stride(0), k_stride=self.k.stride(0),
+            lower_bound=self.lower_bound, **self.counts, first_head=heads.start, round_heads=len(heads),
+            L2NORM=self.finishes_keys and self.call.l2norm, **self.sizes, BLOCK_K=block_k, BLOCK_V=block_v,
+            num_warps=min(tile.warps, max(4, block_k // 16)), num_stages=tile.stages,
         )  # fmt: skip
 
     def _key_block(self, widest: int) -> int:
@@ -152,7 +157,7 @@ def backward(
         chunks, [x if x.dtype == dtype else torch.empty_like(x, dtype=dtype) for x in (back.dq, back.dk, dg)]
     )
     # The chunks' shares of dA_log and ddt_bias. An unused slot writes none.
-    shares = [None if x is None else chunks.factors.new_zeros(len(products), len(x)) for x in launcher.gate]
+    shares = [None if x is None else chunks.factors.new_zeros(len(products), len(x)) for x in launcher.gate.values()]
     boundary_dstates = scans.boundary_dstates(chunks, do, dfinal)
     for some in (heads[first : first + round_heads] for first in heads[::round_heads]):
         scans.scan(chunks, some, result=back.e, states=back.states)
@@ -162,14 +167,15 @@ def backward(
     del back, scans  # frees the states
     if launcher.cu_seqlens is not None:
         zero_padded_gradients[(len(products) * launcher.heads,)](
-            dq, dk, dv, dg, dbeta, launcher.cu_seqlens, launcher.sequences, launcher.tokens, launcher.heads,
-            K=launcher.key_size, V=launcher.value_size, CHUNK=launcher.config.chunk,
+            dq=dq, dk=dk, dv=dv, dg=dg, dbeta=dbeta, cu_seqlens=launcher.cu_seqlens, sequences=launcher.sequences,
+            tokens=launcher.tokens, heads=launcher.heads, K=launcher.key_size, V=launcher.value_size,
+            CHUNK=launcher.config.chunk,
         )  # fmt: skip
     if not launcher.finishes_keys:
         dq = launcher.finish(dq, launcher.q, call.l2norm)
         dk = launcher.finish(dk, launcher.k, call.l2norm)
     da_log, dbias = (
         None if dx is None or x is None else sum_partials(dx, x.dtype)
-        for dx, x in zip(shares, launcher.gate, strict=True)
+        for dx, x in zip(shares, launcher.gate.values(), strict=True)
     )
     return dq, dk, dv, dg, dbeta, dinitial, da_log, dbias

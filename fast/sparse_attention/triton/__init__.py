@@ -149,10 +149,11 @@ class _Pass:
         lists = run_sizes.new_empty(batch, heads, rows, length)
         mask, sample_stride, head_stride, row_stride = with_strides(blocks.mask)
         list_work[(batch * heads * rows,)](
-            mask, sample_stride, head_stride, row_stride, mask.stride(3), _slot_table(blocks.queries),
-            with_strides(column_slots), run_sizes, lists, heads, rows, runs, length, SLOTS=inputs.slots,
-            BLOCK_N=block_n, PIECE=self._piece, TMA=bool(self._box), GATHER=inputs.ragged or not self._box, BLOCK=256,
-            num_warps=1,
+            mask=mask, sample_stride=sample_stride, head_stride=head_stride, row_stride=row_stride,
+            column_stride=mask.stride(3), row_slots=_slot_table(blocks.queries),
+            column_slots=with_strides(column_slots), run_sizes=run_sizes, lists=lists, heads=heads, rows=rows,
+            runs=runs, length=length, SLOTS=inputs.slots, BLOCK_N=block_n, PIECE=self._piece, TMA=bool(self._box),
+            GATHER=inputs.ragged or not self._box, BLOCK=256, num_warps=1,
         )  # fmt: skip
         return lists
 
@@ -165,9 +166,10 @@ def block_sums(
     sums = x.new_empty(batch, heads, blocks, size, dtype=torch.float32)
     dgate = None if gate is None else gate.new_zeros(x.shape) if gaps else gate.new_empty(x.shape)
     sum_blocks[(batch * heads * blocks,)](
-        by_token(x), None if gate is None else by_token(gate), aligned_or_none(coarse), _slot_table(slots), sums,
-        None if dgate is None else by_token(dgate), heads, blocks, D=size, BLOCK_D=next_power_of_2(size, at_least=16),
-        SLOTS=width, ROWS=min(width, 32), num_warps=4,
+        x=by_token(x), gate=None if gate is None else by_token(gate), coarse=aligned_or_none(coarse),
+        slots=_slot_table(slots), sums=sums, dgate=None if dgate is None else by_token(dgate), heads=heads,
+        blocks=blocks, D=size, BLOCK_D=next_power_of_2(size, at_least=16), SLOTS=width, ROWS=min(width, 32),
+        num_warps=4,
     )  # fmt: skip
     return sums, dgate
 
