@@ -9,6 +9,7 @@ from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import diffusers
 import pytest
@@ -139,6 +140,16 @@ def test_a_fused_op_that_is_pinned_to_its_reference_runs_no_fast_part():
     gate = Gate("reference,rotary=fast,rms_norm_rotary=reference", "cpu", on_first_use=True)
     run("wan, dense", gate.ops)
     assert gate.certified_ops == [] and "rms_norm_rotary" in gate.called_ops
+
+
+def test_a_chosen_scan_decodes_kda_as_the_fused_op_does():
+    def generated(ops):
+        torch.manual_seed(0)
+        model = models.KDA(models.KDAConfig.from_dict(LANGUAGE | {"initializer_range": 0.3}), ops)
+        return models.generate(model, [1, 2, 3], max_new_tokens=8, temperature=0)
+
+    scan = Mock(wraps=Ops().kimi_delta_attention)
+    assert generated(Ops(kimi_delta_attention=scan)) == generated(Ops()) and scan.call_count >= 8
 
 
 @pytest.mark.parametrize(

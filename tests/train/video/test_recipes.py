@@ -249,3 +249,12 @@ def test_kept_attention_is_not_computed_again(kind, monkeypatch):
         results[share] = gradients(trainer)
         assert len(calls) == 8 - 4 * share
         assert all(torch.equal(a, b) for a, b in zip(results[share], results[0], strict=True))
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_a_pin_in_the_middle_of_a_run_reaches_a_fused_ops_part():
+    trainer = trainer_for("wan-tiny", "model.num_layers=1")
+    assert trainer.step().applied and "rms_norm_rotary" in trainer.gate.called_ops
+    trainer.use_ops("reference,rotary=fast")
+    assert trainer.step().applied and trainer.gate.certified_ops == ["rotary"]
+    assert "rms_norm_rotary" not in trainer.gate.called_ops
