@@ -46,7 +46,7 @@ def video_rotary_tables(
     theta: float = 10000.0,
     *,
     device: torch.device | str | None = None,
-    first_frame: int = 0,
+    first_frame: int | Tensor = 0,
 ) -> tuple[Tensor, Tensor]:
     """Return (cos, sin), each [T * H * W, sum(widths) / 2], for a grid in raster order: a band of `widths` an axis.
 

@@ -88,6 +88,7 @@ def main(
         sampler, sampled, whole = random_sampler(config, device), [], []
         parts = timed(decode_blocks(encoders, timed(sampler.stream(encoders, request, 0), sampled)), whole)
         counts, peaks = zip(*((len(part), peak_gib(device)) for part in islice(parts, blocks - 2)), strict=True)
+        reserved = torch.cuda.memory_reserved() / 2**30
         with torch.profiler.profile() as profile:  # the last block but one, since the last is not cached
             next(parts)
         next(parts)
@@ -106,6 +107,7 @@ def main(
     print(f"a block of {counts[-1]} frames: {block:.0f} ms, of which decoding takes {block - transformer:.0f}")
     print(f"{sum(counts[steady]) / sum(whole[steady]):.1f} frames a second; a later clip starts after {latency:.2f} s")
     print(f"peak GiB: {peaks[warm_up]:.3f} at frame {sum(counts[: warm_up + 1])}, {peak_end:.3f} at frame {frames}")
+    print(f"the allocator holds {reserved:.2f} GiB at the end of the timed blocks, with the CUDA graph's own memory")
     if max(*peaks[steady], peak_end) > 1.01 * peaks[warm_up]:
         print("FAILED: memory grows")
         raise typer.Exit(1)

@@ -326,7 +326,7 @@ class WanTransformer(VideoTransformer):
         config, grid = self.config, self.grid_of(hidden_states)
         spatial = 2 * (config.attention_head_dim // 6)
         axes = config.attention_head_dim - 2 * spatial, spatial, spatial
-        tables = video_rotary_tables(grid, axes, device=hidden_states.device, first_frame=cache.frames if cache else 0)
+        tables = video_rotary_tables(grid, axes, device=hidden_states.device, first_frame=cache.start if cache else 0)
         cos, sin = (self.sequence.shard(x, 0) for x in tables)
         sparsity = self.attention.sparsity if sparsity is None else sparsity
         layout = VideoLayout(grid=grid, cos=cos, sin=sin, sparsity=sparsity, sequence=self.sequence, tensor=self.tensor)

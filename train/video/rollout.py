@@ -1,6 +1,7 @@
 """Make a clip block by block with a causal model, in the same way for training and for sampling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +12,8 @@ from twinops.models.video.base import TextCache, TransformerConfig, VideoTransfo
 from twinops.models.video.cache import FrameCache
 from twinops.train.video.families import Conditions, family_of
 from twinops.train.video.noise import TIMESTEPS, add_noise
+
+Result = TypeVar("Result")
 
 
 def require_streamable(config: TransformerConfig) -> None:
@@ -54,6 +57,51 @@ class Rollout:
         return x - self._sigmas[step] * self._velocity(x, self._timesteps[step])
 
     def _velocity(self, x: Tensor, timestep: float) -> Tensor:
-        model, time = self._model, torch.full((len(x),), float(timestep), device=x.device)
+        return self._call(x, torch.full((len(x),), float(timestep), device=x.device))
+
+    def _call(self, x: Tensor, time: Tensor) -> Tensor:
+        model = self._model
         inputs = family_of(model.config).inputs(model.config, x, self._conditions)
         return model(timestep=time, cache=self.cache, text_cache=self._text_cache, **inputs).to(x.dtype)
+
+    def is_steady(self, frames: int) -> bool:
+        """Return whether a block of this many frames has the shapes of the one before, as all later ones will."""
+        attention, patch = self._model.attention, self._model.config.patch
+        return frames == attention.block_frames * patch[0] and self.cache.frames >= attention.window_frames
+
+
+class GraphedRollout(Rollout):
+    """Samples with one CUDA graph for the steady calls, since a slow host cannot launch their kernels fast enough."""
+
+    _is_warm = False  # a plain call has had the steady blocks compiled and checked
+    _replay: Callable[[Tensor, Tensor], Tensor] | None = None
+
+    def _call(self, x: Tensor, time: Tensor) -> Tensor:
+        is_steady = self.is_steady(x.shape[2])
+        if not (is_steady and self._is_warm):
+            self._is_warm |= is_steady
+            return super()._call(x, time)
+        self._replay = self._replay or self._capture(x.clone(), time.clone())
+        return self._replay(x, time)
+
+    def _capture(self, given: Tensor, given_time: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+        cache, call = self.cache, super()._call
+        cache._hold_still(given.device)
+        run, (velocity, spans) = _recorded(lambda: (call(given, given_time), cache._offered))
+
+        def replay(x: Tensor, time: Tensor) -> Tensor:
+            given.copy_(x)
+            given_time.copy_(time)
+            run()
+            cache.offer(spans)
+            return velocity
+
+        return replay
+
+
+def _recorded(work: Callable[[], Result]) -> tuple[Callable[[], None], Result]:
+    """Return a function that runs the kernels of `work`, and the tensors that they write its result to."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        result = work()
+    return graph.replay, result

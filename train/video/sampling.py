@@ -36,7 +36,7 @@ from twinops.train.video.latents import LatentSet, Row, holds_embeddings
 from twinops.train.video.media import read_image, to_frames, to_pixels
 from twinops.train.video.noise import add_noise, sigmas_of
 from twinops.train.video.prompts import Prompt, read_prompts
-from twinops.train.video.rollout import Rollout
+from twinops.train.video.rollout import GraphedRollout, Rollout
 from twinops.train.video.table import FIRST_FRAME, LATENT
 
 _MULTISTEP = {"unipc": "UniPCMultistepScheduler", "dpm++": "DPMSolverMultistepScheduler"}
@@ -198,6 +198,7 @@ def sample_blocks(
     seed: int,
     around: Callable[[bool], AbstractContextManager[None]] = lambda _: nullcontext(),
     text_cache: TextCache | None = None,
+    kind: type[Rollout] = Rollout,
 ) -> Iterator[Tensor]:
     """Yield a causal model's normalised latent block by block, on its device. A longer clip starts as a shorter one.
 
@@ -209,11 +210,11 @@ def sample_blocks(
     conditions = {name: x[None].to(device) for name, x in padded(request.tensors, encoders.space.tokens).items()}
     timesteps, length = settings.timesteps or (), attention.block_frames * patch[0]
     sigmas, generator = sigmas_of(timesteps, settings.shift), request.generator(seed)
-    rollout = Rollout(model, conditions, timesteps, sigmas, settings.context_noise or 0.0, text_cache)
+    rollout = kind(model, conditions, timesteps, sigmas, settings.context_noise or 0.0, text_cache)
     for left in range(frames, 0, -length):
         shape = len(timesteps) + 1, 1, channels, min(left, length), *sides
         *noises, context = torch.randn(shape, generator=generator).to(device)
-        with around(left >= length and rollout.cache.frames >= attention.window_frames):
+        with around(rollout.is_steady(min(left, length))):
             block = rollout.denoise(noises)
             if left > length:
                 rollout.keep(block, context)
@@ -284,10 +285,16 @@ class Sampler:
             with autocast_on(self._device), torch.no_grad() if is_steady and self._compiles else self._gate.admitting():
                 yield
 
-        for block in sample_blocks(
-            self._model, encoders, request, seed, around, TextCache() if self.caches_text else None
-        ):
+        text_cache, kind = TextCache() if self.caches_text else None, GraphedRollout if self._graphs else Rollout
+        for block in sample_blocks(self._model, encoders, request, seed, around, text_cache, kind):
             yield require_finite(self._checked(block), request)
+
+    @property
+    def _graphs(self) -> bool:
+        """Whether a CUDA graph can hold a call: it has no streamed weights, no other rank and no outside kernel."""
+        is_ours = not any(":" in backend for backend in self._gate.backends.values())
+        is_whole = self.caches_text and self._model.sequence.size == 1
+        return self._device.type == "cuda" and self._compiles and is_ours and is_whole
 
     def _checked(self, latent: Tensor) -> Tensor:
         if self.compile_check is not None and self.compile_check.is_unsure and latent.isfinite().all():

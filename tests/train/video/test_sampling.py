@@ -19,12 +19,12 @@ SAMPLING = Sampling(frames=5, height=32, width=32, timesteps=(1000.0, 757.0, 522
 
 
 class Clip:
-    def __init__(self, preset, ops="reference", compile=False, sampling=SAMPLING):
-        config, self.said, self.gate = PRESETS[preset], [], Gate(ops, CPU)
+    def __init__(self, preset, ops="reference", compile=False, sampling=SAMPLING, device=CPU, **attention):
+        config, self.said, self.gate = PRESETS[preset], [], Gate(ops, device)
         family = family_of(config.model)
-        self.sampler = Sampler(self.gate, CPU, compile, self.said.append)
+        self.sampler = Sampler(self.gate, device, compile, self.said.append)
         torch.manual_seed(0)
-        self.model = build(config.model, self.sampler.ops, config.attention)
+        self.model = build(config.model, self.sampler.ops, replace(config.attention, **attention)).to(device)
         self.sampler.attach(self.model)
         self.encoders = encoders = family.encoders("tiny", EncoderOptions(CPU, ops))
         frame = torch.randint(256, (32, 32, 3), dtype=torch.uint8)

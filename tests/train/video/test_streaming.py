@@ -4,11 +4,16 @@ import gc
 import json
 import shutil
 from dataclasses import replace
+from unittest.mock import patch
 
 import av
 import diffusers
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.video import stream as benchmark
 from tests.train.video.helpers import assert_near, write_clips
@@ -19,11 +24,12 @@ from twinops import models
 from twinops.errors import RunError, UsageError
 from twinops.parity import Gate
 from twinops.train.reporting.clips import write_mp4
+from twinops.train.video import rollout
 from twinops.train.video.encoders import EncoderOptions
 from twinops.train.video.generating import encoders_for, generate_clips, sampling_for
 from twinops.train.video.media import to_frames
 from twinops.train.video.prompts import Prompt
-from twinops.train.video.sampling import Sampling, decode, decode_blocks
+from twinops.train.video.sampling import Sampler, Sampling, decode, decode_blocks
 from twinops.train.video.stored import StoredModel
 
 SAMPLING = Sampling(frames=21, height=8, width=8, timesteps=(1000.0, 500.0), guidance=1.0)
@@ -75,6 +81,40 @@ def test_a_stream_is_the_validation_clip_and_the_start_of_a_longer_one():
     assert torch.equal(torch.cat(list(decode_blocks(encoders, plain.split(2, 1)))), decode(encoders, plain))
     clean = torch.cat(list(stream(clip, context_noise=None)), 1)
     assert torch.allclose(clean[:, :2], plain[:, :2], atol=1e-5) and (clean - plain)[:, 2:].abs().max() > 1e-3
+
+
+def traced(work):
+    """Stand in for a CUDA graph: Python's values are frozen, and tensors are read and written at fixed addresses."""
+    graph, result = make_fx(lambda: tree_leaves(work()))(), work()
+    for x in tree_leaves(result):
+        x.fill_(torch.nan)  # capturing runs nothing
+    return lambda: [x.copy_(new) for x, new in zip(tree_leaves(result), graph(), strict=True)], result
+
+
+@pytest.mark.slow
+@settings(max_examples=3)
+@given(st.integers(1, 3), st.integers(0, 4), st.integers(0, 2))
+@example(3, 5, 1)
+def test_a_replayed_call_gives_the_bits_of_a_plain_one(block, spare, sink):
+    window = block + spare + sink
+    sampling = replace(SAMPLING, frames=2 * (window + 3 * block) + 1, context_noise=200.0)
+    clip = Clip("wan-self-forcing-tiny", sampling=sampling, block_frames=block, window_frames=window, sink_frames=sink)
+    del clip.model.blocks[1:]
+    plain = list(stream(clip))
+    with patch.object(Sampler, "_graphs", True), patch.object(rollout, "_recorded", side_effect=traced) as recorded:
+        assert all(torch.equal(*pair) for pair in zip(stream(clip), plain, strict=True))
+    assert recorded.call_count == 1
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_streams_the_bits_of_plain_calls():
+    sampling, device = replace(SAMPLING, frames=41, height=32, width=32), torch.device("cuda", 0)
+    clip = Clip("wan-self-forcing-tiny", "fast", True, sampling, device, window_frames=7, sink_frames=1)
+    with patch.object(rollout, "_recorded", side_effect=rollout._recorded) as recorded:
+        replayed = list(stream(clip))
+        with patch.object(Sampler, "_graphs", False):
+            assert all(torch.equal(*pair) for pair in zip(stream(clip), replayed, strict=True))
+    assert recorded.call_count == 1
 
 
 def test_memory_is_flat_once_the_window_is_full():
