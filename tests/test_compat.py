@@ -66,6 +66,7 @@ STILL_HOLDS = {
     "inductor_compile": lambda x: takes(x, "gm", "example_inputs", "options"),
     "inductor_options": lambda x: {"emulate_precision_casts", "fallback_random"} <= set(x()),
     "compile_fx": callable,
+    "set_allocator_settings": lambda x: x("expandable_segments:False") is None,
     "AsyncCompile": lambda x: callable(x.wakeup),
     "GraphLowering": lambda x: hasattr(x, "save_output_code"),
     "CustomOpDef": lambda x: inspect.isclass(x) and callable(x.register_autograd),

@@ -25,7 +25,7 @@ from twinops.train.randomness import seed_default_generators
 from twinops.train.recipe import Batch, Recipe, capabilities_of
 from twinops.train.settings import to_table
 from twinops.train.step.batches import Batches
-from twinops.train.step.budget import MemoryPlanner, budget_in_bytes
+from twinops.train.step.budget import MemoryPlanner, avoid_fragmentation, budget_in_bytes
 from twinops.train.step.checked_ops import CheckedOps
 from twinops.train.step.execution import Execution
 from twinops.train.step.graphs import GraphedPasses
@@ -84,6 +84,7 @@ class Trainer:
         budget = None if wanted is None else budget_in_bytes(wanted, self.device)  # before the models take any
         if budget is not None and self.execution.can_offload:
             vars(recipe)["_budget"] = -ranks.all_reduce_max([-budget])[0]
+            avoid_fragmentation()
         self._ops = CheckedOps(config.ops, self.execution, ranks, log)
         self.taps, self.compile_check = self._ops.taps, self._ops.compile_check
         seed_default_generators(self.device, config.seed, "build")

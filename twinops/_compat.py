@@ -42,6 +42,8 @@ PRIVATE = {
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",
     "has_any_global_hook": "torch.nn.modules.module:_has_any_global_hook",
+    # The allocator
+    "set_allocator_settings": "torch._C:_accelerator_setAllocatorSettings",
     # Ops
     "addmm_activation": "torch:_addmm_activation",
     "assert_async": "torch:_assert_async",

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from twinops import _compat
 from twinops.devices import gpu_capacity
 from twinops.errors import UsageError
 from twinops.parity.gate.compiled_blocks import CompileCheck
@@ -30,6 +32,9 @@ from twinops.train.step.recomputing import LEVELS, Forward, keeping_inputs, spre
 _MARGIN_SHARE, _MARGIN_GIB = 0.1, 2
 # The share of the budget that a plan which offloads may fill. Offloading a little more costs next to no time.
 _FILL = 0.95
+# A fused kernel holds all its inputs and outputs at once. So a compiled block may hold this many more of its largest
+# tensor than the uncompiled one that is measured. Wan 14B with a LoRA on its MLP held 3.8 more.
+_FUSED_TENSORS = 4
 
 Plan = tuple[int, ...]  # each block's index of `LEVELS`
 
@@ -49,6 +54,16 @@ def budget_in_bytes(budget: float | str, device: torch.device) -> int:
     free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     free = min(free, total - torch.cuda.memory_allocated(device))
     return max(0, math.floor((free - _MARGIN_SHARE * total) / GIB) - _MARGIN_GIB) * GIB
+
+
+def avoid_fragmentation() -> None:
+    """Turn on the allocator's expandable segments, unless the user has settings of their own.
+
+    Without them, the gaps between tensors took 5 of 22 GiB, and a step that fitted ran out of memory.
+    """
+    if not any(map(os.environ.get, ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))):
+        _compat.set_allocator_settings("expandable_segments:True")
+        torch.cuda.empty_cache()
 
 
 def plans_for(blocks: int) -> list[Plan]:
@@ -181,6 +196,9 @@ class MemoryPlanner:
         # From the second on, the gradients are there from the start.
         footprint, blocks = self._measure(partial(passes, min(micro_batches, 2))), self._parts.blocks
         fixed, weights = self._fixed_bytes(micro_batches), self.offloader.weights if self.offloader else None
+        fixed += (
+            _FUSED_TENSORS * footprint.largest * (self._execution.compile and self._execution.device.type == "cuda")
+        )
         choices = [(self._plans[0], one) for one in offloads_for(weights.blocks, len(blocks))] if weights else []
         choices += [(plan, Offload()) for plan in self._plans]
         # Blocks that this step has left out, such as another expert's, may have the larger half of a plan.

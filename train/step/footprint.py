@@ -36,7 +36,7 @@ class LiveBytes(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device, self._counted = device, set[int]()
-        self.now = self.peak = 0
+        self.now = self.peak = self.largest = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -45,6 +45,7 @@ class LiveBytes(TorchDispatchMode):
             if key not in given and key not in self._counted:
                 self._counted.add(key)
                 self.now += storage.nbytes()
+                self.largest = max(self.largest, storage.nbytes())
                 weakref.finalize(storage, self._free, key, storage.nbytes())
         self.peak = max(self.peak, self.now)
         return result
@@ -74,6 +75,7 @@ class Footprint:
         self._was_offloaded = bool(offloader and offloader.offloaded)
         self._stages: list[_Stage] = []
         self._extras: dict[Hashable, list[int]] = {}
+        self.largest = 0  # the bytes of the largest tensor that a block's forward pass makes
 
     @property
     def blocks(self) -> set[int]:
@@ -101,8 +103,9 @@ class Footprint:
 
     def _held_by(self, forward: partial[Any]) -> int:
         before, peak = self.live.now, self.live.peak
+        self.live.largest = 0
         _result = forward()
-        self.live.peak = peak
+        self.live.peak, self.largest = peak, max(self.largest, self.live.largest)
         return self.live.now - before
 
     def _end_stage(self, block: int, change: Sequence[int], inputs: int) -> None:

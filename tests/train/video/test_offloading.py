@@ -425,3 +425,41 @@ def test_a_step_on_a_gpu_has_the_same_bits_whatever_is_on_the_host(compile, stor
     for offload in (4, 4), (2, 0):
         assert all(map(torch.equal, gradients(with_plan(trainer, offload)), expected))
         assert trainer._offloader.weights.host_bytes
+
+
+@pytest.mark.parametrize("own", ["", "max_split_size_mb:128"])
+def test_a_budget_turns_on_expandable_segments_unless_the_user_has_settings(own, host, monkeypatch):
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", own)
+    monkeypatch.setattr(_compat, "set_allocator_settings", (given_settings := []).append)
+    trainer_for("wan-tiny", *LORA)
+    assert given_settings == []
+    trainer_for("wan-tiny", *LORA, "memory_budget=1")
+    assert given_settings == ["expandable_segments:True"] * (not own)
+
+
+def test_the_largest_tensor_of_a_block_is_its_mlps():
+    trainer = trainer_for("wan-tiny", *LORA, "memory_budget=1", "model.ffn_dim=20000")
+    trainer.admit()
+    (batch,), (optimizer,) = trainer.batches(1), trainer.optimizers
+    footprint = trainer._planner._measure(partial(trainer._passes, optimizer, True, batch.tensors, 1.0))
+    assert footprint.largest == 4 * batch.tokens * 20000
+
+
+@pytest.mark.gpu
+def test_a_compiled_step_keeps_to_its_plan_with_a_lora_on_a_wide_mlp():
+    chosen = (
+        "device=cuda",
+        "compile=true",
+        "ops=fast",
+        "model.ffn_dim=16384",
+        'lora.targets=["ffn.net.0.proj", "ffn.net.2"]',
+    )
+    size = "data.frames=33", "data.height=128", "data.width=128", "model.num_layers=2"
+    trainer = trainer_for("wan-tiny", *LORA, *chosen, *size, "memory_budget=100")
+    trainer._planner._plans = trainer._planner._plans[:1]
+    trainer.step()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert trainer.step().applied
+    assert trainer._planner.peak / 4 < torch.cuda.max_memory_allocated() - before <= trainer._planner.peak
