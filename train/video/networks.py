@@ -167,6 +167,8 @@ class Networks:
 
     def _with_lora(self, model: VideoTransformer, network: str) -> VideoTransformer:
         peft, settings = import_extra("peft", "LoRA", "video"), self._lora
+        from twinops.train.video.lora_layer import LoraLinear
+
         linear = autocast_linears(model)
         for target in settings.targets:
             if not any(fnmatchcase(f".{name}", f"*.{target}") for name in linear) and target != GATE:
@@ -177,8 +179,8 @@ class Networks:
             raise UsageError(f"lora.targets has only {GATE}, and a model without VSA has no gates")
         config = peft.LoraConfig(r=settings.rank, lora_alpha=settings.alpha or settings.rank, target_modules=chosen)
         peft.inject_adapter_in_model(config, model)
-        for name in chosen:  # peft would copy each input to fp32, only for autocast to round it back
-            vars(model.get_submodule(name))["cast_input_dtype_enabled"] = False
+        for name in chosen:
+            model.get_submodule(name).__class__ = LoraLinear
         for parameter in trained_weights(model).values():
             parameter.data = parameter.data.to(model.device, torch.float32)  # peft put it beside the layer's matrix
         trained, scale = trained_weights(model), config.lora_alpha / config.r

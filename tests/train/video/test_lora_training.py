@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from tests.train.video.helpers import metrics, settings
 from tests.train.video.lora_files import QUICK, block_layers, write_lora, write_single_file
 from tests.train.video.pipelines import T2V_A14B, wan22_pipeline, wan_pipeline, wan_transformer
+from tests.train.video.test_recipes import trainer_for
 from tests.train.video.test_single_files import NARROW, SMALL
 from twinops.train.launch import stored_config
 from twinops.train.video.stored import StoredModel
@@ -91,3 +92,15 @@ def test_train_refuses_a_lora_that_it_cannot_go_on_from(twinops, flags, error):
     save_file(load_file("a.safetensors") | {"diffusion_model.blocks.0.ffn.0.diff_b": torch.ones(48)}, "b.safetensors")
     assert error in twinops("train", "wan-14b-lora", "--model", "base", *flags, "--out", "run").err
     assert not Path("run/checkpoints").exists()
+
+
+@pytest.mark.parametrize("alpha", [2, 3])
+def test_the_lora_layer_is_pefts(alpha):
+    layer = trainer_for("wan-tiny", "lora.rank=2", f"lora.alpha={alpha}").recipe.model.blocks[0].attn1.to_q
+    torch.nn.init.normal_(layer.lora_B["default"].weight)
+    x, pefts = torch.randn(5, layer.in_features, requires_grad=True), type(layer).__base__.forward
+    leaves = [x, *(one for one in layer.parameters() if one.requires_grad)]
+    ours, theirs = ((y, *torch.autograd.grad(y.square().sum(), leaves)) for y in (layer(x), pefts(layer, x)))
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-4)
+    layer.enable_adapters(False)
+    assert torch.equal(layer(x), layer.base_layer(x))
