@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from twinops.devices import pick_device
 from twinops.errors import UsageError
 from twinops.models import VideoAttention
 from twinops.models.video.base import TransformerConfig, VideoTransformer
@@ -231,7 +232,15 @@ class VideoRecipe(Recipe):
         return sample_generator(self.config.seed, step, sample, purpose)
 
     def collate(self, samples: Sequence[Mapping[str, Tensor]], shape: Shape, sparsity: float) -> Batch:
-        tensors = {name: torch.stack([sample[name] for sample in samples]) for name in samples[0]}
+        # Straight into pinned memory, which is used again. The first write to new pages takes longer than the copy.
+        pinned = pick_device(self.config.device).type == "cuda"
+        tensors = {
+            name: torch.stack(
+                [sample[name] for sample in samples],
+                out=torch.empty(len(samples), *x.shape, dtype=x.dtype, pin_memory=pinned),
+            )
+            for name, x in samples[0].items()
+        }
         tensors[GUIDANCE] = torch.full((len(samples),), self.config.flow.embedded_guidance)
         tensors[SPARSITY] = torch.tensor(sparsity, dtype=torch.float64)
         tokens = len(samples) * prod(shape[1:]) // prod(self.inputs.start.config.patch)
