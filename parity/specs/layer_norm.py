@@ -43,7 +43,7 @@ from twinops.parity.specs.common import (
 
 _BY_TOKEN, _BY_SAMPLE = ("x", "update"), ("scale", "shift", "gate")
 # Each entry of the launch table, with both sides of the first threshold.
-_WIDTHS = (3, 512, 513, 1536, 5120)
+_WIDTHS = (3, 512, 513, 1536, 3072, 5120)
 
 
 def _outputs(template: Template) -> dict[str, TensorSpec]:
