@@ -41,11 +41,11 @@ def tiles(matrix: Tensor, rows: int = TILE.value, columns: int = TILE.value) -> 
     return TensorDescriptor(matrix, matrix.shape, [matrix.shape[1], 1], [rows, columns], gl.NVMMASharedLayout(128, 16))
 
 
-def launch(kernel: Kernel, lefts: list[Tensor], across: int, *arguments: Any, **constants: Any) -> None:
-    """Launch a kernel that multiplies `lefts` into `across` blocks side by side. It takes their rows last."""
+def launch(kernel: Kernel, lefts: list[Tensor], across: int, *arguments: Any, **named: Any) -> None:
+    """Launch a kernel that multiplies `lefts` into `across` blocks side by side. Pass it their `rows`."""
     rows, steps = len(lefts[0]), sum(ceil_div(left.shape[1], TILE.value) for left in lefts)
     programs = min(ceil_div(rows, ROWS.value) * across, sm_count(lefts[0].device))
-    kernel[(programs,)](*arguments, rows, STEPS=steps, ACROSS=across, **constants, num_warps=4, maxnreg=168)
+    kernel[(programs,)](*arguments, rows=rows, STEPS=steps, ACROSS=across, **named, num_warps=4, maxnreg=168)
 
 
 class Pipeline(NamedTuple):

@@ -184,9 +184,9 @@ def forward(x: Tensor, weight: Tensor, bias: Tensor | None, positions: Tensor | 
     tile = for_device(TABLE, x.device).forward
     rows, y = as_rows(x), x.new_empty(*x.shape)
     _conv_forward[_grid(rows, tile)](
-        rows, aligned(weight), aligned_or_none(bias), positions, y, stride=rows.stride(0), rows=rows.shape[0],
-        tokens=x.shape[1], SILU=silu, TAPS=weight.shape[1], CHANNELS=x.shape[2], ROWS=tile.rows, COLUMNS=tile.columns,
-        num_warps=tile.warps, num_stages=tile.stages,
+        x=rows, weight=aligned(weight), bias=aligned_or_none(bias), positions=positions, y=y, stride=rows.stride(0),
+        rows=rows.shape[0], tokens=x.shape[1], SILU=silu, TAPS=weight.shape[1], CHANNELS=x.shape[2], ROWS=tile.rows,
+        COLUMNS=tile.columns, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return y
 
@@ -201,9 +201,10 @@ def backward(
     dweight = x.new_empty(blocks, taps * channels, dtype=torch.float32)
     dbias = None if bias is None else dweight.new_empty(blocks, channels)
     _conv_backward[_grid(rows, tile)](
-        dy, rows, aligned(weight), aligned_or_none(bias), positions, dx, dweight, dbias, dy_stride=dy.stride(0),
-        stride=rows.stride(0), rows=rows.shape[0], tokens=x.shape[1], SILU=silu, TAPS=taps, CHANNELS=channels,
-        ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages, num_warps=tile.warps,
+        dy=dy, x=rows, weight=aligned(weight), bias=aligned_or_none(bias), positions=positions, dx=dx,
+        dweight_partial=dweight, dbias_partial=dbias, dy_stride=dy.stride(0), stride=rows.stride(0), rows=rows.shape[0],
+        tokens=x.shape[1], SILU=silu, TAPS=taps, CHANNELS=channels, ROWS=tile.rows, COLUMNS=tile.columns,
+        STAGES=tile.stages, num_warps=tile.warps,
     )  # fmt: skip
     dweight = sum_partials(dweight, weight.dtype).view(taps, channels).T
     return dx, dweight, None if bias is None or dbias is None else sum_partials(dbias, bias.dtype)

@@ -255,21 +255,23 @@ def forward(
     picked, shifts, losses, scales, missed, rounded_sums = (x.new_empty(count, dtype=torch.float32) for _ in range(6))
     flags = labels.new_zeros(len(slices), 4, dtype=torch.int32)  # 16 bytes each, so that all are aligned alike
     buffer = None if dx is None and dweight is None else x.new_empty(size, stride)
-    _pick[(count,)](x, weight, labels, picked, shifts, width, BLOCK=_CHANNELS)
+    _pick[(count,)](x=x, weight=weight, labels=labels, picked=picked, shifts=shifts, width=width, BLOCK=_CHANNELS)
     for rows, overflowed in zip(slices, flags, strict=True):
         length = rows.stop - rows.start
         e = None if buffer is None else buffer[:length, :words]
         partials = picked.new_empty(word_tiles, 3, length)
         for again in range(2):
             _exponentials[(sm_count(x.device),)](
-                _tiles(x[rows], width, tile.rows, _DEPTH), _tiles(weight, width, tile.columns, _DEPTH),
-                None if e is None else _tiles(e, stride, tile.rows, tile.columns // 2), labels[rows], shifts[rows],
-                overflowed, partials, length, words, width, again, ROWS=tile.rows, WORDS=tile.columns, DEPTH=_DEPTH,
-                GROUP=group, RAGGED=words % tile.columns != 0, num_warps=tile.warps, num_stages=tile.stages,
+                x=_tiles(x[rows], width, tile.rows, _DEPTH), weight=_tiles(weight, width, tile.columns, _DEPTH),
+                e=None if e is None else _tiles(e, stride, tile.rows, tile.columns // 2), labels=labels[rows],
+                shifts=shifts[rows], overflowed=overflowed, partials=partials, rows=length, words=words, width=width,
+                again=again, ROWS=tile.rows, WORDS=tile.columns, DEPTH=_DEPTH, GROUP=group,
+                RAGGED=words % tile.columns != 0, num_warps=tile.warps, num_stages=tile.stages,
             )  # fmt: skip
             _combine[(ceil_div(length, 16),)](
-                partials, picked[rows], shifts[rows], overflowed, losses[rows], scales[rows], missed[rows],
-                rounded_sums[rows], length, word_tiles, again, ROWS=16, TILES=128, num_warps=8,
+                partials=partials, picked=picked[rows], shifts=shifts[rows], overflowed=overflowed, losses=losses[rows],
+                scales=scales[rows], missed=missed[rows], rounded_sums=rounded_sums[rows], rows=length,
+                word_tiles=word_tiles, again=again, ROWS=16, TILES=128, num_warps=8,
             )  # fmt: skip
         del partials
         if e is None:
@@ -278,14 +280,16 @@ def forward(
             write_matmul(dx[rows], e, weight)
         scaled_x = None if dweight is None else x.new_empty(length, width)
         _normalize[length, channel_tiles](
-            x[rows], weight, labels[rows], scales[rows], rounded_sums[rows], None if dx is None else dx[rows], scaled_x,
-            width, BLOCK=_CHANNELS,
+            x=x[rows], weight=weight, labels=labels[rows], scales=scales[rows], rounded_sums=rounded_sums[rows],
+            dx=None if dx is None else dx[rows], scaled_x=scaled_x, width=width, BLOCK=_CHANNELS,
         )  # fmt: skip
         if dweight is not None and scaled_x is not None:
             write_matmul(dweight, e.T, scaled_x, add=rows.start > 0)
         del scaled_x
     if dweight is not None:
+        sorted_labels, order = labels.sort(stable=True)
         _subtract_labels[count, channel_tiles](
-            x, *labels.sort(stable=True), missed, dweight, count, width, ROWS=16, BLOCK=_CHANNELS
-        )
+            x=x, sorted_labels=sorted_labels, order=order, missed=missed, dweight=dweight, rows=count, width=width,
+            ROWS=16, BLOCK=_CHANNELS,
+        )  # fmt: skip
     return losses

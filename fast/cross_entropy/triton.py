@@ -78,8 +78,8 @@ def softmax(logits: Tensor, labels: Tensor, dlogits: Tensor | None) -> tuple[Ten
     rows, vocabulary = logits.shape
     losses, sums = logits.new_empty(rows), logits.new_empty(rows)
     _row_losses[(rows,)](
-        logits, aligned(labels), losses, sums, dlogits, vocabulary, BLOCK=tile.columns, num_warps=tile.warps,
-        num_stages=tile.stages,
+        logits=logits, labels=aligned(labels), losses=losses, sums=sums, dlogits=dlogits, vocabulary=vocabulary,
+        BLOCK=tile.columns, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return losses, sums
 

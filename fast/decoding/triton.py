@@ -80,8 +80,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, swiglu: bool, y: Tens
     x, tile = as_rows(x), config.swiglu if swiglu else config.wide if outputs >= WIDE else config.narrow
     columns = min(tile.columns // (4 if x.dtype == torch.float32 else 1), next_power_of_2(width, at_least=16))
     _decode_linear[(ceil_div(rows, _ROWS) * ceil_div(outputs, tile.rows),)](
-        x, aligned(weight), aligned_or_none(bias), y, x.stride(0), rows, outputs, SWIGLU=swiglu, D=width, ROWS=_ROWS,
-        BLOCK_N=tile.rows, BLOCK_D=columns, num_warps=tile.warps, num_stages=tile.stages,
+        x=x, weight=aligned(weight), bias=aligned_or_none(bias), y=y, x_stride=x.stride(0), rows=rows, outputs=outputs,
+        SWIGLU=swiglu, D=width, ROWS=_ROWS, BLOCK_N=tile.rows, BLOCK_D=columns, num_warps=tile.warps,
+        num_stages=tile.stages,
     )  # fmt: skip
 
 
@@ -215,15 +216,19 @@ def delta_rule(
     new_conv_state: Tensor,
 ) -> None:
     (batch, heads, key_size, value_size), key_heads = state.shape, q.shape[1]
-    rows = *(as_rows(x, 2) for x in (q, k, v)), _with_dense_rows(a), _with_dense_rows(b)
+    q, k, v = (as_rows(x, 2) for x in (q, k, v))
+    a, b = _with_dense_rows(a), _with_dense_rows(b)
     tile, taps = for_device(TABLE, q.device).state, 1 if conv_weight is None else conv_weight.shape[1]
     block_k = next_power_of_2(key_size, at_least=16)
     block_v = min(tile.rows * tile.columns // block_k, next_power_of_2(value_size, at_least=16))
     _decode_delta_rule[(batch * heads * ceil_div(value_size, block_v),)](
-        *rows, *map(aligned_or_none, (A_log, dt_bias, state, conv_state, conv_weight)), o, new_state,
-        None if conv_state is None else new_conv_state, *(x.stride(0) for x in rows), float(max_beta), key_size**-0.5,
-        BY_CHANNEL=a.ndim == 3, H=key_heads, HV=heads, K=key_size, V=value_size, W=taps, BLOCK_K=block_k,
-        BLOCK_V=block_v, BLOCK_W=next_power_of_2(taps), num_warps=tile.warps,
+        q_in=q, k_in=k, v_in=v, a_in=a, b_in=b, A_log=aligned_or_none(A_log), dt_bias=aligned_or_none(dt_bias),
+        state_in=aligned_or_none(state), conv_state=aligned_or_none(conv_state),
+        conv_weight=aligned_or_none(conv_weight), o=o, new_state=new_state,
+        new_conv_state=None if conv_state is None else new_conv_state, q_stride=q.stride(0), k_stride=k.stride(0),
+        v_stride=v.stride(0), a_stride=a.stride(0), b_stride=b.stride(0), max_beta=float(max_beta),
+        scale=key_size**-0.5, BY_CHANNEL=a.ndim == 3, H=key_heads, HV=heads, K=key_size, V=value_size, W=taps,
+        BLOCK_K=block_k, BLOCK_V=block_v, BLOCK_W=next_power_of_2(taps), num_warps=tile.warps,
     )  # fmt: skip
 
 
@@ -270,6 +275,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, o: Tensor) -> No
     group, block_d = q.shape[1] // key_heads, next_power_of_2(size, at_least=16)
     keys = min(tile.rows, tile.rows * tile.columns // block_d // (4 if q.dtype == torch.float32 else 1))
     _decode_attention[batch * key_heads, ceil_div(group, _ROWS)](
-        *map(aligned, (q, k, v, lengths)), o, capacity, size**-0.5, HK=key_heads, GROUP=group, D=size, ROWS=_ROWS,
-        KEYS=max(keys, 16), BLOCK_D=block_d, num_warps=tile.warps, num_stages=tile.stages if keys >= 16 else 1,
+        q_in=aligned(q), k_in=aligned(k), v_in=aligned(v), lengths=aligned(lengths), o=o, capacity=capacity,
+        scale=size**-0.5, HK=key_heads, GROUP=group, D=size, ROWS=_ROWS, KEYS=max(keys, 16), BLOCK_D=block_d,
+        num_warps=tile.warps, num_stages=tile.stages if keys >= 16 else 1,
     )  # fmt: skip

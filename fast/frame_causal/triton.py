@@ -86,8 +86,8 @@ def forward(scores: Tensor, first: int, frame: int, scale: float, dtype: torch.d
     tile, (heads, queries, keys) = for_device(TABLE, scores.device), scores.shape
     exponentials, stats = torch.empty_like(scores, dtype=dtype), scores.new_empty(heads, queries, 2)
     _exponentiate[(heads * queries,)](
-        scores, exponentials, stats, scale, queries, keys, first, frame,
-        BLOCK=tile.columns, num_warps=tile.warps, num_stages=tile.stages,
+        scores=scores, exponentials=exponentials, stats=stats, scale=scale, queries=queries, keys=keys, first=first,
+        frame=frame, BLOCK=tile.columns, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return exponentials, stats
 
@@ -99,7 +99,7 @@ def backward(
     tile, (heads, queries, keys) = for_device(TABLE, scores.device), scores.shape
     p, ds = torch.empty_like(scores, dtype=dtype), torch.empty_like(scores, dtype=dtype)
     _score_gradients[(heads * queries * ceil_div(keys, tile.columns),)](
-        scores, dp, aligned(stats), p, ds, scale, queries, keys, first, frame,
-        BLOCK=tile.columns, num_warps=tile.warps, num_stages=tile.stages,
+        scores=scores, dp=dp, stats=aligned(stats), p_out=p, ds_out=ds, scale=scale, queries=queries, keys=keys,
+        first=first, frame=frame, BLOCK=tile.columns, num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return p, ds

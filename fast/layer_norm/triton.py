@@ -130,8 +130,9 @@ def forward(
     tile = for_size(for_device(TABLE, x.device), width).forward
     y, total = x.new_empty(*x.shape), None if update is None else x.new_empty(*x.shape)
     _modulate_forward[(batch * ceil_div(tokens, tile.rows),)](
-        aligned(x), *map(aligned_or_none, (update, scale, shift, gate)), y, total, tokens, eps, WIDTH=width,
-        ROWS=tile.rows, COLUMNS=next_power_of_2(width), num_warps=tile.warps, num_stages=tile.stages,
+        x=aligned(x), update=aligned_or_none(update), scale=aligned_or_none(scale), shift=aligned_or_none(shift),
+        gate=aligned_or_none(gate), y=y, total_out=total, tokens=tokens, eps=eps, WIDTH=width, ROWS=tile.rows,
+        COLUMNS=next_power_of_2(width), num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return y, total
 
@@ -153,7 +154,9 @@ def backward(
     dx, dupdate = dy.new_empty(*dy.shape), None if update is None else update.new_empty(*dy.shape)
     partial = dy.new_empty(parts, 2 if gate is None else 3, batch, width, dtype=torch.float32)
     _modulate_backward[(parts * batch,)](
-        aligned(dy), *map(aligned_or_none, (dtotal, total, update, scale, gate)), dx, dupdate, partial, batch, tokens,
-        eps, WIDTH=width, ROWS=tile.rows, COLUMNS=next_power_of_2(width), STAGES=tile.stages, num_warps=tile.warps,
+        dy=aligned(dy), dtotal=aligned_or_none(dtotal), total_in=aligned_or_none(total), update=aligned_or_none(update),
+        scale=aligned_or_none(scale), gate=aligned_or_none(gate), dx=dx, dupdate=dupdate, partial=partial, batch=batch,
+        tokens=tokens, eps=eps, WIDTH=width, ROWS=tile.rows, COLUMNS=next_power_of_2(width), STAGES=tile.stages,
+        num_warps=tile.warps,
     )  # fmt: skip
     return dx, dupdate, partial.sum(0)

@@ -200,12 +200,12 @@ def _band(*weights: Tensor) -> int:
 
 def project(x: Tensor, gate_weight: Tensor, up_weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return (gate, up, hidden), for a call that `can_fuse`."""
-    width, weights = len(gate_weight), (gate_weight, up_weight)
+    width = len(gate_weight)
     gate, up, hidden = (x.new_empty(len(x), width) for _ in range(3))
     launch(
-        hopper_swiglu, [x], ceil_div(width, SIDE.value), tiles(aligned(x)),
-        *(tiles(aligned(weight), SIDE.value) for weight in weights), tiles(gate), tiles(up), hidden, H=width,
-        BAND=_band(*weights),
+        hopper_swiglu, [x], ceil_div(width, SIDE.value), x=tiles(aligned(x)),
+        gate_weight=tiles(aligned(gate_weight), SIDE.value), up_weight=tiles(aligned(up_weight), SIDE.value),
+        gate=tiles(gate), up=tiles(up), hidden=hidden, H=width, BAND=_band(gate_weight, up_weight),
     )  # fmt: skip
     return gate, up, hidden
 
@@ -216,8 +216,8 @@ def backward(dy: Tensor, down_weight: Tensor, gate: Tensor, up: Tensor) -> tuple
         return triton.backward(dy, down_weight, gate, up)
     dgate, dup, hidden = (gate.new_empty(gate.shape) for _ in range(3))
     launch(
-        hopper_swiglu_gradients, [dy], ceil_div(width, COLUMNS.value), tiles(aligned(dy)),
-        tiles(aligned(down_weight), TILE.value, COLUMNS.value), aligned(gate), aligned(up), dgate, dup, hidden,
-        H=width, BAND=_band(down_weight),
+        hopper_swiglu_gradients, [dy], ceil_div(width, COLUMNS.value), dy=tiles(aligned(dy)),
+        down_weight=tiles(aligned(down_weight), TILE.value, COLUMNS.value), gate=aligned(gate), up=aligned(up),
+        dgate=dgate, dup=dup, hidden=hidden, H=width, BAND=_band(down_weight),
     )  # fmt: skip
     return dgate, dup, hidden

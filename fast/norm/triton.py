@@ -159,9 +159,10 @@ def forward(
     total = None if residual is None else x.new_empty(*x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
     (x_rows, x_stride), (residual, residual_stride), (gate, gate_stride) = map(_strided_rows, (x, residual, gate))
     _norm_forward[(ceil_div(rows, tile.rows),)](
-        x_rows, residual, gate, aligned_or_none(weight), y, total, x_stride, residual_stride, gate_stride, rows, eps,
-        offset, ROUND_FIRST=round_first, SIGMOID_GATE=sigmoid_gate, WIDTH=width, ROWS=tile.rows,
-        COLUMNS=next_power_of_2(width), num_warps=tile.warps, num_stages=tile.stages,
+        x=x_rows, residual=residual, gate=gate, weight=aligned_or_none(weight), y=y, total_out=total, x_stride=x_stride,
+        residual_stride=residual_stride, gate_stride=gate_stride, rows=rows, eps=eps, offset=offset,
+        ROUND_FIRST=round_first, SIGMOID_GATE=sigmoid_gate, WIDTH=width, ROWS=tile.rows, COLUMNS=next_power_of_2(width),
+        num_warps=tile.warps, num_stages=tile.stages,
     )  # fmt: skip
     return y, total
 
@@ -190,9 +191,11 @@ def backward(
     (dy_rows, dy_stride), (dtotal, dtotal_stride) = _strided_rows(dy), _strided_rows(dtotal)
     (total_rows, total_stride), (gate, gate_stride) = _strided_rows(total), _strided_rows(gate)
     _norm_backward[(programs,)](
-        dy_rows, dtotal, total_rows, gate, aligned_or_none(weight), dx, dresidual, dgate, dweight_partial, dy_stride,
-        dtotal_stride, total_stride, gate_stride, rows, eps, offset, ROUND_FIRST=round_first, SIGMOID_GATE=sigmoid_gate,
-        WIDTH=width, ROWS=tile.rows, COLUMNS=next_power_of_2(width), STAGES=tile.stages, num_warps=tile.warps,
+        dy=dy_rows, dtotal=dtotal, total_in=total_rows, gate=gate, weight=aligned_or_none(weight), dx=dx,
+        dresidual=dresidual, dgate=dgate, dweight_partial=dweight_partial, dy_stride=dy_stride,
+        dtotal_stride=dtotal_stride, total_stride=total_stride, gate_stride=gate_stride, rows=rows, eps=eps,
+        offset=offset, ROUND_FIRST=round_first, SIGMOID_GATE=sigmoid_gate, WIDTH=width, ROWS=tile.rows,
+        COLUMNS=next_power_of_2(width), STAGES=tile.stages, num_warps=tile.warps,
     )  # fmt: skip
     dweight = None if weight is None or dweight_partial is None else sum_partials(dweight_partial, weight.dtype)
     return dx, dresidual, dgate, dweight

@@ -103,8 +103,9 @@ def forward(x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, eps: float) -> 
     (batch, tokens, _, size), width = x.shape, len(weight)
     tile, y = for_size(for_device(TABLE, x.device), width).forward, x.new_empty(*x.shape)
     _norm_rotate_forward[(batch * tokens,)](
-        *map(aligned, (x, weight, cos, sin)), y, tokens, eps, WIDTH=width, PAIRS=size // 2,
-        COLUMNS=next_power_of_2(width), num_warps=tile.warps, num_stages=tile.stages,
+        x=aligned(x), weight=aligned(weight), cos_table=aligned(cos), sin_table=aligned(sin), y=y, tokens=tokens,
+        eps=eps, WIDTH=width, PAIRS=size // 2, COLUMNS=next_power_of_2(width), num_warps=tile.warps,
+        num_stages=tile.stages,
     )  # fmt: skip
     return y
 
@@ -116,7 +117,8 @@ def backward(dy: Tensor, x: Tensor, weight: Tensor, cos: Tensor, sin: Tensor, ep
     programs = min(batch * tokens, config.backward_programs_per_sm * sm_count(x.device))
     dx, dweight_partial = x.new_empty(*x.shape), x.new_empty(programs, width, dtype=torch.float32)
     _norm_rotate_backward[(programs,)](
-        *map(aligned, (dy, x, weight, cos, sin)), dx, dweight_partial, batch * tokens, tokens, eps, WIDTH=width,
-        PAIRS=size // 2, COLUMNS=next_power_of_2(width), STAGES=config.backward.stages, num_warps=config.backward.warps,
+        dy=aligned(dy), x=aligned(x), weight=aligned(weight), cos_table=aligned(cos), sin_table=aligned(sin), dx=dx,
+        dweight_partial=dweight_partial, rows=batch * tokens, tokens=tokens, eps=eps, WIDTH=width, PAIRS=size // 2,
+        COLUMNS=next_power_of_2(width), STAGES=config.backward.stages, num_warps=config.backward.warps,
     )  # fmt: skip
     return dx, sum_partials(dweight_partial, weight.dtype)

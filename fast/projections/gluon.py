@@ -63,7 +63,7 @@ def summed_matmuls(lefts: list[Tensor], rights: list[Tensor]) -> Tensor:
     launch(
         hopper_summed_matmuls, lefts, ceil_div(total.shape[1], COLUMNS.value),
         *(tiles(aligned(left)) for left in lefts), *absent,
-        *(tiles(aligned(right), TILE.value, COLUMNS.value) for right in rights), *absent, tiles(total),
-        TERMS=len(lefts),
+        *(tiles(aligned(right), TILE.value, COLUMNS.value) for right in rights), *absent,
+        total=tiles(total), TERMS=len(lefts),
     )  # fmt: skip
     return total

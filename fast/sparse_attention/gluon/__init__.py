@@ -63,47 +63,58 @@ class _Launcher(triton.Inputs):
         self.queries = self._arrange(blocks.queries, boxes)
         self.keys = self.queries if blocks.keys is blocks.queries else self._arrange(blocks.keys, boxes)
 
-    def launch(self, kernel: Kernel, mask: Tensor, sides: tuple[_Side, _Side], loaded: tuple, *arguments: Any) -> None:
-        """Run a pass that owns the first side and walks over the second, whose two tensors are `loaded`."""
+    def launch(self, kernel: Kernel, mask: Tensor, sides: tuple[_Side, _Side], loaded: dict, **arguments: Any) -> None:
+        """Launch a kernel with a program for each run of the first side, which loops over the second.
+
+        `loaded` has the second side's two tensors, under the kernel's names for their TMA descriptors.
+        """
         (own, other), strides = sides, (self.frame_stride, self.line_stride)
-        lists, order, packed = self._make_lists(mask, own, other), None, None
+        lists, order, packed, pair = self._make_lists(mask, own, other), None, None, tuple(loaded.values())
         if self.ragged:  # a run of short tiles has the steps of them all
-            order, packed = self.longest_early(lists[..., planning.STEPS_AT.value].float()), self._pack(loaded, other)
-        plan = order, with_strides(lists), own.argument, other.argument, tuple(x[3] for x in loaded)
-        boxed = (TensorDescriptor(*as_boxes(x, self._box, strides), BOXED.value) for x in loaded)
+            order, packed = self.longest_early(lists[..., planning.STEPS_AT.value].float()), self._pack(pair, other)
+        plan = order, with_strides(lists), own.argument, other.argument, tuple(x[3] for x in pair)
+        boxed = {name: TensorDescriptor(*as_boxes(x, self._box, strides), BOXED.value) for name, x in loaded.items()}
         kernel[(self.batch * self.heads * own.runs,)](
-            plan, self.heads, own.blocks, other.loose, *boxed, packed, self._scale, *arguments, num_warps=4,
-            maxnreg=REGISTERS,
+            plan=plan, heads=self.heads, blocks=own.blocks, loose=other.loose, **boxed, packed=packed,
+            scale=self._scale, **arguments, num_warps=4, maxnreg=REGISTERS,
         )  # fmt: skip
 
     def _arrange(self, slots: Tensor, boxes: int) -> _Side:
         slots, (tables, blocks, width) = aligned(slots), slots.shape
         runs = blocks * width // _RUN
-        sizes, *arranged = (slots.new_empty(tables * size) for size in (runs, runs * _RUN, runs * _PIECES, runs, 2))
+        lengths = runs, runs * _RUN, runs * _PIECES, runs, 2
+        sizes, tokens, origins, corners, counts = (slots.new_empty(tables * length) for length in lengths)
         # The padded slots that this also writes are not needed, and go where the next kernel overwrites them.
         measure_runs[(tables * runs,)](
-            slots, sizes, arranged[0], self.frame_stride, self.line_stride, BOX=self._box, BLOCK_N=_RUN, num_warps=1
+            slots, sizes, tokens, self.frame_stride, self.line_stride, BOX=self._box, BLOCK_N=_RUN, num_warps=1
         )
         planning.arrange_runs[(tables * runs,)](
-            slots, sizes, *arranged, runs, width // _RUN, BLOCK=4 * _BLOCK, num_warps=1
-        )
-        return _Side(tables, blocks, runs, max(runs - boxes, 1) if self.ragged else 0, tuple(arranged))
+            slots=slots, run_sizes=sizes, tokens=tokens, origins=origins, corners=corners, counts=counts, runs=runs,
+            parts=width // _RUN, BLOCK=4 * _BLOCK, num_warps=1,
+        )  # fmt: skip
+        loose = max(runs - boxes, 1) if self.ragged else 0
+        return _Side(tables, blocks, runs, loose, (tokens, origins, corners, counts))
 
     def _make_lists(self, mask: Tensor, own: _Side, other: _Side) -> Tensor:
         """Return each run's list, as int32 [B or 1, H or 1, runs, length]."""
         shape = max(mask.shape[0], own.tables, other.tables), mask.shape[1], own.runs
         length = ceil_div(planning.HEADER.value + other.runs + other.loose * _PIECES, 16) * 16
         lists = mask.new_empty(*shape, length, dtype=torch.int32)
+        _, sample_stride, head_stride, row_stride = with_strides(mask)
         planning.list_steps[(prod(shape),)](
-            *with_strides(mask), mask.stride(3), own.argument, other.argument, lists, mask.shape[1], other.loose,
-            length, RAGGED=self.ragged, BLOCK=_BLOCK, num_warps=1,
+            mask=mask, sample_stride=sample_stride, head_stride=head_stride, row_stride=row_stride,
+            column_stride=mask.stride(3), own_side=own.argument, other_side=other.argument, lists=lists,
+            heads=mask.shape[1], loose=other.loose, length=length, RAGGED=self.ragged, BLOCK=_BLOCK, num_warps=1,
         )  # fmt: skip
         return lists
 
     def _pack(self, loaded: tuple, side: _Side) -> TensorDescriptor:
         runs = self.batch * self.heads * side.loose
         packed = self.q[0].new_empty(runs * 2 * _RUN, _WIDTH)
-        planning.pack_runs[(runs,)](*loaded, side.argument, packed, self.heads, side.loose, num_warps=4)
+        planning.pack_runs[(runs,)](
+            first=loaded[0], second=loaded[1], side=side.argument, packed=packed, heads=self.heads, loose=side.loose,
+            num_warps=4,
+        )  # fmt: skip
         return TensorDescriptor.from_tensor(packed, [_PIECE, STRIP.value], SWIZZLED.value)
 
 
@@ -114,7 +125,7 @@ def forward(call: SparseCall) -> Attended:
     o, o_residual = on.allocate(call.q), on.allocate(call.q, RESIDUAL_DTYPE)
     stats = call.q.new_empty(2, on.batch, on.heads, *blocks.queries.shape[1:], dtype=torch.float32)
     tensors = on.q, on.gate, on.coarse, by_token(o), by_token(o_residual), *stats.unbind()
-    on.launch(hopper_attend, blocks.mask, (on.queries, on.keys), (on.k, on.v), tensors)
+    on.launch(hopper_attend, blocks.mask, (on.queries, on.keys), {"k_tma": on.k, "v_tma": on.v}, tensors=tensors)
     return Attended(o, o_residual, stats)
 
 
@@ -129,7 +140,9 @@ def backward(call: SparseCall, do: Tensor, attended: Attended, dmeans: Tensor | 
     saved = on.q, on.gate, on.coarse, by_token(attended.o), by_token(attended.o_residual), *stats.unbind()
     lse_delta = stats.new_empty(on.batch, on.heads, on.queries.runs, 2, _RUN)
     by_query = strided_do, lse_delta, dq_means, by_token(dq)
-    on.launch(hopper_query_gradients, mask, (on.queries, on.keys), (on.k, on.v), saved + by_query)
+    loaded = {"k_tma": on.k, "v_tma": on.v}
+    on.launch(hopper_query_gradients, mask, (on.queries, on.keys), loaded, tensors=saved + by_query)
     by_key = on.k, on.v, dk_means, dv_means, by_token(dk), by_token(dv)
-    on.launch(hopper_key_gradients, mask.mT, (on.keys, on.queries), (on.q, strided_do), by_key, lse_delta)
+    loaded = {"q_tma": on.q, "do_tma": strided_do}
+    on.launch(hopper_key_gradients, mask.mT, (on.keys, on.queries), loaded, tensors=by_key, lse_delta=lse_delta)
     return [dq, dk, dv]
