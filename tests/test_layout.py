@@ -82,12 +82,13 @@ def test_the_guard_knows_no_trainer():
 
 
 def test_no_two_classes_share_a_name():
-    """Private ones may, and so may those of fast/, which are known by their op's folder."""
+    """Private ones may, except in fast/, where one backend often extends another's."""
     places = defaultdict(list)
-    for path, node in nodes_in("reference", "parity", "models", "train", "twinops"):
-        if isinstance(node, ast.ClassDef) and not node.name.startswith("_"):
+    for path, node in nodes_in("reference", "fast", "parity", "models", "train", "twinops"):
+        if isinstance(node, ast.ClassDef) and (path.startswith("fast/") or not node.name.startswith("_")):
             places[node.name].append(path)
     assert places["Trainer"] == ["train/trainer.py"]
+    assert sorted(places.pop("Op")) == ["fast/op.py", "twinops/nn.py"]  # the second is always written `nn.Op`
     assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
 
 

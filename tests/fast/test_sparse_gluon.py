@@ -50,7 +50,7 @@ def test_the_lists_hold_each_pair_of_the_mask_once(grid, tile, text):
 
     call = video_call(grid, tile, text=text, device=DEVICE)
     with patch.object(gluon, "_BLOCK", 2):  # so that every loop takes several turns
-        on = gluon._Launcher(call, gluon._box_if_served(call))
+        on = gluon._RunLauncher(call, gluon._box_if_served(call))
         lists = on._make_lists(call.blocks.mask, on.queries, on.keys)
     for sample, mask in enumerate(call.blocks.mask[:, 0].cpu()):
         slots, tokens = call.blocks.keys[sample].cpu(), on.keys.arranged[0].view(len(call.q), -1, 16)[sample].cpu()

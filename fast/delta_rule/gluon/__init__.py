@@ -44,7 +44,7 @@ def _tiles(x: Tensor) -> object:
     return _dense_tiles(x) if x.is_contiguous() and x.data_ptr() % 16 == 0 else ragged_tiles(as_rows(x, 2))
 
 
-class _Launcher(triton.BaseLauncher):
+class _HopperLauncher(triton.BaseLauncher):
     def __init__(self, call: ScanCall) -> None:
         super().__init__(call)
         self.q_tiles, self.k_tiles, self.v_tiles = _tiles(call.q), _tiles(call.k), _tiles(call.v)
@@ -57,7 +57,7 @@ def forward(call: ScanCall, want_final: bool) -> tuple[Tensor, Tensor | None, li
     """Return (o, the final state, what the backward needs)."""
     if not _serves(call):
         return triton.forward(call, want_final)
-    scan, o = _Launcher(call), call.v.new_empty(*call.v.shape)
+    scan, o = _HopperLauncher(call), call.v.new_empty(*call.v.shape)
     chunks = allocate_chunks(call, scan.split)
     final = o.new_empty(call.state_shape, dtype=torch.float32) if want_final else None
     if scan.boundaries:
@@ -88,7 +88,7 @@ def backward(
     # With a state that the caller gives, dg needs the states in fp32, and shared memory has no room for that.
     if not _serves(call) or call.initial is not None or dfinal is not None:
         return triton.backward(call, saved, do, dfinal)
-    scan, chunks = _Launcher(call), Chunks(*saved)
+    scan, chunks = _HopperLauncher(call), Chunks(*saved)
     dq = call.v.new_empty(*call.v.shape)
     dk, dv = torch.empty_like(dq), torch.empty_like(dq)
     do_tiles, dq_tiles, dk_tiles, dv_tiles = _tiles(do), _dense_tiles(dq), _dense_tiles(dk), _dense_tiles(dv)

@@ -53,14 +53,14 @@ from twinops.fast.delta_rule.gluon.chunks import (
     zero_state,
 )
 from twinops.fast.delta_rule.gluon.prepare import load_gates, prepare_chunk, store_gates
-from twinops.fast.delta_rule.gluon.scans import LOWER, STAGES, UPPER, Ring, start_errors, start_update, wait_for
+from twinops.fast.delta_rule.gluon.scans import LOWER, STAGES, UPPER, ChunkRing, start_errors, start_update, wait_for
 from twinops.fast.delta_rule.triton.chunks import A_RESIDUAL, Q_IN, A, P
 
 _PREPARED = gl.constexpr(2)  # chunks whose triangles are held at once
 
 
 @gluon.jit
-def _fetch_half(ring: Ring, piece: Piece, chunk: gl.tensor, sources: gl.tuple, HALF: gl.constexpr) -> None:
+def _fetch_half(ring: ChunkRing, piece: Piece, chunk: gl.tensor, sources: gl.tuple, HALF: gl.constexpr) -> None:
     """Start loading half of a chunk's q, k and v. One warpgroup also sums the gates, before `loaded` can complete."""
     q_in, k_in, v_in, gates_in = sources
     row, rows = chunk_rows(piece, chunk)
@@ -77,7 +77,7 @@ def _fetch_half(ring: Ring, piece: Piece, chunk: gl.tensor, sources: gl.tuple, H
 
 
 @gluon.jit
-def _prepare_chunks(ring: Ring, piece: Piece, scale: gl.tensor, L2NORM: gl.constexpr) -> None:
+def _prepare_chunks(ring: ChunkRing, piece: Piece, scale: gl.tensor, L2NORM: gl.constexpr) -> None:
     for chunk in range(gl.cdiv(piece.length, TILE)):
         if chunk >= _PREPARED:
             wait_for(ring.done, chunk - _PREPARED)
@@ -90,7 +90,7 @@ def _prepare_chunks(ring: Ring, piece: Piece, scale: gl.tensor, L2NORM: gl.const
 
 @gluon.jit
 def _scan(
-    ring: Ring,
+    ring: ChunkRing,
     piece: Piece,
     sources: gl.tuple,
     o_out: Descriptor,
@@ -194,7 +194,7 @@ def hopper_forward(
     )
     if piece.length < 0:
         return
-    ring = Ring(
+    ring = ChunkRing(
         allocate_tiles(2 * STAGES), allocate_tiles(2 * STAGES), allocate_tiles(2 * STAGES),
         allocate_tiles(PARTS * _PREPARED), allocate_factors(STAGES), allocate_barriers(STAGES, 2 + HAND_OVER),
         allocate_barriers(STAGES, HAND_OVER), allocate_barriers(STAGES, 2 * HAND_OVER),

@@ -67,7 +67,7 @@ _REGISTERS = gl.constexpr(232)
 _LOADER_REGISTERS = gl.constexpr(40)
 
 
-class Ring(NamedTuple):
+class ChunkRing(NamedTuple):
     """The chunks in shared memory, and a barrier of each kind for each of the stages."""
 
     q: Shared
@@ -103,8 +103,8 @@ def start_update(state: gl.tuple, e: gl.tensor, k: gl.tuple, factors: Shared) ->
 
 
 @gluon.jit
-def _allocate_ring() -> Ring:
-    ring = Ring(
+def _allocate_ring() -> ChunkRing:
+    ring = ChunkRing(
         allocate_tiles(2 * STAGES), allocate_tiles(2 * STAGES), allocate_tiles(2 * STAGES),
         allocate_tiles(PARTS * STAGES), allocate_factors(STAGES), allocate_barriers(STAGES, 1),
         allocate_barriers(STAGES, THREADS), allocate_barriers(STAGES, 2),
@@ -114,7 +114,7 @@ def _allocate_ring() -> Ring:
 
 
 @gluon.jit
-def _load_chunks(ring: Ring, piece: Piece, sources: gl.tuple, saved: gl.tuple, REVERSE: gl.constexpr) -> None:
+def _load_chunks(ring: ChunkRing, piece: Piece, sources: gl.tuple, saved: gl.tuple, REVERSE: gl.constexpr) -> None:
     """Load from k and v. In reverse, the sources are k, dO and q."""
     triangles, factors = saved
     count = gl.cdiv(piece.length, TILE)
@@ -138,13 +138,15 @@ def _load_chunks(ring: Ring, piece: Piece, sources: gl.tuple, saved: gl.tuple, R
 
 
 @gluon.jit
-def _wait_for_triangles(ring: Ring, step: gl.tensor) -> None:
+def _wait_for_triangles(ring: ChunkRing, step: gl.tensor) -> None:
     wait_for(ring.prepared, step)
     fence_async_shared()
 
 
 @gluon.jit
-def _scan_states(ring: Ring, piece: Piece, boundary_states: gl.tensor, targets: gl.tuple, HALF: gl.constexpr) -> None:
+def _scan_states(
+    ring: ChunkRing, piece: Piece, boundary_states: gl.tensor, targets: gl.tuple, HALF: gl.constexpr
+) -> None:
     e_out, states_out, first_states_out = targets
     left, right = add_state(zero_state(), boundary_states, piece.before, piece, HALF)
     staged, column = pair(ring.q, HALF), piece.head * WIDTH
@@ -219,7 +221,7 @@ def hopper_states(
 
 
 @gluon.jit
-def _advance(state: gl.tuple, ring: Ring, stage: gl.tensor, v: Shared) -> gl.tuple:
+def _advance(state: gl.tuple, ring: ChunkRing, stage: gl.tensor, v: Shared) -> gl.tuple:
     k, factors = pair(ring.k, stage), ring.factors.index(stage)
     k_state = warpgroup_mma_wait(0, [inner_products((operand(state[0]), operand(state[1])), k)])
     e, decay = start_errors(k_state, v, factors, triangles_at(ring.triangles, stage)), chunk_decay(factors)
@@ -228,7 +230,7 @@ def _advance(state: gl.tuple, ring: Ring, stage: gl.tensor, v: Shared) -> gl.tup
 
 
 @gluon.jit
-def _scan_map(ring: Ring, piece: Piece, states: gl.tuple, HALF: gl.constexpr) -> None:
+def _scan_map(ring: ChunkRing, piece: Piece, states: gl.tuple, HALF: gl.constexpr) -> None:
     initial, boundary_states, maps = states
     offset = zero_state()
     if initial is not None:
@@ -284,7 +286,7 @@ def hopper_maps(
 
 
 @gluon.jit
-def _scan_reverse_map(ring: Ring, piece: Piece, boundary_dstates: gl.tensor, HALF: gl.constexpr) -> None:
+def _scan_reverse_map(ring: ChunkRing, piece: Piece, boundary_dstates: gl.tensor, HALF: gl.constexpr) -> None:
     left, right = zero_state()
     for step in range(gl.cdiv(piece.length, TILE)):
         stage = step % STAGES

@@ -14,7 +14,7 @@ from twinops.fast.kda.gluon.gradients import hopper_decayed_gradients
 forward = triton.forward
 
 
-class _Launcher(triton.DecayLauncher):
+class _HopperDecayLauncher(triton.DecayLauncher):
     def all_gradients(
         self, chunks: Chunks, products: Tensor, heads: range, back: _Backward, gates: tuple[Tensor | None, ...]
     ) -> None:
@@ -40,4 +40,4 @@ def backward(
     call: ScanCall, gate: DecayGate, saved: list[Tensor], do: Tensor, dfinal: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     """Return (dq, dk, dv, dg, dbeta, dinitial, dA_log, ddt_bias)."""
-    return triton.backward(call, gate, saved, do, dfinal, _Launcher)
+    return triton.backward(call, gate, saved, do, dfinal, _HopperDecayLauncher)

@@ -55,7 +55,7 @@ def _box_if_served(call: SparseCall) -> tuple[int, int, int] | None:
     return triton.tma_box(call.blocks.tile, _RUN) if is_served else None
 
 
-class _Launcher(triton.Inputs):
+class _RunLauncher(triton.SparseInputs):
     def __init__(self, call: SparseCall, box: tuple[int, int, int]) -> None:
         super().__init__(call)
         self._box, self._scale, blocks = box, call.scale, call.blocks
@@ -121,7 +121,7 @@ class _Launcher(triton.Inputs):
 def forward(call: SparseCall) -> Attended:
     if (box := _box_if_served(call)) is None:
         return triton.forward(call)
-    on, blocks = _Launcher(call, box), call.blocks
+    on, blocks = _RunLauncher(call, box), call.blocks
     o, o_residual = on.allocate(call.q), on.allocate(call.q, RESIDUAL_DTYPE)
     stats = call.q.new_empty(2, on.batch, on.heads, *blocks.queries.shape[1:], dtype=torch.float32)
     tensors = on.q, on.gate, on.coarse, by_token(o), by_token(o_residual), *stats.unbind()
@@ -133,7 +133,7 @@ def backward(call: SparseCall, do: Tensor, attended: Attended, dmeans: Tensor | 
     """Return [dq, dk, dv]. `dmeans` [3, B, H, blocks, D] is added to every token of each block."""
     if (box := _box_if_served(call)) is None or not triton.is_ragged(call):
         return triton.backward(call, do, attended, dmeans)
-    on, mask = _Launcher(call, box), call.blocks.mask
+    on, mask = _RunLauncher(call, box), call.blocks.mask
     dq, dk, dv = (on.allocate(x) for x in (call.q, call.k, call.v))
     dq_means, dk_means, dv_means = (None, None, None) if dmeans is None else map(aligned, dmeans.unbind())
     strided_do, stats = by_token(do), aligned(attended.stats)

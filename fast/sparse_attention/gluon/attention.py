@@ -17,8 +17,8 @@ from twinops.fast.sparse_attention.gluon.loading import (
     FIRST,
     SECOND,
     SWIZZLED,
-    Ring,
     Sources,
+    TileRing,
     allocate_ring,
     begin_step,
     load_steps,
@@ -141,7 +141,7 @@ def _softmax_step(scores: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, sca
 
 
 @gluon.jit
-def _before_the_next_wait(p: gl.tensor, ring: Ring, turn: gl.tensor) -> gl.tensor:
+def _before_the_next_wait(p: gl.tensor, ring: TileRing, turn: gl.tensor) -> gl.tensor:
     """Return p, computed while one matmul still runs.
 
     The assembler moves a wait for a matmul above any arithmetic, but not above a wait at a barrier, even a passed one.
@@ -152,7 +152,7 @@ def _before_the_next_wait(p: gl.tensor, ring: Ring, turn: gl.tensor) -> gl.tenso
 
 
 @gluon.jit
-def _attend(ring: Ring, own: Own, tensors: gl.tuple, scale: gl.tensor, MASKED: gl.constexpr) -> None:
+def _attend(ring: TileRing, own: Own, tensors: gl.tuple, scale: gl.tensor, MASKED: gl.constexpr) -> None:
     """Each step's softmax runs while the values of the step before it are added."""
     q, gate, coarse, o, o_residual, row_maxes, log_sums = tensors
     queries = gl.convert_layout(_gather(q, own, _tokens(own, _SECTORS)), LEFT)
@@ -220,7 +220,7 @@ def hopper_attend(
 
 
 @gluon.jit
-def _query_gradients(ring: Ring, own: Own, tensors: gl.tuple, scale: gl.tensor) -> None:
+def _query_gradients(ring: TileRing, own: Own, tensors: gl.tuple, scale: gl.tensor) -> None:
     q, gate, coarse, o, o_residual, row_maxes, log_sums, do, lse_delta, dq_means, dq_out = tensors
     if own.run < own.runs:
         query, run, slot = _tokens(own, _SECTORS), _run_index(own), gl.arange(0, RUN, ROWS)
@@ -283,7 +283,7 @@ def hopper_query_gradients(
 
 
 @gluon.jit
-def _key_gradients(ring: Ring, own: Own, held: Shared, tensors: gl.tuple, scale: gl.tensor) -> None:
+def _key_gradients(ring: TileRing, own: Own, held: Shared, tensors: gl.tuple, scale: gl.tensor) -> None:
     k, v, dk_means, dv_means, dk_out, dv_out = tensors
     key, keys, values = _tokens(own, _COPY), held.index(0), held.index(1)
     k_rows, v_rows = _gather(k, own, key, _COPY), _gather(v, own, key, _COPY)

@@ -36,7 +36,7 @@ _WARP = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 _WARPGROUP = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
-class Ring(NamedTuple):
+class TileRing(NamedTuple):
     """The stages, and a barrier of each kind for each tile."""
 
     tiles: Shared
@@ -59,9 +59,9 @@ class Sources(NamedTuple):
 
 
 @gluon.jit
-def allocate_ring(STAGES: gl.constexpr, MASKED: gl.constexpr) -> Ring:
+def allocate_ring(STAGES: gl.constexpr, MASKED: gl.constexpr) -> TileRing:
     """Return an empty ring. Where threads pass each other masks, each also arrives, which racecheck needs to see."""
-    ring = Ring(
+    ring = TileRing(
         gl.allocate_shared_memory(gl.bfloat16, [2 * STAGES, RUN, WIDTH], SWIZZLED),
         gl.allocate_shared_memory(gl.float32, [2 * STAGES, RUN], _PLAIN),
         gl.allocate_shared_memory(gl.int32, [STAGES, 1], _PLAIN),
@@ -73,12 +73,12 @@ def allocate_ring(STAGES: gl.constexpr, MASKED: gl.constexpr) -> Ring:
 
 
 @gluon.jit
-def _following(ring: Ring, turn: gl.tensor) -> gl.tensor:
+def _following(ring: TileRing, turn: gl.tensor) -> gl.tensor:
     return gl.where(turn >= ring.tiles.shape[0] - 2, (turn & 1) ^ 1, turn + 2)
 
 
 @gluon.jit
-def _claim(ring: Ring, turn: gl.tensor, stats: gl.tensor, SIDE: gl.constexpr) -> Shared:
+def _claim(ring: TileRing, turn: gl.tensor, stats: gl.tensor, SIDE: gl.constexpr) -> Shared:
     """Wait until a tile is free, and put any stats beside it. Return its barrier `full`."""
     mbarrier.wait(ring.free.index((turn & -2) + SIDE), (turn & 1) ^ 1)
     if stats is not None:
@@ -87,7 +87,7 @@ def _claim(ring: Ring, turn: gl.tensor, stats: gl.tensor, SIDE: gl.constexpr) ->
 
 
 @gluon.jit
-def _store_mask(ring: Ring, mask: gl.tensor, stage: gl.tensor) -> gl.tensor:
+def _store_mask(ring: TileRing, mask: gl.tensor, stage: gl.tensor) -> gl.tensor:
     """Store a step's mask, and return the next one's stage."""
     STAGES: gl.constexpr = ring.masks.shape[0]
     ring.masks.index(stage & 15).store(gl.zeros([1], gl.int32, _WARP) + mask)
@@ -104,7 +104,7 @@ def _expect_tile(full: Shared, MASKED: gl.constexpr) -> None:
 
 @gluon.jit
 def _load_boxes(
-    ring: Ring, sources: Sources, boxed: Descriptor, lse_delta: gl.tensor, SIDE: gl.constexpr, MASKED: gl.constexpr
+    ring: TileRing, sources: Sources, boxed: Descriptor, lse_delta: gl.tensor, SIDE: gl.constexpr, MASKED: gl.constexpr
 ) -> gl.tuple:
     """Load each box from token order. The list is read two steps ahead, and the boxes' corners one."""
     listed, boxes = sources.listed + HEADER, gl.load(sources.listed)
@@ -137,7 +137,7 @@ def _row_of(entry: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def _load_pieces(
-    ring: Ring, sources: Sources, packed: Descriptor, lse_delta: gl.tensor, start: gl.tuple, SIDE: gl.constexpr
+    ring: TileRing, sources: Sources, packed: Descriptor, lse_delta: gl.tensor, start: gl.tuple, SIDE: gl.constexpr
 ) -> None:
     """Load four pieces a step from `pack_runs`' copy, each as two strips."""
     turn, stage = start
@@ -168,7 +168,7 @@ def _load_pieces(
 
 @gluon.jit
 def load_steps(
-    ring: Ring, sources: Sources, boxed: Descriptor, packed: Descriptor, lse_delta: gl.tensor, SIDE: gl.constexpr
+    ring: TileRing, sources: Sources, boxed: Descriptor, packed: Descriptor, lse_delta: gl.tensor, SIDE: gl.constexpr
 ) -> None:
     """Fill one side of the ring: first with boxes, and then with pieces."""
     reached = _load_boxes(ring, sources, boxed, lse_delta, SIDE, packed is not None)
@@ -177,7 +177,7 @@ def load_steps(
 
 
 @gluon.jit
-def begin_step(ring: Ring, turn: gl.tensor, MASKED: gl.constexpr) -> gl.tuple:
+def begin_step(ring: TileRing, turn: gl.tensor, MASKED: gl.constexpr) -> gl.tuple:
     """Wait for a step's first tile. Return this turn, the step's mask, and the next turn."""
     stage, mask = turn >> 1, 0
     mbarrier.wait(ring.full.index(turn & -2), turn & 1)
@@ -198,24 +198,24 @@ def masked(scores: gl.tensor, mask: gl.tensor, MASKED: gl.constexpr) -> gl.tenso
 
 
 @gluon.jit
-def tile_of(ring: Ring, turn: gl.tensor, SIDE: gl.constexpr) -> Shared:
+def tile_of(ring: TileRing, turn: gl.tensor, SIDE: gl.constexpr) -> Shared:
     return ring.tiles.index((turn & -2) + SIDE)
 
 
 @gluon.jit
-def second_tile(ring: Ring, turn: gl.tensor) -> Shared:
+def second_tile(ring: TileRing, turn: gl.tensor) -> Shared:
     """Wait for a step's second tile, and return it."""
     mbarrier.wait(ring.full.index((turn & -2) + SECOND), turn & 1)
     return tile_of(ring, turn, SECOND)
 
 
 @gluon.jit
-def stats_of(ring: Ring, turn: gl.tensor, SIDE: gl.constexpr) -> gl.tensor:
+def stats_of(ring: TileRing, turn: gl.tensor, SIDE: gl.constexpr) -> gl.tensor:
     return ring.stats.index((turn & -2) + SIDE).load(COLUMNS)[None, :]
 
 
 @gluon.jit
-def release(ring: Ring, turn: gl.tensor, SIDE: gl.constexpr, MASKED: gl.constexpr) -> None:
+def release(ring: TileRing, turn: gl.tensor, SIDE: gl.constexpr, MASKED: gl.constexpr) -> None:
     free = ring.free.index((turn & -2) + SIDE)
     sync_threads()
     if MASKED:

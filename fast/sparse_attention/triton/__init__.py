@@ -64,7 +64,7 @@ def is_ragged(call: SparseCall) -> bool:
     return call.blocks.gaps or any(prod(slots.shape[1:]) != x.shape[1] for slots, x in sides)
 
 
-class Inputs:
+class SparseInputs:
     """One call's tensors as the kernels take them, and its sizes."""
 
     def __init__(self, call: SparseCall) -> None:
@@ -95,7 +95,7 @@ class Inputs:
 class _Pass:
     """One kernel's pass: a program for each BLOCK_M slots on the query side of `blocks`, which loops over the other."""
 
-    def __init__(self, inputs: Inputs, tile: Tile, blocks: Blocks) -> None:
+    def __init__(self, inputs: SparseInputs, tile: Tile, blocks: Blocks) -> None:
         self._inputs, self._tile, self._blocks = inputs, tile, blocks
         self._block_n = min(tile.columns, inputs.slots)
         tma = inputs.config.tma and inputs.size == next_power_of_2(inputs.size, at_least=64)
@@ -182,7 +182,7 @@ def top_k_mask(scores: Tensor, kept: int) -> Tensor:
 
 
 def forward(call: SparseCall) -> Attended:
-    inputs, blocks = Inputs(call), call.blocks
+    inputs, blocks = SparseInputs(call), call.blocks
     o, o_residual = inputs.allocate(call.q), inputs.allocate(call.q, RESIDUAL_DTYPE)
     stats = call.q.new_empty(2, inputs.batch, inputs.heads, *blocks.queries.shape[1:], dtype=torch.float32)
     row_maxes, log_sums = stats.unbind()
@@ -197,7 +197,7 @@ def forward(call: SparseCall) -> Attended:
 
 def backward(call: SparseCall, do: Tensor, attended: Attended, dmeans: Tensor | None = None) -> list[Tensor]:
     """Return [dq, dk, dv]. `dmeans` [3, B, H, blocks, D] is added to every token of each block."""
-    inputs, blocks = Inputs(call), call.blocks
+    inputs, blocks = SparseInputs(call), call.blocks
     dq, dk, dv = (inputs.allocate(x) for x in (call.q, call.k, call.v))
     dq_means, dk_means, dv_means = (None, None, None) if dmeans is None else map(aligned, dmeans.unbind())
     # Each query's LSE and delta, side by side, and its LSE's rounding error. Empty slots read the last row.

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from twinops.train.language.data.readers import Document, Piece
+from twinops.train.language.data.readers import Document, TextPiece
 from twinops.train.language.data.sources import BY_SUFFIX, SourceFile, is_binary, list_files, suffix_of
 from twinops.train.language.data.tokenizer import StoredTokenizer, Tokenizer
 from twinops.train.reporting.account import Account
@@ -33,14 +33,14 @@ def cache_key(sources: list[SourceFile], tokenizer: StoredTokenizer) -> str:
     return hashlib.sha256(json.dumps([1, tokenizer.released_fingerprint, contents]).encode()).hexdigest()[:32]
 
 
-def split_document(document: Document, tokenizer: Tokenizer) -> Iterator[Piece]:
+def split_document(document: Document, tokenizer: Tokenizer) -> Iterator[TextPiece]:
     held, started = "", False
     for block in document.blocks:
         if held:
             word = _THROUGH_LAST_WORD.match(held)
             end = word.end() if word else len(held)
-            yield Piece(document.where, held[:end], False)
+            yield TextPiece(document.where, held[:end], False)
             held, started = held[end:], True
         held += block
     if started or held.strip():
-        yield Piece(document.where, held, True)
+        yield TextPiece(document.where, held, True)

@@ -7,7 +7,7 @@ from functools import cache
 import numpy as np
 
 from twinops.train.language.data.encoding import Encoded
-from twinops.train.language.data.readers import Piece
+from twinops.train.language.data.readers import TextPiece
 from twinops.train.language.data.tokenizer import END_MARKS, HuggingFaceTokenizer, StoredTokenizer
 from twinops.train.reporting.account import Account
 
@@ -29,7 +29,7 @@ class Oddities:
         self._kept_ascii = bytes(code for code in range(128) if chr(code).isspace())
         self.in_document: dict[str, str] = {}  # an example for each remark on the document that has yet to end
 
-    def look_at(self, pieces: Sequence[Piece], encoded: Encoded, account: Account) -> None:
+    def look_at(self, pieces: Sequence[TextPiece], encoded: Encoded, account: Account) -> None:
         note = self.in_document.setdefault
         for piece, unknown in zip(pieces, self._unknown_counts(encoded), strict=True):
             for mark in self._marks.findall(piece.context + piece.text):

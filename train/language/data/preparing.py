@@ -21,7 +21,7 @@ from twinops.train.language.data.encoding import Encoded, encode_on_all_cores
 from twinops.train.language.data.journal import Journal, Notes, journaled_folder
 from twinops.train.language.data.oddities import Oddities
 from twinops.train.language.data.provenance import SOURCES, write_sources
-from twinops.train.language.data.readers import Document, DocumentReader, Piece, split_document
+from twinops.train.language.data.readers import Document, DocumentReader, TextPiece, split_document
 from twinops.train.language.data.shards import Extent, ShardWriter
 from twinops.train.language.data.sources import SourceFile, find_sources
 from twinops.train.language.data.tokenizer import StoredTokenizer, Tokenizer, load_tokenizer
@@ -39,7 +39,7 @@ class RawText:
 
     sources: list[SourceFile]
     made_from: dict[str, Any]  # `data`, and what else `prepare` would need to be told
-    split: Callable[[Document, Tokenizer], Iterator[Piece]] = split_document
+    split: Callable[[Document, Tokenizer], Iterator[TextPiece]] = split_document
     built_in: Iterable[Document] = ()
     account: Account = field(default_factory=Account)
 
@@ -80,7 +80,7 @@ def write_corpus(text: RawText, out: Path, tokenizer: Tokenizer, encode_each: En
 
 
 class _Batch(NamedTuple):
-    pieces: list[Piece]
+    pieces: list[TextPiece]
     reading: dict[str, Any]  # for the journal: how far the reader has come with it, and what it noted
     is_last: bool
 
@@ -108,7 +108,7 @@ class _Reading:
     def batches(self) -> Generator[_Batch, None, None]:
         sources, fields = self._sources, len(self._reader.other_fields)
 
-        def batch(pieces: list[Piece], is_last: bool) -> _Batch:
+        def batch(pieces: list[TextPiece], is_last: bool) -> _Batch:
             nonlocal sources, fields
             if self._sources:  # or else ids of a file's new text would be entered under the hash of its old
                 self._text.sources[self._sources - 1].require_unchanged()
@@ -131,7 +131,7 @@ class _Reading:
                     held, chars = [], 0
         yield batch(held, is_last=True)
 
-    def _read(self) -> Generator[Piece, None, None]:
+    def _read(self) -> Generator[TextPiece, None, None]:
         """Yield the pieces of each source in turn, with a progress bar on a terminal."""
         yield from self._split(self._text.built_in)
         sources, first, console = self._text.sources, max(self._sources - 1, 0), Console(stderr=True)
@@ -155,7 +155,7 @@ class _Reading:
                         yield piece
                 progress.update(task, completed=(done := done + source.size))
 
-    def _split(self, documents: Iterable[Document]) -> Iterator[Piece]:
+    def _split(self, documents: Iterable[Document]) -> Iterator[TextPiece]:
         for document in documents:
             is_blank = True
             for piece in self._text.split(document, self._tokenizer):
@@ -250,7 +250,7 @@ class _Preparation:
         self._of_ids.extend(done["oddities"])
 
 
-def _without_context(pieces: Sequence[Piece], encoded: Encoded) -> Encoded:
+def _without_context(pieces: Sequence[TextPiece], encoded: Encoded) -> Encoded:
     ids, lengths = encoded
     if len(lengths) != len(pieces):
         raise UsageError(f"the tokenizer gave {len(lengths)} lists of ids for {len(pieces)} texts")
@@ -261,7 +261,7 @@ def _without_context(pieces: Sequence[Piece], encoded: Encoded) -> Encoded:
 
 
 def _with_marks(
-    pieces: Sequence[Piece], encoded: Encoded, tokenizer: Tokenizer, in_document: bool
+    pieces: Sequence[TextPiece], encoded: Encoded, tokenizer: Tokenizer, in_document: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the ids with each document's start and end tokens, and the offset just past each end."""
     is_end, stops = np.array([piece.ends_document for piece in pieces]), np.cumsum(encoded.lengths)

@@ -45,7 +45,7 @@ class Document(NamedTuple):
     blocks: Iterable[str]  # its text, to be read before the next document
 
 
-class Piece(NamedTuple):
+class TextPiece(NamedTuple):
     """A document, or a stretch of a long one."""
 
     where: str
@@ -59,7 +59,7 @@ def in_blocks(text: str) -> Iterator[str]:
     return (text[start : start + PIECE_CHARS] for start in range(0, len(text), PIECE_CHARS))
 
 
-def split_document(document: Document, tokenizer: Tokenizer) -> Iterator[Piece]:
+def split_document(document: Document, tokenizer: Tokenizer) -> Iterator[TextPiece]:
     """Yield pieces whose ids add up to those of the whole document, or nothing if it is blank.
 
     A tokenizer treats the start of a text specially, so each later piece is encoded behind the end of the one before.
@@ -69,11 +69,11 @@ def split_document(document: Document, tokenizer: Tokenizer) -> Iterator[Piece]:
         held += block
         is_long = len(held) >= PIECE_CHARS + 2 * CONTEXT_CHARS
         if is_long and not held.isspace() and (cut := _find_cut(held, tokenizer)):
-            yield Piece(document.where, held[:cut], False, context, context_ids)
+            yield TextPiece(document.where, held[:cut], False, context, context_ids)
             held, context = held[cut:], held[cut - CONTEXT_CHARS : cut]
             context_ids = len(tokenizer.encode_pieces([context])[0])
     if context or (held and not held.isspace()):
-        yield Piece(document.where, held, True, context, context_ids)
+        yield TextPiece(document.where, held, True, context, context_ids)
 
 
 def _find_cut(text: str, tokenizer: Tokenizer) -> int | None:
