@@ -28,10 +28,10 @@ _NOT_CODE = re.compile(r"^\s*# .*?$|^def (get_args|benchmark_compiled_module)\b.
 
 class Listener(Protocol):
     def launched(self, build: str) -> None:
-        """Hear of a build that was launched, before the op returns. It may raise."""
+        """Receive the name of a launched build, before the op returns. It may raise."""
 
     def chose(self, arguments: Mapping[str, Any]) -> None:
-        """Hear of a sparsity or a window, since in a compiled model the gate does not see the call's arguments."""
+        """Receive a call's sparsity or window, since in a compiled model the gate does not see its arguments."""
 
 
 class _Thread(threading.local):

@@ -1,4 +1,4 @@
-"""All queries of a block see the same keys, so each block is one call of dense attention, with no mask."""
+"""Block-causal attention as one unmasked call of dense attention a block, whose queries all see the same keys."""
 
 import torch
 from torch import Tensor

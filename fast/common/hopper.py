@@ -26,7 +26,7 @@ def _newest(module: Any, *names: str) -> Any:
 
 
 class _RaggedLayout(gl.NVMMASharedLayout):
-    """Every launch prints each descriptor's layout to find its build, so this one has its text ready."""
+    """A shared-memory layout whose repr is computed once, since Triton calls it at every launch to find the build."""
 
     _text = repr(gl.NVMMASharedLayout(128, 16, rank=4))
 

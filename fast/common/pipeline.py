@@ -49,7 +49,7 @@ def launch(kernel: Kernel, lefts: list[Tensor], across: int, *arguments: Any, **
 
 
 class Pipeline(NamedTuple):
-    """Shared memory, and the barriers on it."""
+    """The matmul's operand stages and result tiles in shared memory, with the barriers that guard them."""
 
     left: Shared  # two tiles a stage
     right: Shared
@@ -62,7 +62,7 @@ class Pipeline(NamedTuple):
 
 @gluon.jit
 def allocate_pipeline(right: Descriptor, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Pipeline:
-    """ROWS and COLUMNS are those of a stage of the right operand."""
+    """Return a pipeline with its barriers initialised. Each stage holds [ROWS, COLUMNS] of the right operand."""
     pipeline = Pipeline(
         allocate_tiles(2 * _STAGES), gl.allocate_shared_memory(gl.bfloat16, [_STAGES, ROWS, COLUMNS], right.layout),
         allocate_tiles(8), allocate_barriers(_STAGES, 1), allocate_barriers(_STAGES, 1), allocate_barriers(2, 1),
@@ -154,7 +154,7 @@ def multiply(
     BAND: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    """Make a half of each block of the sum of left @ right, for `operands` (lefts, rights).
+    """Compute the upper or lower half of each block of the sum of left @ right, for `operands` (lefts, rights).
 
     With one left and two rights, a block has SIDE columns of left @ right^T for each.
     """

@@ -6,7 +6,7 @@ from twinops.fast.common.configs import CONSERVATIVE, Tile
 
 
 class DecodingConfig(NamedTuple):
-    """The tiles of the matmuls are for 16-bit inputs. fp32 gets a quarter of the elements."""
+    """The decoding kernels' tiles. Those of the matmuls are for 16-bit inputs; fp32 gets a quarter of the elements."""
 
     narrow: Tile  # rows and columns of a weight. Few rows give the multiprocessors enough programs
     wide: Tile  # from WIDE outputs on

@@ -249,7 +249,7 @@ def _decode_attention(
     KEYS: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """One program takes up to ROWS of the heads that share a key head."""
+    """Write o by online softmax over the cache. One program takes up to ROWS of the heads that share a key head."""
     pair, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * ROWS
     row, key_head = pair // HK, pair % HK
     length = tl.minimum(tl.maximum(tl.load(lengths + row), 0), capacity).to(tl.int32)

@@ -9,7 +9,7 @@ from twinops.fast.common.configs import CONSERVATIVE, HOPPER, Tile, for_device, 
 
 
 class ScanConfig(NamedTuple):
-    """A tile's rows are value channels and its columns key channels. Only `gradients` can split the keys."""
+    """The scan's launch settings. Tiles are value channels by key channels; only `gradients` can split the keys."""
 
     chunk: int
     forward: Tile  # also the scans that find a piece's affine map, in both directions

@@ -55,7 +55,7 @@ def _gelu_backward(
     COLUMNS: tl.constexpr,
     STEPS: tl.constexpr,
 ) -> None:
-    """`hidden` comes in holding dhidden."""
+    """Write dup and partial sums of dbias. Read dhidden from `hidden`, and overwrite it with the recomputed hidden."""
     down, column = _own_block(WIDTH, COLUMNS)
     first, dbias = down * (STEPS * ROWS), tl.zeros((ROWS, COLUMNS), tl.float32)
     own = tl.minimum(rows - first, STEPS * ROWS).to(tl.int32)

@@ -8,7 +8,7 @@ from twinops.fast.delta_rule._chunks import Chunks
 
 
 class DecayGate(NamedTuple):
-    """What turns a raw g into log decays. With no `a_log`, g holds them already."""
+    """The parameters that turn a raw g into log decays. With no `a_log`, g holds them already."""
 
     a_log: Tensor | None
     dt_bias: Tensor | None

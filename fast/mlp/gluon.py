@@ -143,7 +143,7 @@ def _differentiate(
     ACROSS: gl.constexpr,
     BAND: gl.constexpr,
 ) -> None:
-    """Shared memory is full, so gate and up come straight to registers, a tile ahead."""
+    """Write dgate, dup and hidden from each tile of dhidden. With shared memory full, gate and up load to registers."""
     dgate, dup, hidden = outputs
     next_gate, next_up = _load_pair(inputs, _corner(rows * 0, rows, ACROSS, BAND), rows, H)
     for count in range(8 * own_blocks(rows, ACROSS)):

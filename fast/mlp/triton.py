@@ -46,7 +46,7 @@ def _swiglu_backward(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`hidden` comes in holding dhidden."""
+    """Write dgate and dup. Read dhidden from `hidden`, and overwrite it with the recomputed hidden."""
     at, exists = _own_elements(rows, WIDTH, BLOCK)
     gate, up = tl.load(gate_in + at, exists).to(tl.float32), tl.load(up_in + at, exists).to(tl.float32)
     dhidden, s = tl.load(hidden + at, exists).to(tl.float32), sigmoid(gate)

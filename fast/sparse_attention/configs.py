@@ -9,7 +9,7 @@ from twinops.fast.common.configs import CONSERVATIVE, HOPPER, Tile, for_device, 
 
 
 class SparseConfig(NamedTuple):
-    """A tile's rows are BLOCK_M, the slots that a program owns, and its columns BLOCK_N, those of one step."""
+    """Sparse attention's launch settings. Tiles are BLOCK_M slots that a program owns by BLOCK_N of one step."""
 
     forward: Tile
     dq: Tile

@@ -131,13 +131,13 @@ def chunk_decay(factors: Shared) -> gl.tensor:
 
 @gluon.jit
 def decay_to_end(factors: Shared) -> gl.tensor:
-    """Return rho for each row."""
+    """Return rho, the decay from each row to the chunk's end."""
     return gl.exp2((_last(factors, HIGH) - for_rows(factors, HIGH)) + (_last(factors, LOW) - for_rows(factors, LOW)))
 
 
 @gluon.jit
 def decay_mask(factors: Shared, is_causal: gl.tensor) -> gl.tensor:
-    """Return Gamma."""
+    """Return Gamma, the decay from token j to token i of a chunk."""
     gap = (for_rows(factors, HIGH)[:, None] - for_columns(factors, HIGH)) + (
         for_rows(factors, LOW)[:, None] - for_columns(factors, LOW)
     )

@@ -220,7 +220,7 @@ def prepare_chunk(
     chunk: gl.tensor,
     L2NORM: gl.constexpr,
 ) -> None:
-    """After `store_gates`, publish `factors`, and `triangles`, which are P, A and A's residual."""
+    """Write a chunk's `factors` and `triangles` (P, A and A's residual) to shared memory. Call `store_gates` first."""
     kk = inner_products(k, k)
     if L2NORM:
         qq = inner_products(q, q)

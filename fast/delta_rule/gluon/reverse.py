@@ -92,7 +92,7 @@ class _Tiles(NamedTuple):
 
 
 class _Barriers(NamedTuple):
-    """Each completes once a chunk."""
+    """The barriers between the reverse scan's warpgroups. Each completes once a chunk."""
 
     k_loaded: Shared  # and dO
     triangles_loaded: Shared  # and the factors
@@ -117,7 +117,7 @@ def _store_term(terms: gl.tensor, TERM: gl.constexpr, term: gl.tensor) -> None:
 
 @gluon.jit
 def _fetch_first(tiles: _Tiles, barriers: _Barriers, piece: Piece, chunk: gl.tensor, sources: gl.tuple) -> None:
-    """Start loading what a chunk needs first."""
+    """Start loading a chunk's k, dO, factors and triangles."""
     k_in, do_in, triangles, factors = sources
     row, rows = chunk_rows(piece, chunk)
     mbarrier.expect(barriers.k_loaded, 4 * TILE_BYTES)

@@ -87,7 +87,7 @@ def wait_for(barriers: Shared, step: gl.tensor) -> None:
 
 @gluon.jit
 def start_errors(k_state: gl.tensor, v: Shared, factors: Shared, triangles: gl.tuple) -> gl.base_value:
-    """Start E^T. Without `v`, the values are zeros."""
+    """Start the matmuls for the transposed errors, E^T. Without `v`, the values are zeros."""
     x = k_state * -for_columns(factors, K_IN)
     if v is not None:
         x += upcast(transposed(v).load(MMA))
@@ -115,7 +115,7 @@ def _allocate_ring() -> ChunkRing:
 
 @gluon.jit
 def _load_chunks(ring: ChunkRing, piece: Piece, sources: gl.tuple, saved: gl.tuple, REVERSE: gl.constexpr) -> None:
-    """Load from k and v. In reverse, the sources are k, dO and q."""
+    """Load each chunk into the ring: k and v, or in reverse k, dO and q, with its triangles and factors."""
     triangles, factors = saved
     count = gl.cdiv(piece.length, TILE)
     for step in range(count):

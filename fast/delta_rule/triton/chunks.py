@@ -89,7 +89,7 @@ def load_last(factors: tl.tensor, FACTOR: tl.constexpr, CHUNK: tl.constexpr) -> 
 
 @triton.jit
 def decay_mask(high: tl.tensor, low: tl.tensor) -> tl.tensor:
-    """Return Gamma."""
+    """Return Gamma, the decay from token j to token i of a chunk."""
     token = tl.arange(0, high.shape[0])
     gap = (high[:, None] - high[None, :]) + (low[:, None] - low[None, :])
     return tl.exp2(tl.where(token[:, None] >= token[None, :], gap, float("-inf")))
@@ -97,7 +97,7 @@ def decay_mask(high: tl.tensor, low: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def decay_to_end(factors: tl.tensor, high: tl.tensor, low: tl.tensor, CHUNK: tl.constexpr) -> tl.tensor:
-    """Return rho."""
+    """Return rho, the decay from each token to the chunk's end."""
     return tl.exp2((load_last(factors, HIGH, CHUNK) - high) + (load_last(factors, LOW, CHUNK) - low))
 
 

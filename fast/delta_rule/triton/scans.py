@@ -154,7 +154,7 @@ def scan_forward(
     BLOCK_V: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    """Scan forward, in one of three modes.
+    """Scan a piece forward in time, and write its outputs, its states for the backward, or its affine map.
 
     With `result` alone, write O to it. With `states` too, for the backward, write E to `result` and each chunk's S to
     `states`. With neither, write each piece's N to `boundary_states` and M to `maps`; for M, the identity follows the

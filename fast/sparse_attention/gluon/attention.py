@@ -153,7 +153,7 @@ def _before_the_next_wait(p: gl.tensor, ring: TileRing, turn: gl.tensor) -> gl.t
 
 @gluon.jit
 def _attend(ring: TileRing, own: Own, tensors: gl.tuple, scale: gl.tensor, MASKED: gl.constexpr) -> None:
-    """Each step's softmax runs while the values of the step before it are added."""
+    """Write a run's o and softmax stats. Each step's softmax overlaps the previous step's matmul with the values."""
     q, gate, coarse, o, o_residual, row_maxes, log_sums = tensors
     queries = gl.convert_layout(_gather(q, own, _tokens(own, _SECTORS)), LEFT)
     steps = gl.load(own.steps)

@@ -37,7 +37,7 @@ _WARPGROUP = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
 
 class TileRing(NamedTuple):
-    """The stages, and a barrier of each kind for each tile."""
+    """A ring buffer of loaded tiles in shared memory, with a `full` and a `free` barrier for each."""
 
     tiles: Shared
     stats: Shared  # the queries' lse beside the first tile, and their delta beside the second
@@ -47,7 +47,7 @@ class TileRing(NamedTuple):
 
 
 class Sources(NamedTuple):
-    """Where a program's steps come from."""
+    """A program's list of steps, and what locates their tiles in global memory."""
 
     listed: gl.tensor
     corners: gl.tensor
