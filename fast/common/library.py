@@ -8,6 +8,8 @@ from torch import Tensor
 from twinops.fast.backends import older_architecture
 from twinops.reference._common import upcast
 
+_LARGEST_BLAS_STRIDE = 2**31 - 1
+
 
 def as_outputs(like: Tensor, *results: Tensor | None) -> list[Tensor]:
     """Return the results as a library op must: contiguous tensors that share no memory. None becomes an empty one."""
@@ -36,6 +38,16 @@ def none_if_absent(gradients: list[Tensor], *inputs: Tensor | None) -> list[Tens
 def for_every_input(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
     """Return what a backward must: the gradients of the op's first inputs, and None for each of the others."""
     return gradients + (None,) * (len(ctx.needs_input_grad) - len(gradients))
+
+
+def for_blas(x: Tensor) -> Tensor:
+    """Return x, copied if a stride is beyond cuBLAS's 32 bits. torch's matmuls pass such a stride on, and fail."""
+    return x if x.is_contiguous() or all(stride <= _LARGEST_BLAS_STRIDE for stride in x.stride()) else x.contiguous()
+
+
+def gradient_for_blas(dy: Tensor) -> Tensor:
+    """Return `for_blas(dy)` in an autograd.Function's backward. A compiled one lays dy out itself, and may not ask."""
+    return dy if torch.compiler.is_compiling() else for_blas(dy)
 
 
 @torch.compiler.assume_constant_result

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from twinops.fast.backends import running
 from twinops.fast.common.dispatch import custom_op
-from twinops.fast.common.library import empty_upcast, for_every_input
+from twinops.fast.common.library import empty_upcast, for_blas, for_every_input
 from twinops.reference._arguments import check_labels
 
 
@@ -27,7 +27,7 @@ def cross_entropy(
     with running(backend, "cross_entropy", x) as module:
         labels = torch.where(labels != ignore_index, labels.long(), -1)
         gradients = dx if want_dx else None, dweight if want_dweight else None
-        return module.forward(x, weight.to(x.dtype), labels, *gradients).sum(), dx, dweight
+        return module.forward(x, for_blas(weight.to(x.dtype)), labels, *gradients).sum(), dx, dweight
 
 
 @cross_entropy.register_fake

@@ -117,10 +117,10 @@ def _differentiate_by_reference(op: Any, definition: Callable[..., Any], *option
     def differentiate(ctx: Any, upstream: Tensor | list[Tensor]) -> tuple[Tensor | None, ...]:
         saved = zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
         inputs = [x.detach().requires_grad_() if is_wanted else x for x, is_wanted in saved]
-        with torch.enable_grad():
-            outputs = definition(*inputs, **ctx.options)
+        with torch.enable_grad():  # on contiguous tensors, since cuBLAS takes no stride beyond 32 bits
+            outputs = definition(*(None if x is None else x.contiguous() for x in inputs), **ctx.options)
         pairs = [(outputs, upstream)] if isinstance(upstream, Tensor) else zip(outputs, upstream, strict=True)
-        ys, dys = zip(*((y, dy) for y, dy in pairs if y is not None and y.requires_grad), strict=True)
+        ys, dys = zip(*((y, dy.contiguous()) for y, dy in pairs if y is not None and y.requires_grad), strict=True)
         leaves = [x for x, is_wanted in zip(inputs, ctx.needs_input_grad, strict=False) if is_wanted]
         found = iter(torch.autograd.grad(ys, leaves, dys))
         return tuple(next(found) if is_wanted else None for is_wanted in ctx.needs_input_grad)

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu, softplus
 
-from twinops.fast.common.library import matmul
+from twinops.fast.common.library import for_blas, matmul
 from twinops.fast.common.steps import step
 from twinops.reference._common import upcast
 from twinops.reference.gated_delta_rule import L2_NORM_EPS
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, swiglu: bool, y: Tensor) -> None:
-    y.copy_(_activate(matmul(x, weight.T), bias, swiglu))
+    y.copy_(_activate(matmul(for_blas(x), for_blas(weight).T), bias, swiglu))
 
 
 @step(varying=1)
@@ -68,7 +68,7 @@ def _update(
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, lengths: Tensor, o: Tensor) -> None:
-    o.copy_(_attend(q, k, v, lengths))
+    o.copy_(_attend(for_blas(q), for_blas(k), v, lengths))
 
 
 @step(varying=4)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from twinops.fast.backends import running
 from twinops.fast.common.dispatch import custom_op
-from twinops.fast.common.library import as_outputs
+from twinops.fast.common.library import as_outputs, for_blas, gradient_for_blas
 from twinops.reference._common import without_autocast
 
 
@@ -58,6 +58,7 @@ class _MLP(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x, up_weight, down_weight, up), wanted = ctx.saved_tensors, ctx.needs_input_grad
+        dy = gradient_for_blas(dy)
         with without_autocast(x):
             dup, dup_bias, hidden = _hidden_gradients(dy, down_weight, up, ctx.backend)
             ddown = dy.T @ hidden if wanted[3] else None
@@ -67,6 +68,7 @@ class _MLP(torch.autograd.Function):
 
 
 def mlp(backend: str, *operands: Tensor) -> Tensor:
+    operands = tuple(map(for_blas, operands))
     x, up_weight, up_bias, down_weight, down_bias = operands
     with without_autocast(x):
         if torch.is_grad_enabled() and any(one.requires_grad for one in operands):

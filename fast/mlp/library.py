@@ -10,7 +10,7 @@ from torch import Tensor
 
 from twinops.fast.backends import GLUON, backend_name, running
 from twinops.fast.common.dispatch import custom_op
-from twinops.fast.common.library import as_outputs
+from twinops.fast.common.library import as_outputs, for_blas, gradient_for_blas
 from twinops.fast.mlp.configs import can_fuse
 from twinops.fast.projections.torch import projection_gradients
 from twinops.reference._common import without_autocast
@@ -101,10 +101,11 @@ class _Down(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None, None]:
-        return dy, None, None
+        return gradient_for_blas(dy), None, None
 
 
 def mlp(x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor, backend: str) -> Tensor:
+    x, gate_weight, up_weight, down_weight = map(for_blas, (x, gate_weight, up_weight, down_weight))
     with without_autocast(x):
         if torch.is_grad_enabled() and any(one.requires_grad for one in (x, gate_weight, up_weight, down_weight)):
             return _Down.apply(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from twinops.fast.backends import GLUON, backend_name, running
 from twinops.fast.common.dispatch import custom_op
+from twinops.fast.common.library import for_blas, gradient_for_blas
 from twinops.reference._common import without_autocast
 
 # A matmul with this few outputs takes as long as reading its input, so several take no longer than one.
@@ -24,8 +25,8 @@ def shared_projections(x: Tensor, weights: Sequence[Tensor], backend: str) -> tu
     """Return x [..., D] @ weight.T for each weight. The results of the narrow ones are columns of one tensor."""
     with without_autocast(x):
         narrow = [weight.to(x.dtype) for weight in weights if len(weight) <= NARROW]
-        others = [weight for weight in weights if len(weight) > NARROW]
-        operands = x.reshape(-1, x.shape[-1]), *([torch.cat(narrow)] if narrow else []), *others
+        others = [for_blas(weight) for weight in weights if len(weight) > NARROW]
+        operands = for_blas(x.reshape(-1, x.shape[-1])), *([torch.cat(narrow)] if narrow else []), *others
         # With nothing to differentiate, Dynamo would take the x of some calls of `_Matmuls` for its ctx.
         differentiated = torch.is_grad_enabled() and any(one.requires_grad for one in operands)
         results = list(_Matmuls.apply(backend, *operands) if differentiated else _matmuls(*operands))
@@ -106,4 +107,5 @@ class _Matmuls(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
+        dys = tuple(map(gradient_for_blas, dys))
         return None, *projection_gradients(dys, x, weights, ctx.needs_input_grad[1:], ctx.backend)
