@@ -41,13 +41,14 @@ class RegisteredOp(NamedTuple):
 
 REGISTERED: dict[str, RegisteredOp] = {}
 
-# The last two are no fields, so `fields(Ops)` lists only ops. `dataclasses.replace` still passes them on.
+# The last three are no fields, so `fields(Ops)` lists only ops. `dataclasses.replace` still passes them on.
 _Fields: Any = make_dataclass(
     "_Fields",
     [
         *((name, Callable[..., Any], field(default=op.reference)) for name, op in OPS.items()),
         ("by_name", InitVar[Mapping[str, Any] | None], field(default=None, kw_only=True)),
         ("unfused", InitVar[tuple[str, ...] | None], field(default=None, kw_only=True)),
+        ("outside", InitVar[frozenset[str] | None], field(default=None, kw_only=True)),
     ],
     frozen=True,
     eq=False,
@@ -60,10 +61,12 @@ class Ops(_Fields):
 
     `Ops()` holds the references, and `Ops.parse` mixes backends as `--ops` does. `unfused` names the fused ops whose
     parts a model must call instead, because a part was given here or to `dataclasses.replace`, or was pinned.
+    `outside` names the ops that a user's function serves. A bundle that only wraps another is given that one's.
     """
 
     def __init__(self, *args: Any, **functions: Any) -> None:
         source, unfused = functions.pop("by_name", None) or {}, functions.pop("unfused", None)
+        outside = functions.pop("outside", None)
         if source or unfused is None:
             given = dict(zip(OP_NAMES, args, strict=False)) | functions
             changed = {op for op, function in given.items() if op not in source or function is not source[op]}
@@ -74,7 +77,11 @@ class Ops(_Fields):
         registered |= {name: functions.pop(name) for name in registered.keys() & functions.keys()}
         super().__init__(*args, **functions)
         by_name = {op: getattr(self, op) for op in OPS} | registered
-        for name, value in {**registered, "by_name": by_name, "unfused": tuple(sorted(unfused))}.items():
+        if source or outside is None:
+            wrappers = {op for op, function in source.items() if function is by_name[op]} - {*(outside or ())}
+            outside = {op for op, function in by_name.items() if not _is_ours(op, function)} - wrappers
+        derived = {"by_name": by_name, "unfused": tuple(sorted(unfused)), "outside": frozenset(outside)}
+        for name, value in (registered | derived).items():
             object.__setattr__(self, name, value)
 
     __signature__ = inspect.signature(_Fields)
@@ -95,6 +102,11 @@ class Ops(_Fields):
     def __deepcopy__(self, memo: dict[int, Any]) -> "Ops":
         # A copied model (an EMA, a teacher) keeps the same functions, and so the same gate.
         return self
+
+
+def _is_ours(op: str, function: Callable[..., Any]) -> bool:
+    """Return whether a function is twinops' own reference for the op, or one of its fast ops."""
+    return op in OPS and (function is OPS[op].reference or isinstance(getattr(function, "__self__", None), FastOps))
 
 
 def _fused_around(chosen: set[str]) -> set[str]:

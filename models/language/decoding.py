@@ -108,8 +108,9 @@ class _Reader(NamedTuple):
 
 
 class Decoder:
-    """Continues up to `batch_size` prompts at a time. On a GPU, each step is a CUDA graph unless a module has a hook.
+    """Continues up to `batch_size` prompts at a time. On a GPU, each step is a CUDA graph.
 
+    Steps run without one if a module has a hook, or if they call an op of the user's, which may wait for the GPU.
     It computes in `dtype`: by default that of any autocast around this call, and else the model's own. It keeps a copy
     of the linear layers' weights, so make a new one after the model has changed.
     """
@@ -124,10 +125,10 @@ class Decoder:
         require(
             dtype == weight.dtype or is_autocast, f"to decode in {dtype}, first convert the model with .to({dtype})"
         )
-        self._model, self._twin = model, for_decoding(model, dtype)
+        self._uncapturable = set[str]()  # filled by the eager steps before a capture
+        self._model, self._twin = model, for_decoding(model, dtype, self._uncapturable)
         self._dtype, self._batch_size, self._on_gpu = dtype, batch_size, weight.is_cuda
-        # A scan that the user chose may wait for the GPU.
-        self._graphed = cuda_graph and weight.is_cuda and "decode_delta_rule" not in model.ops.unfused
+        self._graphed = cuda_graph and weight.is_cuda
         self._graphed &= not (has_any_global_hook() or any(map(has_hooks, model.modules())))
         self._idle: list[Stepper] = []  # the last call's, with its graphs
 
@@ -191,7 +192,9 @@ class Decoder:
         count = min(len(waiting), self._batch_size)
         # It is taken, and not shared, since two streams may be read in turn.
         stepper, self._idle = next((one for one in self._idle if one.rows == count), None), []
-        stepper = stepper or Stepper(self._model, self._twin, self._dtype, count, sampler, self._graphed)
+        stepper = stepper or Stepper(
+            self._model, self._twin, self._dtype, count, sampler, self._graphed, self._uncapturable
+        )
         stepper.use(sampler)
         rows: list[_Request | None] = [None] * count
         queued = self._queue(stepper, rows, waiting)

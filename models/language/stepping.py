@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,24 @@ from twinops.models.layers import DecodeLinear, is_plain_linear, is_unwrapped
 from twinops.ops import Ops
 
 SAMPLED = -1  # in place of an input token: the row's last sample
+# The ops whose references and fast forms, as a step calls them, never wait for the GPU.
+CAPTURABLE = frozenset({
+    "decode_linear", "decode_delta_rule", "decode_attention", "rms_norm", "add_rms_norm", "gated_rms_norm", "rotary",
+    "causal_conv1d_step", "gated_delta_rule", "kimi_delta_attention",
+})  # fmt: skip
+
+
+class _WatchedOps:
+    """A module's `Ops`, which adds to `uncapturable` each op that is taken from it and may wait for the GPU."""
+
+    def __init__(self, ops: Ops, uncapturable: set[str]) -> None:
+        self._ops, self._uncapturable = ops, uncapturable
+
+    def __getattr__(self, name: str) -> Any:
+        ops = object.__getattribute__(self, "_ops")  # which a copy lacks at first
+        if name in ops.by_name and (name in ops.outside or name not in CAPTURABLE):
+            self._uncapturable.add(name)
+        return getattr(ops, name)
 
 
 class _DecodeSwiGLU(nn.Module):
@@ -27,23 +45,28 @@ class _DecodeSwiGLU(nn.Module):
         return self.down_proj(self.gate_proj(x, self.up_proj, swiglu=True))
 
 
-def for_decoding(model: LanguageModel, dtype: torch.dtype) -> LanguageModel:
-    """Return a twin for steps of one token, whose linear layers are `DecodeLinear`. It shares all else."""
-    twin = _twin(model, model.ops, dtype)
-    twin.lm_head = DecodeLinear(model._head(), None, model.ops, dtype)
+def for_decoding(model: LanguageModel, dtype: torch.dtype, uncapturable: set[str]) -> LanguageModel:
+    """Return a twin for steps of one token, whose linear layers are `DecodeLinear`. It shares all else.
+
+    As it runs, it adds to `uncapturable` the ops that it calls and that a CUDA graph may not be able to hold.
+    """
+    ops = cast(Ops, _WatchedOps(model.ops, uncapturable))
+    twin = _twin(model, ops, dtype, uncapturable)
+    twin.lm_head = DecodeLinear(model._head(), None, ops, dtype)
     return twin
 
 
-def _twin(module: Any, ops: Ops, dtype: torch.dtype) -> Any:
+def _twin(module: Any, ops: Ops, dtype: torch.dtype, uncapturable: set[str]) -> Any:
     if module is None:
         return None
     if is_plain_linear(module):
         return DecodeLinear(module.weight, module.bias, ops, dtype)
-    children = {name: _twin(child, ops, dtype) for name, child in children_of(module).items()}
+    children = {name: _twin(child, ops, dtype, uncapturable) for name, child in children_of(module).items()}
     if type(module) is SwiGLU and is_unwrapped(module) and all(map(is_plain_linear, module.children())):
         return _DecodeSwiGLU(**children)
     twin = copy.copy(module)
     replace_children(twin, children)
+    vars(twin).update({name: _WatchedOps(x, uncapturable) for name, x in vars(twin).items() if isinstance(x, Ops)})
     return twin
 
 
@@ -58,8 +81,10 @@ class Stepper:
         rows: int,
         sampler: TokenSampler,
         graphed: bool,
+        uncapturable: set[str],
     ) -> None:
         self._model, self._twin, self._dtype, self._sampler, self._graphed = model, twin, dtype, sampler, graphed
+        self._uncapturable = uncapturable  # the twin adds to it
         self.rows, self._device, self._capacity = rows, next(model.parameters()).device, 0
         self._layers = [StaticLayerCache() for _ in model.blocks]
         self._graphs: list[torch.cuda.CUDAGraph] = []  # the next one to replay first
@@ -103,7 +128,7 @@ class Stepper:
             steps = torch.tensor(inputs, dtype=torch.float64, device=self._device)
             for given, sample in zip(steps, samples, strict=True):
                 self._inputs.copy_(given)
-                if self._graphed and self._is_warm:
+                if self._graphed and self._is_warm and not self._uncapturable:
                     self._graphs = self._graphs or self._capture()
                     self._graphs[0].replay()
                     self._graphs.reverse()

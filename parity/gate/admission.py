@@ -136,7 +136,7 @@ class Gate:
         self._called_references: set[str] = set()
         references = {op: self._noting(op) for op in parse_choice(choice) if op not in self._certifiers}
         guarded = {op: self._guard(certifier) for op, certifier in self._certifiers.items()}
-        self.ops = Ops(**references, **guarded, unfused=unguarded.unfused)
+        self.ops = Ops(**references, **guarded, unfused=unguarded.unfused, outside=unguarded.outside)
 
     @contextmanager
     def admitting(self, *, ranges: bool = False) -> Iterator[None]:

@@ -61,9 +61,10 @@ class FirstUse:
 
     def __init__(self, choice: str, log: Callable[[str], None] | None = None) -> None:
         backends = parse_choice(choice)
-        unfused = Ops.parse(choice).unfused  # which also refuses a misnamed kernel before the first forward pass
+        parsed = Ops.parse(choice)  # which also refuses a misnamed kernel before the first forward pass
         self._choice, self._log, self._gates = choice, log, dict[str, Gate]()
-        self.ops = Ops(**{op: self._by_device(op, backend) for op, backend in backends.items()}, unfused=unfused)
+        functions = {op: self._by_device(op, backend) for op, backend in backends.items()}
+        self.ops = Ops(**functions, unfused=parsed.unfused, outside=parsed.outside)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FirstUse":
         return self  # as its `ops` are

@@ -87,7 +87,8 @@ class Taps:
     @serving.setter
     def serving(self, ops: Ops) -> None:
         self._serving = ops
-        object.__setattr__(self.ops, "unfused", ops.unfused)  # the models keep `self.ops`
+        for name in ("unfused", "outside"):
+            object.__setattr__(self.ops, name, getattr(ops, name))  # the models keep `self.ops`
 
     @property
     def is_tracing(self) -> bool:
