@@ -14,7 +14,7 @@ from twinops.errors import UsageError
 from twinops.models.fp8 import use_fp8
 from twinops.models.layers import Linear
 from twinops.parity import Gate
-from twinops.parity.gate.fp8_matmuls import FP8Check
+from twinops.parity.gate.fp8_matmuls import FP8Check, runs_fp8_kernels
 from twinops.parity.guard.step import Rerun, TappedModel, TrainingStep
 from twinops.parity.guard.tracing import Observer
 from twinops.train.config import FREE, LoopConfig
@@ -90,8 +90,10 @@ class Trainer:
         seed_default_generators(self.device, config.seed, "build")
         with ranks.together(patient=True):
             self.parts = recipe.build(self.taps.ops, self.device, resuming=resuming)
+        on_kernels = runs_fp8_kernels(config.ops, self.device)
+        self._fp8_check = FP8Check(self.compile_check.entries, gradients=True, on_kernels=on_kernels, log=log)
         if self.execution.fp8:
-            use_fp8(self.parts.blocks, FP8Check(self.compile_check.entries, gradients=True, log=log))
+            use_fp8(self.parts.blocks, self._fp8_check)
         self._updater = Updater(
             config, self.parts, self.mesh, self.device, recipe._submodule_at, self.execution.compile
         )
@@ -181,6 +183,7 @@ class Trainer:
     def use_ops(self, choice: str) -> None:
         """Switch to another choice of ops from the next step on. Its calls are certified afresh."""
         self._ops.switch_to(choice)
+        self._fp8_check.on_kernels = runs_fp8_kernels(choice, self.device)
         self._admitted.clear()
         self._compiled.clear()
         self._fitted.clear()

@@ -12,6 +12,7 @@ from twinops import fast, reference
 from twinops.errors import UsageError, require_known
 from twinops.fast.backends import COMPILED, UNCOMPILED, explain_backend
 from twinops.fast.decoding.library import states_written_to as states_written_to
+from twinops.fast.fp8.library import fp8_layers as fp8_layers
 from twinops.fast.op import OPS, FastOps
 from twinops.outside import OUTSIDE, OutsideKernel, is_outside, load_function, source_of
 from twinops.reference import rotary_tables, video_rotary_tables

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, silu
 
 from twinops.models._settings import MAX_SIZE, Depth, Dim, Flag, Scale, require, unsupported
+from twinops.models.fp8 import apply_each, can_fuse
 from twinops.models.groups import Group
 from twinops.models.layers import NormWeight, compute_dtype, is_plain_linear, is_unwrapped, upcast
 from twinops.models.video.attention import Grid, Span, VideoAttention, VideoLayout, attend, attend_causally
@@ -114,13 +115,14 @@ class _SelfAttention(_Attention):
     def forward(
         self,
         x: Tensor,
-        gate: Tensor | None,
+        to_gate: nn.Module | None,
         attention: VideoAttention,
         layout: VideoLayout,
         cached: Sequence[Span] | None,
     ) -> tuple[Tensor, Span | None]:
-        q, k = self._rotated(self.to_q(x), self.norm_q, layout), self._rotated(self.to_k(x), self.norm_k, layout)
-        gate, v = None if gate is None else self.split_heads(gate), self.split_heads(self.to_v(x))
+        *gates, q, k, v = apply_each(x, *([] if to_gate is None else [to_gate]), self.to_q, self.to_k, self.to_v)
+        q, k = self._rotated(q, self.norm_q, layout), self._rotated(k, self.norm_k, layout)
+        gate, v = self.split_heads(gates[0]) if gates else None, self.split_heads(v)
         if cached is None:
             return self.to_out[0](attend(self.ops, attention, layout, q, k, v, gate).flatten(2)), None
         o, span = attend_causally(self.ops, attention, layout, q, k, v, cached)
@@ -242,8 +244,7 @@ class _Block(nn.Module):
         shift, scale, attn_gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + modulation).unbind(2)
         frames = _Frames(x, modulation.shape[1], layout)
         h, _ = frames.norm(self.ops, self.eps, x, 1 + scale, shift)
-        vsa_gate = None if self.to_gate_compress is None else self.to_gate_compress(h)
-        h, span = self.attn1(h, vsa_gate, self.attention, layout, cached)
+        h, span = self.attn1(h, self.to_gate_compress, self.attention, layout, cached)
         if self.norm2 is None:
             h = x = frames.add(x, h, attn_gate)
         else:
@@ -259,12 +260,16 @@ class _Block(nn.Module):
         not from the layer's output, which would have to be kept or computed again.
         """
         up, down, dtype = self.ffn.net[0].proj, self.ffn.net[2], compute_dtype(h)
-        if not (is_unwrapped(self.ffn) and is_plain_linear(up) and is_plain_linear(down)):
+        in_fp8 = can_fuse(h, up, down)
+        if not (is_unwrapped(self.ffn) and (in_fp8 or (is_plain_linear(up) and is_plain_linear(down)))):
             return frames.add(x, self.ffn(h), gate)
         folds = gate.requires_grad and gate.shape[:2] == (1, 1)
         last = (gate.view(-1, 1) * down.weight, gate.view(-1) * down.bias) if folds else (down.weight, down.bias)
         # Cast here, so that the call has one signature whether or not the pass has gradients.
-        h = self.ops.gelu_mlp(*(one.to(dtype) for one in (h, up.weight, up.bias, *last)))
+        if in_fp8:
+            (h,) = up.fused(h, (up.weight, up.bias, *(one.to(down.weight.dtype) for one in last)), gelu=True)
+        else:
+            h = self.ops.gelu_mlp(*(one.to(dtype) for one in (h, up.weight, up.bias, *last)))
         return (x + h).to(x.dtype) if folds else frames.add(x, h, gate)
 
 

@@ -33,13 +33,14 @@ def _kernels_in(files, language):
 
 
 FUSED_LOSS = _kernels_in("cross_entropy/_fused.py", "triton")  # these run only in bf16, with Hopper's table
+FP8 = _kernels_in("fp8/triton.py", "triton")  # only on Hopper, and for no op
 # Sparse attention's Gluon backend has tests of its own.
 SPARSE, SPARSE_PLANNING = (_kernels_in("sparse_attention/gluon/*.py", language) for language in ("gluon", "triton"))
 
 
 def kernel_names(language="triton"):
     """Return the name of every kernel in triton or gluon that the host can launch, except those above."""
-    names = _kernels_in("*.py", language) - FUSED_LOSS - SPARSE - SPARSE_PLANNING
+    names = _kernels_in("*.py", language) - FUSED_LOSS - FP8 - SPARSE - SPARSE_PLANNING
     assert len(names) >= {"triton": 25, "gluon": 7}[language], names
     return names
 

@@ -21,6 +21,7 @@ from twinops.fast.conv import triton as conv
 from twinops.fast.cross_entropy import triton as cross_entropy
 from twinops.fast.delta_rule import triton as delta_rule
 from twinops.fast.delta_rule._chunks import ScanCall
+from twinops.fast.fp8 import triton as fp8
 from twinops.fast.kda import triton as kda
 from twinops.fast.kda._call import DecayGate
 from twinops.fast.norm import triton as norm
@@ -89,6 +90,13 @@ def has_broken_descriptor(sass):
     low = r"UIADD3 UR\d+, (UP\d), (UR\d+), 0x\w+, URZ ?;"
     high = r"UIADD3\.X UR\d+, \2, (?:0x40000040|-0x7fffffe0|-0x3ffffff0), URZ, \1"
     return re.search(rf"{low}(?:(?!\1,|\2,).)*?{high}", sass, re.DOTALL) is not None
+
+
+def has_shared_conversion(ptx):
+    """Return whether a pair of FP8 numbers is packed into a word and also read alone, which ptxas 12 can get wrong."""
+    pairs = re.findall(r"cvt\.rn\.satfinite\S+\s+(%rs\d+)", ptx)
+    packed = {pair for word in re.findall(r"mov\.b32\s+%r\d+, \{(%rs\d+), (%rs\d+)\}", ptx) for pair in word}
+    return any(len(re.findall(rf"{pair}\b", ptx)) > 2 for pair in packed.intersection(pairs))
 
 
 def launch_scan(dtype, keys, values, *, group=1, packed=True, tokens=256, states=True, by_channel=False):
@@ -161,6 +169,9 @@ def launch_every_entry():
     weight = torch.empty(1024, 1024, requires_grad=True)
     KERNELS.swiglu_mlp(x, weight, weight, weight).backward(x)
     KERNELS.gelu_mlp(x, weight, weight[0], weight, weight[0]).backward(x)
+    if is_tuned(CPU):
+        fp8.cast(weight, weight, None, torch.float8_e4m3fn, transposed=True, sums=False)
+        fp8.cast(x[0], x[0], x[0], torch.float8_e5m2, transposed=True, sums=True)
     launch_decoding(torch.bfloat16)
     launch_decoding(torch.float32)
     logits, labels = torch.empty(8, 32000), torch.zeros(8, dtype=torch.int64)
@@ -176,5 +187,6 @@ if __name__ == "__main__":
     for kernel in dict.fromkeys(compiled):
         races = has_buffer_race(kernel.asm["ttgir"])
         broken = "wgmma" in kernel.asm["ptx"] and has_broken_descriptor(disassemble(kernel))
+        broken |= has_shared_conversion(kernel.asm["ptx"])
         facts = {"races": races, "broken": broken, "prefetches": "copy_global_to_local" in kernel.asm["ttgir"]}
         print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, **facts}))

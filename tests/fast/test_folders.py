@@ -39,7 +39,7 @@ def test_each_way_to_bind_a_name_is_seen(source):
 
 def test_every_op_with_kernels_has_a_launch_table():
     with_kernels = {op.entry.__module__.rpartition(".")[2] for op in OPS.values() if "triton" in op.kernel_backends}
-    assert set(configs.launch_tables()) == with_kernels and len(with_kernels) >= 7
+    assert set(configs.launch_tables()) == with_kernels | {"fp8"} and len(with_kernels) >= 7
 
 
 def test_an_untuned_gpu_gets_the_conservative_entries(monkeypatch):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.fast.interpreter import FUSED_LOSS, kernel_names, require_triton
+from tests.fast.interpreter import FP8, FUSED_LOSS, kernel_names, require_triton
 from twinops.fast.common import configs
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -34,7 +34,7 @@ def test_every_kernel_is_launched_with_its_own_arguments(offline, tuned, monkeyp
     monkeypatch.setattr(offline.JITFunction, "run", bind)
     monkeypatch.setattr("twinops.fast.common.launching.has_launch_hooks", lambda: True)  # so every launch calls it
     offline.launch_every_entry()
-    assert launched == kernel_names() | (FUSED_LOSS if tuned else set())
+    assert launched == kernel_names() | (FUSED_LOSS | FP8 if tuned else set())
 
 
 @pytest.mark.slow
@@ -66,3 +66,10 @@ def test_the_race_detector(offline, buffers, pending, races):
 def test_the_descriptor_detector(offline, high, broken):
     sass = f"UIADD3 UR4, UP0, UR17, 0x20, URZ;\nNOP;\nUIADD3.X UR5, {high}, -0x3ffffff0, URZ, UP0, !UPT;"
     assert offline.has_broken_descriptor(sass) == broken
+
+
+@pytest.mark.parametrize("other_use", ["", "shr.u16 %rs3, %rs1, 8;"])
+def test_a_conversion_that_both_layouts_use_is_found(offline, other_use):
+    converts = (f"cvt.rn.satfinite.e4m3x2.f32 %rs{n}, %r1, %r2;" for n in (1, 12))
+    ptx = "\n".join([*converts, other_use, "mov.b32 \t%r3, {%rs1, %rs12};"])
+    assert offline.has_shared_conversion(ptx) == bool(other_use)

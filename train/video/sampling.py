@@ -22,7 +22,7 @@ from twinops.models.video.experts import LOW
 from twinops.ops import Ops
 from twinops.parity import Gate
 from twinops.parity.gate.compiled_blocks import CompileCheck
-from twinops.parity.gate.fp8_matmuls import FP8Check
+from twinops.parity.gate.fp8_matmuls import FP8Check, runs_fp8_kernels
 from twinops.parity.guard.tracing import Taps
 from twinops.train.config import Count, Integer, NonNegative, Positive
 from twinops.train.step.execution import autocast_on, should_compile
@@ -237,7 +237,8 @@ class Sampler:
         """Take the model, and compile its blocks. With `fp8`, their large matmuls run in FP8."""
         self._model = model
         if fp8:
-            use_fp8(model.layers, FP8Check([], gradients=False, log=self._say))
+            on_kernels = runs_fp8_kernels(self._gate.choice, self._device)
+            use_fp8(model.layers, FP8Check([], gradients=False, on_kernels=on_kernels, log=self._say))
         if self._compiles:
             ungated, exchanges = partial(Ops.parse, self._gate.choice), model.sequence.size > 1
             self.compile_check = CompileCheck(self._taps.served_by, ungated, exchanges=exchanges, log=self._say)
