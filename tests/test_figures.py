@@ -10,7 +10,7 @@ from twinops.bench.workloads import WORKLOADS
 from twinops.cli.bench import _table
 
 DOCS = Path(__file__).parents[1] / "docs"
-REPORT = {"rows": [row for path in DOCS.glob("performance*.json") for row in json.loads(path.read_bytes())["rows"]]}
+REPORT = json.loads((DOCS / "performance.json").read_bytes())
 
 
 def test_the_manuals_tables_of_ops_are_the_measured_ones():
