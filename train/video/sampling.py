@@ -293,9 +293,8 @@ class Sampler:
     @property
     def _graphs(self) -> bool:
         """Whether a CUDA graph can hold a call: it has no streamed weights, no other rank and no outside kernel."""
-        is_ours = not any(":" in backend for backend in self._gate.backends.values())
         is_whole = self.caches_text and self._model.sequence.size == 1
-        return self._device.type == "cuda" and self._compiles and is_ours and is_whole
+        return self._device.type == "cuda" and self._compiles and is_whole and not self._gate.ops.outside
 
     def _checked(self, latent: Tensor) -> Tensor:
         if self.compile_check is not None and self.compile_check.is_unsure and latent.isfinite().all():
