@@ -33,7 +33,7 @@ _MARGIN_SHARE, _MARGIN_GIB = 0.1, 2
 # The share of the budget that a plan which offloads may fill. Offloading a little more costs next to no time.
 _FILL = 0.95
 # A fused kernel holds all its inputs and outputs at once. So a compiled block may hold this many more of its largest
-# tensor than the uncompiled one that is measured. Wan 14B with a LoRA on its MLP held 3.8 more.
+# pointwise result than the uncompiled one that is measured. Wan 14B with a LoRA on its MLP holds 2.4 more.
 _FUSED_TENSORS = 4
 
 Plan = tuple[int, ...]  # each block's index of `LEVELS`
@@ -196,9 +196,8 @@ class MemoryPlanner:
         # From the second on, the gradients are there from the start.
         footprint, blocks = self._measure(partial(passes, min(micro_batches, 2))), self._parts.blocks
         fixed, weights = self._fixed_bytes(micro_batches), self.offloader.weights if self.offloader else None
-        fixed += (
-            _FUSED_TENSORS * footprint.largest * (self._execution.compile and self._execution.device.type == "cuda")
-        )
+        if self._execution.compile and self._execution.device.type == "cuda":
+            fixed += _FUSED_TENSORS * footprint.largest
         choices = [(self._plans[0], one) for one in offloads_for(weights.blocks, len(blocks))] if weights else []
         choices += [(plan, Offload()) for plan in self._plans]
         # Blocks that this step has left out, such as another expert's, may have the larger half of a plan.

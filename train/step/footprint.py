@@ -36,7 +36,8 @@ class LiveBytes(TorchDispatchMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self._device, self._counted = device, set[int]()
-        self.now = self.peak = self.largest = 0
+        self.now = self.peak = 0
+        self.largest = 0  # of the results of pointwise ops, which a compiler would fuse
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -45,7 +46,7 @@ class LiveBytes(TorchDispatchMode):
             if key not in given and key not in self._counted:
                 self._counted.add(key)
                 self.now += storage.nbytes()
-                self.largest = max(self.largest, storage.nbytes())
+                self.largest = max(self.largest, storage.nbytes() * (torch.Tag.pointwise in op.tags))
                 weakref.finalize(storage, self._free, key, storage.nbytes())
         self.peak = max(self.peak, self.now)
         return result
@@ -75,7 +76,7 @@ class Footprint:
         self._was_offloaded = bool(offloader and offloader.offloaded)
         self._stages: list[_Stage] = []
         self._extras: dict[Hashable, list[int]] = {}
-        self.largest = 0  # the bytes of the largest tensor that a block's forward pass makes
+        self.largest = 0  # the bytes of the largest tensor that a pointwise op makes in a block
 
     @property
     def blocks(self) -> set[int]:

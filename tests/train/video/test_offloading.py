@@ -438,12 +438,14 @@ def test_a_budget_turns_on_expandable_segments_unless_the_user_has_settings(own,
     assert given_settings == ["expandable_segments:True"] * (not own)
 
 
-def test_the_largest_tensor_of_a_block_is_its_mlps():
-    trainer = trainer_for("wan-tiny", *LORA, "memory_budget=1", "model.ffn_dim=20000")
+@pytest.mark.parametrize(("target", "is_fused"), [("ffn.net.2", False), ("to_q", True)])
+def test_a_wide_mlp_counts_for_the_compiler_unless_an_op_of_ours_holds_it(target, is_fused):
+    chosen = "ops=reference,gelu_mlp=fast", f'lora.targets=["{target}"]'
+    trainer = trainer_for("wan-tiny", *LORA, *chosen, "memory_budget=1", "model.ffn_dim=20000")
     trainer.admit()
     (batch,), (optimizer,) = trainer.batches(1), trainer.optimizers
     footprint = trainer._planner._measure(partial(trainer._passes, optimizer, True, batch.tensors, 1.0))
-    assert footprint.largest == 4 * batch.tokens * 20000
+    assert footprint.largest > 0 and (footprint.largest == 4 * batch.tokens * 20000) != is_fused
 
 
 @pytest.mark.gpu
