@@ -10,7 +10,7 @@ TABLE = {
     },
     HOPPER: {
         2048: NormConfig(Tile(1, 2048, 4), Tile(1, 2048, 4, 3), 4),
-        4096: NormConfig(Tile(1, 4096, 8), Tile(1, 4096, 8, 3), 2),
+        4096: NormConfig(Tile(1, 4096, 8), Tile(1, 4096, 4, 3), 2),
         8192: NormConfig(Tile(1, 8192, 8), Tile(1, 8192, 8, 3), 1),
     },
 }
