@@ -59,8 +59,9 @@ def small(request, monkeypatch):
         yield build
 
 
-def test_the_peer_samples_our_clip(small):
-    ours, theirs = (small("sample-wan-1.3b-dmd", contender)() for contender in (OURS, video.PEER))
+@pytest.mark.parametrize("name", ["sample-wan-1.3b-dmd", "sample-wan-1.3b-guided"])
+def test_the_peer_samples_our_clip(small, name):
+    ours, theirs = (small(name, contender)() for contender in (OURS, video.PEER))
     assert_near(theirs, ours, bound=1e-5)
 
 

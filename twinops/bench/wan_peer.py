@@ -62,6 +62,9 @@ class DiffusersWan(nn.Module):
         for parameter in trained_weights(self.model).values():
             parameter.data = parameter.data.float()
 
+    def expert_at(self, timestep: float) -> None:
+        return None
+
     def at(self, timestep: float) -> Self:
         return self
 
