@@ -33,6 +33,7 @@ VIDEO_KINDS = {
     "sparse attention, backward": "^(hopper_)?(query|key)_gradients",
     "choosing and pooling tiles": "^(sum_blocks|mark_best|(measure|arrange|pack)_runs|list_(work|steps))",
     "layer norms": "^_modulate_",
+    "FP8's casts, with GELU": "^_fp8_",
     "GELU": "^_gelu_",
     "q and k norms, and rotary": "^_(norm|rotate)",
     "clipping and AdamW": "multi_tensor",
