@@ -280,11 +280,11 @@ def export_adapter(stored: StoredModel, out: Path, file_format: str, dtype: torc
             + ", so their clips will differ: train with --attention dense, or a preset that ends in -lora"
         )
     if stored.description.notes[LORA]["base"] is None:
-        say("warning: its base is random or another run's, and it fits no other: without --adapter, both are exported")
+        say("warning: this LoRA fits only its base, which is random or another run's: leave out --adapter to get both")
     if timesteps := stored.description.notes.get("sampling", {}).get("timesteps"):
         say(f"it is a student's: sample it without guidance, with fresh noise between {_listed(timesteps)}")
     if file_format == KOHYA and not _fills_the_blocks(config, factors):
-        say("diffusers reads kohya's names only if they cover just the blocks' linear layers, all of them")
+        say("diffusers reads kohya's names only for a LoRA on all linear layers of the blocks: try --format comfyui")
     if not ema and tensor_files(stored.folder, EMA_WEIGHTS):
         say("these are the plain weights: --weights ema exports the run's EMA")
 

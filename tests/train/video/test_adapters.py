@@ -118,7 +118,9 @@ def test_export_warns_of_what_other_tools_lack_and_overwrites_nothing(succeeds, 
     succeeds("train", "wan-tiny", *TRAIN, "--out", "run")
     words = "export", "--model", "run", "--adapter", "--format", "kohya", "--dtype", "bf16", "--out", "a.safetensors"
     said = " ".join(succeeds(*words).split())
-    assert all(part in said for part in ("trained with vsa", "3 gates are left out", "base is random", "kohya's names"))
+    assert all(
+        part in said for part in ("trained with vsa", "3 gates are left out", "which is random", "kohya's names")
+    )
     assert {x.dtype for x in load_file("a.safetensors").values() if x.ndim} == {torch.bfloat16}
     assert "never overwritten" in twinops(*words).err
     for flags, error in [
