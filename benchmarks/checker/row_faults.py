@@ -195,7 +195,8 @@ def loses_an_update(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor
 def sums_in_any_order(x: Tensor, weight: Tensor) -> Tensor:
     """dweight is summed in an order that changes."""
     # Each token falls to one of two partial sums. Within one call, a CPU's sum is too exact to depend on its order.
-    first, second = (good.causal_conv1d(x.detach(), weight) for _ in range(2))
+    wide = weight.float()
+    first, second = (good.causal_conv1d(x.detach(), wide) for _ in range(2))
     either = first.where(torch.rand(*x.shape[:2], 1, device=x.device) < 0.5, second)
     return good.causal_conv1d(x, weight.detach()) + (either - either.detach())
 
