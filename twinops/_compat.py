@@ -124,7 +124,9 @@ def fsdp_gradient_slots(module: Any) -> list[tuple[Any, str]]:
     state, slots = module._get_fsdp_state(), []
     for group in state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]:
         for one in group.fsdp_params if group is not None else ():
-            slots += [(one.sharded_param, "grad"), (one, "unsharded_accumulated_grad")]
+            slots += [(one.sharded_param, "grad")]
+            # In torch 2.16 this is a property that reads the next slot.
+            slots += [(one, "unsharded_accumulated_grad")] if "unsharded_accumulated_grad" in vars(one) else []
             slots += [(one._unsharded_param, "grad")] if hasattr(one, "_unsharded_param") else []
         slots += [(group, "_partial_reduce_output")] if group is not None else []
     return slots
