@@ -56,8 +56,8 @@ def load_function(source: str, flag: str = "--impl") -> Callable[..., Any]:
 
 def source_of(function: Callable[..., Any]) -> str | None:
     """Return the text that `load_function` would find it by, if there is one."""
-    if inspect.ismethod(function) and inspect.isclass(function.__self__):  # such as an autograd.Function's apply
-        return (owner := source_of(function.__self__)) and f"{owner}.{function.__name__}"
+    if inspect.isclass(bound := getattr(function, "__self__", None)):  # such as an autograd.Function's apply
+        return (owner := source_of(bound)) and f"{owner}.{function.__name__}"
     module, name = sys.modules.get(getattr(function, "__module__", "")), getattr(function, "__qualname__", "")
     if module is None or module.__name__ == "__main__" or getattr(module, name, None) is not function:
         return None
