@@ -1,5 +1,6 @@
 import pytest
 
+from tests.train.imitated_host import with_a_host
 from twinops.train import resolve
 
 SMALL_RUN = """
@@ -40,3 +41,9 @@ def succeeds(twinops):
 @pytest.fixture
 def config(config_file):
     return resolve(str(config_file))
+
+
+@pytest.fixture
+def host(monkeypatch):
+    yield (seen := with_a_host(monkeypatch))
+    assert seen.in_flight == 0

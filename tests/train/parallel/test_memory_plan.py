@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from tests.train.imitated_host import with_a_host, with_plan
 from tests.train.parallel.ranks import on_ranks, succeed
 from tests.train.test_memory_budget import between
-from tests.train.video.test_offloading import with_a_host, with_plan
 from twinops.train import ParallelConfig, Trainer, resolve
 from twinops.train.launch import plan
 from twinops.train.step.budget import GIB

@@ -1,36 +1,31 @@
-"""Weights and inputs that wait on the host: the same bits, in the right order, and within the budget.
-
-On a CPU, the host is memory of another kind, and a copy lands only when it is waited for. Until then it reads as NaN.
-"""
+"""Video runs whose weights and inputs wait on the host: the same bits, and within the budget."""
 
 import gc
 import json
 import re
 from functools import partial
-from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file
-from torch import nn
 
+from tests.train.imitated_host import with_plan
 from tests.train.video.helpers import metrics, settings
 from tests.train.video.test_recipes import SMALL, gradients, trainer_for
 from twinops import _compat
 from twinops.errors import RunError, UsageError
 from twinops.parity.guard.audit import Auditor
-from twinops.train.step import execution, offloading, transfers
-from twinops.train.step.budget import GIB, MemoryPlanner, Offload, offloads_for
+from twinops.train.step import execution, transfers
+from twinops.train.step.budget import GIB, MemoryPlanner, Offload
 from twinops.train.step.footprint import LiveBytes
-from twinops.train.step.offloading import Offloader, room_for_weights
-from twinops.train.step.recomputing import keeping_all, keeping_inputs
-from twinops.train.step.streaming import FrozenWeights, frozen_matrices, to_fp8
+from twinops.train.step.offloading import Offloader
+from twinops.train.step.streaming import frozen_matrices, to_fp8
 from twinops.train.video import generating
 from twinops.train.video.placing import Placement
 
 CPU = torch.device("cpu")
+
+
 LORA = (
     "lora.rank=2",
     "model.num_layers=4",
@@ -40,166 +35,9 @@ LORA = (
 )
 
 
-def contents(x):
-    return x.view(torch.uint8).numpy().tobytes()  # no tensor, which a plan would count
-
-
-@pytest.fixture
-def host(monkeypatch):
-    yield (seen := with_a_host(monkeypatch))
-    assert seen.in_flight == 0
-
-
-def with_a_host(monkeypatch):
-    """Give the CPU a host. `log` has each copy's start and end, by the address of its first source."""
-    seen = SimpleNamespace(log=[], in_flight=0)
-
-    def start(lane, targets, sources):
-        before, key = [contents(x) for x in sources], sources[0].data_ptr()
-        for target in targets:
-            target.view(torch.uint8).fill_(255)
-        seen.log.append(("start", key))
-        seen.in_flight += 1
-
-        def wait():
-            if before:
-                for target, source, was in zip(targets, sources, before, strict=True):
-                    assert target.untyped_storage().nbytes(), "a copy's target was freed under it"
-                    assert contents(source) == was, "its source was overwritten"
-                    target.copy_(source)
-                before.clear()
-                seen.log.append(("end", key))
-                seen.in_flight -= 1
-
-        return wait
-
-    monkeypatch.setattr(transfers, "has_host", lambda device: True)
-    monkeypatch.setattr(transfers.Lane, "start", start)
-    monkeypatch.setattr(offloading, "_CHUNK", 4096)
-    return seen
-
-
-def with_plan(trainer, offload, level=0):
-    planner = trainer._planner
-    planner.plan, planner.offload, planner._is_arranged = (level,) * len(planner.plan), Offload(*offload), False
-    return trainer
-
-
 def leanest_gib(preset, *assignments):
     (trainer := trainer_for(preset, *assignments, "memory_budget=100")).accumulate_gradients()
     return trainer._planner._peaks[0] / GIB
-
-
-class Layer(nn.Module):
-    def __init__(self, log):
-        super().__init__()
-        self.frozen, self.scale, self.log = nn.Linear(8, 8).requires_grad_(False), nn.Parameter(torch.rand(8)), log
-
-    def forward(self, x, shared):
-        self.log(self)
-        return self.frozen(x * self.scale).tanh() + shared
-
-
-def stack(count, log=lambda layer: None, forward=keeping_inputs, device=CPU):
-    torch.manual_seed(0)
-    layers = [Layer(log).to(device) for _ in range(count)]
-    for layer in layers:
-        layer.forward = forward.__get__(layer)
-    return layers
-
-
-def passes(layers, repeats=1, rows=300):
-    """Return the gradients of a loss that calls the layers `repeats` times before its backward pass."""
-    x = shared = torch.linspace(-1, 1, rows * 8, device=layers[0].scale.device).view(-1, 8)
-    for layer in layers * repeats:
-        x = layer(x, shared)
-    return torch.autograd.grad(x.square().sum(), [layer.scale for layer in layers])
-
-
-def offloaded(layers, streamed, inputs):
-    device = layers[0].scale.device
-    offloader = Offloader(layers, device, FrozenWeights(layers, device))
-    offloader.weights.stream(streamed)
-    offloader.offloaded = inputs
-    return offloader
-
-
-def allocated(weights):
-    return [number for number, own in enumerate(weights._of_block) if own[0]._working.untyped_storage().nbytes()]
-
-
-@given(st.data(), st.integers(1, 6), st.integers(1, 2), st.sampled_from([keeping_inputs, keeping_all]))
-def test_any_choice_of_blocks_gives_the_same_gradients_with_two_in_transit(host, data, count, repeats, forward):
-    def log(layer):
-        assert len(allocated(offloader.weights)) <= 2 and len(offloader._on_device) <= 2
-
-    layers = stack(count, log, forward)
-    offloader = offloaded(layers, data.draw(st.integers(0, count)), data.draw(st.sets(st.integers(0, count))))
-    for rows in (300, 7):
-        with offloader.resting_afterwards():
-            found = passes(layers, repeats, rows)
-        assert all(map(torch.equal, found, passes(stack(count, forward=forward), repeats, rows)))
-        assert not allocated(offloader.weights) and not host.in_flight
-
-
-def test_each_copy_starts_before_the_block_ahead_of_it_runs(host):
-    layers = stack(4, lambda layer: host.log.append(("run", layer.frozen.bias.data_ptr())))
-    offloader = offloaded(layers, 4, ())
-    number = {x.data_ptr(): n for n, layer in enumerate(layers) for x in layer.frozen.parameters()}
-    with offloader.resting_afterwards():
-        passes(layers)
-    forward = "start0 end0 start1 run0 end1 start2 run1 end2 start3 run2 end3 run3"
-    backward = "start2 run3 end2 start1 run2 end1 start0 run1 end0 run0"
-    assert [f"{what}{number[key]}" for what, key in host.log] == f"{forward} {backward}".split()
-
-
-def test_sampling_fetches_the_first_block_during_the_last(host):
-    layers = stack(4)
-    offloader = offloaded(layers, 2, ())
-    with offloader.resting_afterwards(), torch.no_grad():
-        for layer in layers:
-            layer(torch.ones(8), 0)
-        assert allocated(offloader.weights) == [1, 3]
-
-
-def test_offloaded_inputs_leave_the_device_and_their_pinned_memory_is_used_again(host):
-    def held_after_forward(inputs):
-        offloader = offloaded(layers := stack(6), 0, inputs)
-        x = shared = torch.ones(1024, 8)
-        with offloader.resting_afterwards(), LiveBytes(CPU) as live:
-            for layer in layers:
-                x = layer(x, shared)
-            offloader._hold([])
-            held = live.now // shared.nbytes
-            x.sum().backward()
-        spare = {id(chunk) for chunk in offloader._spare}
-        with offloader.resting_afterwards():
-            passes(layers, rows=1024)
-        assert {id(chunk) for chunk in offloader._spare} == spare and len(spare) == 8 * len(inputs)
-        return held
-
-    assert [held_after_forward(inputs) for inputs in ((), (1, 3), range(1, 6))] == [6, 4, 1]
-
-
-def test_a_weight_that_is_written_between_passes_is_not_read_stale(host):
-    layers, plain = stack(3), stack(3)
-    offloader = offloaded(layers, 3, ())
-    for streamed in (3, 1, 0, 2):
-        for layer in (*layers, *plain):
-            layer.frozen.weight.mul_(1.5)
-        offloader.weights.stream(streamed)
-        with offloader.resting_afterwards():
-            assert all(map(torch.equal, passes(layers), passes(plain)))
-
-
-@given(st.integers(0, 50), st.integers(0, 50))
-def test_each_offload_moves_one_thing_less(weights, inputs):
-    assert list(map(sum, offloads_for(weights, inputs))) == list(range(weights + inputs, 0, -1))
-
-
-@pytest.mark.parametrize(("size", "budget", "room"), [(26, 68, None), (2.6, 18, None), (26, 22, 0), (52, 68, 36)])
-def test_weights_that_crowd_the_card_leave_room_for_the_checks(size, budget, room):
-    assert room_for_weights(size * GIB, budget * GIB) == (float("inf") if room is None else room * GIB)
 
 
 def slow(*values):
@@ -363,16 +201,6 @@ def test_generate_streams_what_does_not_fit(host, twinops, tmp_path, monkeypatch
     gc.collect()  # sampling ends with a block on its way, which is waited for when the model is freed
 
 
-@given(st.integers(-30, 30), st.integers(0, 9))
-def test_fp8_keeps_three_bits_in_rows_of_any_size_and_is_exact_in_bf16(power, seed):
-    weight = torch.randn(4, 64, generator=torch.Generator().manual_seed(seed)) * 2.0**power
-    weight *= torch.tensor([[0], [1e-6], [1], [448]])
-    codes, scale = to_fp8(weight)
-    rounded = codes.bfloat16() * scale.bfloat16()
-    assert rounded.float().equal(codes.float() * scale)
-    assert ((rounded - weight).abs() <= weight.abs() / 16 + weight.abs().amax(1, keepdim=True) * 2.0**-17).all()
-
-
 def test_fp8_storage_trains_as_a_base_of_the_rounded_weights_does():
     trainer, rounded = trainer_for("wan-tiny", *LORA, "frozen_weights=fp8"), trainer_for("wan-tiny", *LORA)
     base = {name: x.clone() for name, x in rounded.parts.saved["base"].items()}
@@ -392,26 +220,6 @@ def test_weights_that_the_host_cannot_hold_are_refused_before_they_are_loaded():
 def test_fp8_storage_needs_frozen_weights():
     with pytest.raises(UsageError, match="this run trains all weights"):
         trainer_for("wan-tiny", "frozen_weights=fp8")
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("busy", ["compute", "copies"])
-def test_real_streams_wait_for_each_other(busy, monkeypatch):
-    device, start = torch.device("cuda", 0), transfers.Lane.start
-
-    def late(lane, targets, sources):
-        with torch.cuda.stream(lane._stream):
-            torch.cuda._sleep(4_000_000)
-        return start(lane, targets, sources)
-
-    if busy == "copies":
-        monkeypatch.setattr(transfers.Lane, "start", late)
-    layers = stack(6, lambda _: torch.cuda._sleep(4_000_000 * (busy == "compute")), device=device)
-    offloader, expected = offloaded(layers, 6, range(6)), passes(stack(6, device=device), 2, 2**21)
-    assert all(layer.frozen.weight.is_pinned() for layer in layers)
-    for _ in range(3):
-        with offloader.resting_afterwards():
-            assert all(map(torch.equal, passes(layers, 2, 2**21), expected))
 
 
 @pytest.mark.gpu
