@@ -13,8 +13,8 @@ from twinops.models.video.attention import Grid, Span, VideoAttention
 class FrameCache:
     """Each layer's keys and values, after rotary, of the frames that the next block sees: the sink, and the latest.
 
-    A call of the model reads them, and offers its own. `advance` takes those of the latest call. Unless it is asked
-    to, it writes to no tensor, so a block that the backward pass recomputes sees what its forward pass saw.
+    A call of the model reads them, and offers its own. `advance` takes those of the latest call. Until `_hold_still`,
+    no tensor is written to, so a block that the backward pass recomputes sees what its forward pass saw.
     """
 
     def __init__(self) -> None:
