@@ -11,8 +11,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
-from transformers.models.kimi_linear import modeling_kimi_linear as kimi
 
+from tests.api.language_models import require_model_type
 from tests.models.conftest import SMALL
 from twinops import models
 from twinops.errors import UsageError
@@ -46,6 +46,9 @@ def build(ops="reference", **changes):
 
 
 def test_the_layer_matches_transformers():
+    require_model_type("kimi_linear")
+    from transformers.models.kimi_linear import modeling_kimi_linear as kimi
+
     ours = build(num_v_heads=2, expand_v=1).blocks[0].attn
     ours.g_proj[1].bias.data.zero_()  # Kimi Linear has none
     config = kimi.KimiLinearConfig(hidden_size=32, linear_num_heads=2, linear_head_dim=8, rms_norm_eps=1e-6)

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 from transformers.models.gptj.modeling_gptj import apply_rotary_pos_emb as gptj_rotary
-from transformers.models.kimi_linear import modeling_kimi_linear as kimi
 from transformers.models.llama.modeling_llama import LlamaConfig, LlamaRMSNorm, LlamaRotaryEmbedding
 from transformers.models.qwen3_next import modeling_qwen3_next as qwen
 
+from tests.api.language_models import require_model_type
 from twinops import reference
 
 
@@ -141,6 +141,9 @@ def test_scan_matches_transformers(theirs, states_kept, monkeypatch):
 @pytest.mark.parametrize("name", ["recurrent_kimi_delta_attention", "chunk_kimi_delta_attention"])
 @pytest.mark.parametrize("lower_bound", [None, -5.0])
 def test_kimi_delta_attention_matches_transformers(name, lower_bound):
+    require_model_type("kimi_linear")
+    from transformers.models.kimi_linear import modeling_kimi_linear as kimi
+
     options = {"output_final_state": True, "use_qk_l2norm_in_kernel": True}
 
     def ours(q, k, v, g, beta, state, a_log, bias):
