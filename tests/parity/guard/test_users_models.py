@@ -89,6 +89,7 @@ def test_lazy_layers_are_guarded(tmp_path):
     assert [one.cause for one in found] == [None, "data", None] and model[1].running_mean.isfinite().all()
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="torch 2.16 removed torch.jit.script")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_layer_does_not_blind_the_guard(tmp_path):
     model = nn.Sequential(torch.jit.script(nn.Linear(8, 8)), Log())
