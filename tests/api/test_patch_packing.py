@@ -8,6 +8,7 @@ import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.version import Version
 from torch.nn.attention.flex_attention import create_block_mask
 from torch.testing import assert_close
 
@@ -199,7 +200,13 @@ def test_a_mask_for_flex_attention_marks_documents():
 def test_generating_from_padded_prompts_is_not_taken_for_packing(qwen, options):
     own, patched = qwen
     call = {"attention_mask": torch.tensor([[0] * 3 + [1] * 8, [1] * 11]), "max_new_tokens": 3} | options
-    assert patched.generate(IDS, **call).equal(own.generate(IDS, **call))
+    try:
+        wanted = own.generate(IDS, **call)
+    except KeyError:
+        if Version(transformers.__version__) >= Version("5.27"):
+            raise
+        pytest.skip(f"transformers {transformers.__version__} has no static cache for its own Qwen3.5")
+    assert patched.generate(IDS, **call).equal(wanted)
 
 
 def test_padding_gaps_and_pictures_are_not_taken_for_documents(qwen):
