@@ -1,6 +1,9 @@
 """One training loop, and the recipes that plug into it."""
 
-from twinops.train._released_paths import alias_moved_modules
+import sys
+from importlib import import_module
+from types import ModuleType
+
 from twinops.train.config import (
     CheckpointConfig,
     GuardConfig,
@@ -22,11 +25,10 @@ from twinops.train.presets import branch_config, resolve
 from twinops.train.randomness import sample_generator
 from twinops.train.recipe import Batch, Objective, Parts, Preview, Recipe, ValidationSet
 from twinops.train.trainer import StepResult, Trainer
-from twinops.train.video.config import VideoConfig
+from twinops.train.video.config import VaeConfig, VideoConfig
 from twinops.train.video.recipes.dmd import DistillationRecipe
 from twinops.train.video.recipes.flow import FlowRecipe
 from twinops.train.video.recipes.vae import VaeRecipe
-from twinops.train.video.vae_config import VaeConfig
 
 __all__ = [
     "Batch",
@@ -63,4 +65,25 @@ __all__ = [
     "train",
 ]
 
-alias_moved_modules()
+# Public modules that a release had under another path stay importable there.
+_MOVED = {
+    "data": "language.data",
+    "runs": "language.loading",
+    "recipes": None,
+    "recipes.dmd": "video.recipes.dmd",
+    "recipes.flow": "video.recipes.flow",
+    "recipes.language_model": "language.recipe",
+    "recipes.vae": "video.recipes.vae",
+    "video.vae_config": "video.config",
+}
+
+
+def _alias_moved_modules() -> None:
+    for old, new in _MOVED.items():
+        path = f"twinops.train.{old}"
+        sys.modules[path] = ModuleType(path) if new is None else import_module(f"twinops.train.{new}")
+        parent, _, name = path.rpartition(".")
+        setattr(sys.modules[parent], name, sys.modules[path])
+
+
+_alias_moved_modules()

@@ -1,7 +1,10 @@
-"""The one training loop: steps, bad steps, metrics, validation, checkpoints and signals, for any recipe."""
+"""The one training loop, for any recipe: setting up, steps, metrics, validation, checkpoints, signals and errors."""
 
 import signal
 import time
+import traceback
+import uuid
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -14,24 +17,30 @@ import torch
 
 from twinops.errors import RunError, UsageError
 from twinops.files import writing
-from twinops.ops import describe_idle
+from twinops.ops import describe_backend, describe_choice, describe_idle
 from twinops.signals import fatal_signals, handling
+from twinops.terminal import say
 from twinops.train.checkpoint.checkpoints import (
+    folder_of_step,
     list_checkpoints,
     remove_partial_checkpoints,
     save_checkpoint,
     save_snapshot,
 )
-from twinops.train.checkpoint.rescue import rescue
-from twinops.train.checkpoint.rewinding import set_aside_after
+from twinops.train.checkpoint.resume import (
+    allowed_changes,
+    open_branch_point,
+    refuse_if_checkpoints_are_gone,
+    set_aside_after,
+)
 from twinops.train.checkpoint.run_folder import RunFolder, RunRecord, claim
-from twinops.train.config import LoopConfig
-from twinops.train.parallel.ranks import Ranks
-from twinops.train.recipe import Preview, Recipe
+from twinops.train.config import LoopConfig, OptimizerConfig
+from twinops.train.optim.schedule import describe_jump, describe_schedule, learning_rate, require_schedule_fits
+from twinops.train.parallel.ranks import ALONE, Ranks, is_collective_error
+from twinops.train.recipe import Preview, Progress, Recipe
 from twinops.train.reporting.display import Display
 from twinops.train.reporting.metrics import Metrics, NoMetrics, Row, import_wandb
-from twinops.train.settings import to_table
-from twinops.train.starting import _set_up
+from twinops.train.settings import override, to_table
 from twinops.train.step.bad_steps import BadStepPolicy
 from twinops.train.step.execution import Execution
 from twinops.train.trainer import StepResult, Trainer
@@ -240,7 +249,7 @@ class _Loop:
                 if self.unlogged is not None:
                     metrics.write(self.unlogged)
                 metrics.flush_to_disk()
-            rescue(trainer, self.folder, error, self.policy.resume_command)
+            _save_after_error(trainer, self.folder, error, self.policy.resume_command)
 
     def _give_up(self, metrics: NoMetrics, reason: str) -> NoReturn:
         self._save(metrics)
@@ -282,3 +291,134 @@ class _Loop:
         ):
             self.trainer.write_certificate(self.folder.certificate)
             self._say(f"sample:\n{sample}")
+
+
+def _set_up(
+    config: LoopConfig, open_recipe: Callable[[], Recipe], run: RunFolder, display: Display, resume: bool, ranks: Ranks
+) -> tuple[Trainer, RunRecord]:
+    """Check everything that can be refused, and only then write to the folder. A resumed run writes nothing yet."""
+    with ranks.together(patient=True):
+        run.require_no_foreign_files()
+        if run.has_steps() and not resume:
+            raise UsageError(f"{run.path} already holds a run: add --resume to continue it, or choose another --out")
+        stored = run.read_record() if run.has_steps() else None
+        changes = allowed_changes(stored.config, config) if stored else []
+        checkpoint = own = run.latest_checkpoint(ranks=ranks)
+        if stored and not own:
+            refuse_if_checkpoints_are_gone(run, stored.config)
+        if not own and config.branch_from is not None:
+            checkpoint = open_branch_point(config.branch_from, ranks)
+            changes = _changes_of_branch(checkpoint.progress, config)
+        progress = checkpoint.progress if checkpoint else None
+        require_schedule_fits(config.optimizer, config.steps, progress.step if progress else 0)
+    with ranks.together(patient=True):
+        recipe = open_recipe()
+        is_other = stored and stored.data_fingerprint != recipe.fingerprint
+        # A run that starts again from step 1 need not read its data as the release that began it did.
+        if stored and is_other and (checkpoint or not recipe._has_fingerprint(stored.data_fingerprint)):
+            raise UsageError(
+                "--resume cannot change the data: its content, its tokenizer or the weights of its sources are not "
+                f"what {run.path} was trained on"
+            )
+        notes = recipe._continue_from(progress) if progress else []
+    trainer = Trainer(config, recipe, log=display.say, resuming=checkpoint is not None)
+    with ranks.together(patient=True):
+        if checkpoint:
+            checkpoint.restore(trainer)
+
+    record = RunRecord(stored.run_id if stored else uuid.uuid4().hex, recipe.fingerprint, to_table(config))
+    with ranks.together(patient=True):
+        if ranks.is_main and not (resume and run.record.exists()):
+            run.write_record(record)
+        _print_summary(trainer, run, display)
+        if own:
+            display.say(f"resuming after step {own.step}")
+        elif checkpoint:
+            display.say(f"branching after step {checkpoint.step} of {checkpoint.folder}")
+        elif resume:
+            display.say("no checkpoint yet: starting at step 1")
+        if trainer.steps_done < config.steps:
+            jump = _jump_in_rate(progress, trainer) if progress else None
+            for line in filter(None, [*(f"changed {change}" for change in changes), *notes, jump]):
+                display.say(line)
+        display.raise_failure()
+    return trainer, record
+
+
+def _changes_of_branch(parent: Progress, config: LoopConfig) -> list[str]:
+    changes = allowed_changes(parent.config, config, branching=True)
+    if config.steps <= parent.step:
+        raise UsageError(
+            f"{parent.checkpoint} is at step {parent.step}, and steps is {config.steps}: "
+            "a branch counts on from its checkpoint, so give a larger --steps"
+        )
+    return changes
+
+
+def _jump_in_rate(progress: Progress, trainer: Trainer) -> str | None:
+    config = trainer.config
+    earlier = now = trainer.parts.objectives[0].optimizer
+    if now == config.optimizer:  # a recipe may have an optimizer of its own, which no setting changes
+        earlier = override(OptimizerConfig(), progress.config.get("optimizer", {}))
+    before = learning_rate(earlier, progress.step, progress.config.get("steps", config.steps))
+    return describe_jump(before, now, progress.step, config.steps)
+
+
+def _print_summary(trainer: Trainer, run: RunFolder, display: Display) -> None:
+    config, execution = trainer.config, trainer.execution
+    parameters = sum(p.numel() for optimizer in trainer.optimizers for p in optimizer.parameters)
+    split = f" in micro-batches of {execution.micro_batch_size}" * (execution.micro_batch_size < config.batch_size)
+    display.say(f"run: {run.path}")
+    display.say(f"training {parameters:,} parameters for {config.steps:,} steps of {config.batch_size} samples{split}")
+    if data := trainer.recipe.describe():
+        display.say(f"data: {data}")
+    display.say(f"learning rate: {describe_schedule(trainer.parts.objectives[0].optimizer, config.steps)}")
+    display.say(f"device: {execution.describe()}")
+    if trainer.ranks.size > 1 or execution.layout.fsdp:
+        display.say(f"ranks: {execution.layout}")
+    if matrices := [x for one in trainer.optimizers if one.muon for x in one.muon.matrices.values()]:
+        display.say(f"Muon has {sum(x.numel() for x in matrices):,} of the parameters, in {len(matrices):,} matrices")
+    backends = defaultdict(list)
+    for op, backend in describe_choice(config.ops, trainer.device).items():
+        backends[backend].append(op)
+    for backend, ops in backends.items():
+        display.say(f"ops ({describe_backend(backend, trainer.device)}): {', '.join(ops)}")
+
+
+def _save_after_error(trainer: Trainer, run: RunFolder, error: Exception, resume_command: str) -> None:
+    """Try to save a checkpoint after `error`, and say how that went. It is left to the caller to raise `error`."""
+    ranks, step = trainer.ranks, trainer.steps_done
+    is_shared = ranks.all_raised(error)
+    if not is_shared and is_collective_error(error):  # the cause is on another rank, and the watchdog names it
+        return
+    if isinstance(error, MemoryError | RuntimeError):  # if memory ran out, the failed pass still holds it
+        traceback.clear_frames(error.__traceback__)
+    for optimizer in trainer.optimizers:
+        optimizer.clear_gradients()
+    try:
+        news = (
+            f"saved step {step}. To go on: {resume_command}" if _save_with_survivors(trainer, run, is_shared) else None
+        )
+    except Exception as failure:
+        news = f"the steps since the last checkpoint could not be saved: {str(failure) or type(failure).__name__}"
+    if news and (ranks.is_main or not is_shared):
+        with suppress(OSError):
+            say(news, error=True)  # standard output may be what has failed
+
+
+def _save_with_survivors(trainer: Trainer, run: RunFolder, is_shared: bool) -> bool:
+    """Save with all ranks, or alone if this one has all of the state. Return whether this rank led the saving."""
+    from filelock import FileLock
+
+    if trainer._is_updating:
+        raise RunError("the error came while the weights were being updated")
+    is_sharded = trainer.execution.layout.shards_weights or any(one.muon for one in trainer.optimizers)
+    if is_shared or (is_sharded and trainer.ranks.all_failed_after(trainer.steps_done)):
+        save_checkpoint(trainer, run.checkpoints)
+        return trainer.ranks.is_main
+    if is_sharded:
+        raise RunError("other ranks hold shards of it, and are still in the step")
+    with FileLock(run.path / ".rescue.lock"):  # several may have failed, and the first to exit ends the job
+        if is_first := not folder_of_step(run.checkpoints, trainer.steps_done).exists():
+            save_checkpoint(trainer, run.checkpoints, ALONE)
+    return is_first

@@ -8,7 +8,7 @@ from typing import Any
 
 from twinops.errors import UsageError
 from twinops.files import find_path
-from twinops.train.checkpoint.branching import open_branch_point
+from twinops.train.checkpoint.resume import open_branch_point
 from twinops.train.checkpoint.storage import FORMAT_VERSION, require_known_format
 from twinops.train.config import LoopConfig, require_one_way_to_keep
 from twinops.train.registry import RECIPES, find_recipe

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from twinops.errors import UsageError
 from twinops.ops import Ops
 from twinops.train.config import LoopConfig, OptimizerConfig
-from twinops.train.parallel.mesh import Mesh
+from twinops.train.parallel.layout import Mesh
 from twinops.train.parallel.ranks import Ranks
 from twinops.train.settings import override
 

@@ -4,18 +4,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from twinops.errors import UsageError, require_known
-from twinops.train.language import prepare_command
 from twinops.train.language import presets as language_presets
 from twinops.train.language import recipe as language
 from twinops.train.recipe import RecipeEntry
 from twinops.train.video import presets as video_presets
+from twinops.train.video.config import VAE
 from twinops.train.video.recipes import vae
+from twinops.train.video.recipes.base import video_entry
 from twinops.train.video.recipes.dmd import DistillationRecipe
-from twinops.train.video.recipes.entry import video_entry
 from twinops.train.video.recipes.flow import FlowRecipe
 from twinops.train.video.recipes.ode import OdeRecipe
 from twinops.train.video.recipes.self_forcing import SelfForcingRecipe
-from twinops.train.video.vae_config import VAE
 
 # By a config's `recipe` setting. A config without that setting gets the first row that takes its `family`.
 RECIPES: dict[str, RecipeEntry] = {
@@ -24,7 +23,7 @@ RECIPES: dict[str, RecipeEntry] = {
         defaults=language.defaults,
         with_flags=language.with_flags,
         presets=language_presets.PRESETS,
-        prepare=prepare_command.prepare,
+        prepare=language.prepare,
     ),
     "flow": video_entry(FlowRecipe, presets=video_presets.PRESETS),
     "dmd": video_entry(DistillationRecipe),

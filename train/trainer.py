@@ -19,7 +19,7 @@ from twinops.parity.guard.step import Rerun, TappedModel, TrainingStep
 from twinops.parity.guard.tracing import Observer
 from twinops.train.config import FREE, LoopConfig
 from twinops.train.optim.optimizer import Optimizer
-from twinops.train.parallel.mesh import Mesh
+from twinops.train.parallel.layout import Mesh
 from twinops.train.parallel.ranks import Ranks
 from twinops.train.randomness import seed_default_generators
 from twinops.train.recipe import Batch, Recipe, capabilities_of
@@ -29,8 +29,7 @@ from twinops.train.step.budget import MemoryPlanner, avoid_fragmentation, budget
 from twinops.train.step.checked_ops import CheckedOps
 from twinops.train.step.execution import Execution
 from twinops.train.step.graphs import GraphedPasses
-from twinops.train.step.offloading import Offloader, room_for_weights
-from twinops.train.step.streaming import FrozenWeights
+from twinops.train.step.offloading import FrozenWeights, Offloader, room_for_weights
 from twinops.train.step.update import Updater
 
 __all__ = ["StepResult", "Trainer"]

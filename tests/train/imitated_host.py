@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
-from twinops.train.step import offloading, transfers
+from twinops.train.step import offloading
 from twinops.train.step.budget import Offload
 
 
@@ -38,8 +38,8 @@ def with_a_host(monkeypatch):
 
         return wait
 
-    monkeypatch.setattr(transfers, "has_host", lambda device: True)
-    monkeypatch.setattr(transfers.Lane, "start", start)
+    monkeypatch.setattr(offloading, "has_host", lambda device: True)
+    monkeypatch.setattr(offloading.Lane, "start", start)
     monkeypatch.setattr(offloading, "_CHUNK", 4096)
     return seen
 

@@ -13,8 +13,7 @@ from twinops.errors import UsageError
 from twinops.models.weights import open_tensors
 from twinops.train import Objective, OptimizerConfig
 from twinops.train.optim.optimizer import Optimizer
-from twinops.train.parallel.layout import Layout
-from twinops.train.parallel.mesh import Mesh
+from twinops.train.parallel.layout import Layout, Mesh
 
 CONFIG = OptimizerConfig(name="adamw8bit", clip_norm=0.0)
 STORED = Path(__file__).parents[1] / "stored/v1/adamw8bit"

@@ -32,7 +32,7 @@ from twinops.train import (
     ValidationConfig,
     run_recipe,
 )
-from twinops.train.checkpoint.rewinding import set_aside_after
+from twinops.train.checkpoint.resume import set_aside_after
 from twinops.train.checkpoint.run_folder import RunFolder
 from twinops.train.optim.optimizer import Optimizer
 from twinops.train.reporting.display import Display

@@ -19,8 +19,7 @@ from twinops.cli.settings import settings_from
 from twinops.errors import UsageError
 from twinops.train import LanguageModelRecipe, Trainer, resolve
 from twinops.train.step import budget
-from twinops.train.step.budget import GIB, plans_for
-from twinops.train.step.footprint import LiveBytes, bytes_of
+from twinops.train.step.budget import GIB, LiveBytes, bytes_of, plans_for
 
 CPU = torch.device("cpu")
 LARGER = "data.frames=9", "data.width=32"  # so that activations outweigh gradients

@@ -19,7 +19,7 @@ from twinops.ops import describe_idle
 from twinops.train import Recipe, resolve
 from twinops.train.checkpoint.resume import allowed_changes
 from twinops.train.parallel.ranks import ALONE
-from twinops.train.parallel.saving import save_shards
+from twinops.train.parallel.shards import save_shards
 from twinops.train.settings import to_table, to_toml
 from twinops.train.step.budget import GIB, _gib, budget_in_bytes
 from twinops.train.step.execution import Execution

@@ -6,12 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from twinops.train.step import transfers
-from twinops.train.step.budget import GIB, offloads_for
-from twinops.train.step.footprint import LiveBytes
-from twinops.train.step.offloading import Offloader, room_for_weights
+from twinops.train.step import offloading
+from twinops.train.step.budget import GIB, LiveBytes, offloads_for
+from twinops.train.step.offloading import FrozenWeights, Offloader, room_for_weights, to_fp8
 from twinops.train.step.recomputing import keeping_all, keeping_inputs
-from twinops.train.step.streaming import FrozenWeights, to_fp8
 
 CPU = torch.device("cpu")
 
@@ -141,7 +139,7 @@ def test_fp8_keeps_three_bits_in_rows_of_any_size_and_is_exact_in_bf16(power, se
 @pytest.mark.gpu
 @pytest.mark.parametrize("busy", ["compute", "copies"])
 def test_real_streams_wait_for_each_other(busy, monkeypatch):
-    device, start = torch.device("cuda", 0), transfers.Lane.start
+    device, start = torch.device("cuda", 0), offloading.Lane.start
 
     def late(lane, targets, sources):
         with torch.cuda.stream(lane._stream):
@@ -149,7 +147,7 @@ def test_real_streams_wait_for_each_other(busy, monkeypatch):
         return start(lane, targets, sources)
 
     if busy == "copies":
-        monkeypatch.setattr(transfers.Lane, "start", late)
+        monkeypatch.setattr(offloading.Lane, "start", late)
     layers = stack(6, lambda _: torch.cuda._sleep(4_000_000 * (busy == "compute")), device=device)
     offloader, expected = offloaded(layers, 6, range(6)), passes(stack(6, device=device), 2, 2**21)
     assert all(layer.frozen.weight.is_pinned() for layer in layers)

@@ -21,8 +21,7 @@ from twinops.models.weights import StoredTensor, open_tensors, prefix_errors
 from twinops.train.checkpoint.storage import FORMAT_VERSION, RUN_RECORD, read_record, write_record
 from twinops.train.config import CheckpointConfig
 from twinops.train.parallel.ranks import ALONE, Ranks
-from twinops.train.parallel.saving import save_shards
-from twinops.train.parallel.shards import box_of, count_shards, local, on_host
+from twinops.train.parallel.shards import box_of, count_shards, local, on_host, save_shards
 from twinops.train.recipe import Progress, Weights
 from twinops.train.settings import to_table
 from twinops.train.trainer import Trainer

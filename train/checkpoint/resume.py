@@ -1,12 +1,23 @@
-"""Compare the settings of a stored run with those that it is to resume or branch with."""
+"""Go on from a checkpoint: the settings that may change, a branch's starting point, and what was written since.
 
+What a run wrote after the checkpoint that it resumes from is moved aside, and never overwritten.
+"""
+
+import itertools
 import json
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import MISSING, fields, is_dataclass
+from pathlib import Path
 from typing import Any
 
 from twinops.errors import UsageError
+from twinops.files import replacing
 from twinops.models._settings import annotations_of
+from twinops.train.checkpoint.checkpoints import MANIFEST, Checkpoint, list_checkpoints
+from twinops.train.checkpoint.run_folder import RunFolder
+from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.settings import Mark, flatten, to_plain, to_table
 
 
@@ -80,3 +91,84 @@ def _with_defaults(stored: Any, value: Any, default: Any = None) -> Any:
         elif inner is not MISSING:
             filled[field.name] = to_plain(inner)
     return filled
+
+
+def open_branch_point(path: Path, ranks: Ranks | None = ALONE) -> Checkpoint:
+    """Open a checkpoint, or a run's latest. With no `ranks`, its files are not checked."""
+    folder = _folder_of(path.absolute())
+    checkpoint = Checkpoint.read(folder) if ranks is None else Checkpoint.open(folder, ranks=ranks)
+    if not any(name.startswith("optimizer-") for name in checkpoint.files):
+        raise UsageError(
+            f"{path} is a snapshot, with no optimizer state: branch from a checkpoint, "
+            "or start a new run from these weights with --model"
+        )
+    return checkpoint
+
+
+def _folder_of(path: Path) -> Path:
+    if (path / MANIFEST).is_file():
+        return path
+    if RunFolder(path).record.is_file():
+        if folders := list_checkpoints(RunFolder(path).checkpoints):
+            return folders[-1]
+        raise UsageError(f"the run in {path} has no checkpoint to branch from")
+    if path.exists():
+        raise UsageError(
+            f"--branch-from takes a checkpoint or a run, and {path} is neither. For weights alone, use --model"
+        )
+    kept = ", ".join(one.name for one in list_checkpoints(path.parent))
+    hint = f": its run has {kept}. checkpoint.keep_every keeps others" if kept else ""
+    raise UsageError(f"{path}, the checkpoint to branch from, does not exist{hint}")
+
+
+def refuse_if_checkpoints_are_gone(run: RunFolder, settings: Mapping[str, Any]) -> None:
+    """Raise if a run that has no checkpoint got past the step on which it saved one, by its stored `settings`."""
+    steps, every = settings.get("steps", math.inf), settings.get("checkpoint", {}).get("every", 0)
+    taken = [*_files_by_step(run).values(), *(step for step in map(_step_of, _rows(run)) if 0 < step < math.inf)]
+    reached, start = max(taken, default=0), min(taken, default=1) - 1 if settings.get("branch_from") else 0
+    was_killed_saving = any(run.checkpoints.glob(".step-*.partial"))
+    if (every and start // every < (reached - 1) // every) or (reached >= steps and not was_killed_saving):
+        raise UsageError(
+            f"{run.path} reached step {reached}, but {run.checkpoints} holds no checkpoint to resume from: "
+            f"put one back, or {run.way_to_start_anew()}"
+        )
+
+
+def set_aside_after(run: RunFolder, step: int) -> str | None:
+    """Move the metrics, snapshots and clips of later steps into a new folder. Return a line that says so, if any."""
+    rows = _rows(run)
+    kept = list(itertools.takewhile(lambda row: _step_of(row) <= step, rows))
+    later_rows = [row for row in rows[len(kept) :] if _step_of(row) < math.inf]
+    later_files = [path for path, its_step in _files_by_step(run).items() if its_step > step]
+    folder = next(path for number in itertools.count(1) if not (path := run.superseded / str(number)).exists())
+    if later_rows:
+        folder.mkdir(parents=True)
+        with replacing(folder / run.metrics.name) as partial:
+            partial.write_bytes(b"".join(later_rows))
+    for path in later_files:
+        (folder / path.parent.name).mkdir(parents=True, exist_ok=True)
+        path.rename(folder / path.parent.name / path.name)
+    if len(kept) < len(rows):
+        with run.metrics.open("r+b") as file:
+            file.truncate(sum(map(len, kept)))
+    moved = ["metrics"] * bool(later_rows) + sorted({path.parent.name for path in later_files})
+    return f"moved the earlier {' and '.join(moved)} from after step {step} to {folder}" if moved else None
+
+
+def _files_by_step(run: RunFolder) -> dict[Path, int]:
+    paths = (*run.snapshots.glob("step-*"), *run.clips.glob("step-*"))
+    return {path: int(match[1]) for path in paths if (match := re.fullmatch(r"step-(\d+)(-\d+\.mp4)?", path.name))}
+
+
+def _rows(run: RunFolder) -> list[bytes]:
+    return run.metrics.read_bytes().splitlines(keepends=True) if run.metrics.is_file() else []
+
+
+def _step_of(line: bytes) -> float:
+    """Return a row's step: infinity for half a row, and -1 for a line that is no row, so that later rows are kept."""
+    if not line.endswith(b"\n") or b"\0" in line:  # a power cut leaves zeros where unflushed rows were
+        return math.inf
+    try:
+        return int(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+        return -1

@@ -2,7 +2,7 @@
 
 Both take each step on the same weights and the same global batch, and their raw gradients are compared. The one
 process then updates with the layout's gradients, and the weights are compared. So rounding never builds up, and a late
-step is held to the same bound as the first. In bf16, a step's passes are repeated before its update: see `rounding`.
+step is held to the same bound as the first. In bf16, a step's passes are repeated before its update: see `Repeats`.
 """
 
 import math
@@ -18,16 +18,21 @@ from torch import Tensor
 from twinops.errors import RunError
 from twinops.models.weights import Box
 from twinops.train.compare.differences import (
+    MOST_PASSES,
+    SLACK,
     TOLERANCE,
     Difference,
+    Losses,
+    Repeats,
     Shards,
     by_model,
     difference,
     floored_norms,
     norm,
+    perturbed,
     relative,
+    weights_of,
 )
-from twinops.train.compare.rounding import MOST_PASSES, SLACK, Losses, Repeats, perturbed, weights_of
 from twinops.train.config import LoopConfig, ParallelConfig
 from twinops.train.optim.optimizer import Optimizer
 from twinops.train.parallel.ranks import ALONE, Ranks

@@ -14,8 +14,15 @@ from twinops.files import staged_folder, write_atomically
 from twinops.models.language import LanguageConfig
 from twinops.models.weights import CONFIG
 from twinops.terminal import say
-from twinops.train.language.data.tokenizer import TOKENIZER, StoredTokenizer, load_tokenizer, open_tokenizer
-from twinops.train.language.data.tokenizer_config import SETTINGS, named_tokens, optional_json
+from twinops.train.language.data.tokenizer import (
+    SETTINGS,
+    TOKENIZER,
+    StoredTokenizer,
+    load_tokenizer,
+    named_tokens,
+    open_tokenizer,
+    optional_json,
+)
 
 GENERATION_CONFIG = "generation_config.json"
 

@@ -1,10 +1,11 @@
-"""Next-token prediction on packed text."""
+"""Next-token prediction on packed text: the recipe, how its run is planned, and how its data is prepared."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,20 +22,37 @@ from twinops.terminal import say
 from twinops.train.checkpoint.checkpoints import MANIFEST, Checkpoint
 from twinops.train.config import TrainConfig
 from twinops.train.host_memory import require_host_memory
-from twinops.train.language.data import PackedText, TextBatch, load_tokenizer
+from twinops.train.language.data import PackedText, TextBatch, Tokenizer, load_tokenizer, open_tokenizer
+from twinops.train.language.data import prepare as prepare_text
 from twinops.train.language.data.corpus import is_prepared
+from twinops.train.language.data.encoding import Encoded, encode_on_all_cores, read_ahead
 from twinops.train.language.data.opening import as_first_released
+from twinops.train.language.data.preparing import EncodeEach
 from twinops.train.language.data.tokenizer import TOKENIZER
 from twinops.train.language.exporting import read_generation_config, with_token_ids, write_generation_config
 from twinops.train.language.loading import model_folder, with_new_model
 from twinops.train.language.text import RunText
 from twinops.train.parallel.layout import Layout
 from twinops.train.parallel.parallelize import Materializer, init_layer_by_layer, parallelize
+from twinops.train.parallel.ranks import Ranks, distributed_map
 from twinops.train.parallel.shards import gather_tensors
-from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Progress, Recipe, Resumed, ValidationSet
+from twinops.train.recipe import (
+    Batch,
+    Capabilities,
+    Objective,
+    Parts,
+    Plan,
+    Preparation,
+    Progress,
+    Recipe,
+    Resumed,
+    ValidationSet,
+)
 from twinops.train.settings import override, to_plain
 
 __all__ = ["LanguageModelRecipe"]
+
+_BATCHES_A_RANK = 4
 
 
 class LanguageModelRecipe(Recipe):
@@ -258,3 +276,46 @@ def _require_no_other_tokenizer(folder: Path) -> None:
                 f"{folder} has its tokenizer as {name}, and only a {TOKENIZER} is read: give one with --tokenizer, "
                 "or load and save the tokenizer with transformers, which writes one"
             )
+
+
+def prepare(config: TrainConfig, asked: Preparation) -> None:
+    """Tokenise text into a folder, on all ranks, and say what it holds."""
+    if asked.model is not None or asked.offload_text_encoder:
+        raise UsageError(f"{'--offload-text-encoder' if asked.model is None else '--model'} is for a video preset")
+    data, ranks = config.data, asked.ranks
+    tokenizer = open_tokenizer(data.tokenizer or "bytes")
+    with ranks.together(patient=True), _on_all_ranks(tokenizer, ranks) as encode_each:
+        if ranks.is_main:
+            raw, out = asked.data.expanduser(), asked.out.expanduser()
+            corpus = prepare_text(
+                raw, out, tokenizer, encode_each=encode_each, format=data.format, text_column=data.text_column
+            )
+    if not ranks.is_main:
+        return
+    say(f"prepared {corpus.documents:,} documents, {corpus.tokens:,} tokens, in {asked.out}")
+    if asked.config_name is not None:
+        try:
+            corpus.require_vocabulary(config.model.vocab_size)
+        except UsageError as error:
+            raise UsageError(f"{asked.out} is whole, but does not fit {asked.config_name}: {error}") from error
+
+
+@contextmanager
+def _on_all_ranks(tokenizer: Tokenizer, ranks: Ranks) -> Iterator[EncodeEach | None]:
+    """Yield what shares the batches out among the ranks, while rank 0 reads their next ones."""
+    if ranks.size == 1:
+        yield None
+        return
+
+    def encode_share(share: list[list[str]]) -> list[Encoded]:
+        return list(encode_on_all_cores(tokenizer, share))
+
+    with distributed_map(encode_share, ranks) as mapped:
+
+        def encode_each(batches: Iterable[list[str]]) -> Iterator[Encoded]:
+            batches = iter(batches)
+            with closing(read_ahead(iter(lambda: list(islice(batches, _BATCHES_A_RANK)), []), ranks.size)) as shares:
+                for encoded in mapped(shares):
+                    yield from encoded
+
+        yield encode_each

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from twinops._compat import foreach_copy_
 from twinops.models.weights import Box
 from twinops.train.config import OptimizerConfig
-from twinops.train.parallel.mesh import Mesh
+from twinops.train.parallel.layout import Mesh
 from twinops.train.parallel.ranks import Ranks
 from twinops.train.parallel.shards import box_of, local
 

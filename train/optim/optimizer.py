@@ -14,7 +14,7 @@ from twinops.errors import UsageError
 from twinops.models.weights import StoredTensor
 from twinops.train.optim import adamw8bit
 from twinops.train.optim.muon import Muon
-from twinops.train.parallel.mesh import Mesh
+from twinops.train.parallel.layout import Mesh
 from twinops.train.parallel.reducing import Reducer
 from twinops.train.parallel.shards import box_of, count_shards, local
 from twinops.train.recipe import Objective

@@ -14,7 +14,7 @@ from torch.nn.modules.module import (
     register_module_parameter_registration_hook,
 )
 
-from twinops.train.parallel.mesh import REPLICATE, SHARD, TENSOR, Mesh
+from twinops.train.parallel.layout import REPLICATE, SHARD, TENSOR, Mesh
 from twinops.train.parallel.shards import box_of, is_sharded_along, local
 from twinops.train.step import execution
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from twinops.train.parallel.mesh import SHARD, TENSOR, Mesh
+from twinops.train.parallel.layout import SHARD, TENSOR, Mesh
 from twinops.train.parallel.shards import is_sharded_along, local
 
 BUCKET_BYTES = 2**26

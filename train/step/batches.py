@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from twinops._compat import maybe_mark_dynamic
-from twinops.train.parallel.mesh import Mesh
+from twinops.train.parallel.layout import Mesh
 from twinops.train.recipe import Batch, Recipe
 from twinops.train.step.execution import Execution
 

@@ -18,7 +18,7 @@ from twinops.train.optim import adamw8bit
 from twinops.train.parallel.layout import Layout
 from twinops.train.recipe import Recipe, capabilities_of
 from twinops.train.settings import flatten, to_table
-from twinops.train.step import recomputing, transfers
+from twinops.train.step import offloading, recomputing
 from twinops.train.step.recomputing import Forward
 
 
@@ -98,7 +98,7 @@ class Execution:
     def can_offload(self) -> bool:
         """Whether a budget may move weights and inputs to the host. FSDP and CUDA graphs own theirs."""
         is_free = not (self.layout.shards_weights or self.cuda_graphs)
-        return self.memory_budget is not None and is_free and transfers.has_host(self.device)
+        return self.memory_budget is not None and is_free and offloading.has_host(self.device)
 
     def autocast(self) -> torch.autocast:
         return autocast_on(self.device)

@@ -12,7 +12,7 @@ from twinops.parity.guard.step import Rerun
 from twinops.train.config import LoopConfig
 from twinops.train.optim.optimizer import Optimizer
 from twinops.train.optim.schedule import learning_rate
-from twinops.train.parallel.mesh import Mesh
+from twinops.train.parallel.layout import Mesh
 from twinops.train.recipe import Parts
 
 

@@ -18,7 +18,7 @@ from twinops.models.weights import prefix_errors
 from twinops.parity import Gate
 from twinops.train.reporting.display import Display
 from twinops.train.settings import override
-from twinops.train.step import transfers
+from twinops.train.step import offloading
 from twinops.train.step.budget import budget_in_bytes
 from twinops.train.step.offloading import GIB, room_for_weights
 from twinops.train.video.adapters import adapters_for, merge, say_which_lack_one
@@ -26,9 +26,8 @@ from twinops.train.video.encoders import EncoderOptions, Encoders, PipelineEncod
 from twinops.train.video.families import family_of
 from twinops.train.video.fingerprints import encoder_fingerprints
 from twinops.train.video.inputs import require_fit
-from twinops.train.video.networks import for_inference
+from twinops.train.video.networks import Placement, block_bytes, for_inference, inference_dtypes
 from twinops.train.video.noise import TIMESTEPS, shift_sigma
-from twinops.train.video.placing import Placement, block_bytes, inference_dtypes
 from twinops.train.video.prompts import Prompt
 from twinops.train.video.rollout import require_streamable
 from twinops.train.video.sampling import (
@@ -167,7 +166,7 @@ def generate_clips(
         require_few_steps(request)
     negative = encoders.encode_text(sampling.negative_prompt) if sampling.guided else {}
     encoders.release()
-    can_stream = memory_budget is not None and transfers.has_host(device) and not offload_expert
+    can_stream = memory_budget is not None and offloading.has_host(device) and not offload_expert
     budget = budget_in_bytes(memory_budget, device) if can_stream and memory_budget is not None else math.inf
     size = sum(block_bytes(config, own, device, fp8=fp8_weights) for own in chosen)
     placement, transformers = Placement(device, size, room_for_weights(size, budget, _ROOM), fp8=fp8_weights), []

@@ -14,9 +14,10 @@ from twinops.train.video.config import (
     LoraConfig,
     PreviewConfig,
     RampConfig,
+    VaeConfig,
+    VaeSizes,
     VideoConfig,
 )
-from twinops.train.video.vae_config import VaeConfig, VaeSizes
 
 # The negative prompt that Wan's authors publish with the model.
 _WAN_NEGATIVE = (

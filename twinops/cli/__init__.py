@@ -15,8 +15,7 @@ from twinops.cli.evaluate import evaluate
 from twinops.cli.export import export
 from twinops.cli.generate import generate
 from twinops.cli.import_flags import SETTINGS, import_flags
-from twinops.cli.options import Command
-from twinops.cli.parallel_options import on_rank_0_alone
+from twinops.cli.options import Command, on_rank_0_alone
 from twinops.cli.prepare import prepare
 from twinops.cli.replay import replay
 from twinops.cli.train import train

@@ -16,7 +16,6 @@ from typer import Argument, Option
 
 from twinops import launcher
 from twinops.cli import options
-from twinops.cli import parallel_options as parallel
 from twinops.cli.settings import settings_from
 from twinops.errors import UsageError
 
@@ -46,24 +45,23 @@ def compare(
     assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
     micro_batch_size: options.MicroBatchSize = None,
     optimizer: options.Optimizer = None,
-    replicate: parallel.Replicate = None,
-    shard: parallel.Shard = None,
-    sequence_parallel: parallel.SequenceParallel = None,
-    tensor_parallel: parallel.TensorParallel = None,
-    offload: parallel.Offload = None,
+    replicate: options.Replicate = None,
+    shard: options.Shard = None,
+    sequence_parallel: options.SequenceParallel = None,
+    tensor_parallel: options.TensorParallel = None,
+    offload: options.Offload = None,
     data_format: options.Format = None,
     text_column: options.TextColumn = None,
 ) -> None:
     """Take the same steps under two choices of ops, or in a layout and one process, and name where they diverge."""
     from twinops.train.launch import plan
     from twinops.train.parallel.layout import Layout, min_world_size
-    from twinops.train.parallel.ranks import Ranks
-    from twinops.train.parallel.spawning import run_on_ranks
+    from twinops.train.parallel.ranks import Ranks, run_on_ranks
 
     flags: dict[str, object] = {"data.path": data, "data.weights": weight, "data.tokenizer": tokenizer}
     flags |= {"data.sequence_length": sequence_length, "data.format": data_format, "data.text_column": text_column}
     others = {"start_from": model, "batch_size": batch_size, "seed": seed, "device": device}
-    layout = parallel.layout_flags(replicate, shard, sequence_parallel, tensor_parallel, offload=offload)
+    layout = options.layout_flags(replicate, shard, sequence_parallel, tensor_parallel, offload=offload)
     layout |= {"micro_batch_size": micro_batch_size, "optimizer.name": optimizer}
     settings = settings_from(config, flags | others | layout, assignments or [], None)
     if settings.branch_from is not None:

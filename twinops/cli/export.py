@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Option
 
-from twinops.cli import video_options as video
-from twinops.cli.options import chosen
+from twinops.cli import options
+from twinops.cli.options import video_option
 from twinops.terminal import say
 
 
@@ -14,18 +14,20 @@ def export(
     model: Annotated[str, Option(help="A run, a checkpoint, a snapshot, a model folder or a single Wan file.")],
     out: Annotated[Path, Option(help="A new or empty folder; for --adapter, also a .safetensors file.")],
     dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. By default, as stored.")] = None,
-    weights: video.Weights = None,
-    base: video.Base = None,
-    pipeline: Annotated[bool, video.option("Write a whole pipeline, with copies of its encoders.")] = False,
-    encoders: video.Encoders = None,
+    weights: options.Weights = None,
+    base: options.Base = None,
+    pipeline: Annotated[bool, video_option("Write a whole pipeline, with copies of its encoders.")] = False,
+    encoders: options.Encoders = None,
     tokenizer: Annotated[
         str | None, Option(help="For a language model: its tokenizer, if the folder lacks it or its chat template.")
     ] = None,
-    other_expert: video.OtherExpert = None,
-    adapter: Annotated[bool, video.option("Write the LoRA alone, as one file for each transformer.")] = False,
+    other_expert: options.OtherExpert = None,
+    adapter: Annotated[bool, video_option("Write the LoRA alone, as one file for each transformer.")] = False,
     file_format: Annotated[
         str | None,
-        Option("--format", help="The adapter's names: diffusers, comfyui or kohya.", rich_help_panel=video.PANEL),
+        Option(
+            "--format", help="The adapter's names: diffusers, comfyui or kohya.", rich_help_panel=options.VIDEO_PANEL
+        ),
     ] = None,
 ) -> None:
     """Write a model as a folder that fla and transformers, or diffusers, load; or a video LoRA as a file."""
@@ -42,25 +44,25 @@ def export(
     from twinops.train.video.stored import StoredModel
 
     folder = model_folder(locate(model))
-    precision = None if dtype is None else DTYPES[chosen("dtype", [dtype], DTYPES)[0]]
+    precision = None if dtype is None else DTYPES[options.chosen("dtype", [dtype], DTYPES)[0]]
     flags = {"--weights": weights, "--base": base, "--pipeline": pipeline or None, "--encoders": encoders}
     flags |= {"--other-expert": other_expert, "--adapter": adapter or None}
     if not adapter:
-        video.refuse({"--format": file_format}, "--adapter")
+        options.refuse({"--format": file_format}, "--adapter")
     if is_video := is_diffusers_folder(folder) or is_single_file(folder):
-        video.refuse({"--tokenizer": tokenizer}, "a language model")
+        options.refuse({"--tokenizer": tokenizer}, "a language model")
     if is_vae_folder(folder):
-        video.refuse(flags, "a video transformer")
+        options.refuse(flags, "a video transformer")
         export_vae(folder, out.expanduser(), precision)
     elif is_video and adapter:
-        video.refuse(flags | {"--weights": None, "--adapter": None}, "a whole model, and not for --adapter")
-        names = chosen("format", [file_format or DIFFUSERS], FORMATS)[0]
+        options.refuse(flags | {"--weights": None, "--adapter": None}, "a whole model, and not for --adapter")
+        names = options.chosen("format", [file_format or DIFFUSERS], FORMATS)[0]
         export_adapter(
-            StoredModel.open(model, folder), out.expanduser(), names, precision, ema=video.wants_ema(weights)
+            StoredModel.open(model, folder), out.expanduser(), names, precision, ema=options.wants_ema(weights)
         )
         return
     elif is_video:
-        stored, ema = StoredModel.open(model, folder), video.wants_ema(weights)
+        stored, ema = StoredModel.open(model, folder), options.wants_ema(weights)
         export_model(
             stored,
             out.expanduser(),
@@ -73,6 +75,6 @@ def export(
         )
     else:
         read_config(folder)  # so that a folder with no model at all is refused as that
-        video.refuse(flags, "a video model")
+        options.refuse(flags, "a video model")
         export_language_model(folder, out.expanduser(), precision, tokenizer)
     say(f"exported {folder} to {out}")

@@ -1,20 +1,28 @@
-"""`twinops generate`."""
+"""`twinops generate`: continue prompts with a language model, printing as it goes, or make a clip of each."""
 
 import itertools
+import json
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Option
 
-from twinops.cli import parallel_options as parallel
-from twinops.cli import video_options as video
-from twinops.cli.continuing import continue_text
-from twinops.cli.options import require_writable
+from twinops.cli import options
+from twinops.cli.options import parallel_option, video_option
 from twinops.errors import UsageError
+from twinops.terminal import say
 
 if TYPE_CHECKING:
     from twinops.train.video.prompts import Prompt
+
+if TYPE_CHECKING:
+    from twinops.models import Completion
+    from twinops.parity import Gate
+
+_PROMPT_KEYS = ("prompt", "text", "caption", "cap")
 
 
 def _text(text: str, **settings: Any) -> Any:
@@ -45,50 +53,50 @@ def generate(
     tokenizer: Annotated[str | None, _text("For a model folder that has none.")] = None,
     ops: Annotated[str | None, Option(help="By default fast on a GPU, and reference on a CPU.")] = None,
     device: Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    out: Annotated[Path | None, video.option("An .mp4 file, or a folder. By default, a new clip-N.mp4 here.")] = None,
-    image: Annotated[Path | None, video.option("The first frame, for image-to-video: a picture or a clip.")] = None,
-    negative_prompt: Annotated[str | None, video.option("What guidance steers away from.")] = None,
-    steps: Annotated[int | None, video.option("Steps of the scheduler.")] = None,
-    scheduler: Annotated[str | None, video.option("euler, unipc or dpm++. By default, the pipeline's.")] = None,
-    timesteps: Annotated[str | None, video.option("A distilled model's steps, such as 1000,757,522.")] = None,
-    guidance: Annotated[float | None, video.option("Classifier-free guidance; 1 for none.")] = None,
-    guidance_2: Annotated[float | None, video.option("The low-noise expert's guidance, where there are two.")] = None,
-    embedded_guidance: Annotated[float | None, video.option("The guidance scale, for a model that embeds one.")] = None,
-    shift: Annotated[float | None, video.option("The flow shift.")] = None,
-    frames: video.Frames = None,
-    height: video.Height = None,
-    width: video.Width = None,
-    fps: video.Fps = None,
-    attention: video.Attention = None,
-    sparsity: video.Sparsity = None,
-    window_frames: Annotated[int | None, video.option("The most latent frames that a causal block sees.")] = None,
-    sink_frames: Annotated[int | None, video.option("How many of them are the clip's first.")] = None,
-    weights: video.Weights = None,
-    base: video.Base = None,
+    out: Annotated[Path | None, video_option("An .mp4 file, or a folder. By default, a new clip-N.mp4 here.")] = None,
+    image: Annotated[Path | None, video_option("The first frame, for image-to-video: a picture or a clip.")] = None,
+    negative_prompt: Annotated[str | None, video_option("What guidance steers away from.")] = None,
+    steps: Annotated[int | None, video_option("Steps of the scheduler.")] = None,
+    scheduler: Annotated[str | None, video_option("euler, unipc or dpm++. By default, the pipeline's.")] = None,
+    timesteps: Annotated[str | None, video_option("A distilled model's steps, such as 1000,757,522.")] = None,
+    guidance: Annotated[float | None, video_option("Classifier-free guidance; 1 for none.")] = None,
+    guidance_2: Annotated[float | None, video_option("The low-noise expert's guidance, where there are two.")] = None,
+    embedded_guidance: Annotated[float | None, video_option("The guidance scale, for a model that embeds one.")] = None,
+    shift: Annotated[float | None, video_option("The flow shift.")] = None,
+    frames: options.Frames = None,
+    height: options.Height = None,
+    width: options.Width = None,
+    fps: options.Fps = None,
+    attention: options.Attention = None,
+    sparsity: options.Sparsity = None,
+    window_frames: Annotated[int | None, video_option("The most latent frames that a causal block sees.")] = None,
+    sink_frames: Annotated[int | None, video_option("How many of them are the clip's first.")] = None,
+    weights: options.Weights = None,
+    base: options.Base = None,
     lora: Annotated[
-        list[str] | None, video.option("Add a LoRA file or run. Give it again for another.", metavar="FILE[:SCALE]")
+        list[str] | None, video_option("Add a LoRA file or run. Give it again for another.", metavar="FILE[:SCALE]")
     ] = None,
     lora_2: Annotated[
-        list[str] | None, video.option("The same, for a low-noise expert.", metavar="FILE[:SCALE]")
+        list[str] | None, video_option("The same, for a low-noise expert.", metavar="FILE[:SCALE]")
     ] = None,
-    other_expert: video.OtherExpert = None,
-    offload_expert: Annotated[bool, video.option("Keep only one of two experts on the GPU at a time.")] = False,
+    other_expert: options.OtherExpert = None,
+    offload_expert: Annotated[bool, video_option("Keep only one of two experts on the GPU at a time.")] = False,
     memory_budget: Annotated[
         str | None,
-        video.option("Stream weights from the host to stay within this: GiB, free (default) or none.", metavar="GIB"),
+        video_option("Stream weights from the host to stay within this: GiB, free (default) or none.", metavar="GIB"),
     ] = None,
     frozen_weights: Annotated[
-        Literal["bf16", "fp8"] | None, video.option("fp8 halves the blocks' weights, and rounds them.")
+        Literal["bf16", "fp8"] | None, video_option("fp8 halves the blocks' weights, and rounds them.")
     ] = None,
-    encoders: video.Encoders = None,
-    offload_text_encoder: video.Offload = False,
-    tile_vae: video.TileVae = None,
+    encoders: options.Encoders = None,
+    offload_text_encoder: options.OffloadTextEncoder = False,
+    tile_vae: options.TileVae = None,
     precision: Annotated[
-        Literal["bf16", "fp8"] | None, video.option("fp8 runs the blocks' large matmuls in FP8.")
+        Literal["bf16", "fp8"] | None, video_option("fp8 runs the blocks' large matmuls in FP8.")
     ] = None,
-    compile: Annotated[bool | None, video.option("Compile the blocks, and check them. By default on a GPU.")] = None,
+    compile: Annotated[bool | None, video_option("Compile the blocks, and check them. By default on a GPU.")] = None,
     sequence_parallel: Annotated[
-        int | None, parallel.option("Ranks that share each clip's tokens; by default all. Groups share the prompts.")
+        int | None, parallel_option("Ranks that share each clip's tokens; by default all. Groups share the prompts.")
     ] = None,
 ) -> None:
     """Continue prompts, or make a clip of each. What is not given is as the model was trained."""
@@ -100,11 +108,11 @@ def generate(
     from twinops.parity import Gate
     from twinops.train.config import FREE
     from twinops.train.language.loading import model_folder
-    from twinops.train.parallel.mesh import sampling_mesh
+    from twinops.train.parallel.layout import sampling_mesh
     from twinops.train.parallel.ranks import Ranks
     from twinops.train.reporting.clips import write_mp4
     from twinops.train.reporting.display import Display
-    from twinops.train.step import transfers
+    from twinops.train.step import offloading
     from twinops.train.video.adapters import parse_scaled
     from twinops.train.video.encoders import EncoderOptions
     from twinops.train.video.generating import as_expert_of, encoders_for, generate_clips, sampling_for
@@ -115,7 +123,7 @@ def generate(
         # On a CPU, compiling the ops takes longer than sampling on the references.
         choice = ops or ("fast" if where.type == "cuda" else "reference")
         gate = Gate(choice, where)
-        texts = video.given({"--prompt": prompt, "--negative-prompt": negative_prompt, "--stop": "".join(stop or ())})
+        texts = options.given({"--prompt": prompt, "--negative-prompt": negative_prompt, "--stop": "".join(stop or ())})
         for flag, text in texts.items():
             try:
                 text.encode()
@@ -139,25 +147,25 @@ def generate(
             unused |= {"memory_budget": memory_budget, "frozen_weights": frozen_weights}
             if not ranks.is_main:
                 return None
-            for_text = video.given(for_text) | {"seed": seed, "as_json": as_json}
+            for_text = options.given(for_text) | {"seed": seed, "as_json": as_json}
             return continue_text(folder, prompt, prompts, gate, where, video_flags=_as_flags(unused), **for_text)
 
-        video.refuse(_as_flags(for_text | {"json": as_json or None}), "a language model")
+        options.refuse(_as_flags(for_text | {"json": as_json or None}), "a language model")
         budget = FREE if memory_budget is None else _budget(memory_budget)
         if compile and ops is None and choice == "reference":
             raise UsageError("--compile needs the fast ops, and a CPU takes the references by default: add --ops fast")
         mesh = sampling_mesh(ranks, sequence_parallel, where)
         stored, say = StoredModel.open(model, folder), Display().say
-        if memory_budget is not None and budget is not None and (offload_expert or not transfers.has_host(where)):
+        if memory_budget is not None and budget is not None and (offload_expert or not offloading.has_host(where)):
             say(f"--memory-budget has no effect {'with --offload-expert' if offload_expert else 'on a CPU'}")
         opened_encoders = encoders_for(
             stored, encoders, EncoderOptions(where, choice, offload=offload_text_encoder, tiled=bool(tile_vae))
         )
         stored = as_expert_of(stored, opened_encoders, other_expert)
-        settings = sampling_for(stored, opened_encoders, video.given(sampling))
+        settings = sampling_for(stored, opened_encoders, options.given(sampling))
         if sparsity is not None and attention not in (None, "vsa"):
             raise UsageError(f"--sparsity is for VSA, and --attention is {attention}")
-        chosen = video.given({"kind": attention or (None if sparsity is None else "vsa"), "sparsity": sparsity})
+        chosen = options.given({"kind": attention or (None if sparsity is None else "vsa"), "sparsity": sparsity})
         if tile_vae and stored.description.attention.is_causal:
             raise UsageError("a causal model decodes one whole latent frame at a time: leave out --tile-vae")
         wanted = _prompts(prompt, prompts, image, stored.description.config)
@@ -171,8 +179,8 @@ def generate(
             gate,
             where,
             seed=seed,
-            attention=chosen | video.given(window),
-            ema=video.wants_ema(weights),
+            attention=chosen | options.given(window),
+            ema=options.wants_ema(weights),
             base=base,
             say=say,
             sequence=mesh.sequence,
@@ -195,8 +203,8 @@ def generate(
             say(line)
 
 
-def _as_flags(options: dict[str, Any]) -> dict[str, Any]:
-    return {f"--{name.replace('_', '-')}": value for name, value in options.items()}
+def _as_flags(values: dict[str, Any]) -> dict[str, Any]:
+    return {f"--{name.replace('_', '-')}": value for name, value in values.items()}
 
 
 def _budget(text: str) -> float | str | None:
@@ -243,5 +251,103 @@ def _paths(out: Path | None, count: int) -> list[Path]:
         raise UsageError(f"--out {out} is one file, and there are {count} prompts: give a folder")
     else:
         paths = [out]
-    require_writable("--out", paths[0])
+    options.require_writable("--out", paths[0])
     return paths
+
+
+def continue_text(
+    folder: Path,
+    prompt: str | None,
+    prompts: Path | None,
+    gate: "Gate",
+    device: Any,
+    *,
+    seed: int,
+    as_json: bool,
+    video_flags: dict[str, Any],
+    tokens: int = 200,
+    temperature: float = 0.8,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    stop: Sequence[str] = (),
+    batch_size: int = 64,
+    dtype: str | None = None,
+    tokenizer: str | None = None,
+) -> None:
+    import torch
+
+    from twinops import models
+    from twinops.devices import compute_dtype
+    from twinops.ops import describe_idle
+    from twinops.parity.check.plan import DTYPES
+    from twinops.train.language.data import load_tokenizer, open_tokenizer
+    from twinops.train.reporting.display import Display
+
+    network = models.load(folder, gate.ops)
+    options.refuse(video_flags, "a video model")
+    if (prompt is None) == (prompts is None):
+        raise UsageError("give --prompt, the text to continue, or else --prompts, a file of them")
+    precision = compute_dtype(device.type) if dtype is None else DTYPES[options.chosen("dtype", [dtype], DTYPES)[0]]
+    texts = [prompt or ""] if prompts is None else _read_prompts(prompts.expanduser())
+    words = load_tokenizer(folder) if tokenizer is None else open_tokenizer(tokenizer)
+    prompt_ids, display = list(map(words.encode, texts)), Display()
+    network.to(device, precision if precision == torch.float32 else None)
+    parts = models.Decoder(network, dtype=precision, batch_size=batch_size).stream(
+        prompt_ids,
+        max_new_tokens=tokens,
+        temperature=temperature,
+        top_k=top_k or (40 if top_p is None else None),
+        top_p=1.0 if top_p is None else top_p,
+        seed=seed,
+        eos_id=words.eos_id,
+        vocab_size=words.vocab_size,
+        decode=words.decode,
+        stop=stop,
+    )
+    with gate.admitting(ranges=True):
+        text, count, is_first = "", 0, True
+        for part in _in_order(parts):
+            if as_json:
+                text, count = text + part.text, count + len(part.ids)
+                if part.finish:
+                    record = {"prompt": texts[part.prompt], "text": text, "tokens": count, "finish": part.finish}
+                    display.write(json.dumps(record) + "\n")
+                    text, count = "", 0
+            else:
+                start = "\n" * bool(part.prompt) + words.decode(prompt_ids[part.prompt]) if is_first else ""
+                display.write(start + part.text + "\n" * (is_first := part.finish is not None))
+    for line in describe_idle(gate.choice, device, gate.called_ops):
+        say(line, error=True)
+
+
+def _in_order(parts: Iterable["Completion"]) -> Iterator["Completion"]:
+    """Yield the parts of the earliest unfinished prompt at once, and keep the others until their turn."""
+    waiting, turn = defaultdict[int, deque["Completion"]](deque), 0
+    for part in parts:
+        waiting[part.prompt].append(part)
+        while waiting[turn]:
+            yield (earliest := waiting[turn].popleft())
+            turn += earliest.finish is not None
+
+
+def _read_prompts(path: Path) -> list[str]:
+    """Read a prompt file. Unlike a caption, a prompt keeps the white space at its ends: the model continues that."""
+    from twinops.train.reporting.account import Account
+    from twinops.train.video.prompts import NoHeader, encodable, note_unused, read_rows
+
+    account, texts = Account(), []
+    try:
+        rows = read_rows(path, None, account)
+    except NoHeader:
+        raise UsageError(f"{path} has no header with a column named prompt") from None
+    for number, row in enumerate(rows, start=1):
+        text = next((row[key] for key in _PROMPT_KEYS if row.get(key)), None) if isinstance(row, dict) else row
+        if not (isinstance(text, str) and text):
+            raise UsageError(f'{path}, prompt {number} has no text: give a string, or a record with one as "prompt"')
+        texts.append(encodable(text))
+    if not texts:
+        raise UsageError(f"{path} holds no prompts")
+    note_unused(path, rows, account, _PROMPT_KEYS)  # such as a system prompt, or a row's own temperature
+    for line in account.lines():
+        say(line, error=True)
+    return texts

@@ -1,7 +1,9 @@
-"""What several commands take, and checks on it."""
+"""What several commands take, checks on it, and how a command behaves under torchrun."""
 
+import os
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -80,3 +82,100 @@ def require_writable(flag: str, path: Path | None) -> None:
             path.unlink()
     except OSError as error:
         raise UsageError(f"{flag} {path} cannot be written: {error.strerror}") from error
+
+
+VIDEO_PANEL = "Video"
+
+
+def video_option(text: str, **settings: Any) -> Any:
+    return Option(help=text, rich_help_panel=VIDEO_PANEL, **settings)
+
+
+Encoders = Annotated[
+    str | None, video_option("A diffusers pipeline's folder or name, or tiny. By default, the model's.")
+]
+Frames = Annotated[int | None, video_option("Frames in a clip.")]
+Height = Annotated[int | None, video_option("In pixels.")]
+Width = Annotated[int | None, video_option("In pixels.")]
+Fps = Annotated[float | None, video_option("Frames a second.")]
+Lengths = Annotated[str | None, video_option("More values of --frames, for clips that do not fill it.", metavar="N,N")]
+Resolutions = Annotated[
+    str | None,
+    video_option(
+        "Take each clip once for each N, at NxN pixels in its own proportions. 632 is 480x832.", metavar="N,N"
+    ),
+]
+Windows = Annotated[int | None, video_option("Cut up to this many samples from a long clip.")]
+Trigger = Annotated[str | None, video_option("Begins each caption, and stands for a missing one.", metavar="WORD")]
+Repeats = Annotated[
+    list[str] | None, video_option("Take a folder of --data N times an epoch. It may be repeated.", metavar="FOLDER=N")
+]
+Sparsity = Annotated[float | None, video_option("VSA's share of tiles left out.")]
+Attention = Annotated[str | None, video_option("dense, vsa, sliding or causal.")]
+OffloadTextEncoder = Annotated[bool, video_option("Run the text encoder on the CPU.")]
+FrozenWeights = Annotated[str | None, video_option("bf16, or fp8, which halves the frozen blocks and rounds them.")]
+TileVae = Annotated[bool | None, video_option("Run the VAE on overlapping tiles, in less memory.")]
+Weights = Annotated[str | None, video_option("plain (the default) or ema. A LoRA is merged.")]
+Base = Annotated[str | None, video_option("Where a LoRA's base model is, if it has moved.")]
+OtherExpert = Annotated[
+    str | None, video_option("For a model with two experts: the run or model that has the other one.")
+]
+
+
+def data_flags(
+    encoders: str | None, frames: int | None, height: int | None, width: int | None, fps: float | None
+) -> dict[str, Any]:
+    return {"encoders": encoders, "data.frames": frames, "data.height": height, "data.width": width, "data.fps": fps}
+
+
+def sample_flags(
+    lengths: str | None, resolutions: str | None, windows: int | None, trigger: str | None
+) -> dict[str, Any]:
+    """Return the settings that say which samples a clip gives."""
+    lists = given({"data.lengths": lengths, "data.resolutions": resolutions})
+    return {key: text.split(",") for key, text in lists.items()} | {"data.windows": windows, "data.trigger": trigger}
+
+
+def given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def refuse(options: Mapping[str, Any], meant_for: str) -> None:
+    for flag in given(options):
+        raise UsageError(f"{flag} is for {meant_for}")
+
+
+def wants_ema(weights: str | None) -> bool:
+    require_known("--weights", weights or "plain", ("plain", "ema"))
+    return weights == "ema"
+
+
+def parallel_option(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="Many ranks")
+
+
+Replicate = Annotated[int | None, parallel_option("Copies of the weights. By default, the ranks that are left.")]
+Shard = Annotated[int | None, parallel_option("Ranks over which FSDP shards each copy.")]
+SequenceParallel = Annotated[int | None, parallel_option("Ranks that share each sample's tokens.")]
+TensorParallel = Annotated[int | None, parallel_option("Ranks that share each layer of a video transformer.")]
+Offload = Annotated[
+    bool | None, parallel_option("Keep sharded weights and the optimizer on the CPU.", "--offload/--no-offload")
+]
+
+SIZES = tuple(f"parallel.{key}" for key in ("replicate", "shard", "sequence", "tensor"))
+
+
+def layout_flags(*sizes: int | None, offload: bool | None) -> dict[str, Any]:
+    return dict(zip(SIZES, sizes, strict=True)) | {"parallel.offload": offload}
+
+
+def on_rank_0_alone(command: Callable[..., None]) -> Callable[..., None]:
+    """Make a command a no-op on torchrun's other ranks, which would only repeat or overwrite its output."""
+
+    @wraps(command)
+    def run(*args: Any, **kwargs: Any) -> None:
+        # Some clusters set RANK in every shell, where a check that did nothing would seem to pass.
+        if not (launcher.rank() and "LOCAL_RANK" in os.environ):
+            command(*args, **kwargs)
+
+    return run

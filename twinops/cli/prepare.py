@@ -5,8 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from twinops.cli import video_options as video
-from twinops.cli.options import Format, TextColumn
+from twinops.cli import options
 from twinops.cli.settings import settings_from
 from twinops.errors import UsageError
 
@@ -18,22 +17,24 @@ def prepare(
         str | None, Argument(metavar="[PRESET or FILE.toml]", help="Use its tokenizer, or its encoders and sizes.")
     ] = None,
     tokenizer: Annotated[str | None, Option(help="bytes (the default), a path, or a Hugging Face name.")] = None,
-    model: Annotated[str | None, Option(help="The model to encode for.", rich_help_panel=video.PANEL)] = None,
-    encoders: video.Encoders = None,
-    frames: video.Frames = None,
-    height: video.Height = None,
-    width: video.Width = None,
-    fps: video.Fps = None,
-    lengths: video.Lengths = None,
-    resolutions: video.Resolutions = None,
-    windows: video.Windows = None,
-    trigger: video.Trigger = None,
-    offload_text_encoder: video.Offload = False,
-    tile_vae: video.TileVae = None,
-    device: Annotated[str | None, Option(help="auto, cpu, cuda or cuda:N.", rich_help_panel=video.PANEL)] = None,
+    model: Annotated[str | None, Option(help="The model to encode for.", rich_help_panel=options.VIDEO_PANEL)] = None,
+    encoders: options.Encoders = None,
+    frames: options.Frames = None,
+    height: options.Height = None,
+    width: options.Width = None,
+    fps: options.Fps = None,
+    lengths: options.Lengths = None,
+    resolutions: options.Resolutions = None,
+    windows: options.Windows = None,
+    trigger: options.Trigger = None,
+    offload_text_encoder: options.OffloadTextEncoder = False,
+    tile_vae: options.TileVae = None,
+    device: Annotated[
+        str | None, Option(help="auto, cpu, cuda or cuda:N.", rich_help_panel=options.VIDEO_PANEL)
+    ] = None,
     assignments: Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting.")] = None,
-    data_format: Format = None,
-    text_column: TextColumn = None,
+    data_format: options.Format = None,
+    text_column: options.TextColumn = None,
 ) -> None:
     """Tokenise text, or encode clips, once, into a folder for `train --data`."""
     from twinops.train.parallel.ranks import Ranks
@@ -41,8 +42,8 @@ def prepare(
     from twinops.train.registry import find_recipe
     from twinops.train.settings import to_table
 
-    flags = video.data_flags(encoders, frames, height, width, fps) | {
-        **video.sample_flags(lengths, resolutions, windows, trigger),
+    flags = options.data_flags(encoders, frames, height, width, fps) | {
+        **options.sample_flags(lengths, resolutions, windows, trigger),
         "start_from": model,
         "device": device,
         "tile_vae": tile_vae,
@@ -53,7 +54,7 @@ def prepare(
     if (work := find_recipe(to_table(settings)).prepare) is None:
         raise UsageError(f"the recipe of {config} has nothing to prepare")
     with Ranks.join(settings.parallel.timeout).watched() as ranks:
-        options = Preparation(
+        asked = Preparation(
             data=data, out=out, ranks=ranks, config_name=config, model=model, offload_text_encoder=offload_text_encoder
         )
-        work(settings, options)
+        work(settings, asked)

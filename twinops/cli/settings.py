@@ -6,7 +6,7 @@ from typing import Any
 
 from twinops import launcher
 from twinops.cli import options
-from twinops.cli.parallel_options import SIZES
+from twinops.cli.options import SIZES
 from twinops.errors import UsageError
 
 

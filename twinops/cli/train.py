@@ -8,8 +8,7 @@ import typer
 from typer import Argument, Option
 
 from twinops.cli import options
-from twinops.cli import parallel_options as many
-from twinops.cli import video_options as video
+from twinops.cli.options import video_option
 from twinops.cli.settings import settings_from
 
 
@@ -66,36 +65,36 @@ def train(
     ] = None,
     wandb: Annotated[str | None, Option(metavar="PROJECT", help="Also log to Weights & Biases.")] = None,
     snapshot_every: Annotated[int | None, Option(help="Steps between snapshots of the weights alone.")] = None,
-    encoders: video.Encoders = None,
-    frames: video.Frames = None,
-    height: video.Height = None,
-    width: video.Width = None,
-    fps: video.Fps = None,
-    lengths: video.Lengths = None,
-    resolutions: video.Resolutions = None,
-    windows: video.Windows = None,
-    trigger: video.Trigger = None,
-    repeats: video.Repeats = None,
-    tile_vae: video.TileVae = None,
-    attention: video.Attention = None,
-    sparsity: video.Sparsity = None,
-    lora_rank: Annotated[int | None, video.option("Train LoRA factors of this rank; 0 trains all weights.")] = None,
-    frozen_weights: video.FrozenWeights = None,
+    encoders: options.Encoders = None,
+    frames: options.Frames = None,
+    height: options.Height = None,
+    width: options.Width = None,
+    fps: options.Fps = None,
+    lengths: options.Lengths = None,
+    resolutions: options.Resolutions = None,
+    windows: options.Windows = None,
+    trigger: options.Trigger = None,
+    repeats: options.Repeats = None,
+    tile_vae: options.TileVae = None,
+    attention: options.Attention = None,
+    sparsity: options.Sparsity = None,
+    lora_rank: Annotated[int | None, video_option("Train LoRA factors of this rank; 0 trains all weights.")] = None,
+    frozen_weights: options.FrozenWeights = None,
     lora: Annotated[
-        str | None, video.option("Go on training this LoRA file or run, over --model.", metavar="FILE")
+        str | None, video_option("Go on training this LoRA file or run, over --model.", metavar="FILE")
     ] = None,
-    lora_2: Annotated[str | None, video.option("The same, for a low-noise expert.", metavar="FILE")] = None,
+    lora_2: Annotated[str | None, video_option("The same, for a low-noise expert.", metavar="FILE")] = None,
     prompts: Annotated[
-        Path | None, video.option("For validation clips: a prompt file, or parquet of embeddings.")
+        Path | None, video_option("For validation clips: a prompt file, or parquet of embeddings.")
     ] = None,
     assignments: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="Any setting, such as optimizer.eps=1e-15.")
     ] = None,
-    replicate: many.Replicate = None,
-    shard: many.Shard = None,
-    sequence_parallel: many.SequenceParallel = None,
-    tensor_parallel: many.TensorParallel = None,
-    offload: many.Offload = None,
+    replicate: options.Replicate = None,
+    shard: options.Shard = None,
+    sequence_parallel: options.SequenceParallel = None,
+    tensor_parallel: options.TensorParallel = None,
+    offload: options.Offload = None,
     data_format: options.Format = None,
     text_column: options.TextColumn = None,
 ) -> None:
@@ -145,9 +144,9 @@ def train(
         "lora.start_from_2": lora_2,
         "sample.prompts": prompts,
         "data.repeats": repeats,
-        **video.sample_flags(lengths, resolutions, windows, trigger),
-        **video.data_flags(encoders, frames, height, width, fps),
-        **many.layout_flags(replicate, shard, sequence_parallel, tensor_parallel, offload=offload),
+        **options.sample_flags(lengths, resolutions, windows, trigger),
+        **options.data_flags(encoders, frames, height, width, fps),
+        **options.layout_flags(replicate, shard, sequence_parallel, tensor_parallel, offload=offload),
     }
     settings = settings_from(config, flags, assignments or [], out if resume else None, memory_budget=FREE)
     outcome = launch.train(settings, out, resume=resume, started=started)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from tests.train.language.helpers import documents, prepared, sentencepiece_like, write_files
 from twinops.errors import UsageError
-from twinops.train.language.data import Corpus, first_release, open_corpus, opening, preparing, provenance, shards
+from twinops.train.language.data import Corpus, first_release, open_corpus, opening, preparing
 from twinops.train.language.data import corpus as corpus_module
 
 TEXTS = [f"document {n:02d}" for n in range(40)]
@@ -23,8 +23,8 @@ RELEASED = Path(__file__).parents[2] / "stored/v1/corpus"
 
 def as_a_large_corpus(patch):
     """Make two shards of equal size and of many blocks, too large to be checked on opening."""
-    patch.setattr(shards, "SHARD_TOKENS", 240)
-    patch.setattr(shards, "BLOCK_BYTES", 16)
+    patch.setattr(corpus_module, "SHARD_TOKENS", 240)
+    patch.setattr(corpus_module, "BLOCK_BYTES", 16)
     patch.setattr(preparing, "BATCH_PIECES", 3)
     patch.setattr(corpus_module, "VERIFIED_BYTES", 0)
 
@@ -144,7 +144,7 @@ def test_a_raw_folder_that_has_changed_is_noticed(tmp_path, monkeypatch, capsys)
     (raw / "b.txt").unlink()
     for line in ("changed since: a.txt", "removed since: b.txt", "added since: d.txt", "twinops prepare"):
         assert line in said()
-    monkeypatch.setattr(provenance, "COMPARED_BYTES", 0)
+    monkeypatch.setattr("twinops.train.language.data.sources.COMPARED_BYTES", 0)
     assert "too much to compare: c.txt" in said()
     shutil.rmtree(raw)
     assert said() == ""

@@ -12,8 +12,7 @@ from tests.train.language.helpers import sentencepiece_like
 from tests.train.parallel.ranks import command, succeed
 from tests.train.video.helpers import metrics, settings
 from twinops.train import LanguageModelRecipe, SourceConfig, load_trained, resolve
-from twinops.train.language.data.mixing import Mixture
-from twinops.train.language.text import source_names
+from twinops.train.language.text import Mixture, source_names
 from twinops.train.settings import override
 
 WEIGHTS = st.dictionaries(st.sampled_from("abcde"), st.sampled_from([0.001, 0.1, 0.3, 0.7, 1, 2, 50]), min_size=1)

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 from tests.train.language.helpers import documents, parquet, prepared, sentencepiece_like, write_files
 from twinops.errors import UsageError
-from twinops.train.language.data import Corpus, open_corpus, open_tokenizer, prepare, preparing, readers, shards
+from twinops.train.language.data import Corpus, open_corpus, open_tokenizer, prepare, preparing, readers
 
 TEXTS = ["Zoë wrote:\nhello \u2028 world", "<|endoftext|> is text 🙂"]
 RECORDS = "".join(json.dumps({"id": n, "text": text}, ensure_ascii=False) + "\n" for n, text in enumerate(TEXTS))
@@ -61,7 +61,7 @@ def test_bad_files_name_the_cause_and_leave_nothing(tmp_path, files, message):
 @given(st.lists(st.text(st.characters(codec="utf-8"), min_size=1).filter(str.strip), min_size=1, max_size=5))
 def test_any_text_survives_small_pieces_and_shards(texts):
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shards, "SHARD_TOKENS", 7)
+        patch.setattr("twinops.train.language.data.corpus.SHARD_TOKENS", 7)
         patch.setattr(readers, "PIECE_CHARS", 3)
         patch.setattr(readers, "CONTEXT_CHARS", 2)
         records = "\n".join(json.dumps({"text": text}) for text in texts)

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from tests.train.language.helpers import documents, parquet, prepared, write_files
 from twinops.errors import UsageError
-from twinops.train.language.data import Corpus, open_corpus, open_tokenizer, prepare, readers, tables
+from twinops.train.language.data import Corpus, open_corpus, open_tokenizer, prepare, readers
 from twinops.train.language.data.sources import find_sources
 from twinops.train.reporting.account import Account
 
@@ -77,7 +77,7 @@ def test_published_forms_read_like_plain_ones(tmp_path, files):
 @pytest.mark.parametrize("form", ["stream", "file"])
 @pytest.mark.parametrize("kind", ["string", "large_string", "string_view", "binary", "dictionary"])
 def test_every_kind_of_string_column(tmp_path, monkeypatch, form, kind):
-    monkeypatch.setattr(tables, "_ROWS", 2)
+    monkeypatch.setattr(readers, "_ROWS", 2)
     values = [*TEXTS, None, *TEXTS]
     column = pa.array(values).dictionary_encode() if kind == "dictionary" else pa.array(values, getattr(pa, kind)())
     corpus = prepared(tmp_path, {"a.arrow": arrow(form, 5, tag=pa.array(["x"] * 7).dictionary_encode(), text=column)})

@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 from tests.train.language.helpers import documents, parquet, sentencepiece_like, write_files
 from tests.train.parallel.ranks import command, succeed
 from twinops.errors import UsageError
-from twinops.train.language.data import Corpus, journal, open_corpus, open_tokenizer, preparing, readers, shards
+from twinops.train.language.data import Corpus, journal, open_corpus, open_tokenizer, preparing, readers
+from twinops.train.language.data import corpus as corpus_module
 from twinops.train.language.data import prepare as prepare_text
 
 BYTES = open_tokenizer()
@@ -37,8 +38,8 @@ FILES = {f"{name}.jsonl": numbered(name) for name in "ace"}  # twelve batches
 
 def make_small(set_value=setattr):
     set_value(preparing, "BATCH_PIECES", 2)
-    set_value(shards, "SHARD_TOKENS", 50)
-    set_value(shards, "BLOCK_BYTES", 16)
+    set_value(corpus_module, "SHARD_TOKENS", 50)
+    set_value(corpus_module, "BLOCK_BYTES", 16)
     set_value(readers, "PIECE_CHARS", 12)
     set_value(readers, "CONTEXT_CHARS", 4)
 

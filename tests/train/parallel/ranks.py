@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from twinops.cli import main
-from twinops.train.parallel.spawning import environments
+from twinops.train.parallel.ranks import environments
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -29,7 +29,6 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "twinops.train",
-        "twinops.train.parallel.saving",
         "torch.distributed.tensor.parallel",
         "torch.distributed.fsdp",
         "torch._dynamo",

@@ -139,7 +139,7 @@ def test_no_rank_holds_a_whole_model_or_teacher(small):
 )
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_rank_that_fails_inside_a_checkpoint_costs_only_that_one(config_file, deed, message, device):
-    plant = partial(plants.before, "twinops.train.parallel.saving.save_file", 4, 1, deed)
+    plant = partial(plants.before, "twinops.train.parallel.shards.save_file", 4, 1, deed)
     ends = command(2, "train", config_file, "--shard", 2, "--out", "run", plant=plant, device=device)
     assert ends[0].status == 1 and message in ends[0].err, ends
     assert [path.name for path in Path("run/checkpoints").glob("step-*")] == ["step-00000002"]

@@ -21,7 +21,7 @@ from tests.train.parallel.test_checkpoints import everything, tensors
 from twinops import launcher
 from twinops.models.weights import Box
 from twinops.train import resolve, train
-from twinops.train.parallel import saving
+from twinops.train.parallel import shards
 from twinops.train.parallel.ranks import ALONE, Ranks
 
 SLOW = {  # what is slow, on its first call, and on which rank
@@ -33,7 +33,7 @@ SLOW = {  # what is slow, on its first call, and on which rank
     "twinops.parity.Gate.write": 0,
     "twinops.train.reporting.metrics.Metrics.write": 0,
     "twinops.train.reporting.metrics.Metrics.flush_to_disk": 0,
-    "twinops.train.parallel.saving.save_file": 1,
+    "twinops.train.parallel.shards.save_file": 1,
 }
 TIMEOUT = timedelta(seconds=3)
 
@@ -97,10 +97,10 @@ def test_torch_reads_the_shards(config_file):
 
 def test_shards_on_the_host_are_written_from_where_they_are(monkeypatch):
     share = {f"w{number}": torch.ones(2**20) for number in range(4)}
-    monkeypatch.setattr(saving, "save_file", write := Mock(wraps=saving.save_file))
+    monkeypatch.setattr(shards, "save_file", write := Mock(wraps=shards.save_file))
     tracemalloc.start()  # it sees Python's bytes, and not torch's tensors
     try:
-        saving.save_shards(share, Path("model"), ALONE)
+        shards.save_shards(share, Path("model"), ALONE)
         assert tracemalloc.get_traced_memory()[1] < 2**21
     finally:
         tracemalloc.stop()
@@ -112,5 +112,5 @@ boxes = st.builds(Box, st.tuples(st.integers(0, 1)), st.tuples(st.integers(0, 2)
 
 @given(st.lists(st.dictionaries(st.sampled_from("abc"), boxes), min_size=1, max_size=4))
 def test_each_shard_is_written_once_by_a_rank_that_holds_it(held):
-    written = [(name, held[rank][name]) for rank, names in enumerate(saving.assign_writers(held)) for name in names]
+    written = [(name, held[rank][name]) for rank, names in enumerate(shards.assign_writers(held)) for name in names]
     assert sorted(written) == sorted({item for own in held for item in own.items()})

@@ -13,7 +13,7 @@ from tests.train.parallel import plants
 from tests.train.parallel.ranks import DEVICES, on_ranks, succeed
 from twinops.train import LanguageModelRecipe, OptimizerConfig, ParallelConfig, Trainer
 from twinops.train.optim import muon
-from twinops.train.parallel.mesh import Mesh
+from twinops.train.parallel.layout import Mesh
 from twinops.train.parallel.shards import local
 
 shapes = st.tuples(st.integers(1, 24), st.integers(1, 24))

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.train.parallel.ranks import command
-from twinops.cli.parallel_options import SIZES
+from twinops.cli.options import SIZES
 from twinops.cli.settings import settings_from
 from twinops.errors import UsageError
 from twinops.train import ParallelConfig, resolve

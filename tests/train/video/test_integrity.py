@@ -28,7 +28,7 @@ from tests.train.video.prepared_sets import (
 )
 from twinops.errors import UsageError
 from twinops.train import resolve
-from twinops.train.video import fingerprints, latents, provenance, table, version1
+from twinops.train.video import fingerprints, latents, table, version1
 from twinops.train.video.encoders import TinyEncoders
 from twinops.train.video.inputs import Inputs
 from twinops.train.video.latents import LatentSet
@@ -154,7 +154,7 @@ def test_a_run_says_that_the_source_has_changed(change, notice, data, twinops, c
 
 
 def test_a_large_source_is_compared_by_its_dates(data, monkeypatch, capsys):
-    monkeypatch.setattr(provenance, "COMPARED_BYTES", 0)
+    monkeypatch.setattr("twinops.train.video.inputs.COMPARED_BYTES", 0)
     capsys.readouterr()
     opened(data)
     assert capsys.readouterr().out == ""

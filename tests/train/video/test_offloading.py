@@ -15,13 +15,11 @@ from tests.train.video.test_recipes import SMALL, gradients, trainer_for
 from twinops import _compat
 from twinops.errors import RunError, UsageError
 from twinops.parity.guard.audit import Auditor
-from twinops.train.step import execution, transfers
-from twinops.train.step.budget import GIB, MemoryPlanner, Offload
-from twinops.train.step.footprint import LiveBytes
-from twinops.train.step.offloading import Offloader
-from twinops.train.step.streaming import frozen_matrices, to_fp8
+from twinops.train.step import execution, offloading
+from twinops.train.step.budget import GIB, LiveBytes, MemoryPlanner, Offload
+from twinops.train.step.offloading import Offloader, frozen_matrices, to_fp8
 from twinops.train.video import generating
-from twinops.train.video.placing import Placement
+from twinops.train.video.networks import Placement
 
 CPU = torch.device("cpu")
 
@@ -88,7 +86,7 @@ def test_a_budget_offloads_only_what_it_forces_and_the_step_takes_what_it_says(h
     sizes = *LORA, "model.num_layers=8", "data.frames=9", "data.width=16"
     (free := trainer_for("wan-tiny", *sizes, "memory_budget=100")).accumulate_gradients()
     peaks = dict(zip(free._planner._choices, free._planner._peaks, strict=True))
-    monkeypatch.setattr(transfers.Lane, "start", lambda _, to, of: [*map(torch.Tensor.copy_, to, of)].clear)
+    monkeypatch.setattr(offloading.Lane, "start", lambda _, to, of: [*map(torch.Tensor.copy_, to, of)].clear)
     for wanted in Offload(4, 0), Offload(8, 3):
         gib = peaks[(0,) * 8, wanted] / 0.95 / GIB + 1e-9
         trainer = trainer_for("wan-tiny", *sizes, f"memory_budget={gib}")
@@ -124,7 +122,7 @@ def test_an_audit_clears_the_device_and_the_next_step_fills_it_again(host):
     sizes, said = (*LORA, "ops=fast", "model.num_layers=6"), []
     trainer = trainer_for("wan-tiny", *sizes, f"memory_budget={1.6 * leanest_gib('wan-tiny', *sizes)}")
     plain, weights = trainer_for("wan-tiny", *sizes), trainer._offloader.weights
-    assert all(transfers.is_on_host(x, CPU) for block in trainer.parts.blocks for x in frozen_matrices(block))
+    assert all(offloading.is_on_host(x, CPU) for block in trainer.parts.blocks for x in frozen_matrices(block))
     assert trainer.step() == plain.step() and 0 < (planned := weights.host_bytes) < weights.stored_bytes()
     assert Auditor(said.append).judge(step := trainer.for_guard(2), trainer.gate.certified_ops, 0) is None
     assert step.captures_on_host and "audited, share" in said[0] and weights.host_bytes == weights.stored_bytes()

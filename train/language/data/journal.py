@@ -15,12 +15,17 @@ from twinops.errors import UsageError
 from twinops.files import LOCK, flush_to_disk, holding, require_unused, writing
 from twinops.signals import exiting_cleanly
 from twinops.terminal import say
-from twinops.train.language.data.corpus import JOURNAL, MANIFEST, manifest_checksum, parse_journal_line, prepare_command
-from twinops.train.language.data.provenance import SOURCES
+from twinops.train.language.data.corpus import (
+    JOURNAL,
+    MANIFEST,
+    manifest_checksum,
+    parse_journal_line,
+    prepare_command,
+    shard_files,
+)
 from twinops.train.language.data.readers import READING_VERSION
-from twinops.train.language.data.shards import shard_files
-from twinops.train.language.data.tokenizer import TOKENIZER
-from twinops.train.language.data.tokenizer_config import SETTINGS
+from twinops.train.language.data.sources import SOURCES
+from twinops.train.language.data.tokenizer import SETTINGS, TOKENIZER
 from twinops.train.reporting.account import Account
 
 FORMAT = "twinops-corpus-journal"

@@ -18,9 +18,8 @@ from twinops.train.language.data import first_release
 from twinops.train.language.data.corpus import JOURNAL, TEXT_COLUMN, Corpus, is_prepared
 from twinops.train.language.data.journal import OtherWork
 from twinops.train.language.data.preparing import RawText, write_corpus
-from twinops.train.language.data.provenance import differences
 from twinops.train.language.data.readers import READING_VERSION, Document, in_blocks
-from twinops.train.language.data.sources import find_sources
+from twinops.train.language.data.sources import differences, find_sources
 from twinops.train.language.data.tokenizer import StoredTokenizer, open_tokenizer
 from twinops.train.reporting.account import Account
 

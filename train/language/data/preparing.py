@@ -16,14 +16,19 @@ from rich.progress import BarColumn, DownloadColumn, Progress, TimeRemainingColu
 
 from twinops.errors import UsageError
 from twinops.terminal import say
-from twinops.train.language.data.corpus import MANIFEST, TEXT_COLUMN, Corpus, manifest_checksum, tokenizer_checksums
-from twinops.train.language.data.encoding import Encoded, encode_on_all_cores
+from twinops.train.language.data.corpus import (
+    MANIFEST,
+    TEXT_COLUMN,
+    Corpus,
+    Extent,
+    ShardWriter,
+    manifest_checksum,
+    tokenizer_checksums,
+)
+from twinops.train.language.data.encoding import Encoded, Oddities, encode_on_all_cores
 from twinops.train.language.data.journal import Journal, Notes, journaled_folder
-from twinops.train.language.data.oddities import Oddities
-from twinops.train.language.data.provenance import SOURCES, write_sources
 from twinops.train.language.data.readers import Document, DocumentReader, TextPiece, split_document
-from twinops.train.language.data.shards import Extent, ShardWriter
-from twinops.train.language.data.sources import SourceFile, find_sources
+from twinops.train.language.data.sources import SOURCES, SourceFile, find_sources, write_sources
 from twinops.train.language.data.tokenizer import StoredTokenizer, Tokenizer, load_tokenizer
 from twinops.train.reporting.account import Account
 

@@ -21,15 +21,14 @@ from twinops.train.language.loading import model_folder
 from twinops.train.parallel.parallelize import Materializer, parallelize
 from twinops.train.randomness import sample_generator
 from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Preparation, Preview, Recipe, Resumed
-from twinops.train.video.config import VideoConfig
+from twinops.train.video.config import VaeConfig, VideoConfig
 from twinops.train.video.encoders import TINY, LatentSpace, TinyEncoders
 from twinops.train.video.inputs import Inputs
 from twinops.train.video.latents import BatchOrder, Row, held_out_batches, split_rows, with_repeats
 from twinops.train.video.manifest import read_manifest
 from twinops.train.video.media import to_frames
-from twinops.train.video.recipes.entry import prepare_clips
+from twinops.train.video.recipes.base import prepare_clips
 from twinops.train.video.table import LATENT
-from twinops.train.video.vae_config import VaeConfig
 
 __all__ = ["VaeRecipe"]
 
