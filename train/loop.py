@@ -14,6 +14,7 @@ from types import FrameType
 from typing import NoReturn
 
 import torch
+from filelock import FileLock
 
 from twinops.errors import RunError, UsageError
 from twinops.files import writing
@@ -393,8 +394,7 @@ def _save_after_error(trainer: Trainer, run: RunFolder, error: Exception, resume
         return
     if isinstance(error, MemoryError | RuntimeError):  # if memory ran out, the failed pass still holds it
         traceback.clear_frames(error.__traceback__)
-    for optimizer in trainer.optimizers:
-        optimizer.clear_gradients()
+    trainer._updater.clear_gradients()
     try:
         news = (
             f"saved step {step}. To go on: {resume_command}" if _save_with_survivors(trainer, run, is_shared) else None
@@ -408,9 +408,7 @@ def _save_after_error(trainer: Trainer, run: RunFolder, error: Exception, resume
 
 def _save_with_survivors(trainer: Trainer, run: RunFolder, is_shared: bool) -> bool:
     """Save with all ranks, or alone if this one has all of the state. Return whether this rank led the saving."""
-    from filelock import FileLock
-
-    if trainer._is_updating:
+    if trainer._updater.is_updating:
         raise RunError("the error came while the weights were being updated")
     is_sharded = trainer.execution.layout.shards_weights or any(one.muon for one in trainer.optimizers)
     if is_shared or (is_sharded and trainer.ranks.all_failed_after(trainer.steps_done)):

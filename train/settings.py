@@ -64,11 +64,6 @@ class _Argument(str):
     """Text from the command line. Whether `12` is a number or a prompt depends on the key it is given to."""
 
 
-def to_table(config: Any) -> Table:
-    """Return `config` as nested dicts of JSON's types."""
-    return to_plain(config)
-
-
 def flatten(table: Mapping[str, Any], prefix: str = "") -> Table:
     """Return a nested table's values by their dotted keys."""
     flat: Table = {}
@@ -105,7 +100,7 @@ def parse_assignment(text: str) -> tuple[str, str]:
 
 def override(config: Config, changes: Mapping[str, Any]) -> Config:
     """Return `config` with the values of the nested table `changes`, each checked for name, type and range."""
-    return _override(config, changes, "", list(flatten(to_plain(config))))
+    return _override(config, changes, "", list(flatten(to_table(config))))
 
 
 def read_toml(path: Path) -> Table:
@@ -155,17 +150,17 @@ def to_toml(table: Table) -> str:
     return "".join(one if printable(one) == one else f"\\u{ord(one):04x}" for one in text)
 
 
-def to_plain(value: Any) -> Any:
-    """Return a config, or a field's value, in JSON's types."""
+def to_table(value: Any) -> Any:
+    """Return a config as nested dicts of JSON's types, or a field's value as such a table holds it."""
     if is_dataclass(value):
         # Gated DeltaNet's model_type is left out, as in the runs that were stored before there was a choice.
         model_type = getattr(value, "model_type", _DEFAULT_MODEL_TYPE)
-        tag = {} if model_type == _DEFAULT_MODEL_TYPE else {"model_type": to_plain(model_type)}
-        return tag | {field.name: to_plain(getattr(value, field.name)) for field in fields(value)}
+        tag = {} if model_type == _DEFAULT_MODEL_TYPE else {"model_type": to_table(model_type)}
+        return tag | {field.name: to_table(getattr(value, field.name)) for field in fields(value)}
     if isinstance(value, Mapping):
-        return {key: to_plain(item) for key, item in value.items()}
+        return {key: to_table(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [to_plain(item) for item in value]
+        return [to_table(item) for item in value]
     return str(value) if isinstance(value, Path) else value
 
 
@@ -219,7 +214,7 @@ def _choose_model(current: Any, table: Table, key: str) -> tuple[Any, Table]:
         model_type = _convert(rest.pop(given), str, f"{key}.model_type")
         require_known(f"{key}.model_type", model_type, LANGUAGE_MODELS)
         if model_type != current.model_type:
-            before, current = to_plain(current), LANGUAGE_MODELS[model_type].config_type()
+            before, current = to_table(current), LANGUAGE_MODELS[model_type].config_type()
             shared = {field.name for field in fields(current)} - {name.lower() for name in rest}
             rest |= {name: value for name, value in before.items() if name in shared}
     # fla's config.json has keys that are no settings here, and people copy it whole.
@@ -259,7 +254,7 @@ def _convert(given: Any, hint: Any, key: str, current: Any = None) -> Any:
     types, value = _leaf_types(hint), _parse(given)
     if not types <= _TYPE_NAMES.keys():
         # A structure that its own config checks, such as a model's `attn`. A table is merged into the present one.
-        value, base = _substitute(value, _NONE, None), to_plain(current)
+        value, base = _substitute(value, _NONE, None), to_table(current)
         base = base[0] if isinstance(base, list) and len(base) == 1 else base
         return base | value if isinstance(base, dict) and isinstance(value, dict) else value
     is_list = any(get_origin(option) is tuple for option in options)

@@ -97,7 +97,6 @@ class Trainer:
             config, self.parts, self.mesh, self.device, recipe._submodule_at, self.execution.compile
         )
         self.optimizers, self.spikes = self._updater.optimizers, self._updater.spikes
-        self._history_of = self._updater.history_of
         self._planner: MemoryPlanner | None = None
         if budget is not None and self.parts.blocks:
             self._planner = MemoryPlanner(
@@ -141,11 +140,6 @@ class Trainer:
     def last_applied(self) -> int:
         """Return the number of the latest step that was applied, or 0."""
         return self.steps_done - self.skipped_in_a_row
-
-    @property
-    def _is_updating(self) -> bool:
-        """Return whether a step was cut short in its update, so that the state is that of no step."""
-        return self._updater.is_updating
 
     @property
     def gate(self) -> Gate:
@@ -330,16 +324,16 @@ class Trainer:
         self.admit()
         step = self.steps_done + 1
         shapes = [one for at_once in self._batches.totals(step).shapes for one in enumerate(at_once)]
-        if self._planner is not None and not self._fitted.issuperset(shapes):
-            self._fit_memory(self._planner, step)
         if self._planner is not None:
+            if not self._fitted.issuperset(shapes):
+                self._fit_memory(self._planner, step)
             self._planner.arrange()
         passes = {(optimizer.objective.name, *one) for optimizer in self._updater.due(step) for one in shapes}
         with nullcontext() if passes <= self._compiled else self.ranks.compiling(), self._ops.training():
             losses = self._accumulate(step)
         if not self._ops.has_unchecked_block:
             self._compiled |= passes
-        if self._ops.has_unchecked_block and self.graphs is not None:  # a replay would not stop for the check
+        elif self.graphs is not None:  # a replay would not stop for the check
             self.graphs.forget()
         return losses
 

@@ -74,7 +74,8 @@ class Checkpoint:
         if PROGRESS not in self.files:
             return _progress_from_run(self.folder, self.step, self.folder.absolute().parent.parent / RUN_RECORD)
         self._check(PROGRESS)
-        return _read_progress(self.folder, self.step)
+        kinds = {"samples": int, "data_fingerprint": str, "place": dict, "config": dict}
+        return Progress(self.folder, self.step, **read_record(self.folder / PROGRESS, kinds))
 
     def load_weights(self, name: str, module: Weights) -> None:
         stored, wanted = self._tensors(name), _weights(module)
@@ -249,11 +250,6 @@ def _write_progress(trainer: Trainer, folder: Path) -> None:
         "config": to_table(trainer.config),
     }
     write_record(folder / PROGRESS, record)
-
-
-def _read_progress(folder: Path, step: int) -> Progress:
-    kinds = {"samples": int, "data_fingerprint": str, "place": dict, "config": dict}
-    return Progress(folder, step, **read_record(folder / PROGRESS, kinds))
 
 
 def _progress_from_run(folder: Path, step: int, record: Path) -> Progress:

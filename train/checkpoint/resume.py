@@ -18,7 +18,7 @@ from twinops.models._settings import annotations_of
 from twinops.train.checkpoint.checkpoints import MANIFEST, Checkpoint, list_checkpoints
 from twinops.train.checkpoint.run_folder import RunFolder
 from twinops.train.parallel.ranks import ALONE, Ranks
-from twinops.train.settings import Mark, flatten, to_plain, to_table
+from twinops.train.settings import Mark, flatten, to_table
 
 
 def allowed_changes(stored: Mapping[str, Any], config: Any, *, branching: bool = False) -> list[str]:
@@ -89,7 +89,7 @@ def _with_defaults(stored: Any, value: Any, default: Any = None) -> Any:
         if field.name in stored:
             filled[field.name] = _with_defaults(stored[field.name], getattr(value, field.name), inner)
         elif inner is not MISSING:
-            filled[field.name] = to_plain(inner)
+            filled[field.name] = to_table(inner)
     return filled
 
 

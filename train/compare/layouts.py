@@ -34,7 +34,6 @@ from twinops.train.compare.differences import (
     weights_of,
 )
 from twinops.train.config import LoopConfig, ParallelConfig
-from twinops.train.optim.optimizer import Optimizer
 from twinops.train.parallel.ranks import ALONE, Ranks
 from twinops.train.parallel.shards import gather_shards, merge_shards
 from twinops.train.recipe import Recipe
@@ -195,7 +194,7 @@ class LayoutComparison:
             found.extend(self._verdicts if self._in_bf16 else self._judge_in_fp32())
             for name, x in _gradients(self._single).items():
                 x.copy_(merge_shards(self._gradients[name]) if name in self._gradients else x)
-            for optimizer, own, theirs in zip(_due(self._single), norms, self._norms, strict=True):
+            for optimizer, own, theirs in zip(self._single._updater.due(ours.step), norms, self._norms, strict=True):
                 # The norm of the layout's own gradients is free of the rounding that set the two apart.
                 wanted, allowed = (optimizer.gradient_norm(), SLACK) if self._was_repeated else (own, _loosest(found))
                 found.append(_scalar("the gradient norm", float(theirs), float(wanted), allowed))
@@ -256,14 +255,9 @@ def _gradients(trainer: Trainer) -> dict[str, Tensor]:
     return {name: x.grad for name, x in _trained(trainer).items() if x.grad is not None}
 
 
-def _due(trainer: Trainer) -> list[Optimizer]:
-    return [one for one in trainer.optimizers if (trainer.steps_done + 1) % one.objective.every == 0]
-
-
 def _run_passes(trainer: Trainer) -> dict[str, Tensor]:
     """Return the losses, by their names in a step's scalars."""
-    names = [f"{one.objective.name}/" * (one is not trainer.optimizers[0]) + "loss" for one in _due(trainer)]
-    return {name: loss.cpu() for name, loss in zip(names, trainer.accumulate_gradients(), strict=True)}
+    return trainer._updater.by_name(trainer.steps_done + 1, loss=[x.cpu() for x in trainer.accumulate_gradients()])
 
 
 def _paired(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> Losses:

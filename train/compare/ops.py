@@ -20,7 +20,7 @@ _CPU = torch.device("cpu")
 class Divergence:
     """The first op call that is wrong under one of the choices."""
 
-    step: int
+    order: tuple[int, int]  # the pass, and the place within it
     choice: str  # the one that is off
     reason: str
     capture: Capture  # its facts name the layer and the pass
@@ -32,31 +32,21 @@ class ComparedStep(NamedTuple):
     divergence: Divergence | None
 
 
-class _Failure(NamedTuple):
-    order: tuple[int, int]  # the pass, and the place within it
-    choice: str
-    reason: str
-    capture: Capture
-
-
 class _Judge:
     """Judges both choices on the inputs of each call of the first, so that no difference builds up over layers."""
 
     def __init__(self, choices: tuple[str, str], device: torch.device) -> None:
-        first, second = (describe_choice(choice, device) for choice in choices)
+        backends = {choice: describe_choice(choice, device) for choice in choices}
+        first, second = (backends[choice] for choice in choices)
         self._sides = {
-            op: [
-                (choice, getattr(Ops.parse(choice), op))
-                for choice, its in zip(choices, (first, second), strict=True)
-                if its[op] != "reference"
-            ]
+            op: [(choice, getattr(Ops.parse(choice), op)) for choice in choices if backends[choice][op] != "reference"]
             for op in first
             if first[op] != second[op]
         }
         self._device, self.calls, self.unsure = device, 0, 0
         self.called: set[str] = set()
         self._forward_only: list[tuple[int, Capture]] = []
-        self._first: _Failure | None = None
+        self._first: Divergence | None = None
 
     def forward(self, call: Call) -> None:
         self.called.add(call.op)
@@ -67,12 +57,10 @@ class _Judge:
         if call.op in self._sides:
             self._judge(call.number, call.capture(self._device))
 
-    def divergence(self, step: int) -> Divergence | None:
+    def divergence(self) -> Divergence | None:
         while self._forward_only:
             self._judge(*self._forward_only.pop())
-        if (first := self._first) is None:
-            return None
-        return Divergence(step, first.choice, first.reason, first.capture)
+        return self._first
 
     def _judge(self, number: int, capture: Capture) -> None:
         self.calls += 1
@@ -84,7 +72,7 @@ class _Judge:
             order = (0, number) if verdict.symptom in outputs else (1, self.calls)
             if verdict.status == "fail" and (self._first is None or order < self._first.order):
                 facts = capture.facts | {"pass": "backward" if order[0] else "forward"}
-                self._first = _Failure(order, choice, verdict.reason, replace(capture.to(_CPU), facts=facts))
+                self._first = Divergence(order, choice, verdict.reason, replace(capture.to(_CPU), facts=facts))
 
 
 class Comparison:
@@ -102,11 +90,11 @@ class Comparison:
     def steps(self, count: int) -> Iterator[ComparedStep]:
         """Yield up to `count` steps, ending with the one on which the choices diverge."""
         first, second = self._trainers
-        for step in range(1, count + 1):
+        for _ in range(count):
             first.admit()
             with first.taps.tracing(first.layers, self.judge):
                 result = first.step()
-            divergence = self.judge.divergence(step)
+            divergence = self.judge.divergence()
             yield ComparedStep(result, second.step(), divergence)
             if divergence is not None:
                 return

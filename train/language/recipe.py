@@ -48,7 +48,7 @@ from twinops.train.recipe import (
     Resumed,
     ValidationSet,
 )
-from twinops.train.settings import override, to_plain
+from twinops.train.settings import override, to_table
 
 __all__ = ["LanguageModelRecipe"]
 
@@ -208,7 +208,7 @@ class LanguageModelRecipe(Recipe):
 def _trained_on(checkpoint: Path, config: TrainConfig) -> str | None:
     """Return the fingerprint that the data should have, unless this is a branch onto other data."""
     progress = Checkpoint.read(checkpoint).progress
-    is_other = checkpoint == config.branch_from and progress.config["data"]["path"] != to_plain(config.data.path)
+    is_other = checkpoint == config.branch_from and progress.config["data"]["path"] != to_table(config.data.path)
     return None if is_other else progress.data_fingerprint
 
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -122,7 +122,7 @@ def autocast_weights(blocks: Iterable[nn.Module], fp32_layers: Collection[nn.Mod
     return {layer.weight for layer in layers if isinstance(layer, nn.Linear | nn.Conv3d)}
 
 
-class Materializer:
+class Materializer(AbstractContextManager["Materializer"]):
     """Allocates a sharded model's parameters. On exit, every one must have been given its value."""
 
     def __init__(self, model: nn.Module, mesh: Mesh, device: torch.device) -> None:
@@ -134,9 +134,6 @@ class Materializer:
                     setattr(layer, name, nn.Parameter(x.detach().to(device), x.requires_grad))
         self.parameters = dict(model.named_parameters())
         self._empty = set(self.parameters)
-
-    def __enter__(self) -> "Materializer":
-        return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         assert kind is not None or not self._empty, f"{min(self._empty)} was given no value"
@@ -161,9 +158,9 @@ def init_layer_by_layer(build: Callable[[], nn.Module], device: torch.device, ta
     with torch.device("meta"), register_module_parameter_registration_hook(lambda _, __, x: made.append(x)):
         names = {x: name for name, x in build().named_parameters()}
     upcoming, waiting = (names[x] for x in made), dict[nn.Parameter, str]()
-    with device, ExitStack() as hooks:
-        hooks.enter_context(
-            register_module_parameter_registration_hook(lambda _, __, x: waiting.update({x: next(upcoming)}))
-        )
-        hooks.enter_context(register_module_module_registration_hook(lambda _, __, layer: release(layer)))
+    with (
+        device,
+        register_module_parameter_registration_hook(lambda _, __, x: waiting.update({x: next(upcoming)})),
+        register_module_module_registration_hook(lambda _, __, layer: release(layer)),
+    ):
         release(build())

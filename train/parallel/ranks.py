@@ -370,9 +370,8 @@ def run_on_ranks(words: Sequence[str], count: int) -> int:
     with ExitStack() as running:
         ranks = []
         for environment in environments(count):
-            ranks.append(
-                running.enter_context(subprocess.Popen([sys.executable, "-m", "twinops", *words], env=environment))
-            )
-            running.callback(ranks[-1].kill)
+            rank = subprocess.Popen([sys.executable, "-m", "twinops", *words], env=environment)
+            ranks.append(running.enter_context(rank))
+            running.callback(rank.kill)
         status = ranks[0].wait()
     return status if status >= 0 else 128 - status

@@ -77,14 +77,8 @@ class BadStepPolicy:
             return self._assess(self._trainer.step(withheld="it is only repeated"))
 
     def _assess(self, result: StepResult) -> Rerun:
-        scalars, problem = result.scalars, None
-        for index, objective in enumerate(self._trainer.parts.objectives):
-            prefix = f"{objective.name}/" if index else ""
-            if f"{prefix}loss" in scalars:
-                loss, norm = scalars[f"{prefix}loss"], scalars[f"{prefix}grad_norm"]
-                history = self._trainer._history_of(objective.name, result.step)
-                problem = problem or self._trainer.spikes.problem(loss, norm, history, prefix=prefix)
-        return Rerun(problem, all(map(math.isfinite, scalars.values())), [])
+        problem = self._trainer._updater.problem(result.step, result.scalars)
+        return Rerun(problem, all(map(math.isfinite, result.scalars.values())), [])
 
     def log_incidents(self, result: StepResult) -> None:
         """Log a step's zero gradients, and raise if any incident could not be written."""
@@ -100,15 +94,16 @@ class BadStepPolicy:
 
     def advice(self) -> str:
         """Return how to go on with a run that has stopped on a bad step."""
-        again = self.resume_command
-        if self.finding is not None and (pin := self._pin_for(self.finding)):
-            return f"To go on without that kernel: {again} --ops {pin}"
-        if self.finding is not None and self.finding.cause == "hardware":
-            return "Replace the card of rank {rank} on {host}, and then: ".format(**self.finding.facts) + again
-        if self.finding is not None and self.finding.cause == "transient":
-            return f"To take the step again: {again}"
-        if self.finding is not None and self.finding.cause in ("compiler", "unknown"):
-            return f"To rule out the kernels and the compiler: {again} --ops reference --no-compile"
+        again, finding = self.resume_command, self.finding
+        if finding is not None:
+            if pin := self._pin_for(finding):
+                return f"To go on without that kernel: {again} --ops {pin}"
+            if finding.cause == "hardware":
+                return "Replace the card of rank {rank} on {host}, and then: ".format(**finding.facts) + again
+            if finding.cause == "transient":
+                return f"To take the step again: {again}"
+            if finding.cause in ("compiler", "unknown"):
+                return f"To rule out the kernels and the compiler: {again} --ops reference --no-compile"
         passing = f"--on-bad-step skip --set max_skipped_in_a_row={2 * self._trainer.skipped_in_a_row + 10}"
         return f"Mend the data, or lower the learning rate in a new run. To pass it by: {again} {passing}"
 

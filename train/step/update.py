@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +14,8 @@ from twinops.train.optim.optimizer import Optimizer
 from twinops.train.optim.schedule import learning_rate
 from twinops.train.parallel.layout import Mesh
 from twinops.train.recipe import Parts
+
+Value = TypeVar("Value")
 
 
 class Update(NamedTuple):
@@ -49,9 +51,23 @@ class Updater:
     def due(self, step: int) -> list[Optimizer]:
         return [optimizer for optimizer in self.optimizers if step % optimizer.objective.every == 0]
 
-    def history_of(self, objective: str, step: int) -> str:
+    def by_name(self, step: int, **columns: Sequence[Value]) -> dict[str, Value]:
+        """Return values of each objective that is due, under their names in a step's scalars."""
+        due = enumerate(self.due(step))
+        return {self._prefix(one) + key: values[place] for place, one in due for key, values in columns.items()}
+
+    def problem(self, step: int, scalars: Mapping[str, float]) -> str | None:
+        """Return what is wrong with the first bad loss or gradient norm among a step's scalars."""
+        for optimizer in self.due(step):
+            prefix = self._prefix(optimizer)
+            loss, norm = scalars[f"{prefix}loss"], scalars[f"{prefix}grad_norm"]
+            if problem := self.spikes.problem(loss, norm, self._history_of(optimizer, step), prefix=prefix):
+                return problem
+        return None
+
+    def _history_of(self, optimizer: Optimizer, step: int) -> str:
         """Return the key of the norms that this step's is compared with. Each expert has its own."""
-        child = self._submodule_at(objective, step)
+        child = self._submodule_at(objective := optimizer.objective.name, step)
         return f"{objective}.{child}" if child else objective
 
     def clear_gradients(self) -> None:
@@ -76,7 +92,7 @@ class Updater:
         norms, max_abs = self._measure(due)
         if before_update is not None:
             before_update(norms)
-        limits = [self.spikes.limit(self.history_of(one.objective.name, step)) for one in due]
+        limits = [self.spikes.limit(self._history_of(one, step)) for one in due]
         spiked = [norm > limit for limit, norm in zip(limits, norms, strict=True)]
         is_bad = torch.stack([*losses, *norms]).isfinite().all().logical_not() | torch.stack(spiked).any()
         skip = (is_bad | veto).float()
@@ -91,13 +107,11 @@ class Updater:
         values = iter(read())
         applied = not next(values)
         loss_values, norm_values = ([next(values) for _ in due] for _ in range(2))
-        problem = None if applied else self._problem(step, loss_values, norm_values)
-        scalars: dict[str, float] = {}
-        for optimizer, loss, size, rate in zip(due, loss_values, norm_values, rates, strict=True):
-            prefix = self._prefix(optimizer)
-            scalars |= {f"{prefix}loss": loss, f"{prefix}grad_norm": size, f"{prefix}lr": rate}
-            if applied:
-                self.spikes.record(size, self.history_of(optimizer.objective.name, step))
+        scalars = self.by_name(step, loss=loss_values, grad_norm=norm_values, lr=rates)
+        if applied:
+            for optimizer, size in zip(due, norm_values, strict=True):
+                self.spikes.record(size, self._history_of(optimizer, step))
+        problem = None if applied else self.problem(step, scalars)
         return Update(applied, scalars, problem, dict(zip(max_abs, values, strict=True)))
 
     def assess(self, step: int, losses: list[float]) -> Rerun:
@@ -106,7 +120,7 @@ class Updater:
         norms, max_abs = self._measure(due)
         finite = torch.stack(list(max_abs.values())).isfinite().tolist() if max_abs else []
         not_finite = [name for name, is_finite in zip(max_abs, finite, strict=True) if not is_finite]
-        problem = self._problem(step, losses, [norm.item() for norm in norms])
+        problem = self.problem(step, self.by_name(step, loss=losses, grad_norm=[norm.item() for norm in norms]))
         return Rerun(problem, all(map(math.isfinite, losses)) and not not_finite, not_finite)
 
     def find_zero_gradients(self, step: int, max_abs: Mapping[str, float]) -> dict[str, str]:
@@ -124,13 +138,6 @@ class Updater:
         """Return each objective's gradient norm, and each gradient's max abs."""
         max_abs = {self._prefix(one) + name: x for one in due for name, x in one.gradient_max_abs().items()}
         return [optimizer.gradient_norm() for optimizer in due], max_abs
-
-    def _problem(self, step: int, losses: list[float], norms: list[float]) -> str | None:
-        for optimizer, loss, norm in zip(self.due(step), losses, norms, strict=True):
-            history = self.history_of(optimizer.objective.name, step)
-            if problem := self.spikes.problem(loss, norm, history, prefix=self._prefix(optimizer)):
-                return problem
-        return None
 
     def _prefix(self, optimizer: Optimizer) -> str:
         return "" if optimizer is self.optimizers[0] else f"{optimizer.objective.name}/"

@@ -182,14 +182,12 @@ def _compare_ops(
         say(f"step {ours.step}  {_side_by_side(ours, theirs)}")
         if divergence is not None:
             op, facts = divergence.capture.op, divergence.capture.facts
-            say(f"they diverge on step {divergence.step}, at {op} in {facts['layer']}, {facts['pass']}")
+            say(f"they diverge on step {ours.step}, at {op} in {facts['layer']}, {facts['pass']}")
             say(f"  under --ops {divergence.choice}, {divergence.reason}")
             if capture is not None:
                 backend = describe_choice(divergence.choice, where)[op]
-                environment = describe_environment(where, backend)
-                replace(divergence.capture, facts=facts | {"step": divergence.step, "environment": environment}).save(
-                    capture
-                )
+                facts = facts | {"step": ours.step, "environment": describe_environment(where, backend)}
+                replace(divergence.capture, facts=facts).save(capture)
                 say(f"  to reproduce it: {how_to_replay(capture, backend)}")
             raise typer.Exit(1)
     for line in dict.fromkeys(x for one in (first, second) for x in describe_idle(one, where, comparison.judge.called)):
