@@ -20,14 +20,12 @@ from twinops.files import find_path, replacing
 from twinops.models import VideoAttention
 from twinops.models.video.base import GATE, TransformerConfig
 from twinops.models.video.experts import HIGH, LOW
-from twinops.models.video.folders import build
 from twinops.models.video.single_file import SUFFIX, is_single_file
 from twinops.models.weights import CONFIG, prefix_errors, read_json_object, reading_safetensors
-from twinops.ops import Ops
 from twinops.train.checkpoint.checkpoints import MANIFEST
 from twinops.train.video.config import VideoConfig
 from twinops.train.video.families import family_of
-from twinops.train.video.stored import BOTH, EMA_WEIGHTS, LORA, SECOND, StoredModel
+from twinops.train.video.stored import BOTH, EMA_WEIGHTS, LORA, SECOND, StoredModel, empty_model
 
 DIFFUSERS, COMFYUI, KOHYA = FORMATS = "diffusers", "comfyui", "kohya"
 FORMAT_VERSION = 1
@@ -133,8 +131,7 @@ def open_adapters(place: str, config: TransformerConfig, attention: VideoAttenti
     """Read a LoRA file, or the LoRA of each expert that a run trained. A tensor with no place in the model raises."""
     if not (path := find_path(place)).exists():
         raise UsageError(f"{place} does not exist")
-    with torch.device("meta"):
-        shapes = {name: x.shape for name, x in build(config, Ops(), attention).state_dict().items()}
+    shapes = {name: x.shape for name, x in empty_model(config, attention).state_dict().items()}
     if path.is_dir():
         runs = [(one, False) for one in trained_experts(StoredModel.open(str(path)))]
     elif not is_single_file(path):

@@ -27,7 +27,7 @@ from twinops.parity import Gate
 from twinops.train.reporting.display import Display
 from twinops.train.video.config import Size
 from twinops.train.video.media import to_pixels
-from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, TEXT
+from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, TEXT, TEXT_2
 
 TINY = "tiny"
 
@@ -37,6 +37,7 @@ BASE_SCHEDULER = "_twinops_base"
 
 _CPU = torch.device("cpu")
 _LIBRARIES = ("diffusers", "transformers")
+_TEXT_ENCODERS = {TEXT: "text_encoder", TEXT_2: "text_encoder_2"}
 
 # The tiny encoders have no weights. Prepared data depends on each of their numbers.
 _TIME, _SPACE = 2, 2
@@ -178,6 +179,14 @@ class PipelineEncoders(Encoders):
     def called_ops(self) -> set[str]:
         return self.gate.called_ops
 
+    @property
+    def widths(self) -> dict[str, int]:
+        parts = {column: _TEXT_ENCODERS[column] for column in self.space.tokens}
+        if self.has("image_encoder"):
+            parts[IMAGE] = "image_encoder"
+        latents = dict.fromkeys((LATENT, FIRST_FRAME), self.space.channels)
+        return latents | {column: self._width(part) for column, part in parts.items()}
+
     def has(self, name: str) -> bool:
         return isinstance(entry := self.index.get(name), list) and len(entry) == 2 and entry[0] is not None
 
@@ -189,7 +198,7 @@ class PipelineEncoders(Encoders):
             raise UsageError(f"{self.place} is a pipeline of another family: its VAE is {name}, not {class_name}")
         return settings
 
-    def width(self, name: str) -> int:
+    def _width(self, name: str) -> int:
         settings = self.settings(name)
         settings = settings.get("vision_config" if name == "image_encoder" else "text_config") or settings
         return settings.get("hidden_size") or settings.get("d_model", 0)
@@ -203,15 +212,13 @@ class PipelineEncoders(Encoders):
             kind, folder = self._class_of(name), self.fetch(name)
             if not folder.is_dir():
                 raise UsageError(f"{folder} is missing, though {PIPELINE_INDEX} lists it")
+            chooses_class = kind.__name__.startswith("Auto") and "encoder" not in kind.__name__
             for path in folder.glob("*config.json"):
-                _require_no_code(
-                    path, read_json_object(path), kind.__name__.startswith("Auto") and "encoder" not in kind.__name__
-                )
+                _require_no_code(path, read_json_object(path), chooses_class)
             try:
                 if device:
-                    part = _load_model(
-                        kind, folder, {"dtype" if self.index[name][0] == "transformers" else "torch_dtype": dtype}
-                    )
+                    dtype_key = "dtype" if self.index[name][0] == "transformers" else "torch_dtype"
+                    part = _load_model(kind, folder, {dtype_key: dtype})
                 else:
                     part = (_load_tokenizer if name.startswith("tokenizer") else _load_settings)(kind, folder)
             except Exception as error:  # each library and each file format has errors of its own
@@ -379,12 +386,10 @@ class TinyEncoders(Encoders):
         parts = count()
 
         def decode(latent: Tensor) -> Tensor:
+            if next(parts) == 0:
+                return self.decode_video(latent)
             # Only a clip's first latent frame stands for a single frame, so a later part gets one to drop.
-            return (
-                self.decode_video(torch.cat([latent[:, :1], latent], 1))[:, 1:]
-                if next(parts)
-                else self.decode_video(latent)
-            )
+            return self.decode_video(torch.cat([latent[:, :1], latent], 1))[:, 1:]
 
         return decode
 

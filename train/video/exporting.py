@@ -16,17 +16,10 @@ from twinops.files import require_unused, staged_folder
 from twinops.models.hub import PIPELINE_INDEX, absolute
 from twinops.models.video.base import GATE, TransformerConfig
 from twinops.models.video.experts import LOW
-from twinops.models.video.folders import EXPERTS, assemble, build
+from twinops.models.video.folders import EXPERTS, assemble
 from twinops.models.video.single_file import SUFFIX
 from twinops.models.video.vae import load_vae
-from twinops.models.weights import (
-    CONFIG,
-    DIFFUSERS_WEIGHTS,
-    prefix_errors,
-    read_json_object,
-    tensor_files,
-    write_weights,
-)
+from twinops.models.weights import CONFIG, DIFFUSERS_WEIGHTS, prefix_errors, read_json_object, write_weights
 from twinops.ops import Ops
 from twinops.terminal import say
 from twinops.train.settings import override, to_table
@@ -36,11 +29,12 @@ from twinops.train.video.families import family_of
 from twinops.train.video.generating import encoders_for, sampling_for
 from twinops.train.video.noise import TIMESTEPS, sigmas_of
 from twinops.train.video.sampling import Sampling
-from twinops.train.video.stored import EMA_WEIGHTS, LORA, SECOND, StoredModel, WeightSource
+from twinops.train.video.stored import LORA, SECOND, StoredModel, WeightSource, empty_model
 from twinops.train.video.table import IMAGE
 
 _CAUSAL_PIPELINE = "WanCausalDMDPipeline"  # FastVideo's
 _IMAGE_PARTS = ("image_encoder", "image_processor", "feature_extractor")
+_NOT_THE_EMA = "these are the plain weights: --weights ema exports the run's EMA"
 _NOTICEABLE = 0.05  # rounding error, as a share of a LoRA's update
 
 
@@ -108,8 +102,8 @@ def export_model(
             _write_pipeline(stage, parts, config, index, scheduler, sampling and parts.guider(sampling.guidance))
         elif has_index:
             _write_json(stage / PIPELINE_INDEX, index)
-    if not ema and tensor_files(stored.folder, EMA_WEIGHTS):
-        say("these are the plain weights: --weights ema exports the run's EMA")
+    if stored.has_ema and not ema:
+        say(_NOT_THE_EMA)
     for lack in lacks:
         say(lack)
     if arguments:
@@ -151,8 +145,7 @@ def _attention_lacks(stored: StoredModel) -> list[str]:
         ]
     sparsity = "" if stored.lacks_sparsity else f" at a sparsity of {attention.sparsity:g}"
     trained = f"VSA{sparsity}" if attention.gated else "sliding-tile attention (STA)"
-    with torch.device("meta"):
-        gates = sum(GATE in name for name in build(stored.description.config, Ops(), attention).state_dict())
+    gates = sum(GATE in name for name in empty_model(stored.description.config, attention).state_dict())
     return [
         f"diffusers lacks the sparse attention that this model was trained with, {trained}. It attends densely"
         + f" and drops the {gates} {GATE} tensors" * bool(gates)
@@ -222,12 +215,9 @@ def _write_pipeline(
     Without a `scheduler` or a `guider`, the encoders' is copied.
     """
     family = family_of(config)
-    left_out = (
-        "_name_or_path",
-        f"transformer{SECOND}",
-        "boundary_ratio",
-        *(() if IMAGE in family.widths(config) else _IMAGE_PARTS),
-    )
+    left_out = ["_name_or_path", f"transformer{SECOND}", "boundary_ratio"]
+    if IMAGE not in family.widths(config):
+        left_out += _IMAGE_PARTS
     index = {key: value for key, value in parts.index.items() if key not in left_out}
     index["_class_name"] = family.pipeline_class(config) or index.get("_class_name")
     index |= own
@@ -254,8 +244,6 @@ def _write_json(path: Path, content: Mapping[str, Any]) -> None:
 def export_adapter(stored: StoredModel, out: Path, file_format: str, dtype: torch.dtype | None, *, ema: bool) -> None:
     """Write a run's LoRA alone, as one file for each transformer. An `out` without the suffix is their folder."""
     experts, config, attention = trained_experts(stored), stored.description.config, stored.description.attention
-    if ema and not tensor_files(stored.folder, EMA_WEIGHTS):
-        raise UsageError(f"{stored.place} has no EMA weights: train with ema.decay above 0")
     if out.suffix.lower() != SUFFIX:
         require_unused(out)
         out /= f"pytorch_lora_weights{SUFFIX}"
@@ -285,13 +273,12 @@ def export_adapter(stored: StoredModel, out: Path, file_format: str, dtype: torc
         say(f"it is a student's: sample it without guidance, with fresh noise between {_listed(timesteps)}")
     if file_format == KOHYA and not _fills_the_blocks(config, factors):
         say("diffusers reads kohya's names only for a LoRA on all linear layers of the blocks: try --format comfyui")
-    if not ema and tensor_files(stored.folder, EMA_WEIGHTS):
-        say("these are the plain weights: --weights ema exports the run's EMA")
+    if stored.has_ema and not ema:
+        say(_NOT_THE_EMA)
 
 
 def _fills_the_blocks(config: TransformerConfig, factors: Mapping[str, Any]) -> bool:
-    with torch.device("meta"):
-        layers = build(config, Ops()).named_modules()
+    layers = empty_model(config).named_modules()
     return factors.keys() == {name for name, x in layers if isinstance(x, torch.nn.Linear) and "blocks." in name}
 
 

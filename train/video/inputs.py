@@ -123,11 +123,9 @@ class Inputs:
         self._open = cache(Origin.open)  # opening a checkpoint reads all of it, and one model may have three roles
         self._prepared = config.data.path is not None and is_prepared(config.data.path)
         first = LOW if config.experts.train == LOW else HIGH
-        self._start = (
-            self.origin("model", self.config.start_from, frozen=config.lora.rank > 0, expert=first)
-            if config.start_from or resumed
-            else None
-        )
+        self._start: Origin | None = None
+        if config.start_from or resumed:
+            self._start = self.origin("model", self.config.start_from, frozen=config.lora.rank > 0, expert=first)
 
     def origin(self, role: str, place: str | None, *, frozen: bool, expert: str = HIGH) -> Origin:
         if self._resumed is not None:
@@ -179,6 +177,11 @@ class Inputs:
             require_fit(origin.config, self.encoders)
         return origin
 
+    @cached_property
+    def widths(self) -> dict[str, int]:
+        """The columns that the model reads, and the width of each."""
+        return self.family.widths(self.start.config)
+
     def prepare(self, out: Path, ranks: Ranks = ALONE) -> Prepared:
         if self._prepared:
             raise UsageError(f"{self.config.data.path} is already prepared: give it to train as --data")
@@ -194,14 +197,7 @@ class Inputs:
     @cached_property
     def _preparer(self) -> Preparer:
         assert self.encoders is not None
-        return Preparer(
-            self.start.config,
-            self.encoders,
-            self.config.data,
-            negative_prompt=self.config.negative_prompt,
-            tiled=self.config.tile_vae,
-            captions=self._captions,
-        )
+        return Preparer(self.start.config, self.encoders, self.config, captions=self._captions)
 
     @cached_property
     def _clips(self) -> list[Clip]:
@@ -338,7 +334,7 @@ class Inputs:
 
     def read(self, stored: LatentSet, row: Row) -> dict[str, Tensor]:
         """Return what the model reads of a row, with latents trimmed to `data.latent_frames`. Missing text is empty."""
-        widths, length = self.family.widths(self.start.config), self.config.data.latent_frames
+        widths, length = self.widths, self.config.data.latent_frames
         tensors = {name: x[:, :length] if x.ndim == 4 else x for name, x in stored.read(row).items() if name in widths}
         if self._takes_pooled and TEXT in tensors and TEXT_2 not in tensors:
             if not (parts := split_pooled(tensors[TEXT], widths[TEXT_2])):
@@ -351,19 +347,17 @@ class Inputs:
         return self.space.tokens.get(TEXT_2) == 1
 
     def _no_text(self) -> dict[str, Tensor]:
-        widths = self.family.widths(self.start.config)
-        return {column: torch.zeros(0, widths[column]) for column in self.family.text_columns}
+        return {column: torch.zeros(0, self.widths[column]) for column in self.family.text_columns}
 
     def require_readable(self, stored: LatentSet, *, needs_latents: bool) -> None:
         seconds = self.family.text_columns[1:]
-        stored.require_widths(self.family.widths(self.start.config), seconds + (LATENT,) * (not needs_latents))
+        stored.require_widths(self.widths, seconds + (LATENT,) * (not needs_latents))
         self._say_what_is_unchecked(stored)
         self._require_same_encoders(stored)
         for column in seconds:
             if lacking := [row for row in stored.rows if column not in row.tensors]:
                 share = f"{len(lacking):,} of {len(stored.rows):,} samples in {stored.path} have no {column}"
-                width = self.family.widths(self.start.config)[column]
-                if self._takes_pooled and split_pooled(stored.read(lacking[0])[TEXT], width):
+                if self._takes_pooled and split_pooled(stored.read(lacking[0])[TEXT], self.widths[column]):
                     self.say(f"{share}, so it is split off from row 0 of {TEXT}, where FastVideo keeps the pooled text")
                 else:
                     self.say(
@@ -373,7 +367,7 @@ class Inputs:
 
     def _require_same_encoders(self, stored: LatentSet) -> None:
         """Raise unless the run's encoders made the chunks, or with no encoders, unless the same ones made them all."""
-        parts = parts_for(self.family.widths(self.start.config))
+        parts = parts_for(self.widths)
         made = {(path.parent, tuple(chunk.made_by.items())): chunk.made_by for path, chunk in stored.chunks.items()}
         used = [part for part in parts if any(part in one for one in made.values())]
         ours = encoder_fingerprints(self.encoders, used) if self.encoders and used else {}
@@ -423,9 +417,8 @@ def differences(folder: Path, manifest: Mapping[str, Any], rows: Sequence[Row]) 
         elif clip.caption != captions.get(name, clip.caption):
             account.noticed("caption", "changed since", name)
         elif clip.path in contents:
-            account.noticed(
-                "clip", "changed since", name, source != source_of(replace(clip, content=contents[clip.path]))
-            )
+            now = source_of(replace(clip, content=contents[clip.path]))
+            account.noticed("clip", "changed since", name, now != source)
         elif clip.path and files[clip.path].st_ctime > prepared_at:
             account.noticed("clip", "with a new date, and too much to compare", name)
     is_stale, left_out = any(account.lines()), set(manifest["left_out"])

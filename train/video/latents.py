@@ -154,14 +154,14 @@ class LatentSet:
             room = 2 * WINDOW_BYTES - group.bytes - sum(one.bytes for one in self._cache)
             while self._cache and (room < 0 or len(self._cache) >= 4096):
                 room += self._cache.popitem(last=False)[0].bytes
-            with table.reading_parquet(group.path), table.open_parquet(group.path) as file:
+            with table.open_parquet(group.path) as file:
                 columns = [f"{column}_bytes" for column in _tensor_columns(file)]
                 self._cache[group] = file.read_row_group(group.number, columns)
         self._cache.move_to_end(group)
         return self._cache[group]
 
     def _index(self, path: Path) -> Iterator[Row]:
-        with table.reading_parquet(path), table.open_parquet(path) as file:
+        with table.open_parquet(path) as file:
             names, columns = file.schema_arrow.names, _tensor_columns(file)
             small = [f"{column}_{part}" for column in columns for part in ("shape", "dtype")]
             if missing := sorted({f"{TEXT}_bytes", *small} - {*names}):
@@ -203,7 +203,7 @@ def holds_embeddings(path: Path) -> bool:
         return True
     if path.suffix.lower() != ".parquet":
         return False
-    with table.reading_parquet(path), table.open_parquet(path) as file:
+    with table.open_parquet(path) as file:
         return TEXT in _tensor_columns(file)
 
 

@@ -35,10 +35,11 @@ from twinops.train.step import execution
 from twinops.train.step.offloading import FrozenWeights, Offloader, frozen_matrices, is_on_host, pinned_copy
 from twinops.train.video.adapters import Factors, LoraAdapter
 from twinops.train.video.config import EmaConfig, LoraConfig
-from twinops.train.video.stored import StoredModel
+from twinops.train.video.stored import StoredModel, empty_model
 
 ORIGINS = "origins.json"
 
+_WITH_GATES = VideoAttention(kind="vsa")  # a model then has every layer that it can have
 ATTENTION_LAYERS = ("to_q", "to_k", "to_v", "to_out.0", GATE)
 
 
@@ -49,9 +50,7 @@ def autocast_linears(model: nn.Module) -> list[str]:
 
 
 def inference_dtypes(config: TransformerConfig, device: torch.device) -> Mapping[str, torch.dtype]:
-    with torch.device("meta"):
-        model = build(config, Ops(), VideoAttention(kind="vsa"))
-    matrices = [f"{name}.weight" for name in autocast_linears(model)]
+    matrices = [f"{name}.weight" for name in autocast_linears(empty_model(config, _WITH_GATES))]
     return defaultdict(lambda: torch.float32, dict.fromkeys(matrices, execution.compute_dtype(device.type)))
 
 
@@ -68,8 +67,7 @@ def fp8_matrices(blocks: Iterable[nn.Module]) -> list[Tensor]:
 @cache
 def _block_matrices(config: TransformerConfig, attention: VideoAttention) -> dict[str, tuple[int, bool]]:
     """Return, by name, the size of each matrix in the blocks, and whether FP8 storage takes it."""
-    with torch.device("meta"):
-        model = build(config, Ops(), attention).requires_grad_(False)
+    model = empty_model(config, attention).requires_grad_(False)
     matrices, narrow = {x for block in model.layers for x in frozen_matrices(block)}, set(fp8_matrices(model.layers))
     return {name: (x.numel(), x in narrow) for name, x in model.named_parameters() if x in matrices}
 
@@ -96,7 +94,7 @@ class Placement:
 
     def of(self, config: TransformerConfig) -> Callable[[str, Tensor], Tensor]:
         """Return a function that places a model's tensor by its name, in the dtype that autocast reads."""
-        dtypes, matrices = inference_dtypes(config, self._device), _block_matrices(config, VideoAttention(kind="vsa"))
+        dtypes, matrices = inference_dtypes(config, self._device), _block_matrices(config, _WITH_GATES)
 
         def place(name: str, x: Tensor) -> Tensor:
             count, is_narrow = matrices.get(name, (0, False))
@@ -195,11 +193,9 @@ class Networks:
         self.first_factors: Mapping[str, Factors] = {}  # what a network's LoRA starts from, by the network's name
         self._initial: dict[Origin, dict[str, Tensor]] = {}
         self._frozen: dict[Origin, dict[str, Tensor]] = {}
-        self.frozen_to_save: dict[
-            str, dict[str, Tensor]
-        ] = {}  # frozen weights that only a checkpoint can keep, by name
+        self.frozen_to_save: dict[str, dict[str, Tensor]] = {}  # what only a checkpoint can keep, by name
 
-    def trainable(self, name: str, origin: Origin, attention: VideoAttention) -> VideoTransformer:
+    def trainable(self, name: str, origin: Origin, attention: VideoAttention | None = None) -> VideoTransformer:
         if self._lora.rank:
             return self._with_lora(self.frozen(name, origin, attention), name)
         weights = {
@@ -207,7 +203,7 @@ class Networks:
         }
         return self._assemble(origin, weights, attention)
 
-    def frozen(self, name: str, origin: Origin, attention: VideoAttention) -> VideoTransformer:
+    def frozen(self, name: str, origin: Origin, attention: VideoAttention | None = None) -> VideoTransformer:
         """Return a frozen network. On a GPU its matrices are in bf16, to which autocast would round them anyway."""
         if origin not in self._frozen:
             initial = self._initial_weights(origin)  # under LoRA, nothing else needs them
@@ -225,13 +221,12 @@ class Networks:
         """Return exactly the model's tensors, so that stored and random ones have the same names on a resume."""
         if origin not in self._initial:
             if origin.stored:
-                model = self._assemble(origin, origin.stored.weights(), origin.attention)
+                model = self._assemble(origin, origin.stored.weights())
             else:
                 if self._device.type == "cpu":
-                    with torch.device("meta"):
-                        count = sum(x.numel() for x in build(origin.config, self._ops, origin.attention).parameters())
+                    count = sum(x.numel() for x in empty_model(origin.config, origin.attention).parameters())
                     require_host_memory(4 * count, f"drawing {count:,} weights")
-                model = self._assemble(origin, self._drawn(origin), origin.attention)
+                model = self._assemble(origin, self._drawn(origin))
             self._initial[origin] = model.state_dict()
         return self._initial[origin]
 
@@ -246,9 +241,12 @@ class Networks:
         init_layer_by_layer(partial(build, origin.config, self._ops, origin.attention), self._device, take)
         return weights
 
-    def _assemble(self, origin: Origin, weights: Mapping[str, Tensor], attention: VideoAttention) -> VideoTransformer:
+    def _assemble(
+        self, origin: Origin, weights: Mapping[str, Tensor], attention: VideoAttention | None = None
+    ) -> VideoTransformer:
+        """Return a model on these tensors, by default with its origin's attention."""
         with prefix_errors(origin.place or "model"):
-            model = assemble(origin.config, weights, self._ops, attention)
+            model = assemble(origin.config, weights, self._ops, attention or origin.attention)
         model.sequence, model.tensor = self._mesh.sequence, self._mesh.tensor
         return model
 
@@ -282,8 +280,7 @@ def lora_to_hold(
     lora: LoraConfig, config: TransformerConfig, adapters: Sequence[LoraAdapter], *, gated: bool
 ) -> LoraConfig:
     """Return `lora` with the rank and the layers of the adapters that a run goes on training."""
-    with torch.device("meta"):
-        linear = set(autocast_linears(build(config, Ops(), VideoAttention(kind="vsa"))))
+    linear = set(autocast_linears(empty_model(config, _WITH_GATES)))
     for one in adapters:
         for name in sorted({*one.offsets, *(one.factors.keys() - linear)}):
             raise UsageError(
@@ -359,20 +356,20 @@ class ShardedNetworks(Networks):
         self._rng_states: dict[Origin, Tensor] = {}  # as they were before an origin's random weights were drawn
         self._saved_as: dict[Origin, str] = {}
 
-    def trainable(self, name: str, origin: Origin, attention: VideoAttention) -> VideoTransformer:
+    def trainable(self, name: str, origin: Origin, attention: VideoAttention | None = None) -> VideoTransformer:
         return self._network(name, origin, attention, frozen=self._lora.rank > 0, lora=self._lora.rank > 0)
 
-    def frozen(self, name: str, origin: Origin, attention: VideoAttention) -> VideoTransformer:
+    def frozen(self, name: str, origin: Origin, attention: VideoAttention | None = None) -> VideoTransformer:
         return self._network(name, origin, attention, frozen=True, lora=False)
 
     def _network(
-        self, name: str, origin: Origin, attention: VideoAttention, *, frozen: bool, lora: bool
+        self, name: str, origin: Origin, attention: VideoAttention | None, *, frozen: bool, lora: bool
     ) -> VideoTransformer:
         is_saved = frozen and not origin.is_persistent and origin not in self._saved_as
         if is_saved:
             self._saved_as[origin] = name
         stream, meta_state = self._source(origin)
-        own = self._assemble(origin, meta_state, origin.attention).state_dict()
+        own = self._assemble(origin, meta_state).state_dict()
         dtypes = inference_dtypes(origin.config, self._device)
         # peft draws its factors beside the base's weights, so these are on the CPU, with one element each.
         placeholders = {
@@ -412,8 +409,7 @@ class ShardedNetworks(Networks):
             meta_state = {key: x.to("meta") for key, x in origin.stored.each_weight()}
             return partial(_stream, origin.stored.each_weight()), meta_state
         make = partial(build, origin.config, self._ops, origin.attention)
-        with torch.device("meta"):
-            meta_state = make().state_dict()
+        meta_state = empty_model(origin.config, origin.attention).state_dict()
         if self._resumed is not None and origin in self._saved_as:
             saved = open_tensors(self._resumed, self._saved_as[origin])
             return partial(_stream, ((key, x.read()) for key, x in saved.items())), meta_state

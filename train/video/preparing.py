@@ -7,7 +7,7 @@ import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
@@ -26,7 +26,7 @@ from twinops.train.reporting.account import Account
 from twinops.train.reporting.display import Display
 from twinops.train.video import table, version1
 from twinops.train.video.clips import Clip
-from twinops.train.video.config import ClipConfig, Size
+from twinops.train.video.config import Size, VideoConfig
 from twinops.train.video.cutting import Cutter, clip_of
 from twinops.train.video.encoders import Encoders
 from twinops.train.video.families import family_of
@@ -71,18 +71,48 @@ def with_content(clips: Sequence[Clip], ranks: Ranks = ALONE) -> list[Clip]:
     return [replace(clip, content=found[clip.path]) if clip.path in found else clip for clip in clips]
 
 
-class Preparer:
+class ChunkWriter(AbstractContextManager["ChunkWriter"]):
+    """Buffers rows, and writes them to numbered files. It also flushes on exit, whatever the reason."""
+
     def __init__(
         self,
-        model: TransformerConfig,
-        encoders: Encoders,
-        data: ClipConfig,
-        *,
-        negative_prompt: str,
-        tiled: bool,
-        captions: bool = True,
+        folder: Path,
+        number: int,
+        record: Mapping[str, Any],
+        ranks: Ranks,
+        footer: Callable[[Chunk], dict[str, str]],
     ) -> None:
-        self.model, self.encoders, self.data, self.negative_prompt = model, encoders, data, negative_prompt
+        self.written: dict[str, Chunk] = {}
+        self._record, self._footer = record, footer
+        self._folder, self._number, self._flushed = folder, number, time.monotonic()
+        self._digits = 1 if ranks.size == 1 else 9  # files are read in name order
+        self._waiting: list[tuple[dict[str, Any], Sample]] = []
+
+    def __exit__(self, *_: object) -> None:
+        self._flush()
+
+    def add(self, rows: Sequence[tuple[dict[str, Any], Sample]]) -> None:
+        """Take all the rows of one clip. They go to one file, so that no stop leaves a clip half done."""
+        self._waiting.extend(rows)
+        if len(self._waiting) >= _CHUNK_ROWS or time.monotonic() - self._flushed > _CHUNK_SECONDS:
+            self._flush()
+
+    def _flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        if waiting:
+            chunk = Chunk(self._record["settings"], self._record["made_by"], {row["id"]: x for row, x in waiting})
+            name = f"data_chunk_{self._number:0{self._digits}}.parquet"
+            with replacing(self._folder / name) as path:
+                table.write_rows(path, [row for row, _ in waiting], self._footer(chunk))
+            self.written[name] = chunk
+            self._number += 1
+        self._flushed = time.monotonic()
+
+
+class Preparer:
+    def __init__(self, model: TransformerConfig, encoders: Encoders, config: VideoConfig, *, captions: bool) -> None:
+        self.model, self.encoders, self.negative_prompt = model, encoders, config.negative_prompt
+        self.data = data = config.data
         self.family, self._captions = family_of(model), captions
         self._made_by: dict[bool, dict[str, str]] = {}
         for size in data.sizes:
@@ -92,7 +122,7 @@ class Preparer:
             "sizes": [list(size) for size in data.sizes],
             "fps": data.fps,
             "columns": self.family.widths(model),
-            "tile_vae": tiled or None,  # a manifest without the key is untiled too
+            "tile_vae": config.tile_vae or None,  # a manifest without the key is untiled too
         } | optional_settings(data)
         self._cutter = Cutter(data, encoders.space.space * math.lcm(*model.patch[1:]))
         # An image-to-video model is given a still as its condition, and so has nothing to learn from it.
@@ -183,13 +213,10 @@ class Preparer:
             with suppress(UsageError):
                 known = {clip.name for clip in version1.find_clips(self.data.path, captions=self._captions)}
         for clip in clips:
-            account.read("clip", "prepared earlier", clip.name, clip.name in done)
-            account.skipped(
-                "clip",
-                "of a kind that only a new folder takes",
-                clip.name,
-                clip.name not in known and clip.name not in done,
-            )
+            if clip.name in done:
+                account.read("clip", "prepared earlier", clip.name)
+            elif clip.name not in known:
+                account.skipped("clip", "of a kind that only a new folder takes", clip.name)
         waiting = [clip for clip in clips if clip.name in known and clip.name not in done]
         record = {"settings": manifest["settings"], "encoders": manifest["encoders"]}
         numbered, self._takes_stills = next_number(chunks), False
@@ -232,7 +259,7 @@ class Preparer:
         written = {name: chunk for share in ranks.all_gather(writer.written) for name, chunk in share.items()}
         return written, {name: problem for name, _, problem in skipped}
 
-    def _encode(self, clips: Sequence[Clip], chunks: "ChunkWriter", title: str) -> list[tuple[str, str, str]]:
+    def _encode(self, clips: Sequence[Clip], chunks: ChunkWriter, title: str) -> list[tuple[str, str, str]]:
         """Encode `clips` into `chunks`. Return the name, the reason and the message of each that was skipped."""
         display, skipped, limits = Display(), [], self.encoders.space.tokens
         with display.counting(title, len(clips)) as advance:
@@ -422,44 +449,3 @@ def set_aside(
 def next_number(chunks: Mapping[str, Chunk]) -> int:
     numbers = (Path(name).stem.rpartition("_")[2] for name in chunks)
     return 1 + max((int(text) for text in numbers if text.isdecimal()), default=-1)
-
-
-class ChunkWriter:
-    """Buffers rows, and writes them to numbered files. It also flushes on exit, whatever the reason."""
-
-    def __init__(
-        self,
-        folder: Path,
-        number: int,
-        record: Mapping[str, Any],
-        ranks: Ranks,
-        footer: Callable[[Chunk], dict[str, str]],
-    ) -> None:
-        self.written: dict[str, Chunk] = {}
-        self._record, self._footer = record, footer
-        self._folder, self._number, self._flushed = folder, number, time.monotonic()
-        self._digits = 1 if ranks.size == 1 else 9  # files are read in name order
-        self._waiting: list[tuple[dict[str, Any], Sample]] = []
-
-    def __enter__(self) -> "ChunkWriter":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._flush()
-
-    def add(self, rows: Sequence[tuple[dict[str, Any], Sample]]) -> None:
-        """Take all the rows of one clip. They go to one file, so that no stop leaves a clip half done."""
-        self._waiting.extend(rows)
-        if len(self._waiting) >= _CHUNK_ROWS or time.monotonic() - self._flushed > _CHUNK_SECONDS:
-            self._flush()
-
-    def _flush(self) -> None:
-        waiting, self._waiting = self._waiting, []
-        if waiting:
-            chunk = Chunk(self._record["settings"], self._record["made_by"], {row["id"]: x for row, x in waiting})
-            name = f"data_chunk_{self._number:0{self._digits}}.parquet"
-            with replacing(self._folder / name) as path:
-                table.write_rows(path, [row for row, _ in waiting], self._footer(chunk))
-            self.written[name] = chunk
-            self._number += 1
-        self._flushed = time.monotonic()

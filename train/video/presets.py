@@ -188,7 +188,7 @@ PRESETS: dict[str, VideoConfig] = {
         recipe="dmd",
         data=ClipConfig(frames=33, height=448, width=832),  # shorter still, for the critics' factors and the EMA
         optimizer=_constant_lr(2e-5),
-        distill=DistillConfig(timesteps=(1000.0, 750.0, 500.0, 250.0), warp=True, guidance=4.0),
+        distill=replace(_FOUR_STEPS, guidance=4.0),
         ema=EmaConfig(decay=0.999),
     ),
     "wan-ode-tiny": replace(

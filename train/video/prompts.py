@@ -14,7 +14,7 @@ from twinops.files import find_path, read_text
 from twinops.train.reporting.account import Account
 from twinops.train.reporting.display import Display
 from twinops.train.video.config import FILE_FORMATS
-from twinops.train.video.table import open_parquet, reading_parquet
+from twinops.train.video.table import open_parquet
 
 CAPTION_KEYS, IMAGE_KEYS = ("caption", "prompt", "cap", "text"), ("image_path", "video_path")
 
@@ -81,7 +81,7 @@ def read_rows(path: Path, kind: str | None, account: Account, *, strict: bool = 
         case "json" | "jsonl":
             return _json_rows(path)
         case "parquet":
-            with reading_parquet(path), open_parquet(path) as file:
+            with open_parquet(path) as file:
                 return list(map(_with_plain_keys, file.read().to_pylist()))
         case "csv" | "tsv" as kind:
             return _table_rows(path, "\t,;" if kind == "tsv" else ",;\t", account, strict)

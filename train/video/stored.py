@@ -10,13 +10,14 @@ from torch import Tensor
 
 from twinops.errors import UsageError
 from twinops.files import fingerprint_files
+from twinops.models import VideoAttention
 from twinops.models.hub import PIPELINE_INDEX, absolute, commits_of, locate
+from twinops.models.video.base import TransformerConfig, VideoTransformer
 from twinops.models.video.experts import HIGH, LOW
-from twinops.models.video.folders import EXPERTS, Description, is_diffusers_folder, transformer_folder
+from twinops.models.video.folders import EXPERTS, Description, build, is_diffusers_folder, transformer_folder
 from twinops.models.video.single_file import describe_file, file_weights, is_single_file
 from twinops.models.weights import (
     CONFIG,
-    StoredTensor,
     open_tensors,
     open_weights,
     prefix_errors,
@@ -24,6 +25,7 @@ from twinops.models.weights import (
     tensor_files,
     weight_files,
 )
+from twinops.ops import Ops
 from twinops.train.checkpoint.checkpoints import MANIFEST
 from twinops.train.language.loading import model_folder
 from twinops.train.reporting.display import Display
@@ -81,11 +83,8 @@ class StoredModel:
 
     @classmethod
     def _in_pipeline(cls, place: str, root: Path, expert: str) -> "StoredModel":
-        index, commits, folder = (
-            read_json_object(root / PIPELINE_INDEX),
-            commits_of(place, root),
-            transformer_folder(root),
-        )
+        index, commits = read_json_object(root / PIPELINE_INDEX), commits_of(place, root)
+        folder = transformer_folder(root)
         if (boundary := _boundary(index, root / PIPELINE_INDEX)) is not None and expert == LOW:
             name = folder.name + SECOND
             folder = locate(place, [f"{name}/*.json", f"{name}/*.safetensors"], commits.get(place)) / name
@@ -123,7 +122,7 @@ class StoredModel:
             if stored.expert == self.expert:
                 stored = StoredModel.open(stored.place, expert=wanted)
             self._say_if_untrained(stored)
-            second = WeightSource(stored, ema and bool(tensor_files(stored.folder, EMA_WEIGHTS)), None)
+            second = WeightSource(stored, ema and stored.has_ema, None)
         if second.stored.description.config != self.description.config:
             raise UsageError(f"the two experts differ in their {CONFIG}: {self.folder} and {second.stored.folder}")
         return [own, second] if wanted == LOW else [second, own]
@@ -167,6 +166,10 @@ class StoredModel:
         return (self.folder / MANIFEST).is_file()
 
     @property
+    def has_ema(self) -> bool:
+        return bool(tensor_files(self.folder, EMA_WEIGHTS))
+
+    @property
     def lacks_sparsity(self) -> bool:
         """Whether only its gates show that it is for VSA, as in FastWan's files."""
         attention, notes = self.description.attention, self.description.notes
@@ -182,56 +185,45 @@ class StoredModel:
             tensor_files(self.folder, MODEL + self.suffix) if self.suffix else weight_files(self.folder)
         )
 
-    def _tensors(self, name: str) -> dict[str, StoredTensor]:
-        name += self.suffix
-        return open_weights(self.folder) if name == MODEL else open_tensors(self.folder, name)
-
-    def weights(
-        self, *, ema: bool = False, base: str | None = None, dtype: torch.dtype | None = None
-    ) -> dict[str, Tensor]:
-        return dict(self.each_weight(ema=ema, base=base, dtype=dtype))
-
-    def each_weight(
-        self, *, ema: bool = False, base: str | None = None, dtype: torch.dtype | None = None
-    ) -> Iterator[tuple[str, Tensor]]:
-        """Yield tensors under diffusers' names, with any LoRA merged in fp32. `base` is where its base has moved."""
-        if ema and not tensor_files(self.folder, EMA_WEIGHTS):
+    def _tensors(self, name: str) -> Iterator[tuple[str, Tensor]]:
+        if name == EMA_WEIGHTS and not self.has_ema:
             raise UsageError(f"{self.place} has no EMA weights: train with ema.decay above 0")
+        if self.is_single_file:
+            return file_weights(self.folder)
+        name += self.suffix
+        stored = open_weights(self.folder) if name == MODEL else open_tensors(self.folder, name)
+        return ((key, x.read()) for key, x in stored.items())
+
+    def weights(self, *, ema: bool = False, base: str | None = None) -> dict[str, Tensor]:
+        return dict(self.each_weight(ema=ema, base=base))
+
+    def each_weight(self, *, ema: bool = False, base: str | None = None) -> Iterator[tuple[str, Tensor]]:
+        """Yield tensors under diffusers' names, with any LoRA merged in fp32. `base` is where its base has moved."""
         if (lora := self.description.notes.get(LORA + self.suffix)) is None:
             if base is not None:
                 raise UsageError(f"--base is for a LoRA, and {self.place} holds whole weights")
-            if self.is_single_file:
-                yield from ((name, x.to(dtype or x.dtype)) for name, x in file_weights(self.folder))
-                return
-            weights = self._tensors(EMA_WEIGHTS if ema else MODEL)
-            yield from ((name, x.read().to(dtype or x.dtype)) for name, x in weights.items())
+            yield from self._tensors(EMA_WEIGHTS if ema else MODEL)
             return
         factors = self.lora_factors(ema=ema)
-        layers = set(factors)
-
-        def delta(layer: str) -> Tensor:
-            return torch.mm(*factors[layer])
-
         for name, x in self._base(lora["base"], base):
-            if (layer := name.removesuffix(".weight")) in layers:
-                layers.remove(layer)
-                x = delta(layer).add_(x)
-            yield name, x.to(dtype or torch.float32)
-        for layer in sorted(layers):  # gates, which the base may lack
-            yield f"{layer}.weight", (weight := delta(layer).to(dtype))
+            if pair := factors.pop(name.removesuffix(".weight"), None):
+                x = torch.mm(*pair).add_(x)
+            yield name, x.float()
+        for layer in sorted(factors):  # gates, which the base may lack
+            yield f"{layer}.weight", (weight := torch.mm(*factors[layer]))
             yield f"{layer}.bias", weight.new_zeros(len(weight))
 
     def lora_factors(self, *, ema: bool = False) -> dict[str, tuple[Tensor, Tensor]]:
         """Return, for each layer with a LoRA, the two matrices whose product is added to its weight."""
         if (lora := self.description.notes.get(LORA)) is None:
             return {}
-        stored = {name: x.read() for name, x in self._tensors(EMA_WEIGHTS if ema else LORA).items()}
+        stored = dict(self._tensors(EMA_WEIGHTS if ema else LORA))
         layers = [layer for name in stored if (layer := name.removesuffix(".lora_A.weight")) != name]
         return {one: (lora["scale"] * stored[f"{one}.lora_B.weight"], stored[f"{one}.lora_A.weight"]) for one in layers}
 
     def _base(self, recorded: dict[str, str] | None, moved_to: str | None) -> Iterator[tuple[str, Tensor]]:
         if recorded is None:
-            return ((name, x.read()) for name, x in self._tensors(BASE).items())
+            return self._tensors(BASE)
         try:
             base = open_recorded(recorded, moved_to)
         except UsageError as error:
@@ -253,6 +245,12 @@ class WeightSource(NamedTuple):
 def _as_pipeline_has_it(description: Description, index: Mapping[str, Any], place: str) -> Description:
     with prefix_errors(place):
         return replace(description, config=family_of(description.config).in_pipeline(description.config, index))
+
+
+def empty_model(config: TransformerConfig, attention: VideoAttention | None = None) -> VideoTransformer:
+    """Return a transformer on the meta device, for the names and shapes of its layers."""
+    with torch.device("meta"):
+        return build(config, Ops(), attention)
 
 
 def other_of(expert: str) -> str:

@@ -31,21 +31,20 @@ def parquet() -> Any:
     return import_extra("pyarrow.parquet", "reading parquet", "video")
 
 
-def open_parquet(path: Path) -> Any:
-    return parquet().ParquetFile(path, page_checksum_verification=True)
+@contextmanager
+def open_parquet(path: Path) -> Iterator[Any]:
+    """Yield the file, and name it in any error of reading it."""
+    arrow = import_extra("pyarrow", "reading parquet", "video")
+    try:
+        with parquet().ParquetFile(path, page_checksum_verification=True) as file:
+            yield file
+    except (arrow.ArrowException, OSError, UnicodeError) as error:
+        raise UsageError(f"{path} cannot be read as parquet: {str(error).splitlines()[0]}") from error
 
 
 def read_footer(path: Path) -> dict[bytes, bytes]:
-    with reading_parquet(path), open_parquet(path) as file:
+    with open_parquet(path) as file:
         return file.schema_arrow.metadata or {}
-
-
-@contextmanager
-def reading_parquet(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (import_extra("pyarrow", "reading parquet", "video").ArrowException, OSError, UnicodeError) as error:
-        raise UsageError(f"{path} cannot be read as parquet: {str(error).splitlines()[0]}") from error
 
 
 def width_of(column: str, shape: Shape) -> int:

@@ -49,7 +49,7 @@ def test_fp8_weights_are_read_with_their_scales(tmp_path, ending):
             tensors |= {name.removesuffix("weight") + ending: scale} if ending else {}
     tensors |= {"scaled_fp8": torch.zeros(2).to(torch.float8_e4m3fn)} if ending else {}
     save_file(tensors, path := path.with_stem("fp8"))
-    weights = StoredModel.open(str(path)).weights(dtype=torch.float32)
+    weights = {name: x.float() for name, x in StoredModel.open(str(path)).each_weight()}
     torch.testing.assert_close(weights, dict(model.state_dict()), rtol=0.07, atol=1e-3)
 
 

@@ -40,15 +40,6 @@ class _TwoTextEncoders(PipelineEncoders):
             std=(1 / vae["scaling_factor"],) if "scaling_factor" in vae else usual.std,
         )
 
-    @property
-    def widths(self) -> dict[str, int]:
-        parts = {TEXT: "text_encoder", TEXT_2: "text_encoder_2"} | (
-            {IMAGE: "image_encoder"} if self.has("image_encoder") else {}
-        )
-        return dict.fromkeys((LATENT, FIRST_FRAME), self.space.channels) | {
-            key: self.width(x) for key, x in parts.items()
-        }
-
     def text_pipeline(self, class_name: str, **others: Any) -> Any:
         parts = {name: self.part(name) for name in ("tokenizer", "tokenizer_2")}
         parts |= {name: self.text_encoder(name) for name in ("text_encoder", "text_encoder_2")}

@@ -55,14 +55,6 @@ class _WanEncoders(PipelineEncoders):
         super().__init__(place, options)
         self.space = _space(self.vae_settings(VIDEO_MODELS["wan"].vae_class))
 
-    @property
-    def widths(self) -> dict[str, int]:
-        widths = dict.fromkeys((LATENT, FIRST_FRAME), self.space.channels)
-        widths[TEXT] = self.width("text_encoder")
-        if self.has("image_encoder"):
-            widths[IMAGE] = self.width("image_encoder")
-        return widths
-
     def encode_text(self, text: str) -> dict[str, Tensor]:
         mended = import_extra("ftfy", "Wan's text encoder", "video").fix_text(text)
         cleaned = " ".join(html.unescape(html.unescape(mended)).split())

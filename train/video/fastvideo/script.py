@@ -220,20 +220,12 @@ class Words:
             start = node.end_byte - len(token)
             folder = "".join(self.between(start + found.start(1), start + found.end(1), splitting=False))
             return [folder if gap_in(folder) else os.path.normpath(folder)]
-        if (
-            node
-            and node.type == "arithmetic_expansion"
-            and (number := self._number(node.named_children[0])) is not None
-        ):
+        is_arithmetic = node and node.type == "arithmetic_expansion"
+        if is_arithmetic and (number := self._number(node.named_children[0])) is not None:
             return [str(number)]
         if not (found := _VARIABLE.match(token)):
-            return [
-                gap(
-                    f"line {node.start_point.row + 1} computes it, and the script is never run"
-                    if node
-                    else "bash sets it"
-                )
-            ]
+            why = f"line {node.start_point.row + 1} computes it, and the script is never run" if node else None
+            return [gap(why or "bash sets it")]
         name, index, ending = (part.decode() for part in found.groups(b""))
         values = self._lookup(name)
         if ending.endswith(("-", "=")) and (values is None or (ending[0] == ":" and not any(values))):

@@ -24,7 +24,18 @@ from twinops.models.video.folders import EXPERTS, Description, assemble
 from twinops.ops import Ops
 from twinops.train.checkpoint.storage import read_record, write_record
 from twinops.train.randomness import sample_generator
-from twinops.train.recipe import Batch, Parts, Plan, Preparation, Preview, Recipe, RecipeEntry, Resumed, Weights
+from twinops.train.recipe import (
+    Batch,
+    Objective,
+    Parts,
+    Plan,
+    Preparation,
+    Preview,
+    Recipe,
+    RecipeEntry,
+    Resumed,
+    Weights,
+)
 from twinops.train.reporting.display import Display
 from twinops.train.settings import to_table
 from twinops.train.step.offloading import room_for_weights
@@ -65,7 +76,25 @@ from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, Shape
 SPARSITY = "sparsity"
 
 
-class VideoRecipe(Recipe):
+class ClipRecipe(Recipe):
+    """The base of recipes whose data is that of `inputs`."""
+
+    inputs: Inputs
+
+    @property
+    def fingerprint(self) -> str:
+        return self.inputs.fingerprint
+
+    def _has_fingerprint(self, fingerprint: str) -> bool:
+        return self.inputs.has_fingerprint(fingerprint)
+
+    @property
+    def _data_as_read(self) -> str:
+        # Nodes that each prepare raw clips into a cache of their own may order or round them differently.
+        return self.inputs.data.fingerprint
+
+
+class VideoRecipe(ClipRecipe):
     """The base of recipes that train a video transformer. `resumed` is the checkpoint that the run continues."""
 
     model: VideoTransformer
@@ -185,18 +214,6 @@ class VideoRecipe(Recipe):
         """Add to `origins` where any other network's weights come from, such as a teacher's."""
 
     @property
-    def fingerprint(self) -> str:
-        return self.inputs.fingerprint
-
-    def _has_fingerprint(self, fingerprint: str) -> bool:
-        return self.inputs.has_fingerprint(fingerprint)
-
-    @property
-    def _data_as_read(self) -> str:
-        # Nodes that each prepare raw clips into a cache of their own may order or round them differently.
-        return self.inputs.data.fingerprint
-
-    @property
     def _reads_weights_after_update(self) -> bool:
         return self.average is not None or type(self).after_update is not VideoRecipe.after_update
 
@@ -214,7 +231,7 @@ class VideoRecipe(Recipe):
 
     def shape_of(self, row: Row) -> Shape:
         """Return the shape of the row's latent. A row of text alone has the size in the settings."""
-        patch, columns = self.inputs.start.config.patch, self.family.widths(self.inputs.start.config)
+        patch, columns = self.inputs.start.config.patch, self.inputs.widths
         stored = [shape for column in (LATENT, FIRST_FRAME) if column in columns and (shape := row.shape(column))]
         if not stored:
             return self.inputs.space.shape_of(self.config.data.sizes[0], patch)
@@ -302,6 +319,12 @@ class VideoRecipe(Recipe):
             self.inputs.say(f"going on from {one.place}: {len(one.factors):,} layers, at rank {self.config.lora.rank}")
         say_which_lack_one(list(found), list(found.values()), self.inputs.say)
         return {name: own[0].factors for name, own in zip((BASE, BASE + SECOND), found.values(), strict=False) if own}
+
+    def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
+        networks = self.networks(ops, device)
+        saved = self.build_model(networks)
+        objective = Objective("model", self.model, self.config.optimizer, may_be_silent=self.model.idle)
+        return Parts([objective], saved | networks.frozen_to_save, self.model.layers)
 
     def build_model(self, networks: Networks) -> dict[str, Weights]:
         """Make `model` and its EMA, and return what a checkpoint holds of them."""

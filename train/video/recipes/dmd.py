@@ -54,9 +54,8 @@ class StudentRecipe(VideoRecipe):
             origin = self.inputs.origin(role, place, frozen=frozen) if place else start
             if origin.attention.is_causal:
                 raise UsageError(f"the {role} {place} is causal: name a model that sees whole clips in distill.{role}")
-            if self.family.widths(origin.config) != self.family.widths(start.config):
-                theirs, ours = (self.family.widths(one.config) for one in (origin, start))
-                raise UsageError(f"the {role} {place} reads {theirs}, but the student reads {ours}")
+            if (theirs := self.family.widths(origin.config)) != self.inputs.widths:
+                raise UsageError(f"the {role} {place} reads {theirs}, but the student reads {self.inputs.widths}")
             self.origins[role] = self._shared(origin, "")
             self._boundaries[role] = self.boundary if place == config.start_from else origin.boundary
             if self._boundaries[role] is not None:
@@ -124,15 +123,8 @@ class DistillationRecipe(StudentRecipe):
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
         config, networks = self.config, self.networks(ops, device)
         saved = self.build_model(networks)
-        self.teacher = self.network(
-            TEACHER, lambda name, one: networks.frozen(name, one, one.attention), TEACHER, self._boundaries[TEACHER]
-        )
-        self.critic = self.network(
-            CRITIC,
-            lambda name, one: networks.trainable(name, one, one.attention),
-            f"{CRITIC}-base",
-            self._boundaries[CRITIC],
-        )
+        self.teacher = self.network(TEACHER, networks.frozen, TEACHER, self._boundaries[TEACHER])
+        self.critic = self.network(CRITIC, networks.trainable, f"{CRITIC}-base", self._boundaries[CRITIC])
         self.place_negative(device)
         critic_lr = config.optimizer.lr if config.distill.critic_lr is None else config.distill.critic_lr
         critics = replace(config.optimizer, lr=critic_lr, betas=config.distill.critic_betas or config.optimizer.betas)
@@ -145,13 +137,8 @@ class DistillationRecipe(StudentRecipe):
         ]
         others: dict[str, Weights] = {CRITIC: trained_weights(self.critic), **networks.frozen_to_save}
         blocks = [*self.model.layers, *self.critic.layers, *self.teacher.layers]
-        return Parts(
-            objectives,
-            saved | others,
-            blocks,
-            {TEACHER: self.teacher},
-            training_only=others.keys() - {BASE, BASE + SECOND},
-        )
+        training_only = others.keys() - {BASE, BASE + SECOND}
+        return Parts(objectives, saved | others, blocks, {TEACHER: self.teacher}, training_only)
 
     def batch(self, step: int, samples: range) -> Batch:
         rows = [self.order.row(sample) for sample in samples]
@@ -256,9 +243,8 @@ class DistillationRecipe(StudentRecipe):
         x = noises[0] if self.config.distill.simulate else add_noise(tensors[LATENT], noises[0], sigma)
         with torch.no_grad():
             for done, noise in enumerate(noises[1:]):
-                clean = predict(
-                    x, torch.full_like(sigma, self.timesteps[done]), self.levels[done], self.timesteps[done]
-                )
+                timestep = self.timesteps[done]
+                clean = predict(x, torch.full_like(sigma, timestep), self.levels[done], timestep)
                 x = add_noise(clean, noise, self.levels[done + 1]).where(per_sample(tensors[f"{role}.step"] > done), x)
         return predict(x, tensors[f"{role}.timestep"], per_sample(sigma), float(tensors[f"{role}.expert_timestep"]))
 

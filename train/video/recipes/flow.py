@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from twinops.models.video.experts import HIGH, expert_for
-from twinops.ops import Ops
-from twinops.train.recipe import Batch, Capabilities, Objective, Parts, ValidationSet
+from twinops.train.recipe import Batch, Capabilities, ValidationSet
 from twinops.train.video.families.base import sample_mean
 from twinops.train.video.latents import Row, held_out_batches
 from twinops.train.video.noise import TIMESTEPS, add_noise, draw_sigma, draw_until
@@ -30,12 +29,6 @@ class FlowRecipe(VideoRecipe):
 
     capabilities = Capabilities(sharding=True, sequence_parallel=True, compile_ahead=True)
     takes_experts = takes_clean_frames = True
-
-    def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
-        networks = self.networks(ops, device)
-        saved = self.build_model(networks)
-        objective = Objective("model", self.model, self.config.optimizer, may_be_silent=self.model.idle)
-        return Parts([objective], saved | networks.frozen_to_save, self.model.layers)
 
     def batch(self, step: int, samples: range) -> Batch:
         rows = [self.order.row(sample) for sample in samples]

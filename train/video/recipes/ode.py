@@ -22,7 +22,7 @@ from twinops.models.weights import reading_safetensors
 from twinops.ops import Ops
 from twinops.train.parallel.layout import Mesh
 from twinops.train.parallel.ranks import Ranks
-from twinops.train.recipe import Batch, Capabilities, Objective, Parts
+from twinops.train.recipe import Batch, Capabilities, Parts
 from twinops.train.step.execution import autocast_on
 from twinops.train.video.config import LoraConfig
 from twinops.train.video.latents import Row, held_out_batches
@@ -56,10 +56,7 @@ class OdeRecipe(StudentRecipe):
         held_out = self.held_out[: config.validation.samples] if config.validation.every else []
         wanted = [*map(self._drawn, range(steps * config.batch_size)), *((row, 0) for row in held_out)]
         self.trajectories.make(wanted, ops, device, self._mesh.ranks)
-        networks = self.networks(ops, device)
-        saved = self.build_model(networks)
-        objective = Objective("model", self.model, config.optimizer, may_be_silent=self.model.idle)
-        return Parts([objective], saved | networks.frozen_to_save, self.model.layers)
+        return super().build(ops, device, resuming=resuming)
 
     def _drawn(self, sample: int) -> tuple[Row, int]:
         """Return the sample's row, and which of that row's trajectories it takes."""
@@ -161,7 +158,7 @@ class Trajectories:
         # A random teacher must leave the student the draws that it gets when all trajectories are stored.
         with torch.random.fork_rng([device] * (device.type == "cuda")):
             placement = self._recipe.placement_beside(origin.config, origin.attention, device, 0)
-            teacher = Networks(ops, device, LoraConfig(), Mesh(), placement).frozen(TEACHER, origin, origin.attention)
+            teacher = Networks(ops, device, LoraConfig(), Mesh(), placement).frozen(TEACHER, origin)
         if placement.streams:
             placement.stream_for_sampling(teacher.layers)
         return teacher

@@ -20,14 +20,14 @@ from twinops.ops import Ops
 from twinops.train.language.loading import model_folder
 from twinops.train.parallel.parallelize import Materializer, parallelize
 from twinops.train.randomness import sample_generator
-from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Preparation, Preview, Recipe, Resumed
+from twinops.train.recipe import Batch, Capabilities, Objective, Parts, Plan, Preparation, Preview, Resumed
 from twinops.train.video.config import VaeConfig, VideoConfig
 from twinops.train.video.encoders import TINY, LatentSpace, TinyEncoders
 from twinops.train.video.inputs import Inputs
 from twinops.train.video.latents import BatchOrder, Row, held_out_batches, split_rows, with_repeats
 from twinops.train.video.manifest import read_manifest
 from twinops.train.video.media import to_frames
-from twinops.train.video.recipes.base import prepare_clips
+from twinops.train.video.recipes.base import ClipRecipe, prepare_clips
 from twinops.train.video.table import LATENT
 
 __all__ = ["VaeRecipe"]
@@ -40,14 +40,14 @@ def pixel_inputs(config: VaeConfig, resumed: Path | None = None) -> Inputs:
     return Inputs(as_video, captions=False, checkpoint=resumed)
 
 
-class VaeRecipe(Recipe):
+class VaeRecipe(ClipRecipe):
     """Trains a HunyuanVideo VAE. `resumed` is the checkpoint that the run continues."""
 
     capabilities = Capabilities(sharding=True, compile_ahead=True)
     model: Any
 
     def __init__(self, config: VaeConfig, resumed: Path | None = None) -> None:
-        self.config, self._inputs, self._codec = config, pixel_inputs(config, resumed), TinyEncoders()
+        self.config, self.inputs, self._codec = config, pixel_inputs(config, resumed), TinyEncoders()
         self._start = resumed or (None if config.start_from is None else _vae_folder(config.start_from))
         settings = config.model.for_diffusers() if self._start is None else read_json_object(self._start / CONFIG)
         if (name := settings.get("_class_name")) not in (HUNYUAN, HUNYUAN15):
@@ -58,7 +58,7 @@ class VaeRecipe(Recipe):
         time, space = stated.temporal_compression_ratio, stated.spatial_compression_ratio
         self._space = LatentSpace(channels=stated.latent_channels, time=time, space=space, tokens={})
 
-        data = self._inputs.data
+        data = self.inputs.data
         if (read_manifest(data.path) or {}).get("encoders") != TINY:
             raise UsageError(f"{data.path} holds latents, and a VAE trains on pixels: give the clips themselves")
         data.require_widths({LATENT: self._codec.space.channels})
@@ -68,20 +68,9 @@ class VaeRecipe(Recipe):
         epoch = with_repeats(self._rows, data, config.data.repeats)
         self._order = BatchOrder(epoch, self._latent_shape, config.batch_size, config.seed)
 
-    @property
-    def fingerprint(self) -> str:
-        return self._inputs.fingerprint
-
-    def _has_fingerprint(self, fingerprint: str) -> bool:
-        return self._inputs.has_fingerprint(fingerprint)
-
-    @property
-    def _data_as_read(self) -> str:
-        return self._inputs.data.fingerprint
-
     def describe(self) -> str:
         source = self.config.data.path or "built-in moving shapes"
-        return f"{source}, {len(self._inputs.data.rows):,} clips ({len(self._held_out):,} held out)"
+        return f"{source}, {len(self.inputs.data.rows):,} clips ({len(self._held_out):,} held out)"
 
     def build(self, ops: Ops, device: torch.device, *, resuming: bool) -> Parts:
         vae = build_vae(self._settings, ops) if self._start is None else load_vae(self._start, ops)
@@ -104,7 +93,7 @@ class VaeRecipe(Recipe):
         return self._space.shape_of(self._codec.space.size_of(row.tensors[LATENT][0]), (1, 1, 1))
 
     def _pixels(self, row: Row) -> Tensor:
-        return self._codec.decode_video(self._inputs.data.read(row)[LATENT])
+        return self._codec.decode_video(self.inputs.data.read(row)[LATENT])
 
     def batch(self, step: int, samples: range) -> Batch:
         return self._batch(step, list(samples), [self._order.row(sample) for sample in samples])
@@ -137,7 +126,7 @@ class VaeRecipe(Recipe):
         pixels = self._pixels(row)[None].to(self._device)
         with checked():
             again = self.model.decode(self.model.encode(pixels).latent_dist.mode()).sample
-        yield Preview(row.id, to_frames(torch.cat([pixels[0], again[0]], -1)), self._inputs.fps)
+        yield Preview(row.id, to_frames(torch.cat([pixels[0], again[0]], -1)), self.inputs.fps)
 
     def save_extras(self, folder: Path) -> None:
         (folder / CONFIG).write_text(json.dumps(self._settings, indent=2) + "\n", encoding="utf-8")
