@@ -5,8 +5,9 @@ from collections import defaultdict
 from importlib.metadata import PackageNotFoundError, version
 from typing import Annotated
 
-from rich.console import Console
 from typer import Option
+
+from twinops.terminal import say
 
 
 def doctor(
@@ -20,12 +21,8 @@ def doctor(
     from twinops.fast.backends import why_no_kernels, why_no_pin
     from twinops.fast.common.configs import is_tuned
     from twinops.ops import Ops, describe_backend, describe_choice
-    from twinops.parity.check.report import safe_text
     from twinops.parity.environment import describe_environment
     from twinops.parity.gate.certificate import Entry, cached_entries, certificate_folder, describe_entry
-
-    def say(text: str) -> None:
-        Console().print(safe_text(text), soft_wrap=True)
 
     Ops.parse(ops)  # refuses a kernel that cannot be imported, or cannot serve its op
     where = pick_device(device)

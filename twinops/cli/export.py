@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from twinops.cli import options
 from twinops.cli.options import video_option
@@ -11,6 +11,7 @@ from twinops.terminal import say
 
 
 def export(
+    context: Context,
     model: Annotated[str, Option(help="A run, a checkpoint, a snapshot, a model folder or a single Wan file.")],
     out: Annotated[Path, Option(help="A new or empty folder; for --adapter, also a .safetensors file.")],
     dtype: Annotated[str | None, Option(help="fp32, bf16 or fp16. By default, as stored.")] = None,
@@ -43,29 +44,28 @@ def export(
     from twinops.train.video.exporting import export_adapter, export_model, export_vae
     from twinops.train.video.stored import StoredModel
 
-    folder = model_folder(locate(model))
+    folder, target = model_folder(locate(model)), out.expanduser()
     precision = None if dtype is None else DTYPES[options.chosen("dtype", [dtype], DTYPES)[0]]
-    flags = {"--weights": weights, "--base": base, "--pipeline": pipeline or None, "--encoders": encoders}
-    flags |= {"--other-expert": other_expert, "--adapter": adapter or None}
+    flags = options.given_in(context, options.VIDEO_PANEL)
     if not adapter:
         options.refuse({"--format": file_format}, "--adapter")
     if is_video := is_diffusers_folder(folder) or is_single_file(folder):
         options.refuse({"--tokenizer": tokenizer}, "a language model")
     if is_vae_folder(folder):
         options.refuse(flags, "a video transformer")
-        export_vae(folder, out.expanduser(), precision)
+        export_vae(folder, target, precision)
     elif is_video and adapter:
-        options.refuse(flags | {"--weights": None, "--adapter": None}, "a whole model, and not for --adapter")
-        names = options.chosen("format", [file_format or DIFFUSERS], FORMATS)[0]
-        export_adapter(
-            StoredModel.open(model, folder), out.expanduser(), names, precision, ema=options.wants_ema(weights)
+        options.refuse(
+            flags | dict.fromkeys(("--weights", "--adapter", "--format")), "a whole model, and not for --adapter"
         )
+        names = options.chosen("format", [file_format or DIFFUSERS], FORMATS)[0]
+        export_adapter(StoredModel.open(model, folder), target, names, precision, ema=options.wants_ema(weights))
         return
     elif is_video:
         stored, ema = StoredModel.open(model, folder), options.wants_ema(weights)
         export_model(
             stored,
-            out.expanduser(),
+            target,
             dtype=precision,
             ema=ema,
             base=base,
@@ -76,5 +76,5 @@ def export(
     else:
         read_config(folder)  # so that a folder with no model at all is refused as that
         options.refuse(flags, "a video model")
-        export_language_model(folder, out.expanduser(), precision, tokenizer)
+        export_language_model(folder, target, precision, tokenizer)
     say(f"exported {folder} to {out}")

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Option
+from typer import Context, Option
 
 from twinops.cli import options
 from twinops.cli.options import parallel_option, video_option
@@ -22,14 +22,16 @@ if TYPE_CHECKING:
     from twinops.models import Completion
     from twinops.parity import Gate
 
+_TEXT_PANEL = "Text"
 _PROMPT_KEYS = ("prompt", "text", "caption", "cap")
 
 
 def _text(text: str, **settings: Any) -> Any:
-    return Option(help=text, rich_help_panel="Text", **settings)
+    return Option(help=text, rich_help_panel=_TEXT_PANEL, **settings)
 
 
 def generate(
+    context: Context,
     model: Annotated[
         str, Option(help="A run, a checkpoint, a model folder, a single Wan file or a Hugging Face name.")
     ],
@@ -47,7 +49,7 @@ def generate(
     batch_size: Annotated[int | None, _text("How many prompts are decoded at a time; 64 by default.", min=1)] = None,
     dtype: Annotated[str | None, _text("fp32, bf16 or fp16. By default bf16 on a GPU, and fp32 on a CPU.")] = None,
     as_json: Annotated[
-        bool, Option("--json", help="Print a JSON line for each prompt.", rich_help_panel="Text")
+        bool, Option("--json", help="Print a JSON line for each prompt.", rich_help_panel=_TEXT_PANEL)
     ] = False,
     seed: Annotated[int, Option(min=0, max=2**64 - 1)] = 0,
     tokenizer: Annotated[str | None, _text("For a model folder that has none.")] = None,
@@ -129,28 +131,21 @@ def generate(
                 text.encode()
             except UnicodeEncodeError as error:
                 raise UsageError(f"{flag} has bytes that are not text in this terminal's encoding") from error
-        for_text: dict[str, Any] = {"tokens": tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
-        for_text |= {"tokenizer": tokenizer, "stop": stop or None, "batch_size": batch_size, "dtype": dtype}
+        if not (is_diffusers_folder(folder) or is_single_file(folder)):
+            if not ranks.is_main:
+                return None
+            for_text: dict[str, Any] = {"tokens": tokens, "temperature": temperature, "top_k": top_k, "top_p": top_p}
+            for_text |= {"tokenizer": tokenizer, "stop": stop or None, "batch_size": batch_size, "dtype": dtype}
+            for_text = options.given(for_text) | {"seed": seed, "as_json": as_json}
+            unused = options.given_in(context, options.VIDEO_PANEL, options.PARALLEL_PANEL)
+            return continue_text(folder, prompt, prompts, gate, where, video_flags=unused, **for_text)
         sampling: dict[str, Any] = {"frames": frames, "height": height, "width": width, "fps": fps, "shift": shift}
         sampling |= {"steps": steps, "timesteps": _numbers(timesteps), "negative_prompt": negative_prompt}
         sampling |= {"guidance": guidance, "guidance_2": guidance_2, "embedded_guidance": embedded_guidance}
         sampling["scheduler"] = scheduler
         window = {"window_frames": window_frames, "sink_frames": sink_frames}
 
-        if not (is_diffusers_folder(folder) or is_single_file(folder)):
-            unused = sampling | window | {"out": out, "image": image, "weights": weights, "base": base}
-            unused |= {"attention": attention, "sparsity": sparsity, "encoders": encoders, "tile_vae": tile_vae}
-            unused |= {"offload_text_encoder": offload_text_encoder or None, "sequence_parallel": sequence_parallel}
-            unused |= {"compile" if compile else "no_compile": compile, "precision": precision}
-            unused |= {"other_expert": other_expert, "offload_expert": offload_expert or None}
-            unused |= {"lora": lora or None, "lora_2": lora_2 or None}
-            unused |= {"memory_budget": memory_budget, "frozen_weights": frozen_weights}
-            if not ranks.is_main:
-                return None
-            for_text = options.given(for_text) | {"seed": seed, "as_json": as_json}
-            return continue_text(folder, prompt, prompts, gate, where, video_flags=_as_flags(unused), **for_text)
-
-        options.refuse(_as_flags(for_text | {"json": as_json or None}), "a language model")
+        options.refuse(options.given_in(context, _TEXT_PANEL), "a language model")
         budget = FREE if memory_budget is None else _budget(memory_budget)
         if compile and ops is None and choice == "reference":
             raise UsageError("--compile needs the fast ops, and a CPU takes the references by default: add --ops fast")
@@ -196,15 +191,11 @@ def generate(
         for first in range(0, len(paths), groups):
             if first + own < len(paths) and (clip := next(clips)) is not None:
                 write_mp4(paths[first + own], clip, settings.fps)
-            ranks.all_gather(None, patient=True)
+            ranks.barrier(patient=True)
             for path in paths[first : first + groups]:
                 say(f"wrote {path}")
         for line in describe_idle(choice, where, gate.called_ops | opened_encoders.called_ops):
             say(line)
-
-
-def _as_flags(values: dict[str, Any]) -> dict[str, Any]:
-    return {f"--{name.replace('_', '-')}": value for name, value in values.items()}
 
 
 def _budget(text: str) -> float | str | None:
@@ -242,9 +233,8 @@ def _paths(out: Path | None, count: int) -> list[Path]:
     """Return a path for each clip. Only a file that `out` names is ever replaced."""
     out = Path() if out is None else out.expanduser()
     if out.is_dir() or not out.suffix:
-        paths = list(
-            itertools.islice((path for n in itertools.count() if not (path := out / f"clip-{n}.mp4").exists()), count)
-        )
+        free = (path for n in itertools.count() if not (path := out / f"clip-{n}.mp4").exists())
+        paths = list(itertools.islice(free, count))
     elif out.suffix.lower() != ".mp4":
         raise UsageError(f"--out {out} must end in .mp4, or be a folder")
     elif count > 1:

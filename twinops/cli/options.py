@@ -7,7 +7,7 @@ from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 from typer.core import TyperCommand
 
 from twinops import launcher
@@ -84,7 +84,7 @@ def require_writable(flag: str, path: Path | None) -> None:
         raise UsageError(f"{flag} {path} cannot be written: {error.strerror}") from error
 
 
-VIDEO_PANEL = "Video"
+VIDEO_PANEL, PARALLEL_PANEL = "Video", "Many ranks"
 
 
 def video_option(text: str, **settings: Any) -> Any:
@@ -140,6 +140,16 @@ def given(options: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def given_in(context: Context, *panels: str) -> dict[str, Any]:
+    """Return the command's flags in these panels of its help that are not at their defaults, with their values."""
+    flags = {}
+    for option in context.command.params:
+        value = context.params[str(option.name)]
+        if getattr(option, "rich_help_panel", None) in panels and value not in (option.default, (), []):
+            flags[(option.secondary_opts if value is False else option.opts)[0]] = value
+    return flags
+
+
 def refuse(options: Mapping[str, Any], meant_for: str) -> None:
     for flag in given(options):
         raise UsageError(f"{flag} is for {meant_for}")
@@ -151,7 +161,7 @@ def wants_ema(weights: str | None) -> bool:
 
 
 def parallel_option(text: str, *names: str) -> Any:
-    return Option(*names, help=text, rich_help_panel="Many ranks")
+    return Option(*names, help=text, rich_help_panel=PARALLEL_PANEL)
 
 
 Replicate = Annotated[int | None, parallel_option("Copies of the weights. By default, the ranks that are left.")]

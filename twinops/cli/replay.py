@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
 from typer import Argument, Option
 
 from twinops.cli.options import chosen, require_writable
 from twinops.errors import UsageError
+from twinops.terminal import say
 
 
 def replay(
@@ -26,14 +26,11 @@ def replay(
     from twinops.ops import fast_backends
     from twinops.outside import load_function
     from twinops.parity.check.api import subject_for
-    from twinops.parity.check.report import Report, safe_text
+    from twinops.parity.check.report import Report
     from twinops.parity.environment import describe_environment
     from twinops.parity.guard.capture import Capture
     from twinops.parity.guard.replay import Replay
     from twinops.parity.judge.foreign import ForeignKernel
-
-    def say(text: str) -> None:
-        Console().print(safe_text(text), soft_wrap=True)
 
     require_writable("--out", out)
     require_writable("--html", html_path)

@@ -69,6 +69,12 @@ def test_text_is_printed_as_it_comes_and_controls_no_terminal(generate, monkeypa
         (("--prompt", "a", "--stop", ""), "stop string must be some text"),
         (("--prompt", "a", "--top-p", 0), "top_p must be above 0"),
         (("--prompt", "a", "--dtype", "int8"), "int8"),
+        (("--prompt", "a", "--guidance", 0), "--guidance is for a video model"),
+        (("--prompt", "a", "--no-compile"), "--no-compile is for a video model"),
+        (("--prompt", "a", "--no-tile-vae"), "--no-tile-vae is for a video model"),
+        (("--prompt", "a", "--lora", "style"), "--lora is for a video model"),
+        (("--prompt", "a", "--offload-expert"), "--offload-expert is for a video model"),
+        (("--prompt", "a", "--sequence-parallel", 1), "--sequence-parallel is for a video model"),
     ],
 )
 def test_bad_input_gets_one_line(generate, tmp_path, words, message):
