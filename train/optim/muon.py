@@ -60,9 +60,10 @@ class Muon:
         self.owned = set(matrices) if self._replicated is None else self._replicated.own  # whose state is on this rank
 
     def state_of(self, name: str) -> dict[str, Tensor]:
-        if name not in self.state:
+        """Return a matrix's state, which is empty on a rank that does not own it."""
+        if name in self.owned and name not in self.state:
             self.state[name] = {MOMENTUM: torch.zeros_like(self.matrices[name].detach())}
-        return self.state[name]
+        return self.state.get(name, {})
 
     def step(self, lr: float, skip: Tensor) -> None:
         """Update the matrices. If `skip` is 1, weights and momentum keep their bits."""

@@ -48,22 +48,25 @@ class Optimizer:
         early = [p for name, p in trained.items() if p in inner and not name.startswith(tuple(objective.may_be_silent))]
         self.reducer = Reducer(objective.module, list(dict.fromkeys([*early[::-1], *self.parameters])), mesh, overlap)
         self.muon: Muon | None = None
+        self._8bit: adamw8bit.AdamW8bit | None = None
+        self._taken: Mapping[str, Tensor] = {}
         if objective.optimizer.name == "muon":
             tables = {layer.weight for layer in layers if isinstance(layer, nn.Embedding)}
             hidden = (inner or set(self.parameters)) - tables
-            if not (matrices := {name: p for name, p in trained.items() if p.ndim == 2 and p in hidden}):
+            self._taken = {name: p for name, p in trained.items() if p.ndim == 2 and p in hidden}
+            if not self._taken:
                 raise UsageError(f"the {objective.name}'s blocks have no matrix for Muon: use --optimizer adamw")
-            self.muon = Muon(matrices, self._decayed, objective.optimizer, mesh, device, blocks * overlap)
-        self._8bit: adamw8bit.AdamW8bit | None = None
-        if objective.optimizer.name == adamw8bit.NAME:
+            self.muon = Muon(self._taken, self._decayed, objective.optimizer, mesh, device, blocks * overlap)
+        elif objective.optimizer.name == adamw8bit.NAME:
             if mesh.layout.shards_weights:
                 raise UsageError(
                     f"--optimizer {adamw8bit.NAME} needs whole weights: leave out --shard, --offload and "
                     "--tensor-parallel, or use adamw"
                 )
-            if large := {name: p for name, p in trained.items() if adamw8bit.can_quantise(p)}:
-                self._8bit = adamw8bit.AdamW8bit(large, self._decayed, objective.optimizer, compile=compile)
-        self._in_8bit = {} if self._8bit is None else self._8bit.parameters
+            self._taken = {name: p for name, p in trained.items() if adamw8bit.can_quantise(p)}
+            if self._taken:
+                self._8bit = adamw8bit.AdamW8bit(self._taken, self._decayed, objective.optimizer, compile=compile)
+        self._other = self.muon or self._8bit  # it updates `_taken` in place of AdamW
 
     def _gradients(self) -> dict[str, Tensor]:
         return {name: local(p.grad) for name, p in zip(self.names, self.parameters, strict=True) if p.grad is not None}
@@ -98,15 +101,12 @@ class Optimizer:
             names = [name for name, x in gradients.items() if x.device == device]
             if config.clip_norm:
                 foreach_mul_([gradients[name] for name in names], factor.to(device))
-            names = [name for name in names if self.muon is None or name not in self.muon.matrices]
-            names = [name for name in names if name not in self._in_8bit]
+            names = [name for name in names if name not in self._taken]
             for decay, is_decayed in ((config.weight_decay, True), (0.0, False)):
                 chosen = {name: gradients[name] for name in names if (name in self._decayed) == is_decayed}
                 self._step_adamw(chosen, lr, decay, skip.to(device))
-        if self.muon is not None:
-            self.muon.step(lr, skip.cpu() if self._mesh.layout.offload else skip)
-        if self._8bit is not None:
-            self._8bit.step(lr, skip)
+        if self._other is not None:
+            self._other.step(lr, skip.cpu() if self._mesh.layout.offload else skip)
 
     def _step_adamw(self, gradients: Mapping[str, Tensor], lr: float, decay: float, skip: Tensor) -> None:
         config, states = self.objective.optimizer, [self._state_of(name) for name in gradients]
@@ -130,10 +130,8 @@ class Optimizer:
         )
 
     def _state_of(self, name: str) -> dict[str, Tensor]:
-        if self.muon is not None and name in self.muon.matrices:
-            return self.muon.state_of(name) if name in self.muon.owned else {}
-        if self._8bit is not None and name in self._in_8bit:
-            return self._8bit.state_of(name)
+        if self._other is not None and name in self._taken:
+            return self._other.state_of(name)
         if name not in self._adamw:
             x = self._trained[name].detach()
             count = torch.zeros((), dtype=torch.float32, device=local(x).device)
@@ -151,8 +149,7 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         """Return this rank's optimizer state. A parameter that has had no gradient has none."""
-        states = self._adamw | ({} if self.muon is None else self.muon.state)
-        states |= {} if self._8bit is None else self._8bit.state
+        states = self._adamw | ({} if self._other is None else self._other.state)
         return {f"{name}.{key}": value for name, state in states.items() for key, value in state.items()}
 
     def state_bytes(self) -> int:
