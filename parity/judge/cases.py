@@ -211,6 +211,10 @@ def times(factor: float) -> Initializer:
     return lambda noise: noise * factor
 
 
+def plus(offset: float) -> Initializer:
+    return lambda noise: noise + offset
+
+
 def constant(value: float) -> Initializer:
     return lambda noise: torch.full_like(noise, value)
 

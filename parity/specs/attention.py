@@ -14,7 +14,7 @@ from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import (
     Case,
     DynamicSize,
-    Initializer,
+    OpSpec,
     Probe,
     Template,
     TensorSpec,
@@ -25,7 +25,7 @@ from twinops.parity.judge.cases import (
 )
 from twinops.parity.judge.fault_kinds import BROADCAST, EMPTY, LEAK, MAGNITUDE, PRECISION, RAGGED
 from twinops.parity.judge.trial import Trial
-from twinops.parity.specs.common import rms
+from twinops.parity.specs.common import first_channel, rms, samples_apart
 
 PER_TOKEN = ("q", "k", "v", "gate", "do")
 RESULTS = ("o", "dq", "dk", "dv", "dgate")
@@ -33,14 +33,6 @@ BATCHED = ("q", "k", "v", "gate", "o")
 # The token grids of Wan at 61 and 77 frames of 448x832, and at 81 frames of 480x832 and of 720x1280.
 WAN_GRIDS = ((16, 28, 52), (20, 28, 52), (21, 30, 52), (21, 45, 80))
 _ROWS_FOR_A_GRADIENT = 2048
-
-
-def attention_outputs(template: Template) -> dict[str, TensorSpec]:
-    return {"o": template["q"]}
-
-
-def no_initializers(template: Template) -> dict[str, Initializer]:
-    return {}
 
 
 def qkv(dtype: torch.dtype, *shape: int, names: Sequence[str] = ("q", "k", "v")) -> dict[str, Any]:
@@ -68,10 +60,6 @@ def scores_work(template: Template) -> int:
     return 8 * prod(template["q"].shape[:3]) * template["k"].shape[1]
 
 
-def _first_channel(value: float) -> Initializer:
-    return lambda noise: torch.cat([torch.full_like(noise[..., :1], value), noise[..., 1:]], dim=-1)
-
-
 def value_cases(template: Template) -> list[Case]:
     """Return cases with very small, very large and very negative logits, for a template of one sample.
 
@@ -84,7 +72,7 @@ def value_cases(template: Template) -> list[Case]:
     if template.get("text_lengths") is not None:
         many["text_lengths"] = template["text_lengths"].repeat(copies)
     # A padded key's logit of 0 would outweigh these by more than fp32 can hold.
-    low = {"q": _first_channel(-144 / (template.get("scale") or head_dim**-0.5)), "k": _first_channel(1)}
+    low = {"q": first_channel(-144 / (template.get("scale") or head_dim**-0.5)), "k": first_channel(1)}
 
     def scaled(scale: float) -> Case:
         call, initializers = many if scale > 4 else template, dict.fromkeys("qk", times(scale))
@@ -94,10 +82,20 @@ def value_cases(template: Template) -> list[Case]:
     return [*map(scaled, (1e-3, 4, 16, 32)), negative]
 
 
+def large_logits_case(template: Template, scale: int) -> Case:
+    """Return a case with q and k at `scale`. At 16, the template needs 2,048 rows for a dq."""
+    large = dict.fromkeys("qk", times(scale))
+    return Case(f"logits at scale {scale**2}", MAGNITUDE | PRECISION, template, fills=large, exact=("q", "k"))
+
+
 def no_leak_between_samples() -> Probe:
     """Return a probe that requires the first sample's results not to depend on the others."""
-    others = dict.fromkeys(PER_TOKEN, s_[1:])
-    return probes.isolated("when other samples changed", others, dict.fromkeys((*RESULTS, "selection"), s_[:1]))
+    return samples_apart(PER_TOKEN, (*RESULTS, "selection"))
+
+
+def unseen(condition: str, keys: Any, queries: Any) -> Probe:
+    """Return a probe that requires the results of `queries` not to depend on `keys`. Both index the tokens."""
+    return probes.isolated(condition, dict.fromkeys("kv", keys), dict.fromkeys(("o", "dq"), queries))
 
 
 def on_grid(template: Template, batch: int, heads: int, grid: Sequence[int], /, **options: Any) -> dict[str, Any]:
@@ -190,3 +188,9 @@ def on_shape(dtype: torch.dtype, shape: tuple[int, ...], names: Sequence[str], *
     """Return the template for the sizes of `--shape`."""
     batch, *grid, heads, head_dim = sizes_of(shape, "B", "frames", "rows", "columns", "H", "D")
     return {**qkv(dtype, batch, prod(grid), heads, head_dim, names=names), "grid": tuple(grid), **options}
+
+
+# An `OpSpec` with what most attention ops have: an output like q, inputs of plain noise, and a flash kernel's slack.
+attention_spec = partial(
+    OpSpec, outputs=lambda template: {"o": template["q"]}, fills=lambda template: {}, slack=flash_slack
+)

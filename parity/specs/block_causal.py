@@ -6,27 +6,18 @@ import torch
 from numpy import s_
 
 from twinops import reference
-from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis
-from twinops.parity.judge.cases import Case, OpSpec, Template, sizes_of, times
-from twinops.parity.judge.fault_kinds import (
-    BROADCAST,
-    EMPTY,
-    LEAK,
-    MAGNITUDE,
-    MISCOMPILE,
-    PRECISION,
-    RAGGED,
-    WRONG_PATH,
-)
+from twinops.parity.judge.cases import Case, Template, sizes_of
+from twinops.parity.judge.fault_kinds import BROADCAST, EMPTY, LEAK, MISCOMPILE, PRECISION, RAGGED, WRONG_PATH
 from twinops.parity.specs.attention import (
-    attention_outputs,
+    attention_spec,
     causal_flash_slack,
     head_axes,
-    no_initializers,
+    large_logits_case,
     no_leak_between_samples,
     qkv,
     scores_work,
+    unseen,
     value_cases,
     width_axis,
 )
@@ -35,26 +26,17 @@ from twinops.parity.specs.common import calling_cases, full_size_case, guarded, 
 _WAN_FRAME = 1560  # tokens, at 480x832
 
 
-def _unseen(condition: str, keys: Any, queries: Any) -> Any:
-    return probes.isolated(condition, dict.fromkeys("kv", keys), dict.fromkeys(("o", "dq"), queries))
-
-
 def _hostile(template: Template) -> list[Case]:
     """Return hard cases of one shape, since cuDNN builds a plan for each: three blocks of 44, the last one short."""
     cached = 30 * (template["k"].shape[1] > template["q"].shape[1])
     small = {name: template[name].leading(4, 131 + cached * (name != "q"), 4) for name in "qkv"} | {"block_size": 44}
-    checks = [_unseen("when later blocks changed", s_[:, cached + 44 :], s_[:, :44]), no_leak_between_samples()]
+    checks = [unseen("when later blocks changed", s_[:, cached + 44 :], s_[:, :44]), no_leak_between_samples()]
     if template.get("window") is not None:
         sink = 7 * bool(template.get("sink"))
         small |= {"window": 64 + sink, "sink": sink}
-        checks.append(_unseen("when keys before the window changed", s_[:, sink : cached + 68], s_[:, 88:]))
-
-    def scaled(scale: int) -> Case:
-        large = dict.fromkeys("qk", times(scale))
-        return Case(f"logits at scale {scale**2}", MAGNITUDE | PRECISION, small, fills=large, exact=("q", "k"))
-
-    unseen = Case("unseen keys, and other samples", BROADCAST | LEAK | RAGGED, small, probes=tuple(checks))
-    return [unseen, *map(scaled, (4, 16)), memory_case(small)]
+        checks.append(unseen("when keys before the window changed", s_[:, sink : cached + 68], s_[:, 88:]))
+    apart = Case("unseen keys, and other samples", BROADCAST | LEAK | RAGGED, small, probes=tuple(checks))
+    return [apart, *(large_logits_case(small, scale) for scale in (4, 16)), memory_case(small)]
 
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
@@ -106,11 +88,9 @@ def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
     return {**qkv(dtype, batch, blocks * block, heads, size), "block_size": block}
 
 
-BLOCK_CAUSAL_ATTENTION = OpSpec(
+BLOCK_CAUSAL_ATTENTION = attention_spec(
     "block_causal_attention",
     reference.block_causal_attention,
-    outputs=attention_outputs,
-    fills=no_initializers,
     hostile=_hostile,
     families=_families,
     axes=_axes,

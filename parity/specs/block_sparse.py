@@ -10,7 +10,7 @@ from torch import Tensor
 from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along, narrowed
-from twinops.parity.judge.cases import Case, OpSpec, Template, optional, sizes_of, strict_only
+from twinops.parity.judge.cases import Case, Template, optional, sizes_of, strict_only
 from twinops.parity.judge.fault_kinds import (
     BROADCAST,
     EMPTY,
@@ -25,10 +25,8 @@ from twinops.parity.judge.fault_kinds import (
 from twinops.parity.specs.attention import (
     BATCHED,
     RESULTS,
-    attention_outputs,
-    flash_slack,
+    attention_spec,
     head_axes,
-    no_initializers,
     no_leak_between_samples,
     qkv,
     queries_and_keys,
@@ -39,14 +37,11 @@ from twinops.parity.specs.attention import (
 )
 from twinops.parity.specs.common import (
     calling_cases,
-    compiled_case,
-    eager_calling_cases,
     guarded,
     huge_tensor_cases,
     many_heads_case,
     memory_case,
     race_case,
-    stride_cases,
 )
 
 
@@ -153,9 +148,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
             ),
         ],
         "no options": [
-            *eager_calling_cases(bare),
-            *stride_cases(bare, {}, "do"),
-            compiled_case(bare),
+            *calling_cases(bare, None, {}, "do"),
             Case("19 blocks", MISCOMPILE | PRECISION | WRONG_PATH, call(1, 1, 1216, 1216)),
         ],
         "blocks of 16": [
@@ -210,17 +203,14 @@ def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
     return _sized(bare, batch, heads, tokens, tokens)
 
 
-BLOCK_SPARSE_ATTENTION = OpSpec(
+BLOCK_SPARSE_ATTENTION = attention_spec(
     "block_sparse_attention",
     reference.block_sparse_attention,
-    outputs=attention_outputs,
-    fills=no_initializers,
     hostile=_hostile,
     families=_families,
     ragged=("block_mask",),
     axes=_axes,
     shaped=_shaped,
-    slack=flash_slack,
     free=queries_and_keys,
     work=scores_work,
     refit=lambda template: _at_own_size(template, template["q"].shape[0], template["q"].shape[2]),

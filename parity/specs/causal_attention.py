@@ -8,27 +8,19 @@ from numpy import s_
 from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
-from twinops.parity.judge.cases import Case, OpSpec, Template, batch_and_tokens, sizes_of, times
-from twinops.parity.judge.fault_kinds import (
-    BROADCAST,
-    EMPTY,
-    LEAK,
-    MAGNITUDE,
-    MISCOMPILE,
-    PRECISION,
-    RAGGED,
-    WRONG_PATH,
-)
+from twinops.parity.judge.cases import Case, Template, batch_and_tokens, sizes_of
+from twinops.parity.judge.fault_kinds import BROADCAST, EMPTY, LEAK, MISCOMPILE, PRECISION, RAGGED, WRONG_PATH
 from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.attention import (
     PER_TOKEN,
     RESULTS,
-    attention_outputs,
+    attention_spec,
     causal_flash_slack,
-    no_initializers,
+    large_logits_case,
     no_leak_between_samples,
     qkv,
     scores_work,
+    unseen,
     value_cases,
     width_axis,
 )
@@ -68,26 +60,19 @@ def _settle(trial: Trial) -> None:
         trial.options["cu_seqlens"] = torch.cat([bounds[:1], bounds[-1:].expand(len(bounds) - 1)])
 
 
-def _unseen(condition: str, keys: Any, queries: Any) -> Any:
-    return probes.isolated(condition, dict.fromkeys("kv", keys), dict.fromkeys(("o", "dq"), queries))
-
-
 def _hostile(template: Template) -> list[Case]:
     """Return hard cases of a few hundred tokens. Large logits need their 2,048 rows for a dq."""
     small = _resized(template, 2, 131, 0, 1, 3, 66, 131, 131, 200, 262)
-    checks = [_unseen("when later tokens changed", s_[:, 70:], s_[:, :70]), no_leak_between_samples()]
+    checks = [unseen("when later tokens changed", s_[:, 70:], s_[:, :70]), no_leak_between_samples()]
     if template.get("cu_seqlens") is not None:
-        checks.append(_unseen("when another segment changed", s_[0, 3:66], s_[0, 66:]))
+        checks.append(unseen("when another segment changed", s_[0, 3:66], s_[0, 66:]))
     cases = [Case("the future, and other samples", BROADCAST | LEAK, small, probes=tuple(checks)), memory_case(small)]
     if (window := template.get("window")) is not None and window < template["q"].shape[1]:
-        edge = _unseen("when keys before the window changed", s_[:, :9], s_[:, window + 8 :])
+        edge = unseen("when keys before the window changed", s_[:, :9], s_[:, window + 8 :])
         longer = _resized(template, 1, window + 67, 0, window + 67)
         cases.append(Case("the window's edge", RAGGED | LEAK, longer, probes=(edge,)))
     many = _resized(template, 8, 131, *range(0, 8 * 131, 100), 8 * 131)
-    for scale in (4, 16):
-        large = dict.fromkeys("qk", times(scale))
-        cases.append(Case(f"logits at scale {scale**2}", MAGNITUDE | PRECISION, many, fills=large, exact=("q", "k")))
-    return cases
+    return [*cases, *(large_logits_case(many, scale) for scale in (4, 16))]
 
 
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
@@ -155,11 +140,9 @@ def _axes(arguments: Arguments) -> dict[str, Axis]:
     return axes | width_axis(arguments)
 
 
-CAUSAL_ATTENTION = OpSpec(
+CAUSAL_ATTENTION = attention_spec(
     "causal_attention",
     reference.causal_attention,
-    outputs=attention_outputs,
-    fills=no_initializers,
     hostile=_hostile,
     families=_families,
     ragged=("cu_seqlens",),

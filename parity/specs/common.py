@@ -1,18 +1,20 @@
 """Cases and helpers that the specs of many ops share."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from math import prod
 from typing import Literal, NamedTuple
 
 import torch
+from numpy import s_
 
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments
-from twinops.parity.judge.cases import Case, Initializer, Template, repeated, tensor_specs
+from twinops.parity.judge.cases import Case, Initializer, Probe, Template, plus, repeated, tensor_specs, times
 from twinops.parity.judge.fault_kinds import (
     ALIASING,
     EMPTY,
     LEAK,
+    MAGNITUDE,
     MISCOMPILE,
     OFFSET_OVERFLOW,
     PRECISION,
@@ -26,6 +28,14 @@ from twinops.parity.judge.fault_kinds import (
 )
 
 GIB = 2**30
+
+
+def calling_cases(
+    template: Template, other_length: Template | None, initializers: Mapping[str, Initializer], *expand: str
+) -> list[Case]:
+    """Return the cases for every way of calling an op. `expand` names the tensors to try with a stride of 0."""
+    cases = [*eager_calling_cases(template), *stride_cases(template, initializers, *expand), compiled_case(template)]
+    return cases if other_length is None else [*cases, compiled_case(other_length, "compiled at another length")]
 
 
 def eager_calling_cases(template: Template) -> list[Case]:
@@ -46,29 +56,39 @@ def compiled_case(template: Template, name: str = "compiled") -> Case:
     return Case(name, RECOMPUTE, template, probes=(probes.compiled,))
 
 
-def calling_cases(
-    template: Template, other_length: Template, initializers: Mapping[str, Initializer], *expand: str
-) -> list[Case]:
-    """Return the cases for every way of calling an op. `expand` names the tensors to try with a stride of 0."""
-    return [
-        *eager_calling_cases(template),
-        *stride_cases(template, initializers, *expand),
-        compiled_case(template),
-        compiled_case(other_length, "compiled at another length"),
-    ]
-
-
 def stride_cases(template: Template, initializers: Mapping[str, Initializer], *names: str) -> list[Case]:
     """Return a case for each named tensor, in which it is expanded with a stride of 0."""
-    return [
-        Case(
-            f"{name} with stride 0",
-            STRIDES,
-            template,
-            fills={name: repeated(initializers[name]) if name in initializers else repeated()},
-        )
-        for name in names
-    ]
+    fills = {name: repeated(initializers[name]) if name in initializers else repeated() for name in names}
+    return [Case(f"{name} with stride 0", STRIDES, template, fills={name: fills[name]}) for name in names]
+
+
+def scale_cases(template: Template, kinds: str, scales: Iterable[float], names: Collection[str] = ("x",)) -> list[Case]:
+    """Return a case for each scale, at which the named tensors are drawn."""
+    return [Case(f"scale {scale:g}", kinds, template, fills=dict.fromkeys(names, times(scale))) for scale in scales]
+
+
+def beyond_fp16_case(template: Template) -> Case:
+    """Return a norm's case in which the squares of x, near 300^2, are beyond fp16."""
+    return Case("squares beyond fp16", MAGNITUDE | PRECISION, template, fills={"x": times(300), "dy": times(16)})
+
+
+def long_sum_case(template: Template, names: Collection[str] = ("x", "dy")) -> Case:
+    """Return a case in which the terms of a weight's gradient do not cancel. `template` must have many rows."""
+    return Case("a long sum", PRECISION, template, fills=dict.fromkeys(names, plus(2)))
+
+
+def rounded_once_case(template: Template) -> Case:
+    return Case("rounded once", PRECISION, template, probes=(probes.rounds_like_reference,))
+
+
+def samples_apart(inputs: Iterable[str], results: Iterable[str]) -> Probe:
+    """Return a probe that requires the first sample's `results` not to depend on the other samples' `inputs`."""
+    return probes.isolated("when other samples changed", dict.fromkeys(inputs, s_[1:]), dict.fromkeys(results, s_[:1]))
+
+
+def first_channel(value: float, initializer: Initializer = lambda noise: noise) -> Initializer:
+    """Return `initializer`, but with `value` in the first channel."""
+    return lambda noise: torch.cat([torch.full_like(noise[..., :1], value), initializer(noise)[..., 1:]], dim=-1)
 
 
 def many_rows_case(template: Template, *batched: str) -> Case:

@@ -19,30 +19,21 @@ from twinops.parity.judge.cases import (
     sizes_of,
     times,
 )
-from twinops.parity.judge.fault_kinds import (
-    BROADCAST,
-    EMPTY,
-    LEAK,
-    MAGNITUDE,
-    MISCOMPILE,
-    PRECISION,
-    RAGGED,
-    WRONG_PATH,
-)
+from twinops.parity.judge.fault_kinds import BROADCAST, EMPTY, LEAK, MAGNITUDE, MISCOMPILE, RAGGED, WRONG_PATH
 from twinops.parity.specs.common import (
     PACKINGS,
     calling_cases,
-    compiled_case,
     cut_offsets,
-    eager_calling_cases,
     guarded,
     huge_tensor_cases,
+    long_sum_case,
     many_rows_case,
     memory_case,
     offsets,
     packing_variations,
     race_case,
-    stride_cases,
+    rounded_once_case,
+    scale_cases,
     with_segments,
 )
 
@@ -52,9 +43,7 @@ def _initializers(template: Template) -> dict[str, Initializer]:
 
 
 def _scaled(template: Template) -> list[Case]:
-    return [
-        Case(f"scale {scale:g}", MAGNITUDE | RAGGED, template, fills={"x": times(scale)}) for scale in (1e-3, 16, 32)
-    ]
+    return scale_cases(template, MAGNITUDE | RAGGED, (1e-3, 16, 32))
 
 
 def _packing_probes(bounds: tuple[int, ...]) -> tuple[Probe, ...]:
@@ -122,22 +111,15 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         "batch": [
             *_hostile(usual),
             *calling_cases(usual, call(2, 30, 48), _initializers(usual), "x", "dy", "weight"),
-            Case("rounded once", PRECISION, usual, probes=(probes.rounds_like_reference,)),
+            rounded_once_case(usual),
             Case("one token", RAGGED | BROADCAST, call(1, 1, 48)),
             Case("no tokens", EMPTY, call(2, 0, 48)),
-            Case(
-                "a long sum",
-                PRECISION,
-                call(1, 1500, 48),
-                fills={"x": lambda noise: noise + 2, "dy": lambda noise: noise + 2},
-            ),
+            long_sum_case(call(1, 1500, 48)),
         ],
         "packed": optional(*_hostile(packed), *calling_cases(packed, call(1, 30, 48, cu=(0, 9, 9, 30)), {})),
         "no options": [
             *_hostile(bare),
-            *eager_calling_cases(bare),
-            *stride_cases(bare, {}, "dy"),
-            compiled_case(bare),
+            *calling_cases(bare, None, {}, "dy"),
             *(
                 guarded(f"{n} tokens", RAGGED | MISCOMPILE | WRONG_PATH, _shaped(dtype, (2, n, 48)))
                 for n in (1, 64, 65, 1100)
@@ -146,12 +128,7 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         ],
         "offsets alone": _hostile({**bare, "cu_seqlens": packed["cu_seqlens"]}),
         "options": [
-            Case(
-                "no bias or activation",
-                WRONG_PATH,
-                call(2, 35, 130, bias=False, silu=False),
-                probes=(probes.guard_bands,),
-            ),
+            guarded("no bias or activation", WRONG_PATH, call(2, 35, 130, bias=False, silu=False)),
             *(guarded(f"{taps} taps", RAGGED, call(3, 35, 17, taps=taps, silu=False)) for taps in (2, 3)),
             *optional(*(guarded(f"{taps} taps", RAGGED, call(3, 35, 17, taps=taps)) for taps in (1, 7, 12))),
             Case("one channel", BROADCAST, call(3, 135, 1)),
@@ -193,12 +170,7 @@ def _step_families(dtype: torch.dtype) -> dict[str, list[Case]]:
         Case("one sample", BROADCAST, call(1, 48)),
     ]
     bare = _step_shaped(dtype, (2, 48))
-    plain = [
-        *_step_hostile(bare),
-        *eager_calling_cases(bare),
-        compiled_case(bare),
-        Case("one step", BROADCAST | LEAK, bare),
-    ]
+    plain = [*_step_hostile(bare), *calling_cases(bare, None, {}), Case("one step", BROADCAST | LEAK, bare)]
     return {"decoding": cases, "no options": plain}
 
 

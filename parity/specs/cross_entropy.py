@@ -1,8 +1,9 @@
 """The spec of `linear_cross_entropy`."""
 
+from functools import partial
+
 import torch
 from numpy import s_
-from torch import Tensor
 
 from twinops import reference
 from twinops.parity.judge import probes
@@ -13,6 +14,7 @@ from twinops.parity.judge.cases import (
     OpSpec,
     Template,
     TensorSpec,
+    constant,
     leading_sizes,
     optional,
     sizes_of,
@@ -29,7 +31,15 @@ from twinops.parity.judge.fault_kinds import (
     RAGGED,
     WRONG_PATH,
 )
-from twinops.parity.specs.common import calling_cases, huge_tensor_cases, memory_case, race_case
+from twinops.parity.specs.common import (
+    calling_cases,
+    first_channel,
+    guarded,
+    huge_tensor_cases,
+    memory_case,
+    race_case,
+    scale_cases,
+)
 
 
 def _outputs(template: Template) -> dict[str, TensorSpec]:
@@ -48,24 +58,15 @@ def _with_rows(template: Template, *rows: int, ignored: slice = s_[3::5]) -> Tem
     return {**template, "x": x, "labels": labels.view(rows).to(template["labels"].dtype)}
 
 
-def _first_channel(value: float, initializer: Initializer) -> Initializer:
-    def initialize(noise: Tensor) -> Tensor:
-        values = initializer(noise).clone()
-        values[..., 0] = value
-        return values
-
-    return initialize
-
-
 def _hostile(template: Template) -> list[Case]:
     small = _with_rows(template, 67)
     ignored = (
         probes.isolated("when ignored rows changed", {"x": s_[3::5]}, {"loss": ..., "dx": ..., "dweight": ...}),
         probes.zero_at(s_[3::5], "dx"),
     )
-    negative = {"x": _first_channel(-16, times(1)), "weight": _first_channel(8, _initializers(template)["weight"])}
+    negative = {"x": first_channel(-16), "weight": first_channel(8, _initializers(template)["weight"])}
     return [
-        *(Case(f"scale {scale:g}", MAGNITUDE | RAGGED, small, fills={"x": times(scale)}) for scale in (1e-3, 16, 32)),
+        *scale_cases(small, MAGNITUDE | RAGGED, (1e-3, 16, 32)),
         Case("logits near -128", MAGNITUDE | RAGGED, small, fills=negative),
         Case("ignored rows", EMPTY | LEAK, small, probes=ignored),
         Case("only ignored rows", EMPTY, _with_rows(template, 67, ignored=s_[:])),
@@ -73,15 +74,15 @@ def _hostile(template: Template) -> list[Case]:
     ]
 
 
-def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
-    def call(vocabulary: int, width: int, *rows: int, weight: torch.dtype = dtype, **options: int) -> Template:
-        tensors = {
-            "x": TensorSpec((width,), dtype),
-            "weight": TensorSpec((vocabulary, width), weight),
-            "labels": torch.tensor(0),
-        }
-        return _with_rows({**tensors, **options}, *rows)
+def _call(
+    dtype: torch.dtype, vocabulary: int, width: int, *rows: int, weight: torch.dtype | None = None, **options: int
+) -> Template:
+    tensors = {"x": TensorSpec((width,), dtype), "weight": TensorSpec((vocabulary, width), weight or dtype)}
+    return _with_rows({**tensors, "labels": torch.tensor(0), **options}, *rows)
 
+
+def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
+    call = partial(_call, dtype)
     usual = call(259, 40, 2, 7)
     return {
         "259 words": [*_hostile(usual), *calling_cases(usual, call(259, 40, 2, 11), _initializers(usual), "x")],
@@ -90,19 +91,11 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
         if dtype == torch.bfloat16
         else [],
         "options": [
-            *(
-                Case(f"{words} words", RAGGED, call(words, 40, 19), probes=(probes.guard_bands,))
-                for words in (2, 4096, 8192, 9001)
-            ),
+            *(guarded(f"{words} words", RAGGED, call(words, 40, 19)) for words in (2, 4096, 8192, 9001)),
             Case("a word as ignore_index", WRONG_PATH, call(259, 40, 19, ignore_index=7)),
             *optional(Case("int32 labels", WRONG_PATH, {**usual, "labels": usual["labels"].int()})),
             Case("1,100 rows", RAGGED | MISCOMPILE | PRECISION | WRONG_PATH, call(259, 40, 1100)),
-            Case(
-                "the gradient of a mean",
-                PRECISION,
-                call(4096, 40, 19),
-                fills={"dloss": lambda noise: noise * 0 + 2.0**-8},
-            ),
+            Case("the gradient of a mean", PRECISION, call(4096, 40, 19), fills={"dloss": constant(2.0**-8)}),
             *(Case(f"width {width}", RAGGED | WRONG_PATH, call(259, width, 19)) for width in (35, 1048)),
             Case("two labels for all rows", RAGGED | RACE, {**call(259, 40, 60), "labels": torch.arange(60) // 37}),
             Case("one row", BROADCAST, call(259, 40, 1)),
@@ -122,8 +115,7 @@ def _axes(arguments: Arguments) -> dict[str, Axis]:
 
 def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
     rows, width, words = sizes_of(shape, "rows", "D", "vocabulary")
-    tensors = {"x": TensorSpec((width,), dtype), "weight": TensorSpec((words, width), dtype), "labels": torch.tensor(0)}
-    return _with_rows(tensors, rows)
+    return _call(dtype, words, width, rows)
 
 
 LINEAR_CROSS_ENTROPY = OpSpec(

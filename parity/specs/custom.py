@@ -9,7 +9,7 @@ import torch
 
 from twinops.errors import UsageError
 from twinops.parity.judge.axes import Arguments, Axis, along
-from twinops.parity.judge.cases import Case, Initializer, OpSpec, Template, TensorSpec, sizes_of, times
+from twinops.parity.judge.cases import Case, Initializer, OpSpec, Template, TensorSpec, sizes_of
 from twinops.parity.judge.fault_kinds import (
     BROADCAST,
     GATE_VALUES,
@@ -19,7 +19,7 @@ from twinops.parity.judge.fault_kinds import (
     RAGGED,
     WRONG_PATH,
 )
-from twinops.parity.specs.common import calling_cases, guarded, memory_case
+from twinops.parity.specs.common import calling_cases, guarded, memory_case, scale_cases
 
 _AROUND_BLOCKS = (1, 2, 63, 64, 65, 139, 1100)
 
@@ -66,10 +66,7 @@ def op_spec(
 
     def hostile(template: Template) -> list[Case]:
         scaled = [tensor for tensor in inputs if tensor not in fills]
-        cases = (
-            Case(f"scale {n:g}", MAGNITUDE | PRECISION, template, fills=dict.fromkeys(scaled, times(n)))
-            for n in (1, 1e-3, 32, 16)
-        )
+        first, *others = scale_cases(template, MAGNITUDE | PRECISION, (1, 1e-3, 32, 16), scaled)
         # An initializer keeps an input in its domain, so its noise is scaled, and not its result.
         initialized = (
             Case(
@@ -81,7 +78,6 @@ def op_spec(
             for n in (32, 1e-3, 4)
             for tensor, initializer in fills.items()
         )
-        first, *others = cases
         return [first, *initialized, *others, memory_case(template)]
 
     def families(dtype: torch.dtype) -> dict[str, list[Case]]:

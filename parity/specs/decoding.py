@@ -40,7 +40,8 @@ from twinops.parity.judge.fault_kinds import (
     WRONG_PATH,
 )
 from twinops.parity.judge.trial import Trial
-from twinops.parity.specs.common import calling_cases, guarded, many_rows_case, memory_case, race_case
+from twinops.parity.specs.attention import large_logits_case
+from twinops.parity.specs.common import calling_cases, guarded, many_rows_case, memory_case, race_case, scale_cases
 
 # The arguments and outputs of these ops that have a batch dim.
 _BATCHED = ("x", "q", "k", "v", "a", "b", "state", "conv_state", "lengths", "y", "o", "new_state", "new_conv_state")
@@ -99,8 +100,7 @@ def _linear_hostile(template: Template) -> list[Case]:
     for name in ("weight", "bias"):
         if small.get(name) is not None:
             small[name] = small[name].leading(min(outputs, 2 * WIDE + outputs % 32))
-    scaled = (Case(f"scale {n:g}", MAGNITUDE | PRECISION, small, fills={"x": times(n)}) for n in (1e-2, 16))
-    return [*scaled, *_row_cases(small)]
+    return [*scale_cases(small, MAGNITUDE | PRECISION, (1e-2, 16)), *_row_cases(small)]
 
 
 def _linear_families(dtype: torch.dtype) -> dict[str, list[Case]]:
@@ -229,9 +229,8 @@ def _stale_keys(trial: Trial) -> None:
 def _attention_hostile(template: Template) -> list[Case]:
     small = _with_capacity(template, 3, 139)
     ends = {**small, "lengths": small["lengths"].new_tensor([0, 1, 200])}
-    large = dict.fromkeys("qk", times(4))
     return [
-        Case("logits at scale 16", MAGNITUDE | PRECISION, small, fills=large, exact=("q", "k")),
+        large_logits_case(small, 4),
         Case("no keys, one, and too many", EMPTY, ends, probes=(probes.guard_bands, probes.zero_at(s_[0], "o"))),
         Case("stale keys", LEAK | STRAY_MEMORY, small, probes=(_stale_keys,)),
         *_row_cases(small),

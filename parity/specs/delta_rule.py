@@ -23,6 +23,7 @@ from twinops.parity.judge.cases import (
     batch_and_tokens,
     constant,
     optional,
+    plus,
     sizes_of,
     strict_only,
     times,
@@ -54,6 +55,7 @@ from twinops.parity.specs.common import (
     packing_variations,
     race_case,
     rms,
+    scale_cases,
     stride_cases,
     with_segments,
 )
@@ -126,10 +128,10 @@ def _value_cases(template: Template) -> list[Case]:
         case("zeros among the gates", GATE_VALUES, g=lambda x: x.clamp(max=0) / 8, beta=lambda x: x.clamp(0, 1)),
         case("fast and slow heads", GATE_VALUES | BROADCAST, g=_decay_by_head(-2, 1)),
         case("g = -5", GATE_VALUES, g=constant(-5)),
-        case("g near -50", GATE_VALUES, g=lambda noise: noise - 50),
+        case("g near -50", GATE_VALUES, g=plus(-50)),
         case("bursts of decay", GATE_VALUES | PRECISION, g=_burst_then_slow),
         case("one key repeated", GATE_VALUES | PRECISION, k=_one_key, beta=constant(0.9), g=constant(0)),
-        *(case(f"scale {scale:g}", MAGNITUDE, **dict.fromkeys(scaled, times(scale))) for scale in (1e-3, 16, 32)),
+        *scale_cases(template, MAGNITUDE, (1e-3, 16, 32), scaled),
     ]
 
 

@@ -10,21 +10,11 @@ from torch import Tensor
 from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
-from twinops.parity.judge.cases import (
-    Case,
-    DynamicSize,
-    OpSpec,
-    Template,
-    TensorSpec,
-    batch_and_tokens,
-    sizes_of,
-    times,
-)
+from twinops.parity.judge.cases import Case, DynamicSize, Template, TensorSpec, batch_and_tokens, sizes_of
 from twinops.parity.judge.fault_kinds import (
     BROADCAST,
     EMPTY,
     LEAK,
-    MAGNITUDE,
     MISCOMPILE,
     PRECISION,
     RAGGED,
@@ -34,10 +24,10 @@ from twinops.parity.judge.fault_kinds import (
 )
 from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.attention import (
-    attention_outputs,
+    attention_spec,
     flash_slack,
     head_axes,
-    no_initializers,
+    large_logits_case,
     no_leak_between_samples,
     qkv,
     queries_and_keys,
@@ -111,14 +101,9 @@ def _other_upstream_strides(trial: Trial) -> None:
 def _hostile(template: Template) -> list[Case]:
     """Return hard cases of one shape, since cuDNN builds a plan for each. Large logits need its 2,048 rows for a dq."""
     small = _resized(template, 4, 131, 131 if template["q"].shape[1] == template["k"].shape[1] else 77, 4)
-
-    def scaled(scale: int) -> Case:
-        large = dict.fromkeys("qk", times(scale))
-        return Case(f"logits at scale {scale**2}", MAGNITUDE | PRECISION, small, fills=large, exact=("q", "k"))
-
     return [
         Case("a second backward with other strides", STRIDES | STALE_CACHE, small, probes=(_other_upstream_strides,)),
-        *map(scaled, (4, 16)),
+        *(large_logits_case(small, scale) for scale in (4, 16)),
         memory_case(small),
     ]
 
@@ -179,20 +164,14 @@ def _axes(arguments: Arguments) -> dict[str, Axis]:
     return head_axes(arguments, "mask") | tokens | width_axis(arguments)
 
 
-def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
-    return qkv(dtype, *sizes_of(shape, "B", "T", "H", "D"))
-
-
-DENSE_ATTENTION = OpSpec(
+DENSE_ATTENTION = attention_spec(
     "dense_attention",
     reference.dense_attention,
-    outputs=attention_outputs,
-    fills=no_initializers,
     hostile=_hostile,
     families=_families,
     settle=_settle,
     axes=_axes,
-    shaped=_shaped,
+    shaped=lambda dtype, shape: qkv(dtype, *sizes_of(shape, "B", "T", "H", "D")),
     slack=_slack,
     strict=False,
     free=_free,

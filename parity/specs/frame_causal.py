@@ -8,7 +8,7 @@ from numpy import s_
 from twinops import reference
 from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
-from twinops.parity.judge.cases import Case, OpSpec, Template, batch_and_tokens, sizes_of, strict_only
+from twinops.parity.judge.cases import Case, Template, batch_and_tokens, sizes_of, strict_only
 from twinops.parity.judge.fault_kinds import (
     BROADCAST,
     EMPTY,
@@ -21,10 +21,8 @@ from twinops.parity.judge.fault_kinds import (
 from twinops.parity.specs.attention import (
     BATCHED,
     PER_TOKEN,
-    attention_outputs,
-    flash_slack,
+    attention_spec,
     head_axes,
-    no_initializers,
     no_leak_between_samples,
     qkv,
     resized,
@@ -105,16 +103,13 @@ def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
     return {**qkv(dtype, batch, frames * frame, heads, head_dim), "tokens_per_frame": frame}
 
 
-FRAME_CAUSAL_ATTENTION = OpSpec(
+FRAME_CAUSAL_ATTENTION = attention_spec(
     "frame_causal_attention",
     reference.frame_causal_attention,
-    outputs=attention_outputs,
-    fills=no_initializers,
     hostile=_hostile,
     families=_families,
     axes=_axes,
     shaped=_shaped,
-    slack=flash_slack,
     free=lambda template: batch_and_tokens(template, *"qkv"),
     work=scores_work,
     refit=_in_whole_frames,

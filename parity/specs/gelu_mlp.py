@@ -24,6 +24,7 @@ from twinops.parity.specs.common import (
     many_rows_case,
     memory_case,
     race_case,
+    scale_cases,
 )
 from twinops.parity.specs.mlp import SWIGLU_MLP, across_rows, other_widths
 from twinops.parity.specs.projections import frozen_inputs, resized
@@ -39,7 +40,7 @@ def _hostile(template: Template) -> list[Case]:
     small = resized(template, 131)
     return [
         # At 32, the cube overflows exp.
-        *(Case(f"scale {n:g}", MAGNITUDE | RAGGED, small, fills={"x": times(n)}) for n in (0.05, 32)),
+        *scale_cases(small, MAGNITUDE | RAGGED, (0.05, 32)),
         # With every input frozen, GELU runs in another kernel.
         Case("frozen inputs", WRONG_PATH, small, probes=(frozen_inputs,)),
         memory_case(small),

@@ -1,10 +1,8 @@
 """The spec of `modulated_layer_norm`."""
 
 import torch
-from numpy import s_
 
 from twinops import reference
-from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import (
     MAX_RANGE_LENGTH,
@@ -15,6 +13,7 @@ from twinops.parity.judge.cases import (
     Template,
     TensorSpec,
     optional,
+    plus,
     sizes_of,
     strict_only,
     tensor_specs,
@@ -32,6 +31,7 @@ from twinops.parity.judge.fault_kinds import (
     WRONG_PATH,
 )
 from twinops.parity.specs.common import (
+    beyond_fp16_case,
     calling_cases,
     full_size_case,
     guarded,
@@ -39,6 +39,9 @@ from twinops.parity.specs.common import (
     many_rows_case,
     memory_case,
     race_case,
+    rounded_once_case,
+    samples_apart,
+    scale_cases,
 )
 
 _BY_TOKEN, _BY_SAMPLE = ("x", "update"), ("scale", "shift", "gate")
@@ -61,12 +64,10 @@ def _resized(template: Template, batch: int, tokens: int) -> Template:
 
 def _hostile(template: Template) -> list[Case]:
     small = _resized(template, 3, 23)
-    scaled = {n: dict.fromkeys(_BY_TOKEN, times(n)) for n in (1e-3, 32)}
     return [
-        *(Case(f"scale {n:g}", MAGNITUDE | RAGGED | BROADCAST, small, fills=fills) for n, fills in scaled.items()),
-        # 300^2 is beyond fp16.
-        Case("squares beyond fp16", MAGNITUDE | PRECISION, small, fills={"x": times(300), "dy": times(16)}),
-        Case("a mean far from zero", MAGNITUDE | PRECISION, small, fills={"x": lambda noise: noise + 4}),
+        *scale_cases(small, MAGNITUDE | RAGGED | BROADCAST, (1e-3, 32), _BY_TOKEN),
+        beyond_fp16_case(small),
+        Case("a mean far from zero", MAGNITUDE | PRECISION, small, fills={"x": plus(4)}),
         memory_case(small),
     ]
 
@@ -83,19 +84,17 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     families = {}
     for family, given in (("alone", ()), ("an update", ("update",)), ("a gated update", ("update", "gate"))):
         usual = _call(dtype, (3, 23, 96), *given)
-        others = dict.fromkeys((*usual, "dy"), s_[1:])
-        apart = probes.isolated("when other samples changed", others, dict.fromkeys(("y", "dx", "dscale"), s_[:1]))
-        shifted: Initializer = lambda noise: noise + 2  # noqa: E731
+        apart = samples_apart((*usual, "dy"), ("y", "dx", "dscale"))
         families[family] = [
             *_hostile(usual),
             *calling_cases(usual, _resized(usual, 3, 40), _initializers(usual), "x", "dy", "scale", *given),
-            Case("rounded once", PRECISION, usual, probes=(probes.rounds_like_reference,)),
+            rounded_once_case(usual),
             Case("a batch of 3", BROADCAST | LEAK, usual, probes=(apart,)),
             Case("rows of zeros", EMPTY, usual, fills=dict.fromkeys(_BY_TOKEN, lambda x: x * (x[..., :1] > 0))),
             guarded("a width of 600", RAGGED | MISCOMPILE, _call(dtype, (2, 9, 600), *given)),
             guarded("one token", RAGGED | BROADCAST, _resized(usual, 1, 1)),
             Case("no tokens", EMPTY, _resized(usual, 2, 0)),
-            Case("a long sum", PRECISION | WRONG_PATH, _resized(usual, 1, 3001), fills={"dy": shifted}),
+            Case("a long sum", PRECISION | WRONG_PATH, _resized(usual, 1, 3001), fills={"dy": plus(2)}),
             many_rows_case(_call(dtype, (3, 2, 16), *given), *usual, *_outputs(usual)),
         ]
     usual = gated(3, 23, 96)

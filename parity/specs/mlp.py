@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from numpy import s_
 
 from twinops import reference
 from twinops.parity.judge.axes import Arguments, Axis, along, leading
@@ -29,7 +28,6 @@ from twinops.parity.judge.fault_kinds import (
     RAGGED,
     WRONG_PATH,
 )
-from twinops.parity.judge.probes import isolated
 from twinops.parity.specs.common import (
     calling_cases,
     full_size_case,
@@ -38,6 +36,8 @@ from twinops.parity.specs.common import (
     many_rows_case,
     memory_case,
     race_case,
+    samples_apart,
+    scale_cases,
 )
 from twinops.parity.specs.projections import frozen_inputs, resized
 
@@ -59,7 +59,7 @@ def _hostile(template: Template) -> list[Case]:
     scale = template["x"].shape[-1] ** -0.5
     saturated = {"gate_weight": times(64 * scale), "up_weight": times(scale / 8)}
     return [
-        *(Case(f"scale {n:g}", MAGNITUDE | RAGGED, small, fills={"x": times(n)}) for n in (0.05, 8)),
+        *scale_cases(small, MAGNITUDE | RAGGED, (0.05, 8)),
         Case("saturated gates", MAGNITUDE, small, fills=saturated),
         Case("frozen inputs", WRONG_PATH, small, probes=(frozen_inputs,)),
         memory_case(small),
@@ -76,9 +76,7 @@ def _call(
 
 def across_rows(usual: Template) -> list[Case]:
     """Return an MLP's cases in which samples must stay apart, and in which many rows are summed."""
-    apart = isolated(
-        "when other samples changed", dict.fromkeys(("x", "dy"), s_[1:]), dict.fromkeys(("y", "dx"), s_[:1])
-    )
+    apart = samples_apart(("x", "dy"), ("y", "dx"))
     shifted: Initializer = lambda noise: noise / 4 + 0.5  # noqa: E731
     return [
         Case("a batch of 2", BROADCAST | LEAK, usual, probes=(apart,)),

@@ -6,17 +6,19 @@ from functools import partial
 import torch
 
 from twinops import reference
-from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis
-from twinops.parity.judge.cases import Case, Initializer, Template, TensorSpec, sizes_of, strict_only, times
+from twinops.parity.judge.cases import Case, Initializer, Template, TensorSpec, sizes_of, strict_only
 from twinops.parity.judge.fault_kinds import BROADCAST, EMPTY, MAGNITUDE, MISCOMPILE, PRECISION, RAGGED, WRONG_PATH
 from twinops.parity.specs.common import (
+    beyond_fp16_case,
     calling_cases,
     full_size_case,
     guarded,
     huge_tensor_cases,
+    long_sum_case,
     many_rows_case,
     race_case,
+    rounded_once_case,
 )
 from twinops.parity.specs.rotary import ROTARY
 
@@ -30,9 +32,7 @@ def _initializers(template: Template) -> dict[str, Initializer]:
 
 def _hostile(template: Template) -> list[Case]:
     cases = ROTARY.hostile(template)
-    # 300^2 is beyond fp16.
-    beyond = Case("squares beyond fp16", MAGNITUDE | PRECISION, cases[0].template, {"x": times(300), "dy": times(16)})
-    return [beyond, *cases]
+    return [beyond_fp16_case(cases[0].template), *cases]
 
 
 def _call(dtype: torch.dtype, *shape: int, others: torch.dtype = torch.float32) -> Template:
@@ -45,17 +45,16 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     call = partial(_call, dtype)
     usual = call(2, 13, 3, 32)
     unequal: Initializer = lambda noise: noise * (1 + 3 * torch.arange(3, device=noise.device)[:, None])  # noqa: E731
-    shifted = dict.fromkeys(("x", "dy"), lambda noise: noise + 2)
     return {
         "width 96": [
             *_hostile(usual),
             *calling_cases(usual, call(2, 20, 3, 32), _initializers(usual), "x", "dy", "cos"),
-            Case("rounded once", PRECISION, usual, probes=(probes.rounds_like_reference,)),
+            rounded_once_case(usual),
             Case("heads of unequal size", BROADCAST | WRONG_PATH, usual, fills={"x": unequal}),
             Case("rows of zeros", EMPTY, usual, fills={"x": lambda noise: noise * (noise[..., :1, :1] > 0)}),
             guarded("one token", RAGGED | BROADCAST, call(1, 1, 3, 32)),
             Case("no tokens", EMPTY, call(2, 0, 3, 32)),
-            Case("a long sum", PRECISION, call(1, 3001, 3, 32), fills=shifted),
+            long_sum_case(call(1, 3001, 3, 32)),
         ],
         "options": [
             Case("large eps", MAGNITUDE, {**usual, "eps": 0.5}),

@@ -25,7 +25,18 @@ from twinops.parity.judge.cases import (
     times,
 )
 from twinops.parity.judge.fault_kinds import BROADCAST, EMPTY, MAGNITUDE, MISCOMPILE, PRECISION, RAGGED, WRONG_PATH
-from twinops.parity.specs.common import calling_cases, huge_tensor_cases, many_rows_case, memory_case, race_case
+from twinops.parity.specs.common import (
+    beyond_fp16_case,
+    calling_cases,
+    guarded,
+    huge_tensor_cases,
+    long_sum_case,
+    many_rows_case,
+    memory_case,
+    race_case,
+    rounded_once_case,
+    scale_cases,
+)
 
 # Each entry of the launch table, with both sides of the first thresholds.
 _WIDTHS = (2, 128, 129, 1024, 1536, 4096, 5120, 20000)
@@ -54,15 +65,8 @@ def _with_rows(template: Template, rows: int) -> Template:
 
 def _hostile(template: Template) -> list[Case]:
     small = _with_rows(template, 67)
-    cases = [
-        Case(
-            f"scale {scale:g}", MAGNITUDE | RAGGED, small, fills=dict.fromkeys(("x", "residual", "gate"), times(scale))
-        )
-        for scale in (1e-3, 16, 32)
-    ]
-    # 300^2 is beyond fp16.
-    cases.append(Case("squares beyond fp16", MAGNITUDE | PRECISION, small, fills={"x": times(300), "dy": times(16)}))
-    return [*cases, memory_case(small)]
+    scaled = scale_cases(small, MAGNITUDE | RAGGED, (1e-3, 16, 32), ("x", "residual", "gate"))
+    return [*scaled, beyond_fp16_case(small), memory_case(small)]
 
 
 def _families(second: str | None, dtype: torch.dtype) -> dict[str, list[Case]]:
@@ -81,16 +85,14 @@ def _families(second: str | None, dtype: torch.dtype) -> dict[str, list[Case]]:
             Case("fp32 weight and second input", PRECISION, mixed, probes=rounding),
             Case("one vector", BROADCAST, call(96)),
         ),
-        Case("rounded once", PRECISION, usual, probes=rounding),
+        rounded_once_case(usual),
         Case("large eps", MAGNITUDE, call(67, 96, eps=0.5)),
         *strict_only(Case("no eps", MAGNITUDE | RAGGED, call(67, 96, eps=0.0))),
         Case("rows of zeros", EMPTY, usual, fills={"x": zero_rows, "residual": lambda noise: noise * 0}),
         Case("one row", RAGGED | BROADCAST, call(1, 96)),
         Case("four axes", BROADCAST, call(2, 5, 3, 96)),
         Case("no rows", EMPTY, call(2, 0, 96)),
-        Case(
-            "a long sum", PRECISION, call(3001, 96), fills={"x": lambda noise: noise + 2, "dy": lambda noise: noise + 2}
-        ),
+        long_sum_case(call(3001, 96)),
     ]
     if second is None:
         options.append(Case("weight offset", WRONG_PATH, call(67, 96, weight_offset=1.0), probes=rounding))
@@ -105,9 +107,7 @@ def _families(second: str | None, dtype: torch.dtype) -> dict[str, list[Case]]:
     return {
         "width 96": [*_hostile(usual), *calling_cases(usual, call(3, 40, 96), {}, "x", "dy", *filter(None, [second]))],
         "options": options,
-        "widths": [
-            Case(str(width), RAGGED | MISCOMPILE, call(19, width), probes=(probes.guard_bands,)) for width in _WIDTHS
-        ],
+        "widths": [guarded(str(width), RAGGED | MISCOMPILE, call(19, width)) for width in _WIDTHS],
         "large": [
             many_rows_case(call(3, 16), *batched),
             race_case(call(8192, 1024)),

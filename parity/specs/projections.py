@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from numpy import s_
 
 from twinops import reference
 from twinops.fast.projections.torch import NARROW
@@ -20,25 +19,18 @@ from twinops.parity.judge.cases import (
     tensor_specs,
     times,
 )
-from twinops.parity.judge.fault_kinds import (
-    BROADCAST,
-    EMPTY,
-    LEAK,
-    MAGNITUDE,
-    MISCOMPILE,
-    PRECISION,
-    RAGGED,
-    WRONG_PATH,
-)
-from twinops.parity.judge.probes import isolated
+from twinops.parity.judge.fault_kinds import BROADCAST, EMPTY, LEAK, MAGNITUDE, MISCOMPILE, RAGGED, WRONG_PATH
 from twinops.parity.judge.trial import Trial
 from twinops.parity.specs.common import (
     calling_cases,
     guarded,
     huge_tensor_cases,
+    long_sum_case,
     many_rows_case,
     memory_case,
     race_case,
+    samples_apart,
+    scale_cases,
 )
 
 _WEIGHTS = tuple(f"weight{n}" for n in range(6))
@@ -79,7 +71,7 @@ def frozen_inputs(trial: Trial) -> None:
 def _hostile(template: Template) -> list[Case]:
     small = resized(template, 67)
     return [
-        *(Case(f"scale {scale:g}", MAGNITUDE | RAGGED, small, fills={"x": times(scale)}) for scale in (1e-3, 32)),
+        *scale_cases(small, MAGNITUDE | RAGGED, (1e-3, 32)),
         Case("frozen inputs", WRONG_PATH, small, probes=(frozen_inputs,)),
         memory_case(small),
     ]
@@ -95,15 +87,13 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     usual, mixer = call((2, 7, 40), 72, 5), (72, 72, 136, 3, 3, 136)
     whole = call((2, 7, 40), 72, 136, 8)
     autocast = call((19, 40), *mixer, stored=torch.float32)
-    others = dict.fromkeys(("x", *_UPSTREAM), s_[1:])
-    apart = isolated("when other samples changed", others, dict.fromkeys((*_OUTPUTS, "dx"), s_[:1]))
-    shifted: Initializer = lambda noise: noise + 2  # noqa: E731
+    apart = samples_apart(("x", *_UPSTREAM), (*_OUTPUTS, "dx"))
     return {
         "two weights": [
             *_hostile(usual),
             *calling_cases(usual, resized(usual, 2, 11), {}, "x", "dy0"),
             Case("a batch of 2", BROADCAST | LEAK, usual, probes=(apart,)),
-            Case("a long sum", PRECISION, resized(usual, 3001), fills=dict.fromkeys(("x", *_UPSTREAM), shifted)),
+            long_sum_case(resized(usual, 3001), ("x", *_UPSTREAM)),
             guarded("one row", RAGGED | BROADCAST, resized(usual, 1)),
             *optional(Case("one vector", BROADCAST, resized(usual))),
             Case("no rows", EMPTY, resized(usual, 2, 0)),

@@ -1,9 +1,10 @@
 """The spec of `rotary`."""
 
+from functools import partial
+
 import torch
 
 from twinops import reference
-from twinops.parity.judge import probes
 from twinops.parity.judge.axes import Arguments, Axis, along
 from twinops.parity.judge.cases import (
     MAX_RANGE_LENGTH,
@@ -15,7 +16,6 @@ from twinops.parity.judge.cases import (
     TensorSpec,
     optional,
     sizes_of,
-    times,
 )
 from twinops.parity.judge.fault_kinds import (
     ALIASING,
@@ -28,7 +28,16 @@ from twinops.parity.judge.fault_kinds import (
     STRAY_MEMORY,
     WRONG_PATH,
 )
-from twinops.parity.specs.common import calling_cases, huge_tensor_cases, many_rows_case, memory_case, race_case
+from twinops.parity.specs.common import (
+    calling_cases,
+    guarded,
+    huge_tensor_cases,
+    many_rows_case,
+    memory_case,
+    race_case,
+    rounded_once_case,
+    scale_cases,
+)
 
 
 def _initializers(template: Template) -> dict[str, Initializer]:
@@ -39,40 +48,38 @@ def _hostile(template: Template) -> list[Case]:
     leading = (37,) if len(template["cos"].shape) == 2 else (1 if template["cos"].shape[0] == 1 else 3, 37)
     tables = {name: template[name].leading(*leading) for name in ("cos", "sin")}
     small = {**template, "x": template["x"].leading(3, 37), **tables}
-    scaled = [
-        Case(f"scale {scale:g}", MAGNITUDE | RAGGED | BROADCAST, small, fills={"x": times(scale)})
-        for scale in (1e-3, 32)
-    ]
-    return [*scaled, memory_case(small)]
+    return [*scale_cases(small, MAGNITUDE | RAGGED | BROADCAST, (1e-3, 32)), memory_case(small)]
 
 
 def _tables(cos: torch.Tensor, sin: torch.Tensor) -> dict[str, Initializer]:
     return {"cos": lambda noise: cos.to(noise.device), "sin": lambda noise: sin.to(noise.device)}
 
 
+def _call(
+    dtype: torch.dtype, shape: tuple[int, ...], *table: int, tables: torch.dtype = torch.float32, **options: bool
+) -> Template:
+    _, tokens, _, size = sizes_of(shape, "B", "T", "H", "D")
+    angles = TensorSpec(table or (tokens, size // 2), tables)
+    return {"x": TensorSpec(shape, dtype), "cos": angles, "sin": angles, **options}
+
+
 def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     families = {}
     for pairing, interleaved in (("halves", False), ("interleaved", True)):
-
-        def call(
-            shape: tuple[int, ...], *table: int, tables: torch.dtype = torch.float32, interleaved: bool = interleaved
-        ) -> Template:
-            angles = TensorSpec(table or (shape[1], shape[3] // 2), tables)
-            return {"x": TensorSpec(shape, dtype), "cos": angles, "sin": angles, "interleaved": interleaved}
-
+        call = partial(_call, dtype, interleaved=interleaved)
         usual = call((2, 13, 3, 64))
         video = _tables(*reference.video_rotary_tables((3, 4, 5), (44, 42, 42)))
         far = _tables(*reference.rotary_tables(torch.arange(13) + 1_000_000, 64))
         families[pairing] = [
             *_hostile(usual),
             *calling_cases(usual, call((2, 20, 3, 64)), _initializers(usual), "x", "dy", "cos"),
-            Case("rounded once", PRECISION, usual, probes=(probes.rounds_like_reference,)),
+            rounded_once_case(usual),
             Case("tables for each sample", BROADCAST, call((2, 13, 3, 64), 2, 13, 32)),
             *optional(Case("one table with a batch axis", BROADCAST, call((2, 13, 3, 64), 1, 13, 32))),
             Case("tables in the working dtype", PRECISION, call((2, 13, 3, 64), tables=dtype)),
             Case("positions past a million", PRECISION, usual, fills=far),
-            Case("partial", RAGGED | STRAY_MEMORY, call((2, 13, 3, 80), 13, 10), probes=(probes.guard_bands,)),
-            *optional(Case("an odd width", RAGGED, call((2, 13, 3, 7), 13, 3), probes=(probes.guard_bands,))),
+            guarded("partial", RAGGED | STRAY_MEMORY, call((2, 13, 3, 80), 13, 10)),
+            *optional(guarded("an odd width", RAGGED, call((2, 13, 3, 7), 13, 3))),
             *(
                 Case(f"{tokens} tokens", RAGGED | MISCOMPILE | WRONG_PATH, call((1, tokens, 2, 64)))
                 for tokens in (64, 65, 1100)
@@ -104,14 +111,6 @@ def _free(template: Template) -> list[DynamicSize]:
     return [DynamicSize("batch", {"x": 0, **by_sample}), DynamicSize("tokens", tokens, MAX_RANGE_LENGTH)]
 
 
-def _shaped(dtype: torch.dtype, shape: tuple[int, ...]) -> Template:
-    _, tokens, _, size = sizes_of(shape, "B", "T", "H", "D")
-    return {
-        "x": TensorSpec(shape, dtype),
-        **dict.fromkeys(("cos", "sin"), TensorSpec((tokens, size // 2), torch.float32)),
-    }
-
-
 ROTARY = OpSpec(
     "rotary",
     reference.rotary,
@@ -120,7 +119,7 @@ ROTARY = OpSpec(
     hostile=_hostile,
     families=_families,
     axes=_axes,
-    shaped=_shaped,
+    shaped=_call,
     constants=("cos", "sin"),
     free=_free,
 )

@@ -8,17 +8,15 @@ from numpy import s_
 
 from twinops import reference
 from twinops.parity.judge import probes
-from twinops.parity.judge.cases import Case, OpSpec, Template, optional
+from twinops.parity.judge.cases import Case, Template, optional
 from twinops.parity.judge.fault_kinds import BROADCAST, EMPTY, LEAK, MISCOMPILE, RAGGED, WRONG_PATH
 from twinops.parity.specs.attention import (
     BATCHED,
     PER_TOKEN,
     RESULTS,
     WAN_GRIDS,
-    attention_outputs,
-    flash_slack,
+    attention_spec,
     grid_axes,
-    no_initializers,
     no_leak_between_samples,
     on_grid,
     on_shape,
@@ -102,17 +100,14 @@ def _families(dtype: torch.dtype) -> dict[str, list[Case]]:
     }
 
 
-SLIDING_TILE_ATTENTION = OpSpec(
+SLIDING_TILE_ATTENTION = attention_spec(
     "sliding_tile_attention",
     reference.sliding_tile_attention,
-    outputs=attention_outputs,
-    fills=no_initializers,
     hostile=_hostile,
     families=_families,
     ragged=("window",),
     axes=grid_axes,
     shaped=lambda dtype, shape: on_shape(dtype, shape, "qkv", window=(3, 3, 3), tile=(4, 4, 4)),
-    slack=flash_slack,
     variations=_variations,
     setting=_setting,
 )

@@ -19,7 +19,7 @@ from twinops.parity.specs.attention import (
     BATCHED,
     PER_TOKEN,
     WAN_GRIDS,
-    attention_outputs,
+    attention_spec,
     flash_slack,
     grid_axes,
     no_leak_between_samples,
@@ -33,8 +33,6 @@ from twinops.parity.specs.attention import (
 )
 from twinops.parity.specs.common import (
     calling_cases,
-    compiled_case,
-    eager_calling_cases,
     full_size_case,
     guarded,
     huge_tensor_cases,
@@ -201,9 +199,7 @@ def _families(dtype: torch.dtype, *, selecting: bool = False) -> dict[str, list[
         ],
         "text": [*hostile(call(1, 1, (5, 6, 7), 64, **text)), race_case(call(2, 8, (9, 22, 22), 64, **text))],
         "no options": [
-            *eager_calling_cases(bare),
-            *stride_cases(bare, _initializers(bare), expanded[-1]),
-            compiled_case(bare),
+            *calling_cases(bare, None, _initializers(bare), expanded[-1]),
             Case("35 tiles", RAGGED | MISCOMPILE | PRECISION | WRONG_PATH, call(1, 1, (2, 18, 27), sparsity=0.8)),
         ],
         "small tiles": [
@@ -249,10 +245,9 @@ def _selection(template: Template) -> dict[str, TensorSpec]:
     return {"selection": TensorSpec((batch, heads, tiles, _kept(template)), torch.int64)}
 
 
-VIDEO_SPARSE_ATTENTION = OpSpec(
+VIDEO_SPARSE_ATTENTION = attention_spec(
     "video_sparse_attention",
     reference.video_sparse_attention,
-    outputs=attention_outputs,
     fills=_initializers,
     hostile=_hostile,
     families=_families,
