@@ -13,7 +13,6 @@ from twinops.errors import RunError, UsageError
 from twinops.files import write_atomically
 from twinops.models.hub import PIPELINE_INDEX, locate
 from twinops.models.language import LanguageConfig, LanguageModel, build_language_model, language_model_class
-from twinops.models.language.remote_code import write_remote_code
 from twinops.models.video.attention import VideoAttention
 from twinops.models.video.base import VideoTransformer
 from twinops.models.video.folders import Description, is_diffusers_folder, load_transformer, write_description
@@ -33,6 +32,8 @@ from twinops.ops import Ops
 FORMAT_VERSION = 1
 
 _VERSION_KEY = "twinops_format"
+# The file that transformers runs under `trust_remote_code=True`. It only imports twinops.
+MODULE = "modeling_twinops"
 
 
 def load(folder: str | Path, ops: Ops | None = None, *, attention: VideoAttention | None = None) -> Any:
@@ -135,3 +136,17 @@ def _write_config(model: LanguageModel, folder: Path) -> None:
 def mark_folder(folder: Path, model_type: str) -> dict[str, Any]:
     """Write a language model's remote code, and return the keys that twinops adds to its config.json."""
     return {"auto_map": write_remote_code(folder, model_type), _VERSION_KEY: FORMAT_VERSION}
+
+
+def class_names(model_type: str) -> dict[str, str]:
+    """Return the names of a model's transformers classes, by their auto class. For Gated DeltaNet they are fla's."""
+    name = language_model_class(model_type).__name__
+    return {"AutoConfig": f"{name}Config", "AutoModel": f"{name}Model", "AutoModelForCausalLM": f"{name}ForCausalLM"}
+
+
+def write_remote_code(folder: Path, model_type: str) -> dict[str, str]:
+    """Write the file, and return the `auto_map` that points to it."""
+    names = class_names(model_type)
+    code = f"from twinops.integrations.transformers import {', '.join(names.values())}\n"
+    write_atomically(folder / f"{MODULE}.py", f'"""This model runs on the twinops package."""\n\n{code}')
+    return {auto: f"{MODULE}.{name}" for auto, name in names.items()}

@@ -12,8 +12,7 @@ from twinops._compat import has_any_global_hook, has_hooks
 from twinops.errors import RunError
 from twinops.models._settings import require, require_integer
 from twinops.models.language.base import LanguageModel
-from twinops.models.language.sampling import NOT_FINITE, TokenSampler
-from twinops.models.language.stepping import SAMPLED, Stepper, for_decoding
+from twinops.models.language.stepping import NOT_FINITE, SAMPLED, Stepper, TokenSampler, for_decoding
 from twinops.models.layers import compute_dtype
 
 Finish = Literal["length", "eos", "stop"]

@@ -1,17 +1,19 @@
-"""Advance a fixed number of rows by one token at a time, with all state on the device and each step a CUDA graph."""
+"""Advance a fixed number of rows by one token at a time, and sample it on the device. Each step is a CUDA graph."""
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from twinops._compat import children_of, replace_children
+from twinops.models._settings import require, require_integer
 from twinops.models.language.base import LanguageModel, SwiGLU
 from twinops.models.language.mixers import Cache, StaticLayerCache
-from twinops.models.language.sampling import TokenSampler
 from twinops.models.layers import DecodeLinear, is_plain_linear, is_unwrapped
 from twinops.ops import Ops
 
@@ -21,6 +23,44 @@ CAPTURABLE = frozenset({
     "decode_linear", "decode_delta_rule", "decode_attention", "rms_norm", "add_rms_norm", "gated_rms_norm", "rotary",
     "causal_conv1d_step", "gated_delta_rule", "kimi_delta_attention",
 })  # fmt: skip
+NOT_FINITE = -1  # in place of a token
+
+
+@dataclass(frozen=True)
+class TokenSampler:
+    temperature: float
+    top_k: int | None
+    top_p: float
+    vocab_size: int | None
+
+    def __post_init__(self) -> None:
+        temperature = self.temperature
+        require(math.isfinite(temperature) and temperature >= 0, f"temperature must be 0 or more, got {temperature}")
+        require(0 < self.top_p <= 1, f"top_p must be above 0 and at most 1, got {self.top_p}")
+        for name, limit in (("top_k", self.top_k), ("vocab_size", self.vocab_size)):
+            if limit is not None:
+                require_integer(name, limit)
+
+    def pick(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """Return tokens [B] for logits [B, vocabulary] and fp64 draws [B] from [0, 1). The host does not wait."""
+        logits = logits[:, : self.vocab_size]
+        is_greedy = self.temperature == 0 or self.top_k == 1
+        tokens = logits.argmax(1) if is_greedy else self._sample(logits, draws[:, None])[:, 0]
+        return tokens.masked_fill(~logits.isfinite().all(1), NOT_FINITE)
+
+    def _sample(self, logits: Tensor, draws: Tensor) -> Tensor:
+        """Invert the cumulative distribution of the fewest likeliest tokens that hold `top_p` of the top k's mass."""
+        ids = None
+        if self.top_k is not None and self.top_k < logits.shape[1]:
+            logits, ids = logits.topk(self.top_k)
+        elif self.top_p < 1:
+            logits, ids = logits.sort(stable=True, descending=True)
+        logits = logits.double()
+        # A GPU multiplies by the reciprocal, which must be finite.
+        mass = ((logits - logits.amax(1, keepdim=True)) / max(self.temperature, 1e-300)).exp().cumsum(1)
+        last = torch.searchsorted(mass, self.top_p * mass[:, -1:]).clamp(max=mass.shape[1] - 1)
+        chosen = torch.searchsorted(mass, draws * mass.gather(1, last), right=True).minimum(last)
+        return chosen if ids is None else ids.gather(1, chosen)
 
 
 class _WatchedOps:

@@ -20,11 +20,10 @@ from twinops.parity.check import plan
 from twinops.parity.check.plan import DTYPES, Step
 from twinops.parity.check.recorded import RecordedCall, calls_in
 from twinops.parity.check.report import Report
-from twinops.parity.check.shrink import shrink
 from twinops.parity.check.subject import Subject
 from twinops.parity.check.sweep import Sweep
 from twinops.parity.environment import describe_environment
-from twinops.parity.judge.axes import Cuts, format_cuts, parse_cuts
+from twinops.parity.judge.axes import Cuts, format_cuts, parse_cuts, shrink
 from twinops.parity.judge.cases import OpSpec, dtype_name
 from twinops.parity.judge.foreign import ForeignKernel
 from twinops.parity.judge.trial import cut_case, outline

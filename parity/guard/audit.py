@@ -9,8 +9,7 @@ from typing import NamedTuple
 import torch
 
 from twinops.parity.guard.capture import Capture
-from twinops.parity.guard.finding import Finding, agree_on_finding
-from twinops.parity.guard.repeatability import cross_examine
+from twinops.parity.guard.finding import Finding, agree_on_finding, cross_examine
 from twinops.parity.guard.step import TrainingStep
 from twinops.parity.guard.tracing import Call
 

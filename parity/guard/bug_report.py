@@ -16,9 +16,8 @@ from torch import Tensor
 from twinops.fast.backends import COMPILED, UNCOMPILED
 from twinops.files import write_atomically
 from twinops.outside import OutsideKernel, is_outside
-from twinops.parity.check.shrink import shrink
 from twinops.parity.guard.capture import IN_THE_RUN, Capture, write_tensors
-from twinops.parity.judge.axes import Arguments, Axis, Cuts
+from twinops.parity.judge.axes import Arguments, Axis, Cuts, shrink
 from twinops.parity.judge.cases import describe
 from twinops.parity.judge.foreign import ForeignKernel, autocast_dtype
 from twinops.parity.judge.tolerance import BLOCK

@@ -1,19 +1,28 @@
-"""Keep the evidence of bad steps in a folder: a row each in incidents.jsonl, and captures of the calls at fault."""
+"""Keep a guarded run's evidence in a folder.
+
+A bad step gets a row in incidents.jsonl, and a capture of the call at fault. The shapes, strides and dtypes of the
+model's calls are recorded for `twinops check --from`.
+"""
 
 import filecmp
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
+from twinops.errors import UsageError
+from twinops.ops import op_names
+from twinops.parity.check.recorded import RecordedCall, calls_file, read_calls, write_calls
 from twinops.parity.environment import describe_environment
 from twinops.parity.guard.bug_report import write_bug_report
 from twinops.parity.guard.capture import Capture, how_to_replay
 from twinops.parity.guard.finding import Finding
-from twinops.parity.guard.step import TrainingStep
+from twinops.parity.guard.step import TappedModel, TrainingStep
+from twinops.parity.guard.tracing import Call
 
 _FORMAT_VERSION = 1
 _NAMES_SHOWN = 8
@@ -122,3 +131,32 @@ def _report_bug(path: Path, capture: Capture, step: TrainingStep) -> str:
 def _file_safe(name: str) -> str:
     """Return `name` as part of a file's name. A user's backend may be called kernels/scan.py:forward."""
     return re.sub(r"\W+", "_", name, flags=re.ASCII)[-_LONGEST_NAME:]
+
+
+@contextmanager
+def record_calls(model: TappedModel, folder: Path) -> Iterator[set[str]]:
+    """Add the calls of the passes that are traced in here to those in `folder`, and yield the names of their ops.
+
+    Raise OSError if the file cannot be read or written.
+    """
+    seen: dict[str, RecordedCall] = {}
+    ops: set[str] = set()
+
+    def record(call: Call) -> None:
+        recorded = RecordedCall.of(call.op, call.kernel.source if call.kernel else None, call.arguments)
+        seen.setdefault(recorded.key, recorded)
+        ops.add(call.op)
+
+    model.taps.listeners.append(record)
+    try:
+        yield ops
+    finally:
+        model.taps.listeners.remove(record)
+    path = calls_file(folder, model.ranks.rank)
+    try:
+        earlier = read_calls(path) if seen and path.exists() else []
+    except UsageError as error:
+        raise OSError(str(error)) from error
+    known = {call.key for call in earlier if call.op in op_names()}
+    if new := [call for key, call in seen.items() if key not in known]:
+        write_calls(path, [*earlier, *new])

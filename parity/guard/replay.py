@@ -9,11 +9,10 @@ from twinops.errors import UsageError
 from twinops.fast.backends import COMPILED
 from twinops.ops import fast_ops_on
 from twinops.outside import is_outside
-from twinops.parity.check.shrink import shrink
 from twinops.parity.check.subject import Subject
 from twinops.parity.guard.bug_report import BugReport
 from twinops.parity.guard.capture import CANNOT_RUN, IN_THE_RUN, Capture
-from twinops.parity.judge.axes import Cuts, format_cuts
+from twinops.parity.judge.axes import Cuts, format_cuts, shrink
 from twinops.parity.judge.verdicts import OVERFLOW, Verdict
 
 _SECONDS_TO_SHRINK = 60.0

@@ -1,7 +1,8 @@
-"""Named axes, along which a failing call can be cut down to a smaller one."""
+"""Named axes, and the search along them for a small part of a failing call that fails in the same way."""
 
 import re
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -12,6 +13,8 @@ from twinops.errors import UsageError
 Arguments = dict[str, Any]
 # The part of each axis that is kept, as (start, stop).
 Cuts = Mapping[str, tuple[int, int]]
+# Below this, a failure says little, and a kernel may be right to refuse the call.
+_MIN_SIZES = {"width": 8, "keys": 8, "values": 8}
 
 
 class Axis(NamedTuple):
@@ -89,3 +92,30 @@ def parse_cuts(text: str) -> Cuts:
     if not all(matches):
         raise UsageError(f"--cut must look like tokens=64:75,heads=0:1, got {text!r}")
     return {match[1]: (int(match[2]), int(match[3])) for match in matches if match}
+
+
+def _smaller(start: int, stop: int, step: int, least: int) -> Iterator[tuple[int, int]]:
+    """Yield smaller ranges to try: the halves first, then with less and less taken from either end."""
+    taken = (stop - start) // 2
+    while taken:
+        if stop - start - taken >= least:
+            yield start, stop - taken
+            if moved := taken // step * step:
+                yield start + moved, stop
+        taken //= 2
+
+
+def shrink(axes: Axes, arguments: Arguments, fails: Callable[[Cuts], bool], seconds: float) -> Cuts:
+    """Return the smallest cuts found in about `seconds` that still fail. Only the shapes of `arguments` are read."""
+    deadline, known = time.monotonic() + seconds, axes(arguments)
+    cuts: dict[str, tuple[int, int]] = {}
+    # Halving every axis comes before trimming any, since it makes the later tries quick.
+    for tries in (2, 64):
+        for name, axis in known.items():
+            while True:
+                parts = list(_smaller(*cuts.get(name, (0, axis.size)), axis.step, _MIN_SIZES.get(name, 1)))[:tries]
+                found = next((one for one in parts if time.monotonic() < deadline and fails(cuts | {name: one})), None)
+                if found is None:
+                    break
+                cuts[name] = found
+    return cuts

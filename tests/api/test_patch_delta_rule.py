@@ -22,7 +22,7 @@ from twinops import reference
 from twinops.errors import UsageError
 from twinops.parity.gate.first_use import tapped_by
 from twinops.patching.changes import receivers
-from twinops.patching.copies import sliced_for_free
+from twinops.patching.savings import sliced_for_free
 
 pytestmark = pytest.mark.usefixtures("uncompiled")
 

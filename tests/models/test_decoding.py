@@ -18,8 +18,7 @@ from twinops.models.language import decoding
 from twinops.models.language.decoding import TextStream
 from twinops.models.language.gated_deltanet import GatedDeltaNetMixer
 from twinops.models.language.mixers import LayerCache
-from twinops.models.language.sampling import TokenSampler
-from twinops.models.language.stepping import Stepper
+from twinops.models.language.stepping import Stepper, TokenSampler
 from twinops.ops import Ops, states_written_to
 from twinops.parity import SPECS, Gate, ParityFailure, judge
 

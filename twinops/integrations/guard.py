@@ -22,11 +22,10 @@ from twinops.errors import UsageError
 from twinops.integrations.closures import Closure, ClosureStep, UsersModel
 from twinops.ops import Ops
 from twinops.parity.guard.audit import Auditor
-from twinops.parity.guard.calls import record_calls
 from twinops.parity.guard.finding import Finding
 from twinops.parity.guard.foreign import users_kernels, watching
 from twinops.parity.guard.gradients import SpikeDetector
-from twinops.parity.guard.incidents import Incidents
+from twinops.parity.guard.incidents import Incidents, record_calls
 from twinops.parity.guard.investigation import Usual, investigate, measure_usual
 from twinops.parity.guard.step import SINGLE_PROCESS, Collectives, TrainingStep
 from twinops.parity.guard.stragglers import Stragglers

@@ -16,7 +16,7 @@ from twinops.errors import UsageError
 from twinops.integrations import fla as drop_in
 from twinops.models.video.attention import VideoAttention
 from twinops.ops import Ops
-from twinops.patching import copies, fla, forget_gate
+from twinops.patching import fla, savings
 from twinops.patching.changes import Change, Unpatchable, computes_the_same, globals_read, rebound
 
 _DELTA_RULE = re.compile(r"delta_?(rule|net|attention|product)|(\b|_)kda(\b|_)", re.IGNORECASE)
@@ -96,8 +96,8 @@ def changes(module: nn.Module, ops: Ops, _attention: VideoAttention, wanted: Col
         yield Change(module, served, replacements)
     elif replacements:
         scans = {op: [name for name in replacements if kinds[name] == op] for op in _SCANS}
-        forward = copies.with_grouped_heads(module, rebound(type(module).forward, replacements), scans[_BY_HEAD])
-        yield from forget_gate.fused(module, served, forward, scans[_BY_CHANNEL])
+        forward = savings.with_grouped_heads(module, rebound(type(module).forward, replacements), scans[_BY_HEAD])
+        yield from savings.with_fused_gate(module, served, forward, scans[_BY_CHANNEL])
         for name, method in methods.items():
             if name != "forward" and replacements.keys() & globals_read(method):
                 yield Change(module, [], {name: MethodType(rebound(method, replacements), module)})
@@ -195,7 +195,7 @@ def _scan(
     given = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
     _refuse_unsupported(given)
     tensors = [given[name] for name in (*names[:3], "g", "beta")]
-    options = {key: given[key] for key in _SCAN_OPTIONS if key in given} | given.get(forget_gate.KEYWORD, {})
+    options = {key: given[key] for key in _SCAN_OPTIONS if key in given} | given.get(savings.GATE_KEYWORD, {})
     if (offsets := given.get("cu_seqlens")) is None and (offsets := given.get("cu_seq_lens_q")) is None:
         return op(*tensors, **options)
     o, state = op(*(x.flatten(0, 1)[None] for x in tensors), **options, cu_seqlens=offsets)
@@ -225,11 +225,11 @@ def _convolve(
     if offsets is None and (offsets := getattr(given.get("seq_idx"), "offsets", None)) is None:
         if given.get("seq_idx") is not None:
             raise UsageError("packed sequences need cu_seq_lens_q beside seq_idx, or the scan would run across them")
-        return copies.sliced_for_free(ops.causal_conv1d(x, weight, bias, activation=_ACTIVATIONS[activation]).mT)
+        return savings.sliced_for_free(ops.causal_conv1d(x, weight, bias, activation=_ACTIVATIONS[activation]).mT)
     # A cache puts earlier tokens in front, which the offsets know nothing of.
     assert_async(offsets[-1] == x.shape[0] * x.shape[1], "cu_seq_lens_q must cover the input: pass use_cache=False")
     y = ops.causal_conv1d(x.flatten(0, 1)[None], weight, bias, activation=_ACTIVATIONS[activation], cu_seqlens=offsets)
-    return copies.sliced_for_free(y.reshape(x.shape).mT)
+    return savings.sliced_for_free(y.reshape(x.shape).mT)
 
 
 def _convolve_step(

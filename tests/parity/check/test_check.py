@@ -17,7 +17,7 @@ from twinops import fast, reference
 from twinops.errors import UsageError
 from twinops.parity import SPECS, Case, FaultKind, Report, Verdict, assert_parity, check, op_spec, register
 from twinops.parity.check.plan import families
-from twinops.parity.check.shrink import shrink
+from twinops.parity.judge.axes import shrink
 from twinops.parity.judge.fault_kinds import kind_names
 from twinops.parity.judge.outside import Adapter
 from twinops.parity.judge.trial import Trial, TrialOptions, outline

@@ -22,8 +22,8 @@ from twinops.parity.check import api, plan
 from twinops.parity.check.plan import side_stream_step
 from twinops.parity.check.recorded import RecordedCall, _parse_call, calls_in, read_calls, write_calls
 from twinops.parity.check.subject import Subject
-from twinops.parity.guard.calls import record_calls
 from twinops.parity.guard.foreign import watching
+from twinops.parity.guard.incidents import record_calls
 from twinops.parity.judge import probes
 from twinops.parity.judge.cases import describe
 from twinops.parity.judge.trial import outline

@@ -11,11 +11,11 @@ from twinops.extras import import_extra
 
 _transformers = import_extra("transformers", __name__, "transformers")
 
-from twinops.integrations.transformers.cache import RecurrentCache  # noqa: E402
-from twinops.integrations.transformers.config import TwinopsConfig  # noqa: E402
+from twinops.integrations.transformers.inputs import RecurrentCache  # noqa: E402
 from twinops.integrations.transformers.modeling import TwinopsForCausalLM, TwinopsModel  # noqa: E402
+from twinops.integrations.transformers.pretrained import TwinopsConfig  # noqa: E402
+from twinops.models.folders import class_names  # noqa: E402
 from twinops.models.language import LANGUAGE_MODELS  # noqa: E402
-from twinops.models.language.remote_code import class_names  # noqa: E402
 
 __all__ = ["GatedDeltaNetConfig", "GatedDeltaNetForCausalLM", "GatedDeltaNetModel", "RecurrentCache", "register"]
 

@@ -17,10 +17,16 @@ from transformers.utils.generic import can_return_tuple
 
 from twinops.errors import UsageError
 from twinops.extras import import_extra
-from twinops.integrations.transformers.cache import CACHE_KEY, CANNOT_GO_BACK, RecurrentCache, given_cache
-from twinops.integrations.transformers.config import TwinopsConfig
-from twinops.integrations.transformers.inputs import Rows, check_keywords, given_tokens
-from twinops.integrations.transformers.pretrained import TwinopsPreTrainedModel
+from twinops.integrations.transformers.inputs import (
+    CACHE_KEY,
+    CANNOT_GO_BACK,
+    RecurrentCache,
+    Rows,
+    check_keywords,
+    given_cache,
+    given_tokens,
+)
+from twinops.integrations.transformers.pretrained import TwinopsConfig, TwinopsPreTrainedModel
 from twinops.models.language import language_model_class
 from twinops.models.language.base import Block, Stack
 from twinops.models.language.mixers import LayerCache, layer_layouts
