@@ -4,6 +4,8 @@ import errno
 from collections.abc import Collection
 from difflib import get_close_matches
 
+from twinops import __version__
+
 
 class UsageError(ValueError):
     """Bad input from the user. The message is one line that names the cause. Exit status 2."""
@@ -24,3 +26,11 @@ def require_known(kind: str, word: str, known: Collection[str], prefix: str = ""
     if word not in known:
         nearest = "".join(f" (did you mean {match}?)" for match in get_close_matches(word, list(known), n=1))
         raise UsageError(f"{prefix}unknown {kind} {word!r}{nearest}; choose from {', '.join(known)}")
+
+
+def require_version(path: object, version: int, newest: int) -> None:
+    """Refuse a stored file whose format is newer than this release reads."""
+    if version > newest:
+        raise UsageError(
+            f"{path} has format version {version}, and twinops {__version__} reads up to {newest}: upgrade twinops"
+        )

@@ -247,10 +247,7 @@ def _shrunk(sweep: Sweep, subject: Subject, options: Options, step: Step, verdic
     """Shrink a failure, and confirm it in a fresh process."""
 
     def fails(cuts: Cuts) -> bool:
-        try:
-            return sweep.judge(step, cuts).symptom == verdict.symptom
-        except ValueError:  # the cut call is not a valid one
-            return False
+        return sweep.judge(step, cuts).symptom == verdict.symptom
 
     found = shrink(subject.spec.axes, outline(subject.spec, step.case), fails, seconds)
     for cuts in (found, {}) if found else ({},):

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from twinops import __version__
-from twinops.errors import UsageError
+from twinops.errors import UsageError, require_version
 from twinops.files import read_text, write_atomically
 from twinops.parity.judge.axes import Arguments
 from twinops.parity.judge.cases import Template, describe, dtype_name, template_of, tupled
@@ -124,13 +123,6 @@ def _reading(path: Path) -> Iterator[str]:
         raise UsageError(f"{path} is damaged: {type(error).__name__}: {error}") from error
 
 
-def _require_version(path: Path, version: int, known: int) -> None:
-    if version > known:
-        raise UsageError(
-            f"{path} has format version {version}, and twinops {__version__} reads up to {known}: upgrade twinops"
-        )
-
-
 def _valid(call: RecordedCall) -> RecordedCall:
     call.arguments, call.dtype  # noqa: B018
     return call
@@ -140,7 +132,7 @@ def read_calls(path: Path) -> list[RecordedCall]:
     calls = []
     with _reading(path) as text:
         for row in map(json.loads, filter(str.strip, text.split("\n"))):
-            _require_version(path, row["format_version"], CALLS_VERSION)
+            require_version(path, row["format_version"], CALLS_VERSION)
             tensors = {
                 name: TensorLayout(*(tupled(x[key]) for key in TensorLayout._fields))
                 for name, x in row["tensors"].items()
@@ -168,7 +160,7 @@ def _parse_call(op: str, text: str) -> RecordedCall:
 def _certified_calls(path: Path) -> list[RecordedCall]:
     with _reading(path) as text:
         certificate = json.loads(text)
-        _require_version(path, certificate["version"], 1)
+        require_version(path, certificate["version"], 1)
         return [_parse_call(str(entry["op"]), entry["verdicts"][0]["call"]) for entry in certificate["calls"]]
 
 

@@ -54,10 +54,8 @@ class Job:
     dtype: torch.dtype
     case: str
     shape: tuple[int, ...] | None
-    seed: int
+    options: TrialOptions
     seconds: float  # for each pass of the function
-    cuts: Cuts
-    known: frozenset[str]
 
 
 class Judged(NamedTuple):
@@ -236,21 +234,12 @@ class Sweep(ExitStack):
         subject = self.subjects[step.family.op]
         if step.skip:
             return subject.skipped(step, step.skip)
+        options = TrialOptions(self._seed, cuts=cuts, known=known)
         if worker is None:
-            return subject.judge(step, TrialOptions(self._seed, cuts=cuts))
+            return subject.judge(step, options)
         tracing = is_compiled(step.case) and subject.function is not None
         seconds = self._seconds(subject, tracing)
-        job = Job(
-            step.family.op,
-            step.family.dtype,
-            step.case.name,
-            shape=self._shape,
-            seed=self._seed,
-            seconds=seconds,
-            cuts=cuts,
-            known=known,
-        )
-        reply = worker.run(job)
+        reply = worker.run(Job(step.family.op, step.family.dtype, step.case.name, self._shape, options, seconds))
         if not isinstance(reply, Death):
             self._longest_pass = max(self._longest_pass, 0 if tracing else reply.longest_pass)
             return reply.verdict
@@ -322,7 +311,7 @@ def _judge(subject: Subject, step: Step, job: Job, stacks: IO[bytes]) -> Judged:
         finally:
             longest = max(longest, time.monotonic() - start)
 
-    return Judged(subject.judge(step, TrialOptions(job.seed, cuts=job.cuts, known=job.known, watch=watch)), longest)
+    return Judged(subject.judge(step, replace(job.options, watch=watch)), longest)
 
 
 def _serve(connection: Connection, subjects: dict[str, Subject], stacks: IO[bytes]) -> None:

@@ -16,7 +16,7 @@ from torch import Tensor
 from twinops.fast.backends import COMPILED, UNCOMPILED
 from twinops.files import write_atomically
 from twinops.outside import OutsideKernel, is_outside
-from twinops.parity.guard.capture import IN_THE_RUN, Capture, write_tensors
+from twinops.parity.guard.capture import Capture, fails_alone, write_tensors
 from twinops.parity.judge.axes import Arguments, Axis, Cuts, shrink
 from twinops.parity.judge.cases import describe
 from twinops.parity.judge.foreign import ForeignKernel, autocast_dtype
@@ -41,13 +41,10 @@ def write_bug_report(path: Path, capture: Capture, function: Callable[..., Any],
         return {name: axis for name, axis in capture.spec.axes(arguments).items() if name in _CUT_IN_A_RUN}
 
     def fails(cuts: Cuts) -> bool:
-        try:
-            return capture.cut(cuts).judge(function, device).symptom == verdict.symptom
-        except ValueError:  # the cut call is not a valid one
-            return False
+        return capture.cut(cuts).judge(function, device).symptom == verdict.symptom
 
     small, backend = capture, environment.get("backend", "")
-    can_shrink = verdict.status == "fail" and not verdict.reason.startswith(IN_THE_RUN) and backend != COMPILED
+    can_shrink = fails_alone(verdict) and backend != COMPILED
     if can_shrink and (cuts := shrink(leading_axes, capture.arguments | capture.upstream, fails, _SECONDS_TO_SHRINK)):
         small = capture.cut(cuts)
         verdict = small.judge(function, device)
@@ -140,12 +137,11 @@ class BugReport:
         facts |= {"shrunk from": whole * (whole != small), "seen at": place, **_versions_of(self._source)}
         facts |= {key: self.environment.get(key, "") for key in _FACTS}
         lines = "".join(f"{key}: {' '.join(printable(text).split())}\n" for key, text in facts.items() if text)
-        repeats = self.verdict.status == "fail" and not self.verdict.reason.startswith(IN_THE_RUN)
         return (
             "A kernel's results differ from an fp64 reference by more than rounding explains. "
             f"Tensors are named and laid out as in twinops' reference.\n\n{_fenced(lines, 'text')}\n"
             + "It went wrong in a training run, and not when it was run alone: the script may need many tries.\n\n"
-            * (not repeats)
+            * (not fails_alone(self.verdict))
             + "Save this beside the attached `call.safetensors`, which holds real activations, "
             + "and run it from a folder in which the kernel can be imported.\n\n"
             + _fenced(script, "python")

@@ -14,9 +14,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from twinops import __version__
 from twinops._compat import tree_leaves
-from twinops.errors import UsageError
+from twinops.errors import UsageError, require_version
 from twinops.files import replacing
 from twinops.ops import op_names
 from twinops.outside import OUTSIDE, OutsideKernel
@@ -36,6 +35,7 @@ CAPTURE_FORMAT, CAPTURE_VERSION = "twinops-capture", 2
 IN_THE_RUN, CANNOT_RUN = "in the run itself", "it cannot run here"
 # A view whose strides span more than this many times its elements is read back contiguous.
 _WIDEST_SPAN = 16
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -71,22 +71,21 @@ class Capture:
         """Return the capture with drawn upstream gradients, as `judge` draws them, in place of absent ones."""
         if not (absent := upstream_specs(self.spec, self.case).keys() - self.upstream.keys()):
             return self
-        given, cpu = self.to(torch.device("cpu")), torch.device("cpu")
-        drawn = Trial(
-            replace(self.spec, settle=None), self.case, self.spec.reference, cpu, given.trial_options()
-        ).tensors
+        drawn = self._drawn(self.to(_CPU).trial_options())
         upstream = self.upstream | {name: drawn[name] for name in absent}
         return replace(self, upstream=upstream, facts=self.facts | {"upstream": "drawn"})
 
     def redrawn(self) -> "Capture":
         """Return the call with its shapes, strides and options, on values that are drawn as for `twinops check`."""
-        cpu = torch.device("cpu")
-        drawn = Trial(replace(self.spec, settle=None), self.case, self.spec.reference, cpu).tensors
+        drawn = self._drawn(TrialOptions())
         arguments, upstream = (
-            {name: _laid_out(drawn[name], x.stride(), cpu) if name in drawn else x for name, x in values.items()}
+            {name: _laid_out(drawn[name], x.stride(), _CPU) if name in drawn else x for name, x in values.items()}
             for values in (self.arguments, self.upstream)
         )
         return replace(self, arguments=arguments, upstream=upstream, results={}, facts=self.facts | {"values": "drawn"})
+
+    def _drawn(self, options: TrialOptions) -> Tensors:
+        return Trial(replace(self.spec, settle=None), self.case, self.spec.reference, _CPU, options).tensors
 
     def inputs_only(self) -> "Capture":
         return replace(self, results={})
@@ -193,6 +192,11 @@ class Capture:
                 raise ValueError(f"{name} has the shape {list(x.shape)}, which does not fit the call")
 
 
+def fails_alone(verdict: Verdict) -> bool:
+    """Return whether a capture's function failed here, and not only in the results that its run got."""
+    return verdict.status == "fail" and not verdict.reason.startswith(IN_THE_RUN)
+
+
 def how_to_replay(path: Path, backend: str) -> str:
     """Return the command that runs a saved capture on the backend that made it."""
     is_users = ":" in backend and backend not in LIBRARIES
@@ -204,11 +208,7 @@ def how_to_replay(path: Path, backend: str) -> str:
 def _require_a_capture(path: Path, header: Any) -> None:
     if header.get("format") != CAPTURE_FORMAT:
         raise UsageError(f"{path} is a safetensors file, but not a capture: a run keeps those in its captures folder")
-    if header["version"] > CAPTURE_VERSION:
-        raise UsageError(
-            f"{path} has format version {header['version']}, and twinops {__version__} reads up to {CAPTURE_VERSION}: "
-            "upgrade twinops"
-        )
+    require_version(path, header["version"], CAPTURE_VERSION)
 
 
 def write_tensors(path: Path, tensors: Tensors, metadata: dict[str, str] | None = None) -> None:

@@ -11,7 +11,7 @@ from twinops.ops import fast_ops_on
 from twinops.outside import is_outside
 from twinops.parity.check.subject import Subject
 from twinops.parity.guard.bug_report import BugReport
-from twinops.parity.guard.capture import CANNOT_RUN, IN_THE_RUN, Capture
+from twinops.parity.guard.capture import CANNOT_RUN, Capture, fails_alone
 from twinops.parity.judge.axes import Cuts, format_cuts, shrink
 from twinops.parity.judge.verdicts import OVERFLOW, Verdict
 
@@ -46,8 +46,7 @@ class Replay:
     @property
     def goes_wrong(self) -> bool:
         """Return whether the fast op or the reference goes wrong on this machine."""
-        failed = self.verdict.status == "fail" and not self.verdict.reason.startswith(IN_THE_RUN)
-        return failed or self.verdict.symptom == OVERFLOW
+        return fails_alone(self.verdict) or self.verdict.symptom == OVERFLOW
 
     @property
     def why_unjudged(self) -> str | None:
@@ -96,10 +95,7 @@ class Replay:
         function, capture = self._function, self.capture
 
         def fails(cuts: Cuts) -> bool:
-            try:
-                return self._judge(capture.cut(cuts), function).symptom == self.verdict.symptom
-            except ValueError:  # the cut call is not a valid one
-                return False
+            return self._judge(capture.cut(cuts), function).symptom == self.verdict.symptom
 
         if self._subject.backend == COMPILED:  # which would compile again for each try
             function = getattr(fast.uncompiled, capture.op)

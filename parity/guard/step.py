@@ -123,28 +123,29 @@ class TappedModel:
     @property
     def layers(self) -> dict[str, nn.Module]:
         """Return the submodules by name. With several modules, each name starts with its module's."""
-        layers = self._named(lambda module, prefix: module.named_modules(prefix=prefix))
-        hooked = {name: one for name, one in layers.items() if name and UNHOOKED not in vars(one)}
-        return {name: layer for name, layer in hooked.items() if type(layer) not in self.unhooked}
-
-    def _named(self, members: Callable[[nn.Module, str], Iterable[tuple[str, Value]]]) -> dict[str, Value]:
-        """Return the layers or parameters of all modules, each under the first name that it has."""
-        names: dict[Value, str] = {}
+        names: dict[nn.Module, str] = {}  # the first that each has
         several = len(set(self.modules.values())) > 1
         for prefix, module in self.modules.items():
-            for name, member in members(module, prefix if several else ""):
-                names.setdefault(member, name)
-        return {name: member for member, name in names.items()}
+            for name, layer in module.named_modules(prefix=prefix if several else ""):
+                names.setdefault(layer, name)
+        hooked = {name: layer for layer, name in names.items() if name and UNHOOKED not in vars(layer)}
+        return {name: layer for name, layer in hooked.items() if type(layer) not in self.unhooked}
 
     def backend(self, op: str) -> str:
         return describe_choice(self.choice, self.device)[op]
 
     def backend_of(self, capture: Capture) -> str:
-        return capture.kernel.source if capture.kernel else self.backend(capture.op)
+        if capture.kernel:
+            return capture.kernel.source
+        return describe_choice(self._choice_of(capture), self.device)[capture.op]
 
     def function_of(self, capture: Capture) -> Callable[..., Any]:
         """Return the function that served a call, without the gate or the taps."""
-        return capture.kernel or getattr(Ops.parse(self.choice), capture.op)
+        return capture.kernel or getattr(Ops.parse(self._choice_of(capture)), capture.op)
+
+    def _choice_of(self, capture: Capture) -> str:
+        """Return the choice of ops under which a call was made."""
+        return self.choice
 
     def received(self, capture: Capture) -> Capture:
         """Return a capture that another rank has sent, ready to run here."""

@@ -109,12 +109,19 @@ def shrink(axes: Axes, arguments: Arguments, fails: Callable[[Cuts], bool], seco
     """Return the smallest cuts found in about `seconds` that still fail. Only the shapes of `arguments` are read."""
     deadline, known = time.monotonic() + seconds, axes(arguments)
     cuts: dict[str, tuple[int, int]] = {}
+
+    def still_fails(smaller: Cuts) -> bool:
+        try:
+            return time.monotonic() < deadline and fails({**cuts, **smaller})
+        except ValueError:  # the cut call is not a valid one
+            return False
+
     # Halving every axis comes before trimming any, since it makes the later tries quick.
     for tries in (2, 64):
         for name, axis in known.items():
             while True:
                 parts = list(_smaller(*cuts.get(name, (0, axis.size)), axis.step, _MIN_SIZES.get(name, 1)))[:tries]
-                found = next((one for one in parts if time.monotonic() < deadline and fails(cuts | {name: one})), None)
+                found = next((one for one in parts if still_fails({name: one})), None)
                 if found is None:
                     break
                 cuts[name] = found

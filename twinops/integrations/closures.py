@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from twinops import _compat
 from twinops.errors import UsageError
-from twinops.ops import REFERENCE, Ops, describe_choice
+from twinops.ops import REFERENCE, Ops
 from twinops.parity.gate.first_use import tapped_by
 from twinops.parity.guard.capture import Capture
 from twinops.parity.guard.gradients import SpikeDetector, stored_values
@@ -58,14 +58,6 @@ class UsersModel(TappedModel):
 
     def backend(self, op: str) -> str:
         return self.kernels.get(op, REFERENCE)
-
-    def backend_of(self, capture: Capture) -> str:
-        if capture.kernel:
-            return capture.kernel.source
-        return describe_choice(self._choice_of(capture), self.device)[capture.op]
-
-    def function_of(self, capture: Capture) -> Callable[..., Any]:
-        return capture.kernel or getattr(Ops.parse(self._choice_of(capture)), capture.op)
 
     def received(self, capture: Capture) -> Capture:
         """Return another rank's capture with this rank's kernel in it, since a user's function is not sent."""

@@ -254,13 +254,11 @@ class Guard:
     @cached_property
     def _model(self) -> UsersModel:
         """The tapped model. It is made on the first call, once it has its device and the process group is up."""
-        if not (dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1):
-            return self._tapped(SINGLE_PROCESS)
-        from twinops.train.parallel.ranks import Ranks
+        ranks: Collectives = SINGLE_PROCESS
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            from twinops.train.parallel.ranks import Ranks
 
-        return self._tapped(Ranks(_TIMEOUT))
-
-    def _tapped(self, ranks: Collectives) -> UsersModel:
+            ranks = Ranks(_TIMEOUT)
         # FSDP2 may keep the weights on the CPU, and compute on its mesh's device.
         kinds = (
             x.device_mesh.device_type if hasattr(x, "device_mesh") else x.device for x in self._module.parameters()
