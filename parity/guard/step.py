@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from twinops._compat import tensor_tables
-from twinops.ops import UNHOOKED as UNHOOKED
-from twinops.ops import Ops, describe_choice
+from twinops.ops import UNHOOKED, Ops, describe_choice
 from twinops.parity.guard.capture import Capture
 from twinops.parity.guard.gradients import stored_values
 from twinops.parity.guard.tracing import HoldingBack, Observer, Taps

@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from torch import nn
 
 from twinops.errors import UsageError, require_known
 from twinops.models.video.attention import VideoAttention
-from twinops.ops import OP_NAMES
+from twinops.ops import OP_NAMES, Ops
 from twinops.parity.gate.first_use import FirstUse
 from twinops.patching import delta_rule, fla, loss, mlp, norms, packing, rotary, video
 from twinops.patching.changes import Change, Unpatchable
@@ -118,12 +118,19 @@ def patch(
         raise UsageError(f"this {type(model).__name__} is patched already: undo that first")
     attention = VideoAttention() if sparsity is None else VideoAttention(kind="vsa", sparsity=sparsity, tile=tile)
     serving, changes, left = FirstUse(ops, log), list[Change](), {}
-    losses = partial(loss.changes, skip_logits=skip_logits)
-    mlps = partial(mlp.changes, experts=mlp.listed_modules(model))
+    finders: list[Callable[[nn.Module, Ops, Collection[str]], Iterator[Change]]] = [
+        norms.changes,
+        rotary.changes,
+        delta_rule.changes,
+        fla.changes,
+        partial(video.changes, attention=attention),
+        partial(mlp.changes, experts=mlp.listed_modules(model)),
+        partial(loss.changes, skip_logits=skip_logits),
+    ]
     for name, module in model.named_modules():
-        for find in (norms.changes, rotary.changes, delta_rule.changes, fla.changes, video.changes, mlps, losses):
+        for find in finders:
             try:
-                changes += find(module, serving.ops, attention, set(OP_NAMES) - set(leave))
+                changes += find(module, serving.ops, set(OP_NAMES) - set(leave))
             except Unpatchable as why:
                 left[name or type(model).__name__] = str(why)
     for is_asked, op, purpose in (

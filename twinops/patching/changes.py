@@ -3,13 +3,13 @@
 import ast
 from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
-from functools import cache
+from functools import cache, partial
 from inspect import getclosurevars, getsource, signature, unwrap
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 _NEED_CLASS = "super", "capture_outputs"  # they read the class of `self`, which `WithMembers` does not have
 
@@ -102,6 +102,11 @@ def receivers(forward: Any, member: str, *, in_slices: bool = False) -> list[ast
         else:
             found.append(user)
     return found
+
+
+def seeded_noise() -> Callable[..., Tensor]:
+    """Return a `torch.randn` for trials: on the CPU, in fp32, and with a generator of its own."""
+    return partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
 
 
 def computes_the_same(own: Callable[..., Any], ours: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:

@@ -14,10 +14,9 @@ from torch.nn.functional import pad
 from twinops._compat import assert_async
 from twinops.errors import UsageError
 from twinops.integrations import fla as drop_in
-from twinops.models.video.attention import VideoAttention
 from twinops.ops import Ops
 from twinops.patching import fla, savings
-from twinops.patching.changes import Change, Unpatchable, computes_the_same, globals_read, rebound
+from twinops.patching.changes import Change, Unpatchable, computes_the_same, globals_read, rebound, seeded_noise
 
 _DELTA_RULE = re.compile(r"delta_?(rule|net|attention|product)|(\b|_)kda(\b|_)", re.IGNORECASE)
 _SCANS = _BY_HEAD, _BY_CHANNEL = "gated_delta_rule", "kimi_delta_attention"
@@ -69,7 +68,7 @@ def _parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]
         return {}
 
 
-def changes(module: nn.Module, ops: Ops, _attention: VideoAttention, wanted: Collection[str]) -> Iterator[Change]:
+def changes(module: nn.Module, ops: Ops, wanted: Collection[str]) -> Iterator[Change]:
     """Yield one change for all the functions that twinops can serve, and then decline the rest."""
     if not is_mixer(module):
         yield from _dilated_convolution(module, ops, wanted)
@@ -157,7 +156,7 @@ def _computes(op: str, own: Any, **options: Any) -> bool:
     if not callable(own) or fla.is_from_fla(own):
         return False
     same = partial(computes_the_same, own, _stand_in(op, Ops(), own))
-    random = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+    random = seeded_noise()
     with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
         if op not in _SCANS:
             inputs = [random(2, 6, 9)] if op == "causal_conv1d" else [random(2, 6, 1), random(2, 6, 4)]

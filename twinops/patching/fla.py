@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from twinops.errors import UsageError
-from twinops.models.video.attention import VideoAttention
 from twinops.ops import Ops
 from twinops.patching.changes import Change, Unpatchable, with_forward
 
@@ -24,7 +23,7 @@ def op_of(module: nn.Module) -> str | None:
     return _OPS.get(forward.__qualname__.partition(".")[0]) if is_from_fla(forward) else None
 
 
-def changes(module: Any, ops: Ops, _attention: VideoAttention, wanted: Collection[str]) -> Iterator[Change]:
+def changes(module: Any, ops: Ops, wanted: Collection[str]) -> Iterator[Change]:
     if (op := op_of(module)) is None:
         return
     table: dict[str, tuple[list[str], Any]] = {

@@ -11,11 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from twinops.models.layers import is_plain_matmul
-from twinops.models.video.attention import VideoAttention
-from twinops.ops import Ops
+from twinops.models.layers import compute_dtype, is_plain_matmul
+from twinops.ops import UNHOOKED, Ops
 from twinops.parity.gate.certificate import ParityFailure
-from twinops.parity.guard.step import UNHOOKED
 from twinops.patching.changes import (
     Change,
     Unpatchable,
@@ -32,9 +30,7 @@ _MARK = "_twinops_loss"  # gone after `undo`, when a trainer's wrapper may still
 _FLA_LOSS = "_compute_logits_and_loss"
 
 
-def changes(
-    model: Any, ops: Ops, _attention: VideoAttention, wanted: Collection[str], *, skip_logits: bool
-) -> Iterator[Change]:
+def changes(model: Any, ops: Ops, wanted: Collection[str], *, skip_logits: bool) -> Iterator[Change]:
     own, head = type(model).forward, getattr(model, "lm_head", None)
     if _OP not in wanted or not isinstance(head, nn.Module) or own.__module__.startswith("twinops."):
         return
@@ -72,8 +68,7 @@ class _Loss:
 
     def _mean(self, hidden: Tensor, weight: Tensor, targets: Tensor, count: Any, ignore_index: int) -> Tensor | None:
         """Return the summed loss over `count`, by default the number of targets, or None if it does not fit."""
-        if torch.is_autocast_enabled(hidden.device.type) and hidden.dtype != torch.float64:  # as the head would
-            hidden = hidden.to(torch.get_autocast_dtype(hidden.device.type))
+        hidden = hidden.to(compute_dtype(hidden))  # as the head would
         targets = targets.to(hidden.device).reshape(hidden.shape[:-1])
         try:
             total = self._ops.linear_cross_entropy(hidden, weight, targets, ignore_index=ignore_index)

@@ -11,10 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from twinops.models.layers import compute_dtype, is_plain_matmul, is_unwrapped
-from twinops.models.video.attention import VideoAttention
-from twinops.ops import Ops
+from twinops.ops import UNHOOKED, Ops
 from twinops.parity.gate.certificate import ParityFailure
-from twinops.parity.guard.step import UNHOOKED
 from twinops.patching.changes import Change, Unpatchable, in_place_of, ran_out_of_memory, syntax_of, with_forward
 
 _OP = "swiglu_mlp"
@@ -29,9 +27,7 @@ def listed_modules(model: nn.Module) -> set[nn.Module]:
     return {member for one in lists for member in one.children()}
 
 
-def changes(
-    module: Any, ops: Ops, _attention: VideoAttention, wanted: Collection[str], *, experts: Collection[nn.Module]
-) -> Iterator[Change]:
+def changes(module: Any, ops: Ops, wanted: Collection[str], *, experts: Collection[nn.Module]) -> Iterator[Change]:
     own, parts = type(module).forward, dict(module.named_children())
     if _OP not in wanted or not parts.keys() >= {*_LAYERS, "act_fn"} or own.__module__.startswith("twinops."):
         return

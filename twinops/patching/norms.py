@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Collection, Iterator
-from itertools import product
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,15 +11,17 @@ from torch import Tensor, nn
 
 from twinops._compat import replace_parameters
 from twinops.errors import UsageError
-from twinops.models.video.attention import VideoAttention
 from twinops.ops import Ops
 from twinops.patching import fla
-from twinops.patching.changes import Change, Unpatchable, with_forward
+from twinops.patching.changes import Change, Unpatchable, seeded_noise, with_forward
 
 _REFERENCES = Ops()
+_VARIANTS = [
+    {"weight_offset": offset, "round_before_weight": twice} for offset in (0.0, 1.0) for twice in (False, True)
+]
 
 
-def changes(module: nn.Module, ops: Ops, _attention: VideoAttention, wanted: Collection[str]) -> Iterator[Change]:
+def changes(module: nn.Module, ops: Ops, wanted: Collection[str]) -> Iterator[Change]:
     name = type(module).__name__
     if not ("RMSNorm" in name or name.endswith("T5LayerNorm")) or type(module).__module__.startswith("twinops."):
         return
@@ -33,17 +35,10 @@ def changes(module: nn.Module, ops: Ops, _attention: VideoAttention, wanted: Col
     if not isinstance(eps := getattr(module, key, None), float):
         raise Unpatchable("it states no epsilon")
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        generator = torch.Generator().manual_seed(0)
-        x, gate, weight = (
-            torch.randn(*rows, len(weight), generator=generator, device="cpu", dtype=torch.float32)
-            for rows in ((2, 8), (2, 8), ())
-        )
+        random, width = seeded_noise(), len(weight)
+        x, gate, weight = random(2, 8, width), random(2, 8, width), random(width)
         x[0] *= eps**0.5  # so that the epsilon's place shows
-        yield (
-            _gated(module, ops, key, x, gate, weight)
-            if op == "gated_rms_norm"
-            else _ungated(module, ops, key, x, weight)
-        )
+        yield _ungated(module, ops, key, x, weight) if op == "rms_norm" else _gated(module, ops, key, x, gate, weight)
 
 
 def _probe(module: nn.Module, weight: Tensor, *inputs: Tensor) -> Tensor:
@@ -63,26 +58,11 @@ def _is_same(got: Any, wanted: Tensor) -> bool:
 def _ungated(module: nn.Module, ops: Ops, eps_key: str, x: Tensor, weight: Tensor) -> Change:
     if len(inspect.signature(type(module).forward).parameters) != 2:
         raise Unpatchable("its forward takes more than one tensor")
-    eps, in_fp32, in_bf16 = (
-        getattr(module, eps_key),
-        _probe(module, weight, x),
-        _probe(module, weight.bfloat16(), x.bfloat16()),
-    )
-    variants = [
-        {"weight_offset": offset, "round_before_weight": twice} for offset, twice in product((0.0, 1.0), (False, True))
-    ]
-    if not (
-        variants := [
-            variant for variant in variants if _is_same(in_fp32, _REFERENCES.rms_norm(x, weight, eps, **variant))
-        ]
-    ):
+    ours = partial(_REFERENCES.rms_norm, eps=getattr(module, eps_key))
+    in_fp32, in_bf16 = _probe(module, weight, x), _probe(module, weight.bfloat16(), x.bfloat16())
+    if not (fitting := [variant for variant in _VARIANTS if _is_same(in_fp32, ours(x, weight, **variant))]):
         raise Unpatchable("it does not compute x / sqrt(mean(x^2) + eps) times its weight, or 1 + its weight")
-    variant = max(
-        variants,
-        key=lambda variant: int(
-            (in_bf16 == _REFERENCES.rms_norm(x.bfloat16(), weight.bfloat16(), eps, **variant)).sum()
-        ),
-    )
+    variant = max(fitting, key=lambda one: int((in_bf16 == ours(x.bfloat16(), weight.bfloat16(), **one)).sum()))
     upcasts = not isinstance(module, nn.RMSNorm) and _probe(module, weight, x.bfloat16()).dtype == torch.float32
 
     def forward(self: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:

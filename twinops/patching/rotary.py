@@ -8,15 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from twinops.errors import UsageError
-from twinops.models.video.attention import VideoAttention
 from twinops.ops import Ops, rotary_tables
 from twinops.patching import delta_rule
-from twinops.patching.changes import Change, Unpatchable, computes_the_same, globals_read, rebound, with_forward
+from twinops.patching.changes import (
+    Change,
+    Unpatchable,
+    computes_the_same,
+    globals_read,
+    rebound,
+    seeded_noise,
+    with_forward,
+)
 
 _ROTATE = "apply_rotary_pos_emb"
 
 
-def changes(module: nn.Module, ops: Ops, _attention: VideoAttention, wanted: Collection[str]) -> Iterator[Change]:
+def changes(module: nn.Module, ops: Ops, wanted: Collection[str]) -> Iterator[Change]:
     if "rotary" in wanted and (own := globals_read(type(module).forward).get(_ROTATE)) is not None:
         if delta_rule.is_mixer(module):
             raise Unpatchable("it keeps its own rotary embedding beside its scan")
@@ -56,7 +63,7 @@ def _require_llama_rotary(own: Callable[..., Any]) -> None:
     """Decline unless `own` computes Llama's rotary. Some models of the same code pair other channels."""
     names = list(inspect.signature(own).parameters)
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):
-        q, k = torch.randn(2, 1, 3, 5, 8, generator=torch.Generator().manual_seed(0), dtype=torch.float32)
+        q, k = seeded_noise()(2, 1, 3, 5, 8)
         cos, sin = (table.repeat(1, 1, 2) for table in rotary_tables(torch.arange(5), 8))
         same = computes_the_same(own, _rotation(Ops(), names), q, k, cos, sin)
     if [name for name in names if name != "position_ids"] != ["q", "k", "cos", "sin", "unsqueeze_dim"] or not same:

@@ -13,8 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from twinops._compat import has_hooks
-from twinops.parity.guard.step import UNHOOKED
-from twinops.patching.changes import Change, WithMembers, computes_the_same, receivers, syntax_of, with_forward
+from twinops.ops import UNHOOKED
+from twinops.patching.changes import (
+    Change,
+    WithMembers,
+    computes_the_same,
+    receivers,
+    seeded_noise,
+    syntax_of,
+    with_forward,
+)
 from twinops.reference.kimi_delta_attention import log_decay
 
 GATE_KEYWORD = "twinops_gate"  # the layer passes it on to the scan, with the op's keywords in it
@@ -58,7 +66,7 @@ def _bounds(gate: Any) -> list[float | None]:
     """Return each `lower_bound` with which the op's gate, after the module's children in order, is the module."""
     if {name for name, _ in gate.named_parameters(recurse=False)} != {"A_log", "dt_bias"} or gate.dt_bias.ndim != 1:
         return []
-    random = partial(torch.randn, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+    random = seeded_noise()
     # The weights may be on any device, or sharded. Each projection gets a stand-in that shows its place in the order.
     children = {name: partial(torch.add, random(1), alpha=2) for name, _ in gate.named_children()}
     twin = WithMembers(gate, A_log=random(gate.A_log.shape), dt_bias=random(gate.dt_bias.shape), **children)

@@ -13,7 +13,7 @@ from twinops.ops import Ops
 from twinops.patching.changes import Change, Unpatchable, with_forward
 
 
-def changes(module: Any, ops: Ops, attention: VideoAttention, wanted: Collection[str]) -> Iterator[Change]:
+def changes(module: Any, ops: Ops, wanted: Collection[str], *, attention: VideoAttention) -> Iterator[Change]:
     kinds = {kind.__name__ for kind in type(module).__mro__}
     if kinds & {HUNYUAN, HUNYUAN15} and "frame_causal_attention" in wanted:
         for block in (module.encoder.mid_block, module.decoder.mid_block):
