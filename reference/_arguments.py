@@ -35,6 +35,11 @@ def check_floats(**tensors: Tensor | None) -> None:
             raise ValueError(f"{name} is on {x.device} and the other inputs on {device}: move it with .to()")
 
 
+def check_rows(x: Tensor) -> None:
+    if x.ndim == 0 or x.shape[-1] == 0:
+        raise ValueError(f"x must have shape [..., D] with D >= 1, got {list(x.shape)}")
+
+
 def check_integers(name: str, x: Tensor, like: Tensor) -> None:
     if x.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"{name} must be int32 or int64, got {x.dtype}")
@@ -76,8 +81,7 @@ def check_labels(labels: Tensor, vocabulary: int, ignore_index: int) -> None:
 
 def check_norm(x: Tensor, weight: Tensor | None, eps: float, **same_shape: Tensor) -> None:
     check_floats(x=x, weight=weight, **same_shape)
-    if x.ndim == 0 or x.shape[-1] == 0:
-        raise ValueError(f"x must have shape [..., D] with D >= 1, got {list(x.shape)}")
+    check_rows(x)
     check_shape("weight", weight, "[D]", x.shape[-1])
     for name, other in same_shape.items():
         check_shape(name, other, "of x", *x.shape)
@@ -173,8 +177,7 @@ def check_projections(x: Tensor, *weights: Tensor | None) -> list[Tensor]:
         raise ValueError("give two or more weights, from weight0 on and with no None between them")
     named = {f"weight{number}": weight for number, weight in enumerate(given)}
     check_floats(x=x, **named)
-    if x.ndim == 0 or x.shape[-1] == 0:
-        raise ValueError(f"x must have shape [..., D] with D >= 1, got {list(x.shape)}")
+    check_rows(x)
     for name, weight in named.items():
         check_shape(name, weight, "[outputs, D]", None, x.shape[-1])
     return given
@@ -182,8 +185,7 @@ def check_projections(x: Tensor, *weights: Tensor | None) -> list[Tensor]:
 
 def check_mlp(x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Tensor) -> None:
     check_floats(x=x, gate_weight=gate_weight, up_weight=up_weight, down_weight=down_weight)
-    if x.ndim == 0 or x.shape[-1] == 0:
-        raise ValueError(f"x must have shape [..., D] with D >= 1, got {list(x.shape)}")
+    check_rows(x)
     check_shape("gate_weight", gate_weight, "[H, D]", None, x.shape[-1])
     check_shape("up_weight", up_weight, "[H, D]", *gate_weight.shape)
     check_shape("down_weight", down_weight, "[N, H]", None, gate_weight.shape[0])
@@ -191,8 +193,7 @@ def check_mlp(x: Tensor, gate_weight: Tensor, up_weight: Tensor, down_weight: Te
 
 def check_gelu_mlp(x: Tensor, up_weight: Tensor, up_bias: Tensor, down_weight: Tensor, down_bias: Tensor) -> None:
     check_floats(x=x, up_weight=up_weight, up_bias=up_bias, down_weight=down_weight, down_bias=down_bias)
-    if x.ndim == 0 or x.shape[-1] == 0:
-        raise ValueError(f"x must have shape [..., D] with D >= 1, got {list(x.shape)}")
+    check_rows(x)
     check_shape("up_weight", up_weight, "[H, D]", None, x.shape[-1])
     check_shape("up_bias", up_bias, "[H]", up_weight.shape[0])
     check_shape("down_weight", down_weight, "[N, H]", None, up_weight.shape[0])

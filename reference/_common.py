@@ -45,11 +45,6 @@ Scan = Callable[..., tuple[Tensor, Tensor]]
 _STATE_ELEMENTS_KEPT = 2**27
 
 
-def sum_over_rows(function: Callable[..., Tensor], rows: int, *inputs: Tensor) -> Tensor:
-    """Return the sum of a scalar `function` over the slices of `map_over_rows`."""
-    return map_over_rows(lambda *piece: function(*piece)[None], rows, *inputs).sum()
-
-
 def map_over_rows(function: Callable[..., Tensor], rows: int, *inputs: Tensor) -> Tensor:
     """Concatenate `function` over slices of `rows` rows, recomputing each slice in the backward pass."""
     if inputs[0].shape[0] <= rows:

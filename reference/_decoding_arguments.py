@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from twinops.reference._arguments import check_floats, check_integers, check_shape
+from twinops.reference._arguments import check_floats, check_integers, check_rows, check_shape
 
 
 def _check_one_dtype(**tensors: Tensor) -> None:
@@ -20,8 +20,7 @@ def _check_groups(name: str, heads: int, key_heads: int, *sizes: int) -> None:
 
 def check_decode_linear(x: Tensor, weight: Tensor, bias: Tensor | None, swiglu: bool) -> None:
     check_floats(x=x, weight=weight, bias=bias)
-    if x.ndim == 0 or x.shape[-1] == 0:
-        raise ValueError(f"x must have shape [..., D] with D >= 1, got {list(x.shape)}")
+    check_rows(x)
     check_shape("weight", weight, "[N, D]", None, x.shape[-1])
     check_shape("bias", bias, "[N]", weight.shape[0])
     _check_one_dtype(x=x, weight=weight)

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from twinops.reference._arguments import check_cross_entropy, check_labels
-from twinops.reference._common import sum_over_rows, upcast, without_autocast
+from twinops.reference._common import map_over_rows, upcast, without_autocast
 from twinops.reference._types import type_checked
 
 _LOGITS_AT_ONCE = 2**26
@@ -24,7 +24,7 @@ def linear_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor, *, ignore_in
         with without_autocast(x):
             logits = torch.where(counted[:, None], x, 0) @ weight.T
         picked = logits.log_softmax(-1).gather(-1, torch.where(counted, labels, 0)[:, None]).squeeze(-1)
-        return torch.where(counted, -picked, 0).sum()
+        return torch.where(counted, -picked, 0).sum()[None]
 
     rows = max(1, _LOGITS_AT_ONCE // weight.shape[0])
-    return sum_over_rows(loss, rows, x.reshape(-1, x.shape[-1]), labels.reshape(-1).long())
+    return map_over_rows(loss, rows, x.reshape(-1, x.shape[-1]), labels.reshape(-1).long()).sum()

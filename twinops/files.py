@@ -101,12 +101,11 @@ def usual_mode(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path, partial: Path | None = None) -> Iterator[Path]:
+def replacing(path: Path) -> Iterator[Path]:
     """Yield a hidden file to write, which atomically replaces `path` on success."""
-    with exiting_cleanly(), ExitStack() as held:
-        # In a folder, since safetensors writes a temporary file of its own beside the one that it is given.
-        partial = partial or held.enter_context(_staging(path.parent, path.name)) / PARTIAL
-        held.callback(partial.unlink, missing_ok=True)
+    # In a folder, since safetensors writes a temporary file of its own beside the one that it is given.
+    with _staging(path.parent, path.name) as stage:
+        partial = stage / PARTIAL
         with usual_mode(partial):
             yield partial
         flush_to_disk(partial)

@@ -13,7 +13,6 @@ from twinops.parity.check.recorded import RecordedCall
 from twinops.parity.judge import probes
 from twinops.parity.judge.cases import Case, Initializer, OpSpec, Template, dtype_name, repeated, tensor_specs
 from twinops.parity.judge.fault_kinds import ALIASING, EMPTY, MAGNITUDE, MISCOMPILE, PRECISION, RACE, RAGGED, STRIDES
-from twinops.parity.specs import SPECS
 from twinops.parity.specs.common import memory_case
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -75,11 +74,6 @@ def _named_apart(cases: Sequence[Case]) -> Iterator[Case]:
     for case in cases:
         seen[case.name] += 1
         yield case if seen[case.name] == 1 else replace(case, name=f"{case.name} ({seen[case.name]})")
-
-
-def families(ops: Sequence[str], dtypes: Sequence[torch.dtype]) -> list[CaseFamily]:
-    """Return the families of some of twinops' own ops."""
-    return [family for op in ops for dtype in dtypes for family in families_of(SPECS[op], dtype)]
 
 
 def _at_shape(spec: OpSpec, dtype: torch.dtype, shape: tuple[int, ...]) -> list[Case]:

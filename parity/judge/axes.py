@@ -28,10 +28,6 @@ class Axis(NamedTuple):
 Axes = Callable[[Arguments], dict[str, Axis]]
 
 
-def no_axes(arguments: Arguments) -> dict[str, Axis]:
-    return {}
-
-
 def narrowed(x: Tensor, dim: int, start: int, stop: int) -> Tensor:
     """Return `x.narrow`, contiguous if `x` is: other strides could expose another fault than the one being shrunk."""
     part = x.narrow(dim, start, stop - start)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from twinops.parity.judge.axes import Axes, no_axes
+from twinops.parity.judge.axes import Axes
 
 if TYPE_CHECKING:
     from twinops.parity.judge.trial import Trial
@@ -94,7 +94,7 @@ class OpSpec:
     # For an op that makes a discrete choice: moves a trial's inputs away from ties, and fixes the reference's choice.
     settle: Probe | None = None
     # The axes along which a failing call is shrunk.
-    axes: Axes = no_axes
+    axes: Axes = lambda arguments: {}
     # A call with no optional keyword, from a dtype and the sizes of `--shape`. Raises ValueError if they do not fit.
     shaped: Callable[[torch.dtype, tuple[int, ...]], Template] | None = None
     # Arguments that the op rounds to the call's coarsest dtype. On a model's data, that error does not average out.

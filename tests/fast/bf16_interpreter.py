@@ -18,12 +18,12 @@ from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from tests.fast.gluon_emulator import emulate_gluon
 from tests.fast.interpreter import keep_broadcast_masks_bool, patch_once_for_each_launch
+from tests.parity.cases import families
 from twinops import fast
 from twinops.fast import op
 from twinops.fast.builds import recording_builds
 from twinops.fast.common import configs
 from twinops.parity import SPECS, judge
-from twinops.parity.check.plan import families
 
 original_cast, original_binary_op = InterpreterBuilder.cast_impl, InterpreterBuilder.binary_op
 

@@ -4,11 +4,11 @@ import re
 
 import torch
 
+from tests.parity.cases import families
 from twinops import fast
 from twinops.devices import pick_device
 from twinops.fast.op import OPS
 from twinops.parity import SPECS
-from twinops.parity.check.plan import families
 from twinops.parity.judge.trial import Trial
 
 RAGGED = "(tokens in no segment|text of every length|64 and 16 keys|blocks of 100|short tiles|in two slices"

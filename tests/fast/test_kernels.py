@@ -26,12 +26,12 @@ from tests.fast.interpreter import (
     patch_once_for_each_launch,
     require_triton,
 )
+from tests.parity.cases import families
 from twinops import fast
 from twinops.fast.backends import INTERPRETING
 from twinops.fast.delta_rule import _chunks as chunks
 from twinops.fast.op import OPS
 from twinops.parity import SPECS, Case, TensorSpec, judge
-from twinops.parity.check.plan import families
 from twinops.parity.judge.fault_kinds import FaultKind
 from twinops.reference._common import segment_positions
 

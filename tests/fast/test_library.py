@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.parity.cases import families
 from twinops import fast, reference
 from twinops.parity import SPECS
-from twinops.parity.check.plan import families
 from twinops.parity.judge.trial import Trial
 
 BACKENDS = [

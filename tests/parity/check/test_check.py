@@ -13,10 +13,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.parity.cases import families
 from twinops import fast, reference
 from twinops.errors import UsageError
 from twinops.parity import SPECS, Case, FaultKind, Report, Verdict, assert_parity, check, op_spec, register
-from twinops.parity.check.plan import families
 from twinops.parity.judge.axes import shrink
 from twinops.parity.judge.fault_kinds import kind_names
 from twinops.parity.judge.outside import Adapter

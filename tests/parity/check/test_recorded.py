@@ -13,6 +13,7 @@ import pytest
 import torch
 from torch.nn.functional import rms_norm, scaled_dot_product_attention
 
+from tests.parity.cases import families
 from tests.parity.guard import libraries
 from tests.parity.guard.libraries import CPU, Recorder, tapped
 from tests.parity.guard.test_foreign import both_passes, leaf, scan_as_flas_layer_calls_it, sparse_call
@@ -62,7 +63,7 @@ def test_each_distinct_call_is_recorded_once_over_several_passes(tmp_path):
 @pytest.mark.parametrize("op", SPECS)
 def test_any_call_comes_back_from_a_file_and_from_a_certificate_as_cases(op, tmp_path):
     spec = SPECS[op]
-    for family in plan.families([op], [torch.bfloat16]):
+    for family in families([op], [torch.bfloat16]):
         case = next((case for case in family.cases if not plan.is_empty(case) and not case.needs_gpu), None)
         if case is None or family.name == "large":
             continue

@@ -9,10 +9,11 @@ from collections import Counter
 import pytest
 import torch
 
+from tests.parity.cases import families
 from twinops.fast.common import configs as launch
 from twinops.fast.op import OPS
 from twinops.parity import SPECS
-from twinops.parity.check.plan import DTYPES, families
+from twinops.parity.check.plan import DTYPES
 from twinops.parity.check.subject import Subject
 from twinops.parity.judge.fault_kinds import EMPTY, GATE_VALUES, LEAK, MAGNITUDE, MISCOMPILE, PRECISION, FaultKind
 from twinops.parity.judge.trial import TrialOptions

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
+from tests.parity.cases import families
 from twinops import fast
 from twinops.parity import SPECS
-from twinops.parity.check.plan import families
 from twinops.parity.guard.capture import Capture
 from twinops.parity.judge.trial import Trial
 

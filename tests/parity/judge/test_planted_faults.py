@@ -11,9 +11,9 @@ from benchmarks.checker.attention_faults import flash
 from benchmarks.checker.faults import FAULTS, allclose_rejects, failures
 from benchmarks.checker.scan_faults import dg_a_little_off, forgets_old_chunks
 from benchmarks.checker.sound import ANYWHERE
+from tests.parity.cases import families
 from twinops import fast, reference
 from twinops.parity import SPECS, Case, FaultKind, TensorSpec, check, judge
-from twinops.parity.check.plan import families
 
 CPU, good = torch.device("cpu"), fast.uncompiled
 # The faults in the scan and in attention take seconds each, so all but one are left to the slow sweep.

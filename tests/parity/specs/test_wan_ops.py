@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn.functional import gelu, linear
 
+from tests.parity.cases import families
 from twinops import reference
 from twinops.parity import SPECS, judge
-from twinops.parity.check.plan import families
 
 
 def first_samples_scale(x, scale, shift, **rest):
