@@ -264,6 +264,7 @@ def _command(subject: Subject, options: Options, step: Step | None, cuts: Cuts) 
         "from": options.folder,
         "case": options.case if step is None else step.case.name,
         "cut": format_cuts(cuts),
+        "dtypes": tuple(map(dtype_name, options.dtypes)) if step is None else (),  # a case's name has its own
         "shape": options.shape,
         "seed": options.seed,
         "device": subject.device.type,
@@ -280,5 +281,6 @@ def _command(subject: Subject, options: Options, step: Step | None, cuts: Cuts) 
     words += ["--impl", str(source)] if source else ["--form", subject.form] * (subject.form != "fast")
     for key, value in settings.items():
         text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
-        words += [f"--{key}"] if value is True else [f"--{key}", text]
+        flag = "--dtype" if key == "dtypes" else f"--{key}"
+        words += [flag] if value is True else [flag, text]
     return shlex.join(words)

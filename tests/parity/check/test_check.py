@@ -42,6 +42,12 @@ def dies(x, w):
         pass
     return sound(x, w)
 
+calls = []
+
+def wrong_at_first_in_fp16(x, w):
+    calls.append(x.dtype)
+    return sound(x, w) * (2 if calls == [torch.float16] else 1)
+
 def declines(x, w):
     raise NotImplementedError("only on Tuesdays")
 
@@ -121,6 +127,19 @@ assert "in holds_the_gil" in dump
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("kernels")
+def test_the_command_for_a_failure_that_passes_alone_keeps_the_dtypes(twinops):
+    source, options = "my_kernels.py:wrong_at_first_in_fp16", {"dtypes": "fp16", "case": "scale 16", "isolate": False}
+    (failure,) = check("rms_norm", source, **options).failures
+    assert "it passes by itself" in failure.reason
+    module = sys.modules["my_kernels"]
+    module.calls.clear()
+    assert twinops(*shlex.split(failure.command)[1:], "--in-process").status == 1
+    module.calls.clear()
+    (failure,) = check("rms_norm", lambda x, w: module.wrong_at_first_in_fp16(x, w), **options).failures
+    assert "dtypes=('fp16',)" in failure.command
+
+
 def test_the_stack_of_a_hang_is_always_whole():
     """Hang 151 times, since faulthandler's watchdog alone crashes on a changing frame once in about a hundred."""
     subprocess.run([sys.executable, "-c", HANGS], check=True)
