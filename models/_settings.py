@@ -6,7 +6,7 @@ completes the error "KEY must be ..., not VALUE":
     dropout: Annotated[float, Field(ge=0, lt=1, description="at least 0 and below 1")] = 0.1
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cache
 from typing import Annotated, Any, ClassVar, get_args, get_origin, get_type_hints
@@ -14,7 +14,7 @@ from typing import Annotated, Any, ClassVar, get_args, get_origin, get_type_hint
 from pydantic import Field, PlainValidator, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
-from twinops.errors import UsageError
+from twinops.errors import UsageError, require_known
 
 MAX_SIZE, MAX_LAYERS = 2**24, 1024
 
@@ -124,6 +124,12 @@ def as_tuples(value: Any) -> Any:
 def require(holds: bool, message: str) -> None:
     if not holds:
         raise UsageError(message)
+
+
+def require_fields(kind: str, keys: Iterable[object], config_type: Any) -> None:
+    """Refuse a key that names no field of the config."""
+    for key in keys:
+        require_known(kind, str(key), [field.name for field in fields(config_type)])
 
 
 def require_integer(name: str, value: Any, least: int = 1, most: int = MAX_SIZE) -> None:

@@ -33,7 +33,7 @@ FORMAT_VERSION = 1
 
 _VERSION_KEY = "twinops_format"
 # The file that transformers runs under `trust_remote_code=True`. It only imports twinops.
-MODULE = "modeling_twinops"
+_REMOTE_CODE = "modeling_twinops"
 
 
 def load(folder: str | Path, ops: Ops | None = None, *, attention: VideoAttention | None = None) -> Any:
@@ -135,18 +135,13 @@ def _write_config(model: LanguageModel, folder: Path) -> None:
 
 def mark_folder(folder: Path, model_type: str) -> dict[str, Any]:
     """Write a language model's remote code, and return the keys that twinops adds to its config.json."""
-    return {"auto_map": write_remote_code(folder, model_type), _VERSION_KEY: FORMAT_VERSION}
+    names = class_names(model_type)
+    code = f"from twinops.integrations.transformers import {', '.join(names.values())}\n"
+    write_atomically(folder / f"{_REMOTE_CODE}.py", f'"""This model runs on the twinops package."""\n\n{code}')
+    return {"auto_map": {auto: f"{_REMOTE_CODE}.{name}" for auto, name in names.items()}, _VERSION_KEY: FORMAT_VERSION}
 
 
 def class_names(model_type: str) -> dict[str, str]:
     """Return the names of a model's transformers classes, by their auto class. For Gated DeltaNet they are fla's."""
     name = language_model_class(model_type).__name__
     return {"AutoConfig": f"{name}Config", "AutoModel": f"{name}Model", "AutoModelForCausalLM": f"{name}ForCausalLM"}
-
-
-def write_remote_code(folder: Path, model_type: str) -> dict[str, str]:
-    """Write the file, and return the `auto_map` that points to it."""
-    names = class_names(model_type)
-    code = f"from twinops.integrations.transformers import {', '.join(names.values())}\n"
-    write_atomically(folder / f"{MODULE}.py", f'"""This model runs on the twinops package."""\n\n{code}')
-    return {auto: f"{MODULE}.{name}" for auto, name in names.items()}

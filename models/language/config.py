@@ -7,8 +7,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field
 
-from twinops.errors import require_known
-from twinops.models._settings import Dim, Flag, Real, Settings, as_tuples, require, whole
+from twinops.models._settings import Dim, Flag, Real, Settings, as_tuples, require, require_fields, whole
 
 Index = Annotated[int, whole(0)]
 
@@ -56,9 +55,8 @@ class LanguageConfig(Settings):
     __dataclass_fields__: ClassVar[dict[str, Any]]
     model_type: ClassVar[str]
     _architecture: ClassVar[str]  # fla's class
-    _fixed: ClassVar[
-        Mapping[str, Any]
-    ] = {}  # keys that would change the model, with the only value that is implemented
+    # Keys that would change the model, with the only value that is implemented.
+    _fixed: ClassVar[Mapping[str, Any]] = {}
 
     hidden_size: int
     num_hidden_layers: int
@@ -84,14 +82,11 @@ class LanguageConfig(Settings):
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> Self:
         """Parse fla's config.json, old keys included. An unknown key or an unimplemented feature is an error."""
-        names = [field.name for field in fields(cls)]
-        for key in settings:
-            if not cls._is_foreign(key):
-                require_known("model setting", key, names)
+        require_fields("model setting", (key for key in settings if not cls._is_foreign(key)), cls)
         model_type = settings.get("model_type", cls.model_type)
         require(model_type == cls.model_type, f"model_type must be {cls.model_type!r}, not {model_type!r}")
         cls._require_implemented(settings)
-        return cls(**{key: value for key, value in settings.items() if key in names})
+        return cls(**{field.name: settings[field.name] for field in fields(cls) if field.name in settings})
 
     @classmethod
     def _is_foreign(cls, key: str) -> bool:
@@ -194,8 +189,7 @@ def _parse_attention(attn: Any) -> tuple[AttentionConfig, ...] | None:
     for group in attn if isinstance(attn, list | tuple) else [attn]:
         if not isinstance(group, AttentionConfig):
             require(isinstance(group, Mapping), f"attn must be a table or a list of tables, not {group!r}")
-            for key in group:
-                require_known("attn setting", str(key), [field.name for field in fields(AttentionConfig)])
+            require_fields("attn setting", group, AttentionConfig)
             require("layers" in group and "num_heads" in group, "attn needs both layers and num_heads")
             group = AttentionConfig(**group)
         groups.append(group)

@@ -1,7 +1,7 @@
 """The self-attention of a video transformer: its settings, and the call of the op that they choose."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from math import prod
 from typing import Annotated, Any
 
@@ -9,8 +9,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from twinops.errors import require_known
-from twinops.models._settings import Real, Settings, as_tuples, one_of, require
+from twinops.models._settings import Real, Settings, as_tuples, one_of, require, require_fields
 from twinops.models.groups import ALONE, Group
 from twinops.ops import Ops
 
@@ -51,8 +50,7 @@ class VideoAttention(Settings, section="attention"):
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> "VideoAttention":
-        for key in settings:
-            require_known("attention setting", key, [field.name for field in fields(cls)])
+        require_fields("attention setting", settings, cls)
         return cls(**settings)
 
     def to_dict(self) -> dict[str, Any]:

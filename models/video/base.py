@@ -1,7 +1,7 @@
 """What the video transformers share: base classes with diffusers' names, embeddings and small layers."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from math import gcd, prod
 from typing import Any, ClassVar, Self
 
@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from twinops.errors import require_known
-from twinops.models._settings import Dim, Settings, as_tuples, require
+from twinops.models._settings import Dim, Settings, as_tuples, require, require_fields
 from twinops.models.groups import ALONE, Group
 from twinops.models.layers import upcast
 from twinops.models.video.attention import Grid, VideoAttention
@@ -38,8 +37,7 @@ class TransformerConfig(Settings):
     def from_dict(cls, settings: Mapping[str, Any]) -> Self:
         """Parse diffusers' config.json. An unknown key is an error."""
         given = {key: as_tuples(value) for key, value in settings.items() if not key.startswith("_")}
-        for key in given:
-            require_known("model setting", key, [field.name for field in fields(cls)])
+        require_fields("model setting", given, cls)
         if "out_channels" in given and given["out_channels"] is None:
             given["out_channels"] = given.get("in_channels", cls.__dataclass_fields__["in_channels"].default)
         return cls(**given)

@@ -1,15 +1,21 @@
 """The HunyuanVideo transformer, for text-to-video."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from twinops.models._settings import Dim, Flag, unsupported
 from twinops.models.video.attention import VideoAttention, VideoLayout
-from twinops.models.video.base import MLPEmbedder
-from twinops.models.video.joint import JointConfig, JointTransformer, OptionalDepth, SingleBlock, TimeEmbedder
+from twinops.models.video.joint import (
+    JointConfig,
+    JointTransformer,
+    OptionalDepth,
+    SingleBlock,
+    TimeEmbedder,
+    time_text_embedders,
+)
 from twinops.ops import Ops
 
 
@@ -37,10 +43,7 @@ class HunyuanTransformer(JointTransformer):
 
     def __init__(self, config: HunyuanConfig, ops: Ops, attention: VideoAttention | None = None) -> None:
         super().__init__(config, ops, attention)
-        pooled = MLPEmbedder(config.pooled_projection_dim, config.width, nn.SiLU())
-        self.time_text_embed: Any = nn.ModuleDict(
-            {"timestep_embedder": TimeEmbedder(config.width), "text_embedder": pooled}
-        )
+        self.time_text_embed = time_text_embedders(config.pooled_projection_dim, config.width)
         if config.guidance_embeds:
             self.time_text_embed["guidance_embedder"] = TimeEmbedder(config.width)
         singles = (SingleBlock(config, ops, self.attention) for _ in range(config.num_single_layers))

@@ -69,6 +69,12 @@ class TimeEmbedder(MLPEmbedder):
         return super().forward(timestep_features(x, _FREQUENCIES))
 
 
+def time_text_embedders(text_dim: int, width: int) -> Any:
+    """Return the embedders of the timestep and of pooled text, whose sum conditions the blocks."""
+    pooled = MLPEmbedder(text_dim, width, nn.SiLU())
+    return nn.ModuleDict({"timestep_embedder": TimeEmbedder(width), "text_embedder": pooled})
+
+
 class Modulation(nn.Module):
     """AdaLN's projection, from [B, width] to `count` shifts, scales and gates [B, 1, width] in fp32."""
 
@@ -111,10 +117,7 @@ class TokenRefiner(nn.Module):
 
     def __init__(self, config: JointConfig, ops: Ops) -> None:
         super().__init__()
-        pooled = MLPEmbedder(config.text_embed_dim, config.width, nn.SiLU())
-        self.time_text_embed: Any = nn.ModuleDict(
-            {"timestep_embedder": TimeEmbedder(config.width), "text_embedder": pooled}
-        )
+        self.time_text_embed = time_text_embedders(config.text_embed_dim, config.width)
         self.proj_in = nn.Linear(config.text_embed_dim, config.width)
         blocks = nn.ModuleList(_RefinerBlock(config, ops) for _ in range(config.num_refiner_layers))
         self.token_refiner: Any = nn.ModuleDict({"refiner_blocks": blocks})
