@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from tests.parity.cases import families
 from twinops import fast, reference
 from twinops.errors import UsageError
+from twinops.ops import REGISTERED
 from twinops.parity import SPECS, Case, FaultKind, Report, Verdict, assert_parity, check, op_spec, register
 from twinops.parity.judge.axes import shrink
 from twinops.parity.judge.fault_kinds import kind_names
@@ -66,6 +67,7 @@ def kernels(tmp_path):
     (tmp_path / "my_kernels.py").write_text(KERNELS)
     yield
     sys.modules.pop("my_kernels", None)
+    REGISTERED.pop("softplus", None)
 
 
 @pytest.fixture
