@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from tests.train.language.helpers import documents, parquet, sentencepiece_like, write_files
 from tests.train.parallel.ranks import command, succeed
 from twinops.errors import UsageError
-from twinops.train.language.data import Corpus, journal, open_corpus, open_tokenizer, preparing, readers
+from twinops.train.language.data import Corpus, open_corpus, open_tokenizer, preparing, readers
 from twinops.train.language.data import corpus as corpus_module
 from twinops.train.language.data import prepare as prepare_text
 
@@ -226,7 +226,7 @@ def test_the_text_and_the_folder_may_move(raw, out):
 def test_a_journal_of_another_kind_is_left_alone(raw, out, changes, message):
     prepare(raw, out, stop_after=5)
     header, _, rest = (path := out / "corpus.journal").read_bytes().partition(b"\n")
-    path.write_bytes(journal._line(json.loads(header) | changes) + rest)
+    path.write_bytes(preparing._line(json.loads(header) | changes) + rest)
     before = contents(out)
     with pytest.raises(UsageError, match=message):
         prepare(raw, out)
@@ -252,14 +252,14 @@ def test_a_second_prepare_leaves_the_first_alone(raw, out):
 
 def on_the_sixth_batch(act, set_value=setattr):
     """Act between a batch's ids and its line in the journal."""
-    append, batches = journal.Journal.append, iter(range(1, 100))
+    append, batches = preparing.Journal.append, iter(range(1, 100))
 
     def appending(self, batch):
         if next(batches) == 6:
             act()
         append(self, batch)
 
-    set_value(journal.Journal, "append", appending)
+    set_value(preparing.Journal, "append", appending)
 
 
 @pytest.mark.parametrize(("header", "said"), [(b"{", "going on after"), (b"?", "preparing the text again")])

@@ -16,8 +16,7 @@ from twinops.files import cache_folder
 from twinops.terminal import say
 from twinops.train.language.data import first_release
 from twinops.train.language.data.corpus import JOURNAL, TEXT_COLUMN, Corpus, is_prepared
-from twinops.train.language.data.journal import OtherWork
-from twinops.train.language.data.preparing import RawText, write_corpus
+from twinops.train.language.data.preparing import OtherWork, RawText, write_corpus
 from twinops.train.language.data.readers import READING_VERSION, Document, in_blocks
 from twinops.train.language.data.sources import differences, find_sources
 from twinops.train.language.data.tokenizer import StoredTokenizer, open_tokenizer

@@ -11,9 +11,8 @@ from twinops.extras import import_extra
 from twinops.files import find_path, read_text
 from twinops.train.video.fastvideo.conversion import Conversion, Imported
 from twinops.train.video.fastvideo.flags import Flags, is_entry_point, normal_name
-from twinops.train.video.fastvideo.legacy import LegacyConversion
+from twinops.train.video.fastvideo.legacy import LegacyConversion, PreprocessingConversion
 from twinops.train.video.fastvideo.modular import ModularConversion
-from twinops.train.video.fastvideo.preprocessing import PreprocessingConversion
 from twinops.train.video.fastvideo.script import BACKEND, MAX_BYTES, TRAINER, YAML, gap, read_command, unwrapped
 
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
