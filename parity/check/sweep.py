@@ -1,9 +1,14 @@
-"""Run a check's cases in worker processes, so that a crash or a hang fails one case and not the check."""
+"""Run a check's cases in other processes.
+
+In a worker, a crash or a hang fails one case and not the check. NVIDIA's compute-sanitizer sees stray accesses that
+change no result.
+"""
 
 import faulthandler
 import math
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -35,6 +40,7 @@ from twinops.parity.judge.trial import TrialOptions, cut_case
 from twinops.parity.judge.verdicts import Verdict
 from twinops.parity.registry import find_spec
 from twinops.parity.specs import SPECS
+from twinops.terminal import say
 
 HANG = "hang"
 # For one forward or backward pass. On a GPU, and in twinops' own ops, a first pass compiles.
@@ -44,6 +50,7 @@ _START = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import main; 
 _RESTART = "restart"
 _TIMEOUT = "Timeout"  # as faulthandler's watchdog begins its dump
 _SECONDS_TO_DUMP = 2.0
+_FOUND_ERRORS = 86  # no status that a check has
 
 
 @dataclass(frozen=True)
@@ -358,3 +365,20 @@ def main(connection_handle: int, stacks_handle: int) -> None:
                     sys.stdout.flush()
                     os._exit(0)
             connection.send(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+
+
+def run_sanitized(words: Sequence[str]) -> int:
+    """Run `twinops check` with these arguments under memcheck. Return its exit status, or 1 for a stray access."""
+    if (program := shutil.which("compute-sanitizer")) is None:
+        raise UsageError("--sanitize needs compute-sanitizer on the PATH: it comes with the CUDA toolkit")
+    # Libraries probe the driver with calls that fail, which are no faults.
+    flags = ["--tool=memcheck", f"--error-exitcode={_FOUND_ERRORS}", "--report-api-errors=no"]
+    command = [program, *flags, sys.executable, "-m", "twinops", "check", "--in-process", *words]
+    # In the caching allocator's large blocks, a stray access would look valid.
+    status = subprocess.run(command, env=os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}).returncode
+    if status == _FOUND_ERRORS:
+        say("fail: compute-sanitizer found errors, which it lists above")
+        return 1
+    if status not in (0, 1, 2):
+        raise RunError(f"compute-sanitizer ended with status {status} before the check did: see its output above")
+    return status

@@ -47,7 +47,7 @@ def check(
     from twinops.parity.check.api import Options, recorded_subjects, run_check, subject_for
     from twinops.parity.check.plan import DTYPES
     from twinops.parity.check.report import safe_text
-    from twinops.parity.check.sanitize import run_sanitized
+    from twinops.parity.check.sweep import run_sanitized
     from twinops.parity.judge.axes import parse_cuts
 
     names = list(dict.fromkeys(ops or SPECS))

@@ -16,7 +16,7 @@ from twinops import models
 from twinops.errors import UsageError
 from twinops.models import FrameCache, VideoAttention
 from twinops.models.video.folders import assemble
-from twinops.models.video.wan_decoder import StreamingDecoder
+from twinops.models.video.vae import StreamingDecoder
 from twinops.ops import Ops
 from twinops.parity import Gate
 from twinops.train.step import recomputing

@@ -16,7 +16,7 @@ from twinops.extras import import_extra
 from twinops.models import WanConfig
 from twinops.models.video import VIDEO_MODELS
 from twinops.models.video.single_file import original_layers
-from twinops.models.video.wan_decoder import StreamingDecoder
+from twinops.models.video.vae import StreamingDecoder
 from twinops.train.video.encoders import EncoderOptions, Encoders, LatentSpace, PipelineEncoders
 from twinops.train.video.families.base import Conditions, Family
 from twinops.train.video.table import FIRST_FRAME, IMAGE, LATENT, TEXT
