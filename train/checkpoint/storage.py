@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from twinops import __version__
-from twinops.errors import UsageError
+from twinops.errors import UsageError, require_version
 from twinops.files import read_text, write_atomically
 
 FORMAT_VERSION = 1
@@ -17,10 +17,7 @@ _MAX_BYTES = 2**28  # prepared.json lists every clip that was skipped
 def require_known_format(path: Path, version: object, newest: int = FORMAT_VERSION) -> None:
     if type(version) is not int or version < 1:
         raise UsageError(f"{path} is damaged: its format_version is {version!r}")
-    if version > newest:
-        raise UsageError(
-            f"{path} has format version {version}, and twinops {__version__} reads up to {newest}: upgrade twinops"
-        )
+    require_version(path, version, newest)
 
 
 def write_record(path: Path, record: Mapping[str, Any]) -> None:
