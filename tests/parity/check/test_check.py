@@ -128,7 +128,6 @@ assert "in holds_the_gil" in dump
 """
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("kernels")
 def test_the_command_for_a_failure_that_passes_alone_keeps_the_dtypes(twinops):
     source, options = "my_kernels.py:wrong_at_first_in_fp16", {"dtypes": "fp16", "case": "scale 16", "isolate": False}
@@ -142,6 +141,7 @@ def test_the_command_for_a_failure_that_passes_alone_keeps_the_dtypes(twinops):
     assert "dtypes=('fp16',)" in failure.command
 
 
+@pytest.mark.slow
 def test_the_stack_of_a_hang_is_always_whole():
     """Hang 151 times, since faulthandler's watchdog alone crashes on a changing frame once in about a hundred."""
     subprocess.run([sys.executable, "-c", HANGS], check=True)
