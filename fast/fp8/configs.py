@@ -11,4 +11,4 @@ class CastConfig(NamedTuple):
     cast: Tile
 
 
-TABLE = {CONSERVATIVE: CastConfig(Tile(4, 512, 2, 3), 16, Tile(64, 128, 8))}
+TABLE = {CONSERVATIVE: CastConfig(Tile(4, 256, 1, 3), 16, Tile(64, 128, 8))}

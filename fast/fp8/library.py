@@ -12,39 +12,41 @@ from torch import Tensor
 
 from twinops._compat import scaled_mm
 from twinops.fast.backends import TRITON, running
-from twinops.fast.common.dispatch import custom_op
-from twinops.fast.common.library import as_outputs
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 class Cast(NamedTuple):
-    """Values [R, C] in FP8. What was not asked for is empty."""
+    """Values [R, C] in FP8."""
 
     data: Tensor
-    transposed: Tensor  # [C, R], padded with zeros to a multiple of 16
     scale: Tensor  # by which the data are multiplied to give the values
-    sums: Tensor  # of the values over the rows, before rounding
+    transposed: Any = None  # [C, R], padded with zeros to a multiple of 16
+    sums: Any = None  # of the values over the rows, before rounding. A gradient that is transposed has them
 
 
-@custom_op("fp8_cast")
-def _cast(x: Tensor | None, up: Tensor | None, is_gradient: bool, transposed: bool, sums: bool) -> list[Tensor]:
-    """Return the `Cast` of x, or of gelu(up), or of x * gelu'(up)."""
+def _launch(x: Tensor | None, up: Tensor | None, is_gradient: bool, transposed: bool) -> list[Tensor]:
     with running(TRITON, "fp8", like := _either(x, up)) as module:
-        return as_outputs(like, *module.cast(like, x, up, GRADIENTS if is_gradient else VALUES, transposed, sums))
+        return module.cast(like, x, up, GRADIENTS if is_gradient else VALUES, transposed, transposed and is_gradient)
 
 
-@_cast.register_fake
-def _allocate(x: Tensor | None, up: Tensor | None, is_gradient: bool, transposed: bool, sums: bool) -> list[Tensor]:
+def _allocate(x: Tensor | None, up: Tensor | None, is_gradient: bool, transposed: bool) -> list[Tensor]:
     like, dtype = _either(x, up), GRADIENTS if is_gradient else VALUES
     rows, width = like.shape
-    return as_outputs(
-        like,
-        like.new_empty(rows, width, dtype=dtype),
-        like.new_empty(width, (rows + 15) // 16 * 16, dtype=dtype) if transposed else None,
-        like.new_empty((), dtype=torch.float32),
-        like.new_empty(width, dtype=torch.float32) if sums else None,
-    )
+    shapes = (rows, width), (), (width, (rows + 15) // 16 * 16), (width,)
+    fields = [like.new_empty(shape, dtype=(dtype, torch.float32)[n % 2]) for n, shape in enumerate(shapes)]
+    return fields[: 3 + is_gradient if transposed else 2]
+
+
+# Not a `custom_op`, whose wrappers take longer than the launches: a block makes some thirty casts.
+torch.library.define("twinops::fp8_cast", "(Tensor? x, Tensor? up, bool is_gradient, bool transposed) -> Tensor[]")
+torch.library.impl("twinops::fp8_cast", "default", _launch)
+torch.library.register_fake("twinops::fp8_cast", _allocate)
+
+
+def _cast(x: Tensor | None, up: Tensor | None = None, *, is_gradient: bool = False, transposed: bool) -> Cast:
+    """Cast x, or gelu(up), or x * gelu'(up)."""
+    return Cast(*torch.ops.twinops.fp8_cast.default(x, up, is_gradient, transposed))
 
 
 def _either(x: Tensor | None, up: Tensor | None) -> Tensor:
@@ -55,7 +57,7 @@ def _either(x: Tensor | None, up: Tensor | None) -> Tensor:
 
 def _forward(x: Cast, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, keeps: bool) -> list[Tensor]:
     """Return x @ weight.T + bias, and then what `_backward` takes of the operands."""
-    w = Cast(*_cast(weight, None, False, keeps, False))
+    w = _cast(weight, transposed=keeps)
     bias = None if bias is None else bias.to(dtype)
     is_late = dtype == torch.float32  # cuBLASLt adds no bias to that
     y = scaled_mm(x.data, w.data.T, x.scale, w.scale, None if is_late else bias, None, dtype, True)
@@ -65,7 +67,7 @@ def _forward(x: Cast, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, k
 def _backward(dy: Tensor, up: Tensor | None, saved: Sequence[Tensor], wanted: Sequence[bool], trains: bool) -> Any:
     """Return those that are `wanted` of (dx, dweight, dbias). With `up`, dy is the gradient of its GELU."""
     x_transposed, x_scale, w_transposed, w_scale = saved
-    d = Cast(*_cast(dy, up, True, trains, trains))
+    d = _cast(dy, up, is_gradient=True, transposed=trains)
     return (
         scaled_mm(d.data, w_transposed.T, d.scale, w_scale, None, None, dy.dtype) if wanted[0] else None,
         scaled_mm(d.transposed, x_transposed.T, d.scale, x_scale, None, None, torch.float32) if wanted[1] else None,
@@ -76,10 +78,10 @@ def _backward(dy: Tensor, up: Tensor | None, saved: Sequence[Tensor], wanted: Se
 def _run(gelu: bool, keeps: bool, trains: bool, x: Tensor, *parameters: Any) -> tuple[tuple[Tensor, ...], list[Tensor]]:
     """Return the outputs, and four tensors of each layer for the backward. An MLP's `up` comes after those."""
     ys: list[Tensor] = []
-    operand, saved = Cast(*_cast(x, None, False, trains, False)), []
+    operand, saved = _cast(x, transposed=trains), []
     for at in range(0, len(parameters), 2):
         if gelu and at:
-            operand = Cast(*_cast(None, ys[0], False, trains, False))
+            operand = _cast(None, ys[0], transposed=trains)
         y, *kept = _forward(operand, parameters[at], parameters[at + 1], x.dtype, keeps)
         ys.append(y)
         saved += kept

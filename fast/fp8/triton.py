@@ -115,8 +115,8 @@ def _fp8_cast(
 
 def cast(
     like: Tensor, x: Tensor | None, up: Tensor | None, dtype: torch.dtype, transposed: bool, sums: bool
-) -> tuple[Tensor | None, ...]:
-    """Return the fields of a `Cast`. `like` is x or up."""
+) -> list[Tensor]:
+    """Return those fields of a `Cast` that are asked for. `like` is x or up."""
     (rows, width), config = like.shape, for_device(TABLE, like.device)
     x, up, amax = aligned_or_none(x), aligned_or_none(up), like.new_zeros((), dtype=torch.int32)
     tile, steps = config.amax, config.amax_steps
@@ -133,4 +133,5 @@ def cast(
         x, up, amax, data, data_t, inverse_scale, rows, MOST=torch.finfo(dtype).max, WIDTH=width, ROWS=tile.rows,
         COLUMNS=tile.columns, num_warps=tile.warps,
     )  # fmt: skip
-    return data, data_t, inverse_scale, None if partial is None else sum_partials(partial, torch.float32)
+    total = None if partial is None else sum_partials(partial, torch.float32)
+    return [one for one in (data, inverse_scale, data_t, total) if one is not None]

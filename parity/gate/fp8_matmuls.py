@@ -199,7 +199,7 @@ def _cast_scores(cast: Cast, x: Any, up: Any) -> Iterator[Score]:
     """Score a cast. An element's error is how much further it is from the truth than the nearest FP8 number."""
     what = "a cast" if up is None else "GELU's cast" if x is None else "the cast of GELU's gradient"
     dtype, scale, largest, sums = cast.data.dtype, cast.scale.double(), [], []
-    layouts = {"data": cast.data} | ({"transposed data": cast.transposed.T} if cast.transposed.numel() else {})
+    layouts = {"data": cast.data} | ({} if cast.transposed is None else {"transposed data": cast.transposed.T})
     for first in range(0, len(cast.data), _ROWS):
         rows = slice(first, first + _ROWS)
         exact = _exact_values(*(None if one is None else one[rows].double() for one in (x, up)))
@@ -211,7 +211,7 @@ def _cast_scores(cast: Cast, x: Any, up: Any) -> Iterator[Score]:
             excess = (found[rows].double() - truth).abs() - (nearest - truth).abs()
             yield _score(f"the {name} of {what}", truth + excess, truth, _CAST_UNIT)
     yield _score(f"the scale of {what}", scale, torch.stack(largest).max() / torch.finfo(dtype).max, _CAST_UNIT)
-    if cast.sums.numel():
+    if cast.sums is not None:
         yield _score(f"the sums of {what}", cast.sums, torch.stack(sums).sum(0), _CAST_UNIT)
 
 

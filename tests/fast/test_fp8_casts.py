@@ -52,8 +52,8 @@ def torchao_cast(like, x, up, dtype, transposed, sums):
     else:
         values = torch.ops.aten.gelu_backward(x.float(), up.float(), approximate="tanh")
     scale = tensor_to_scale(values, dtype)
-    data = to_fp8_saturated(pad(values, (0, 0, 0, -len(like) % 16)) * scale, dtype)
-    return data[: len(like)], data.T if transposed else None, scale.reciprocal(), values.sum(0) if sums else None
+    data = to_fp8_saturated(pad(values, (0, 0, 0, -len(like) % 16)) * scale, dtype).contiguous()
+    return [data[: len(like)], scale.reciprocal(), *[data.T.contiguous()] * transposed, *[values.sum(0)] * sums]
 
 
 def cast(x, dtype):
@@ -79,7 +79,7 @@ def test_kernels_give_torchaos_bits(stored, rows, width, dtype, exponent):
 def test_kernels_keep_zeros_and_spread_what_is_not_finite(value):
     x = torch.zeros(70, 80, device=DEVICE, dtype=DTYPE)
     x[69, 3] = value
-    data, _, scale, _ = cast(x, VALUES)
+    data, scale, *_ = cast(x, VALUES)
     assert (data.float() * scale).isnan().all() if value else not (data.float() * scale).any()
 
 

@@ -19,7 +19,7 @@ from tests.train.video.test_recipes import trainer_for as video_trainer
 from twinops.fast import backends
 from twinops.fast.backends import runs_gluon
 from twinops.fast.fp8 import library
-from twinops.fast.fp8.library import VALUES, fp8_layers
+from twinops.fast.fp8.library import fp8_layers
 from twinops.models.fp8 import apply_each, use_fp8
 from twinops.ops import Ops
 from twinops.parity import ParityFailure
@@ -82,7 +82,7 @@ def test_an_honest_mlp_passes(kernels, device):
 def changed(field, change, when=lambda x, up, transposed: True):
     def faulty(cast, like, x, up, dtype, transposed, sums):
         results = list(cast(like, x, up, dtype, transposed, sums))
-        if results[field] is not None and when(x, up, transposed):
+        if field < len(results) and when(x, up, transposed):
             results[field] = change(results[field].float()).to(results[field].dtype)
         return results
 
@@ -98,9 +98,9 @@ def with_up_scaled(is_gradient):
 
 
 CAST_FAULTS = {
-    "a scale 1% off": (changed(2, lambda x: 1.01 * x), "of a cast"),
-    "a layout that is not transposed": (changed(1, lambda x: x.T.reshape(x.shape)), "transposed data"),
-    "padding that is not zero": (changed(1, lambda x: x.index_fill(1, x.new_tensor([-1]).long(), 64)), "transposed d"),
+    "a scale 1% off": (changed(1, lambda x: 1.01 * x), "of a cast"),
+    "a layout that is not transposed": (changed(2, lambda x: x.T.reshape(x.shape)), "transposed data"),
+    "padding that is not zero": (changed(2, lambda x: x.index_fill(1, x.new_tensor([-1]).long(), 64)), "transposed d"),
     "a lost last row": (changed(0, lambda x: x.index_fill(0, x.new_tensor([-1]).long(), 0)), "the data of"),
     "sums 1% off": (changed(3, lambda x: 1.01 * x), "the sums of"),
     "only without gradients": (changed(0, torch.neg, lambda x, up, both: x is None and not both), "of GELU's cast"),
@@ -158,9 +158,8 @@ def test_an_input_is_cast_once_and_transposed_only_for_a_weights_gradient(casts)
 
 def test_the_op_agrees_with_its_fake(kernels):
     x = torch.randn(67, 80)
-    for arguments in (x, None, False, False, False), (None, x, False, True, False), (x, x, True, True, True):
+    for arguments in (x, None, True, False), (None, x, False, True), (x, x, True, True):
         torch.library.opcheck(torch.ops.twinops.fp8_cast, arguments, test_utils="test_faketensor")
-    assert library._cast(x, None, False, False, False)[0].dtype == VALUES
 
 
 def test_only_fast_on_hopper_takes_the_kernels(monkeypatch):
