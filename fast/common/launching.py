@@ -48,9 +48,8 @@ class Kernel:
                 launch_compiled(found[0], grid, device, values)
                 return report_build(found[1])
         # Left out, fusion follows Triton's version and TRITON_DEFAULT_FP_FUSION. The kernels were tuned with it.
-        compiled = self.function.run(
-            *arguments, grid=grid, warmup=_ahead.builds is not None, enable_fp_fusion=True, **options
-        )
+        settings = {"enable_fp_fusion": True, **options}
+        compiled = self.function.run(*arguments, grid=grid, warmup=_ahead.builds is not None, **settings)
         if _ahead.builds is not None:
             _ahead.builds[id(compiled)] = compiled
         elif compiled is None:

@@ -221,6 +221,8 @@ def delta_rule(
     tile, taps = for_device(TABLE, q.device).state, 1 if conv_weight is None else conv_weight.shape[1]
     block_k = next_power_of_2(key_size, at_least=16)
     block_v = min(tile.rows * tile.columns // block_k, next_power_of_2(value_size, at_least=16))
+    # Lanes hold copies of a sum, and store them to one address of shared memory. Fused, each lane would leave its own
+    # product unrounded, and the copies would differ in the last bit.
     _decode_delta_rule[(batch * heads * ceil_div(value_size, block_v),)](
         q_in=q, k_in=k, v_in=v, a_in=a, b_in=b, A_log=aligned_or_none(A_log), dt_bias=aligned_or_none(dt_bias),
         state_in=aligned_or_none(state), conv_state=aligned_or_none(conv_state),
@@ -228,7 +230,7 @@ def delta_rule(
         new_conv_state=None if conv_state is None else new_conv_state, q_stride=q.stride(0), k_stride=k.stride(0),
         v_stride=v.stride(0), a_stride=a.stride(0), b_stride=b.stride(0), max_beta=float(max_beta),
         scale=key_size**-0.5, BY_CHANNEL=a.ndim == 3, H=key_heads, HV=heads, K=key_size, V=value_size, W=taps,
-        BLOCK_K=block_k, BLOCK_V=block_v, BLOCK_W=next_power_of_2(taps), num_warps=tile.warps,
+        BLOCK_K=block_k, BLOCK_V=block_v, BLOCK_W=next_power_of_2(taps), num_warps=tile.warps, enable_fp_fusion=False,
     )  # fmt: skip
 
 

@@ -99,6 +99,17 @@ def has_shared_conversion(ptx):
     return any(len(re.findall(rf"{pair}\b", ptx)) > 2 for pair in packed.intersection(pairs))
 
 
+def has_fused_lane_sum(sass):
+    """Return whether a lane adds an unrounded product to another lane's sum, so that their copies of it can differ."""
+    shuffled = set()
+    for name, operands in re.findall(r"\*/\s+(?:@\S+ )?([A-Z]\S*) ([^;]*);", sass):
+        if registers := re.findall(r"\bR\d+", operands):
+            if name.startswith("FFMA") and registers[-1] in shuffled:
+                return True
+            (shuffled.add if name.startswith("SHFL.BFLY") else shuffled.discard)(registers[0])
+    return False
+
+
 def launch_scan(dtype, keys, values, *, group=1, packed=True, tokens=256, states=True, by_channel=False):
     q, v = torch.empty(1, tokens, 2, keys, dtype=dtype), torch.empty(1, tokens, 2 * group, values, dtype=dtype)
     g, state = torch.empty(v.shape[:3]), torch.empty(1, 2 * group, keys, values) if states else None
@@ -187,6 +198,7 @@ if __name__ == "__main__":
     for kernel in dict.fromkeys(compiled):
         races = has_buffer_race(kernel.asm["ttgir"])
         broken = "wgmma" in kernel.asm["ptx"] and has_broken_descriptor(disassemble(kernel))
+        races |= kernel.name == "_decode_delta_rule" and has_fused_lane_sum(disassemble(kernel))
         broken |= has_shared_conversion(kernel.asm["ptx"])
         facts = {"races": races, "broken": broken, "prefetches": "copy_global_to_local" in kernel.asm["ttgir"]}
         print(json.dumps({"name": kernel.name, "shared": kernel.metadata.shared, **facts}))

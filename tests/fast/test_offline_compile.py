@@ -26,7 +26,7 @@ def test_every_kernel_is_launched_with_its_own_arguments(offline, tuned, monkeyp
     launched = set()
 
     def bind(kernel, *args, grid, warmup, num_warps=4, num_stages=3, maxnreg=None, enable_fp_fusion, **kwargs):
-        assert enable_fp_fusion is True
+        assert enable_fp_fusion is (kernel.fn.__name__ != "_decode_delta_rule")
         inspect.signature(kernel.fn).bind(*args, **kwargs)
         launched.add(kernel.fn.__name__)
 
@@ -66,6 +66,12 @@ def test_the_race_detector(offline, buffers, pending, races):
 def test_the_descriptor_detector(offline, high, broken):
     sass = f"UIADD3 UR4, UP0, UR17, 0x20, URZ;\nNOP;\nUIADD3.X UR5, {high}, -0x3ffffff0, URZ, UP0, !UPT;"
     assert offline.has_broken_descriptor(sass) == broken
+
+
+@pytest.mark.parametrize(("add", "is_fused"), [("FFMA R2, R0, R0, R5", True), ("FADD R2, R4, R5", False)])
+def test_a_product_that_is_fused_into_a_sum_over_lanes_is_found(offline, add, is_fused):
+    code = "FMUL R4, R0, R0", "SHFL.BFLY PT, R5, R4, 0x1, 0x1f", add, "MOV R5, R2", "FFMA R3, R0, R0, R5"
+    assert offline.has_fused_lane_sum("\n".join(f"/*0000*/  {line} ;" for line in code)) == is_fused
 
 
 @pytest.mark.parametrize("other_use", ["", "shr.u16 %rs3, %rs1, 8;"])
