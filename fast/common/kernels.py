@@ -214,3 +214,10 @@ def zero_padding(
         for block in range(0, WIDTH, 16):
             column = block + tl.arange(0, 16)[None, :]
             tl.store(x + (row * heads + head) * WIDTH + column, 0.0, mask=is_padding & (column < WIDTH))
+
+
+@triton.jit
+def locate_block(program: tl.tensor, WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return a program's number down (64-bit) and its first column, where programs go across a matrix first."""
+    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    return (program // across).to(tl.int64), program % across * COLUMNS

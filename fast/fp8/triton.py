@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from twinops.fast.common.configs import for_device
-from twinops.fast.common.kernels import LOG2_E, load_tile, store_tile, sum_partials
+from twinops.fast.common.kernels import LOG2_E, load_tile, locate_block, store_tile, sum_partials
 from twinops.fast.common.launching import Kernel, aligned_or_none, ceil_div
 from twinops.fast.fp8.configs import TABLE
 from twinops.fast.gelu_mlp.triton import CUBIC, LINEAR
@@ -61,10 +61,8 @@ def _fp8_amax(
     STEPS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     # From the end: what was written last is still in L2, and so will the start be for the second pass.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    down, column = (program // across).to(tl.int64), program % across * COLUMNS
+    down, column = locate_block(tl.num_programs(0) - 1 - tl.program_id(0), WIDTH, COLUMNS)
     largest, sums = tl.zeros((COLUMNS,), tl.int32), tl.zeros((1, COLUMNS), tl.float32)
     first = down * (STEPS * ROWS)
     own = tl.minimum(rows - first, STEPS * ROWS).to(tl.int32)
@@ -93,8 +91,8 @@ def _fp8_cast(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    row, column = (tl.program_id(0) // across).to(tl.int64) * ROWS, tl.program_id(0) % across * COLUMNS
+    down, column = locate_block(tl.program_id(0), WIDTH, COLUMNS)
+    row = down * ROWS
     at, own = row * WIDTH + column, tl.minimum(rows - row, ROWS).to(tl.int32)
     largest = tl.load(amax).to(tl.float32, bitcast=True)
     even = _values(x, up, at, 2 * WIDTH, (own + 1) // 2, WIDTH - column, ROWS // 2, COLUMNS)

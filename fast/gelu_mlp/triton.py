@@ -16,7 +16,7 @@ from torch import Tensor
 
 from twinops._compat import addmm_activation
 from twinops.fast.common.configs import for_device
-from twinops.fast.common.kernels import load_tile, sigmoid, store_tile, sum_partials
+from twinops.fast.common.kernels import load_tile, locate_block, sigmoid, store_tile, sum_partials
 from twinops.fast.common.launching import Kernel, aligned, ceil_div
 from twinops.fast.gelu_mlp import torch as plain
 from twinops.fast.gelu_mlp.configs import TABLE
@@ -24,19 +24,12 @@ from twinops.fast.gelu_mlp.configs import TABLE
 LINEAR, CUBIC = tl.constexpr(plain.LINEAR), tl.constexpr(plain.CUBIC)
 
 
-@triton.jit
-def _own_block(WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Return this program's number down (64-bit), and its first column."""
-    across: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    return (tl.program_id(0) // across).to(tl.int64), tl.program_id(0) % across * COLUMNS
-
-
 @Kernel
 @triton.jit(do_not_specialize=["rows"])
 def _gelu_forward(
     up_in: tl.tensor, hidden: tl.tensor, rows: tl.tensor, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
-    down, column = _own_block(WIDTH, COLUMNS)
+    down, column = locate_block(tl.program_id(0), WIDTH, COLUMNS)
     at, count = down * ROWS * WIDTH + column, tl.minimum(rows - down * ROWS, ROWS).to(tl.int32)
     up = load_tile(up_in + at, WIDTH, count, WIDTH - column, ROWS, COLUMNS).to(tl.float32)
     store_tile(hidden + at, WIDTH, count, WIDTH - column, up * sigmoid(up * (LINEAR + CUBIC * up * up)))
@@ -56,7 +49,7 @@ def _gelu_backward(
     STEPS: tl.constexpr,
 ) -> None:
     """Write dup and partial sums of dbias. Read dhidden from `hidden`, and overwrite it with the recomputed hidden."""
-    down, column = _own_block(WIDTH, COLUMNS)
+    down, column = locate_block(tl.program_id(0), WIDTH, COLUMNS)
     first, dbias = down * (STEPS * ROWS), tl.zeros((ROWS, COLUMNS), tl.float32)
     own = tl.minimum(rows - first, STEPS * ROWS).to(tl.int32)
     for row in range(0, own, ROWS):
