@@ -1,6 +1,7 @@
 """How `twinops bench` calls the scan's peers, and what it says of those that give no figures."""
 
 import json
+import os
 import sys
 from types import SimpleNamespace
 
@@ -93,6 +94,23 @@ def test_flas_fused_gates_are_applied_before_flash_qla(monkeypatch):
     )
     gates = gate(g, A_log, dt_bias), beta.sigmoid()
     assert_close(found, reference.gated_delta_rule(q, k, v, *gates, use_qk_l2norm_in_kernel=True))
+
+
+@pytest.mark.usefixtures("libraries")
+@pytest.mark.parametrize("name", ["vsa-20x28x52", "blocks-91-of-455"])
+def test_fastvideos_triton_kernels_never_stand_in_for_its_cuda_ones(monkeypatch, name):
+    contenders = workloads.find_workload(name).peers
+    monkeypatch.setenv("FASTVIDEO_VSA_TRITON", "")
+    monkeypatch.setitem(sys.modules, "fastvideo_kernel", SimpleNamespace())
+    with pytest.raises(peers.Unsupported, match="its extension does not load"):
+        contenders["FastVideo CUDA"]()
+    monkeypatch.setitem(sys.modules, "fastvideo_kernel._C.fastvideo_kernel_ops", SimpleNamespace())
+    for contender, forces_triton in (("FastVideo", "1"), ("FastVideo CUDA", "0")):
+        contenders[contender]()
+        assert os.environ["FASTVIDEO_VSA_TRITON"] == forces_triton
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
+    with pytest.raises(peers.Unsupported, match="for Hopper"):
+        contenders["FastVideo CUDA"]()
 
 
 @pytest.fixture

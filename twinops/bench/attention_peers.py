@@ -2,31 +2,40 @@
 
 import os
 from functools import cache, partial
+from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from twinops.bench.peers import Op
+from twinops.bench.peers import Op, Unsupported
 from twinops.reference import frame_causal_mask
 from twinops.reference._attention_arguments import tiles_kept
 
 _TILE, _SLOTS = (4, 4, 4), 64
 
 
-def import_fastvideo() -> Any:
-    os.environ["FASTVIDEO_VSA_TRITON"] = "1"
+def import_fastvideo(cuda: bool = False) -> Any:
+    """Import fastvideo-kernel, and put all its calls from now on onto its Triton kernels, or its CUDA ones."""
+    os.environ["FASTVIDEO_VSA_TRITON"] = "0" if cuda else "1"
     import fastvideo_kernel
 
+    if cuda:  # where it cannot run those, it takes Triton's without a word
+        if torch.cuda.get_device_capability() != (9, 0):
+            raise Unsupported("its CUDA kernels are for Hopper")
+        try:
+            import_module("fastvideo_kernel._C.fastvideo_kernel_ops")
+        except ImportError as error:
+            raise Unsupported(f"its extension does not load beside this torch: {error}") from error
     return fastvideo_kernel
 
 
 class FastVideoAttention:
-    """fastvideo-kernel's Triton VSA, with one scatter into its tiles for each input and one gather back."""
+    """fastvideo-kernel's VSA, with one scatter into its tiles for each input and one gather back."""
 
-    def __init__(self) -> None:
-        self._library = import_fastvideo()
+    def __init__(self, cuda: bool = False) -> None:
+        self._library = import_fastvideo(cuda)
         self._layouts: dict[tuple[int, ...], tuple[Tensor, Tensor]] = {}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, gate: Tensor, grid: tuple[int, ...], sparsity: float) -> Tensor:
@@ -64,9 +73,9 @@ def _tiled(x: Tensor, slot: Tensor, sizes: Tensor) -> Tensor:
     return tiled.index_copy_(2, slot, x.transpose(1, 2))
 
 
-def fastvideo_block_sparse() -> Op:
+def fastvideo_block_sparse(cuda: bool = False) -> Op:
     """Return FastVideo's block-sparse attention. It takes heads first, so its time includes the transposes."""
-    library = import_fastvideo()
+    library = import_fastvideo(cuda)
 
     def attention(q: Tensor, k: Tensor, v: Tensor, block_mask: Tensor) -> Tensor:
         sizes = torch.full(block_mask.shape[-1:], _SLOTS, dtype=torch.int32, device=q.device)

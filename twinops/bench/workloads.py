@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
-from math import prod
+from math import isfinite, prod
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
@@ -51,7 +51,9 @@ class OpWorkload:
         given = {name: trial.tensors[name] for name in trial.inputs} | trial.options
         choices = function.choices(**given) if hasattr(function, "choices") else {}
         difference = _difference(trial.run(trial.tensors), trial.run(trial.tensors, ours, **choices))
-        if not difference <= _MOST_DIFFERENCE:
+        if not isfinite(difference):
+            raise RunError(f"{contender}'s results on {self.op}, or those of twinops beside them, are not finite")
+        if difference > _MOST_DIFFERENCE:
             raise RunError(f"{contender} is {difference:.0%} away from twinops on {self.op}, so it cannot be compared")
         facts = {"difference": difference, **_floor(self.least)}
         if contender == OURS and self.times_its_certificate:
@@ -183,11 +185,15 @@ def _like_video(grid: tuple[int, int, int], noise: torch.Tensor) -> torch.Tensor
     return (smooth.permute(1, 2, 3, 0).contiguous().view(noise.shape) + noise[:, :1]) / 2**0.5
 
 
+def _fastvideo(peer: Callable[..., peers.Op]) -> dict[str, Callable[[], peers.Op]]:
+    return {"FastVideo": peer, "FastVideo CUDA": partial(peer, cuda=True)}
+
+
 def _vsa(
     grid: tuple[int, int, int], sparsity: float = 0.8, *, certify: bool = False, smooth: bool = False
 ) -> OpWorkload:
     template = _video(("q", "k", "v", "gate"), grid, sparsity=sparsity)
-    others = {"FastVideo": attention_peers.FastVideoAttention}
+    others = _fastvideo(attention_peers.FastVideoAttention)
     fills = dict.fromkeys("qk" if smooth else "", partial(_like_video, grid))
     least = _attention(prod(grid) ** 2 * (1 - sparsity), 12 * 128)
     return OpWorkload(
@@ -198,9 +204,7 @@ def _vsa(
 def _block_sparse(blocks: int, kept: int) -> OpWorkload:
     mask = torch.rand(1, 12, blocks, blocks, generator=torch.Generator().manual_seed(0)).argsort(-1) < kept
     template = {**dict.fromkeys("qkv", _bf16(1, 64 * blocks, 12, 128)), "block_mask": mask}
-    return OpWorkload(
-        "block_sparse_attention", template, {"FastVideo": attention_peers.fastvideo_block_sparse}, calls=20
-    )
+    return OpWorkload("block_sparse_attention", template, _fastvideo(attention_peers.fastvideo_block_sparse), calls=20)
 
 
 def _frames(frames: int, frame: int, width: int) -> OpWorkload:

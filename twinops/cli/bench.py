@@ -16,6 +16,7 @@ from twinops.files import write_atomically
 _EXTRA = '".[peers]"'
 _INSTALL = {
     "FastVideo": "--no-deps fastvideo-kernel",  # its wheel pins one torch, though its Triton kernels run on others
+    "FastVideo CUDA": "fastvideo-kernel",
     "diffusers+FastVideo": '".[video]" && pip install --no-deps fastvideo-kernel',
     "FlashQLA": "flash-qla",
     "fla+FlashQLA": f"{_EXTRA} flash-qla",
