@@ -234,3 +234,13 @@ def hidden_zero(counter: gl.tensor, USE: gl.constexpr) -> gl.tensor:
     otherwise all computed before the loop and kept. For the same reason, uses far apart take different numbers.
     """
     return gl.inline_asm_elementwise("shr.u32 $0, $1, $2;", "=r,r,r", [counter, 25 + USE], gl.int32, False, 1)
+
+
+@gluon.jit
+def invalidate_barriers(barriers: Shared, COUNT: gl.constexpr) -> None:
+    """End the life of barriers that every thread has passed, in a kernel that does not end in `warp_specialize`.
+
+    The compiler gives a barrier's memory to other data after its last use. The GPU can corrupt them if it is valid.
+    """
+    for index in gl.static_range(COUNT):
+        mbarrier.invalidate(barriers.index(index))

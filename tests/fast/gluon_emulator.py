@@ -131,6 +131,11 @@ class Barrier:
             with me.program.turn:
                 me.program.turn.notify_all()
 
+    def invalidate(self):
+        if self.missing != self.count or self.bytes:
+            raise Hazard("a barrier is invalidated in the middle of a phase")
+        self.missing = 0  # so any later arrival is one too many
+
     def wait(self, parity):
         program = me.program
         program.waiting[threading.get_ident()] = is_over = lambda: self.phase % 2 != parity
@@ -353,6 +358,7 @@ HOPPER = {
         expect=lambda barrier, expected: barrier.arrive(me.known, expected=expected),
         arrive=lambda barrier, pred=True: pred and barrier.arrive(me.known),
         wait=Barrier.wait,
+        invalidate=Barrier.invalidate,
     ),
     "mma_v2": multiply,
     "sync_threads": nothing,

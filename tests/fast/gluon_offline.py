@@ -58,15 +58,17 @@ def launch_sparse(grid, tile, *, coarse):
 
 
 def has_abandoned_barriers(ttgir):
-    """Return whether barriers are initialised that no warpgroup uses.
+    """Return whether a barrier is neither used by the warpgroups that end the kernel, nor invalidated.
 
-    The compiler gives their memory to other data, such as the warpgroups' arguments, which the GPU can then corrupt.
+    The compiler gives its memory to other data, such as a sum's partial results, which the GPU can then corrupt.
     """
     before, _, after = ttgir.partition("ttg.warp_specialize")
+    if not after:
+        return ttgir.count("ttng.init_barrier") != ttgir.count("ttng.inval_barrier")
     barriers = re.findall(r"(%[\w.]+) = ttg.local_alloc .*x1xi64", before)
     used = set(re.findall(r"%[\w.]+", after))
     used |= {whole for view, whole in re.findall(r"(%[\w.]+) = ttg.memdesc_index (%[\w.]+)", before) if view in used}
-    return bool(after) and not set(barriers) <= used
+    return not set(barriers) <= used
 
 
 def assembler_report(ptx):

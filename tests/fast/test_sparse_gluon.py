@@ -148,6 +148,15 @@ def test_a_barrier_that_no_warpgroup_gets_is_found(passed, is_abandoned):
     )
 
 
+@pytest.mark.parametrize("invalidated", [0, 1, 2])
+def test_a_barrier_that_a_kernel_of_one_part_leaves_valid_is_found(invalidated):
+    require_triton()
+    from tests.fast.gluon_offline import has_abandoned_barriers
+
+    ttgir = 2 * "ttng.init_barrier %one, 1\n" + invalidated * "ttng.inval_barrier %one\n"
+    assert has_abandoned_barriers(ttgir) == (invalidated < 2)
+
+
 def test_the_emulator_finds_a_wait_that_can_come_a_lap_early():
     require_triton()
     from tests.fast import gluon_emulator as emulator

@@ -26,6 +26,7 @@ from twinops.fast.common.hopper import (
     fetch_pair,
     hidden_zero,
     inner_products,
+    invalidate_barriers,
     matmul,
     operand,
     pair,
@@ -275,7 +276,8 @@ def hopper_prepare(
     split = sequences, tokens, piece_len, boundaries
     piece = own_piece(gl.program_id(0) // SHARING, cu_seqlens, None, split, heads, group, True)
     inputs, tiles = allocate_tiles(4), allocate_tiles(PARTS)
-    factors, loaded = allocate_factors(1).index(0), allocate_barriers(1, 1).index(0)
+    factors, barriers = allocate_factors(1).index(0), allocate_barriers(1, 1)
+    loaded = barriers.index(0)
     publish()
     for chunk in range(gl.program_id(0) % SHARING, gl.cdiv(piece.length, TILE), SHARING):
         zero = hidden_zero(chunk, 0)
@@ -291,3 +293,4 @@ def hopper_prepare(
             save_triangle(triangles_out, block_of(piece, chunk), part, triangles[part])
         save_factors(factors_out, block_of(piece, chunk), factors)
         sync_threads()
+    invalidate_barriers(barriers, 1)

@@ -19,6 +19,7 @@ from twinops.fast.common.hopper import (
     allocate_matrix,
     allocate_tiles,
     fetch,
+    invalidate_barriers,
     matmul,
     multiply_add,
     publish,
@@ -247,3 +248,4 @@ def hopper_decayed_gradients(
     _store(dg_out + at, dg, heads, length)
     if dt_bias is not None:
         gl.store(dbias_partial + block * WIDTH + channel, gl.sum(dg, 1))
+    invalidate_barriers(barriers, 2)
