@@ -53,6 +53,14 @@ def sees(function, context):
     return seen and not function()
 
 
+def sees_a_retained_graph(function):
+    seen, y = [], torch.ones(1, requires_grad=True).neg()
+    y.register_hook(lambda _: seen.append(function()))
+    y.backward(retain_graph=True)
+    y.backward()
+    return seen == [True, False]
+
+
 THREE, HALVES = [torch.full((1,), 3.0)], torch.full((2,), 0.5)
 STILL_HOLDS = {
     "dynamo_config": lambda x: x.recompile_limit and x.accumulated_recompile_limit and x.patch,
@@ -82,6 +90,7 @@ STILL_HOLDS = {
     "scoped_library": lambda x: hasattr(x("aten", "IMPL"), "__enter__"),
     "tree_leaves": lambda x: x({"a": [1, (2,)]}) == [1, 2],
     "tree_map": lambda x: x(str, {"a": [1]}) == {"a": ["1"]},
+    "retains_graph": sees_a_retained_graph,
     "has_any_global_hook": sees_a_global_hook,
     "addmm_activation": lambda x: -0.2 < x(-HALVES[:1], HALVES[None], 0 * HALVES[:, None], use_gelu=True) < -0.1,
     "assert_async": refuses_a_false_condition,
@@ -135,6 +144,12 @@ def test_a_tensors_hooks_are_found(register):
     assert not _compat.has_gradient_hooks(x)
     getattr(x, register)(lambda _: None)
     assert _compat.has_gradient_hooks(x)
+
+
+def test_a_node_names_its_autograd_function():
+    double = type("Double", (torch.autograd.Function,), {"forward": staticmethod(lambda ctx, x: 2 * x)})
+    y = double.apply(torch.ones(1, requires_grad=True))
+    assert [_compat.function_of_node(x.grad_fn) for x in (y, -y)] == [double, None]
 
 
 def test_a_modules_tensors_can_be_swapped():

@@ -42,6 +42,8 @@ PRIVATE = {
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",
     "has_any_global_hook": "torch.nn.modules.module:_has_any_global_hook",
+    # Autograd
+    "retains_graph": "torch._C:_autograd._get_current_graph_task_keep_graph",
     # The allocator
     "set_allocator_settings": "torch._C:_accelerator_setAllocatorSettings",
     # Ops
@@ -92,6 +94,11 @@ def has_hooks(module: "nn.Module") -> bool:
 
 def has_gradient_hooks(x: "Tensor") -> bool:
     return bool(x._backward_hooks or x._post_accumulate_grad_hooks)
+
+
+def function_of_node(node: object) -> type | None:
+    """Return the `autograd.Function` whose context this is, if it is one."""
+    return getattr(node, "_forward_cls", None)
 
 
 def tensor_tables(module: "nn.Module") -> tuple[dict[str, Any], dict[str, Any]]:

@@ -19,11 +19,11 @@ from twinops.outside import load_function
 from twinops.parity.guard.step import TappedModel
 from twinops.parity.guard.tracing import Call, Taps, Tracer
 from twinops.parity.judge.axes import Arguments
-from twinops.parity.judge.dialects import SDPA
-from twinops.parity.judge.foreign import ForeignKernel, imported_kernels
+from twinops.parity.judge.dialects import SDPA, Unjudged
+from twinops.parity.judge.foreign import ForeignKernel, autograd_class, forward_takes_context, imported_kernels
 
-# Gets the function as it was, and a call's positional and keyword arguments.
-Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+# Gets the function as it was, a call's positional and keyword arguments, and optionally another way to trace it.
+Handler = Callable[..., Any]
 
 
 @dataclass
@@ -48,10 +48,12 @@ def watching(model: TappedModel, watch: Mapping[str, str | Callable[..., Any]] |
             handler = partial(_handle, model.taps, kernels, watched)
             if kernels[0].source == SDPA:
                 diversions.enter_context(_diverting_sdpa(handler))
-            elif (diversion := _diverting(kernels[0].function, handler)) is not None:
-                diversions.enter_context(diversion)
-            else:
+            elif not _can_be_diverted(kernels[0].function):
                 watched.unjudged[kernels[0].source] = "it is not written in Python"
+            elif (owner := _applied_by_torch(kernels[0].function)) is not None:
+                diversions.enter_context(_diverting_apply(owner, handler))
+            else:
+                diversions.enter_context(_diverting(kernels[0].function, handler))
         yield watched
 
 
@@ -67,7 +69,7 @@ def _users_kernel(op: str, given: str | Callable[..., Any]) -> ForeignKernel:
     require_known("op", op, op_names(), "watch: ")
     if function is torch.nn.functional.scaled_dot_product_attention:
         return ForeignKernel("dense_attention", SDPA, function)
-    if _python_function(function) is None:
+    if not _can_be_diverted(function):
         raise UsageError(
             f"watch: the calls of a {type(function).__name__} cannot be found: "
             f"give the Python function through which the model calls {op}"
@@ -85,6 +87,7 @@ def _handle(
     original: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    trace: Callable[..., Any] | None = None,
 ) -> Any:
     """Trace a call as the first of `kernels` that can express it, or else leave it alone."""
     if (tracer := taps.tracer) is not None and not tracer.is_inside_an_op:
@@ -95,7 +98,7 @@ def _handle(
             except (ValueError, TypeError, LookupError, AttributeError) as error:  # the function may refuse it too
                 reasons.append(str(error))
             else:
-                return _trace(tracer, kernel, given, watched, original, args, kwargs)
+                return (trace or _trace)(tracer, kernel, given, watched, original, args, kwargs)
         watched.unjudged.setdefault(kernels[0].source, reasons[0])
     return original(*args, **kwargs)
 
@@ -129,6 +132,98 @@ def _trace(
     return type(returned)([*left, *returned[len(left) :]])
 
 
+def _trace_node(
+    node: Any,
+    tracer: Tracer,
+    kernel: ForeignKernel,
+    given: Arguments,
+    watched: Watched,
+    original: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Trace a call from inside its `autograd.Function`, whose context is its `node` in the graph.
+
+    The node already has its edges, so no identity fits around it. Its hooks see the same gradients.
+    """
+    call, _ = tracer.begin(kernel.op, given, kernel)
+    with tracer.inside_an_op():
+        returned = original(*args, **kwargs)
+    try:
+        outputs = kernel.outputs(given, returned)
+        if node.dirty_tensors:
+            raise Unjudged("it overwrites an input")
+    except (ValueError, LookupError) as error:
+        watched.unjudged.setdefault(kernel.source, str(error))
+        return returned
+    # A node has an edge for each tensor that it was given, and none at all if it is not part of a graph.
+    tensors = [name for name, x in zip(kernel.our_names(args, {}), args, strict=True) if isinstance(x, Tensor)]
+    learning = [name for name, (edge, _) in zip(tensors, node.next_functions, strict=False) if edge is not None]
+    learning = [name for name in learning if name in call.inputs]
+    inputs = call.inputs
+    tracer.show_forward(call, outputs, has_backward=bool(learning))
+    if not learning:
+        return returned
+    saved = _SavedInputs(inputs)
+    zeros = {
+        name: partial(torch.zeros, x.shape, dtype=x.dtype, device=x.device)
+        for name, x in kernel.swapped(given, outputs).items()
+    }
+
+    def before(gradients: Sequence[Tensor | None]) -> None:
+        for other in gradients[len(zeros) :]:
+            _other_gradient_came(call, kernel, watched, other)
+        call.arguments |= saved.take()
+        upstream = {  # Liger's norms overwrite it
+            name: zeros[name]() if x is None else x.clone() for name, x in zip(zeros, gradients, strict=False)
+        }
+        call.upstream = {f"d{name}": x for name, x in kernel.swapped(call.arguments, upstream).items()}
+
+    def after(gradients: Sequence[Tensor | None], _: Any) -> None:
+        found = {name: x for name, x in zip(tensors, gradients, strict=False) if name in learning}
+        tracer.show_backward(call, kernel.swapped(call.arguments, found))
+
+    node.register_prehook(before)
+    node.register_hook(after)
+    return returned
+
+
+def _run_as_op(
+    tracer: Tracer,
+    kernel: ForeignKernel,
+    given: Arguments,
+    watched: Watched,
+    original: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Run a `forward` that gets no context. Its call is traced from `setup_context`, which does."""
+    with tracer.inside_an_op():
+        return original(*args, **kwargs)
+
+
+class _SavedInputs:
+    """A call's inputs, saved through autograd so that checkpointing can drop and recompute them."""
+
+    class _Save(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, anchor: Tensor, *inputs: Tensor) -> Tensor:
+            ctx.save_for_backward(*inputs)
+            return anchor.detach()
+
+    def __init__(self, inputs: Mapping[str, Tensor]) -> None:
+        self._names = list(inputs)
+        with torch.enable_grad():
+            self._holder = self._Save.apply(torch.empty(0, requires_grad=True), *(x.detach() for x in inputs.values()))
+
+    def take(self) -> dict[str, Tensor]:
+        """Return them during a backward pass, and let go of them unless it retains the graph."""
+        inputs = dict(zip(self._names, self._holder.grad_fn.saved_tensors, strict=True))
+        if not _compat.retains_graph():
+            del self._holder
+        return inputs
+
+
 def _other_gradient_came(call: Call, kernel: ForeignKernel, watched: Watched, gradient: Tensor | None) -> None:
     """Drop the call's backward pass, whose results then hold more than the reference's would."""
     if gradient is not None:
@@ -146,9 +241,52 @@ def _python_function(function: Any) -> tuple[FunctionType, Any] | None:
     return (inner, owner) if isinstance(inner, FunctionType) else None
 
 
-def _diverting(function: Callable[..., Any], handler: Handler) -> AbstractContextManager[None] | None:
-    if (found := _python_function(function)) is None:
+def _applied_by_torch(function: Callable[..., Any]) -> type[torch.autograd.Function] | None:
+    """Return the `autograd.Function` whose `apply` this is, unless the class has written its own."""
+    owner = autograd_class(function)
+    inherits = inspect.getattr_static(owner, "apply", None) is vars(torch.autograd.Function)["apply"]
+    return owner if inherits else None
+
+
+def _can_be_diverted(function: Callable[..., Any]) -> bool:
+    owner = _applied_by_torch(function)
+    return all(map(_python_function, [function] if owner is None else [owner.forward, owner.setup_context]))
+
+
+@contextmanager
+def _diverting_apply(owner: type[torch.autograd.Function], handler: Handler) -> Iterator[None]:
+    """Divert the methods that `apply` calls. It is written in C in torch 2.16, and a model may have stored it."""
+
+    def is_own(ctx: Any) -> bool:  # other classes may inherit or call these methods
+        return _compat.function_of_node(ctx) is owner
+
+    def forward(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (args and is_own(ctx := args[0])):
+            return original(*args, **kwargs)
+        return handler(partial(original, ctx), args[1:], kwargs, partial(_trace_node, ctx))
+
+    def setup_context(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (args and is_own(args[0])):
+            return original(*args, **kwargs)
+        ctx, inputs, output = args
+        original(*args)
+        handler(lambda *_: output, inputs, {}, partial(_trace_node, ctx))
         return None
+
+    with ExitStack() as diversions:
+        if forward_takes_context(owner):
+            diversions.enter_context(_diverting(owner.forward, forward, keep_names=True))
+        else:
+            diversions.enter_context(_diverting(owner.forward, partial(handler, trace=_run_as_op), keep_names=True))
+            diversions.enter_context(_diverting(owner.setup_context, setup_context))
+        yield
+
+
+def _diverting(
+    function: Callable[..., Any], handler: Handler, *, keep_names: bool = False
+) -> AbstractContextManager[None]:
+    found = _python_function(function)
+    assert found is not None
     inner, owner = found
 
     def for_its_owner(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -156,22 +294,26 @@ def _diverting(function: Callable[..., Any], handler: Handler) -> AbstractContex
             return handler(partial(original, owner), args[1:], kwargs)
         return original(*args, **kwargs)
 
-    return _replacing_code(inner, handler if owner is None else for_its_owner)
+    return _replacing_code(inner, handler if owner is None else for_its_owner, keep_names)
 
 
 @contextmanager
-def _replacing_code(function: FunctionType, handler: Handler) -> Iterator[None]:
-    """Send each call of a function to `handler`. Replacing its code, and not a name, reaches every reference to it."""
+def _replacing_code(function: FunctionType, handler: Handler, keep_names: bool) -> Iterator[None]:
+    """Send each call of a function to `handler`. Replacing its code, and not a name, reaches every reference to it.
+
+    With `keep_names` the new code names the same positional parameters, for `apply` reads them to place its keywords.
+    """
     code, signature = function.__code__, inspect.signature(function)
     original = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
     original.__kwdefaults__ = function.__kwdefaults__
     # The new code must have as many free variables as the old, and can reach `handler` only as a constant.
     cells, scope = ", ".join(f"cell{number}" for number in range(len(code.co_freevars))), dict[str, Any]()
+    names = "".join(f"{name}, " for name in code.co_varnames[: code.co_argcount if keep_names else 0])
     exec(
         f"def enclosing({cells}):\n"
-        "    def watched(*args, **kwargs):\n"
+        f"    def watched({names}*_args, **_kwargs):\n"
         f"        if False: [{cells}]\n"
-        "        return 'handler'.__call__(args, kwargs)\n"
+        f"        return 'handler'.__call__(({names}*_args,), _kwargs)\n"
         "    return watched\n",
         scope,
     )

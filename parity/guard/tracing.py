@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
+from twinops import _compat
 from twinops.ops import Ops, op_names
 from twinops.parity.guard.capture import Capture
 from twinops.parity.judge.axes import Arguments
@@ -36,6 +37,9 @@ class Call:
     @property
     def inputs(self) -> Tensors:
         return {name: x for name, x in self.arguments.items() if isinstance(x, Tensor) and x.is_floating_point()}
+
+    def drop_tensors(self) -> None:
+        self.arguments, self.upstream, self.results = self.arguments | dict.fromkeys(self.inputs), {}, {}
 
     def capture(self, device: torch.device) -> Capture:
         """Copy the call to `device`, without an upstream gradient that is not finite and the results of it."""
@@ -163,31 +167,41 @@ class Tracer:
         """Return the call, and the tensors that the op must get in place of those that need a gradient."""
         call = Call(op, self._layers[-1], self._calls, dict(given), kernel=kernel)
         learning = [name for name, x in call.inputs.items() if x.requires_grad and torch.is_grad_enabled()]
-        entered = _Enter.apply(call, self._backward, learning, *map(given.get, learning)) if learning else ()
+        entered = _Enter.apply(call, self.show_backward, learning, *map(given.get, learning)) if learning else ()
         return call, dict(zip(learning, entered, strict=True))
 
     def end(self, call: Call, outputs: Tensors) -> Tensors:
         """Show the forward pass, and return the tensors that the model must get in place of `outputs`."""
-        call.has_backward = any(x.requires_grad for x in outputs.values())
+        inputs = call.inputs
+        self.show_forward(call, outputs, has_backward=any(x.requires_grad for x in outputs.values()))
+        if not call.has_backward:
+            return outputs
+        saved = (x.detach() for x in inputs.values())
+        return dict(
+            zip(outputs, _Leave.apply(call, list(outputs), list(inputs), *outputs.values(), *saved), strict=True)
+        )
+
+    def show_forward(self, call: Call, outputs: Tensors, *, has_backward: bool) -> None:
+        """Show the forward pass. A call with a backward pass then drops its inputs, which autograd must keep."""
+        call.has_backward = has_backward
         if not is_recomputing():
             self._calls += 1
             call.results = outputs
             with torch.no_grad(), self.inside_an_op():
                 for listener in (*self._listeners, self._observer.forward):
                     listener(call)
-        if not call.has_backward:
-            return outputs
-        inputs, call.results = call.inputs, {}
-        call.arguments |= dict.fromkeys(inputs)
-        saved = (x.detach() for x in inputs.values())
-        return dict(
-            zip(outputs, _Leave.apply(call, list(outputs), list(inputs), *outputs.values(), *saved), strict=True)
-        )
+        if has_backward:
+            call.drop_tensors()
 
-    def _backward(self, call: Call) -> None:
+    def show_backward(self, call: Call, gradients: Mapping[str, Tensor | None]) -> None:
+        """Show the backward pass of a call that has its inputs again, and its upstream gradients."""
+        call.results = {f"d{name}": x for name, x in gradients.items() if x is not None}
         if call.has_backward:
             with self.inside_an_op():
                 self._observer.backward(call)
+        call.drop_tensors()
+        if not _compat.retains_graph():  # or else another pass may need the options and the masks
+            call.arguments = {}
 
 
 class _Enter(torch.autograd.Function):
@@ -195,7 +209,7 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, call: Call, show: Callable[[Call], None], names: list[str], *inputs: Tensor
+        ctx: Any, call: Call, show: Callable[..., None], names: list[str], *inputs: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.call, ctx.show, ctx.names = call, show, names
         ctx.set_materialize_grads(False)
@@ -203,10 +217,7 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        call = ctx.call
-        call.results = {f"d{name}": x for name, x in zip(ctx.names, gradients, strict=True) if x is not None}
-        ctx.show(call)
-        call.arguments, call.upstream, call.results = {}, {}, {}
+        ctx.show(ctx.call, dict(zip(ctx.names, gradients, strict=True)))
         return None, None, None, *gradients
 
 

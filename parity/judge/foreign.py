@@ -31,10 +31,15 @@ def _sdpa(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, 
     """The signature of PyTorch's function, which is written in C and shows none."""
 
 
-def _autograd_class(function: Callable[..., Any]) -> type[torch.autograd.Function] | None:
+def autograd_class(function: Callable[..., Any]) -> type[torch.autograd.Function] | None:
+    """Return the `autograd.Function` whose `apply` this is, if any."""
     owner = getattr(function, "__self__", None)
     is_apply = inspect.isclass(owner) and issubclass(owner, torch.autograd.Function) and function.__name__ == "apply"
     return owner if is_apply else None
+
+
+def forward_takes_context(owner: type[torch.autograd.Function]) -> bool:
+    return owner.setup_context is torch.autograd.Function.setup_context
 
 
 def _is_default(value: Any, parameter: Parameter | None) -> bool:
@@ -100,10 +105,9 @@ class ForeignKernel:
         """Return the callable whose signature describes the function."""
         if self.source == SDPA:
             return _sdpa
-        if (owner := _autograd_class(self.function)) is None:
+        if (owner := autograd_class(self.function)) is None:
             return self.function.forward if isinstance(self.function, nn.Module) else self.function
-        takes_context = owner.setup_context is torch.autograd.Function.setup_context
-        return partial(owner.forward, None) if takes_context else owner.forward
+        return partial(owner.forward, None) if forward_takes_context(owner) else owner.forward
 
     @cached_property
     def _ours(self) -> Mapping[str, Parameter]:
@@ -185,7 +189,7 @@ class ForeignKernel:
         """Return the positional and keyword arguments that give the function these values."""
         theirs = {ours: name for name, ours in self.names.items()}
         kwargs = {theirs.get(name, name): _restored(x) for name, x in values.items() if name != AUTOCAST}
-        listed, is_apply = list(self._theirs.values()), _autograd_class(self.function) is not None
+        listed, is_apply = list(self._theirs.values()), autograd_class(self.function) is not None
         last = max(
             (
                 index

@@ -1,6 +1,7 @@
 """Stand-ins for fla, Liger and FastVideo: their real names and signatures, over maths that owes nothing to twinops."""
 
 import sys
+from dataclasses import replace
 from functools import wraps
 from types import ModuleType
 
@@ -149,8 +150,8 @@ class Recorder:
         self.captures.append(call.capture(CPU))
 
     def backward(self, call):
-        (whole := call.capture(CPU)).results.update(self.captures[call.number].results)
-        self.captures[call.number] = whole
+        whole = call.capture(CPU)
+        self.captures[call.number] = replace(whole, results=self.captures[call.number].results | whole.results)
 
 
 def tapped(module=None):

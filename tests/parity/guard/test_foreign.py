@@ -208,7 +208,7 @@ def test_stored_functions_are_found_and_give_the_same_gradients(reentrant):
 
 
 def test_nothing_stays_changed_even_after_an_error():
-    functions = (libraries.chunk_gated_delta_rule, torch.autograd.Function.apply.__func__, my_norm)
+    functions = (libraries.chunk_gated_delta_rule, libraries.LigerRMSNormFunction.forward, my_norm)
     before, model = [(one.__code__, dict(vars(one)), inspect.signature(one)) for one in functions], tapped()
     with pytest.raises(KeyError), watching(model, {"rms_norm": my_norm}):
         assert [inspect.signature(one) for one in functions] == [one[2] for one in before]
