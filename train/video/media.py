@@ -196,6 +196,7 @@ def _in_srgb(picture: Any, profile: bytes | None) -> Tensor:
         values = np.array(picture)
         if picture.mode == "F" or values.min() < 0 or values.max() >= 2**16:
             raise ValueError("its 32-bit values have no set range: save it with 8 or 16 bits")
+        values = values.astype(np.int32)  # numpy 2.0 can crash when it compares big-endian uint16 with -1
         opaque = values != picture.info.get("transparency", -1)
         picture = pillow.fromarray(np.dstack([values >> 8, 255 * opaque]).astype(np.uint8))
     alpha = None
