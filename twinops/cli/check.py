@@ -87,7 +87,8 @@ def check(
         raise typer.Exit(run_sanitized([*_flags(context), "--", *(ops or ())]))
 
     console = Console()
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    bar_console = Console(quiet=not console.is_terminal)  # in older versions of rich a disabled bar prints a blank line
+    with Progress(console=bar_console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("checking", total=None)
         report = run_check(subjects, options, lambda done, total: progress.update(task, completed=done, total=total))
     if json_path is not None:

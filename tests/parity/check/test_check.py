@@ -343,6 +343,7 @@ def test_the_command_fails_on_a_dtype_with_nothing_judged(twinops):
     words = ["--case", "wide values", "--dtype", "bf16", "--device", "cpu"]
     result = twinops("check", "gated_delta_rule", *words)
     assert result.status == 2 and "needs a GPU" in result.out and "failed: gated_delta_rule in bf16" in result.out
+    assert result.out.startswith("device cpu")  # off a terminal, the progress bar leaves no trace
 
 
 @pytest.mark.parametrize("status", ["skipped", "inconclusive"])

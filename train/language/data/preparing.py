@@ -279,6 +279,7 @@ class _Reading:
         sources, first, console = self._text.sources, max(self._sources - 1, 0), Console(stderr=True)
         seen, done = {source.sha256 for source in sources[:first]}, sum(source.size for source in sources[:first])
         columns = ("tokenising", BarColumn(), DownloadColumn(), TimeRemainingColumn())
+        console.quiet = not console.is_terminal  # in older versions of rich a disabled bar still prints a blank line
         with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
             task = progress.add_task("", total=sum(source.size for source in sources), completed=done)
             for number, source in enumerate(sources[first:], first + 1):
