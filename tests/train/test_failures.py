@@ -36,6 +36,7 @@ from twinops.train.checkpoint.resume import set_aside_after
 from twinops.train.checkpoint.run_folder import RunFolder
 from twinops.train.optim.optimizer import Optimizer
 from twinops.train.reporting.display import Display
+from twinops.train.reporting.metrics import _mute_tensorboards_thread
 
 LOOP = LoopConfig(
     steps=6,
@@ -132,6 +133,7 @@ def test_half_an_update_is_not_saved(tmp_path, monkeypatch, capsys):
 @pytest.mark.parametrize("log", ["metrics.jsonl", "tensorboard", "Weights & Biases", "certificate.json"])
 def test_a_log_that_cannot_be_written_is_named_after_saving(tmp_path, monkeypatch, log):
     monkeypatch.setitem(sys.modules, "wandb", wandb := Mock())
+    _mute_tensorboards_thread.cache_clear()  # pytest 8.0 gives each test a new threading.excepthook
     fail, logger = Mock(side_effect=FULL), wandb.init.return_value
 
     def fill():

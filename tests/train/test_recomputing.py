@@ -79,7 +79,7 @@ class _Mlp(torch.nn.Module):
         self.op, self.weights = op, torch.nn.ParameterList(torch.randn(shape) for shape in shapes)
 
     def forward(self, x):
-        return self.op(x.sin(), *self.weights)
+        return self.op(x.sin(), *self.weights.parameters())  # torch 2.11's Dynamo cannot unpack the list itself
 
 
 @pytest.mark.usefixtures("uncompiled", "partitioned")
