@@ -10,10 +10,8 @@ from unittest.mock import patch
 
 import pytest
 
-from twinops.models.language import LANGUAGE_MODELS
 from twinops.ops import REGISTERED
 from twinops.train import resolve
-from twinops.train.registry import RECIPES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,13 +31,22 @@ def examples(language):
 @pytest.mark.parametrize("code", examples("python"))
 def test_python(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    with patch.dict(REGISTERED), patch.dict(LANGUAGE_MODELS), patch.dict(RECIPES):  # examples add rows to these
+    with patch.dict(REGISTERED):  # an example adds to it
         exec(code, {"__name__": "__main__"})
 
 
 @pytest.mark.slow
-def test_the_steps_that_add_an_op(tmp_path):
-    """Write the page's files into a copy of the source, and check the new op there."""
+@pytest.mark.parametrize(
+    "command",
+    [
+        "check swiglu --form uncompiled --quick --jobs 1",
+        "train lm-tiny --set model.model_type=plain_delta --ops reference --steps 2 --out run",
+        "train line.toml --steps 2 --out run",
+    ],
+    ids=["an op", "a model", "a recipe"],
+)
+def test_the_steps_that_add(tmp_path, command):
+    """Write the page's files into a copy of the source, and use what they add there."""
     for package in PACKAGES:
         shutil.copytree(ROOT / package, tmp_path / package, symlinks=True)
     listings = "".join(re.findall(r"```py\n(.*?)```", (ROOT / "docs/architecture.md").read_text("utf-8"), re.DOTALL))
@@ -48,7 +55,8 @@ def test_the_steps_that_add_an_op(tmp_path):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         with (tmp_path / name).open("a") as file:
             file.write(code)
-    command = [sys.executable, "-m", "twinops", "check", "swiglu", "--form", "uncompiled", "--quick", "--jobs", "1"]
+    (tmp_path / "line.toml").write_text('recipe = "line"\nslope = 3.0\n')
+    command = [sys.executable, "-m", "twinops", *command.split()]
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
