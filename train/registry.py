@@ -10,8 +10,8 @@ from twinops.train.recipe import RecipeEntry
 from twinops.train.video import presets as video_presets
 from twinops.train.video.config import VAE
 from twinops.train.video.recipes import vae
-from twinops.train.video.recipes.base import video_entry
 from twinops.train.video.recipes.dmd import DistillationRecipe
+from twinops.train.video.recipes.entry import video_entry
 from twinops.train.video.recipes.flow import FlowRecipe
 from twinops.train.video.recipes.ode import OdeRecipe
 from twinops.train.video.recipes.self_forcing import SelfForcingRecipe

@@ -49,7 +49,7 @@ def test_clips_are_shared_out_and_a_killed_rank_loses_only_its_own(twinops, smal
         2,
         *words,
         "again",
-        plant=partial(plants.before, "twinops.train.video.preparing.ChunkWriter._flush", 1, 1, plants.die),
+        plant=partial(plants.before, "twinops.train.video.chunk_files.ChunkWriter._flush", 1, 1, plants.die),
     )
     assert killed[0].status == 1 and "has lost another rank" in killed[0].err
     succeed(command(3, *words, "again"))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from twinops.train import resolve
-from twinops.train.video import preparing
+from twinops.train.video import chunk_files
 from twinops.train.video.inputs import Inputs
 
 
@@ -16,7 +16,7 @@ from twinops.train.video.inputs import Inputs
 def fresh_cache(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TWINOPS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(preparing, "_CHUNK_ROWS", 2)
+    monkeypatch.setattr(chunk_files, "_CHUNK_ROWS", 2)
 
 
 def inputs(data, encoders=None, preset="wan-tiny", **more):

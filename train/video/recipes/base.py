@@ -1,4 +1,4 @@
-"""What the video recipes share: the data's order, the model, its EMA, previews, checkpoints and the registry's row."""
+"""What the video recipes share: the data's order, the model, its EMA, previews and checkpoints."""
 
 import gc
 from collections import Counter
@@ -9,14 +9,12 @@ from functools import partial
 from itertools import chain
 from math import prod
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from twinops.devices import pick_device
 from twinops.errors import UsageError
-from twinops.files import find_path
 from twinops.models import VideoAttention
 from twinops.models.video.base import TransformerConfig, VideoTransformer
 from twinops.models.video.experts import HIGH, LOW, Experts
@@ -28,23 +26,18 @@ from twinops.train.recipe import (
     Batch,
     Objective,
     Parts,
-    Plan,
-    Preparation,
     Preview,
     Recipe,
-    RecipeEntry,
-    Resumed,
     Weights,
 )
-from twinops.train.reporting.display import Display
 from twinops.train.settings import to_table
 from twinops.train.step.offloading import room_for_weights
 from twinops.train.video.adapters import Factors, first_adapters, say_which_lack_one
 from twinops.train.video.config import Size, VideoConfig
 from twinops.train.video.encoders import padded
-from twinops.train.video.families import FAMILIES, GUIDANCE
+from twinops.train.video.families import GUIDANCE
 from twinops.train.video.families.base import starting_from
-from twinops.train.video.inputs import Inputs, with_absolute_places
+from twinops.train.video.inputs import Inputs
 from twinops.train.video.latents import BatchOrder, Row, split_rows, with_repeats
 from twinops.train.video.networks import (
     EMA,
@@ -55,7 +48,6 @@ from twinops.train.video.networks import (
     ShardedNetworks,
     block_bytes,
     fp8_matrices,
-    lora_to_hold,
     trained_weights,
 )
 from twinops.train.video.rollout import require_streamable
@@ -67,7 +59,6 @@ from twinops.train.video.stored import (
     LORA,
     MODEL,
     SECOND,
-    StoredModel,
     open_recorded,
     other_of,
 )
@@ -443,49 +434,3 @@ def on_host(batch: Batch, numbers: Mapping[str, float]) -> Batch:
     """Add numbers that the loss can read without waiting for the device."""
     scalars = {name: torch.tensor(number, dtype=torch.float64) for name, number in numbers.items()}
     return replace(batch, tensors={**batch.tensors, **scalars}, on_host=(*batch.on_host, *scalars))
-
-
-def video_entry(recipe: type[VideoRecipe], presets: Mapping[str, VideoConfig] | None = None) -> RecipeEntry:
-    """Return the registry's row for a recipe that trains any family of video transformers."""
-    return RecipeEntry(
-        plan=partial(_plan, recipe), defaults=_defaults, families=FAMILIES, presets=presets or {}, prepare=_prepare
-    )
-
-
-def prepare_clips(inputs: Inputs, asked: Preparation) -> None:
-    """Encode clips or prompts into a folder, on all ranks, and say what it holds."""
-    done = inputs.prepare(asked.out.expanduser(), asked.ranks)
-    earlier = f", {done.found:,} of them earlier" * bool(done.found)
-    skipped = f"; skipped {len(done.skipped):,}" * bool(done.skipped)
-    Display().say(f"prepared {done.added + done.found:,} samples{earlier}, in {asked.out}{skipped}")
-
-
-def _prepare(config: VideoConfig, asked: Preparation) -> None:
-    prepare_clips(Inputs(config, offload=asked.offload_text_encoder), asked)
-
-
-def _defaults(settings: Mapping[str, Any]) -> VideoConfig:
-    return VideoConfig(family=settings["family"], model=FAMILIES[settings["family"]].config_type())
-
-
-def _plan(recipe: type[VideoRecipe], config: VideoConfig, resumed: Resumed | None) -> Plan:
-    """Take the model's sizes from the starting model and a LoRA's from its file, or both from the resumed run."""
-    config, boundary = with_absolute_places(config), config.experts.boundary
-    if config.start_from is not None:
-        if resumed:
-            model = resumed.config.model
-        else:
-            stored = StoredModel.open(config.start_from)
-            model, boundary = stored.description.config, boundary or stored.boundary
-        if model.family == config.family:  # the recipe refuses any other family, and names it
-            config = replace(config, model=model)
-    first, second = (x and str(find_path(x).absolute()) for x in (config.lora.start_from, config.lora.start_from_2))
-    if first or second:
-        config = replace(config, lora=replace(config.lora, start_from=first, start_from_2=second))
-        if resumed:
-            lora = replace(config.lora, rank=resumed.config.lora.rank, targets=resumed.config.lora.targets)
-        else:
-            adapters = list(chain(*first_adapters(config, boundary).values()))
-            lora = lora_to_hold(config.lora, config.model, adapters, gated=config.attention.gated)
-        config = replace(config, lora=lora)
-    return Plan(config, partial(recipe, config, resumed.checkpoint if resumed else None))

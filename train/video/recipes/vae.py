@@ -27,7 +27,8 @@ from twinops.train.video.inputs import Inputs
 from twinops.train.video.latents import BatchOrder, Row, held_out_batches, split_rows, with_repeats
 from twinops.train.video.manifest import read_manifest
 from twinops.train.video.media import to_frames
-from twinops.train.video.recipes.base import ClipRecipe, prepare_clips
+from twinops.train.video.recipes.base import ClipRecipe
+from twinops.train.video.recipes.entry import prepare_clips
 from twinops.train.video.table import LATENT
 
 __all__ = ["VaeRecipe"]
