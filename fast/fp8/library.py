@@ -33,9 +33,12 @@ def _launch(x: Tensor | None, up: Tensor | None, is_gradient: bool, transposed: 
 def _allocate(x: Tensor | None, up: Tensor | None, is_gradient: bool, transposed: bool) -> list[Tensor]:
     like, dtype = _either(x, up), GRADIENTS if is_gradient else VALUES
     rows, width = like.shape
-    shapes = (rows, width), (), (width, (rows + 15) // 16 * 16), (width,)
-    fields = [like.new_empty(shape, dtype=(dtype, torch.float32)[n % 2]) for n, shape in enumerate(shapes)]
-    return fields[: 3 + is_gradient if transposed else 2]
+    fields = [like.new_empty(rows, width, dtype=dtype), like.new_empty((), dtype=torch.float32)]
+    if transposed:
+        fields.append(like.new_empty(width, (rows + 15) // 16 * 16, dtype=dtype))
+    if transposed and is_gradient:
+        fields.append(like.new_empty(width, dtype=torch.float32))
+    return fields
 
 
 # Not a `custom_op`, whose wrappers take longer than the launches: a block makes some thirty casts.

@@ -158,8 +158,9 @@ def test_an_input_is_cast_once_and_transposed_only_for_a_weights_gradient(casts)
 
 def test_the_op_agrees_with_its_fake(kernels):
     x = torch.randn(67, 80)
-    for arguments in (x, None, True, False), (None, x, False, True), (x, x, True, True):
+    for arguments in (x, None, False, False), (x, None, True, False), (None, x, False, True), (x, x, True, True):
         torch.library.opcheck(torch.ops.twinops.fp8_cast, arguments, test_utils="test_faketensor")
+    assert library._cast(x, transposed=False).data.dtype == library.VALUES
 
 
 def test_only_fast_on_hopper_takes_the_kernels(monkeypatch):
