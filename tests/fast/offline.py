@@ -15,6 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 from triton.runtime.jit import JITFunction
 
+from tests.fast.sass import has_fused_lane_sum
 from twinops.fast.common import configs
 from twinops.fast.common.configs import for_device, is_tuned, launch_tables
 from twinops.fast.conv import triton as conv
@@ -97,17 +98,6 @@ def has_shared_conversion(ptx):
     pairs = re.findall(r"cvt\.rn\.satfinite\S+\s+(%rs\d+)", ptx)
     packed = {pair for word in re.findall(r"mov\.b32\s+%r\d+, \{(%rs\d+), (%rs\d+)\}", ptx) for pair in word}
     return any(len(re.findall(rf"{pair}\b", ptx)) > 2 for pair in packed.intersection(pairs))
-
-
-def has_fused_lane_sum(sass):
-    """Return whether a lane adds an unrounded product to another lane's sum, so that their copies of it can differ."""
-    shuffled = set()
-    for name, operands in re.findall(r"\*/\s+(?:@\S+ )?([A-Z]\S*) ([^;]*);", sass):
-        if registers := re.findall(r"\bR\d+", operands):
-            if name.startswith("FFMA") and registers[-1] in shuffled:
-                return True
-            (shuffled.add if name.startswith("SHFL.BFLY") else shuffled.discard)(registers[0])
-    return False
 
 
 def launch_scan(dtype, keys, values, *, group=1, packed=True, tokens=256, states=True, by_channel=False):

@@ -1,4 +1,4 @@
-"""A check of machine code for a fault of ptxas 12.8, which Triton 3.6 assembles with."""
+"""Checks that follow registers through a kernel's machine code."""
 
 import re
 
@@ -38,4 +38,15 @@ def has_unset_descriptor(sass):
             if successor in code and (successor not in known or not known[successor] <= highs):
                 known[successor] = known.get(successor, highs) & highs
                 waiting.append(successor)
+    return False
+
+
+def has_fused_lane_sum(sass):
+    """Return whether a lane adds an unrounded product to another lane's sum, so that their copies of it can differ."""
+    shuffled = set()
+    for _, _, name, operands in _INSTRUCTION.findall(sass):
+        if registers := re.findall(r"\bR\d+", operands):
+            if name.startswith("FFMA") and registers[-1] in shuffled:
+                return True
+            (shuffled.add if name.startswith("SHFL.BFLY") else shuffled.discard)(registers[0])
     return False
